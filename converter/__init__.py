@@ -1,0 +1,1 @@
+"""What users call: loading, the pipeline, verification, batches and the command line."""

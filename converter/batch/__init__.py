@@ -1,0 +1,1 @@
+"""Converting many models at once."""

@@ -1,0 +1,1 @@
+"""Running both models and explaining where they differ."""

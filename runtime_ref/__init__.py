@@ -1,0 +1,1 @@
+"""Reference executors for both formats, written in NumPy."""

@@ -1,0 +1,1 @@
+"""The .mnn file format."""

@@ -1,0 +1,100 @@
+"""The block in which a converted file describes itself, so that later tools need no side file.
+
+It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node is not repeated here: it is the op's name.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from onnx2mnn.errors import BadFileError
+from onnx2mnn.schema.net import Attribute, Extra, ExtraInfo, Net
+from onnx2mnn.schema.reader import from_bytes
+from onnx2mnn.schema.writer import to_bytes
+
+KEY = "onnx2mnn"
+FORMAT_VERSION = 1
+
+
+class Port(NamedTuple):
+    """An input or output as the ONNX model declares it."""
+
+    name: str
+    onnx_type: int
+    """A `TensorProto.DataType`."""
+    shape: list[int | str | None] | None
+
+
+class Draw(NamedTuple):
+    """A tensor of random numbers: uniform on [a, b), or normal with mean a and deviation b.
+
+    For the four Random operators it is the node's output. For Bernoulli, Multinomial and Dropout it is the uniform
+    noise on [0, 1) that the output is computed from.
+    """
+
+    tensor: str
+    graph: str
+    """The subgraph that holds the tensor; empty for the main graph."""
+    node: str
+    output: str
+    """The name of the ONNX node's first output."""
+    distribution: Literal["uniform", "normal"]
+    a: float
+    b: float
+
+
+class Metadata(NamedTuple):
+    version: str
+    options: dict[str, Any]
+    """The options that differ from their defaults."""
+    inputs: list[Port]
+    outputs: list[Port]
+    draws: list[Draw]
+
+
+def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
+    """The table that holds our block beside the model's own `properties`."""
+    block = json.dumps({"format": FORMAT_VERSION, **metadata._asdict()}, separators=(",", ":"))
+    attributes = [Attribute(key=key, s=text) for key, text in {**properties, KEY: block}.items()]
+    return ExtraInfo(buffer=np.frombuffer(to_bytes(Extra(attributes=attributes)), np.int8), version=runtime_version)
+
+
+def properties_of(net: Net) -> dict[str, str]:
+    """Every string in the file's metadata, ours included."""
+    if net.extra_info is None or net.extra_info.buffer is None or not net.extra_info.buffer.size:
+        return {}
+    extra = from_bytes(Extra, np.asarray(net.extra_info.buffer).tobytes())
+    return {attribute.key: attribute.s for attribute in extra.attributes if attribute.s is not None}
+
+
+def metadata_of(net: Net) -> Metadata | None:
+    """Our block, or None for a file from another converter."""
+    text = properties_of(net).get(KEY)
+    if text is None:
+        return None
+    try:
+        block = json.loads(text)
+        if block["format"] > FORMAT_VERSION:
+            raise BadFileError(f"its metadata has format {block['format']}, from a later onnx2mnn; upgrade to read it")
+        return Metadata(
+            str(block["version"]),
+            dict(block["options"]),
+            [_port(*port) for port in block["inputs"]],
+            [_port(*port) for port in block["outputs"]],
+            [_draw(*draw) for draw in block["draws"]],
+        )
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
+
+
+def _port(name: str, onnx_type: int, shape: list[int | str | None] | None) -> Port:
+    return Port(str(name), int(onnx_type), None if shape is None else list(shape))
+
+
+def _draw(tensor: str, graph: str, node: str, output: str, distribution: str, a: float, b: float) -> Draw:
+    kind: Literal["uniform", "normal"] = "normal" if distribution == "normal" else "uniform"
+    return Draw(str(tensor), str(graph), str(node), str(output), kind, float(a), float(b))

@@ -1,0 +1,117 @@
+"""The tables that frame a model: the net, its subgraphs, ops, constants and free-form attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx2mnn.schema.enums import DataType, Layout, Source, Usage
+from onnx2mnn.schema.table import (
+    ByteData,
+    FloatData,
+    IntData,
+    Ints,
+    LongData,
+    Longs,
+    OpName,
+    Table,
+    UByteData,
+    Unused,
+)
+
+
+class Blob(Table, tag=7):
+    dims: Ints = None
+    layout: Layout = Layout.NCHW
+    dtype: DataType = DataType.FLOAT
+    uint8s: UByteData = None
+    int8s: ByteData = None
+    int32s: IntData = None
+    int64s: LongData = None
+    float32s: FloatData = None
+    strings: Sequence[str] = ()
+    external: Longs = None
+
+
+class ListValue(Table):
+    strings: Sequence[str] = ()
+    ints: Ints = None
+    floats: FloatData = None
+
+
+class Attribute(Table):
+    s: str | None = None
+    i: int = 0
+    b: bool = False
+    key: str = ""
+    dtype: DataType = DataType.INVALID
+    f: float = 0.0
+    tensor: Blob | None = None
+    items: ListValue | None = None
+
+
+class Plugin(Table, tag=30):
+    type: str = ""
+    attributes: Sequence[Attribute] = ()
+
+
+class Extra(Table, tag=78):
+    type: str = ""
+    engine: str = ""
+    info: ByteData = None
+    attributes: Sequence[Attribute] = ()
+    vector: bool = False
+
+
+class Op(Table):
+    inputs: Ints = None
+    main: Table | None = None
+    name: str = ""
+    outputs: Ints = None
+    type: OpName = "AbsVal"
+    default_layout: Layout = Layout.NHWC
+
+
+class QuantInfo(Table):
+    scale: float = 0.0
+    zero: float = 0.0
+    min: float = -128.0
+    max: float = 127.0
+    dtype: DataType = DataType.INVALID
+
+
+class TensorInfo(Table):
+    blob: Blob | None = None
+    index: int = 0
+    name: str = ""
+    _regions: Unused = None
+    quant: QuantInfo | None = None
+
+
+class Subgraph(Table):
+    name: str = ""
+    inputs: Ints = None
+    outputs: Ints = None
+    tensors: Sequence[str] = ()
+    ops: Sequence[Op] = ()
+    tensor_infos: Sequence[TensorInfo] = ()
+
+
+class ExtraInfo(Table):
+    buffer: ByteData = None
+    name: str = ""
+    version: str = ""
+
+
+class Net(Table):
+    biz_code: str = ""
+    tensor_infos: Sequence[TensorInfo] = ()
+    extra_info: ExtraInfo | None = None
+    ops: Sequence[Op] = ()
+    output_names: Sequence[str] = ()
+    _forward_type: Unused = None
+    source: Source = Source.CAFFE
+    tensors: Sequence[str] = ()
+    tensor_count: int = 0
+    usage: Usage = Usage.INFERENCE
+    subgraphs: Sequence[Subgraph] = ()
+    uuid: str = ""

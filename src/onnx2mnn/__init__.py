@@ -1,0 +1,1 @@
+"""Convert ONNX models to MNN, and verify the result."""

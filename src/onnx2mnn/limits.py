@@ -1,0 +1,14 @@
+"""What the format, the runtime and this tool can hold. `docs/limits.md` explains each figure."""
+
+MAX_RANK = 9
+MAX_ELEMENTS = 2**31 - 1
+MAX_FILE_BYTES = 2**31 - 1
+MAX_TABLES = 1_000_000
+
+MAX_NESTING = 24
+MAX_NODES = 500_000
+MAX_FOLDED_BYTES = 1 << 20
+MAX_LOOP_ITERATIONS = 1_000_000
+MAX_EXECUTOR_TENSOR_BYTES = 4 << 30
+
+NEWEST_OPSET = 29

@@ -1,0 +1,1 @@
+"""From ONNX nodes to MNN ops, and back."""

@@ -1,0 +1,1 @@
+"""The builder that rules and passes write graphs with."""

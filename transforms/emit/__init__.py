@@ -1,0 +1,1 @@
+"""From the finished graph to the tables of a .mnn file."""

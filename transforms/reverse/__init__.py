@@ -1,0 +1,1 @@
+"""From MNN ops back to ONNX nodes."""

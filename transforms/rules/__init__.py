@@ -1,0 +1,1 @@
+"""The built-in rules, from ONNX operators to primitives."""
