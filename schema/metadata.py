@@ -1,6 +1,6 @@
 """The block in which a converted file describes itself, so that later tools need no side file.
 
-It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node is not repeated here: it is the op's name.
+It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node is not in it: that is the op's name.
 """
 
 from __future__ import annotations

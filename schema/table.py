@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
@@ -70,9 +69,17 @@ class UnknownTable(Table):
     number: int = 0
 
 
-@functools.cache
+_LAYOUTS: dict[type[Table], dict[str, Field]] = {}
+
+
 def fields_of(table: type[Table]) -> dict[str, Field]:
     """The wire layout of `table`, by field name."""
+    if table not in _LAYOUTS:
+        _LAYOUTS[table] = _lay_out(table)
+    return _LAYOUTS[table]
+
+
+def _lay_out(table: type[Table]) -> dict[str, Field]:
     scope = vars(sys.modules[table.__module__])
     fields, slot = {}, 0
     for name, annotation in table.__annotations__.items():
