@@ -1,0 +1,230 @@
+"""Replacing calls of model-local functions with their bodies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
+from onnx2mnn.converter.load.graphs import all_nodes, graphs_in, subgraphs
+from onnx2mnn.converter.load.opsets import imports_of
+
+Key = tuple[str, str, str]
+
+
+class _Cost(NamedTuple):
+    nodes: int
+    nbytes: int
+    depth: int
+
+
+def inline_functions(model: ModelProto) -> None:
+    """Inline every call, in place, and drop the functions."""
+    if model.functions:
+        inliner = _Inliner(model)
+        inliner.measure(model.graph.node, ())
+        inliner.expand(model.graph, 0)
+        del model.functions[:]
+
+
+class _Inliner:
+    def __init__(self, model: ModelProto) -> None:
+        self.model, self.opsets = model, imports_of(model.opset_import)
+        self.functions: dict[Key, FunctionProto] = {}
+        for function in model.functions:
+            key = function.domain, function.name, function.overload
+            if self.functions.setdefault(key, function) != function:
+                raise Fault(f"the function {quoted(function.name)} is defined twice")
+        # As in ONNX Runtime, a standard operator wins over a function of the same name.
+        for key in [key for key in self.functions if not key[0] and defs.has(key[1], self.opsets.get("", 1))]:
+            del self.functions[key]
+        self.costs: dict[Key, _Cost] = {}
+        self.taken = set(_names(model.graph))
+        self.nodes_left, self.bytes_left = 2 * limits.MAX_NODES, limits.MAX_STRUCTURE_BYTES
+
+    def measure(self, nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> _Cost:
+        """What `nodes` grow to. Each function is measured once, so a call tree of any size is refused quickly."""
+        count = nbytes = depth = 0
+        for node in all_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if key not in self.functions:
+                count += 1
+                continue
+            if key in callers:
+                raise Fault(f"the function {quoted(node.op_type)} is recursive: it calls itself", "use a Loop")
+            if len(callers) >= limits.MAX_NESTING:
+                raise too_deep()
+            if key not in self.costs:
+                function = self.functions[key]
+                self.adopt_opsets(function)
+                body = self.measure(function.node, (*callers, key))
+                self.costs[key] = _Cost(max(body.nodes, 1), body.nbytes + function.ByteSize(), body.depth + 1)
+            cost = self.costs[key]
+            count, nbytes, depth = count + cost.nodes, nbytes + cost.nbytes, max(depth, cost.depth)
+        if depth > limits.MAX_NESTING:
+            raise too_deep()
+        _check_size(count > limits.MAX_NODES, nbytes > limits.MAX_STRUCTURE_BYTES)
+        return _Cost(count, nbytes, depth)
+
+    def adopt_opsets(self, function: FunctionProto) -> None:
+        """A body may import other opsets than the model, as long as its operators mean the same in both."""
+        imports = imports_of(function.opset_import)
+        for node in all_nodes(function.node):
+            theirs = imports.get(node.domain)
+            if theirs is None or (node.domain, node.op_type, node.overload) in self.functions:
+                continue
+            if node.domain not in self.opsets:
+                self.opsets[node.domain] = theirs
+                self.model.opset_import.add(domain=node.domain, version=theirs)
+            ours = self.opsets[node.domain]
+            if ours != theirs and not _same_operator(node, ours, theirs):
+                cause = f"the function {quoted(function.name)} uses {node.op_type} of opset {theirs}"
+                raise Fault(
+                    f"{cause}, which differs in the model's opset {ours}", "export it with one opset throughout"
+                )
+
+    def expand(self, graph: GraphProto, depth: int) -> None:
+        nodes = list(self.expanded(graph.node[:], depth))
+        del graph.node[:]
+        graph.node.extend(nodes)
+
+    def expanded(self, nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
+        if depth > 2 * limits.MAX_NESTING:  # functions and subgraphs together; graphs passed as attributes add to it
+            raise too_deep()
+        for node in nodes:
+            if function := self.functions.get((node.domain, node.op_type, node.overload)):
+                yield from self.expanded(_Call(self, node, function).body(), depth + 1)
+            else:
+                for graph in subgraphs(node):
+                    self.expand(graph, depth + 1)
+                yield node
+
+    def spend(self, nodes: int, nbytes: int) -> None:
+        """Attributes and names are multiplied in ways that `measure` does not follow."""
+        self.nodes_left, self.bytes_left = self.nodes_left - nodes, self.bytes_left - nbytes
+        _check_size(self.nodes_left < 0, self.bytes_left < 0)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self.taken:
+            name = f"{wanted}_{len(self.taken)}" if name == wanted else name + "_"
+        self.taken.add(name)
+        self.spend(0, len(name))
+        return name
+
+
+class _Call:
+    """One call: the function's body under the caller's names and attributes."""
+
+    def __init__(self, inliner: _Inliner, call: NodeProto, function: FunctionProto) -> None:
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise Fault(f"{label(call)} has more inputs or outputs than its function")
+        self.inliner, self.call, self.function = inliner, call, function
+        self.prefix = (call.name or f"{call.op_type}_{next(iter(call.output), '')}")[-400:] + "/"
+        self.given = {attribute.name: attribute for attribute in call.attribute}
+        self.defaults = {attribute.name: attribute for attribute in function.attribute_proto}
+
+    def body(self) -> list[NodeProto]:
+        call, function = self.call, self.function
+        names = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input))
+        produced = {name for node in function.node for name in node.output}
+        if clash := produced.intersection(function.input) - {""}:
+            raise Fault(f"{quoted(min(clash))} is defined twice in the function {quoted(function.name)}")
+        aliases = []
+        for formal, actual in zip(function.output, call.output):
+            if actual and formal in produced and formal not in names:
+                names[formal] = actual
+            elif actual:  # the function returns one of its inputs, or one value twice
+                aliases.append(
+                    NodeProto(op_type="Identity", name=self.prefix + formal, input=[formal], output=[actual])
+                )
+        nodes = [NodeProto() for _ in function.node]
+        for node, original in zip(nodes, function.node):
+            node.CopyFrom(original)
+        self.inliner.spend(0, function.ByteSize())
+        scopes = [self.with_fresh(names, (name for node in nodes for name in node.output))]
+        self.bind(nodes, scopes)
+        for alias in aliases:
+            alias.input[0] = self.lookup(alias.input[0], scopes)
+        return nodes + aliases
+
+    def with_fresh(self, names: dict[str, str], local: Iterable[str]) -> dict[str, str]:
+        for name in local:
+            if name and name not in names:
+                names[name] = self.inliner.fresh(self.prefix + name)
+        return names
+
+    def lookup(self, name: str, scopes: Sequence[Mapping[str, str]]) -> str:
+        for scope in reversed(scopes):
+            if name in scope:
+                self.inliner.spend(0, len(scope[name]))
+                return scope[name]
+        if name:
+            raise Fault(f"the function {quoted(self.function.name)} reads {quoted(name)}, which is undefined")
+        return name
+
+    def bind(self, nodes: Sequence[NodeProto], scopes: Sequence[Mapping[str, str]]) -> None:
+        if len(scopes) > limits.MAX_NESTING + 1:
+            raise too_deep()
+        for node in nodes:
+            node.name = self.prefix + (node.name or f"{node.op_type}_{next(iter(node.output), '')}")
+            self.inliner.spend(1, len(self.prefix))
+            node.input[:] = [self.lookup(name, scopes) for name in node.input]
+            node.output[:] = [self.lookup(name, scopes) for name in node.output]
+            for index in reversed(range(len(node.attribute))):
+                if not self.bind_attribute(node.attribute[index], scopes):
+                    del node.attribute[index]
+
+    def bind_attribute(self, attribute: AttributeProto, scopes: Sequence[Mapping[str, str]]) -> bool:
+        """False if it refers to an attribute that the call does not give and that has no default."""
+        if reference := attribute.ref_attr_name:
+            value = self.given.get(reference) or self.defaults.get(reference)
+            if value is None:
+                return False
+            self.inliner.spend(sum(1 for graph in graphs_in(value) for _ in all_nodes(graph.node)), value.ByteSize())
+            name = attribute.name
+            attribute.CopyFrom(value)
+            attribute.name = name
+            if reference in self.given:  # a graph from the caller already speaks in the caller's names
+                return True
+        for graph in graphs_in(attribute):
+            inner = [*scopes, self.with_fresh({}, _defined(graph))]
+            self.bind(graph.node, inner)
+            for values in graph.input, graph.output, graph.initializer:
+                for item in values:
+                    item.name = self.lookup(item.name, inner)
+            del graph.value_info[:]
+        return True
+
+
+def _check_size(too_many_nodes: bool, too_many_bytes: bool) -> None:
+    if too_many_nodes:
+        raise too_large(f"{limits.MAX_NODES:,} nodes once its functions are inlined")
+    if too_many_bytes:
+        raise too_large(f"{limits.MAX_STRUCTURE_BYTES >> 20} MiB of nodes once its functions are inlined")
+
+
+def _same_operator(node: NodeProto, one: int, other: int) -> bool:
+    if max(one, other) > limits.NEWEST_OPSET:
+        return False
+    try:
+        first, second = (defs.get_schema(node.op_type, opset, node.domain).since_version for opset in (one, other))
+    except defs.SchemaError:
+        return False
+    return first == second
+
+
+def _defined(graph: GraphProto) -> list[str]:
+    given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    return given + [name for node in graph.node for name in node.output]
+
+
+def _names(graph: GraphProto) -> Iterator[str]:
+    """Every name that `graph` mentions. A fresh name must not give meaning to an undefined or a stale one either."""
+    for inner in graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node)):
+        yield from _defined(inner)
+        yield from (value.name for value in (*inner.output, *inner.value_info))
+        yield from (name for node in inner.node for name in node.input)

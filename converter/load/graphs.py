@@ -1,0 +1,109 @@
+"""Checking that every value of a graph is defined once, and putting its nodes in an order in which they can run."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep
+
+_GIVEN = -1
+
+
+def graphs_in(attribute: AttributeProto) -> Sequence[GraphProto]:
+    kind = attribute.type
+    return (attribute.g,) if kind == AttributeProto.GRAPH else attribute.graphs if kind == AttributeProto.GRAPHS else ()
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [graph for attribute in node.attribute[:] for graph in graphs_in(attribute)]
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """`nodes` and those of their subgraphs, at any depth."""
+    pending = [nodes]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending += [graph.node for graph in subgraphs(node)]
+
+
+def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[str, None]:
+    """Sort `graph` and its subgraphs in place. Returns the names that it takes from the `outer` scopes, in order."""
+    if len(outer) > limits.MAX_NESTING:
+        raise too_deep()
+    nodes = graph.node[:]
+    producers = _producers(graph, nodes)
+    captured: dict[str, None] = {}
+
+    def capture(name: str, user: str) -> None:
+        if not any(name in scope for scope in outer):
+            raise Fault(f"{user} {quoted(name)}, which is undefined: no node, input or initializer gives it")
+        captured[name] = None
+
+    needs, in_order, scopes = [], True, (*outer, producers)
+    for index, node in enumerate(nodes):
+        names = node.input[:]
+        for subgraph in subgraphs(node):
+            names += sort_graph(subgraph, scopes)
+        for name in names:
+            producer = producers.get(name)
+            if producer is None:
+                if name and name not in captured:
+                    capture(name, f"{label(node)} reads")
+            elif producer >= index:
+                if any(name in scope for scope in outer):  # the order of the nodes would decide which one is meant
+                    raise Fault(
+                        f"{quoted(name)} is defined twice, by {label(nodes[producer])} and outside its subgraph"
+                    )
+                in_order = False
+        needs.append(names)
+    for output in graph.output:
+        if output.name not in producers:
+            capture(output.name, f"the graph {quoted(graph.name)} has the output")
+    if not in_order:
+        ranks = {id(nodes[index]): rank for rank, index in enumerate(_order(nodes, needs, producers))}
+        graph.node.sort(key=lambda node: ranks[id(node)])
+    return captured
+
+
+def _producers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
+    producers: dict[str, int] = {}
+    for kind, values in ("an input", graph.input), ("an initializer", graph.initializer):
+        names: set[str] = set()
+        for value in values:
+            if value.name in names:
+                raise Fault(f"{quoted(value.name)} is defined twice as {kind}")
+            names.add(value.name)
+        producers.update(dict.fromkeys(names - {""}, _GIVEN))
+    for index, node in enumerate(nodes):
+        for name in node.output[:]:
+            if name in producers:
+                first = "an input or initializer" if producers[name] == _GIVEN else label(nodes[producers[name]])
+                raise Fault(f"{quoted(name)} is defined twice, by {first} and by {label(node)}")
+            if name:
+                producers[name] = index
+    return producers
+
+
+def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers: dict[str, int]) -> list[int]:
+    """Depth first, so that a node moves only when an earlier one needs it."""
+    done = {_GIVEN: None}
+    for root in range(len(nodes)):
+        path = {} if root in done else {root: iter(needs[root])}
+        stack = list(path)
+        while stack:
+            for name in path[stack[-1]]:
+                producer = producers.get(name, _GIVEN)
+                if producer in path:
+                    raise Fault(f"its graph has a cycle: {label(nodes[producer])} depends on itself, by {quoted(name)}")
+                if producer not in done:
+                    path[producer] = iter(needs[producer])
+                    stack.append(producer)
+                    break
+            else:
+                del path[stack[-1]]
+                done[stack.pop()] = None
+    return list(done)[1:]

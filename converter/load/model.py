@@ -1,0 +1,111 @@
+"""A model that is checked and in normal form, with its weights still in their files."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Self
+
+from onnx import ModelProto, TensorProto
+
+from onnx2mnn.converter.load import opsets
+from onnx2mnn.converter.load.contents import tidy_tensors
+from onnx2mnn.converter.load.faults import Fault, blamed_on
+from onnx2mnn.converter.load.functions import inline_functions
+from onnx2mnn.converter.load.graphs import sort_graph
+from onnx2mnn.converter.load.parse import copy_message, parse_file
+from onnx2mnn.converter.load.scan import IN_MODEL_FILE
+from onnx2mnn.converter.load.sources import Files
+from onnx2mnn.converter.load.tensors import Tensors
+from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.schema.lazy import Lazy
+from onnx2mnn.schema.sniff import require_file
+
+
+class LoadedModel:
+    """What `load` returns. Read the tensors of `proto` only through `tensor`: large ones hold no data."""
+
+    def __init__(self, name: str, path: Path | None, proto: ModelProto, files: Files, tensors: Tensors) -> None:
+        self.name, self.path, self.proto = name, path, proto
+        self.files = [file.path for file in files.known.values()]
+        self.nbytes = sum(file.size for file in files.known.values()) if path else proto.ByteSize() + tensors.borrowed
+        self._files, self._tensors = files, tensors
+
+    def tensor(self, tensor: TensorProto) -> Lazy:
+        return self._tensors.lazy(tensor)
+
+    def whole(self) -> ModelProto:
+        """A copy of `proto` with every weight inside it."""
+        model = ModelProto()
+        model.CopyFrom(self.proto)
+        for tensor, _ in tidy_tensors(model, self._tensors):
+            self._tensors.embed(tensor)
+        return model
+
+    def assert_unchanged(self) -> None:
+        """Raise `BadFileError` if a file of the model was written, replaced or removed since it was loaded."""
+        for file in self._files.known.values():
+            file.assert_unchanged()
+
+    def close(self) -> None:
+        self._tensors.release()
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(source: str | os.PathLike[str] | ModelProto) -> LoadedModel:
+    """Read and check a model. A ModelProto is never modified, and must not change while the result is in use.
+
+    In `proto` every graph is sorted, the default domain is "", local functions are inlined, sparse tensors are dense,
+    every string is text, and the opset is at least 7.
+    """
+    if not isinstance(source, str | os.PathLike | ModelProto):
+        raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+    path = None if isinstance(source, ModelProto) else Path(source)
+    name = printable(path or "the model")
+    with closing(Files()) as files, blamed_on(name):  # a file opens again when a tensor is read
+        tensors = _open(path, files)
+        if isinstance(source, ModelProto):
+            proto = copy_message(source, tensors.borrow)
+        else:
+            proto = parse_file(tensors.source(IN_MODEL_FILE))
+        model = LoadedModel(name, path, _normalised(proto, tensors), files, tensors)
+        model.assert_unchanged()
+        return model
+
+
+def model_files(source: str | os.PathLike[str]) -> list[Path]:
+    """The `files` that `load` would give, without checking or normalising the graph."""
+    path = Path(source)
+    with closing(Files()) as files, blamed_on(str(path)):
+        tensors = _open(path, files)
+        for tensor, name in tidy_tensors(parse_file(tensors.source(IN_MODEL_FILE)), tensors):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensors.check(tensor, name)
+        return [file.path for file in files.known.values()]
+
+
+def _open(path: Path | None, files: Files) -> Tensors:
+    if path:
+        require_file(path, printable(path))
+    try:
+        return Tensors(path, files)
+    except OSError as error:
+        raise Fault(str(error.strerror or error), "pass a plain file that you may read") from None
+
+
+def _normalised(model: ModelProto, tensors: Tensors) -> ModelProto:
+    opsets.normalise_imports(model)
+    for tensor, name in tidy_tensors(model, tensors):
+        tensors.check(tensor, name)
+    inline_functions(model)
+    sort_graph(model.graph)
+    if not model.graph.output:
+        raise Fault("its graph has no outputs")
+    return opsets.upgraded(model)

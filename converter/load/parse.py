@@ -1,0 +1,113 @@
+"""From a file or a caller's message to a ModelProto of our own, with no large tensor and no broken string in it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError, Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load import scan
+from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep
+from onnx2mnn.converter.load.sources import Source, read
+from onnx2mnn.schema import sniff
+
+_MAY_HOLD_WEIGHTS = (GraphProto, FunctionProto, NodeProto, AttributeProto, TensorProto)
+_PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
+
+
+def parse_file(source: Source) -> ModelProto:
+    try:
+        return _parse_skeleton(source)
+    except Fault:
+        found = sniff.sniff(bytes(read(source, 0, min(source.size, sniff.HEAD_BYTES))))
+        if found and found is not sniff.ONNX:
+            raise Fault(f"it is {found.what}", found.remedy) from None
+        raise
+
+
+def _parse_skeleton(source: Source) -> ModelProto:
+    data = scan.skeleton(source)
+    try:
+        model = ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        scan.skeleton(source, small=0)  # protobuf does not say what is wrong, and a full scan may
+        raise scan.damaged() from None
+    return _finish(model, data)
+
+
+def copy_message(model: ModelProto, borrow: Callable[[TensorProto, TensorProto], None]) -> ModelProto:
+    """Copy `model`, but leave it to `borrow(original, copy)` to fill in each tensor that has raw data."""
+    copy = ModelProto()
+    _copy(model, copy, borrow, 0)
+    return _finish(copy, None)
+
+
+def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto], None], graphs: int) -> None:
+    if graphs > limits.MAX_NESTING + 1:
+        raise too_deep()
+    if isinstance(source, TensorProto) and source.HasField("raw_data"):
+        return borrow(source, target)
+    plain_node = isinstance(source, NodeProto) and all(a.type in _PLAIN_ATTRIBUTES for a in source.attribute)
+    if plain_node or not (graphs == 0 and isinstance(source, ModelProto) or isinstance(source, _MAY_HOLD_WEIGHTS)):
+        target.CopyFrom(source)
+        return None
+    target.SetInParent()
+    for field, value in source.ListFields():
+        if isinstance(value, Message):
+            _copy(value, getattr(target, field.name), borrow, graphs + isinstance(value, GraphProto))
+        elif field.message_type:
+            for item in value:
+                _copy(item, getattr(target, field.name).add(), borrow, graphs + isinstance(item, GraphProto))
+        else:
+            _assign(target, field, value)
+    return None
+
+
+def _assign(message: Any, field: Any, value: Any) -> None:
+    mend = as_text if field.type == field.TYPE_STRING else lambda item: item
+    if isinstance(value, str | bytes | int | float):
+        setattr(message, field.name, mend(value))
+    else:
+        getattr(message, field.name)[:] = list(map(mend, value))
+
+
+def as_text(name: str | bytes) -> str:
+    """Protobuf hands back bytes for a string that is not valid UTF-8, as in names from a legacy code page."""
+    return name if isinstance(name, str) else name.decode("utf-8", "backslashreplace")
+
+
+def _finish(model: ModelProto, data: bytes | None) -> ModelProto:
+    if not model.HasField("graph"):
+        raise Fault("it holds no graph, so it is truncated or is not an ONNX model", FETCH_AGAIN)
+    model.ClearField("training_info")
+    try:
+        _strict_model().FromString(model.SerializeToString() if data is None else data)
+    except DecodeError:
+        _mend_strings(model)
+    return model
+
+
+@functools.cache
+def _strict_model() -> type[Message]:
+    """ModelProto under proto3's rules, whose parser checks every string far faster than a walk in Python can."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
+    file.syntax = "proto3"
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(ModelProto.DESCRIPTOR.full_name))
+
+
+def _mend_strings(model: ModelProto) -> None:
+    pending: list[Message] = [model]
+    while pending:
+        message = pending.pop()
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending += [value] if isinstance(value, Message) else value
+            elif field.type == field.TYPE_STRING:
+                _assign(message, field, value)

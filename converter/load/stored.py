@@ -1,0 +1,153 @@
+"""Tensors that stay in their source until a part of them is needed."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx2mnn.converter.load.sources import Source, read
+from onnx2mnn.schema.lazy import Array, Lazy, cut
+
+_CHUNK_BYTES = 1 << 20
+_CALL_BYTES = 8192  # a read call costs about as much as copying this many bytes
+_BAND_BYTES = 16 << 20
+_MAX_PASSES = 8
+_MAX_BANDS = 4
+_SAMPLES, _SAMPLE_BYTES = 3, 256
+
+
+class Place(NamedTuple):
+    """A run of bytes in a source."""
+
+    source: Source
+    offset: int
+    length: int
+
+
+class Contents:
+    """Gives places that hold equal bytes the same number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Place, int] = {}
+        self._first_with_sample: dict[Hashable, Place] = {}
+        self._hashed: set[Place] = set()
+        self._by_digest: dict[bytes, int] = {}
+
+    def number(self, place: Place) -> int:
+        if place not in self._numbers:
+            self._numbers[place] = len(self._numbers)
+            first = self._first_with_sample.setdefault(_sample(place), place)
+            if first != place:  # digests rather than comparisons, so that many near twins cost one pass each
+                self._settle(first)
+                self._settle(place)
+        return self._numbers[place]
+
+    def _settle(self, place: Place) -> None:
+        if place not in self._hashed:
+            self._hashed.add(place)
+            self._numbers[place] = self._by_digest.setdefault(_digest(place), self._numbers[place])
+
+
+def _sample(place: Place) -> Hashable:
+    size = min(_SAMPLE_BYTES, place.length)
+    offsets = [place.offset + (place.length - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+    data = bytearray(size * _SAMPLES)
+    place.source.read_into(memoryview(data), offsets, size)
+    return place.length, bytes(data)
+
+
+def _digest(place: Place) -> bytes:
+    digest = hashlib.sha256()
+    for at in range(0, place.length, _CHUNK_BYTES):
+        digest.update(read(place.source, place.offset + at, min(_CHUNK_BYTES, place.length - at)))
+    return digest.digest()
+
+
+class Band(NamedTuple):
+    """Entries `start:stop` along an axis, read ahead of the windows that will ask for them."""
+
+    start: int
+    stop: int
+    array: Array
+
+
+Bands = dict[Hashable, Band]
+
+
+class Stored(Lazy):
+    """A little-endian, row-major array at `place`. Elements of fewer than 8 `bits` are packed, lowest first."""
+
+    def __init__(
+        self, place: Place, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: Bands
+    ) -> None:
+        super().__init__(shape, dtype, ("stored", contents, dtype, tuple(shape)))
+        self._place, self._bits, self._contents, self._bands = place, bits, contents, bands
+
+    def reshape(self, shape: Sequence[int]) -> Lazy:
+        return Stored(self._place, shape, self.dtype, self._bits, self._contents, self._bands)
+
+    def read(self) -> Array:
+        return self._run(0, self.size).reshape(self.shape)
+
+    def part(self, axis: int, start: int, stop: int) -> Array:
+        length = self.shape[axis]
+        if stop <= start or math.prod(self.shape[:axis]) == 1:
+            return self._gather(axis, start, max(start, stop))
+        # Every strip across the rows costs a pass over the tensor, so read several windows' worth in each.
+        band = self._bands.pop((self.key, axis), None)
+        if band is None or not band.start <= start <= stop <= band.stop:
+            del band
+            while len(self._bands) >= _MAX_BANDS:
+                del self._bands[next(iter(self._bands))]
+            ahead = max(_BAND_BYTES * length // max(self.nbytes, 1), -(-length // _MAX_PASSES))
+            end = min(length, start + max(1, ahead // (stop - start)) * (stop - start))
+            if end == stop:
+                return self._gather(axis, start, stop)
+            band = Band(start, end, self._gather(axis, start, end))
+        if stop < band.stop:
+            self._bands[self.key, axis] = band
+        return cut(band.array, axis, start - band.start, stop - band.start).copy()  # a view would pin the band
+
+    def _gather(self, axis: int, start: int, stop: int) -> Array:
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        rows, inner = math.prod(self.shape[:axis]), math.prod(self.shape[axis + 1 :])
+        row, first, width = self.shape[axis] * inner, start * inner, (stop - start) * inner
+        if rows == 1 or width in (0, row):
+            return self._run(first, rows * width).reshape(shape)
+        strip, size = np.empty((rows, width), self.dtype), self.dtype.itemsize
+        if (row - width) * size < _CALL_BYTES:
+            step = max(1, _CHUNK_BYTES // (row * size))
+            for at in range(0, rows, step):
+                count = min(step, rows - at)
+                strip[at : at + count] = self._run(at * row, count * row).reshape(count, row)[:, first : first + width]
+        elif self._bits < 8:
+            for at in range(rows):
+                strip[at] = self._run(at * row + first, width)
+        else:
+            offset = self._place.offset + first * size
+            offsets = range(offset, offset + rows * row * size, row * size)
+            self._place.source.read_into(strip.reshape(-1).view(np.uint8).data, offsets, width * size)
+        return strip.reshape(shape)
+
+    def _run(self, first: int, count: int) -> Array:
+        """`count` consecutive elements."""
+        skip = first % 8 if self._bits < 8 else 0  # eight elements always end on a byte
+        data = np.empty(-(-(skip + count) * self._bits // 8), np.uint8)
+        if count:
+            self._place.source.read_into(data.data, (self._place.offset + (first - skip) * self._bits // 8,), data.size)
+        return decode(data, self.dtype, self._bits)[skip : skip + count]
+
+
+def decode(data: Array, dtype: np.dtype[Any], bits: int) -> Array:
+    """The elements that the bytes `data` hold, with any that pad the last byte."""
+    if bits < 8:
+        if 8 % bits:
+            stream = np.unpackbits(data, bitorder="little")
+            data = np.packbits(stream[: stream.size // bits * bits].reshape(-1, bits), axis=1, bitorder="little")
+        else:
+            data = np.stack([data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis=1)
+    return data.reshape(-1).view(dtype)
