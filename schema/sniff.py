@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx2mnn.errors import BadFileError, UsageError
+from onnx2mnn.errors import BadFileError, UsageError, printable
 
 HEAD_BYTES = 4096
 
@@ -39,7 +39,7 @@ _SIGNATURES = {
     rb"PK\x03\x04.{26}[ -~]+\.npy": Format("a NumPy .npz archive", "pass the model here, and arrays with --inputs"),
     rb"PK(\x03\x04|\x05\x06)": Format("a zip archive", _UNPACK),
     rb"BZh\d1AY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf\x27\x1c|Rar!\x1a": Format("a compressed archive", _UNPACK),
-    rb"[^\x08].{256}ustar[\0 ]": Format("a tar archive", _UNPACK),
+    rb"[^\x08].{256}ustar(\x0000|  \0)": Format("a tar archive", _UNPACK),
     rb"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46": _TORCH,
     rb"\x80(\x02[c}\]]|\x03[c}\]]|[\x04\x05]\x95)": Format("a Python pickle, which is never loaded", "export to ONNX"),
     rb'.{4}\0{4}\{\s*"': Format("a safetensors file, weights with no graph", "export the model to ONNX"),
@@ -57,7 +57,7 @@ _SIGNATURES = {
 
 
 def sniff(head: bytes) -> Format | None:
-    """The format of a file that starts with `head`. A guess, so it serves to explain a failure and not to cause one."""
+    """The format of a file that starts with `head`. None if it is not recognised."""
     for pattern, found in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
             return found
@@ -79,12 +79,6 @@ def _is_flatbuffer(head: bytes) -> bool:
     return bool(vtable >= 4 and root % 4 == 0 and size % 2 == 0 and 12 <= size <= 64 and slots[3])
 
 
-def explain(head: bytes, expected: Format, otherwise: str) -> str:
-    """Why a file that failed to parse as `expected` did: it is something else, or `otherwise`."""
-    found = sniff(head)
-    return otherwise if found in (None, expected) or not found else f"it is {found.what}; {found.remedy}"
-
-
 def open_regular(path: Path) -> io.FileIO:
     """Open a file for reading. A pipe or a device is refused unopened, since it could block or never end."""
     if not stat.S_ISREG(path.stat().st_mode):
@@ -92,8 +86,9 @@ def open_regular(path: Path) -> io.FileIO:
     return io.FileIO(path, opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0)))
 
 
-def require_file(path: Path, name: str) -> None:
-    """Refuse an argument that names no file. `name` is the path as messages show it."""
+def require_file(path: Path) -> None:
+    """Refuse an argument that names no file."""
+    name = printable(path)
     if os.path.isdir(path):
         raise UsageError(f"{name} is a folder; name the model file in it")
     if not os.path.exists(path):

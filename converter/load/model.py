@@ -93,7 +93,7 @@ def model_files(source: str | os.PathLike[str]) -> list[Path]:
 
 def _open(path: Path | None, files: Files) -> Tensors:
     if path:
-        require_file(path, printable(path))
+        require_file(path)
     try:
         return Tensors(path, files)
     except OSError as error:

@@ -53,7 +53,7 @@ def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto],
     if isinstance(source, TensorProto) and source.HasField("raw_data"):
         return borrow(source, target)
     plain_node = isinstance(source, NodeProto) and all(a.type in _PLAIN_ATTRIBUTES for a in source.attribute)
-    if plain_node or not (graphs == 0 and isinstance(source, ModelProto) or isinstance(source, _MAY_HOLD_WEIGHTS)):
+    if plain_node or not ((graphs == 0 and isinstance(source, ModelProto)) or isinstance(source, _MAY_HOLD_WEIGHTS)):
         target.CopyFrom(source)
         return None
     target.SetInParent()
