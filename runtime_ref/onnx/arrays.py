@@ -1,0 +1,76 @@
+"""Small array helpers that many kernels need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+from numpy.typing import DTypeLike
+from onnx import helper
+
+from onnx2mnn import limits
+
+# NumPy's stubs lose track of ranks and element types in nearly every expression that a kernel writes.
+Array: TypeAlias = Any
+Ints: TypeAlias = "Sequence[int] | Array"
+
+_HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
+
+
+def is_half(dtype: np.dtype[Any]) -> bool:
+    return dtype in _HALVES
+
+
+def numpy_type(onnx_type: int) -> np.dtype[Any]:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(onnx_type))
+
+
+def ints(values: Ints) -> list[int]:
+    """An attribute or a tensor as Python integers, which cannot overflow."""
+    return [int(value) for value in np.ravel(values).tolist()]
+
+
+def check_size(shape: Iterable[int], dtype: DTypeLike) -> None:
+    """Raise if a tensor that is about to be allocated is past the limit."""
+    sizes = [int(size) for size in shape]
+    if math.prod(sizes) * np.dtype(dtype).itemsize > limits.MAX_EXECUTOR_TENSOR_BYTES:
+        raise MemoryError(f"a tensor of shape {sizes} is past the limit of {limits.MAX_EXECUTOR_TENSOR_BYTES} bytes")
+
+
+def check_broadcast(*operands: Array) -> None:
+    widest = max(x.itemsize for x in operands)
+    if math.prod(x.size for x in operands) * widest > limits.MAX_EXECUTOR_TENSOR_BYTES:
+        check_size(np.broadcast_shapes(*(x.shape for x in operands)), f"V{widest}")
+
+
+def axis_of(x: Array, axis: int) -> int:
+    return normalize_axis_index(int(axis), x.ndim)
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """`vector` shaped to broadcast along one axis of a tensor."""
+    return vector.reshape(vector.size, *[1] * (rank - 1 - normalize_axis_index(axis, rank)))
+
+
+def sliced(x: Array, axis: int, part: slice) -> Array:
+    return x[(slice(None),) * axis_of(x, axis) + (part,)]
+
+
+def plus(x: Array, *terms: Array | None) -> Array:
+    """The sum of the operands that are present."""
+    for term in terms:
+        if term is not None:
+            x = x + term
+    return x
+
+
+def lowest(dtype: np.dtype[Any]) -> Any:
+    return False if dtype.kind == "b" else np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
+
+
+def highest(dtype: np.dtype[Any]) -> Any:
+    return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf

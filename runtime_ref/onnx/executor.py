@@ -1,0 +1,285 @@
+"""Walks an ONNX graph and runs each node with NumPy."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    defs,
+    helper,
+    numpy_helper,
+)
+
+from onnx2mnn import limits
+from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
+from onnx2mnn.runtime_ref.onnx.library import library_kernel
+from onnx2mnn.runtime_ref.onnx.plan import Context, Plan, Step, domain_of
+from onnx2mnn.runtime_ref.onnx.registry import Kernel, find_kernel
+from onnx2mnn.schema.naming import node_label, operator_label
+
+Observe = Callable[[NodeProto, list[Any], list[Any]], "list[Any] | None"]
+Draw = Callable[[NodeProto, str, tuple[int, ...], float, float], Array]
+
+_SMALL_TENSOR = 1024  # tensor attributes of more elements are read at each use, and not kept
+
+
+class OnnxExecutor:
+    """Runs a topologically sorted model. A tensor is an array, a sequence a list, and an empty optional None.
+
+    `read` turns a tensor of the model into an array, when it is needed. `kernels` adds or replaces operators, by
+    (domain, operator); each is called as `kernel(*inputs, **attributes)`. Every failure is a `CannotVerifyError`.
+    """
+
+    def __init__(
+        self,
+        model: ModelProto,
+        *,
+        read: Callable[[TensorProto], Array] = numpy_helper.to_array,
+        kernels: Mapping[tuple[str, str], Kernel] | None = None,
+    ) -> None:
+        self._read = read
+        self._kernels = {(domain_of(domain), name): function for (domain, name), function in (kernels or {}).items()}
+        self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self._plan = Plan(model.graph, Context(_opsets(model), {}))
+
+    def run(
+        self, feeds: Mapping[str, Any], *, observe: Observe | None = None, draw: Draw | None = None
+    ) -> dict[str, Any]:
+        """The graph's outputs by name, in order.
+
+        `observe(node, inputs, outputs)` follows each node of the main graph; a list that it returns replaces the
+        outputs. `draw(node, "uniform" | "normal", shape, a, b)` supplies each execution of a random node.
+        """
+        scope = self._main_scope(feeds, draw)
+        with np.errstate(all="ignore"):
+            return dict(zip(self._plan.outputs, scope.run(observe)))
+
+    def run_node(
+        self,
+        node: NodeProto,
+        inputs: Sequence[Any],
+        *,
+        captures: Mapping[str, Any] | None = None,
+        draw: Draw | None = None,
+    ) -> list[Any]:
+        """The outputs of one node. `captures` has the computed values that its subgraphs take from outside."""
+        with np.errstate(all="ignore"):
+            step = Step.of(node, self._plan.context)
+            return self._main_scope(captures or {}, draw).execute(step, [_as_value(x) for x in inputs])
+
+    def _main_scope(self, feeds: Mapping[str, Any], draw: Draw | None) -> _Scope:
+        return _Scope(self, self._plan, {name: _as_value(x) for name, x in feeds.items()}, draw or _seeded_draw())
+
+    def _tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        if isinstance(tensor, TensorProto):
+            return self._read(tensor)
+        values, indices = self._read(tensor.values), self._read(tensor.indices)
+        check_size(tensor.dims, values.dtype)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
+            values
+        )
+        return dense
+
+    def _decode(self, attribute: AttributeProto) -> Any:
+        def decode(value: Any) -> Any:
+            if isinstance(value, TensorProto | SparseTensorProto):
+                return self._tensor(value)
+            return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+        value = helper.get_attribute_value(attribute)
+        return [decode(item) for item in value] if isinstance(value, list) else decode(value)
+
+    def _bind(self, step: Step, context: Context) -> Callable[[_Scope, list[Any]], Any]:
+        """Choose what runs a node, and decode its attributes."""
+        node, given = step.node, dict(context.attributes_of(step.node))
+        domain = domain_of(node.domain)
+        opset = context.opsets.get(domain, 1)
+        function = self._kernels.get((domain, node.op_type))
+        if function is None and (local := self._functions.get((domain, node.op_type, node.overload))):
+            return _bind_function(local, given, context)
+        function = function or find_kernel(domain, node.op_type, opset)
+        if function is None:
+            borrowed = library_kernel(node, given, opset) if not domain else None
+            if borrowed is None:
+                raise NotImplementedError(f"the bundled ONNX executor lacks this operator at opset {opset}")
+            return lambda scope, inputs: borrowed(*inputs)
+
+        attributes = {**_defaults(domain, node.op_type, opset), **given}
+        large = {name: a for name, a in attributes.items() if _is_large(a)}
+        decoded = {
+            name: self._decode(a) for name, a in attributes.items() if name not in large and name not in step.bodies
+        }
+        parameters = _parameters(function)
+        if "output_count" in parameters:
+            decoded["output_count"] = max((i + 1 for i, name in enumerate(step.outputs) if name), default=0)
+
+        def call(scope: _Scope, inputs: list[Any]) -> Any:
+            extra = {name: self._decode(attribute) for name, attribute in large.items()}
+            extra.update((name, Body(plan, scope)) for name, plan in step.bodies.items())
+            if "draw" in parameters:
+                extra["draw"] = functools.partial(scope.random, node)
+            return function(*inputs, **decoded, **extra)
+
+        return call
+
+
+@dataclass(slots=True)
+class _Scope:
+    """One execution of a plan."""
+
+    executor: OnnxExecutor
+    plan: Plan
+    values: dict[str, Any]
+    draw: Draw
+    parent: _Scope | None = None
+
+    def run(self, observe: Observe | None = None) -> list[Any]:
+        values = self.values
+        for step in self.plan.steps:
+            inputs = [self._operand(step, name) for name in step.inputs]
+            outputs = self.execute(step, inputs)
+            if observe and (replaced := observe(step.node, inputs, outputs)) is not None:
+                outputs = replaced
+            values.update(zip(step.outputs, outputs))
+            for name in step.dead:
+                values.pop(name, None)
+            del inputs, outputs
+        return [self.find(name) for name in self.plan.outputs]
+
+    def _operand(self, step: Step, name: str) -> Any:
+        if not name:
+            return None
+        if name not in self.values:
+            try:
+                self.values[name] = self.find(name)
+            except Exception as error:
+                raise _failure(step.node, error) from error
+        return self.values[name]
+
+    def find(self, name: str) -> Any:
+        """A value of this graph or an enclosing one. An initializer is read, and is the caller's to keep."""
+        if name in self.values:
+            return self.values[name]
+        if name in self.plan.initializers:
+            return self.executor._tensor(self.plan.initializers[name])
+        if self.parent is None:
+            raise CannotVerifyError(f"no value was given or computed for {printable(name)}")
+        return self.parent.find(name)
+
+    def execute(self, step: Step, inputs: list[Any]) -> list[Any]:
+        try:
+            if step.call is None:
+                step.call = self.executor._bind(step, self.plan.context)
+            result = step.call(self, inputs)
+            results = result if isinstance(result, tuple) else (result,)
+            if any(step.outputs[len(results) :]):
+                raise ValueError(f"it has {len(step.outputs)} outputs, but its kernel gave {len(results)}")
+            outputs = [_as_value(y) if name else None for name, y in zip(step.outputs, results)]
+            return outputs + [None] * (len(step.outputs) - len(outputs))
+        except Exception as error:
+            raise _failure(step.node, error) from error
+
+    def random(self, node: NodeProto, distribution: str, shape: Sequence[int], a: float, b: float) -> Array:
+        check_size(shape, np.float32)
+        return np.asarray(self.draw(node, distribution, tuple(shape), a, b)).reshape(shape)
+
+
+class Body:
+    """A graph attribute as kernels get it: called with the graph's inputs, it returns the list of its outputs."""
+
+    def __init__(self, plan: Plan, scope: _Scope) -> None:
+        self._plan, self._scope = plan, scope
+        self._kept: dict[str, Any] = {}
+        self._calls = 0
+        self.outputs = plan.graph.output
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        plan, outer = self._plan, self._scope
+        scope = _Scope(outer.executor, plan, {}, outer.draw, outer)
+        self._calls += 1
+        if self._calls == 2:  # a branch streams its weights; a loop must not read them at each iteration
+            self._kept = {name: scope.find(name) for name in (*plan.captures, *plan.initializers)}
+        scope.values = self._kept | dict(zip(plan.inputs, inputs))
+        return scope.run()
+
+
+def _bind_function(
+    function: FunctionProto, given: Mapping[str, AttributeProto], caller: Context
+) -> Callable[[_Scope, list[Any]], Any]:
+    attributes = {**{attribute.name: attribute for attribute in function.attribute_proto}, **given}
+    plan = Plan(function, Context({**caller.opsets, **_opsets(function)}, attributes, caller.nested().depth))
+
+    def call(scope: _Scope, inputs: list[Any]) -> Any:
+        values = dict.fromkeys(plan.inputs) | dict(zip(plan.inputs, inputs))
+        return tuple(_Scope(scope.executor, plan, values, scope.draw).run())
+
+    return call
+
+
+def _opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+@functools.cache
+def _defaults(domain: str, op_type: str, opset: int) -> dict[str, AttributeProto]:
+    if not defs.has(op_type, opset, domain):
+        return {}
+    attributes = defs.get_schema(op_type, opset, domain).attributes
+    return {name: a.default_value for name, a in attributes.items() if a.default_value.type}
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameters(function: Kernel) -> frozenset[str]:
+    try:
+        return frozenset(inspect.signature(function).parameters)
+    except ValueError:  # a builtin, such as a NumPy ufunc
+        return frozenset()
+
+
+def _is_large(attribute: AttributeProto) -> bool:
+    if attribute.type == AttributeProto.TENSOR:
+        return math.prod(attribute.t.dims) > _SMALL_TENSOR
+    return attribute.type in (AttributeProto.SPARSE_TENSOR, AttributeProto.TENSORS, AttributeProto.SPARSE_TENSORS)
+
+
+def _as_value(value: Any) -> Any:
+    if value is None or isinstance(value, list):
+        return value
+    array = np.asarray(value)
+    if array.nbytes > limits.MAX_EXECUTOR_TENSOR_BYTES:
+        check_size(array.shape, array.dtype)
+    return array
+
+
+def _failure(node: NodeProto, error: Exception) -> Onnx2MnnError:
+    """The error for a node. One from inside a subgraph or function becomes a path from the outer node to the inner."""
+    if isinstance(error, Onnx2MnnError) and not isinstance(error, CannotVerifyError):
+        return type(error)(*error.args)
+    operator = operator_label(domain_of(node.domain), node.op_type)
+    return CannotVerifyError(printable(f"cannot run {operator} node {node_label(node)}: {str(error) or repr(error)}"))
+
+
+def _seeded_draw() -> Draw:
+    generator = functools.cache(lambda: np.random.default_rng(0))  # importing numpy.random takes a while
+
+    def draw(node: NodeProto, distribution: str, shape: tuple[int, ...], a: float, b: float) -> Array:
+        if distribution == "normal":
+            return a + b * generator().standard_normal(shape, np.float32)
+        values = a + (b - a) * generator().random(shape, np.float32)
+        return np.minimum(values, np.nextafter(np.float32(b), np.float32(a))) if a < b else values
+
+    return draw

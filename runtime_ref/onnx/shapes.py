@@ -1,0 +1,155 @@
+"""Operators that make tensors, or move their elements without looking at them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.onnx.arrays import Array, Ints, along, axis_of, check_size, ints, is_half, sliced
+from onnx2mnn.runtime_ref.onnx.registry import kernel
+
+
+@kernel("Identity")
+def identity(x: Any) -> Any:
+    return x
+
+
+@kernel("Constant")
+def constant(**attributes: Any) -> Array:
+    ((name, value),) = attributes.items()
+    types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    return np.asarray(value, types.get(name.removesuffix("s")))
+
+
+@kernel("ConstantOfShape")
+def constant_of_shape(shape: Array, *, value: Array | None = None) -> Array:
+    return expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
+
+
+@kernel("Range")
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> Array:
+    if start.dtype.kind in "iu":
+        count = -((start.item() - limit.item()) // delta.item())
+    else:
+        count = math.ceil((float(limit.item()) - float(start.item())) / float(delta.item()))
+    check_size([count], np.int64)
+    dtype = np.float32 if is_half(start.dtype) else start.dtype
+    return (start.item() + np.arange(max(count, 0)).astype(dtype) * delta.item()).astype(start.dtype)
+
+
+@kernel("Shape")
+def shape_(x: Array, *, start: int = 0, end: int | None = None) -> Array:
+    return np.array(x.shape[start:end], np.int64)
+
+
+@kernel("Size")
+def size(x: Array) -> Array:
+    return np.array(x.size, np.int64)
+
+
+@kernel("Reshape")
+def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
+    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(ints(shape))])
+
+
+@kernel("Flatten")
+def flatten(x: Array, *, axis: int) -> Array:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@kernel("Squeeze")
+def squeeze(x: Array, axes: Ints | None = None) -> Array:
+    return x.squeeze(None if axes is None else tuple({axis_of(x, axis) for axis in ints(axes)}) or None)
+
+
+@kernel("Unsqueeze")
+def unsqueeze(x: Array, axes: Ints) -> Array:
+    return np.expand_dims(x, ints(axes))
+
+
+@kernel("Transpose")
+def transpose(x: Array, *, perm: list[int] | None = None) -> Array:
+    return x.transpose(perm)
+
+
+@kernel("Expand")
+def expand(x: Array, shape: Array) -> Array:
+    target = np.broadcast_shapes(x.shape, tuple(ints(shape)))
+    check_size(target, x.dtype)
+    return np.broadcast_to(x, target).copy()
+
+
+@kernel("Tile")
+def tile(x: Array, repeats: Array) -> Array:
+    check_size([size * count for size, count in zip(x.shape, ints(repeats), strict=True)], x.dtype)
+    return np.tile(x, ints(repeats))
+
+
+@kernel("Concat")
+def concat(*parts: Array, axis: int) -> Array:
+    check_size([sum(part.size for part in parts)], parts[0].dtype)
+    filled = [part for part in parts if part.size]  # ONNX Runtime does not look at the shape of an empty operand
+    return np.concatenate(filled or parts, axis, casting="no")
+
+
+@kernel("Split")
+def split(
+    x: Array, split: Ints | None = None, *, axis: int, num_outputs: int | None = None, output_count: int = 0
+) -> tuple[Array, ...]:
+    length = x.shape[axis]
+    if split is None or (len(split) == 0 and output_count):
+        count = num_outputs or output_count
+        chunk = -(-length // count)
+        split = [max(min(chunk, length - i * chunk), 0) for i in range(count)]
+    edges = [0, *itertools.accumulate(ints(split))]
+    if edges[-1] != length or edges != sorted(edges):
+        raise ValueError(f"the sizes {ints(split)} do not divide an axis of {length}")
+    return tuple(sliced(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
+
+
+@kernel("Slice")
+def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
+    index = [slice(None)] * x.ndim
+    chosen = range(len(ints(starts))) if axes is None else ints(axes)
+    strides = [1] * len(chosen) if steps is None else ints(steps)
+    for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
+        # Going backwards from before the first element, Python takes nothing, but ONNX starts at the first.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(index)]
+
+
+@kernel("Pad")
+def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: Any = "constant") -> Array:
+    amounts, widths = ints(pads), [(0, 0)] * x.ndim
+    chosen = range(x.ndim) if axes is None else ints(axes)
+    for axis, begin, end in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
+        widths[axis] = (begin, end)
+    shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths)]
+    check_size(shape, x.dtype)
+    kept = x[tuple(slice(max(-begin, 0), max(size + min(end, 0), 0)) for size, (begin, end) in zip(x.shape, widths))]
+    if mode != "constant":
+        return np.pad(kept, [(max(begin, 0), max(end, 0)) for begin, end in widths], mode) if x.ndim else x
+    if value is None or np.size(value) == 0:
+        value = "" if x.dtype == object else 0
+    y = np.full(shape, np.ravel(value)[0], x.dtype)
+    if kept.size:
+        y[tuple(slice(max(begin, 0), max(begin, 0) + size) for size, (begin, _) in zip(kept.shape, widths))] = kept
+    return y
+
+
+@kernel("CenterCropPad")
+def center_crop_pad(x: Array, shape: Array, *, axes: list[int] | None = None) -> Array:
+    chosen = axes or list(range(x.ndim))
+    growth = [size - x.shape[axis] for axis, size in zip(chosen, ints(shape), strict=True)]
+    begins = [math.trunc(amount / 2) for amount in growth]
+    return pad(x, begins + [amount - begin for amount, begin in zip(growth, begins)], None, chosen)
+
+
+@kernel("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
+    time, ends = along(np.arange(x.shape[time_axis]), time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
+    index = np.where(time < ends, ends - 1 - time, time)
+    return np.take_along_axis(x, index, time_axis)
