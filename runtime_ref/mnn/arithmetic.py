@@ -1,0 +1,102 @@
+"""Elementwise functions as the runtime's x86 kernels compute them, where that is not what NumPy does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.faults import require
+from onnx2mnn.schema.lazy import Array
+
+_EXP_LIMIT = 87
+_ERF_STEPS, _ERF_RANGE = 1024, 4  # erf(4) is 1 in float32
+
+
+def to_int32(x: Array) -> Array:
+    """Truncate. NaN and anything out of range give the smallest int32."""
+    return np.where(np.abs(x) < 2.0**31, x, -(2.0**31)).astype(np.int32)
+
+
+def float_bits(x: Array) -> Array:
+    """What a kernel that knows only floats sees: the bits of an int32 input, unconverted."""
+    require(x.dtype.itemsize == 4, f"it would read a {x.dtype} input as float32")
+    return x.view(np.float32)
+
+
+def round_half_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def maximum(a: Array, b: Any) -> Array:
+    """With a NaN on either side, this gives `b`."""
+    return np.where(a > b, a, b)
+
+
+def minimum(a: Array, b: Any) -> Array:
+    return np.where(a < b, a, b)
+
+
+def clamp(x: Array, low: float, high: float) -> Array:
+    """NaN gives the upper bound."""
+    return np.asarray(np.fmax(np.fmin(x, high), low))
+
+
+def leaky(x: Array, slope: Any) -> Array:
+    """NaN gives 0, and -inf times a slope of 0 gives NaN."""
+    return np.asarray(np.fmax(x, 0) + np.fmin(x, 0) * slope)
+
+
+def exp(x: Array) -> Array:
+    """Never 0 or inf. NaN gives the smallest result."""
+    return np.asarray(np.exp(np.fmin(np.fmax(x, -_EXP_LIMIT), _EXP_LIMIT)))
+
+
+def sigmoid(x: Array) -> Array:
+    return 1 / (1 + exp(-x))
+
+
+def silu(x: Array) -> Array:
+    return np.asarray(x / (1 + exp(-x)))
+
+
+def tanh(x: Array) -> Array:
+    power = exp(-2 * x)
+    return np.asarray((1 - power) / (1 + power))
+
+
+def gelu(x: Array) -> Array:
+    """The tanh form, with tanh as a ratio of polynomials (Lambert's continued fraction, to seven terms)."""
+    inner = np.clip((x * x * x * 0.044715 + x) * 0.79788458, -5, 5)
+    square = inner * inner
+    above = (((square + 378) * square + 17325) * square + 135135) * inner
+    below = ((square * 28 + 3150) * square + 62370) * square + 135135
+    return np.asarray((np.clip(above / below, -1, 1) + 1) * x * 0.5)
+
+
+@functools.cache
+def _erf_tables() -> tuple[Array, Array]:
+    points = np.arange(_ERF_RANGE * _ERF_STEPS + 1) / _ERF_STEPS
+    slopes = 2 / math.sqrt(math.pi) * np.exp(-points * points)
+    return np.array([math.erf(point) for point in points], np.float32), slopes.astype(np.float32)
+
+
+def erf(x: Array) -> Array:
+    """Two Taylor terms from the nearest tabulated point, which is exact to float32."""
+    values, slopes = _erf_tables()
+    size = np.minimum(np.abs(x), _ERF_RANGE)
+    nearest = np.rint(size * _ERF_STEPS)
+    rows, point = nearest.astype(np.intp), nearest / _ERF_STEPS
+    gap = size - point
+    result = values.take(rows, mode="clip") + slopes.take(rows, mode="clip") * gap * (1 - point * gap)
+    return np.asarray(np.copysign(result, x))
+
+
+def softmax(x: Array, axis: int) -> Array:
+    """A row of only -inf gives zeros."""
+    peak = np.fmax.reduce(x, axis, keepdims=True, initial=np.finfo(np.float32).min)
+    powers = np.exp(x - peak)
+    return np.asarray(powers / np.maximum(powers.sum(axis, keepdims=True), np.finfo(np.float32).tiny))

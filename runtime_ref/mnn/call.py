@@ -1,0 +1,142 @@
+"""What a kernel is given, and the table of kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.faults import Fault, require
+from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.table import Table
+
+if TYPE_CHECKING:
+    from onnx2mnn.runtime_ref.mnn.plan import Node
+    from onnx2mnn.runtime_ref.mnn.session import Session
+
+T = TypeVar("T", bound=Table)
+F = TypeVar("F", bound=Callable[..., Any])
+
+PACKED = Layout.NC4HW4
+
+Accepts: TypeAlias = Literal["any", "plain", "packed", "image"]
+"""The layouts that a kernel reads correctly. An image kernel takes any, and is always given channels first."""
+
+_TYPES: dict[int, type[np.generic]] = {
+    DataType.FLOAT: np.float32,
+    DataType.DOUBLE: np.float32,
+    DataType.INT32: np.int32,
+    DataType.INT64: np.int32,
+    DataType.BOOL: np.int32,
+    DataType.INT8: np.int8,
+    DataType.UINT8: np.uint8,
+}
+
+
+class Tensor(NamedTuple):
+    """An array in its logical shape, and the tag that tells the real runtime how it lies in memory."""
+
+    data: Array
+    layout: Layout
+
+
+class Kernel(NamedTuple):
+    """`function` takes a `Call` and the input arrays. It returns an array or a `Tensor`, or a list of them."""
+
+    function: Callable[..., Any]
+    accepts: Accepts
+    floats: bool
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def kernel(*types: str, accepts: Accepts = "any", floats: bool = False) -> Callable[[F], F]:
+    """Register a kernel. Bare results get the first input's layout. With `floats`, that input must be float32."""
+
+    def register(function: F) -> F:
+        KERNELS.update(dict.fromkeys(types, Kernel(function, accepts, floats)))
+        return function
+
+    return register
+
+
+class Call:
+    """One execution of one op."""
+
+    def __init__(self, node: Node, inputs: Sequence[Tensor], session: Session) -> None:
+        self.node, self.op, self.inputs, self.session = node, node.op, inputs, session
+        self.output_count = len(node.outputs)
+
+    def table(self, kind: type[T]) -> T:
+        if not isinstance(self.op.main, kind):
+            raise Fault(f"it has no {kind.__name__} table")
+        return self.op.main
+
+    def optional_table(self, kind: type[T]) -> T:
+        return self.op.main if isinstance(self.op.main, kind) else kind()
+
+    def weights(self, decode: Callable[[], Sequence[Array]]) -> Sequence[Array]:
+        """Decode stored arrays, at the run's precision. They are kept only where a loop may need them again."""
+        arrays = self.node.weights or [self.session.precision.round(array) for array in decode()]
+        if self.node.graph.name:
+            self.node.weights = arrays
+        return arrays
+
+    def evaluate(self, kernel: Kernel, arrays: list[Array]) -> list[Tensor]:
+        """Run `kernel`, after checking that the real one could read these types and layouts."""
+        layout = self.inputs[0].layout if arrays else Layout.NCHW
+        if kernel.floats and arrays[0].dtype != np.float32:
+            raise Fault(f"it computes in float32 only, and its input is {arrays[0].dtype}")
+        if kernel.accepts == "plain":
+            require(not any(map(is_shuffled, self.inputs)), "it would read an NC4HW4 input as if it were NCHW")
+        elif kernel.accepts == "packed":
+            require(layout == PACKED, "it would read its input as NC4HW4, which it is not")
+        channels_last = kernel.accepts == "image" and layout == Layout.NHWC
+        if channels_last:
+            arrays[0] = np.moveaxis(arrays[0], -1, 1)
+        results = kernel.function(self, *arrays)
+        results = results if isinstance(results, list) else [results]
+        if channels_last:
+            results = [np.moveaxis(result, 1, -1) for result in results]
+        return [result if isinstance(result, Tensor) else Tensor(np.asarray(result), layout) for result in results]
+
+
+def is_shuffled(tensor: Tensor) -> bool:
+    """Whether the tensor's memory is in another order than row-major. One pixel's channels are the same in both."""
+    shape = tensor.data.shape
+    return tensor.layout == PACKED and math.prod(shape[:1] + shape[2:]) > 1
+
+
+def dtype_of(declared: DataType) -> type[np.generic]:
+    require(declared in _TYPES, f"the runtime has no tensors of type {name_of(declared)}")
+    return _TYPES[declared]
+
+
+def name_of(member: int) -> str:
+    """An enumeration's member by name. A file may hold any number in its place."""
+    return str(getattr(member, "name", member))
+
+
+def integers(array: Array) -> list[int]:
+    """The values of a shape, axis or count input."""
+    require(array.dtype == np.int32, f"it would read a {array.dtype} input as int32")
+    return list(array.reshape(-1).tolist())
+
+
+def integer(array: Array) -> int:
+    require(array.size, "it would read a value from an empty input")
+    return integers(array)[0]
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
+    return axis % rank
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """`vector`, shaped to broadcast along one axis of a tensor."""
+    return vector.reshape(-1, *[1] * (rank - axis - 1))

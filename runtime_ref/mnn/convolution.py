@@ -1,0 +1,218 @@
+"""Convolutions and their transposes, in any number of dimensions, as matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.call import Call, along, integers, kernel
+from onnx2mnn.runtime_ref.mnn.faults import Fault, Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.linear import product
+from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import conv_weights
+from onnx2mnn.schema.enums import AutoPad
+from onnx2mnn.schema.lazy import Array, cut
+
+_COLUMN_VALUES = 4 << 20  # the size of the unfolded input that one product takes
+
+
+class Window(NamedTuple):
+    """A kernel's geometry along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    def covered(self, positions: int) -> int:
+        return (positions - 1) * self.stride + self.reach
+
+    def tap(self, index: int, positions: int) -> slice:
+        """Where one weight meets the padded axis."""
+        return slice(index * self.dilation, index * self.dilation + (positions - 1) * self.stride + 1, self.stride)
+
+
+def _windows(geometry: params.ConvGeometry | params.Conv3DGeometry, kernel: Sequence[int] = ()) -> list[Window]:
+    g, columns = geometry, list[Sequence[int]]()
+    if isinstance(g, params.ConvGeometry):
+        pads = g.pads if g.pads is not None else (g.pad_y, g.pad_x) * 2
+        columns += [kernel or (g.kernel_y, g.kernel_x), (g.stride_y, g.stride_x), (g.dilate_y, g.dilate_x)]
+        columns += [pads[:2], pads[2:4]]
+    else:
+        pads = g.pads or (0, 0, 0)
+        columns += [g.kernels or (), g.strides or (), g.dilations or (1, 1, 1), pads[:3], pads[-3:]]
+    windows = [Window(*row) for row in zip(*columns, strict=True)]
+    require(all(min(window[:3]) > 0 for window in windows), "a kernel, stride or dilation is not positive")
+    return windows
+
+
+def _framed(x: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
+    """`x`, moved by `offsets` within zeros of spatial size `sizes`. What falls outside is cut off."""
+    if not any(offsets) and all(size <= dim for size, dim in zip(sizes, x.shape[2:])):
+        return x[(..., *map(slice, sizes))]
+    frame = np.zeros(reserve((*x.shape[:2], *sizes)), np.float32)
+    target = frame
+    for axis, (offset, size) in enumerate(zip(offsets, sizes), 2):
+        start, skipped = max(offset, 0), max(-offset, 0)
+        count = max(min(x.shape[axis] - skipped, size - start), 0)
+        x, target = cut(x, axis, skipped, skipped + count), cut(target, axis, start, start + count)
+    target[...] = x
+    return frame
+
+
+def _forward_axis(dim: int, window: Window, mode: AutoPad) -> tuple[int, int]:
+    """The output size, and the padding before the input."""
+    if mode == AutoPad.SAME:
+        size = -(-dim // window.stride)
+        return size, int((window.covered(size) - dim) / 2)
+    padded = dim if mode == AutoPad.VALID else dim + window.before + window.after
+    return max((padded - window.reach) // window.stride + 1, 0), window.before
+
+
+def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad) -> Array:
+    """`weight` is [groups, outputs of a group, inputs of a group, *kernel]."""
+    groups, outputs, inputs, *kernel = weight.shape
+    sizes, offsets = zip(*(_forward_axis(dim, window, mode) for dim, window in zip(x.shape[2:], windows, strict=True)))
+    shape = reserve((len(x), groups * outputs, *sizes))
+    if 0 in shape:
+        return np.zeros(shape, np.float32)
+    x = _framed(x, offsets, [window.covered(size) for window, size in zip(windows, sizes)])
+    spatial = range(2, x.ndim)
+    patches = np.lib.stride_tricks.sliding_window_view(x, [window.reach for window in windows], tuple(spatial))
+    patches = patches[
+        (..., *(slice(None, None, w.stride) for w in windows), *(slice(None, None, w.dilation) for w in windows))
+    ]
+    if groups == 1 and math.prod(sizes) == 1:  # a fully connected layer, whose rows are the batch
+        return product(patches.reshape(len(x), -1), weight.reshape(outputs, -1).T).reshape(shape)
+    patches = patches.transpose(0, 1, *(axis + len(kernel) for axis in spatial), *spatial)
+    y, longest = np.empty(shape, np.float32), int(np.argmax(sizes))
+    step = max(1, _COLUMN_VALUES * sizes[longest] // max(patches.size, 1))
+    for start in range(0, sizes[longest], step):
+        part = cut(patches, x.ndim + longest, start, start + step)
+        reserve([part.size])
+        columns = part.reshape(len(x), groups, inputs * math.prod(kernel), -1)
+        target = cut(y, 2 + longest, start, start + step)
+        target[...] = product(weight.reshape(groups, outputs, -1), columns).reshape(target.shape)
+    return y
+
+
+def _overlap_add(
+    tap_values: Callable[[tuple[int, ...]], Array],
+    shape: Sequence[int],
+    windows: Sequence[Window],
+    sizes: Sequence[int],
+) -> Array:
+    """Add up, for each position in the kernel, an array of `shape` spread out by the strides."""
+    full = np.zeros(reserve((*shape[:2], *(max(w.covered(dim), 0) for w, dim in zip(windows, shape[2:])))), np.float32)
+    for tap in np.ndindex(*(window.kernel for window in windows)) if math.prod(shape) else ():
+        full[(..., *map(Window.tap, windows, tap, shape[2:]))] += tap_values(tap).reshape(shape)
+    return _framed(full, [-window.before for window in windows], reserve(sizes))
+
+
+def _deconvolve(x: Array, weight: Array, windows: Sequence[Window], sizes: Sequence[int]) -> Array:
+    """`weight` is [inputs, outputs, *kernel], or [channels, *kernel] for the depthwise form."""
+    taps = np.ascontiguousarray(
+        np.moveaxis(weight, range(weight.ndim - len(windows)), range(len(windows), weight.ndim))
+    )
+    if weight.ndim < x.ndim:
+        return _overlap_add(lambda tap: x * along(taps[tap], 1, x.ndim), x.shape, windows, sizes)
+    planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return _overlap_add(
+        lambda tap: product(taps[tap].T, planes), (len(x), weight.shape[1], *x.shape[2:]), windows, sizes
+    )
+
+
+def _load(call: Call, given: Sequence[Array]) -> tuple[params.ConvGeometry | params.Conv3DGeometry, Array, Array]:
+    """The geometry, the weight and the bias. The last two may come as inputs."""
+    table = call.table(params.Conv3D) if call.op.type.endswith("3D") else call.table(params.Conv)
+    if table.geometry is None:
+        raise Fault("it has no geometry")
+    if given:
+        require(all(array.dtype == np.float32 for array in given), "it would misread the type of its weights")
+        return table.geometry, given[0], given[1].reshape(-1) if len(given) > 1 else np.zeros(0, np.float32)
+    if isinstance(table, params.Conv) and table.int8 and table.int8.weight is not None:
+        raise Unsupported("weights in the old int8 form")
+    weight, bias = call.weights(lambda: conv_weights(table, call.session.file))
+    require(weight.size and bias.size, "it has no weight or no bias")
+    return table.geometry, weight, bias
+
+
+def _finished(y: Array, bias: Array, geometry: params.ConvGeometry | params.Conv3DGeometry) -> Array:
+    if bias.size:
+        require(bias.size >= y.shape[1], f"it has {bias.size} biases for {y.shape[1]} channels")
+        y += along(bias[: y.shape[1]], 1, y.ndim)
+    if geometry.relu or geometry.relu6:
+        np.clip(y, 0, 6 if geometry.relu6 else None, out=y)
+    return y
+
+
+def _as_image(x: Array, windows: Sequence[Window]) -> Array:
+    """The runtime reads missing spatial axes as 1."""
+    require(2 <= x.ndim <= 2 + len(windows), f"it cannot take a tensor of rank {x.ndim}")
+    return x.reshape(x.shape + (1,) * (2 + len(windows) - x.ndim))
+
+
+@kernel("Convolution", "ConvolutionDepthwise", "Convolution3D", accepts="image", floats=True)
+def convolution(call: Call, x: Array, *given: Array) -> Array:
+    geometry, weight, bias = _load(call, given)
+    from_weight = bool(given) and not geometry.output_count
+    windows = _windows(geometry, weight.shape[2:] if from_weight else ())
+    channels, outputs = x.shape[1], len(weight) if from_weight else geometry.output_count
+    kernel = [window.kernel for window in windows]
+    if call.op.type == "ConvolutionDepthwise":
+        require(channels == outputs, f"it has {outputs} filters for {channels} channels")
+        groups = channels
+    else:
+        groups = channels // geometry.input_count if 0 < geometry.input_count != channels else max(geometry.group, 1)
+        require(groups == 1 or not given, "groups are wrong when the weight is an input")
+    require(
+        groups and not channels % groups and weight.size == outputs * channels // groups * math.prod(kernel),
+        f"its {weight.size} weights do not fit {channels} input channels",
+    )
+    weight = weight.reshape(groups, outputs // groups, channels // groups, *kernel)
+    y = _finished(_convolve(_as_image(x, windows), weight, windows, geometry.auto_pad), bias, geometry)
+    return y.reshape(y.shape[: x.ndim])
+
+
+@kernel("Deconvolution", "DeconvolutionDepthwise", "ConvTranspose3D", accepts="image", floats=True)
+def deconvolution(call: Call, x: Array, *given: Array) -> Array:
+    sized = getattr(getattr(call.op.main, "geometry", None), "has_output_shape", False)
+    geometry, weight, bias = _load(call, given[:-1] if sized else given)
+    windows = _windows(geometry)
+    image, same = _as_image(x, windows), geometry.auto_pad == AutoPad.SAME
+    sizes = [
+        dim * window.stride if same else window.covered(dim) - window.before - window.after + extra
+        for dim, window, extra in zip(image.shape[2:], windows, geometry.out_pads or (0, 0, 0))
+    ]
+    if sized and min(wanted := integers(given[-1])[1:3]) > 0:
+        sizes = wanted
+    if same:  # the dilation is left out of this sum
+        windows = [
+            w._replace(before=int(((dim - 1) * w.stride + w.kernel - size) / 2))
+            for w, dim, size in zip(windows, image.shape[2:], sizes)
+        ]
+    depthwise = call.op.type == "DeconvolutionDepthwise"
+    require(
+        geometry.output_count == x.shape[1] if depthwise else geometry.group <= 1, "its grouping gives wrong values"
+    )
+    weight = weight.reshape(x.shape[1], *[geometry.output_count] * (not depthwise), *(w.kernel for w in windows))
+    y = _finished(_deconvolve(image, weight, windows, sizes), bias, geometry)
+    return y.reshape(y.shape[: x.ndim])
+
+
+@kernel("Col2Im", accepts="plain", floats=True)
+def col2im(call: Call, columns: Array, image: Array) -> Array:
+    geometry, sizes = call.table(params.Conv).geometry or params.ConvGeometry(), integers(image)
+    windows = _windows(geometry)
+    require(all(window.reach == window.kernel for window in windows), "a dilation gives wrong values")
+    positions = [_forward_axis(size, w, AutoPad.EXPLICIT)[0] for size, w in zip(sizes, windows, strict=True)]
+    blocks = columns.reshape(len(columns), -1, geometry.kernel_y, geometry.kernel_x, *positions)
+    return _overlap_add(lambda tap: blocks[:, :, *tap], (*blocks.shape[:2], *positions), windows, sizes)

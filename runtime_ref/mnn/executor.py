@@ -1,0 +1,116 @@
+"""The executor as callers see it: named inputs and outputs, and the main graph one op at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import numpy as np
+
+from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.runtime_ref.mnn.call import Tensor
+from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
+from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
+from onnx2mnn.runtime_ref.mnn.precision import Precision
+from onnx2mnn.runtime_ref.mnn.sequences import flattened
+from onnx2mnn.runtime_ref.mnn.session import Observer, Session
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import Op
+
+if TYPE_CHECKING:
+    from onnx2mnn.schema.file import ModelFile
+
+# A module reports an input of any other type as float, bool included.
+_INPUT_TYPES = {DataType.INT32: "int32", DataType.INT64: "int32", DataType.INT8: "int8", DataType.UINT8: "uint8"}
+
+
+class InputInfo(NamedTuple):
+    name: str
+    dims: tuple[int, ...]
+    """-1 marks a dynamic dimension. The runtime takes any shape, whatever these say."""
+    dtype: np.dtype[Any]
+
+
+class Step(NamedTuple):
+    """One op of the main graph, just run. The arrays may share memory with others and must not be written to."""
+
+    op: Op
+    inputs: list[Array]
+    outputs: dict[str, Array]
+    overflowed: bool
+    """Whether rounding to half precision made a finite value infinite: an output, a weight or one in a subgraph."""
+    rounding_error: float
+    """The largest relative L2 error that rounding added to one of those tensors, over the values that fit."""
+
+
+class MnnExecutor:
+    """Runs a .mnn file as the real runtime would. `seed` picks the streams that the random ops draw from.
+
+    Raises `RuntimeFault` where the real runtime would fail, and `CannotVerifyError` where only this one does.
+    """
+
+    def __init__(self, file: ModelFile, *, precision: Literal["fp32", "fp16"] = "fp32", seed: int = 0) -> None:
+        self._file, self._half, self._seed = file, precision == "fp16", seed
+        self._subgraphs = {source.name: Graph(source, position) for position, source in enumerate(file.net.subgraphs)}
+        self._graph = graph = Graph(file.net, len(file.net.subgraphs))
+        self._indices = {name: index for index, name in enumerate(graph.tensors)}
+        self._overwritten: dict[Node, Tensor] = {}
+        self.inputs = [_input_info(node) for node in graph.nodes if node.op.type == "Input" and node.outputs]
+        self.outputs = list(file.net.output_names) or _unread(graph)
+
+    def run(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
+    ) -> dict[str, Array]:
+        """Compute `outputs`, which may be any tensors of the main graph.
+
+        `observe(graph name, op, tensor name, array)` sees every tensor, in subgraphs and on every iteration too.
+        """
+        wanted = self._wanted(outputs)
+        values: dict[int, Tensor] = {}
+        for _ in self._session(feeds, observe).execute(self._graph, values, wanted):
+            pass
+        return {self._graph.tensors[index]: np.array(flattened(values[index].data), order="C") for index in wanted}
+
+    def steps(
+        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
+    ) -> Iterator[Step]:
+        """Like `run`, but each op runs only when its step is asked for. A constant comes just before its first use."""
+        session = self._session(feeds, observe)
+        for node, inputs, results in session.execute(self._graph, {}, self._wanted(outputs)):
+            named = {self._graph.tensors[index]: flattened(result.data) for index, result in zip(node.outputs, results)}
+            yield Step(node.op, [flattened(tensor.data) for tensor in inputs], named, *session.precision.take_losses())
+
+    def _wanted(self, outputs: Sequence[str] | None) -> tuple[int, ...]:
+        names = self.outputs if outputs is None else outputs
+        computed = {index for node in self._graph.nodes for index in node.outputs}
+        if missing := [name for name in names if self._indices.get(name) not in computed]:
+            raise RuntimeFault(f"the MNN model has no op that computes {', '.join(missing)}")
+        return tuple(self._indices[name] for name in names)
+
+    def _session(self, feeds: Mapping[str, Array], observe: Observer | None) -> Session:
+        narrowed = {info.name: _narrowed(feeds[info.name], info) for info in self.inputs if info.name in feeds}
+        precision = Precision(self._half)
+        return Session(self._file, self._subgraphs, narrowed, precision, self._seed, self._overwritten, observe)
+
+
+def _input_info(node: Node) -> InputInfo:
+    table = node.op.main if isinstance(node.op.main, params.Input) else params.Input()
+    dtype = np.dtype(_INPUT_TYPES.get(table.dtype, "float32"))
+    return InputInfo(node.graph.tensors[node.outputs[0]], tuple(table.dims or ()), dtype)
+
+
+def _unread(graph: Graph) -> list[str]:
+    read = {index for node in graph.nodes for index in node.inputs}
+    return [graph.tensors[index] for index in sorted({i for node in graph.nodes for i in node.outputs} - read)]
+
+
+def _narrowed(feed: Array, info: InputInfo) -> Array:
+    array = np.asarray(feed)
+    if array.dtype.kind in "OSUc":
+        raise UsageError(printable(f"the MNN input {info.name} takes {info.dtype} values, not {array.dtype}"))
+    if array.dtype.kind in "iu" and array.dtype.itemsize >= 4 and array.dtype != np.int32:
+        array = np.asarray(np.clip(array.astype(np.float64), -(2**31), 2**31 - 1))  # INT64_MAX means "to the end"
+    with np.errstate(all="ignore"):
+        return array.astype(info.dtype, copy=False)

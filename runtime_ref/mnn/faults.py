@@ -1,0 +1,57 @@
+"""What can go wrong in a kernel, and the errors that it becomes once the op is known."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from onnx2mnn import limits
+from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
+from onnx2mnn.schema.net import Op
+
+USE_THE_RUNTIME = 'install the real runtime with: pip install "onnx2mnn[engines]"'
+
+
+class RuntimeFault(Onnx2MnnError):
+    """The real runtime would fail, crash or read garbage on this file. `op` is the op at fault, if there is one."""
+
+    def __init__(self, message: str, op: Op | None = None) -> None:
+        super().__init__(printable(message))
+        self.op = op
+
+
+class Fault(Exception):
+    """Raised by a kernel where the real one would fail, crash or read garbage."""
+
+
+class Unsupported(Exception):
+    """Raised by a kernel for something that the real one does and this one lacks."""
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise Fault(cause)
+
+
+def reserve(shape: Iterable[int]) -> tuple[int, ...]:
+    """Check the shape of a tensor before it is allocated."""
+    dims = tuple(map(int, shape))
+    require(len(dims) <= limits.MAX_RANK, f"rank {len(dims)} is above the runtime's {limits.MAX_RANK}")
+    if min(dims, default=0) < 0 or math.prod(dims) > limits.MAX_ELEMENTS:
+        raise Fault(f"the runtime cannot hold a tensor of shape {list(dims)}")
+    reserve_bytes(4 * math.prod(dim or 1 for dim in dims))  # an empty tensor's other axes still get index vectors
+    return dims
+
+
+def reserve_bytes(size: int) -> None:
+    if size > limits.MAX_EXECUTOR_TENSOR_BYTES:
+        raise Unsupported(f"a tensor of more than {limits.MAX_EXECUTOR_TENSOR_BYTES} bytes")
+
+
+def explained(error: Exception, op: Op, label: str) -> Onnx2MnnError:
+    """The error for callers. NumPy's complaints about shapes and indices are the runtime's failures too."""
+    if isinstance(error, Unsupported | MemoryError):
+        what = error if isinstance(error, Unsupported) else "a tensor larger than the free memory"
+        return CannotVerifyError(printable(f"{label}: the bundled MNN executor cannot run {what}; {USE_THE_RUNTIME}"))
+    cause = error if isinstance(error, Fault | Onnx2MnnError) else f"its inputs or parameters are invalid ({error})"
+    return RuntimeFault(f"the MNN runtime cannot run {label}: {cause}", op)

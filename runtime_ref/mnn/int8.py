@@ -1,0 +1,115 @@
+"""int8 activations: which ops the runtime runs in int8, simulated by snapping their tensors to the int8 grid."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.arithmetic import round_half_away
+from onnx2mnn.runtime_ref.mnn.call import Call, along, kernel
+from onnx2mnn.runtime_ref.mnn.faults import require
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType, UnaryKind
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import QuantInfo, TensorInfo
+
+if TYPE_CHECKING:
+    from onnx2mnn.runtime_ref.mnn.plan import Node
+
+_JOINS = {"Concat", "Pack"}
+_COPIES = _JOINS | {
+    *("BroadcastTo", "ConvertTensor", "DepthToSpace", "ExpandDims", "Flatten", "Identity", "Padding", "Permute"),
+    *("Raster", "Reshape", "Slice", "SliceTf", "SpaceToDepth", "Squeeze", "StridedSlice", "Tile", "Transpose"),
+    *("Unpack", "Unsqueeze"),
+}
+_SPREADING = _COPIES | {"ReLU", "ReLU6", "Pooling", "Interp"}
+_ALWAYS_INT8 = {"BinaryOp", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax"}
+
+
+class Grids(NamedTuple):
+    """The grids of an op that runs in int8. Shape and index inputs have none."""
+
+    inputs: list[QuantInfo | None]
+    output: QuantInfo
+
+
+def assign_grids(nodes: Sequence[Node], infos: Sequence[TensorInfo]) -> None:
+    grids = {info.index: info.quant for info in infos if info.quant}
+    _spread(grids, [node for node in nodes if node.op.type in _SPREADING])
+    for node in nodes:
+        data = _data_inputs(node)
+        known = [grids[index] for index in data if index in grids and grids[index].dtype == DataType.INT8]
+        output = grids.get(node.outputs[0]) if node.outputs else None
+        if output and data and len(known) == len(data) and _has_int8_kernel(node, known, output):
+            node.grids = Grids([*known, *[None] * (len(node.inputs) - len(data))], output)
+
+
+def _data_inputs(node: Node) -> Sequence[int]:
+    return node.inputs[:1] if node.op.type in _SPREADING - _JOINS else node.inputs
+
+
+def _spread(grids: dict[int, QuantInfo], nodes: Sequence[Node]) -> None:
+    """Give a tensor with no grid the grid of the one it is copied from, or else of the one it is copied to."""
+    for _ in range(3):
+        for node in nodes:
+            sources = _data_inputs(node)
+            if len(sources) == 1 and sources[0] in grids:
+                for index in node.outputs:
+                    grids.setdefault(index, grids[sources[0]])
+        for node in reversed(nodes):
+            if len(node.outputs) == 1 and node.outputs[0] in grids:
+                for index in _data_inputs(node):
+                    grids.setdefault(index, grids[node.outputs[0]])
+
+
+def _has_int8_kernel(node: Node, inputs: Sequence[QuantInfo], output: QuantInfo) -> bool:
+    kind, table = node.op.type, node.op.main
+    if kind in ("Convolution", "ConvolutionDepthwise"):
+        return len(inputs) == 1 and isinstance(table, params.Conv) and table.weight is None
+    if kind in _COPIES or kind == "Pooling":
+        return output.scale != 0 and all((grid.scale, grid.zero) == (output.scale, output.zero) for grid in inputs)
+    if kind == "ReLU":
+        return inputs[0] is output and not (isinstance(table, params.Relu) and table.slope)
+    if isinstance(table, params.Unary):
+        return table.table_int8 is not None or table.kind in (UnaryKind.NEG, UnaryKind.ABS, UnaryKind.SIGN)
+    return kind in _ALWAYS_INT8
+
+
+def snapped(array: Array, grid: QuantInfo | None) -> Array:
+    """Quantise and dequantise."""
+    if grid is None or array.dtype != np.float32:
+        return array
+    inverse = np.float32(1) / np.float32(grid.scale) if grid.scale else np.float32(0)
+    return np.asarray((_quantised(array * inverse + grid.zero, grid.min, grid.max) - grid.zero) * grid.scale)
+
+
+def _quantised(steps: Array, low: float, high: float) -> Array:
+    return round_half_away(np.fmax(np.fmin(steps, high), low))
+
+
+def _per_channel(values: Array, x: Array) -> Array:
+    return values[:1].reshape(()) if values.size == 1 else along(values[: x.shape[1]], 1, x.ndim)
+
+
+def _zeros(table: params.Int8Param) -> Array:
+    return np.array([table.zero_point] if table.float_zeros is None else table.float_zeros, np.float32)
+
+
+# On x86 the bytes between these two ops hold the value plus 128, though they are typed int8.
+
+
+@kernel("FloatToInt8", accepts="image", floats=True)
+def float_to_int8(call: Call, x: Array) -> Array:
+    table = call.table(params.Int8Param)
+    steps = x * _per_channel(np.asarray(table.tensor_scale, np.float32), x) + _zeros(table)[0]
+    return np.asarray(_quantised(steps, table.clamp_min, table.clamp_max) + 128).astype(np.uint8).view(np.int8)
+
+
+@kernel("Int8ToFloat", accepts="image")
+def int8_to_float(call: Call, x: Array) -> Array:
+    table = call.table(params.Int8Param)
+    require(x.dtype.itemsize == 1, f"it would read a {x.dtype} input as int8")
+    steps = x.view(np.uint8).astype(np.float32) - 128 - _per_channel(_zeros(table), x)
+    return np.asarray(steps * _per_channel(np.asarray(table.tensor_scale, np.float32), x))

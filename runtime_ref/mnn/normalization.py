@@ -1,0 +1,73 @@
+"""LayerNorm, Scale and LRN."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, axis_of, is_shuffled, kernel
+from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require
+from onnx2mnn.runtime_ref.mnn.pooling import Axis, window_sums
+from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import float_pair
+from onnx2mnn.schema.lazy import Array
+
+
+def _normalized(call: Call, x: Array, width: int) -> Array:
+    """Normalise each run of `width` values. The same gamma and beta apply to every run."""
+    table = call.table(params.LayerNorm)
+    if not x.size:
+        return x
+    rows = x.reshape(-1, width)
+    if not table.rms:
+        rows = rows - rows.mean(1, keepdims=True)
+    rows = rows * (1 / np.sqrt(np.square(rows).mean(1, keepdims=True) + table.epsilon))
+    gamma, beta = call.weights(lambda: float_pair(table.gamma, table.beta, table.external, call.session.file))
+    if gamma.size and beta.size:
+        require(min(gamma.size, beta.size) >= width, f"it would read {width} values of a gamma of {gamma.size}")
+        rows *= gamma[:width]
+        rows += beta[:width]
+    return np.asarray(rows).reshape(x.shape)
+
+
+@kernel("LayerNorm", floats=True)
+def layer_norm(call: Call, x: Array, residual: Array | None = None) -> Array | list[Tensor]:
+    table = call.table(params.LayerNorm)
+    if PACKED in (call.inputs[0].layout, call.op.default_layout):
+        return _packed_norm(call, x, residual)
+    require(residual is None, "only the NC4HW4 form takes a second input")
+    axes = [axis_of(axis, x.ndim) for axis in table.axes or ()]
+    trailing = list(range(x.ndim - len(axes), x.ndim))
+    if not axes or axes[-1] == x.ndim - 1:  # then only the number of axes counts
+        width = math.prod(x.shape[1:]) // table.group if table.group > 1 else math.prod(x.shape[x.ndim - len(axes) :])
+        return _normalized(call, x, width)
+    moved = np.moveaxis(x, axes, trailing)
+    return np.moveaxis(_normalized(call, moved, math.prod(x.shape[axis] for axis in axes)), trailing, axes)
+
+
+def _packed_norm(call: Call, x: Array, residual: Array | None) -> list[Tensor]:
+    """Tokens on the first axis and features on the second. A second input is added first, and the sum returned."""
+    require(math.prod(x.shape[2:]) == 1, "it would take an NC4HW4 input for [tokens, features, 1, 1]")
+    for tensor in call.inputs:
+        require(is_shuffled(tensor) == (len(x) > 1), "it would read its input as NC4HW4, which it is not")
+    sums = [] if residual is None else [x + residual]
+    return [Tensor(y, PACKED) for y in (*sums, _normalized(call, sums[0] if sums else x, x.shape[1]))]
+
+
+@kernel("Scale", accepts="packed", floats=True)
+def scale(call: Call, x: Array) -> Array:
+    table = call.table(params.Scale)
+    factor, bias = call.weights(lambda: float_pair(table.scale, table.bias, table.external, call.session.file))
+    require(factor.size >= x.shape[1], f"it has {factor.size} factors for {x.shape[1]} channels")
+    y = x * along(factor[: x.shape[1]], 1, x.ndim)
+    return np.asarray(y + along(bias[: x.shape[1]], 1, x.ndim) if bias.size else y)
+
+
+@kernel("LRN", floats=True)
+def local_response_norm(call: Call, x: Array) -> Array:
+    table = call.table(params.Lrn)
+    if table.region_type:
+        raise Unsupported("normalisation within a channel")
+    sums = window_sums(np.square(x), 1, Axis(x.shape[1], table.size, 1, table.size // 2, x.shape[1]))
+    return np.asarray(x * (sums * (table.alpha / table.size) + table.bias) ** -table.beta)

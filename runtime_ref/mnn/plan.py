@@ -1,0 +1,76 @@
+"""Which ops of a graph run, in what order, and when each value can be freed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx2mnn.errors import CannotVerifyError, printable
+from onnx2mnn.runtime_ref.mnn import int8
+from onnx2mnn.runtime_ref.mnn.call import KERNELS
+from onnx2mnn.runtime_ref.mnn.faults import USE_THE_RUNTIME
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import Net, Op, Subgraph
+
+CONSTANTS = ("Const", "TrainableParam")
+
+
+class Graph:
+    """The main graph, whose name is empty, or a subgraph. `position` is its place in the order of loading."""
+
+    def __init__(self, source: Net | Subgraph, position: int) -> None:
+        self.name = source.name if isinstance(source, Subgraph) else ""
+        self.tensors, self.position = source.tensors, position
+        self.inputs = tuple(source.inputs or ()) if isinstance(source, Subgraph) else ()
+        self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()
+        self.nodes = [Node(self, op) for op in source.ops]
+        self.constants = {index: node for node in self.nodes if node.op.type in CONSTANTS for index in node.outputs}
+        if source.tensor_infos:
+            int8.assign_grids(self.nodes, source.tensor_infos)
+        self._plans: dict[Sequence[int], list[tuple[Node, list[int]]]] = {}
+
+    def plan(self, wanted: tuple[int, ...]) -> list[tuple[Node, list[int]]]:
+        """The nodes that `wanted` needs, each with the tensors that nothing reads after it."""
+        if wanted not in self._plans:
+            nodes = self._with_constants(self._needed(wanted), wanted)
+            if lacking := sorted({node.op.type for node in nodes} - KERNELS.keys()):
+                raise CannotVerifyError(f"the bundled MNN executor lacks {', '.join(lacking)}; {USE_THE_RUNTIME}")
+            seen, plan = set(wanted), []
+            for node in reversed(nodes):
+                last = list({*node.inputs, *node.outputs} - seen)
+                seen.update(last)
+                plan.append((node, last))
+            self._plans[wanted] = plan[::-1]
+        return self._plans[wanted]
+
+    def _needed(self, wanted: Sequence[int]) -> list[Node]:
+        needed, nodes = set(wanted), []
+        for node in reversed(self.nodes):
+            passed_in = self.name and node.op.type == "Input"
+            if not (needed.isdisjoint(node.outputs) or passed_in or node.op.type in CONSTANTS):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def _with_constants(self, nodes: list[Node], wanted: Sequence[int]) -> list[Node]:
+        """Put each constant just before its first use, so that it is not decoded any sooner."""
+        waiting, ordered = dict(self.constants), []
+        for node in nodes:
+            ordered += [waiting.pop(index) for index in (*node.inputs, *node.outputs) if index in waiting]
+            ordered.append(node)
+        return ordered + [waiting.pop(index) for index in wanted if index in waiting]
+
+
+class Node:
+    """An op, with what has been worked out about it."""
+
+    weights: Sequence[Array] | None = None
+    grids: int8.Grids | None = None
+
+    def __init__(self, graph: Graph, op: Op) -> None:
+        self.graph, self.op = graph, op
+        self.inputs, self.outputs = op.inputs or (), op.outputs or ()
+
+    @property
+    def label(self) -> str:
+        name = self.op.name or "".join(self.graph.tensors[index] for index in self.outputs[:1])
+        return printable(f"{self.op.type} op {name}" + (f" in {self.graph.name}" if self.graph.name else ""))

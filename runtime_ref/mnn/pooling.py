@@ -1,0 +1,137 @@
+"""Max and average pooling, one axis at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.call import Call, along, kernel
+from onnx2mnn.runtime_ref.mnn.faults import require, reserve
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import AutoPad, PoolCount, PoolKind
+from onnx2mnn.schema.lazy import Array
+
+_MAX_FLOOR = -(2.0**24)
+
+
+class Axis(NamedTuple):
+    """How `windows` windows slide along an axis of `size` values. The first starts `pad` before it."""
+
+    size: int
+    kernel: int
+    stride: int
+    pad: int
+    windows: int
+
+    def starts(self) -> Array:
+        return np.arange(self.windows) * self.stride - self.pad
+
+    def inside(self) -> tuple[Array, Array]:
+        """The part of each window that holds values."""
+        return np.clip(self.starts(), 0, self.size), np.clip(self.starts() + self.kernel, 0, self.size)
+
+
+def window_sums(x: Array, axis: int, slide: Axis) -> Array:
+    if slide.windows == 1 and not slide.pad and slide.kernel >= slide.size:
+        return np.asarray(x.sum(axis, keepdims=True))
+    first, stop = slide.inside()
+    total = np.zeros(reserve((*x.shape[:axis], slide.windows, *x.shape[axis + 1 :])), np.float32)
+    for tap in range((stop - first).max()):
+        np.add(total, x.take(first + tap, axis, mode="clip"), total, where=along(first + tap < stop, axis, x.ndim))
+    return total
+
+
+def _averages(x: Array, axis: int, slide: Axis, count_padding: bool) -> Array:
+    """The padding after the values is taken to be as wide as that before them."""
+    first, stop = slide.inside()
+    if count_padding:
+        first = slide.starts()
+        stop = np.minimum(first + slide.kernel, slide.size + slide.pad)
+    return window_sums(x, axis, slide) / along(np.maximum(stop - first, 1).astype(np.float32), axis, x.ndim)
+
+
+def _maxima(x: Array, axis: int, slide: Axis) -> Array:
+    """Padding repeats the nearest value, even for a window that lies wholly outside."""
+    reserve((*x.shape[:axis], slide.windows, *x.shape[axis + 1 :]))
+    first, last = (np.clip(slide.starts() + reach, 0, slide.size - 1) for reach in (0, slide.kernel - 1))
+    if slide.windows == 1:
+        return np.asarray(x.take(range(first[0], last[0] + 1), axis).max(axis, keepdims=True))
+    best = x.take(first, axis)
+    for tap in range(1, (last - first).max() + 1):
+        np.maximum(best, x.take(np.minimum(first + tap, last), axis), out=best)
+    return best
+
+
+def _pooled(x: Array, slides: Sequence[Axis], kind: PoolKind, count_padding: Sequence[bool]) -> Array:
+    for axis, (slide, counted) in enumerate(zip(slides, count_padding), 2):
+        x = _maxima(x, axis, slide) if kind == PoolKind.MAX else _averages(x, axis, slide, counted)
+    return np.maximum(x, _MAX_FLOOR) if kind == PoolKind.MAX else x
+
+
+def _with_indices(x: Array, rows: Axis, columns: Axis) -> list[Array]:
+    """This kernel sees nothing of a window that starts in the padding."""
+    best = np.full(reserve((*x.shape[:2], rows.windows, columns.windows)), _MAX_FLOOR, np.float32)
+    indices = np.zeros(best.shape, np.int32)
+    top, left, planes = rows.starts()[:, None], columns.starts(), x.reshape(*x.shape[:2], -1)
+    for down, across in np.ndindex(min(rows.kernel, rows.size), min(columns.kernel, columns.size)):
+        places = (top + down) * columns.size + left + across
+        values = planes.take(places, 2, mode="clip")
+        better = (values > best) & (top >= 0) & (left >= 0) & (top + down < rows.size) & (left + across < columns.size)
+        best, indices = np.where(better, values, best), np.where(better, places.astype(np.int32), indices)
+    return [best, indices]
+
+
+def _slide(size: int, kernel: int, stride: int, pad: int, padded: int, mode: AutoPad, ceil: bool) -> Axis:
+    require(stride > 0 and kernel > 0, "a stride or a kernel of 0 crashes the runtime")
+    room = padded - min(kernel, padded)
+    if mode == AutoPad.SAME:
+        windows = -(-padded // stride)
+        pad = max((windows - 1) * stride + kernel - size, 0) // 2
+    else:
+        windows = (-(-room // stride) if ceil and mode == AutoPad.EXPLICIT else room // stride) + 1
+    reserve([windows])
+    return Axis(size, kernel, stride, 0 if mode == AutoPad.VALID else pad, windows)
+
+
+def _whole(x: Array) -> list[Axis]:
+    return [Axis(size, size, 1, 0, 1) for size in x.shape[2:]]
+
+
+@kernel("Pooling", accepts="image", floats=True)
+def pooling(call: Call, x: Array) -> list[Array]:
+    table, rank = call.table(params.Pool), x.ndim
+    require(rank in (3, 4) and all(x.shape[2:]), f"it cannot pool a tensor of shape {list(x.shape)}")
+    x = x.reshape(*x.shape[:3], x.shape[3] if rank == 4 else 1)
+    before, added = [table.pad_y, table.pad_x], [2 * table.pad_y, 2 * table.pad_x]
+    require(table.is_global or table.auto_pad == AutoPad.EXPLICIT or not any(before), "it has two kinds of padding")
+    if (pads := table.pads) is not None:
+        added = [pads[0] + pads[2], pads[1] + pads[3]] if len(pads) == 4 else [sum(pads) * (len(pads) == 2), 0]
+        before = list(pads[:2]) if len(pads) == 4 else before
+    geometry = zip(x.shape[2:], (table.kernel_y, table.kernel_x), (table.stride_y, table.stride_x), before, added)
+    slides = (
+        _whole(x)
+        if table.is_global
+        else [_slide(*row, row[0] + more, table.auto_pad, table.ceil) for *row, more in geometry]
+    )
+    if call.output_count == 2:
+        require(table.kind == PoolKind.MAX, "only max pooling has indices")
+        results = _with_indices(x, *slides)
+    else:
+        by_default = table.count == PoolCount.DEFAULT and table.auto_pad == AutoPad.EXPLICIT and pads is None
+        results = [_pooled(x, slides, table.kind, [by_default or table.count == PoolCount.INCLUDE_PADDING] * 2)]
+    return [result.reshape(result.shape[:rank]) for result in results]
+
+
+@kernel("Pooling3D", floats=True)
+def pooling_3d(call: Call, x: Array) -> Array:
+    """An average counts the padding of rows and columns, and not that of the depth."""
+    table = call.table(params.Pool3D)
+    if table.is_global:
+        return _pooled(x, _whole(x), table.kind, [False] * x.ndim)
+    require(x.ndim == 5, f"it cannot pool a tensor of rank {x.ndim}")
+    explicit = table.auto_pad == AutoPad.EXPLICIT
+    geometry = zip(x.shape[2:], table.kernels or (), table.strides or (), (table.pads or ())[:3], strict=True)
+    slides = [_slide(*row, pad, row[0] + 2 * pad * explicit, table.auto_pad, False) for *row, pad in geometry]
+    return _pooled(x, slides, table.kind, [False, explicit, explicit])

@@ -1,0 +1,93 @@
+"""LSTM, RNN and GRU, forward or bidirectional, with the default activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.arithmetic import sigmoid, tanh
+from onnx2mnn.runtime_ref.mnn.call import Call, kernel
+from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.linear import product
+from onnx2mnn.schema import params
+from onnx2mnn.schema.lazy import Array
+
+_GRU_TENSORS = 5
+
+
+def _scan(cell: Callable[..., list[Array]], inputs: Array, state: list[Array], y: Array, direction: int) -> list[Array]:
+    """Step through `inputs`, backwards for direction 1, writing each hidden state into `y`. Returns the last state."""
+    for time in range(len(inputs))[:: -1 if direction else 1]:
+        state = cell(inputs[time], *state)
+        y[time, direction] = state[0]
+    return state
+
+
+def _initial(given: Sequence[Array], count: int, shape: tuple[int, ...]) -> list[Array]:
+    return [given[k].reshape(shape) if k < len(given) else np.zeros(shape, np.float32) for k in range(count)]
+
+
+def _plain_cell(recurrence: Array) -> Callable[..., list[Array]]:
+    return lambda x, hidden: [tanh(x + hidden @ recurrence)]
+
+
+def _lstm_cell(recurrence: Array) -> Callable[..., list[Array]]:
+    size = len(recurrence)
+
+    def cell(x: Array, hidden: Array, memory: Array) -> list[Array]:
+        gates = x + hidden @ recurrence
+        opened = sigmoid(gates[:, : 3 * size])  # input, output, forget
+        memory = opened[:, 2 * size :] * memory + opened[:, :size] * tanh(gates[:, 3 * size :])
+        return [opened[:, size : 2 * size] * tanh(memory), memory]
+
+    return cell
+
+
+@kernel("LSTM", "RNN", accepts="plain", floats=True)
+def lstm(call: Call, x: Array, *rest: Array) -> list[Array]:
+    if len(rest) < 2:
+        raise Unsupported("an LSTM with its weights in the table")
+    weight, recurrence, bias, *given = rest
+    make_cell, states = (_lstm_cell, 2) if call.op.type == "LSTM" else (_plain_cell, 1)
+    require(call.output_count == 1 + states, f"it must declare {1 + states} outputs")
+    y = np.empty(reserve((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
+    initial, finals = _initial(given, states, y.shape[1:]), []
+    for direction, biases in enumerate(bias.reshape(weight.shape[:2])):
+        inputs, state = product(x, weight[direction].T) + biases, [array[direction] for array in initial]
+        finals.append(_scan(make_cell(recurrence[direction].T.copy()), inputs, state, y, direction))
+    return [y, *map(np.stack, zip(*finals))]
+
+
+def _gru_cell(gates: Array, candidate: Array, bias: Array, linear_before_reset: bool) -> Callable[..., list[Array]]:
+    size = len(gates)
+
+    def cell(x: Array, hidden: Array) -> list[Array]:
+        opened = sigmoid(x[:, : 2 * size] + hidden @ gates + bias[: 2 * size])
+        keep, reset = opened[:, :size], opened[:, size:]
+        if linear_before_reset:
+            new = tanh(x[:, 2 * size :] + reset * (hidden @ candidate + bias[2 * size :]))
+        else:
+            new = tanh(x[:, 2 * size :] + (reset * hidden) @ candidate + bias[2 * size :])
+        return [(hidden - new) * keep + new]
+
+    return cell
+
+
+@kernel("RNNSequenceGRU", accepts="plain", floats=True)
+def gru(call: Call, x: Array, *rest: Array) -> list[Array]:
+    table, width = call.table(params.Gru), x.shape[2]
+    directions, size = 1 + table.bidirectional, table.hidden_size
+    y = np.empty(reserve((len(x), directions, x.shape[1], size)), np.float32)
+    (initial,), finals = _initial(rest[_GRU_TENSORS * directions :][-1:], 1, y.shape[1:]), []
+    for direction in range(directions):
+        gates, gate_bias, candidate, candidate_bias, bias = rest[_GRU_TENSORS * direction :][:_GRU_TENSORS]
+        gates, candidate = gates.reshape(width + size, 2 * size), candidate.reshape(width + size, size)
+        inputs = product(x, np.hstack([gates[:width], candidate[:width]])) + np.append(gate_bias, candidate_bias)
+        cell = _gru_cell(gates[width:], candidate[width:], bias.reshape(-1), table.linear_before_reset)
+        finals += _scan(cell, inputs, [initial[direction]], y, direction)
+    if not table.keep_all_outputs:
+        return [np.stack(finals)]
+    # The runtime never writes the backward half of the last state: it holds zeros, or else stale memory.
+    finals[1:] = [np.full_like(final, np.nan if len(rest) > 2 * _GRU_TENSORS else 0) for final in finals[1:]]
+    return [y, np.stack(finals)]

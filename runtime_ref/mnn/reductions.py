@@ -1,0 +1,87 @@
+"""Reductions, running sums and products, ArgMax and Softmax."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn import arithmetic as fn
+from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, axis_of, integer, integers, kernel, name_of
+from onnx2mnn.runtime_ref.mnn.faults import Fault, require, reserve
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import ReduceKind
+from onnx2mnn.schema.lazy import Array, cut
+
+_FLOAT_MAX = np.finfo(np.float32).max
+
+
+def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
+    """Reduce the middle of three axes."""
+    is_float = x.dtype == np.float32
+    match kind:
+        case ReduceKind.SUM:
+            return x.sum(1, x.dtype)
+        case ReduceKind.PROD:
+            return x.prod(1, x.dtype)
+        case ReduceKind.MEAN:
+            require(is_float or x.shape[1], "an integer division by zero kills the process")
+            mean = x.sum(1, x.dtype) / x.shape[1]
+            return mean if is_float else fn.to_int32(mean)
+        case ReduceKind.MAXIMUM | ReduceKind.MINIMUM:
+            require(x.shape[1], "it would read from an empty axis")
+            best = (np.fmax if kind == ReduceKind.MAXIMUM else np.fmin).reduce(x, 1)
+            return np.where(np.isnan(x[:, 0]), x[:, 0], best)  # a NaN survives only in first place
+        case ReduceKind.ANY | ReduceKind.ALL if not is_float:
+            return np.asarray(x.any(1) if kind == ReduceKind.ANY else x.all(1), np.int32)
+    raise Fault(f"there is no {x.dtype} kernel for {name_of(kind)}")
+
+
+def _neighbours(axes: Sequence[int]) -> list[list[int]]:
+    runs = itertools.groupby(enumerate(sorted(axes)), lambda pair: pair[1] - pair[0])
+    return [[axis for _, axis in run] for _, run in runs]
+
+
+@kernel("Reduction")
+def reduction(call: Call, x: Array, given: Array | None = None) -> Array:
+    table = call.table(params.Reduction)
+    listed = table.axes if table.axes is not None else range(x.ndim) if given is None else integers(given)
+    require(x.itemsize == 4, f"there is no {x.dtype} kernel")
+    require(listed or x.size == 1, "with an empty list of axes, most of its output is never written")
+    axes = {axis_of(axis, x.ndim) for axis in listed}
+    shape = reserve(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+    for first, *rest in _neighbours(list(axes)):  # one run of adjacent axes at a time, which matters to an integer mean
+        outer, inner = x.shape[:first], x.shape[first + len(rest) + 1 :]
+        rows = x.reshape(math.prod(outer), math.prod(x.shape[first : first + len(rest) + 1]), math.prod(inner))
+        x = _reduce_axis(table.kind, rows).reshape(*outer, *[1] * (len(rest) + 1), *inner)
+    return x.reshape(shape) if table.keep_dims else x.squeeze(tuple(axes))
+
+
+@kernel("ArgMax", "ArgMin")
+def arg_extreme(call: Call, x: Array) -> Array:
+    require(call.inputs[0].layout != PACKED, "given NC4HW4, it returns floats in another shape")
+    values = fn.float_bits(x) if call.op.type == "ArgMax" else -fn.float_bits(x)
+    return np.asarray(np.fmax(values, -_FLOAT_MAX).argmax(call.table(params.ArgMax).axis), np.int32)
+
+
+@kernel("CumSum", accepts="plain")
+def cumsum(call: Call, x: Array, given: Array) -> Array:
+    table, axis = call.table(params.CumSum), axis_of(integer(given), x.ndim)
+    require(x.itemsize == 4, f"there is no {x.dtype} kernel")
+    sums = np.cumsum(np.flip(x, axis) if table.reverse else x, axis, x.dtype)
+    if table.exclusive:
+        sums = np.roll(sums, 1, axis)
+        cut(sums, axis, 0, 1)[...] = 0
+    return np.flip(sums, axis) if table.reverse else sums
+
+
+@kernel("CumProd", accepts="plain", floats=True)
+def cumprod(call: Call, x: Array) -> Array:
+    return np.cumprod(x, call.table(params.Axis).axis)
+
+
+@kernel("Softmax", floats=True)
+def softmax(call: Call, x: Array) -> Array:
+    return fn.softmax(x, axis_of(call.table(params.Axis).axis, x.ndim))

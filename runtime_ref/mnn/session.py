@@ -1,0 +1,122 @@
+"""One run of a model: its graphs, executed op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from onnx2mnn import limits
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.mnn import (  # noqa: F401  (these register the kernels)
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    recurrent,
+    reductions,
+    regions,
+    resampling,
+    shapes,
+    slicing,
+    sorting,
+    sources,
+)
+from onnx2mnn.runtime_ref.mnn.call import KERNELS, Call, Tensor
+from onnx2mnn.runtime_ref.mnn.faults import Fault, RuntimeFault, Unsupported, explained, require, reserve
+from onnx2mnn.runtime_ref.mnn.int8 import snapped
+from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
+from onnx2mnn.runtime_ref.mnn.precision import Precision
+from onnx2mnn.runtime_ref.mnn.sequences import flattened
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import Op
+
+if TYPE_CHECKING:
+    from onnx2mnn.schema.file import ModelFile
+
+Observer: TypeAlias = Callable[[str, Op, str, Array], object]
+
+
+@dataclass
+class Session:
+    file: ModelFile
+    subgraphs: Mapping[str, Graph]
+    feeds: Mapping[str, Array]
+    precision: Precision
+    seed: int
+    overwritten: dict[Node, Tensor]
+    """The values that ops wrote into constants. They outlive the run, as they do in a loaded module."""
+    observe: Observer | None = None
+    _iterations: int = field(default=0, init=False)
+    _observing: bool = field(default=False, init=False)
+
+    def execute(
+        self, graph: Graph, values: dict[int, Tensor], wanted: tuple[int, ...]
+    ) -> Iterator[tuple[Node, list[Tensor], list[Tensor]]]:
+        """Yield each node with its inputs and outputs. In the end, `values` holds `wanted`."""
+        for node, last_uses in graph.plan(wanted):
+            try:
+                inputs = [values[index] for index in node.inputs]
+            except KeyError:
+                fault = Fault("one of its inputs is left out, or is not computed before it")
+                raise explained(fault, node.op, node.label) from None
+            outputs = self._evaluate(node, inputs)
+            for index, tensor in zip(node.outputs, outputs):
+                values[index] = tensor
+                if graph.constants.get(index, node) is not node:
+                    self.overwritten[graph.constants[index]] = tensor
+                if self.observe:
+                    self._observing = True  # stays set if the caller's code raises, which is no fault of an op
+                    self.observe(graph.name, node.op, graph.tensors[index], flattened(tensor.data))
+                    self._observing = False
+            for index in last_uses:
+                del values[index]
+            yield node, inputs, outputs
+
+    def _evaluate(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        try:
+            with np.errstate(all="ignore"):
+                arrays = [tensor.data for tensor in inputs]
+                if node.grids:
+                    arrays = list(map(snapped, arrays, node.grids.inputs))
+                outputs = Call(node, inputs, self).evaluate(KERNELS[node.op.type], arrays)
+                require(len(outputs) >= len(node.outputs), "it declares more outputs than it has")
+                for position, (data, layout) in enumerate(outputs):
+                    if data.ndim > limits.MAX_RANK:
+                        reserve(data.shape)
+                    if node.grids or self.precision.half:
+                        data = snapped(data, node.grids.output) if node.grids else data
+                        outputs[position] = Tensor(self.precision.round(data), layout)
+        except (RuntimeFault, CannotVerifyError):  # from an op of a subgraph, which it already names
+            raise
+        except Exception as error:
+            if self._observing:
+                raise
+            raise explained(error, node.op, node.label) from error
+        return outputs
+
+    def subgraph(self, name: str, caller: Graph) -> Graph:
+        graph = self.subgraphs.get(name)
+        if graph is None or graph.position >= caller.position:
+            raise Fault(f"the subgraph {name} is not listed before its use")
+        return graph
+
+    def run_subgraph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        require(len(inputs) == len(graph.inputs), f"{graph.name} takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        self.count_iterations(1)
+        values = dict(zip(graph.inputs, inputs))
+        for _ in self.execute(graph, values, graph.outputs):
+            pass
+        require(values.keys() >= set(graph.outputs), f"no op computes an output of {graph.name}")
+        return [values[index] for index in graph.outputs]
+
+    def count_iterations(self, count: int) -> None:
+        """All the loops of a run share one allowance, so that nested ones cannot multiply it."""
+        self._iterations += count
+        if self._iterations > limits.MAX_LOOP_ITERATIONS:
+            raise Unsupported(f"more than {limits.MAX_LOOP_ITERATIONS} loop iterations")

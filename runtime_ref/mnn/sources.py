@@ -1,0 +1,80 @@
+"""Ops that make values: inputs, constants, ranges, fills and random draws."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.errors import UsageError
+from onnx2mnn.runtime_ref.mnn.arithmetic import to_int32
+from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, dtype_of, integer, integers, kernel
+from onnx2mnn.runtime_ref.mnn.faults import require, reserve
+from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import blob_array
+from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import Blob
+
+
+@kernel("Input")
+def fed(call: Call) -> Tensor:
+    """A module takes the layout of what it is fed, whatever the file declares."""
+    name = call.node.graph.tensors[call.node.outputs[0]]
+    if name not in call.session.feeds:
+        raise UsageError(f"no value was given for the input {name}")
+    return Tensor(call.session.feeds[name], Layout.NCHW)
+
+
+@kernel("Const", "TrainableParam")
+def constant(call: Call) -> Tensor:
+    if call.node in call.session.overwritten:
+        return call.session.overwritten[call.node]
+    blob = call.table(Blob)
+    if blob.dtype == DataType.HALF and blob.external:
+        require(blob.uint8s is not None, "an external half constant needs a dummy vector in the file")
+    (array,) = call.weights(lambda: [blob_array(blob, call.session.file)])
+    if blob.dtype == DataType.BFLOAT16:  # stays two bytes wide, and only Cast can read it
+        array = np.asarray(array.view(np.uint32) >> 16).astype(np.uint16)
+    return Tensor(array, blob.layout)
+
+
+@kernel("Fill")
+def fill(call: Call, shape: Array, value: Array) -> Tensor:
+    return Tensor(np.full(reserve(integers(shape)), value.flat[0]), call.inputs[1].layout)
+
+
+@kernel("ZerosLike")
+def zeros_like(call: Call, x: Array) -> Array:
+    return np.zeros(x.shape, x.dtype)
+
+
+@kernel("Range", accepts="plain")
+def arange(call: Call, start: Array, limit: Array, delta: Array) -> Array:
+    """The length is found in float32, even for integers, and each value is the one before plus `delta`."""
+    require(start.dtype == limit.dtype == delta.dtype and start.itemsize == 4, "it would misread the type of an input")
+    first, last, step = (np.float32(array.flat[0]) for array in (start, limit, delta))
+    backwards = last < first if step > 0 else last > first
+    terms = np.full(
+        reserve([0 if backwards else to_int32(np.ceil(np.abs((last - first) / step))).item()]), delta.flat[0]
+    )
+    terms[:1] = start.flat[0]
+    return np.cumsum(terms, dtype=start.dtype)
+
+
+@kernel("LinSpace", floats=True)
+def linspace(call: Call, start: Array, stop: Array, count: Array) -> Array:
+    return np.linspace(start.flat[0], stop.flat[0], reserve([integer(count)])[0], dtype=np.float32)
+
+
+@kernel("RandomUniform", "RandomNormal")
+def random(call: Call, shape: Array) -> Array:
+    """Every execution restarts one of two streams: that of the seeded ops, or that of the unseeded ones."""
+    table, dims = call.table(params.Random), reserve(integers(shape))
+    generator = np.random.default_rng([call.session.seed % 2**64, bool(table.seed or table.seed2)])
+    if call.op.type == "RandomNormal":
+        require(dtype_of(table.dtype) == np.float32, "it would write floats into an integer tensor")
+        return np.asarray(generator.standard_normal(dims, np.float32) * table.high + table.low)
+    require(table.low < table.high or not math.prod(dims), "its lower bound is not below its upper bound")
+    draws = np.asarray(generator.random(dims, np.float32) * (table.high - table.low) + table.low)
+    return draws if dtype_of(table.dtype) == np.float32 else to_int32(draws).astype(dtype_of(table.dtype))

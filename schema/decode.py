@@ -1,0 +1,210 @@
+"""The weights of constants and convolutions as arrays, whichever way the file stores them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnx2mnn import limits
+from onnx2mnn.errors import BadFileError
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.schema.net import Blob
+from onnx2mnn.schema.params import CodedWeights, Conv, Conv3D
+
+if TYPE_CHECKING:
+    from onnx2mnn.schema.file import ModelFile
+
+_DENSE, _SPARSE, _HALVES, _BYTES = range(1, 5)  # the values of `CodedWeights.type`
+_BLOB_STORAGE = {
+    DataType.FLOAT: ("float32s", "<f4"),
+    DataType.INT32: ("int32s", "<i4"),
+    DataType.INT8: ("int8s", "i1"),
+    DataType.UINT8: ("uint8s", "u1"),
+    DataType.HALF: ("uint8s", "<f2"),
+    DataType.BFLOAT16: ("uint8s", "<u2"),
+}
+
+
+class ConvWeights(NamedTuple):
+    """Flat float32 arrays: the weight in OIHW order (IOHW for a deconvolution). An absent one is empty."""
+
+    weight: Array
+    bias: Array
+
+
+def blob_array(blob: Blob, file: ModelFile) -> Array:
+    """A constant in its shape. Halves and bfloat16 are widened to float32; other types are views of the file."""
+    if blob.dtype not in _BLOB_STORAGE:
+        raise BadFileError(f"the runtime cannot load a constant of type {getattr(blob.dtype, 'name', blob.dtype)}")
+    field, dtype = _BLOB_STORAGE[blob.dtype]
+    shape = tuple(blob.dims or ())
+    values = _typed(_parts(blob.external, file)[0] if _is_external(blob.external) else getattr(blob, field), dtype)
+    if len(shape) > limits.MAX_RANK or min(shape, default=0) < 0 or values.size < math.prod(shape):
+        raise BadFileError(f"a constant of shape {list(shape)} holds {values.size} values")
+    values = values[: math.prod(shape)].reshape(shape)
+    if blob.dtype == DataType.BFLOAT16:
+        return np.asarray(values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32) if blob.dtype == DataType.HALF else values
+
+
+def float_pair(
+    first: Array | Lazy | None, second: Array | Lazy | None, external: Sequence[int] | None, file: ModelFile
+) -> tuple[Array, Array]:
+    """The two vectors of a Scale, a LayerNorm or a float convolution, stored in the table or beside the file."""
+    if _is_external(external):
+        first, second = _parts(external, file)[:2]
+    return _typed(first, "<f4"), _typed(second, "<f4")
+
+
+def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
+    """A convolution's weight and bias, as the runtime expands them at load."""
+    if isinstance(conv, Conv3D) or conv.coded is None:
+        return ConvWeights(*float_pair(conv.weight, conv.bias, conv.external, file))
+    coded = conv.coded
+    halved_scales = coded.scale_storage == 1
+    buffer, alpha, bias, index = (
+        coded.buffer,
+        coded.alpha_fp16 if halved_scales else coded.alpha,
+        conv.bias,
+        coded.index,
+    )
+    if _is_external(conv.external) and buffer is None:
+        buffer, alpha, outer_bias, outer_index = _parts(conv.external, file)
+        bias = bias if _typed(bias, "<f4").size else outer_bias
+        index = outer_index if outer_index.size else index
+    raw, scales = _typed(buffer, "u1"), _typed(alpha, "<f2" if halved_scales else "<f4").astype(np.float32)
+    if index is not None:
+        weight = _scattered(coded.weight_size, _typed(index, "<u4"), scales)
+    elif coded.type == _HALVES:
+        weight = _typed(raw, "<f2").astype(np.float32)
+    elif raw.size or conv.weight is None:
+        weight = _scaled(coded, _integers(coded, raw, scales), scales)
+    else:
+        weight = _typed(conv.weight, "<f4")
+    return ConvWeights(weight, _typed(bias, "<f4"))
+
+
+def _is_external(external: Sequence[int] | None) -> bool:
+    return len(external or ()) > 1
+
+
+def _parts(external: Sequence[int] | None, file: ModelFile) -> list[Array]:
+    """The four consecutive byte runs that `external` lists after its offset. Absent ones are empty."""
+    offset, *sizes = external or (0,)
+    parts = []
+    for size in [*sizes, 0, 0, 0][:4]:
+        parts.append(file.external(offset, size) if size else np.empty(0, np.uint8))
+        offset += size
+    return parts
+
+
+def _typed(data: Array | Lazy | None, dtype: DTypeLike) -> Array:
+    """The same bytes as a flat array of `dtype`."""
+    raw = np.empty(0, np.uint8) if data is None else np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+    return raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
+
+
+def _checked_count(count: int) -> int:
+    if not 0 < count <= limits.MAX_EXECUTOR_TENSOR_BYTES // 4:
+        raise BadFileError(f"a convolution claims {count} weights")
+    return count
+
+
+def _scattered(count: int, places: Array, values: Array) -> Array:
+    if places.size != values.size or places.max(initial=0) >= _checked_count(count):
+        raise BadFileError("the positions of a convolution's sparse weights do not fit their values")
+    weight = np.zeros(count, np.float32)
+    weight[places] = values
+    return weight
+
+
+def _scaled(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
+    """`integer * scale + offset`, with one scale, or one (minimum, scale) pair, for each block."""
+    legacy = coded.type == _BYTES and coded.min == 0 and abs(coded.quant_scale) < 1e-6
+    asymmetric = coded.read_type != 0 or legacy
+    blocks = alpha.size // (2 if asymmetric else 1)
+    if not blocks or integers.size % blocks:
+        raise BadFileError(f"{integers.size} coded weights do not divide into {blocks} blocks")
+    factor = np.float32(1 if legacy or coded.has_int_scale else coded.quant_scale)
+    weight = integers.reshape(blocks, -1).astype(np.float32)
+    if asymmetric:
+        minimum, scale = alpha[0 : 2 * blocks : 2, None], alpha[1::2, None]
+        weight *= scale * factor
+        weight += (minimum - np.float32(min(coded.min or -128, 0)) * scale) * factor
+    else:
+        weight *= alpha[:, None] * factor
+    return weight.reshape(-1)
+
+
+def _integers(coded: CodedWeights, raw: Array, alpha: Array) -> Array:
+    if coded.type == _BYTES:
+        return raw.view(np.int8)
+    if coded.type not in (_DENSE, _SPARSE):
+        raise BadFileError(f"a convolution's weights have the unknown coding {coded.type}")
+    stream = _Stream(raw)
+    shape = stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2").tolist() or [0]
+    count = _checked_count(math.prod(shape))
+    if coded.type == _DENSE:
+        return stream.looked_up(count)[0]
+    stored = stream.number("<u4")
+    places = np.cumsum(stream.bits(stored, stream.number("u1")), dtype=np.int64)
+    values, bits = stream.looked_up(stored)
+    if places.max(initial=0) >= count:
+        raise BadFileError("a convolution's sparse weights lie outside its shape")
+    integers = np.zeros((shape[0], count // shape[0]), np.int8)
+    if alpha.size == 2 * shape[0]:  # the gaps hold the integer that stands for zero in their block
+        with np.errstate(all="ignore"):
+            steps = np.where(alpha[1::2] > 1e-6, -alpha[0::2] / alpha[1::2], 0)
+            integers[:] = (np.trunc(steps + np.copysign(0.5, steps)) - (1 << bits - 1)).astype(np.int64)[:, None]
+    integers.reshape(-1)[places] = values
+    return integers.reshape(-1)
+
+
+class _Stream:
+    """A cursor over a coded buffer."""
+
+    def __init__(self, raw: Array) -> None:
+        self.rest = raw
+
+    def take(self, count: int, dtype: DTypeLike) -> Array:
+        size = count * np.dtype(dtype).itemsize
+        if size > self.rest.size:
+            raise BadFileError("a convolution's coded weights are truncated")
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken.view(dtype)
+
+    def number(self, dtype: DTypeLike) -> int:
+        return int(self.take(1, dtype)[0])
+
+    def bits(self, count: int, width: int) -> Array:
+        """`count` unsigned numbers of `width` bits each, most significant bit first."""
+        if not 1 <= width <= 8:
+            raise BadFileError(f"a convolution's weights are coded in {width} bits")
+        raw = self.take(-(-count * width // 8), "u1")
+        if width == 8:
+            return raw
+        groups = np.pad(raw, (0, -raw.size % width)).reshape(-1, width)  # `width` bytes hold eight numbers
+        numbers = np.empty((len(groups), 8), np.uint8)
+        for position in range(8):
+            byte, skipped = divmod(position * width, 8)
+            aligned = groups[:, byte] << skipped
+            if skipped + width > 8:
+                aligned |= groups[:, byte + 1] >> 8 - skipped
+            numbers[:, position] = aligned >> 8 - width
+        return numbers.reshape(-1)[:count]
+
+    def looked_up(self, count: int) -> tuple[Array, int]:
+        """A codebook, then `count` positions in it. Gives the values and the width of a position."""
+        book = np.sort(self.take(self.number("u1") or 256, "i1"))
+        width = max(1, (book.size - 1).bit_length())
+        positions = self.bits(count, width)
+        if positions.max(initial=0) >= book.size:
+            raise BadFileError("a convolution's coded weights point outside their codebook")
+        if (np.diff(book) == 1).all():  # an addition is several times faster than a look-up
+            return positions.view(np.int8) + book[0], width
+        return book[positions], width
