@@ -7,9 +7,12 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 LOCK_NAME = "lock"
 WINDOWS = sys.platform == "win32"
@@ -32,15 +35,32 @@ def locked_folder(folder: Path) -> Iterator[None]:
             folder.rmdir()
 
 
+def patiently(action: Callable[[], T]) -> T:
+    """Windows denies access to a file for a moment while it is being removed, or while a virus scanner reads it."""
+    for pause in (0.01, 0.05, 0.2, 1.0) if WINDOWS else ():
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+    return action()
+
+
+def _open(lock: Path) -> int | None:
+    with suppress(FileExistsError):
+        lock.parent.mkdir()
+    if lock.parent.is_symlink():  # its holder empties the folder, so it must not lead elsewhere
+        raise FileExistsError(errno.EEXIST, f"{lock.parent.name} is a link")
+    try:
+        return os.open(lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    except FileNotFoundError:  # the last holder has just removed the folder
+        if lock.parent.is_file():
+            raise
+        return None
+
+
 def _acquire(lock: Path) -> int:
     while True:
-        with suppress(FileExistsError):
-            lock.parent.mkdir()
-        if lock.parent.is_symlink():  # its holder empties the folder, so it must not lead elsewhere
-            raise FileExistsError(errno.EEXIST, f"{lock.parent.name} is a link; remove it")
-        try:
-            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
-        except FileNotFoundError:  # the last holder has just removed the folder
+        descriptor = patiently(lambda: _open(lock))
+        if descriptor is None:
             continue
         try:
             _wait_for(descriptor)

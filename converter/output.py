@@ -4,6 +4,8 @@ Everything is written in a locked scratch folder beside the output, then renamed
 `.weight` file it finds, so a pair is swapped with the model out of the way: old model out, old weights out, new weights
 in, new model in. Until that last rename the new model waits under a name from `_WAITING`, which tells whoever holds the
 lock next to undo the others.
+
+Nothing is synced to the disk: that guards only against a power cut, and would double the time of writing a large model.
 """
 
 from __future__ import annotations
@@ -11,7 +13,6 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -142,14 +143,15 @@ def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -
 
 def _settle(scratch: Path, path: Path) -> None:
     """Undo an unfinished swap and empty `scratch`. If this is interrupted, running it again completes it."""
-    left = set(os.listdir(scratch)) - {locking.LOCK_NAME}
+    left = set(os.listdir(scratch))
     if left.intersection(_WAITING) and not os.path.lexists(path):
         if _WAITING_PAIRED in left and _NEW_WEIGHTS not in left:
             _rename_if_there(_weights_of(path), scratch / _NEW_WEIGHTS)
         _rename_if_there(scratch / _OLD_WEIGHTS, _weights_of(path))
         _rename_if_there(scratch / _OLD_MODEL, path)
-    for name in *_WAITING, _NEW_WEIGHTS, *left:  # the markers go first, or the rest would be misread
-        (scratch / name).unlink(missing_ok=True)
+    for name in sorted(os.listdir(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
+        if name != locking.LOCK_NAME:
+            (scratch / name).unlink()
 
 
 def _rename_if_there(source: Path, target: Path) -> None:
@@ -158,9 +160,4 @@ def _rename_if_there(source: Path, target: Path) -> None:
 
 
 def _rename(source: Path, target: Path) -> None:
-    """On Windows a virus scanner or an indexer often holds a new file open for a moment."""
-    for pause in (0.01, 0.05, 0.2, 1.0) if locking.WINDOWS else ():
-        with suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(pause)
-    return os.replace(source, target)
+    locking.patiently(lambda: os.replace(source, target))

@@ -84,7 +84,8 @@ def _damaged(detail: str) -> BadFileError:
 def _check(net: Net) -> None:
     if not net.ops:
         raise _damaged("it has no ops")
-    for graph in net, *net.subgraphs:
+    graphs: list[Net | Subgraph] = [net, *net.subgraphs]
+    for graph in graphs:
         _check_indices(graph)
     if unknown := set(net.output_names).difference(net.tensors):
         raise BadFileError(f"no op gives its output '{min(unknown)}', so it is damaged or was converted wrongly")
@@ -92,7 +93,7 @@ def _check(net: Net) -> None:
     if len(subgraphs) < len(net.subgraphs):
         raise _damaged("two of its subgraphs have the same name")
     depths: dict[str, int] = {}
-    for graph in net, *net.subgraphs:
+    for graph in graphs:
         _depth(graph.ops, subgraphs, depths, ())
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import Fault, label, quoted, too_large
+from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
 from onnx2mnn.converter.load.graphs import graphs_in
 from onnx2mnn.converter.load.opsets import DEFAULT_DOMAIN_ALIAS
 from onnx2mnn.converter.load.tensors import Tensors
 
+Found = Iterator[tuple[TensorProto, str]]
+
+_NUMBERS = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.FLOATS}
 _TYPE_OF_FIELD = {
     "f": AttributeProto.FLOAT,
     "i": AttributeProto.INT,
@@ -26,60 +29,68 @@ _TYPE_OF_FIELD = {
 }
 
 
-def tidy_tensors(model: ModelProto, tensors: Tensors) -> Iterator[tuple[TensorProto, str]]:
+def tidy_tensors(model: ModelProto, tensors: Tensors) -> Found:
     """Yield every tensor with its name. On the way, make sparse ones dense and give each thing one spelling."""
-    pending: list[GraphProto] = [model.graph]
-    nodes: list[NodeProto] = []
+    walk = _Walk(tensors)
+    yield from walk.graph(model.graph, 0)
+    walk.in_function = True
     for function in model.functions:
         if function.domain == DEFAULT_DOMAIN_ALIAS:
             function.domain = ""
-        nodes += function.node
         for attribute in function.attribute_proto:
-            yield from _tidy_attribute(attribute, NodeProto(name=function.name), tensors, pending)
-    count = 0
-    while pending:
-        graph = pending.pop()
-        count += len(nodes) + len(graph.node)
-        if count > limits.MAX_NODES:
-            raise too_large(f"{limits.MAX_NODES:,} nodes")
-        graph.initializer.extend(tensors.densify(sparse, sparse.values.name) for sparse in graph.sparse_initializer)
+            yield from walk.attribute(attribute, NodeProto(name=function.name), 0)
+        yield from walk.nodes(function.node, 0)
+
+
+class _Walk:
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors, self.nodes_left, self.in_function = tensors, limits.MAX_NODES, False
+
+    def graph(self, graph: GraphProto, depth: int) -> Found:
+        if depth > limits.MAX_NESTING:
+            raise too_deep()
+        graph.initializer.extend(
+            [self.tensors.densify(sparse, sparse.values.name) for sparse in graph.sparse_initializer]
+        )
         del graph.sparse_initializer[:]
         for tensor in graph.initializer:
             yield tensor, tensor.name
-        for node in nodes + graph.node[:]:
+        yield from self.nodes(graph.node, depth)
+
+    def nodes(self, nodes: Sequence[NodeProto], depth: int) -> Found:
+        self.nodes_left -= len(nodes)
+        if self.nodes_left < 0:
+            raise too_large(f"{limits.MAX_NODES:,} nodes")
+        for node in nodes:
             if node.domain == DEFAULT_DOMAIN_ALIAS:
                 node.domain = ""
             attributes = node.attribute[:]
             if len(attributes) > 1 and len({attribute.name for attribute in attributes}) < len(attributes):
                 raise Fault(f"{label(node)} has an attribute that is given twice")
             for attribute in attributes:
-                if attribute.type not in (AttributeProto.INT, AttributeProto.INTS):
-                    yield from _tidy_attribute(attribute, node, tensors, pending)
-        nodes = []
+                if attribute.type not in _NUMBERS or attribute.ref_attr_name:
+                    yield from self.attribute(attribute, node, depth)
 
-
-def _tidy_attribute(
-    attribute: AttributeProto, node: NodeProto, tensors: Tensors, pending: list[GraphProto]
-) -> Iterator[tuple[TensorProto, str]]:
-    if attribute.ref_attr_name:
-        if node.op_type == "Constant" and attribute.name == "sparse_value":
-            attribute.name = "value"  # what it refers to is made dense where it is given
-        return
-    if not attribute.type:  # the first IR version had no such field
-        kinds = [_TYPE_OF_FIELD[field.name] for field, _ in attribute.ListFields() if field.name in _TYPE_OF_FIELD]
-        if len(kinds) != 1:
-            raise Fault(f"the attribute {quoted(attribute.name)} of {label(node)} has no type")
-        attribute.type = kinds[0]
-    name = node.output[0] if node.output else node.name
-    if attribute.type == AttributeProto.SPARSE_TENSOR:
-        attribute.t.CopyFrom(tensors.densify(attribute.sparse_tensor, name))
-        attribute.ClearField("sparse_tensor")
-        attribute.type = AttributeProto.TENSOR
+    def attribute(self, attribute: AttributeProto, node: NodeProto, depth: int) -> Found:
         if node.op_type == "Constant" and attribute.name == "sparse_value":
             attribute.name = "value"
-    if attribute.type == AttributeProto.TENSOR:
-        yield attribute.t, name
-    elif attribute.type == AttributeProto.TENSORS:
-        yield from ((tensor, name) for tensor in attribute.tensors)
-    else:
-        pending += graphs_in(attribute)
+        if attribute.ref_attr_name:
+            if not self.in_function:
+                raise Fault(f"{label(node)} refers to an attribute of a function, but is not in one")
+            return
+        if not attribute.type:  # the first IR version had no such field
+            kinds = [_TYPE_OF_FIELD[field.name] for field, _ in attribute.ListFields() if field.name in _TYPE_OF_FIELD]
+            if len(kinds) != 1:
+                raise Fault(f"the attribute {quoted(attribute.name)} of {label(node)} has no type")
+            attribute.type = kinds[0]
+        name = node.output[0] if node.output else node.name
+        if attribute.type == AttributeProto.SPARSE_TENSOR:
+            attribute.t.CopyFrom(self.tensors.densify(attribute.sparse_tensor, name))
+            attribute.ClearField("sparse_tensor")
+            attribute.type = AttributeProto.TENSOR
+        if attribute.type == AttributeProto.TENSOR:
+            yield attribute.t, name
+        elif attribute.type == AttributeProto.TENSORS:
+            yield from ((tensor, name) for tensor in attribute.tensors)
+        for graph in graphs_in(attribute):
+            yield from self.graph(graph, depth + 1)

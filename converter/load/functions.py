@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
-from onnx2mnn.converter.load.graphs import all_nodes, graphs_in, subgraphs
+from onnx2mnn.converter.load.graphs import Names, all_nodes, defined_in, graphs_in, sort_graph, subgraphs
 from onnx2mnn.converter.load.opsets import imports_of
 
 Key = tuple[str, str, str]
@@ -42,8 +42,8 @@ class _Inliner:
         for key in [key for key in self.functions if not key[0] and defs.has(key[1], self.opsets.get("", 1))]:
             del self.functions[key]
         self.costs: dict[Key, _Cost] = {}
-        self.taken = set(_names(model.graph))
-        self.nodes_left, self.bytes_left = 2 * limits.MAX_NODES, limits.MAX_STRUCTURE_BYTES
+        self.names = Names(model.graph)
+        self.nodes_left, self.bytes_left = limits.MAX_NODES, limits.MAX_STRUCTURE_BYTES
 
     def measure(self, nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> _Cost:
         """What `nodes` grow to. Each function is measured once, so a call tree of any size is refused quickly."""
@@ -59,9 +59,12 @@ class _Inliner:
                 raise too_deep()
             if key not in self.costs:
                 function = self.functions[key]
-                self.adopt_opsets(function)
-                body = self.measure(function.node, (*callers, key))
-                self.costs[key] = _Cost(max(body.nodes, 1), body.nbytes + function.ByteSize(), body.depth + 1)
+                _check_body(function)
+                defaults = [graph for attribute in function.attribute_proto for graph in graphs_in(attribute)]
+                inside = [*function.node, *(inner for graph in defaults for inner in graph.node)]
+                self.adopt_opsets(function, inside)
+                body = self.measure(inside, (*callers, key))
+                self.costs[key] = _Cost(body.nodes + 1, body.nbytes + function.ByteSize(), body.depth + 1)
             cost = self.costs[key]
             count, nbytes, depth = count + cost.nodes, nbytes + cost.nbytes, max(depth, cost.depth)
         if depth > limits.MAX_NESTING:
@@ -69,10 +72,10 @@ class _Inliner:
         _check_size(count > limits.MAX_NODES, nbytes > limits.MAX_STRUCTURE_BYTES)
         return _Cost(count, nbytes, depth)
 
-    def adopt_opsets(self, function: FunctionProto) -> None:
+    def adopt_opsets(self, function: FunctionProto, nodes: Iterable[NodeProto]) -> None:
         """A body may import other opsets than the model, as long as its operators mean the same in both."""
         imports = imports_of(function.opset_import)
-        for node in all_nodes(function.node):
+        for node in all_nodes(nodes):
             theirs = imports.get(node.domain)
             if theirs is None or (node.domain, node.op_type, node.overload) in self.functions:
                 continue
@@ -107,14 +110,6 @@ class _Inliner:
         self.nodes_left, self.bytes_left = self.nodes_left - nodes, self.bytes_left - nbytes
         _check_size(self.nodes_left < 0, self.bytes_left < 0)
 
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self.taken:
-            name = f"{wanted}_{len(self.taken)}" if name == wanted else name + "_"
-        self.taken.add(name)
-        self.spend(0, len(name))
-        return name
-
 
 class _Call:
     """One call: the function's body under the caller's names and attributes."""
@@ -131,8 +126,7 @@ class _Call:
         call, function = self.call, self.function
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input))
         produced = {name for node in function.node for name in node.output}
-        if clash := produced.intersection(function.input) - {""}:
-            raise Fault(f"{quoted(min(clash))} is defined twice in the function {quoted(function.name)}")
+        self.inliner.spend(0, function.ByteSize() + len(self.prefix) * len(function.output))
         aliases = []
         for formal, actual in zip(function.output, call.output):
             if actual and formal in produced and formal not in names:
@@ -144,7 +138,6 @@ class _Call:
         nodes = [NodeProto() for _ in function.node]
         for node, original in zip(nodes, function.node):
             node.CopyFrom(original)
-        self.inliner.spend(0, function.ByteSize())
         scopes = [self.with_fresh(names, (name for node in nodes for name in node.output))]
         self.bind(nodes, scopes)
         for alias in aliases:
@@ -154,7 +147,7 @@ class _Call:
     def with_fresh(self, names: dict[str, str], local: Iterable[str]) -> dict[str, str]:
         for name in local:
             if name and name not in names:
-                names[name] = self.inliner.fresh(self.prefix + name)
+                names[name] = self.inliner.names.fresh(self.prefix + name)
         return names
 
     def lookup(self, name: str, scopes: Sequence[Mapping[str, str]]) -> str:
@@ -191,13 +184,19 @@ class _Call:
             if reference in self.given:  # a graph from the caller already speaks in the caller's names
                 return True
         for graph in graphs_in(attribute):
-            inner = [*scopes, self.with_fresh({}, _defined(graph))]
+            inner = [*scopes, self.with_fresh({}, defined_in(graph))]
             self.bind(graph.node, inner)
             for values in graph.input, graph.output, graph.initializer:
                 for item in values:
                     item.name = self.lookup(item.name, inner)
             del graph.value_info[:]
         return True
+
+
+def _check_body(function: FunctionProto) -> None:
+    """Renaming would hide some faults of a body, so check it first, as a graph."""
+    inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
+    sort_graph(GraphProto(name=function.name, node=function.node, input=inputs, output=outputs))
 
 
 def _check_size(too_many_nodes: bool, too_many_bytes: bool) -> None:
@@ -215,16 +214,3 @@ def _same_operator(node: NodeProto, one: int, other: int) -> bool:
     except defs.SchemaError:
         return False
     return first == second
-
-
-def _defined(graph: GraphProto) -> list[str]:
-    given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
-    return given + [name for node in graph.node for name in node.output]
-
-
-def _names(graph: GraphProto) -> Iterator[str]:
-    """Every name that `graph` mentions. A fresh name must not give meaning to an undefined or a stale one either."""
-    for inner in graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node)):
-        yield from _defined(inner)
-        yield from (value.name for value in (*inner.output, *inner.value_info))
-        yield from (name for node in inner.node for name in node.input)

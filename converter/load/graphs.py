@@ -30,6 +30,32 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             pending += [graph.node for graph in subgraphs(node)]
 
 
+def all_graphs(graph: GraphProto) -> list[GraphProto]:
+    return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def defined_in(graph: GraphProto) -> list[str]:
+    given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
+    return given + [name for node in graph.node for name in node.output]
+
+
+class Names:
+    """Makes names that `graph` mentions nowhere, so that they give no meaning to an undefined or a stale one either."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._taken: set[str] = set()
+        for inner in all_graphs(graph):
+            self._taken.update(defined_in(inner), (value.name for value in (*inner.output, *inner.value_info)))
+            self._taken.update(name for node in inner.node for name in node.input)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{len(self._taken)}" if name == wanted else name + "_"
+        self._taken.add(name)
+        return name
+
+
 def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[str, None]:
     """Sort `graph` and its subgraphs in place. Returns the names that it takes from the `outer` scopes, in order."""
     if len(outer) > limits.MAX_NESTING:

@@ -9,11 +9,12 @@ from typing import Self
 
 from onnx import ModelProto, TensorProto
 
-from onnx2mnn.converter.load import opsets
 from onnx2mnn.converter.load.contents import tidy_tensors
 from onnx2mnn.converter.load.faults import Fault, blamed_on
 from onnx2mnn.converter.load.functions import inline_functions
 from onnx2mnn.converter.load.graphs import sort_graph
+from onnx2mnn.converter.load.legacy import upgraded
+from onnx2mnn.converter.load.opsets import normalise_imports
 from onnx2mnn.converter.load.parse import copy_message, parse_file
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE
 from onnx2mnn.converter.load.sources import Files
@@ -101,11 +102,11 @@ def _open(path: Path | None, files: Files) -> Tensors:
 
 
 def _normalised(model: ModelProto, tensors: Tensors) -> ModelProto:
-    opsets.normalise_imports(model)
+    normalise_imports(model)
     for tensor, name in tidy_tensors(model, tensors):
         tensors.check(tensor, name)
     inline_functions(model)
     sort_graph(model.graph)
     if not model.graph.output:
         raise Fault("its graph has no outputs")
-    return opsets.upgraded(model)
+    return upgraded(model)

@@ -1,4 +1,4 @@
-"""One spelling for a model's opset imports, and raising the oldest opsets to one that has rules."""
+"""One spelling for a model's opset imports."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from onnx import ModelProto, OperatorSetIdProto, helper
 
 from onnx2mnn.converter.load.faults import Fault, quoted
 
-OLDEST_OPSET = 7
 DEFAULT_DOMAIN_ALIAS = "ai.onnx"
 
 
@@ -29,18 +28,3 @@ def normalise_imports(model: ModelProto) -> None:
         raise Fault("it imports no opset, so it is truncated or incomplete", "download or export it again")
     del model.opset_import[:]
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in (versions or {"": 1}).items())
-
-
-def upgraded(model: ModelProto) -> ModelProto:
-    """`model`, or a copy of it at `OLDEST_OPSET` if it is older."""
-    opset = imports_of(model.opset_import).get("", OLDEST_OPSET)
-    if opset >= OLDEST_OPSET:
-        return model
-    from onnx import version_converter
-
-    try:
-        return version_converter.convert_version(model, OLDEST_OPSET)
-    except Exception as error:  # the converter raises several unrelated types
-        detail = str(error).rsplit("failed: ", 1)[-1].strip()[:300]
-        cause = f"it uses opset {opset}, and onnx could not raise it to opset {OLDEST_OPSET} ({detail})"
-        raise Fault(cause, "export it again with a newer opset") from None

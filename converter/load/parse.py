@@ -16,7 +16,7 @@ from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep
 from onnx2mnn.converter.load.sources import Source, read
 from onnx2mnn.schema import sniff
 
-_MAY_HOLD_WEIGHTS = (GraphProto, FunctionProto, NodeProto, AttributeProto, TensorProto)
+_MAY_HOLD_WEIGHTS = (ModelProto, GraphProto, FunctionProto, NodeProto, AttributeProto)
 _PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
 
 
@@ -33,18 +33,19 @@ def parse_file(source: Source) -> ModelProto:
 def _parse_skeleton(source: Source) -> ModelProto:
     data = scan.skeleton(source)
     try:
+        is_text = _strings_are_text(data)
         model = ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError):
-        scan.skeleton(source, small=0)  # protobuf does not say what is wrong, and a full scan may
+        scan.audit(source)  # protobuf does not say what is wrong
         raise scan.damaged() from None
-    return _finish(model, data)
+    return _finish(model, is_text)
 
 
 def copy_message(model: ModelProto, borrow: Callable[[TensorProto, TensorProto], None]) -> ModelProto:
     """Copy `model`, but leave it to `borrow(original, copy)` to fill in each tensor that has raw data."""
     copy = ModelProto()
     _copy(model, copy, borrow, 0)
-    return _finish(copy, None)
+    return _finish(copy, _strings_are_text(copy.SerializeToString()))
 
 
 def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto], None], graphs: int) -> None:
@@ -53,7 +54,7 @@ def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto],
     if isinstance(source, TensorProto) and source.HasField("raw_data"):
         return borrow(source, target)
     plain_node = isinstance(source, NodeProto) and all(a.type in _PLAIN_ATTRIBUTES for a in source.attribute)
-    if plain_node or not ((graphs == 0 and isinstance(source, ModelProto)) or isinstance(source, _MAY_HOLD_WEIGHTS)):
+    if plain_node or not isinstance(source, _MAY_HOLD_WEIGHTS):
         target.CopyFrom(source)
         return None
     target.SetInParent()
@@ -69,7 +70,7 @@ def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto],
 
 
 def _assign(message: Any, field: Any, value: Any) -> None:
-    mend = as_text if field.type == field.TYPE_STRING else lambda item: item
+    mend: Callable[[Any], Any] = as_text if field.type == field.TYPE_STRING else lambda item: item
     if isinstance(value, str | bytes | int | float):
         setattr(message, field.name, mend(value))
     else:
@@ -81,15 +82,21 @@ def as_text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode("utf-8", "backslashreplace")
 
 
-def _finish(model: ModelProto, data: bytes | None) -> ModelProto:
+def _finish(model: ModelProto, strings_are_text: bool) -> ModelProto:
     if not model.HasField("graph"):
         raise Fault("it holds no graph, so it is truncated or is not an ONNX model", FETCH_AGAIN)
     model.ClearField("training_info")
-    try:
-        _strict_model().FromString(model.SerializeToString() if data is None else data)
-    except DecodeError:
+    if not strings_are_text:
         _mend_strings(model)
     return model
+
+
+def _strings_are_text(data: bytes) -> bool:
+    try:
+        _strict_model().FromString(data)
+    except DecodeError:
+        return False
+    return True
 
 
 @functools.cache

@@ -6,7 +6,9 @@ small to hold such a tensor are copied without a look inside.
 
 from __future__ import annotations
 
-from onnx import TensorProto
+from typing import Any
+
+from onnx import ModelProto, TensorProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep, too_large
@@ -31,6 +33,8 @@ _PACKED_AS_RAW = {
     _DOUBLE_DATA: (TensorProto.DOUBLE, TensorProto.COMPLEX128),
 }
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_MESSAGE_TAGS = bytes(range(_SIZED, 256, 8))
+_MAX_MESSAGE_DEPTH = 100  # as in protobuf
 _BUFFER_BYTES = 8192
 _LONGEST_HEADER = 20
 _MAX_LEAF_FIELDS = 64  # a tensor or an attribute with more is a long list of numbers or strings
@@ -40,14 +44,24 @@ def damaged(detail: str = "") -> Fault:
     return Fault(f"it is damaged, or is not an ONNX model{detail}", FETCH_AGAIN)
 
 
-def skeleton(source: Source, small: int = SMALL_BYTES) -> bytes:
-    """The serialised model, less the data of every tensor that has over `small` bytes of it."""
-    return _Scanner(source, small).message("model", 0, source.size, 0)
+def skeleton(source: Source) -> bytes:
+    """The serialised model, less the data of its large tensors."""
+    data = _Scanner(source).message("model", 0, source.size, 0)
+    # Two bytes of an empty message become 200 in memory. Each starts with a tag, which gives a cheap upper bound.
+    most = limits.MAX_STRUCTURE_FIELDS
+    if len(data) > 2 * most and len(data) - len(data.translate(None, _MESSAGE_TAGS)) > most:
+        audit(source)
+    return data
+
+
+def audit(source: Source) -> None:
+    """Walk every message, however small, and raise the first fault that shows."""
+    _Scanner(source).audit(ModelProto.DESCRIPTOR, 0, source.size, 0)
 
 
 class _Scanner:
-    def __init__(self, source: Source, small: int) -> None:
-        self.source, self.small = source, small
+    def __init__(self, source: Source) -> None:
+        self.source = source
         self.buffer, self.base = bytearray(), 0
         self.fields_left, self.bytes_left = limits.MAX_STRUCTURE_FIELDS, limits.MAX_STRUCTURE_BYTES
 
@@ -93,13 +107,22 @@ class _Scanner:
         children, pieces, copied, count = _CHILDREN[kind], list[bytes | bytearray](), at, 0
         while at < end and (kind != "attribute" or count < _MAX_LEAF_FIELDS):
             number, wire, start, stop = self.field(at, end)
-            if wire == _SIZED and stop - start > self.small and (child := children.get(number)):
+            if wire == _SIZED and stop - start > SMALL_BYTES and (child := children.get(number)):
                 pieces.append(self.copy(copied, at))
                 inner = self.message(child, start, stop, graphs + (child == "graph"))
                 pieces += _encode(number << 3 | _SIZED), _encode(len(inner)), inner
                 copied = stop
             at, count = stop, count + 1
         return b"".join([*pieces, self.copy(copied, end)])
+
+    def audit(self, descriptor: Any, at: int, end: int, depth: int) -> None:
+        if depth >= _MAX_MESSAGE_DEPTH:
+            raise too_deep()
+        fields = descriptor.fields_by_number
+        while at < end:
+            number, wire, start, at = self.field(at, end)
+            if wire == _SIZED and start < at and number in fields and (inner := fields[number].message_type):
+                self.audit(inner, start, at, depth + 1)
 
     def tensor(self, first: int, end: int) -> bytes:
         """Anything unusual, such as data in two fields, is kept whole for protobuf and the later checks to judge."""
@@ -116,7 +139,7 @@ class _Scanner:
         if at == end and len(payloads) == 1:
             number, wire, header, start, stop = payloads[0]
             plain = number == _RAW_DATA or data_type in _PACKED_AS_RAW.get(number, ())
-            if plain and wire == _SIZED and stop - start > self.small:
+            if plain and wire == _SIZED and stop - start > SMALL_BYTES:
                 place = refer(TensorProto(), IN_MODEL_FILE, start, stop - start).SerializeToString()
                 return b"".join([self.copy(first, header), self.copy(stop, end), place])
         return bytes(self.copy(first, end))

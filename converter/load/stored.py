@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Contents:
         self._numbers: dict[Place, int] = {}
         self._first_with_sample: dict[Hashable, Place] = {}
         self._hashed: set[Place] = set()
+        self._bytes_hashed: Counter[Source] = Counter()
         self._by_digest: dict[bytes, int] = {}
 
     def number(self, place: Place) -> int:
@@ -47,8 +49,10 @@ class Contents:
         return self._numbers[place]
 
     def _settle(self, place: Place) -> None:
-        if place not in self._hashed:
+        """Places may overlap without end, so stop looking for twins once a source has been read twice over."""
+        if place not in self._hashed and self._bytes_hashed[place.source] < 2 * place.source.size:
             self._hashed.add(place)
+            self._bytes_hashed[place.source] += place.length
             self._numbers[place] = self._by_digest.setdefault(_digest(place), self._numbers[place])
 
 

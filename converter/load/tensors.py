@@ -21,8 +21,9 @@ from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
 from onnx2mnn.converter.load.sources import File, Files, Source, read
 from onnx2mnn.converter.load.stored import Bands, Contents, Place, Stored, decode
 from onnx2mnn.schema import sniff
-from onnx2mnn.schema.lazy import Array, Held, Lazy
+from onnx2mnn.schema.lazy import Held, Lazy
 
+_MAX_EMBEDDED_BYTES = 64 << 20  # any number of tensors may claim the same few bytes
 _NUMPY_MAX_RANK = 64
 _NUMPY_MAX_ELEMENTS = 2**58
 _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
@@ -56,6 +57,7 @@ class Tensors:
         self._contents, self._bands = Contents(), Bands()
         self._copies: dict[Borrowed, bytes] = {}
         self._densified = self.borrowed = 0
+        self._embeddable = _MAX_EMBEDDED_BYTES
 
     def borrow(self, original: TensorProto, copy: TensorProto) -> None:
         """Make `copy` stand for `original`, without its data if that is large."""
@@ -74,15 +76,15 @@ class Tensors:
         values = self.lazy(sparse.values)
         if values.dtype.hasobject or _element(sparse.values.data_type)[1] < 8:
             raise Fault(f"the sparse tensor {quoted(name)} holds strings or packed elements", "store it densely")
-        self._densified += max(count * values.dtype.itemsize, values.nbytes)
+        indices: Lazy = Held(np.zeros(0, np.int64))
+        if values.size:
+            self.check(sparse.indices, name)
+            indices = self.lazy(sparse.indices)
+        self._densified += max(count * values.dtype.itemsize, 4 * (values.nbytes + 8 * indices.size))  # sorting copies
         if self._densified > limits.MAX_DENSIFIED_BYTES:
             limit = f"the limit for all sparse tensors is {limits.MAX_DENSIFIED_BYTES >> 20} MiB"
             raise Fault(f"the sparse tensor {quoted(name)} of shape {dims} is too large: {limit}", "store it densely")
-        indices: Array = np.zeros(0, np.int64)
-        if values.size:
-            self.check(sparse.indices, name)
-            indices = self.lazy(sparse.indices).read()
-        source = Densified(name, dims, values.read(), indices)
+        source = Densified(name, dims, values.read(), indices.read())
         dense = TensorProto(name=name, data_type=sparse.values.data_type, dims=dims)
         self._attach(dense, source)
         return dense
@@ -109,7 +111,8 @@ class Tensors:
             raise Fault(f"the string tensor {quoted(name)} is stored as raw data")
         if found != needed:
             raise Fault(f"the tensor {quoted(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}")
-        if place and needed <= SMALL_BYTES:
+        if place and needed <= min(SMALL_BYTES, self._embeddable):
+            self._embeddable -= needed
             self.embed(tensor)
 
     def lazy(self, tensor: TensorProto) -> Lazy:
@@ -137,7 +140,7 @@ class Tensors:
         if tensor.data_location == TensorProto.EXTERNAL:
             data = bytes(read(*self._place_of(tensor)))
             for field in (*_DATA_FIELDS, "external_data", "data_location"):
-                tensor.ClearField(field)  # type: ignore[arg-type]
+                tensor.ClearField(field)
             tensor.raw_data = data
 
     def release(self) -> None:

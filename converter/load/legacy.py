@@ -1,0 +1,131 @@
+"""Raising a model of an opset below 7 to opset 7, the oldest that has rules.
+
+onnx's version converter takes it as far as opset 6. The last step is ours, because there that converter changes values
+(it ignores a broadcast's `axis` and PRelu's channel axis) and fails on any dynamic dimension.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator
+from typing import Any
+
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    checker,
+    defs,
+    helper,
+    shape_inference,
+    version_converter,
+)
+
+from onnx2mnn.converter.load.faults import Fault, label
+from onnx2mnn.converter.load.graphs import Names, all_graphs, subgraphs
+from onnx2mnn.converter.load.opsets import imports_of
+
+OLDEST_OPSET = 7
+
+_NEWER = "export the model again with a newer opset"
+_ONNX_ERRORS = checker.ValidationError, defs.SchemaError, shape_inference.InferenceError, version_converter.ConvertError
+_BROADCASTING = {"Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor"}
+_RETIRED = {
+    **dict.fromkeys(_BROADCASTING, ("broadcast", "axis")),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), ("output_sequence",)),
+    **dict.fromkeys(("BatchNormalization", "Dropout"), ("is_test",)),
+    "Gemm": ("broadcast",),
+    "Upsample": ("height_scale", "width_scale", "mode"),
+}
+_TYPES = {"height_scale": AttributeProto.FLOAT, "width_scale": AttributeProto.FLOAT, "mode": AttributeProto.STRING}
+
+
+def upgraded(model: ModelProto) -> ModelProto:
+    """`model` itself, or its like at `OLDEST_OPSET` if it is older."""
+    opset = imports_of(model.opset_import).get("", OLDEST_OPSET)
+    if opset >= OLDEST_OPSET:
+        return model
+    ir_version, model.ir_version = model.ir_version, 4  # from 4 on, an initializer need not be an input too
+    for graph in all_graphs(model.graph):
+        del graph.value_info[:]  # it may be stale
+        for node in graph.node:
+            _check_arity(node, opset)
+    try:
+        model = shape_inference.infer_shapes(model if opset == 6 else version_converter.convert_version(model, 6))
+    except (RuntimeError, ValueError, IndexError, *_ONNX_ERRORS) as error:
+        detail = str(error).rsplit("failed: ", 1)[-1].strip()[:300]
+        raise Fault(f"it uses opset {opset}, and onnx could not raise it to a newer one ({detail})", _NEWER) from None
+    _raise_graph(model.graph, ChainMap(), Names(model.graph))
+    model.ir_version = ir_version
+    for entry in model.opset_import:
+        if not entry.domain:
+            entry.version = OLDEST_OPSET
+    return model
+
+
+def _check_arity(node: NodeProto, opset: int) -> None:
+    """onnx's native code takes this for granted. An unknown operator is left for the lowering to name."""
+    if not node.domain and defs.has(node.op_type, opset):
+        schema = defs.get_schema(node.op_type, opset)
+        for names, least in (node.input, schema.min_input), (node.output, schema.min_output):
+            if len(names) < least or not all(names[:least]):
+                raise Fault(f"{label(node)} lacks an input or output that opset {opset} requires")
+
+
+def _raise_graph(graph: GraphProto, outer: ChainMap[str, int | None], names: Names) -> None:
+    ranks = outer.new_child({name: None for node in graph.node for name in node.output})
+    for value in *graph.input, *graph.value_info, *graph.output:
+        tensor_type = value.type.tensor_type
+        ranks[value.name] = len(tensor_type.shape.dim) if tensor_type.HasField("shape") else None
+    ranks.update({tensor.name: len(tensor.dims) for tensor in graph.initializer})
+    nodes: list[NodeProto] = []
+    for node in graph.node:
+        for subgraph in subgraphs(node):
+            _raise_graph(subgraph, ranks, names)
+        nodes += [node] if node.domain else _raise_node(node, ranks, names)
+    del graph.node[:]
+    graph.node.extend(nodes)
+
+
+def _raise_node(node: NodeProto, ranks: ChainMap[str, int | None], names: Names) -> Iterator[NodeProto]:
+    old = _take_retired(node)
+    if old.get("is_test") == 0:
+        raise Fault(f"{label(node)} is in training mode (is_test=0)", "export the model in evaluation mode")
+    if node.op_type == "Upsample":
+        if not {"height_scale", "width_scale"} <= old.keys():
+            raise Fault(f"{label(node)} has no scales", _NEWER)
+        scales = [1.0, 1.0, old["height_scale"], old["width_scale"]]
+        mode = "linear" if old.get("mode") == b"bilinear" else old.get("mode", "nearest")
+        node.attribute.extend([helper.make_attribute("scales", scales), helper.make_attribute("mode", mode)])
+    elif node.op_type == "PRelu" and ranks.get(node.input[1]) in (1, None) and ranks.get(node.input[0]) not in (0, 1):
+        yield from _align(node, 1, ranks, names)
+    elif old.get("broadcast") and "axis" in old:
+        yield from _align(node, old["axis"], ranks, names)
+    yield node
+
+
+def _take_retired(node: NodeProto) -> dict[str, Any]:
+    """Remove the attributes that opset 7 no longer has, and return their values."""
+    taken = {}
+    for index in reversed(range(len(node.attribute))):
+        attribute = node.attribute[index]
+        if attribute.name in _RETIRED.get(node.op_type, ()):
+            if attribute.type != _TYPES.get(attribute.name, AttributeProto.INT):
+                raise Fault(f"the attribute {attribute.name} of {label(node)} has the wrong type")
+            taken[attribute.name] = helper.get_attribute_value(attribute)
+            del node.attribute[index]
+    return taken
+
+
+def _align(node: NodeProto, axis: int, ranks: ChainMap[str, int | None], names: Names) -> Iterator[NodeProto]:
+    """Give the second input trailing axes, so that its first one lies at `axis` of the first input."""
+    full, own = (ranks.get(name) for name in node.input[:2])
+    if full is None or own is None:
+        raise Fault(f"{label(node)} broadcasts as before opset 7, and the ranks of its inputs are unknown", _NEWER)
+    if not 0 <= axis <= full - own:
+        raise Fault(f"{label(node)} cannot broadcast a tensor of rank {own} at axis {axis} of one of rank {full}")
+    if own and (axes := list(range(own, full - axis))):
+        aligned = names.fresh(f"{node.input[1]}/aligned")
+        yield helper.make_node("Unsqueeze", [node.input[1]], [aligned], node.name, axes=axes)
+        node.input[1] = aligned
