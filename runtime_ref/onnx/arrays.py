@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
@@ -17,12 +16,6 @@ from onnx2mnn import limits
 # NumPy's stubs lose track of ranks and element types in nearly every expression that a kernel writes.
 Array: TypeAlias = Any
 Ints: TypeAlias = "Sequence[int] | Array"
-
-_HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
-
-
-def is_half(dtype: np.dtype[Any]) -> bool:
-    return dtype in _HALVES
 
 
 def numpy_type(onnx_type: int) -> np.dtype[Any]:

@@ -6,13 +6,15 @@ Heads are laid out as (batch, heads, positions, head size).
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, numpy_type, plus
+from onnx2mnn.runtime_ref.onnx.halves import wide
 from onnx2mnn.runtime_ref.onnx.products import matmul
 from onnx2mnn.runtime_ref.onnx.reductions import softmax
-from onnx2mnn.runtime_ref.onnx.registry import kernel
+from onnx2mnn.runtime_ref.onnx.registry import PREVIEW, kernel
 from onnx2mnn.runtime_ref.onnx.shapes import pad
 
 
@@ -89,6 +91,23 @@ def attention(
     weights = attention_weights(biased)
     y = grouped_product(weights, v)
     return merge_heads(y) if merged else y, k, v, (raw, capped, biased, weights)[qk_matmul_output_mode]
+
+
+@kernel("FlexAttention", domain=PREVIEW, widen=True)
+def flex_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    scale: float | None = None,
+    softmax_precision: int = 0,
+    score_mod: Callable[[Array], list[Array]] = lambda scores: [scores],
+    prob_mod: Callable[[Array], list[Array]] = lambda weights: [weights],
+) -> Array:
+    dtype = numpy_type(softmax_precision) if softmax_precision else q.dtype
+    (scores,) = score_mod(similarities(q, k, scale).astype(dtype))
+    (weights,) = prob_mod(attention_weights(wide(scores)).astype(dtype))
+    return grouped_product(wide(weights).astype(v.dtype), v)
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int, size: int = 0) -> Array:

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_broadcast, numpy_type
 from onnx2mnn.runtime_ref.onnx.erf import erf
+from onnx2mnn.runtime_ref.onnx.halves import wide
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, kernel
 
 _UNARY: dict[str, Kernel] = {
@@ -74,18 +75,18 @@ def mod(a: Array, b: Array, *, fmod: int) -> Array:
     return _fold(np.fmod if fmod else np.mod, a, b)
 
 
-@kernel("Pow")
+@kernel("Pow", widen=True)
 def power(x: Array, exponent: Array) -> Array:
     check_broadcast(x, exponent)
     if x.dtype.kind in "iu" and exponent.dtype.kind in "iu" and (exponent >= 0).all():
         return np.power(x, exponent.astype(x.dtype))
-    wide = x.astype(np.float64)
+    base = x.astype(np.float64)
     if exponent.ndim == 0 and exponent.item() in (2, 3):  # the common cases, which NumPy's pow is slow on
-        return (wide * wide if exponent.item() == 2 else wide * wide * wide).astype(x.dtype)
-    return np.power(wide, exponent.astype(np.float64)).astype(x.dtype)
+        return (base * base if exponent.item() == 2 else base * base * base).astype(x.dtype)
+    return np.power(base, exponent.astype(np.float64)).astype(x.dtype)
 
 
-@kernel("Where")
+@kernel("Where", widen=True)
 def where(condition: Array, a: Array, b: Array) -> Array:
     check_broadcast(condition, a, b)
     return np.where(condition, a, b)
@@ -205,6 +206,8 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: Any = "up") -> Arr
     dtype = numpy_type(to)
     if x.dtype == dtype:
         return x
+    if dtype in (np.float32, np.float64):
+        x = wide(x)
     if to == TensorProto.STRING:
         return x.astype(np.str_).astype(object)
     if x.dtype.kind in "OU":

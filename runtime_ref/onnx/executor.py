@@ -25,6 +25,7 @@ from onnx import (
 from onnx2mnn import limits
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
+from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, plain
 from onnx2mnn.runtime_ref.onnx.library import library_kernel
 from onnx2mnn.runtime_ref.onnx.plan import Context, Plan, Step, domain_of
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, find_kernel
@@ -65,7 +66,7 @@ class OnnxExecutor:
         """
         scope = self._main_scope(feeds, draw)
         with np.errstate(all="ignore"):
-            return dict(zip(self._plan.outputs, scope.run(observe)))
+            return dict(zip(self._plan.outputs, plain(scope.run(observe))))
 
     def run_node(
         self,
@@ -78,7 +79,8 @@ class OnnxExecutor:
         """The outputs of one node. `captures` has the computed values that its subgraphs take from outside."""
         with np.errstate(all="ignore"):
             step = Step.of(node, self._plan.context)
-            return self._main_scope(captures or {}, draw).execute(step, [_as_value(x) for x in inputs])
+            outputs = self._main_scope(captures or {}, draw).execute(step, [_as_value(x) for x in inputs])
+        return [plain(y) for y in outputs]
 
     def _main_scope(self, feeds: Mapping[str, Any], draw: Draw | None) -> _Scope:
         return _Scope(self, self._plan, {name: _as_value(x) for name, x in feeds.items()}, draw or _seeded_draw())
@@ -113,10 +115,10 @@ class OnnxExecutor:
             return _bind_function(local, given, context)
         function = function or find_kernel(domain, node.op_type, opset)
         if function is None:
-            borrowed = library_kernel(node, given, opset) if not domain else None
+            borrowed = library_kernel(domain, node, given, opset)
             if borrowed is None:
                 raise NotImplementedError(f"the bundled ONNX executor lacks this operator at opset {opset}")
-            return lambda scope, inputs: borrowed(*inputs)
+            return lambda scope, inputs: borrowed(*plain(inputs))
 
         attributes = {**_defaults(domain, node.op_type, opset), **given}
         large = {name: a for name, a in attributes.items() if _is_large(a)}
@@ -152,8 +154,8 @@ class _Scope:
         for step in self.plan.steps:
             inputs = [self._operand(step, name) for name in step.inputs]
             outputs = self.execute(step, inputs)
-            if observe and (replaced := observe(step.node, inputs, outputs)) is not None:
-                outputs = replaced
+            if observe and (replaced := observe(step.node, plain(inputs), plain(outputs))) is not None:
+                outputs = [_as_value(y) for y in replaced]
             values.update(zip(step.outputs, outputs))
             for name in step.dead:
                 values.pop(name, None)
@@ -257,7 +259,7 @@ def _is_large(attribute: AttributeProto) -> bool:
 
 
 def _as_value(value: Any) -> Any:
-    if value is None or isinstance(value, list):
+    if value is None or isinstance(value, list) or has_unrounded(value):
         return value
     array = np.asarray(value)
     if array.nbytes > limits.MAX_EXECUTOR_TENSOR_BYTES:
@@ -268,7 +270,7 @@ def _as_value(value: Any) -> Any:
 def _failure(node: NodeProto, error: Exception) -> Onnx2MnnError:
     """The error for a node. One from inside a subgraph or function becomes a path from the outer node to the inner."""
     if isinstance(error, Onnx2MnnError) and not isinstance(error, CannotVerifyError):
-        return type(error)(*error.args)
+        return error
     operator = operator_label(domain_of(node.domain), node.op_type)
     return CannotVerifyError(printable(f"cannot run {operator} node {node_label(node)}: {str(error) or repr(error)}"))
 

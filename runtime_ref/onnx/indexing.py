@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, check_size, sliced
+from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, narrow, wide
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
@@ -15,6 +16,8 @@ from onnx2mnn.runtime_ref.onnx.registry import kernel
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
     axis = axis_of(x, axis)
     check_size((*x.shape[:axis], indices.size, *x.shape[axis + 1 :]), x.dtype)
+    if has_unrounded(x):  # a table of weights has not, and is too large to widen
+        return narrow(wide(x).take(indices, axis), x)
     return np.asarray(x.take(indices, axis), x.dtype)
 
 
@@ -43,10 +46,11 @@ def _scatter(x: Array, index: tuple[Array, ...], updates: Array, reduction: str)
     if reduction == "none":
         y[index] = updates
     elif reduction == "mean":
-        total, count = x.astype(np.float64), np.ones(x.shape)
-        np.add.at(total, index, updates.astype(np.float64))
+        exact = object if x.dtype.kind in "iu" else np.float64  # a sum of integers may overflow though their mean fits
+        total, count = x.astype(exact), np.ones(x.shape, exact)
+        np.add.at(total, index, updates.astype(exact))
         np.add.at(count, index, 1)
-        y = (total / count).astype(x.dtype)
+        y = (total // count if x.dtype.kind in "iu" else total / count).astype(x.dtype)
     else:
         functions: dict[str, Any] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
         functions[reduction].at(y, index, updates)

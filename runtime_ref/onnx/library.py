@@ -6,6 +6,7 @@ the standard's own tests do. None of them sizes its result by the value of an in
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Mapping
 
 from onnx import AttributeProto, NodeProto
@@ -13,27 +14,25 @@ from onnx import AttributeProto, NodeProto
 from onnx2mnn import limits
 from onnx2mnn.runtime_ref.onnx.registry import Kernel
 
-TRUSTED = frozenset(
-    {
+TRUSTED = {
+    "": {
         *("BitCast", "BitShift", "CausalConvWithState", "Compress", "DepthToSpace", "DequantizePacked", "Det"),
-        *("EyeLike", "GroupedMatMul", "ImageDecoder", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss"),
-        *("Pack", "RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
+        *("EyeLike", "ImageDecoder", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack"),
+        *("RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
         *("StringSplit", "TensorScatter", "TfIdfVectorizer", "Trilu", "Unpack"),
-    }
-)
+    },
+    "ai.onnx.ml": {"ArrayFeatureExtractor", "Binarizer", "Scaler", "TreeEnsemble"},
+}
 
 
-def library_kernel(node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:
-    """The library's operator for a node of the default domain, as a function of the inputs alone."""
-    if node.op_type not in TRUSTED or opset > limits.NEWEST_OPSET:
+def library_kernel(domain: str, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:
+    """The library's operator for a node, as a function of the inputs alone."""
+    if node.op_type not in TRUSTED.get(domain, ()) or opset > limits.NEWEST_OPSET:
         return None
-    from onnx.reference.ops import load_op  # slow to import, and few models need it
-
+    library = importlib.import_module(f"onnx.reference.ops{'.aionnxml' if domain else ''}")  # slow, and seldom needed
     resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
     for attribute, name in zip(resolved.attribute, attributes):
         attribute.name = name
-    operator = load_op("", node.op_type, opset)(
-        resolved, {"opsets": {"": opset}, "new_ops": {}, "log": lambda *_: None}
-    )
-    run: Kernel = operator.run
+    settings = {"opsets": {domain: opset}, "new_ops": {}, "log": lambda *_: None}
+    run: Kernel = library.load_op(domain, node.op_type, opset)(resolved, settings).run
     return run

@@ -10,6 +10,7 @@ import numpy as np
 from onnx2mnn.runtime_ref.onnx.arrays import Array, plus
 from onnx2mnn.runtime_ref.onnx.convolution import conv
 from onnx2mnn.runtime_ref.onnx.elementwise import gelu, named_activation, swish
+from onnx2mnn.runtime_ref.onnx.halves import narrow, wide
 from onnx2mnn.runtime_ref.onnx.normalization import group_normalization, layer_normalization, rms_normalization
 from onnx2mnn.runtime_ref.onnx.products import gemm, matmul
 from onnx2mnn.runtime_ref.onnx.registry import MICROSOFT, kernel
@@ -102,8 +103,7 @@ def group_norm(
 
 
 def _skip_sum(x: Array, skip: Array, bias: Array | None) -> Array:
-    wide = np.result_type(x, np.float32)
-    return plus(x.astype(wide, copy=False), skip, bias)
+    return plus(wide(x), wide(skip), wide(bias))
 
 
 @kernel("SkipLayerNormalization", domain=MICROSOFT)
@@ -112,7 +112,7 @@ def skip_layer_normalization(
 ) -> tuple[Array, ...]:
     total = _skip_sum(x, skip, bias)
     y, mean, inverse = layer_normalization(total, scale, beta, epsilon=epsilon)
-    return y.astype(x.dtype, copy=False), mean, inverse, total.astype(x.dtype, copy=False)
+    return narrow(y, x), mean, inverse, narrow(total, x)
 
 
 @kernel("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -121,7 +121,7 @@ def skip_rms_normalization(
 ) -> tuple[Array, ...]:
     total = _skip_sum(x, skip, bias)
     y, inverse = rms_normalization(total, scale, epsilon=epsilon)
-    return y, np.zeros_like(inverse), inverse, total.astype(x.dtype, copy=False)
+    return y, np.zeros_like(inverse), inverse, narrow(total, x)
 
 
 @kernel("EmbedLayerNormalization", domain=MICROSOFT)
@@ -143,4 +143,4 @@ def embed_layer_normalization(
     total = _skip_sum(words[ids], places[positions], None if segment_ids is None else segments[segment_ids])
     lengths = np.zeros(len(ids)) if mask is None else (mask == 1).sum(1)
     y = layer_normalization(total, scale, bias, epsilon=epsilon)[0]
-    return y.astype(words.dtype, copy=False), lengths.astype(np.int32), total.astype(words.dtype, copy=False)
+    return narrow(y, words), lengths.astype(np.int32), narrow(total, words)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, is_half, numpy_type, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, numpy_type, plus
+from onnx2mnn.runtime_ref.onnx.halves import narrow, wide
 from onnx2mnn.runtime_ref.onnx.reductions import Axes, average, total
 from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 
@@ -68,28 +69,24 @@ def group_normalization_per_group(x: Array, scale: Array, bias: Array, *, epsilo
     return group_normalization(x, scale, bias, epsilon=epsilon, num_groups=num_groups)
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(np.float32) if is_half(x.dtype) else x
-
-
 @kernel("LayerNormalization")
 def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float, stash_type: int = 1
 ) -> tuple[Array, Array, Array]:
-    wide, stash = _wide(x), numpy_type(stash_type)
-    mean, variance = _moments(wide, tuple(range(axis_of(x, axis), x.ndim)))
+    values, stash = wide(x), numpy_type(stash_type)
+    mean, variance = _moments(values, tuple(range(axis_of(x, axis), x.ndim)))
     inverse = 1 / np.sqrt(variance + epsilon)
-    y = plus((wide - mean) * inverse * scale, bias)
-    return y.astype(x.dtype, copy=False), mean.astype(stash), inverse.astype(stash)
+    y = plus((values - mean) * inverse * wide(scale), wide(bias))
+    return narrow(y, x), mean.astype(stash), inverse.astype(stash)
 
 
 @kernel("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array]:
-    wide = _wide(x)
-    inverse = 1 / np.sqrt(average(wide * wide, tuple(range(axis_of(x, axis), x.ndim))) + epsilon)
-    return (wide * inverse * scale).astype(scale.dtype, copy=False), inverse.astype(numpy_type(stash_type))
+    values = wide(x)
+    inverse = 1 / np.sqrt(average(values * values, tuple(range(axis_of(x, axis), x.ndim))) + epsilon)
+    return narrow(values * inverse * wide(scale), scale), inverse.astype(numpy_type(stash_type))
 
 
 @kernel("MeanVarianceNormalization", widen=True)

@@ -86,5 +86,5 @@ def max_unpool(
     shape = natural if output_shape is None else ints(output_shape)
     check_size(shape, x.dtype)
     y = np.zeros(shape, x.dtype)
-    y[np.unravel_index(indices, natural)] = x  # the standard's test counts places in the shape that the attributes give
+    y.reshape(-1)[indices] = x
     return y

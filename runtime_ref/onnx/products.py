@@ -39,11 +39,22 @@ def _product(a: Array, b: Array) -> Array:
 def gemm(
     a: Array, b: Array, c: Array | None = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Array:
-    y = matmul(a.T if transA else a, b.T if transB else b)
+    y = matmul(a.swapaxes(-1, -2) if transA and a.ndim > 1 else a, b.T if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         y = y + (c if beta == 1 else c * beta)
     return y.astype(a.dtype, copy=False)
+
+
+@kernel("GroupedMatMul", widen=True)
+def grouped_matmul(x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int) -> Array:
+    shape = (*groups.shape, weights.shape[1 if transB else 2])
+    check_size(shape, x.dtype)
+    y = np.empty(shape, x.dtype)
+    for group in np.unique(groups):
+        rows, columns = np.nonzero(groups == group)
+        y[rows, columns] = gemm(x[rows], weights[group], None if bias is None else bias[group], transB=transB)
+    return y
 
 
 @kernel("Einsum", widen=True)

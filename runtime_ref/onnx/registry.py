@@ -13,15 +13,14 @@ import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from onnx2mnn import limits
-from onnx2mnn.runtime_ref.onnx.arrays import is_half
+from onnx2mnn.runtime_ref.onnx.halves import widened
 
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
 
 MICROSOFT = "com.microsoft"
+PREVIEW = "ai.onnx.preview"
 
 _MODULES = {
     "": (
@@ -29,9 +28,11 @@ _MODULES = {
         *("products", "quantization", "randomness", "recurrent", "reductions", "resize", "sampling", "sequences"),
         *("shapes", "spectral"),
     ),
+    PREVIEW: ("attention",),
     MICROSOFT: ("microsoft_attention", "microsoft_fused", "microsoft_quantized"),
 }
 _KERNELS: dict[tuple[str, str], list[tuple[range, Kernel]]] = {}
+_ALL = range(1, limits.NEWEST_OPSET + 1)
 
 
 def since(opset: int) -> range:
@@ -42,8 +43,8 @@ def before(opset: int) -> range:
     return range(1, opset)
 
 
-def kernel(*op_types: str, opsets: range = since(1), domain: str = "", widen: bool = False) -> Callable[[K], K]:  # noqa: B008
-    """Register a kernel. With `widen`, 16-bit floats are computed in float32 and rounded once, at the end."""
+def kernel(*op_types: str, opsets: range = _ALL, domain: str = "", widen: bool = False) -> Callable[[K], K]:
+    """Register a kernel. With `widen`, 16-bit floats are computed in float32."""
 
     def register(function: K) -> K:
         for op_type in op_types:
@@ -62,20 +63,3 @@ def find_kernel(domain: str, op_type: str, opset: int) -> Kernel | None:
 def _load(domain: str) -> None:
     for module in _MODULES.get(domain, ()):
         importlib.import_module(f"{__package__}.{module}")
-
-
-def widened(function: Kernel) -> Kernel:
-    """`function` computing in float32. Its float results take the type of its first float input."""
-
-    @functools.wraps(function)
-    def call(*inputs: Any, **attributes: Any) -> Any:
-        if not any(x is not None and is_half(x.dtype) for x in inputs):
-            return function(*inputs, **attributes)
-        dtype = next(x.dtype for x in inputs if x is not None and (x.dtype.kind == "f" or is_half(x.dtype)))
-        result = function(
-            *(x.astype(np.float32) if x is not None and is_half(x.dtype) else x for x in inputs), **attributes
-        )
-        results = result if isinstance(result, tuple) else (result,)
-        return tuple(y.astype(dtype) if y is not None and y.dtype.kind == "f" else y for y in results)
-
-    return call

@@ -29,7 +29,7 @@ def _coordinates(mode: str, size: int, count: int, scale: Array, length: Array, 
         case "pytorch_half_pixel":
             return (i + 0.5) / scale - 0.5 if count > 1 else i
         case "align_corners":
-            return i * (size - 1) / (length - 1) if count > 1 else i
+            return i * (size - 1) / (count - 1) if count > 1 else i
         case "asymmetric":
             return i / scale
         case "tf_half_pixel_for_nn":

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, Ints, along, axis_of, check_size, ints, is_half, sliced
+from onnx2mnn.runtime_ref.onnx.arrays import Array, Ints, along, axis_of, check_size, ints, sliced
+from onnx2mnn.runtime_ref.onnx.halves import wide
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
@@ -36,8 +37,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     else:
         count = math.ceil((float(limit.item()) - float(start.item())) / float(delta.item()))
     check_size([count], np.int64)
-    dtype = np.float32 if is_half(start.dtype) else start.dtype
-    return (start.item() + np.arange(max(count, 0)).astype(dtype) * delta.item()).astype(start.dtype)
+    return (start.item() + np.arange(max(count, 0)).astype(wide(start).dtype) * delta.item()).astype(start.dtype)
 
 
 @kernel("Shape")
@@ -50,52 +50,52 @@ def size(x: Array) -> Array:
     return np.array(x.size, np.int64)
 
 
-@kernel("Reshape")
+@kernel("Reshape", widen=True)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
     return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(ints(shape))])
 
 
-@kernel("Flatten")
+@kernel("Flatten", widen=True)
 def flatten(x: Array, *, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@kernel("Squeeze")
+@kernel("Squeeze", widen=True)
 def squeeze(x: Array, axes: Ints | None = None) -> Array:
     return x.squeeze(None if axes is None else tuple({axis_of(x, axis) for axis in ints(axes)}) or None)
 
 
-@kernel("Unsqueeze")
+@kernel("Unsqueeze", widen=True)
 def unsqueeze(x: Array, axes: Ints) -> Array:
     return np.expand_dims(x, ints(axes))
 
 
-@kernel("Transpose")
+@kernel("Transpose", widen=True)
 def transpose(x: Array, *, perm: list[int] | None = None) -> Array:
     return x.transpose(perm)
 
 
-@kernel("Expand")
+@kernel("Expand", widen=True)
 def expand(x: Array, shape: Array) -> Array:
     target = np.broadcast_shapes(x.shape, tuple(ints(shape)))
     check_size(target, x.dtype)
     return np.broadcast_to(x, target).copy()
 
 
-@kernel("Tile")
+@kernel("Tile", widen=True)
 def tile(x: Array, repeats: Array) -> Array:
     check_size([size * count for size, count in zip(x.shape, ints(repeats), strict=True)], x.dtype)
     return np.tile(x, ints(repeats))
 
 
-@kernel("Concat")
+@kernel("Concat", widen=True)
 def concat(*parts: Array, axis: int) -> Array:
     check_size([sum(part.size for part in parts)], parts[0].dtype)
     filled = [part for part in parts if part.size]  # ONNX Runtime does not look at the shape of an empty operand
     return np.concatenate(filled or parts, axis, casting="no")
 
 
-@kernel("Split")
+@kernel("Split", widen=True)
 def split(
     x: Array, split: Ints | None = None, *, axis: int, num_outputs: int | None = None, output_count: int = 0
 ) -> tuple[Array, ...]:
@@ -110,7 +110,7 @@ def split(
     return tuple(sliced(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
 
 
-@kernel("Slice")
+@kernel("Slice", widen=True)
 def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
     index = [slice(None)] * x.ndim
     chosen = range(len(ints(starts))) if axes is None else ints(axes)
@@ -121,7 +121,7 @@ def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
     return x[tuple(index)]
 
 
-@kernel("Pad")
+@kernel("Pad", widen=True)
 def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: Any = "constant") -> Array:
     amounts, widths = ints(pads), [(0, 0)] * x.ndim
     chosen = range(x.ndim) if axes is None else ints(axes)
