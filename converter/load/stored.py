@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +52,7 @@ class Contents:
         if place not in self._hashed and self._bytes_hashed[place.source] < 2 * place.source.size:
             self._hashed.add(place)
             self._bytes_hashed[place.source] += place.length
-            self._numbers[place] = self._by_digest.setdefault(_digest(place), self._numbers[place])
+            self._numbers[place] = self._by_digest.setdefault(digest(_chunks(place)), self._numbers[place])
 
 
 def _sample(place: Place) -> Hashable:
@@ -64,11 +63,18 @@ def _sample(place: Place) -> Hashable:
     return place.length, bytes(data)
 
 
-def _digest(place: Place) -> bytes:
-    digest = hashlib.sha256()
+def _chunks(place: Place) -> Iterator[bytearray]:
     for at in range(0, place.length, _CHUNK_BYTES):
-        digest.update(read(place.source, place.offset + at, min(_CHUNK_BYTES, place.length - at)))
-    return digest.digest()
+        yield read(place.source, place.offset + at, min(_CHUNK_BYTES, place.length - at))
+
+
+def digest(chunks: Iterable[bytes | bytearray]) -> bytes:
+    import hashlib  # it loads OpenSSL, 4 MB that most models never need
+
+    state = hashlib.sha256()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.digest()
 
 
 class Band(NamedTuple):

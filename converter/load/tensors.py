@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 import re
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from onnx2mnn.converter.load.memory import Borrowed, Densified
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
 from onnx2mnn.converter.load.sources import File, Files, Source, read
-from onnx2mnn.converter.load.stored import Bands, Contents, Place, Stored, decode
+from onnx2mnn.converter.load.stored import Bands, Contents, Place, Stored, decode, digest
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Held, Lazy
 
@@ -132,7 +131,7 @@ class Tensors:
         else:
             held = Held(numpy_helper.to_array(tensor))
         if held.key is held:
-            held.key = (dtype, held.shape, hashlib.sha256(held.array.tobytes()).digest())
+            held.key = (dtype, held.shape, digest([held.array.tobytes()]))
         return held
 
     def embed(self, tensor: TensorProto) -> None:
