@@ -1,1 +1,32 @@
-"""Rewrites of the graph of primitives."""
+"""Rewrites of the graph of primitives, and the order in which they run."""
+
+from __future__ import annotations
+
+from onnx2mnn.errors import Problem
+from onnx2mnn.transforms.context import Context
+from onnx2mnn.transforms.passes import guards
+from onnx2mnn.transforms.passes.layout import lay_out
+from onnx2mnn.transforms.passes.module_api import note_module_api
+from onnx2mnn.transforms.passes.narrowing import wide_integers
+from onnx2mnn.transforms.passes.rewriting import Sweep, prune
+from onnx2mnn.transforms.refusal import Refusal
+
+_SIMPLIFY: tuple[Sweep, ...] = ()
+_GUARD = Sweep(guards)
+
+
+def finish(context: Context) -> list[Problem]:
+    """Make `context.graph` ready to be written, unless there are problems."""
+    try:
+        for sweep in _SIMPLIFY:
+            sweep(context)
+        prune(context.graph)
+        if problems := wide_integers(context.graph):
+            return problems
+        _GUARD(context)
+    except Refusal as refusal:
+        return [Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)]
+    prune(context.graph)
+    note_module_api(context)
+    lay_out(context.graph)
+    return []

@@ -1,0 +1,123 @@
+"""The way of a model: load, lower, simplify, lay out, write. `check` is the same way without the last step."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from onnx import ModelProto
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load import LoadedModel, load
+from onnx2mnn.converter.output import check_output, recover, write_output
+from onnx2mnn.errors import Problem, RefusedError, UsageError
+from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.context import Context, Note
+from onnx2mnn.transforms.emit import emit
+from onnx2mnn.transforms.interface import lower_model
+from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.passes import finish
+from onnx2mnn.transforms.registry import Registry, builtin_registry
+
+Source: TypeAlias = str | os.PathLike[str] | ModelProto
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    """Whether a model converts: it does exactly when there are no `problems`."""
+
+    problems: tuple[Problem, ...]
+    notes: tuple[Note, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def needs_module_api(self) -> bool:
+        return any(note.topic == "module-api" for note in self.notes)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A model that has been written. `files` has its path, then that of its weights if they are external."""
+
+    files: tuple[Path, ...]
+    notes: tuple[Note, ...]
+    source_nodes: int
+    source_bytes: int
+    ops: int
+    bytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+
+class _Plan(NamedTuple):
+    """Everything but the weights' bytes."""
+
+    encoded: Encoded
+    ops: int
+
+
+def check_model(source: Source, options: Options, registry: Registry | None = None) -> CheckResult:
+    context = Context(options)
+    with load(source) as model:
+        try:
+            _plan(model, context, registry)
+        except RefusedError as refused:
+            return CheckResult(refused.problems, ())
+    return CheckResult((), tuple(context.notes))
+
+
+def convert_model(
+    source: Source, output: str | os.PathLike[str] | None, options: Options, registry: Registry | None = None
+) -> Conversion:
+    path = _output_path(source, output)
+    recover(path)
+    context = Context(options)
+    with load(source) as model:
+        check_output(path, model.files)
+        plan = _plan(model, context, registry)
+        write_output(path, plan.encoded.chunks(), sources=model.files, before_commit=model.assert_unchanged)
+        nodes = len(model.proto.graph.node)
+        return Conversion((path,), tuple(context.notes), nodes, model.nbytes, plan.ops, plan.encoded.size)
+
+
+def _output_path(source: Source, output: str | os.PathLike[str] | None) -> Path:
+    if output is not None:
+        return Path(output)
+    if isinstance(source, ModelProto):
+        raise UsageError("a model that is given in memory needs an output path")
+    return Path(os.path.splitext(source)[0] + ".mnn")
+
+
+def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _Plan:
+    with _collector_paused():
+        interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
+        if problems := problems or finish(context):
+            raise RefusedError(model.name, problems)
+        net = emit(context, interface, {item.key: item.value for item in model.proto.metadata_props})
+        encoded = Encoded(net)
+    if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
+        cause = "the file would be too large for the runtime to load"
+        raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
+    return _Plan(encoded, sum(op.type not in ("Const", "Input") for op in net.ops))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The graph only grows, so the cycle collector would scan it again and again and find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,97 @@
+"""The real MNN runtime, in a child process that is replaced when it dies."""
+
+import ctypes
+import functools
+import multiprocessing
+import sys
+
+import numpy as np
+
+M_PERTURB = -6
+STORAGE = {"dtype.float": np.float32, "dtype.int": np.int32, "dtype.uint8": np.uint8, "dtype.int8": np.int8}
+
+
+class RuntimeFailed(AssertionError):
+    pass
+
+
+def to_variable(array, dtype):
+    import MNN.expr as F
+
+    if array.dtype.kind in "iu" and array.dtype.itemsize >= 4:
+        array = np.clip(array.astype(np.float64), -(2**31), 2**31 - 1)
+    data = np.array(array, dtype=STORAGE[str(dtype)], order="C")
+    if data.size and data.dtype == np.int8:  # write() has no int8
+        return F.const(data.ctypes.data, list(data.shape), F.NCHW, dtype)
+    variable = F.placeholder(list(data.shape), F.NCHW, dtype)
+    if data.size:
+        variable.write(data)
+    return variable
+
+
+def from_variable(variable):
+    shape, dtype = tuple(variable.shape), STORAGE[str(variable.dtype)]
+    if 0 in shape:
+        return np.zeros(shape, dtype)
+    if dtype is np.int8:  # nor has read()
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(variable.ptr, None)
+        return np.frombuffer(ctypes.string_at(address, int(np.prod(shape))), np.int8).reshape(shape)
+    return np.array(variable.read()).reshape(shape)
+
+
+def run_here(path, data_sets):
+    """One module for all data sets, as an app would use it."""
+    import MNN
+
+    info = MNN.nn.load_module_from_file(str(path), [], []).get_info()
+    dtypes = {name: variable.dtype for name, variable in zip(info["inputNames"], info["inputs"])}
+    module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"])
+    runs = []
+    for feeds in data_sets:
+        results = module.forward([to_variable(np.asarray(feeds[name]), dtype) for name, dtype in dtypes.items()])
+        results = results if isinstance(results, list) else [results]
+        if len(results) != len(info["outputNames"]):
+            raise RuntimeFailed("the runtime returned no outputs")
+        runs.append(dict(zip(info["outputNames"], map(from_variable, results))))
+    return runs
+
+
+def _serve(pipe):
+    if sys.platform == "linux":  # fresh memory is zero, which would hide reads of memory that was never written
+        ctypes.CDLL(None).mallopt(M_PERTURB, 0xBD)
+    while True:
+        try:
+            job = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send(run_here(*job))
+        except Exception as error:
+            pipe.send(repr(error))
+
+
+@functools.cache
+def _worker():
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def run_on_runtime(path, data_sets, timeout=120):
+    """The outputs, by name, for each of `data_sets`."""
+    process, pipe = _worker()
+    try:
+        pipe.send((str(path), data_sets))
+        answer = pipe.recv() if pipe.poll(timeout) else "the runtime hung"
+    except (EOFError, OSError):
+        process.join()
+        answer = f"the runtime died with status {process.exitcode}"
+    if isinstance(answer, str):
+        process.kill()
+        _worker.cache_clear()
+        raise RuntimeFailed(answer)
+    return answer

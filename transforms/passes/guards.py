@@ -1,0 +1,151 @@
+"""Making up for where the runtime's kernels differ from the primitives. A guard is left out only on proof."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType, Layout, UnaryKind
+from onnx2mnn.schema.net import Blob
+from onnx2mnn.schema.table import Table
+from onnx2mnn.transforms import dims, dtypes
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.builder.arithmetic import covers
+from onnx2mnn.transforms.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, INT32_MIN, magnitude
+from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops import ranges
+from onnx2mnn.transforms.ops.elementwise import binary_table
+from onnx2mnn.transforms.ops.primitive import Result
+from onnx2mnn.transforms.ops.reducing import neutral, reduction_table
+from onnx2mnn.transforms.ops.shaping import Stack
+from onnx2mnn.transforms.passes.rewriting import rewrite
+
+_NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
+_ROUNDER = 12582912.0
+"""Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
+
+
+def _raw(b: Builder, y: Value, op_type: str, table: Table | None, *inputs: Value) -> Value:
+    return b.native(op_type, table, inputs, Result(y.dtype, y.shape, y.bounds))[0]
+
+
+@rewrite("mul", "minimum", "maximum")
+def exact_on_integers(b: Builder, y: Value) -> Value | None:
+    """These three pass integers through float32. The reductions do not."""
+    if y.is_float:
+        return None
+    x, z = y.args
+    exact = ranges.exact("mul", x.bounds, z.bounds) if y.kind == "mul" else y.bounds
+    if exact is not None and magnitude(exact) <= EXACT_IN_FLOAT:
+        return None
+    factor: int | None = z.scalar if y.kind == "mul" and covers(x, z) else None
+    if factor == -1:
+        return -x
+    if factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
+        return x << factor.bit_length() - 1
+    pair = b.apply(Stack(), b.expand_like(x, z), b.expand_like(z, x))
+    name = {"mul": "prod", "minimum": "min", "maximum": "max"}[y.kind]
+    return _raw(b, y, "Reduction", reduction_table(name, (0,), False, INT32), pair)
+
+
+@rewrite("minimum", "maximum")
+def keep_nan(b: Builder, y: Value) -> Value | None:
+    """Beside a NaN the runtime returns its second operand, so a constant goes first."""
+    x, z = y.args
+    if not y.is_float or not z.const:
+        return None
+    result = Result(y.dtype, y.shape, y.bounds)
+    return b.native("BinaryOp", binary_table(y.kind, y.dtype), [z, x], result, layout="either")[0]
+
+
+@rewrite("equal")
+def equal_floats(b: Builder, y: Value) -> Value | None:
+    """On x86 the runtime's EQUAL compares bits, which is wrong for NaN and for -0."""
+    return ~b.not_equal(*y.args) if y.args[0].is_float else None
+
+
+@rewrite("round")
+def round_to_even(b: Builder, y: Value) -> Value:
+    """The runtime takes halves away from zero."""
+    (x,) = y.args
+    b.needs_float32("exact rounding")
+    if magnitude(x.bounds) < 2**22:
+        return (x + _ROUNDER) - _ROUNDER
+    size = b.abs(x)
+    sign = _raw(b, x, "UnaryOp", params.Unary(kind=UnaryKind.SIGN, dtype=DataType.FLOAT), x)
+    sign._bounds = -1, 1
+    return b.where(b.not_equal(x, x) | (size >= 2.0**23), x, ((size + 2.0**23) - 2.0**23) * sign)
+
+
+@rewrite("cast")
+def wrap_narrow_integers(b: Builder, y: Value) -> Value | None:
+    """Every integer is held as int32, so a narrower type's wrapping is arithmetic."""
+    (x,) = y.args
+    low, high = dtypes.limits_of(y.dtype)
+    if not dtypes.is_narrow(y.dtype) or dtypes.within(x.bounds, (low, high)):
+        return None
+    wide = b.cast(x, INT32)
+    return b.cast(((wide - low) & (high - low)) + low, y.dtype)
+
+
+@rewrite("where")
+def broadcast_else(b: Builder, y: Value) -> Value | None:
+    """Select reads its last operand out of bounds, unless that has one element or the full shape."""
+    condition, x, z = y.args
+    if z.size == 1 or (y.shape is not None and z.shape == y.shape):
+        return None
+    return _raw(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))
+
+
+@rewrite("reduce_max", "reduce_min", "reduce_sum", "reduce_prod", "reduce_mean")
+def reduce_nothing(b: Builder, y: Value) -> Value | None:
+    """Over an empty axis, `max` and `min` crash, and a reduction of several axes writes only one result."""
+    (x,), prim = y.args, y.prim
+    empty = [axis for axis in prim.axes if x.shape is None or dims.low(x.shape[axis]) < 1]
+    if not empty or x.shape is None:
+        return None
+    if x.size == 0:
+        start = {"sum": 0, "prod": 1, "mean": float("nan")}
+        return b.fill(b.dims(y), start[prim.name] if prim.name in start else _neutral(prim.name, y), y.dtype)
+    if len(prim.axes) > 1:
+        return functools.reduce(lambda z, axis: b.reduce(prim.name, z, axis, prim.keep), reversed(prim.axes), x)
+    if prim.name not in ("max", "min"):
+        return None
+    sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
+    return b.reduce(
+        prim.name, b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0]), empty, prim.keep
+    )
+
+
+def _neutral(name: str, y: Value) -> float:
+    value: float = neutral(name, y.dtype)
+    return value if y.is_float else max(INT32_MIN, min(value, INT32_MAX))
+
+
+@rewrite("reshape")
+def real_zeros(b: Builder, y: Value) -> Value | None:
+    """To the runtime a 0 copies a size, unless the target is tagged NHWC. That also shortens many targets."""
+    x, target = y.args
+    if y.prim.zero_copies or any(getattr(arg.prim, "main", None) is _NHWC_ZERO for arg in target.args):
+        return None
+    if (written := _constant_target(x, y)) is not None:
+        return b.apply(y.prim.replace(zero_copies=True), x, b.vector(written))
+    entries = b.entries(target)
+    if entries is not None and all(dims.low(n) > 0 or n == -1 or _is_copy(x, i, n) for i, n in enumerate(entries)):
+        return b.apply(y.prim.replace(zero_copies=True), x, target)
+    tag = b.native("Const", _NHWC_ZERO, [], Result(target.dtype, (1,)))[0]  # a sum takes its first operand's tag
+    return b.apply(y.prim, x, _raw(b, target, "BinaryOp", binary_table("add", INT32), tag, target))
+
+
+def _is_copy(x: Value, axis: int, size: dims.Dim) -> bool:
+    return x.shape is not None and axis < x.rank and x.shape[axis] == size
+
+
+def _constant_target(x: Value, y: Value) -> list[int] | None:
+    if y.shape is None:
+        return None
+    written = [n if isinstance(n, int) and n else 0 if _is_copy(x, i, n) else -1 for i, n in enumerate(y.shape)]
+    determined = all(dims.low(size) > 0 for size, n in zip(y.shape, written) if n != -1)
+    return written if -1 not in written or (written.count(-1) == 1 and determined) else None
