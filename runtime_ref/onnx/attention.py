@@ -41,7 +41,7 @@ def soft_capped(scores: Array, cap: float) -> Array:
 
 
 def distances(scores: Array, offset: Array) -> Array:
-    """How far each key lies behind each query. `offset` is the first query's position, for all or for each batch entry."""
+    """How far each key lies behind each query. `offset` is the first query's position, perhaps by batch entry."""
     return np.reshape(offset, (-1, 1, 1, 1)) + np.arange(scores.shape[2])[:, None] - np.arange(scores.shape[3])
 
 

@@ -37,7 +37,7 @@ def conv(
     check_size((len(x), group, depth, row), x.dtype)
     rows = max(_COLUMN_BYTES // max(len(x) * group * depth * row * x.itemsize, 1), 1)
     for start in range(0, counts[0], rows):
-        part = (..., slice(start, start + rows), *[slice(None)] * (len(axes) - 1))
+        part: Any = (..., slice(start, start + rows), *[slice(None)] * (len(axes) - 1))
         target = y[part]
         columns = np.ascontiguousarray(windows[part]).reshape(len(x), group, depth, target.shape[2] * row)
         target[...] = (filters @ columns).reshape(target.shape)

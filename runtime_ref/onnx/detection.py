@@ -82,7 +82,9 @@ def roi_align(
             for (row, row_weight), (column, column_weight) in itertools.product(rows, columns)
         ]
         if corners[0].size:  # "max" is of the weighted corners, not of their sum, as in the standard's test
-            y[i] = sum(corners).mean((2, 4)) if mode == "avg" else functools.reduce(np.maximum, corners).max((2, 4))
+            y[i] = (
+                np.sum(corners, 0).mean((2, 4)) if mode == "avg" else functools.reduce(np.maximum, corners).max((2, 4))
+            )
     return y
 
 

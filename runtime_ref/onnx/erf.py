@@ -35,10 +35,10 @@ def erf(x: Array) -> Array:
         offset = np.minimum(np.abs(part), _END) * _STEPS
         nearest = np.rint(offset)
         offset -= nearest
-        index = nearest.astype(np.intp)
-        total = top.take(index, mode="clip")  # NaN has any index, and spreads through the offset
+        index = np.fmax(nearest, 0).astype(np.intp)  # NaN spreads through the offset
+        total = top.take(index)
         for row in reversed(lower):
             total *= offset
-            total += row.take(index, mode="clip")
+            total += row.take(index)
         result[start : start + _CHUNK] = np.copysign(total, part)
     return result.reshape(x.shape)

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from onnx import (
@@ -54,6 +54,7 @@ class OnnxExecutor:
         self._read = read
         self._kernels = {(domain_of(domain), name): function for (domain, name), function in (kernels or {}).items()}
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
+        self._parameters: dict[tuple[str, str, int], frozenset[str]] = {}
         self._plan = Plan(model.graph, Context(_opsets(model), {}))
 
     def run(
@@ -125,7 +126,9 @@ class OnnxExecutor:
         decoded = {
             name: self._decode(a) for name, a in attributes.items() if name not in large and name not in step.bodies
         }
-        parameters = _parameters(function)
+        if (key := (domain, node.op_type, opset)) not in self._parameters:
+            self._parameters[key] = _parameters(function)
+        parameters = self._parameters[key]
         if "output_count" in parameters:
             decoded["output_count"] = max((i + 1 for i, name in enumerate(step.outputs) if name), default=0)
 
@@ -169,7 +172,7 @@ class _Scope:
             try:
                 self.values[name] = self.find(name)
             except Exception as error:
-                raise _failure(step.node, error) from error
+                _fail(step.node, error)
         return self.values[name]
 
     def find(self, name: str) -> Any:
@@ -193,7 +196,7 @@ class _Scope:
             outputs = [_as_value(y) if name else None for name, y in zip(step.outputs, results)]
             return outputs + [None] * (len(step.outputs) - len(outputs))
         except Exception as error:
-            raise _failure(step.node, error) from error
+            _fail(step.node, error)
 
     def random(self, node: NodeProto, distribution: str, shape: Sequence[int], a: float, b: float) -> Array:
         check_size(shape, np.float32)
@@ -244,7 +247,6 @@ def _defaults(domain: str, op_type: str, opset: int) -> dict[str, AttributeProto
     return {name: a.default_value for name, a in attributes.items() if a.default_value.type}
 
 
-@functools.lru_cache(maxsize=1024)
 def _parameters(function: Kernel) -> frozenset[str]:
     try:
         return frozenset(inspect.signature(function).parameters)
@@ -267,12 +269,13 @@ def _as_value(value: Any) -> Any:
     return array
 
 
-def _failure(node: NodeProto, error: Exception) -> Onnx2MnnError:
-    """The error for a node. One from inside a subgraph or function becomes a path from the outer node to the inner."""
+def _fail(node: NodeProto, error: Exception) -> NoReturn:
+    """Name the node. An error from inside a subgraph or function becomes a path from the outer node to the inner."""
     if isinstance(error, Onnx2MnnError) and not isinstance(error, CannotVerifyError):
-        return error
+        raise error
     operator = operator_label(domain_of(node.domain), node.op_type)
-    return CannotVerifyError(printable(f"cannot run {operator} node {node_label(node)}: {str(error) or repr(error)}"))
+    message = f"cannot run {operator} node {node_label(node)}: {str(error) or repr(error)}"
+    raise CannotVerifyError(printable(message)) from error
 
 
 def _seeded_draw() -> Draw:

@@ -19,7 +19,7 @@ TRUSTED = {
         *("BitCast", "BitShift", "CausalConvWithState", "Compress", "DepthToSpace", "DequantizePacked", "Det"),
         *("EyeLike", "ImageDecoder", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack"),
         *("RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
-        *("StringSplit", "TensorScatter", "TfIdfVectorizer", "Trilu", "Unpack"),
+        *("StringSplit", "TensorScatter", "Trilu", "Unpack"),
     },
     "ai.onnx.ml": {"ArrayFeatureExtractor", "Binarizer", "Scaler", "TreeEnsemble"},
 }

@@ -60,7 +60,7 @@ def _attend(
 
 
 def _extend(past: Array | None, new: Array, length: Array | None) -> tuple[Array, Array]:
-    """The keys or values to attend to, and the cache to return. With a `length`, the cache is a buffer of fixed size."""
+    """The keys or values to attend to, and the cache to return. With a `length`, the cache is of fixed size."""
     if past is None:
         return new, new
     seen = np.concatenate([past if length is None else past[:, :, : length.item()], new], 2)

@@ -25,7 +25,7 @@ kernel("DequantizeLinear", domain=MICROSOFT)(dequantize)
 def _through_floats(
     function: Kernel, arity: int, *inputs: Array | None, channels_last: int = 0, **attributes: Any
 ) -> Array:
-    """A QLinear operator: its inputs are `arity` times (tensor, scale, zero point), then the result's scale and zero."""
+    """A QLinear operator takes `arity` triples (tensor, scale, zero point), then the result's scale and zero."""
     *operands, scale, zero = (*inputs, None)[: 3 * arity + 2]
     values = [dequantize(*operands[i : i + 3]) for i in range(0, 3 * arity, 3)]
     if channels_last:

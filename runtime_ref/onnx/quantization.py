@@ -26,7 +26,7 @@ def spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array:
 
 def saturated(x: Array, zero: Array | None, dtype: Any) -> Array:
     """Round half to even, add the zero point, and clamp to an integer type."""
-    bounds = ml_dtypes.iinfo(dtype)
+    bounds = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     y = np.rint(x, dtype=np.float64 if bounds.bits > 16 else np.result_type(x, np.float32))
     y = plus(y, None if zero is None else zero.astype(y.dtype))
     return np.fmin(np.fmax(y, int(bounds.min)), int(bounds.max)).astype(dtype)

@@ -26,7 +26,7 @@ _MODULES = {
     "": (
         *("attention", "control", "convolution", "detection", "elementwise", "indexing", "normalization", "pooling"),
         *("products", "quantization", "randomness", "recurrent", "reductions", "resize", "sampling", "sequences"),
-        *("shapes", "spectral"),
+        *("shapes", "spectral", "text"),
     ),
     PREVIEW: ("attention",),
     MICROSOFT: ("microsoft_attention", "microsoft_fused", "microsoft_quantized"),

@@ -9,6 +9,8 @@ import numpy as np
 from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, check_size, ints
 from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 
+_TIE = 1e-6  # a coordinate this close to a half is a half that float32 has missed
+
 
 def cubic_weight(distance: Array, a: float) -> Array:
     d = np.abs(distance)
@@ -25,7 +27,7 @@ def _coordinates(mode: str, size: int, count: int, scale: Array, length: Array, 
         case "half_pixel":
             return (i + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return size / 2 * (1 - count / length) + (i + 0.5) / scale - 0.5
+            return (size / 2 * (1 - count / length) + (i.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
         case "pytorch_half_pixel":
             return (i + 0.5) / scale - 0.5 if count > 1 else i
         case "align_corners":
@@ -46,7 +48,7 @@ def _nearest(at: Array, mode: str, scale: float) -> Array:
         mode = "ceil" if scale < 1 else "floor"
     at = at.astype(np.float64)
     rounded = {"floor": np.floor(at), "ceil": np.ceil(at)}
-    rounded |= {"round_prefer_floor": np.ceil(at - 0.5), "round_prefer_ceil": np.floor(at + 0.5)}
+    rounded |= {"round_prefer_floor": np.ceil(at - 0.5 - _TIE), "round_prefer_ceil": np.floor(at + 0.5 + _TIE)}
     return rounded[mode].astype(np.intp)
 
 
@@ -70,11 +72,12 @@ def _targets(old: list[int], scales: Array | None, sizes: Array | None, policy: 
     if sizes is None or sizes.size == 0:
         scales = np.asarray(scales, np.float32)
         return ints(np.floor(scales * lengths)), scales, scales * lengths
-    scales, counts = sizes.astype(np.float32) / lengths, ints(sizes)
-    if policy != "stretch":
-        scales[:] = {"not_larger": scales.min(), "not_smaller": scales.max()}[policy]
-        counts = ints(np.floor(scales * lengths + 0.5))
-    return counts, scales, np.array(counts, np.float32)
+    wanted = sizes.astype(np.float32)
+    scales = wanted / lengths
+    if policy == "stretch":
+        return ints(sizes), scales, wanted
+    scales[:] = {"not_larger": scales.min(), "not_smaller": scales.max()}[policy]
+    return ints(np.floor(scales * lengths + 0.5)), scales, scales * lengths
 
 
 @kernel("Resize", opsets=since(11), widen=True)

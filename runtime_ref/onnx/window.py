@@ -79,7 +79,7 @@ def overlap_add(columns: Array, axes: Sequence[Slide]) -> Array:
     """Sum windows, given as (N, C, window elements, *positions), into an image, and drop its padding."""
     shape = (*columns.shape[:2], *(max(axis.reach, axis.begin + axis.size) for axis in axes))
     check_size(shape, columns.dtype)
-    image = np.zeros(shape, columns.dtype)
+    image: Array = np.zeros(shape, columns.dtype)
     for k, tap in enumerate(taps(axes)):
         image[tap] += columns[:, :, k]
     return image[(..., *(slice(axis.begin, axis.begin + axis.size) for axis in axes))]
