@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
-import multiprocessing
+import os
+import pickle
+import subprocess
 import sys
+import threading
 
 import numpy as np
 
@@ -57,41 +60,44 @@ def run_here(path, data_sets):
     return runs
 
 
-def _serve(pipe):
+def _serve():
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # the runtime prints its errors to standard output
     if sys.platform == "linux":  # fresh memory is zero, which would hide reads of memory that was never written
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xBD)
-    while True:
+    while sys.stdin.buffer.peek(1):
         try:
-            job = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send(run_here(*job))
+            answer = run_here(*pickle.load(sys.stdin.buffer))
         except Exception as error:
-            pipe.send(repr(error))
+            answer = repr(error)
+        pickle.dump(answer, answers)
+        answers.flush()
 
 
 @functools.cache
 def _worker():
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    process.start()
-    theirs.close()
-    return process, ours
+    return subprocess.Popen([sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 def run_on_runtime(path, data_sets, timeout=120):
     """The outputs, by name, for each of `data_sets`."""
-    process, pipe = _worker()
+    process = _worker()
+    watchdog = threading.Timer(timeout, process.kill)
+    watchdog.start()
     try:
-        pipe.send((str(path), data_sets))
-        answer = pipe.recv() if pipe.poll(timeout) else "the runtime hung"
-    except (EOFError, OSError):
-        process.join()
-        answer = f"the runtime died with status {process.exitcode}"
+        pickle.dump((str(path), data_sets), process.stdin)
+        process.stdin.flush()
+        answer = pickle.load(process.stdout)
+    except (EOFError, OSError, pickle.UnpicklingError):
+        answer = f"the runtime died or hung, and ended with status {process.wait()}"
+    finally:
+        watchdog.cancel()
     if isinstance(answer, str):
         process.kill()
         _worker.cache_clear()
         raise RuntimeFailed(answer)
     return answer
+
+
+if __name__ == "__main__":
+    _serve()

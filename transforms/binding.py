@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import onnx
 from onnx import AttributeProto, NodeProto
@@ -61,7 +61,7 @@ def standard_of(domain: str, op_type: str, opset: int) -> Standard | None:
     return Standard(
         schema,
         {name: item.default_value for name, item in attributes.items() if item.default_value.type},
-        {name: item.type.value for name, item in attributes.items()},
+        {name: cast(Any, item.type).value for name, item in attributes.items()},
         frozenset(name for name, item in attributes.items() if item.required),
         [frozenset(formal.types) for formal in schema.inputs],
         [formal.option == OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
