@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms.context import Context
-from onnx2mnn.transforms.passes import guards
+from onnx2mnn.transforms.passes import activations, algebra, fusion, guards, kernels, norms, reshaping, sinking
 from onnx2mnn.transforms.passes.layout import lay_out
 from onnx2mnn.transforms.passes.module_api import note_module_api
 from onnx2mnn.transforms.passes.narrowing import wide_integers
 from onnx2mnn.transforms.passes.rewriting import Sweep, prune
 from onnx2mnn.transforms.refusal import Refusal
 
-_SIMPLIFY: tuple[Sweep, ...] = ()
+_SIMPLIFY = (
+    Sweep(activations, norms, algebra, reshaping),
+    Sweep(fusion, sinking, reshaping),
+    Sweep(kernels),
+)
 _GUARD = Sweep(guards)
 
 

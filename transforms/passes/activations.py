@@ -1,0 +1,69 @@
+"""Recognising activation functions in any exporter's spelling, by what they compute."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.elementwise import UNARY
+from onnx2mnn.transforms.passes.rewriting import rewrite
+
+_HEARTS = {"erf": ("gelu",), "tanh": ("gelu_tanh",), "sigmoid": ("silu", "gelu_tanh"), "clip": ("hardswish",)}
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "square", *_HEARTS})
+_REACH = 8
+_FAR = np.geomspace(9, 1e30, 24)
+_PROBES = np.concatenate([-_FAR, np.linspace(-8.1, 8.2, 64), _FAR])
+
+
+def _variables(y: Value) -> list[Value] | None:
+    """The operands that are not constants, if `y` is arithmetic whose constants are single numbers."""
+    if y.kind not in _ARITHMETIC or any(x.const and x.size != 1 for x in y.args):
+        return None
+    return [x for x in y.args if not x.const]
+
+
+def _sources(y: Value, reach: int) -> list[Value]:
+    """The values that `y` is an elementwise function of, each alone, nearest first."""
+    operands = _variables(y) if reach else None
+    if not operands:
+        return [y]
+    chains = [_sources(x, reach - 1) for x in operands]
+    return [y, *(x for x in chains[0] if x in chains[-1])]
+
+
+def _evaluate(y: Value, known: dict[Value, Array]) -> Array:
+    if y not in known:
+        known[y] = np.array(float(y.scalar)) if y.const else y.prim.fold(*(_evaluate(x, known) for x in y.args))
+    return known[y]
+
+
+def _has_heart(y: Value, reach: int = 3) -> bool:
+    return y.kind in _HEARTS or (reach > 0 and any(_has_heart(x, reach - 1) for x in _variables(y) or ()))
+
+
+@functools.cache
+def _curve(name: str) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(UNARY[name][1](_PROBES))
+
+
+@rewrite("mul", "add")
+def activation(b: Builder, y: Value) -> Value | None:
+    """A few smooth ops that match a multiple of a known function from -1e30 to 1e30 are that function."""
+    if not y.is_float or y.args[1].const or not _has_heart(y):
+        return None
+    x = next(iter(_sources(y, _REACH)[1:]), None)
+    if x is None or x.shape != y.shape:
+        return None
+    known = {x: _PROBES}
+    with np.errstate(all="ignore"):
+        curve = _evaluate(y, known)
+        scale = float(np.float32(curve[-1] / _PROBES[-1]))
+        for name in (name for value in known if value is not x for name in _HEARTS.get(value.kind, ())):
+            if scale and (abs(curve / scale - _curve(name)) <= 2e-7 * (1 + abs(_PROBES))).all():
+                return b.unary(name, x) * scale
+    return None
