@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
-from onnx2mnn.errors import Problem, UsageError, printable
+from onnx2mnn.errors import Problem, UsageError, did_you_mean, printable
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.metadata import Port
@@ -68,7 +68,7 @@ def _chosen_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str
     known.update(item.name for item in graph.initializer)
     for name in chosen:
         if not name or name not in known:
-            raise UsageError(printable(f"the model has no value named '{name}'{_suggestion(name, known)}"))
+            raise UsageError(printable(f"the model has no value named '{name}'{did_you_mean(name, known)}"))
     return list(dict.fromkeys(chosen))
 
 
@@ -76,20 +76,13 @@ def _fixed_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict
     fixed = dict(context.options.input_shapes or {})
     for name, shape in fixed.items():
         if name not in declared:
-            raise UsageError(printable(f"the model has no input named '{name}'{_suggestion(name, set(declared))}"))
+            raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, declared)}"))
         own = _declared_shape(declared[name])
         if own is not None and (
             len(own) != len(shape) or any(isinstance(a, int) and z not in (a, -1) for a, z in zip(own, shape))
         ):
             raise UsageError(printable(f"the shape {list(shape)} does not fit input '{name}', which is {own}"))
     return fixed
-
-
-def _suggestion(name: str, known: set[str]) -> str:
-    import difflib
-
-    close = difflib.get_close_matches(name, sorted(known), 1)
-    return f"; did you mean '{close[0]}'?" if close else ""
 
 
 def _declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:

@@ -1,36 +1,107 @@
-"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+"""The command line. A command imports onnx and numpy only when it runs, so that `--help` is instant."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import importlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
 
 import click
 
-from onnx2mnn.errors import Onnx2MnnError
+from onnx2mnn.errors import InternalError, Onnx2MnnError, printable
+from onnx2mnn.version import VERSION
+
+_COMMANDS = ("convert", "check", "ops")
+"""Each is the function of its name in the module of its name."""
 
 
-@click.group()
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(VERSION, prog_name="onnx2mnn", message="%(prog)s %(version)s")
 def cli() -> None:
-    """Convert ONNX models to MNN."""
+    """Convert ONNX models to MNN, and verify that they give the same values.
+
+    Exit statuses: 0 done, 1 model refused or outputs differ, 2 wrong usage, 3 could not verify. With --debug, anywhere
+    on the line, an error comes with its traceback.
+
+    \b
+    Example:
+      onnx2mnn convert model.onnx --verify
+    """
 
 
-@cli.command()
-@click.argument("model", type=Path)
-@click.option("-o", "--output", type=Path)
-@click.option("--random", default="native")
-def convert(model: Path, output: Path | None, random: str) -> None:
-    from onnx2mnn.converter.pipeline import convert_model
-    from onnx2mnn.transforms.options import Options
-
-    convert_model(model, output, Options(random="native" if random == "native" else "seed-input"))
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, raised so that temporary files are removed on the way out."""
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status. No error leaves as a traceback unless `--debug` asks for it."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    debug = "--debug" in words
     try:
-        cli.main(standalone_mode=False)
-    except Onnx2MnnError as error:
-        if type(error).__name__ == "InternalError":
+        with _terminating_cleanly():
+            status = cli.main([word for word in words if word != "--debug"], "onnx2mnn", standalone_mode=False)
+        return status if isinstance(status, int) else 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt) as error:
+        terminated = isinstance(error.__cause__ or error, _Terminated)
+        return _fail("interrupted", 128 + (signal.SIGTERM if terminated else signal.SIGINT))
+    except Exception as error:
+        if debug:
             raise
-        click.echo(f"error: {error}", err=True)
+        return _fail(_describe(error), _status_of(error, words))
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; close other programs, or use a machine with more"
+    if isinstance(error, OSError) and error.strerror:
+        return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    what = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
+    return printable(f"this is a bug in onnx2mnn: {what}; run again with --debug for the traceback")
+
+
+def _status_of(error: Exception, words: Sequence[str]) -> int:
+    """A verification that breaks down has found no difference, and must not read as one."""
+    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError):
         return error.exit_status
-    return 0
+    return 3 if "verify" in words[:1] else 1
+
+
+def _fail(message: str, status: int) -> int:
+    click.echo(f"error: {message}", err=True)
+    return status
+
+
+@contextmanager
+def _terminating_cleanly() -> Iterator[None]:
+    def terminate(*_: object) -> NoReturn:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

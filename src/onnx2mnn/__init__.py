@@ -1,1 +1,61 @@
-"""Convert ONNX models to MNN, and verify the result."""
+"""Convert ONNX models to MNN, and verify the result.
+
+The public API is what `__all__` lists. Its names are imported on first use, so that the command line starts fast.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx2mnn.errors import (
+    BadFileError,
+    CannotVerifyError,
+    InternalError,
+    Onnx2MnnError,
+    OutputError,
+    Problem,
+    RefusedError,
+    UsageError,
+)
+from onnx2mnn.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.api import check, convert
+    from onnx2mnn.converter.pipeline import CheckResult, Conversion
+    from onnx2mnn.transforms.context import Note
+
+__all__ = [
+    "BadFileError",
+    "CannotVerifyError",
+    "CheckResult",
+    "Conversion",
+    "InternalError",
+    "Note",
+    "Onnx2MnnError",
+    "OutputError",
+    "Problem",
+    "RefusedError",
+    "UsageError",
+    "__version__",
+    "check",
+    "convert",
+]
+
+_HOMES = {
+    "CheckResult": "converter.pipeline",
+    "Conversion": "converter.pipeline",
+    "Note": "transforms.context",
+    "check": "converter.api",
+    "convert": "converter.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

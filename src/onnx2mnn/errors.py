@@ -13,6 +13,14 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode("ascii") for c in str(text))
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a name that is not among `known`."""
+    import difflib
+
+    close = difflib.get_close_matches(name, sorted(known), 1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
 class Onnx2MnnError(Exception):
     """Base of every error that onnx2mnn raises on purpose."""
 

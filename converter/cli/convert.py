@@ -1,0 +1,30 @@
+"""`onnx2mnn convert`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnx2mnn.converter.cli.flags import PATH, conversion_flags
+from onnx2mnn.converter.cli.terminal import show_conversion
+
+
+@click.command()
+@click.argument("model", type=PATH)
+@click.option("-o", "--output", type=PATH, metavar="OUT.mnn", help="Where to write. By default, beside MODEL.")
+@conversion_flags
+def convert(model: Path, output: Path | None, **options: Any) -> int:
+    """Convert an ONNX model to a .mnn file.
+
+    The file gives ONNX's values on the MNN runtime. Otherwise the model is refused, with every node at fault.
+
+    \b
+    Example:
+      onnx2mnn convert model.onnx -o model.mnn --fp16 --verify
+    """
+    from onnx2mnn.converter import api
+
+    show_conversion(api.convert(model, output, **options))
+    return 0

@@ -1,0 +1,77 @@
+"""Flags that several commands share. Each can also be set by the environment variable ONNX2MNN_<FLAG>."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+
+def flag(*names: str, **settings: Any) -> Callable[[F], F]:
+    """`click.option`, with its environment variable."""
+    long = next(name for name in names if name.startswith("--"))
+    return click.option(*names, envvar="ONNX2MNN_" + long[2:].upper().replace("-", "_"), **settings)
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def parse_shapes(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, list[int]] | None:
+    shapes = {}
+    for text in texts:
+        name, _, sizes = text.rpartition("=")
+        try:
+            shapes[name] = [int(size) for size in sizes.replace("x", ",").split(",")] if sizes else []
+        except ValueError:
+            name = ""
+        if not name:
+            raise click.BadParameter(f"{text!r} is not of the form NAME=1,3,224,224")
+    return shapes or None
+
+
+def _parse_names(_context: object, _flag: object, texts: Sequence[str]) -> list[str] | None:
+    return [name for text in texts for name in text.split(",")] or None
+
+
+conversion_flags: Callable[[Any], Any] = together(
+    flag(
+        "--input-shape",
+        "input_shapes",
+        multiple=True,
+        metavar="NAME=D1,D2,...",
+        callback=parse_shapes,
+        help="Fix an input's dynamic dimensions, and fold what follows. Repeat it for each input.",
+    ),
+    flag(
+        "--outputs",
+        multiple=True,
+        metavar="A,B",
+        callback=_parse_names,
+        help="Keep only these outputs or intermediate values.",
+    ),
+    flag(
+        "--random",
+        type=click.Choice(["native", "seed-input"]),
+        default="native",
+        help="Random ops repeat their draws on every call (native, the default), or draw from a new input 'seed'.",
+    ),
+    flag("--fast-math", is_flag=True, help="Allow the runtime's coarser GELU, which is off by up to 5e-4."),
+    flag("--fp16", is_flag=True, help="Store weights in half precision."),
+    flag("--weight-bits", type=int, metavar="8|4", help="Store weights as integers of this many bits."),
+    flag("--weight-block", type=int, metavar="N", help="Give every N weights their own scale, not every channel."),
+    flag("--external-weights", is_flag=True, help="Put the weights in OUT.mnn.weight. Automatic past 2 GiB."),
+    flag("--target-version", metavar="X.Y", help="Write a file for this older release of the runtime."),
+    flag("--biz-code", metavar="TEXT", help="The label that the runtime reports as the model's bizCode."),
+)

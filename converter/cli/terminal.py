@@ -1,0 +1,41 @@
+"""What commands print about a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from onnx2mnn.errors import printable
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.pipeline import Conversion
+    from onnx2mnn.transforms.context import Note
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"
+
+
+def note_text(note: Note) -> str:
+    if not note.nodes:
+        return printable(note.text)
+    which = "node" if len(note.nodes) == 1 else f"{len(note.nodes)} nodes, first"
+    return printable(f"{note.text} ({which} {note.nodes[0]})")
+
+
+def show_notes(notes: Iterable[Note]) -> None:
+    for note in notes:
+        click.echo(f"{'warning' if note.topic == 'random' else 'note'}: {note_text(note)}", err=True)
+
+
+def show_conversion(done: Conversion) -> None:
+    show_notes(done.notes)
+    before = f"{done.source_nodes:,} nodes, {size_text(done.source_bytes)}"
+    after = f"{done.ops:,} ops, {size_text(done.bytes)}"
+    click.echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))

@@ -1,0 +1,74 @@
+"""Checking the options that a caller gives, wherever they come from."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from onnx2mnn import limits
+from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.transforms.options import Options
+
+
+class ConvertOptions(TypedDict, total=False):
+    """The keywords of `convert` and `check`. `docs/converting.md` describes each."""
+
+    input_shapes: Mapping[str, Sequence[int]] | None
+    outputs: Sequence[str] | None
+    random: Literal["native", "seed-input"]
+    fast_math: bool
+    fp16: bool
+    weight_bits: int | None
+    weight_block: int | None
+    external_weights: bool
+    target_version: str | None
+    biz_code: str | None
+
+
+def options_from(given: Mapping[str, Any]) -> Options:
+    """Options in one form, so that equal requests give equal files."""
+    for name in given:
+        if name not in Options._fields:
+            raise UsageError(printable(f"there is no option '{name}'{did_you_mean(name, Options._fields)}"))
+    options = Options(**given)
+    for name in ("fast_math", "fp16", "external_weights"):
+        _need(isinstance(getattr(options, name), bool), f"{name} must be true or false")
+    for name in ("target_version", "biz_code"):
+        _need(isinstance(getattr(options, name), str | None), f"{name} must be text")
+    _need(options.random in ("native", "seed-input"), "random must be 'native' or 'seed-input'")
+    _check_compression(options)
+    return options._replace(input_shapes=shapes_from(options.input_shapes), outputs=_names(options.outputs))
+
+
+def shapes_from(shapes: Any) -> dict[str, list[int]] | None:
+    """Shapes by input name. A size of -1 leaves that axis as the model has it."""
+    try:
+        checked = {str(name): [operator.index(size) for size in shape] for name, shape in dict(shapes or {}).items()}
+    except (TypeError, ValueError):
+        raise UsageError("input_shapes must map input names to lists of integers") from None
+    for name, shape in checked.items():
+        _need(all(-1 <= size <= limits.MAX_ELEMENTS for size in shape), f"{shape} is not a shape for input '{name}'")
+    return dict(sorted(checked.items())) or None
+
+
+def _names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    _need(listed and bool(names), "outputs must be a list of one or more names")
+    return list(names)
+
+
+def _check_compression(options: Options) -> None:
+    bits, block = options.weight_bits, options.weight_block
+    _need(bits is None or (type(bits) is int and bits in (4, 8)), "weight_bits must be 8 or 4")
+    _need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
+    if block is not None:
+        _need(bits is not None, "weight_block needs weight_bits")
+        _need(type(block) is int and block > 0 and block % 16 == 0, "weight_block must be a positive multiple of 16")
+
+
+def _need(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(printable(message))
