@@ -61,6 +61,9 @@ class ScatterRows(Primitive):
             (np.add if self.combine == "add" else np.multiply).at(result, rows.ravel(), updates)
         return result
 
+    @property
+    def table(self) -> params.Binary | None:
+        return None if self.combine == "assign" else params.Binary(kind=BinaryKind[self.combine.upper()])
+
     def emit(self, op: Op) -> MnnOp:
-        table = None if self.combine == "assign" else params.Binary(kind=BinaryKind[self.combine.upper()])
-        return MnnOp("ScatterNd", table)
+        return MnnOp("ScatterNd", self.table)

@@ -124,6 +124,18 @@ def _neutral(name: str, y: Value) -> float:
     return value if y.is_float else max(INT32_MIN, min(value, INT32_MAX))
 
 
+@rewrite("scatterrows")
+def exact_offsets(b: Builder, y: Value) -> Value | None:
+    """ScatterNd sums indices times strides in float32. So a large offset goes as two exact parts, of stride 1 each."""
+    rows, updates, _, data = y.args
+    if dims.high(dims.product(data.dims)) <= EXACT_IN_FLOAT:
+        return None
+    offsets, column = rows * b.dim(data, 1), b.flatten(data, 2)
+    operands = b.concat([offsets & -256, offsets & 255], 1), b.unsqueeze(updates, 1), b.shape(column), column
+    result = Result(y.dtype, column.shape, y.bounds)
+    return b.reshape_like(b.native("ScatterNd", y.prim.table, operands, result, shape_operands=(2,))[0], data)
+
+
 @rewrite("reshape")
 def real_zeros(b: Builder, y: Value) -> Value | None:
     """To the runtime a 0 copies a size, unless the target is tagged NHWC. That also shortens many targets."""
