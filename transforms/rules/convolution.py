@@ -94,7 +94,7 @@ def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[
 
 
 def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
-    """The product of the weight and the windows [N, C, window elements, positions], as [N, group, filters, positions]."""
+    """The weight times the windows [N, C, window elements, positions], as [N, group, filters, positions]."""
     depth = b.count(b.dims(w)[1:])
     columns = b.reshape(columns, [b.dim(columns, 0), group, depth, b.dim(columns, 3)])
     return b.matmul(b.reshape(w, [group, b.dim(w, 0) // group, depth]), columns)
