@@ -27,6 +27,8 @@ class Context:
         """The node that new ops are credited to."""
         self.constants: dict[Hashable, Value] = {}
         self.op_count = 0
+        self.port_names: set[str] = set()
+        """The names of the model's inputs and outputs."""
         self.state: dict[type, Any] = {}
         """What a family of rules keeps from node to node, by its class."""
         self._notes: dict[tuple[Topic, str], dict[str, None]] = {}

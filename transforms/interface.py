@@ -40,6 +40,7 @@ def lower_model(
     names: Names = {item.name: item for item in graph.initializer}
     declared = {item.name: item for item in graph.input if item.name not in names}
     wanted = _chosen_outputs(graph, context.options.outputs)
+    context.port_names = {*declared, *wanted}
     fixed = _fixed_shapes(declared, context)
     with Builder(context, context.graph) as b:
         for name, info in declared.items():

@@ -35,24 +35,33 @@ class Control(Algebra):
     def subgraph(self) -> Self:
         if self.context.op_count > limits.MAX_NODES:
             raise Refusal("limit", f"the model needs more than {limits.MAX_NODES:,} ops", "nest fewer loops")
+        self.context.op_count += 1  # so that rebuilding nested bodies ends, even if they are empty
         return type(self)(self.context, Graph(), self)
 
     def cond(
         self, condition: Value, then: Callable[[Self], Sequence[Value]], otherwise: Callable[[Self], Sequence[Value]]
     ) -> Sequence[Value]:
         """The results of one of two branches. If the condition is known, only that branch is built, in this graph."""
-        require(condition.size in (1, None), "a condition must have one element")
-        if condition.bounds[0] == condition.bounds[1]:
-            return (then if condition.bounds[0] else otherwise)(self)
+        if (known := self.decided(condition)) is not None:
+            return (then if known else otherwise)(self)
         graphs = []
         for build in (then, otherwise):
             with self.subgraph() as inner:
                 inner.graph.outputs = list(build(inner))
             graphs.append(inner.graph)
-        require(len(graphs[0].outputs) == len(graphs[1].outputs), "the branches give different numbers of results")
-        pairs = [self.alike(a, b) for a, b in zip(graphs[0].outputs, graphs[1].outputs)]
+        return self.choose(condition, *graphs)
+
+    def decided(self, condition: Value) -> bool | None:
+        """The truth of a condition, if it is known."""
+        require(condition.size in (1, None), "a condition must have one element")
+        return bool(condition.bounds[0]) if condition.bounds[0] == condition.bounds[1] else None
+
+    def choose(self, condition: Value, then: Graph, otherwise: Graph) -> Sequence[Value]:
+        """`cond` for subgraphs that are already built."""
+        require(len(then.outputs) == len(otherwise.outputs), "the branches give different numbers of results")
+        pairs = [self.alike(a, b) for a, b in zip(then.outputs, otherwise.outputs)]
         results = tuple(Result(a.dtype, _joined(a.shape, b.shape), union_bounds([a, b])) for a, b in pairs)
-        return self.apply_all(If(then=graphs[0], otherwise=graphs[1], results=results), condition)
+        return self.apply_all(If(then=then, otherwise=otherwise, results=results), condition) if results else ()
 
     def loop(
         self,
@@ -67,8 +76,9 @@ class Control(Algebra):
         """
         trips = INT32_MAX if trips is None else self.least(self.size(trips), INT32_MAX)
         start = self.const(True) if condition is None else self.reshape(condition, [])
-        shapes = [value.shape for value in carried]
         varying: set[dims.Dim] = set()
+        # An empty tensor is there to grow, and the body may well be invalid for its first shape.
+        shapes = [_relaxed(x.shape, x.shape and tuple(n or 1 for n in x.shape), varying) for x in carried]
         while True:
             graph = self._body(trips, carried, shapes, body)
             after = [_relaxed(old, new.shape, varying) for old, new in zip(shapes, graph.outputs[1:])]
@@ -106,7 +116,8 @@ class Control(Algebra):
         """The runtime crashes if it has nothing to stack, so a loop that may not run goes in a branch."""
         stacks = loop.results[len(carried) :]
         if not stacks:
-            return self.apply_all(loop, trips, start, *carried)
+            idle = not carried or trips.bounds[1] <= 0 or self.decided(start) is False
+            return carried if idle else self.apply_all(loop, trips, start, *carried)
 
         def nothing(b: Self) -> list[Value]:
             shapes = [[b._compute(n) if b._computable(n) else 0 for n in (stack.shape or ())[1:]] for stack in stacks]
