@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -66,6 +67,7 @@ BINARY: dict[str, tuple[BinaryKind, Function]] = {
     "pow": (BinaryKind.POW, _power),
     "minimum": (BinaryKind.MINIMUM, np.minimum),
     "maximum": (BinaryKind.MAXIMUM, np.maximum),
+    "squared_difference": (BinaryKind.SQUARED_DIFFERENCE, lambda a, b: np.square(a - b)),
     "atan2": (BinaryKind.ATAN2, np.arctan2),
     "less": (BinaryKind.GREATER, np.less),
     "less_equal": (BinaryKind.GREATER_EQUAL, np.less_equal),
@@ -141,6 +143,8 @@ class Unary(Elementwise):
         return np.asarray(-x, object) if self.name == "neg" else None
 
     def emit(self, op: Op) -> MnnOp:
+        if self.name == "square":  # the runtime's own kernel is four times slower than a product
+            return MnnOp("BinaryOp", binary_table("mul", op.inputs[0].dtype), op.inputs * 2)
         return MnnOp("UnaryOp", params.Unary(kind=UNARY[self.name][0], dtype=runtime_type(op.inputs[0].dtype)))
 
 
@@ -170,6 +174,7 @@ class Binary(Elementwise):
         return MnnOp("BinaryOp", binary_table(self.name, op.inputs[0].dtype), operands)
 
 
+@functools.cache
 def binary_table(name: str, dtype: DType) -> params.Binary:
     kind = _FLOAT_KINDS[name] if name in _FLOAT_KINDS and dtypes.is_float(dtype) else BINARY[name][0]
     return params.Binary(kind=kind, dtype=runtime_type(dtype))

@@ -38,6 +38,7 @@ def _again(b: Builder, conv: Value, *operands: Value, **changes: object) -> Valu
 def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | None:
     """The weight, with each output channel or each input channel multiplied by its factor."""
     weight, prim = conv.args[1], conv.prim
+    scaled: Value | None
     if factors.bounds[0] == factors.bounds[1]:
         scaled = weight * b.const(factors.array()[0], weight.dtype)
     elif outputs != prim.transposed or (prim.group, 1) == weight.dims[:2]:
@@ -127,7 +128,7 @@ def affine_after_normalisation(b: Builder, y: Value) -> Value | None:
     shape = dims.static(norm.shape[-norm.prim.count :])
     if shape is None or any(size != 1 for size in const.dims[: -len(shape)]) or np.prod(shape) > 1 << 16:
         return None
-    vector = np.broadcast_to(const.array().reshape(const.dims[-len(shape) :]), shape).ravel()
+    vector = np.broadcast_to(const.array().reshape(const.const.shape[-len(shape) :]), shape).ravel()
     gamma, beta = (part.array() for part in affine) if affine else (np.ones_like(vector), np.zeros_like(vector))
     gamma, beta = (gamma * vector, beta * vector) if y.kind == "mul" else (gamma, beta + vector)
     credit(b, norm)

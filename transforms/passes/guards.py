@@ -19,7 +19,7 @@ from onnx2mnn.transforms.ops import ranges
 from onnx2mnn.transforms.ops.elementwise import binary_table
 from onnx2mnn.transforms.ops.primitive import Result
 from onnx2mnn.transforms.ops.reducing import neutral, reduction_table
-from onnx2mnn.transforms.ops.shaping import Stack
+from onnx2mnn.transforms.ops.shaping import Squeeze, Stack, Unsqueeze
 from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
@@ -144,11 +144,29 @@ def real_zeros(b: Builder, y: Value) -> Value | None:
         return None
     if (written := _constant_target(x, y)) is not None:
         return b.apply(y.prim.replace(zero_copies=True), x, b.vector(written))
+    if (simpler := _by_axes(b, x, y)) is not None:
+        return simpler
     entries = b.entries(target)
     if entries is not None and all(dims.low(n) > 0 or n == -1 or _is_copy(x, i, n) for i, n in enumerate(entries)):
         return b.apply(y.prim.replace(zero_copies=True), x, target)
     tag = b.native("Const", _NHWC_ZERO, [], Result(target.dtype, (1,)))[0]  # a sum takes its first operand's tag
     return b.apply(y.prim, x, _raw(b, target, "BinaryOp", binary_table("add", INT32), tag, target))
+
+
+def _by_axes(b: Builder, x: Value, y: Value) -> Value | None:
+    """`y` as a Squeeze or an Unsqueeze of `x`, which need no target."""
+    if x.shape is None or y.shape is None or x.rank == y.rank:
+        return None
+    rest, longer = list(min(x.shape, y.shape, key=len)), max(x.shape, y.shape, key=len)
+    axes = []
+    for axis, size in enumerate(longer):
+        if rest and rest[0] == size:
+            del rest[0]
+        else:
+            axes.append(axis)
+    if rest or any(longer[axis] != 1 for axis in axes):
+        return None
+    return b.apply((Unsqueeze if x.rank < y.rank else Squeeze)(axes=tuple(axes), shape=y.shape), x)
 
 
 def _is_copy(x: Value, axis: int, size: dims.Dim) -> bool:
