@@ -110,6 +110,11 @@ def real(b: Builder, size: Size) -> Value:
     return b.cast(size, FLOAT32)
 
 
+def counting(b: Builder, count: Size) -> Value:
+    """0, 1, ... `count` - 1 as floats."""
+    return b.cast(b.iota(count), FLOAT32)
+
+
 def _scalars(b: Builder, vector: Value, count: int) -> list[Value]:
     """The entries of a float vector. Those that were joined from constants are constants."""
     require(vector.size in (count, None), f"an operand must have {count} entries")
@@ -187,7 +192,7 @@ def _coordinates(b: Builder, stretch: Stretch, mode: str) -> Value:
     """Where each output lies in the input."""
     b.needs_float32("coordinates that are computed in floats")
     size, count, scale, start, end = stretch
-    i, last, steps = b.cast(b.iota(count), FLOAT32), real(b, size - 1), real(b, b.greatest(count - 1, 1))
+    i, last, steps = counting(b, count), real(b, size - 1), real(b, b.greatest(count - 1, 1))
     match mode:
         case "asymmetric":
             return i / scale
@@ -206,9 +211,9 @@ def _coordinates(b: Builder, stretch: Stretch, mode: str) -> Value:
 
 
 def clamped_index(b: Builder, place: Value, size: Size) -> Value:
-    """A whole float as an index into `size` entries. Even a NaN gives one that exists."""
+    """A whole float as an index into `size` entries."""
     index = b.cast(b.clip(place, 0.0, 2.0**30), INT64)
-    return b.minimum(b.maximum(b.cast(index, INT64), 0), b.greatest(size - 1, 0))
+    return b.minimum(index, b.greatest(size - 1, 0))
 
 
 def _nearest(b: Builder, at: Value, stretch: Stretch, how: Filter) -> Value:
