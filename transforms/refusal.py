@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 from onnx2mnn.errors import Reason
+
+T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -24,6 +28,13 @@ def invalid(cause: str) -> Refusal:
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise invalid(cause)
+
+
+def present(item: T | None, name: str) -> T:
+    """An input or attribute that is needed, where the rule's signature cannot say so."""
+    if item is None:
+        raise invalid(f"{name} is missing")
+    return item
 
 
 def unsupported(name: str, value: object, remedy: str = "export the model with another setting") -> Refusal:
