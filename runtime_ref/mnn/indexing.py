@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import float_bits
-from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, along, axis_of, integer, integers, kernel
+from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, along, axis_of, integer, integers, is_shuffled, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
@@ -25,18 +25,21 @@ def _check_range(indices: Array, dim: int) -> None:
         raise Fault(f"the index {indices.min() if indices.min() < 0 else indices.max()} is outside 0..{dim - 1}")
 
 
-def _offsets(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
-    """Flat positions. Each product goes through float32, as the runtime's integer multiplication does."""
+def _offsets(coordinates: Sequence[Array], shape: Sequence[int], unchecked: bool = False) -> Array:
+    """Flat positions. Each product goes through float32, as the runtime's integer multiplication does.
+
+    With `unchecked` a coordinate may run over into the next row, as it may on the runtime.
+    """
     offsets = np.zeros((), np.int64)
     for axis, indices in enumerate(coordinates):
-        _check_range(indices, shape[axis])
+        _check_range(indices, math.prod(shape) if unchecked else shape[axis])
         offsets = offsets + (indices.astype(np.float32) * np.float32(math.prod(shape[axis + 1 :]))).astype(np.int64)
     return np.asarray(offsets)
 
 
 def _element_offsets(indices: Array, axis: Array | None, shape: Sequence[int]) -> Array:
     require(indices.ndim == len(shape), "its indices and its data differ in rank")
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis_of(0 if axis is None else integer(axis), len(shape))] = indices
     return _offsets(coordinates, shape)
 
@@ -49,13 +52,16 @@ def _runs(offsets: Array, length: int, size: int) -> Array:
 
 
 @kernel("Gather", "GatherV2")
-def gather(call: Call, x: Array, indices: Array, given: Array | None = None) -> Array:
+def gather(call: Call, x: Array, indices: Array, given: Array | None = None) -> Tensor:
     axis = call.op.main.axis if isinstance(call.op.main, params.Axis) else 0 if given is None else integer(given)
     require(-x.ndim < axis < x.ndim, f"it does not take axis {axis} at rank {x.ndim}")
     axis %= x.ndim
     _check_range(indices, x.shape[axis])
     reserve((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    return np.asarray(x[(slice(None),) * axis + (indices,)])
+    result = Tensor(np.asarray(x[(slice(None),) * axis + (indices,)]), call.inputs[0].layout)
+    if indices.size > 2 or call.node.inputs[1] not in call.node.graph.constants:  # else it is a strided copy
+        require(not any(map(is_shuffled, [*call.inputs, result])), "it would take NC4HW4 memory for NCHW")
+    return result
 
 
 @kernel("GatherElements", accepts="plain")
@@ -65,10 +71,11 @@ def gather_elements(call: Call, x: Array, indices: Array, axis: Array | None = N
 
 @kernel("GatherND", accepts="plain")
 def gather_nd(call: Call, x: Array, indices: Array) -> Array:
-    """With batch axes, every batch reads from the first."""
+    """Batch axes are merged into the first indexed axis, and nothing adds a batch's offset to its indices."""
     if not indices.size:
         return np.zeros((0, x.shape[-1]), x.dtype)
-    shape = x.shape[call.optional_table(params.Axis).axis :]
+    merged = call.optional_table(params.Axis).axis + 1
+    shape = (math.prod(x.shape[:merged]), *x.shape[merged:])
     inner = shape[indices.shape[-1] :]
     positions = _runs(_offsets(list(np.moveaxis(indices, -1, 0)), shape), math.prod(inner), x.size)
     return x.take(positions).reshape(indices.shape[:-1] + inner)
@@ -90,7 +97,7 @@ def scatter_nd(call: Call, indices: Array, updates: Array, shape: Array, data: A
     dims = reserve(integers(shape))
     data = np.zeros(dims, updates.dtype) if data is None else data.view(updates.dtype).reshape(dims)
     length = math.prod(updates.shape[indices.shape[-1] :])  # right only if the indices' depth is their rank less one
-    positions = _runs(_offsets(list(np.moveaxis(indices, -1, 0)), dims), length, data.size)
+    positions = _runs(_offsets(list(np.moveaxis(indices, -1, 0)), dims, unchecked=True), length, data.size)
     return Tensor(_scatter(call, data, positions, updates), call.inputs[1].layout)
 
 

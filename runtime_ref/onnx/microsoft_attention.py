@@ -54,8 +54,10 @@ def _attend(
     scores = plus(similarities(q, k, scale or None), bias)
     if mask is not None:
         scores = scores + _masked_keys(mask, scores, offset) * scores.dtype.type(mask_filter_value)
-    if unidirectional and q.shape[2] > 1:
-        scores = np.where(distances(scores, offset) < 0, np.finfo(scores.dtype).min, scores)
+    if unidirectional:  # the last query sees every key, however many there are
+        future = distances(scores, offset) < 0
+        future[:, :, -1:] = False
+        scores = np.where(future, np.finfo(scores.dtype).min, scores)
     return merge_heads(grouped_product(softmax(scores), v)), scores
 
 

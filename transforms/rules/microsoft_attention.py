@@ -47,8 +47,9 @@ def _attend(
     q, k, v = operands
     (batch, _, queries, _), keys = b.dims(q), b.dim(k, 2)
     masking = heads.hiding(b, [] if mask is None else [_padding(b, mask, batch, keys)], None, q, mask_filter_value)
-    if unidirectional:  # a single query sees every key
-        future = [test & (queries > 1) for test in heads.outside_window(b, queries, keys, offset, -1, 0)]
+    if unidirectional:  # in ONNX Runtime the last query sees every key, even if there are more keys than queries
+        earlier = b.unsqueeze(b.iota(queries) < queries - 1, 1)
+        future = [test & earlier for test in heads.outside_window(b, queries, keys, offset, -1, 0)]
         masking = heads.hiding(b, future, masking, q, _LOWEST)
     if bias is not None:
         masking = bias if masking is None else masking + bias
@@ -140,7 +141,7 @@ def _extended(b: Builder, past: Value | None, new: Value, length: Value | None) 
 
 
 def _from_beams(b: Builder, x: Value, beams: Value, past: Size) -> Value:
-    """Each of the first `past` positions comes from the cache of the beam that `beams` [groups, beams, length] names."""
+    """Each of the first `past` positions comes from the beam that `beams` [groups, beams, length] names."""
     batch, count, positions, _ = b.dims(x)
     own, named = b.unsqueeze(b.iota(batch), 1), b.cast(b.flatten(b.ranked(beams, 3), 2), INT64)
     earlier = own - own % b.greatest(b.dim(beams, 1), 1) + b.take(named, 1, 0, past)
