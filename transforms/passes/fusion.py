@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx2mnn.transforms import dims
 from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.dtypes import INT64
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.linear import Conv
 from onnx2mnn.transforms.passes.rewriting import credit, rewrite, sole
@@ -46,6 +47,23 @@ def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | N
     else:
         scaled = weight * b.along(factors, 1, 4) if prim.group == 1 else None
     return scaled if scaled is not None and scaled.const else None
+
+
+@rewrite("matmul")
+def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
+    """A one-hot row picks a row of the table, and a row without a 1 gives zeros."""
+    match y.args:
+        case [Value("cast", [Value("equal", [ids, classes])]), table] if (
+            table.const and classes.const and table.rank == 2
+        ):
+            count = table.length(0)
+            plain = not (ids.is_float or y.prim.transpose_a or y.prim.transpose_b) and (table.size or 0) <= 1 << 18
+            listed = plain and classes.dims[-1:] == (count,) and classes.ints() == list(range(count))
+            if listed and ids.shape is not None and ids.shape == (*y.dims[:-1], 1):
+                ids = b.cast(b.squeeze(ids, -1), INT64)
+                rows = b.assume(b.where((ids >= 0) & (ids < count), ids, count), bounds=(0, count))
+                return b.gather(b.const(np.pad(table.array(), [(0, 1), (0, 0)]), table.dtype), rows)
+    return None
 
 
 @rewrite("matmul")

@@ -4,35 +4,66 @@ from __future__ import annotations
 
 import math
 
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import BinaryKind
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.images import Pool
 from onnx2mnn.transforms.ops.linear import ChannelAffine
+from onnx2mnn.transforms.ops.primitive import Result
 from onnx2mnn.transforms.passes.fusion import per_channel
 from onnx2mnn.transforms.passes.rewriting import rewrite, sole
 from onnx2mnn.transforms.passes.sinking import from_image_op
 
+# A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
+# factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
+_GELU_SCALE = 0.212536125
+_GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
+
 
 @rewrite("gelu")
 def vectorised_gelu(b: Builder, y: Value) -> Value:
-    """The runtime's exact GELU calls erf once per element. This minimax fit is within 3.1e-6 of it everywhere.
-
-    Both factors are positive and of order 1, so it also holds up in half precision.
-    """
+    """The runtime's exact GELU calls erf once per element, which is ten times slower than this."""
     (x,) = y.args
     if b.options.fast_math:
         return b.unary("gelu_tanh", x)
-    u = x * 0.2356197648166172
-    first = b.binary("squared_difference", b.square(u), -0.980617310311427) + 0.34894851976008595
-    second = b.binary("squared_difference", b.square(u), 1.7391615517129728) + 2.1427055261039514
-    return x * b.sigmoid(u * first * second)
+    gate = u = x * _GELU_SCALE
+    for centre, floor in _GELU_FACTORS:
+        gate = gate * (b.binary("squared_difference", b.square(u), centre) + floor)
+    return _gated(b, x, gate)
 
 
 @rewrite("gelu_tanh")
 def exact_tanh_gelu(b: Builder, y: Value) -> Value | None:
     """The runtime's own kernel is off by 2e-4."""
     (x,) = y.args
-    slope = math.sqrt(8 / math.pi)
-    return None if b.options.fast_math else x * b.sigmoid(x * (b.square(x) * (0.044715 * slope) + slope))
+    slope = math.sqrt(2 / math.pi)
+    return None if b.options.fast_math else _gated(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
+
+
+def _gated(b: Builder, x: Value, gate: Value) -> Value:
+    """Not a sigmoid, which never reaches 0: its denormal tail makes the next convolution three times slower."""
+    return x * (b.tanh(gate) * 0.5 + 0.5)
+
+
+@rewrite("reduce_mean")
+def mean_as_pooling(b: Builder, y: Value) -> Value | None:
+    """A reduction would unpack the image first."""
+    (x,) = y.args
+    if y.prim.axes != (2, 3) or not from_image_op(x):
+        return None
+    pooled = b.apply(Pool(name="average"), x)
+    return pooled if y.prim.keep else b.squeeze(pooled, 2, 3)
+
+
+@rewrite("relu")
+def rectified_sum(b: Builder, y: Value) -> Value | None:
+    """The ReLU of a residual block, applied while the sum is still in the cache."""
+    match y.args[0]:
+        case Value("add", [x, z]) as total if sole(total) and not y.prim.slope and x.shape == z.shape:
+            table = params.Binary(kind=BinaryKind.ADD, activation=1)
+            return b.native("BinaryOp", table, [x, z], Result(y.dtype, y.shape), layout="either")[0]
+    return None
 
 
 @rewrite("add")
