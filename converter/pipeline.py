@@ -16,6 +16,7 @@ from onnx2mnn import limits
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.output import check_output, recover, write_output
 from onnx2mnn.errors import Problem, RefusedError, UsageError
+from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.context import Context, Note
 from onnx2mnn.transforms.emit import emit
@@ -63,6 +64,7 @@ class _Plan(NamedTuple):
     """Everything but the weights' bytes."""
 
     encoded: Encoded
+    weights: WeightFile | None
     ops: int
 
 
@@ -85,9 +87,14 @@ def convert_model(
     with load(source) as model:
         check_output(path, model.files)
         plan = _plan(model, context, registry)
-        write_output(path, plan.encoded.chunks(), sources=model.files, before_commit=model.assert_unchanged)
+        weights = plan.weights.chunks() if plan.weights else None
+        write_output(
+            path, plan.encoded.chunks(), weights=weights, sources=model.files, before_commit=model.assert_unchanged
+        )
         nodes = len(model.proto.graph.node)
-        return Conversion((path,), tuple(context.notes), nodes, model.nbytes, plan.ops, plan.encoded.size)
+        files = (path, path.with_name(path.name + ".weight")) if plan.weights else (path,)
+        size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
+        return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
 
 
 def _output_path(source: Source, output: str | os.PathLike[str] | None) -> Path:
@@ -104,11 +111,15 @@ def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _P
         if problems := problems or finish(context):
             raise RefusedError(model.name, problems)
         net = emit(context, interface, {item.key: item.value for item in model.proto.metadata_props})
+        weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
+        if weights is None and encoded.size > limits.MAX_FILE_BYTES:
+            context.note("weights", "it is over 2 GiB, so its weights are in a .weight file; keep the two together")
+            weights, encoded = WeightFile(net), Encoded(net)
     if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
         cause = "the file would be too large for the runtime to load"
         raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
-    return _Plan(encoded, sum(op.type not in ("Const", "Input") for op in net.ops))
+    return _Plan(encoded, weights, sum(op.type not in ("Const", "Input") for op in net.ops))
 
 
 @contextmanager

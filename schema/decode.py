@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from onnx2mnn import limits
 from onnx2mnn.errors import BadFileError
+from onnx2mnn.schema.encode import BYTES, DENSE, HALVES, SPARSE
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.net import Blob
@@ -19,7 +20,6 @@ from onnx2mnn.schema.params import CodedWeights, Conv, Conv3D
 if TYPE_CHECKING:
     from onnx2mnn.schema.file import ModelFile
 
-_DENSE, _SPARSE, _HALVES, _BYTES = range(1, 5)  # the values of `CodedWeights.type`
 _BLOB_STORAGE = {
     DataType.FLOAT: ("float32s", "<f4"),
     DataType.INT32: ("int32s", "<i4"),
@@ -80,7 +80,7 @@ def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
     raw, scales = _typed(buffer, "u1"), _typed(alpha, "<f2" if halved_scales else "<f4").astype(np.float32)
     if index is not None:
         weight = _scattered(coded.weight_size, _typed(index, "<u4"), scales)
-    elif coded.type == _HALVES:
+    elif coded.type == HALVES:
         weight = _typed(raw, "<f2").astype(np.float32)
     elif raw.size or conv.weight is None:
         weight = _scaled(coded, _integers(coded, raw, scales), scales)
@@ -125,7 +125,7 @@ def _scattered(count: int, places: Array, values: Array) -> Array:
 
 def _scaled(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
     """`integer * scale + offset`, with one scale, or one (minimum, scale) pair, for each block."""
-    legacy = coded.type == _BYTES and coded.min == 0 and abs(coded.quant_scale) < 1e-6
+    legacy = coded.type == BYTES and coded.min == 0 and abs(coded.quant_scale) < 1e-6
     asymmetric = coded.read_type != 0 or legacy
     blocks = alpha.size // (2 if asymmetric else 1)
     if not blocks or integers.size % blocks:
@@ -142,14 +142,14 @@ def _scaled(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
 
 
 def _integers(coded: CodedWeights, raw: Array, alpha: Array) -> Array:
-    if coded.type == _BYTES:
+    if coded.type == BYTES:
         return raw.view(np.int8)
-    if coded.type not in (_DENSE, _SPARSE):
+    if coded.type not in (DENSE, SPARSE):
         raise BadFileError(f"a convolution's weights have the unknown coding {coded.type}")
     stream = _Stream(raw)
     shape = stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2").tolist() or [0]
     count = _checked_count(math.prod(shape))
-    if coded.type == _DENSE:
+    if coded.type == DENSE:
         return stream.looked_up(count)[0]
     stored = stream.number("<u4")
     places = np.cumsum(stream.bits(stored, stream.number("u1")), dtype=np.int64)

@@ -30,5 +30,6 @@ def emit(context: Context, interface: Interface, properties: Mapping[str, str]) 
         source=Source.ONNX,
         tensors=emitter.tensors,
         tensor_count=len(emitter.tensors),
+        tensor_infos=emitter.tensor_infos,
         subgraphs=emitter.subgraphs,
     )

@@ -14,6 +14,7 @@ from onnx2mnn.transforms.graph import Graph, Op, Value
 from onnx2mnn.transforms.ops.control import If, Loop
 from onnx2mnn.transforms.ops.draws import Drawn
 from onnx2mnn.transforms.ops.elementwise import runtime_type
+from onnx2mnn.transforms.ops.quantized import Int8Result
 
 _BYTE_TYPES = {dtypes.INT8: DataType.INT8, dtypes.UINT8: DataType.UINT8}
 
@@ -27,6 +28,7 @@ class GraphEmitter:
         self.draws: list[Draw] = outer.draws if outer else []
         self.ops: list[net.Op] = []
         self.tensors: list[str] = []
+        self.tensor_infos: list[net.TensorInfo] = []
         self.index: dict[Value, int] = {}
         self._bytes: dict[Value, int] = {}
         self._taken: set[str] = set()
@@ -53,13 +55,12 @@ class GraphEmitter:
         inner = GraphEmitter(f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
         inputs = [inner._input(value, inner._name(None)) for value in [*graph.inputs, *captures]]
         inner.index.update({_stored(value): inner.index[value] for value in captures})
+        if returns_captures and _may_return(graph, graph.inputs[0]):
+            # The runtime overwrites the iteration's tensor in place, so only a copy may leave the body.
+            (inner.index[graph.inputs[0]],) = inner._add("Identity", None, inputs[:1], [inner._name(None)])
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
         if returns_captures:
-            # The runtime overwrites the iteration's tensor in place, so only a copy may leave the body.
-            outputs = [
-                inner._add("Identity", None, [i], [inner._name(None)])[0] if i == inputs[0] else i for i in outputs
-            ]
             carried = len(graph.inputs) - 1
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)
@@ -102,6 +103,8 @@ class GraphEmitter:
             (self._bytes[op.outputs[0]],) = self._add(op_type, table, inputs, [self._name(None)], op.origin.node)
             return
         outputs = self._results(op, op_type, table, inputs, op.outputs)
+        if isinstance(op.prim, Int8Result):
+            self.tensor_infos.append(net.TensorInfo(index=outputs[0], quant=op.prim.grid.info))
         if isinstance(prim := op.prim, Drawn):
             tensor = self.tensors[outputs[0]]
             self.draws.append(Draw(tensor, self.name, op.origin.node, prim.output, prim.distribution, prim.a, prim.b))
@@ -171,6 +174,11 @@ class GraphEmitter:
         op = net.Op(type=op_type, main=table, inputs=inputs, outputs=outputs, name=node, default_layout=Layout.NCHW)
         self.ops.append(op)
         return outputs
+
+
+def _may_return(graph: Graph, value: Value) -> bool:
+    """Whether an output may be the very tensor of `value`. A subgraph passes on what it is given without a copy."""
+    return value in map(_stored, graph.outputs) or any(op.prim.graphs for op in graph.ops)
 
 
 def _stored(value: Value) -> Value:

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms.context import Context
-from onnx2mnn.transforms.passes import activations, algebra, fusion, guards, kernels, norms, reshaping, sinking
+from onnx2mnn.transforms.passes import (
+    activations,
+    algebra,
+    fusion,
+    guards,
+    int8,
+    kernels,
+    norms,
+    reshaping,
+    rounding,
+    sinking,
+    storage,
+    upsampling,
+)
 from onnx2mnn.transforms.passes.layout import lay_out
 from onnx2mnn.transforms.passes.module_api import note_module_api
 from onnx2mnn.transforms.passes.narrowing import wide_integers
@@ -14,7 +27,8 @@ from onnx2mnn.transforms.refusal import Refusal
 _SIMPLIFY = (
     Sweep(activations, norms, algebra, reshaping),
     Sweep(fusion, sinking, reshaping),
-    Sweep(kernels),
+    Sweep(upsampling, kernels, int8),
+    Sweep(rounding, storage),
 )
 _GUARD = Sweep(guards)
 
@@ -27,6 +41,7 @@ def finish(context: Context) -> list[Problem]:
         prune(context.graph)
         if problems := wide_integers(context.graph):
             return problems
+        storage.small_constants(context, context.graph)
         _GUARD(context)
     except Refusal as refusal:
         return [Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)]

@@ -1,0 +1,77 @@
+"""Narrow weights in the encodings that `decode` reads. The results are as lazy as the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.lazy import WINDOW_BYTES, Array, Joined, Lazy, Mapped
+from onnx2mnn.schema.net import Blob
+from onnx2mnn.schema.params import CodedWeights
+from onnx2mnn.schema.quantized import Quantized
+
+DENSE, SPARSE, HALVES, BYTES = range(1, 5)  # the values of `CodedWeights.type`
+
+
+class _Stream(Lazy):
+    """A vector of bytes that is made in order."""
+
+    def read(self) -> Array:
+        return np.concatenate(list(self.windows()))
+
+
+class _Raw(_Stream):
+    """The bytes of `source`."""
+
+    def __init__(self, source: Lazy, dtype: str) -> None:
+        super().__init__([source.nbytes], dtype, ("raw", source.key, dtype))
+        self.source = source
+
+    def windows(self) -> Iterator[Array]:
+        return (np.ascontiguousarray(window).reshape(-1).view(self.dtype) for window in self.source.windows())
+
+
+class _Dense(_Stream):
+    """A header with the shape and the codebook, then each code's place in that book, highest bits first."""
+
+    def __init__(self, weight: Quantized) -> None:
+        self.codes, self.bits, self.low = weight.codes, weight.bits, weight.low
+        count = 1 << self.bits
+        sizes = np.array([weight.scale.size, weight.tile[1]], "<u4")
+        book = np.arange(-count // 2, count // 2, dtype=np.int8)
+        self.header = b"\2" + sizes.tobytes() + bytes([count % 256]) + book.tobytes()
+        size = len(self.header) + -(-weight.size * self.bits // 8)
+        super().__init__([size], np.int8, ("dense", self.codes.key, self.header, self.low))
+
+    def windows(self) -> Iterator[Array]:
+        yield np.frombuffer(self.header, np.int8)
+        rows, length = self.codes.shape
+        step = 2 * max(1, WINDOW_BYTES // 8 // length)  # an even count of rows ends on a byte
+        for start in range(0, rows, step):
+            places = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
+            if self.bits == 4:
+                places = np.pad(places, (0, places.size % 2))
+                places = places[0::2] << 4 | places[1::2]
+            yield places.view(np.int8)
+
+
+def coded_halves(halves: Lazy) -> CodedWeights:
+    return CodedWeights(buffer=_Raw(halves, "i1"), type=HALVES)
+
+
+def coded_integers(weight: Quantized) -> CodedWeights:
+    """`weight` is as `Quantized.in_rows` gives it, with 4 or 8 bits."""
+    table = CodedWeights(buffer=_Dense(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
+    if not weight.is_centred():
+        scale, zero = (field.reshape([*field.shape, 1]) for field in (weight.scale, weight.zero))
+        least = Mapped(("least", weight.low), lambda s, z: (weight.low - z) * s, [scale, zero], np.float32)
+        table.alpha, table.read_type, table.min = Joined([least, scale], 2), 1, -(1 << weight.bits - 1)
+    return table
+
+
+def half_blob(halves: Lazy) -> Blob:
+    """The runtime widens float16 at load. bfloat16 needs a Cast."""
+    dtype = DataType.HALF if halves.dtype == np.float16 else DataType.BFLOAT16
+    return Blob(dims=halves.shape, dtype=dtype, uint8s=_Raw(halves, "u1"))

@@ -1,0 +1,74 @@
+"""Moving a net's weights into the `.weight` file that the runtime looks for beside the model."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.lazy import Array, Held, Lazy
+from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.schema.params import Conv
+from onnx2mnn.schema.table import Table, fields_of
+from onnx2mnn.schema.writer import raw_chunks
+
+T = TypeVar("T", bound=Table)
+
+_WORTH_MOVING = 1024
+_BLOB_FIELDS = ("float32s", "int32s", "int8s", "uint8s")
+
+
+class WeightFile:
+    """Takes the large vectors out of `net`, which then refers to this file. Equal ones are stored once."""
+
+    def __init__(self, net: Net) -> None:
+        self.size = 0
+        self._parts: list[Lazy] = []
+        self._offsets: dict[Hashable, int] = {}
+        for ops in [net.ops, *(graph.ops for graph in net.subgraphs)]:
+            for op in ops:
+                self._move(op)
+
+    def chunks(self) -> Iterator[memoryview]:
+        for part in self._parts:
+            yield from raw_chunks(part)
+
+    def _move(self, op: Op) -> None:
+        table = op.main
+        if isinstance(table, Blob):
+            name = next((name for name in _BLOB_FIELDS if getattr(table, name) is not None), _BLOB_FIELDS[0])
+            if place := self._place(_vector(table, name)):
+                stub = np.zeros(2, np.uint8) if table.dtype == DataType.HALF else None  # the loader insists on one
+                op.main = _changed(table, external=place, **{name: stub})
+        elif isinstance(table, Conv) and table.coded:
+            coded = table.coded
+            if place := self._place(_vector(coded, "buffer"), _vector(coded, "alpha"), _vector(table, "bias")):
+                coded = _changed(coded, buffer=None, alpha=None)
+                op.main = _changed(table, external=[*place, 0], coded=coded, bias=None)
+        elif isinstance(table, Conv) and (place := self._place(_vector(table, "weight"), _vector(table, "bias"))):
+            op.main = _changed(table, external=place, weight=None, bias=None)
+
+    def _place(self, *parts: Lazy) -> list[int] | None:
+        """The offset of `parts`, laid end to end, and then their sizes. None if they are better left inside."""
+        if parts[0].nbytes < _WORTH_MOVING:
+            return None
+        key = tuple(part.reshape([part.size]).key for part in parts)
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self._parts += parts
+            self.size += sum(part.nbytes for part in parts)
+        return [self._offsets[key], *(part.nbytes for part in parts)]
+
+
+def _vector(table: Table, name: str) -> Lazy:
+    """A field in the type that the file has for it."""
+    data: Array | Lazy | None = getattr(table, name)
+    lazy = data if isinstance(data, Lazy) else Held(np.asarray([] if data is None else data))
+    return lazy.astype("<" + fields_of(type(table))[name].code)
+
+
+def _changed(table: T, **fields: object) -> T:
+    """A copy, since ops may share a table."""
+    return type(table)(**{**vars(table), **fields})

@@ -1,0 +1,72 @@
+"""Seeing, in the recipe of a float constant, that it can be stored in less space."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped, Sliced, Transposed
+from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms.dtypes import FLOAT16, INT8, UINT8, DType
+from onnx2mnn.transforms.ops.elementwise import Binary
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+_PRODUCT = repr(Binary(name="mul"))
+
+
+def factors_of(data: Lazy) -> tuple[Lazy, Lazy] | None:
+    """If `data` is a product: the factor of its own shape, and the smaller one."""
+    if not isinstance(data, Mapped) or data.name != _PRODUCT:
+        return None
+    small, large = sorted(data.sources, key=lambda source: source.size)
+    return (large, small) if small.size < large.size == data.size else None
+
+
+def as_codes(data: Lazy) -> Quantized | None:
+    """`data` as small integers with scales, if it comes from those."""
+    if isinstance(data, Quantized):
+        return data
+    if not data.size or not data.shape:
+        return None
+    if isinstance(data, Converted):
+        source = data.source
+        if source.dtype in (INT8, UINT8):
+            return Quantized.whole(source, 8, dtypes.limits_of(source.dtype)[0])
+        return as_codes(source) if data.dtype.itemsize >= 4 and data.dtype.kind == "f" else None
+    if isinstance(data, Joined):
+        parts = [codes for source in data.sources if (codes := as_codes(source))]
+        alike = len(parts) == len(data.sources) and len({(part.bits, part.low) for part in parts}) == 1
+        return Quantized.joined(parts, data.axis) if alike else None
+    if factors := factors_of(data):
+        return codes.times(factors[1]) if (codes := as_codes(factors[0])) else None
+    if not isinstance(data, Reshaped | Transposed | Sliced) or (codes := as_codes(data.source)) is None:
+        return None
+    if isinstance(data, Sliced):
+        return codes.sliced(data.axis, data.start, data.stop)
+    return codes.transpose(data.perm) if isinstance(data, Transposed) else codes.reshape(data.shape)
+
+
+def half_type(data: Lazy) -> DType | None:
+    """float16 or bfloat16, if every element of `data` comes unchanged from a type that it holds."""
+    if dtypes.is_float(data.dtype) and data.dtype.itemsize <= 2:
+        return BFLOAT16 if data.dtype.name in ("bfloat16", "float8_e8m0fnu") else FLOAT16
+    if isinstance(data, Joined):
+        types = {half_type(source) for source in data.sources}
+        return types.pop() if len(types) == 1 else None
+    return half_type(data.source) if isinstance(data, Converted | Reshaped | Transposed | Sliced) else None
+
+
+def is_made_here(data: Lazy) -> bool:
+    """Whether a rule computed `data` from nothing in the model's file, as it does tables of positions and factors."""
+    if isinstance(data, Joined | Mapped):
+        return all(map(is_made_here, data.sources))
+    if isinstance(data, Converted | Reshaped | Transposed | Sliced):
+        return is_made_here(data.source)
+    return isinstance(data, Held)
+
+
+def magnitude(data: Lazy) -> float:
+    """The largest magnitude, or NaN if there is one. It reads all of `data`."""
+    return float(np.max([(window.max(), -window.min()) for window in data.windows()]))

@@ -1,0 +1,63 @@
+"""Spelling out the roundings to grids and to narrow floats, once no pass is left that would simplify them."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.quantized import POWERS_OF_TWO, FromInt8, Narrow, ToInt8
+from onnx2mnn.transforms.passes.algebra import already_rounded
+from onnx2mnn.transforms.passes.int8 import Int8Kernels
+from onnx2mnn.transforms.passes.rewriting import rewrite
+from onnx2mnn.transforms.passes.sinking import from_image_op
+
+
+@rewrite("snap")
+def snap(b: Builder, y: Value) -> Value:
+    (x,), (scale, zero, low, high) = y.args, y.prim.grid
+    if y.prim.exact:
+        return x
+    if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
+        return b.apply(FromInt8(), b.apply(ToInt8(grid=y.prim.grid), x))
+    ratio = x * (1 / scale) if already_rounded(x) else x / scale
+    return b.round(b.clip(ratio, low - zero, high - zero)) * scale
+
+
+@rewrite("toint8")
+def same_codes(b: Builder, y: Value) -> Value | None:
+    (x,) = y.args
+    return x.args[0] if x.kind == "fromint8" and x.args[0].prim.grid == y.prim.grid else None
+
+
+@rewrite("narrow")
+def narrow(b: Builder, y: Value) -> Value:
+    (x,), prim = y.args, y.prim
+    b.needs_float32("exact rounding")
+    info = ml_dtypes.finfo(prim.to)  # type: ignore[no-untyped-call]
+    largest, smallest = float(info.max), float(info.smallest_normal)
+    if prim.to == POWERS_OF_TWO:
+        return b.where(b.not_equal(x, x), x, _power_of_two(b, b.abs(x), prim, smallest, largest))
+    size, rounder = b.abs(x), 1.5 * 2.0 ** (23 - info.nmant) * smallest
+    size = b.where(size < smallest, (size + rounder) - rounder, _to_digits(b, size, info.nmant))
+    beyond = largest if prim.saturate else float(np.array(np.inf).astype(prim.to))
+    size = b.where(size <= largest, size, beyond)
+    return b.where(b.not_equal(x, x), x, b.where(x < 0, size * -1, size))
+
+
+def _to_digits(b: Builder, size: Value, digits: int) -> Value:
+    """Veltkamp's splitting rounds to `digits` bits after the first, with halves to even. Large numbers shrink first."""
+    unit = b.where(size > 1, 2.0**-32, 2.0**32)
+    scaled = size * unit
+    spread = scaled * (2.0 ** (23 - digits) + 1)
+    return (spread - (spread - scaled)) / unit
+
+
+def _power_of_two(b: Builder, size: Value, prim: Narrow, smallest: float, largest: float) -> Value:
+    inside = b.clip(size, smallest, largest)
+    near = _to_digits(b, inside, 0)
+    below = b.where(near > inside, near * 0.5, near)
+    rises = inside > below if prim.mode == "up" else inside >= below * 1.5
+    result = below if prim.mode == "down" else b.where(rises, below * 2, below)
+    return result if prim.saturate else b.where((size < smallest) | (size > largest), float("nan"), result)

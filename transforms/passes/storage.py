@@ -1,0 +1,185 @@
+"""Storing weights in less than float32: exactly where they arrive small, and rounded where an option asks for it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.schema import encode
+from onnx2mnn.schema.fitting import fitted, row_powers
+from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
+from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.context import Context
+from onnx2mnn.transforms.dtypes import FLOAT16, FLOAT32
+from onnx2mnn.transforms.graph import Graph, Value
+from onnx2mnn.transforms.ops.linear import ChannelAffine, Conv
+from onnx2mnn.transforms.ops.quantized import CodedConv
+from onnx2mnn.transforms.passes import recipes, widening
+from onnx2mnn.transforms.passes.rewriting import rewrite
+
+_SMALLEST_KERNEL = 256
+_SMALLEST_CONSTANT = 4097
+"""Anything smaller may have been folded from exact numbers, and saves little."""
+_TABLE_BLOCK = 64
+_LANES = 16
+"""The runtime's low-memory kernels take blocks of whole multiples of this many input channels."""
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+_WEIGHTED = ("Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul")
+
+
+def _is_weight(b: Builder, data: Lazy) -> bool:
+    """Whether an option may round it."""
+    return b.context.origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
+
+
+def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
+    """`data` in a 16-bit type, if it comes from one or may be rounded to one."""
+    if (dtype := recipes.half_type(data)) is not None:
+        return data.astype(dtype)
+    if not (lossy and b.options.fp16):
+        return None
+    if recipes.magnitude(data) <= _FLOAT16_MAX:
+        return data.astype(FLOAT16)
+    b.note("weights", "a weight does not fit float16, so it stays float32")
+    return None
+
+
+def _fitted(b: Builder, data: Lazy, bits: int, block: int) -> Quantized | None:
+    if recipes.magnitude(data) < 1e30:
+        return fitted(data, bits, block)
+    b.note("weights", "a weight is not finite, so it is not quantised")
+    return None
+
+
+def _saves_space(codes: Quantized) -> bool:
+    return codes.bits + 64 * codes.scale.size / codes.size < 32
+
+
+def _codes_to_keep(data: Lazy, bits: int | None) -> Quantized | None:
+    codes = recipes.as_codes(data)
+    return codes if codes and (bits is None or codes.bits <= bits) else None
+
+
+def _is_dense(prim: Conv, weight: Value) -> bool:
+    return not prim.transposed and (prim.group == 1 or (prim.group, 1) != weight.dims[:2])
+
+
+def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
+    """The weight's own codes, if the runtime takes their blocks."""
+    assert weight.const
+    codes = _codes_to_keep(weight.const, b.options.weight_bits)
+    if codes is None or not _saves_space(codes := codes.in_rows()):
+        return None
+    lane = _LANES * weight.length(2) * weight.length(3)
+    return codes if codes.scale.shape[1] == 1 or not _is_dense(prim, weight) or codes.tile[1] % lane == 0 else None
+
+
+def _kernel_block(b: Builder, weight: Value) -> int:
+    """`weight_block` counts input channels. Where it does not divide them, a filter is one block."""
+    channels, wanted = weight.length(1), b.options.weight_block
+    block = wanted if wanted and channels % wanted == 0 and wanted % _LANES == 0 else channels
+    return block * weight.length(2) * weight.length(3)
+
+
+@rewrite("conv")
+def small_kernel(b: Builder, y: Value) -> Value | None:
+    x, weight, bias = y.args
+    data, options = weight.const, b.options
+    if data is None or bias.const is None or data.size < _SMALLEST_KERNEL:
+        return None
+    lossy = _is_weight(b, data)
+    bits, codes = options.weight_bits if lossy else None, _kernel_codes(b, y.prim, weight)
+    if (codes or bits) and y.prim.group > 1 and _is_dense(y.prim, weight):
+        return _by_groups(b, y) if data.size // y.prim.group >= _SMALLEST_KERNEL else None
+    if codes is None and bits:
+        codes = _fitted(b, data, bits, _kernel_block(b, weight))
+        codes = codes if codes and _saves_space(codes) else None
+    if codes:
+        return b.apply(CodedConv(**vars(y.prim), coded=encode.coded_integers(codes)), x, weight, bias)
+    if (factors := recipes.factors_of(data)) and not options.fp16 and _arrived_small(factors[0]):
+        return _unfolded(b, y, *factors)
+    halves = _halves(b, data, lossy)
+    if halves is not None and halves.dtype != FLOAT16:
+        powers = row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
+        return _unfolded(b, y, Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32), powers)
+    return None if halves is None else b.apply(CodedConv(**vars(y.prim), coded=encode.coded_halves(halves)), *y.args)
+
+
+def _arrived_small(data: Lazy) -> bool:
+    while factors := recipes.factors_of(data):
+        data = factors[0]
+    return recipes.half_type(data) is not None or recipes.as_codes(data) is not None
+
+
+def _by_groups(b: Builder, y: Value) -> Value:
+    """The runtime's integer kernels, which it uses in low-memory mode, have no groups."""
+    (x, weight, bias), count = y.args, y.prim.group
+    inputs, outputs = ([channels // count] * count for channels in y.prim.channels(weight))
+    assert weight.const
+    filters = [b.const(Sliced(weight.const, 0, i * outputs[0], (i + 1) * outputs[0])) for i in range(count)]
+    groups = zip(b.split(x, 1, inputs), filters, b.split(bias, 0, outputs))
+    return b.concat([b.apply(y.prim.replace(group=1), *operands) for operands in groups], 1)
+
+
+def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
+    """The convolution by `data * factor`, with the factor applied to its input or its output instead."""
+    (x, weight, bias), prim = y.args, y.prim
+    inputs, outputs = prim.channels(weight)
+    by_rows = factor.size == factor.shape[0]
+    if not by_rows and (factor.size != factor.shape[1] or prim.group > 1):
+        return None
+    before = factor.size > 1 and by_rows == prim.transposed
+    count = inputs if before else outputs
+    vector = b.const(factor.reshape([count]) if factor.size > 1 else np.full(count, factor.read().item()), FLOAT32)
+    zeros = b.const(np.zeros(count, np.float32))
+    if before:
+        return b.apply(prim, b.apply(ChannelAffine(), x, vector, zeros), b.const(data), bias)
+    y = b.apply(ChannelAffine(), b.apply(prim.replace(activation=""), x, b.const(data), zeros), vector, bias)
+    return b.relu(y) if prim.activation == "relu" else b.clip(y, 0, 6) if prim.activation else y
+
+
+@rewrite("gather")
+def small_table(b: Builder, y: Value) -> Value | None:
+    """Only the rows that are asked for are widened, so the table stays small in memory too."""
+    table, indices, axis = y.args
+    data, bits = table.const, b.options.weight_bits
+    if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
+        return None
+    codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
+    if codes is None and bits and length >= _LANES and _is_weight(b, data):
+        block = math.gcd(length, b.options.weight_block or _TABLE_BLOCK)
+        codes = _fitted(b, data, bits, block if block >= _LANES else length)
+    if codes is None or not _saves_space(codes := codes.as_matrix(1)):
+        return None
+    return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
+
+
+def small_constants(context: Context, graph: Graph) -> None:
+    """The same for the constants that stay tensors, which the runtime widens once, when it loads the model."""
+    ops, graph.ops = graph.ops, []
+    stored: dict[Value, Value] = {}
+    with Builder(context, graph) as b:
+        for op in ops:
+            for inner in op.prim.graphs:
+                small_constants(context, inner)
+            large = [x for x in op.inputs if x.const and x.is_float and x.const.size >= _SMALLEST_CONSTANT]
+            if large and not op.prim.graphs:
+                context.origin, tensors = op.origin, op.prim.emit(op).inputs
+                for x in large:
+                    if x not in stored and (tensors is None or x in tensors):
+                        stored[x] = _small_constant(b, x)
+                op.inputs[:] = [stored.get(x, x) if tensors is None or x in tensors else x for x in op.inputs]
+            graph.ops.append(op)
+
+
+def _small_constant(b: Builder, x: Value) -> Value:
+    data = x.const
+    assert data
+    if codes := recipes.as_codes(data):
+        codes = min(codes.as_matrix(1), codes.as_matrix(-1), key=lambda matrix: matrix.scale.size)
+        if _saves_space(codes):
+            return b.reshape(widening.whole(b, codes), data.shape)
+    halves = _halves(b, data, _is_weight(b, data))
+    return x if halves is None else widening.from_halves(b, halves)

@@ -1,0 +1,73 @@
+"""Ops that turn narrow constants back into floats. They are the runtime's own, since the builder would fold its ops."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.encode import half_blob
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
+from onnx2mnn.schema.net import Blob
+from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.dtypes import FLOAT16, FLOAT32, INT32, UINT8, DType
+from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.elementwise import runtime_type
+from onnx2mnn.transforms.ops.primitive import Result
+
+
+def from_halves(b: Builder, halves: Lazy) -> Value:
+    (stored,) = b.native("Const", half_blob(halves), [], Result(FLOAT32, halves.shape))
+    return stored if halves.dtype == FLOAT16 else _cast(b, stored, FLOAT32)
+
+
+def whole(b: Builder, matrix: Quantized) -> Value:
+    """The matrix, with each axis split into tiles and their entries."""
+    (height, width), (down, across) = matrix.tile, matrix.scale.shape
+    codes = b.reshape(_codes(b, matrix, None), [down, height, across, width])
+    scale, zero = (_floats(b, field.reshape([down, 1, across, 1])) for field in _parameters(matrix))
+    return (codes - zero) * scale
+
+
+def rows(b: Builder, matrix: Quantized, indices: Value) -> Value:
+    """The rows at a vector of `indices`, each split into tiles and their entries."""
+    (height, width), (down, across) = matrix.tile, matrix.scale.shape
+    codes = b.reshape(_codes(b, matrix, indices), [b.dim(indices, 0), across, width])
+    scale, zero = (_floats(b, field.reshape([down, across, 1])) for field in _parameters(matrix))
+    if matrix.is_centred():
+        zero = b.const(float(1 << matrix.bits - 1))
+    scale, zero = (b.gather(x, indices // height) if down > 1 and x.shape else x for x in (scale, zero))
+    return (codes - zero) * scale
+
+
+def _parameters(matrix: Quantized) -> tuple[Lazy, Lazy]:
+    """The scale, and the zero of codes that count from 0."""
+    return matrix.scale, Mapped(("above", matrix.low), lambda zero: zero - matrix.low, [matrix.zero], np.float32)
+
+
+def _codes(b: Builder, matrix: Quantized, indices: Value | None) -> Value:
+    """The codes of some rows or of all, counted from 0. With 4 bits, a byte holds one from each half of a row."""
+    data: Lazy = Mapped(("above", matrix.low), lambda codes: codes - matrix.low, [matrix.codes], UINT8)
+    half, odd = divmod(matrix.shape[1], 2)
+    paired = matrix.bits == 4 and not odd
+    if paired:
+        sides = [Sliced(data, 1, 0, half), Sliced(data, 1, half, 2 * half)]
+        data = Mapped("pair", lambda left, right: left << 4 | right, sides, UINT8)
+    blob = Blob(dims=data.shape, dtype=DataType.UINT8, uint8s=data)
+    (stored,) = b.native("Const", blob, [], Result(UINT8, data.shape))
+    if indices is not None:
+        stored = b.gather(stored, indices)
+    if not paired:
+        return _cast(b, stored, FLOAT32)
+    pairs = _cast(b, stored, INT32)
+    return b.cast(b.concat([pairs >> 4, pairs & 15], 1), FLOAT32)
+
+
+def _floats(b: Builder, data: Lazy) -> Value:
+    """A constant that no option will round."""
+    return b.native("Const", Blob(dims=data.shape, float32s=data), [], Result(FLOAT32, data.shape))[0]
+
+
+def _cast(b: Builder, x: Value, to: DType) -> Value:
+    return b.native("Cast", params.Cast(target=runtime_type(to)), [x], Result(to, x.shape))[0]
