@@ -49,7 +49,8 @@ class Conv(Packed):
     """A 2-D convolution. Operands: x [N, C, H, W], weight [O, C / group, kH, kW] and bias [O].
 
     If it is `transposed` the weight is [C, O / group, kH, kW], and `group` is 1 or both channel counts.
-    `pads` are top, left, bottom, right. The weight's shape is known. Groups need a constant weight and bias.
+    `pads` are top, left, bottom, right. The weight's shape is known. Groups need a constant weight and bias,
+    except in a depthwise convolution that is not transposed.
     """
 
     strides: tuple[int, int] = (1, 1)

@@ -10,8 +10,8 @@ from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.lowering import Node
 from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
-from onnx2mnn.transforms.rules.pooling import lp_norm, pool
-from onnx2mnn.transforms.rules.windows import Slide, listed, padded, per_channel
+from onnx2mnn.transforms.rules.pooling import lp_norm
+from onnx2mnn.transforms.rules.windows import Slide, listed, per_channel, unfold_axis
 
 
 def _moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -126,8 +126,6 @@ def lp_normalization(b: Builder, x: Value, *, axis: int, p: int) -> Value:
 @rule("LRN")
 def lrn(b: Builder, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
     listed("size", [size], 1, 1)
-    across = [Slide(size, before=(size - 1) // 2, after=size // 2), Slide()]
-    squares = padded(b, b.unsqueeze(b.flatten(b.square(x), 1, 2), 1), across)
-    means = b.reshape_like(pool(b, "average", squares, [slide.unpadded() for slide in across]), x)
-    base = means * alpha + bias
+    squares = unfold_axis(b, b.square(x), x.axis(1), Slide(size, before=(size - 1) // 2, after=size // 2))
+    base = b.reduce("sum", squares, 1) * (alpha / size) + bias
     return x / (b.sqrt(base * b.sqrt(base)) if beta == 0.75 else base**beta)  # the runtime's power is slow

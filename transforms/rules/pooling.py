@@ -116,8 +116,8 @@ def _root(b: Builder, x: Value, p: int) -> Value:
 
 
 def _global(b: Builder, name: Name, x: Value) -> Value:
-    if x.rank == 4 and x.size != 0 and x.dims[2:] != (1, 1) and not x.const:
-        return b.apply(Pool(name=name), x)
+    if x.rank in (3, 4) and x.size != 0 and dims.product(x.dims[2:]) != 1 and not x.const:
+        return windows.from_image(b, b.apply(Pool(name=name), windows.as_image(b, x)), x.rank)
     return b.reduce("max" if name == "max" else "mean", x, range(2, x.rank), keep=True)
 
 

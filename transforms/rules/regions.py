@@ -95,7 +95,6 @@ def _steps(b: Builder, counts: Value) -> Value:
 
 def _maxima(b: Builder, x: Value, images: Value, taps: Taps) -> Value:
     """The greatest weighted tap of each bin. No weight is negative, so the rows can go first and then the columns."""
-    b.needs_float32("coordinates that are computed in floats")
     y = b.transpose(x, (0, 2, 1, 3))
     for side, owners in (1, b.cast(images, INT64)), (0, b.iota(b.dim(images, 0))):
         length = b.dim(y, 1)

@@ -190,7 +190,6 @@ def _resized(b: Builder, x: Value, stretches: dict[int, Stretch], how: Filter) -
 
 def _coordinates(b: Builder, stretch: Stretch, mode: str) -> Value:
     """Where each output lies in the input."""
-    b.needs_float32("coordinates that are computed in floats")
     size, count, scale, start, end = stretch
     i, last, steps = counting(b, count), real(b, size - 1), real(b, b.greatest(count - 1, 1))
     match mode:
@@ -212,6 +211,8 @@ def _coordinates(b: Builder, stretch: Stretch, mode: str) -> Value:
 
 def clamped_index(b: Builder, place: Value, size: Size) -> Value:
     """A whole float as an index into `size` entries."""
+    if not place.const:
+        b.needs_float32("coordinates that are computed in floats")
     index = b.cast(b.clip(place, 0.0, 2.0**30), INT64)
     return b.minimum(index, b.greatest(size - 1, 0))
 
@@ -254,7 +255,7 @@ def _by_kernel(b: Builder, x: Value, stretches: dict[int, Stretch], how: Filter)
         return None
     scales = [stretches[axis].scale.scalar if axis in stretches else 1.0 for axis in range(x.rank)]
     sizes = [stretches[axis].new_size if axis in stretches else size for axis, size in enumerate(b.dims(x))]
-    if how.mode == "nearest" and all(_repeats(b, stretch, how) for stretch in stretches.values()):
+    if how.mode == "nearest" and all(_repeats(stretch, how) for stretch in stretches.values()):
         # The middle of a step is safe from the rounding of 1 / scale.
         exact = all(int(scale).bit_count() == 1 for scale in scales)
         coordinates = Coordinates.ASYMMETRIC if exact else Coordinates.TF_HALF_PIXEL
@@ -290,7 +291,7 @@ def _same_size(b: Builder, stretch: Stretch) -> bool:
     )
 
 
-def _repeats(b: Builder, stretch: Stretch, how: Filter) -> bool:
+def _repeats(stretch: Stretch, how: Filter) -> bool:
     """Whether the nearest elements are each element in turn, a whole number of times."""
     if not _whole([stretch.scale.scalar]) or how.coordinates == "tf_crop_and_resize":
         return False

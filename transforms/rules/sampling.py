@@ -57,7 +57,6 @@ def _wrapped(b: Builder, x: Value, period: Value | float) -> Value:
 
 def _by_gathering(b: Builder, x: Value, points: Value, mode: str, padding: str, align_corners: bool) -> Value:
     """[N, C, P] from `points` [N, P, axes]. Indices and weights are [neighbours, N, P]."""
-    b.needs_float32("coordinates that are computed in floats")
     rows, weights = b.unsqueeze(b.iota(b.dim(x, 0)), 0, 2), b.const([[[1.0]]])
     for axis, size in enumerate(windows.spatial(b, x)):
         point = b.cast(b.gather(points, x.rank - 3 - axis, 2), FLOAT32) + 1

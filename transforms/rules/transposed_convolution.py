@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from onnx2mnn.transforms.builder import Builder
@@ -15,7 +16,7 @@ from onnx2mnn.transforms.rules.convolution import biased, correlate, operands, p
 from onnx2mnn.transforms.rules.windows import Ints, Slide
 
 
-@rule("ConvTranspose")
+@rule("ConvTranspose", limits="at most four spatial axes")
 def conv_transpose(
     b: Builder,
     x: Value,
@@ -56,7 +57,8 @@ def _spread(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence
         return biased(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
     depthwise = w.dims[:2] == (group, 1)
     if len(slides) > 2 or not w.const or not (group == 1 or depthwise):
-        y = _by_phases(b, x, w, slides, group)
+        filters, plain = phase_filters(b, w, slides, group)
+        y = interleaved(b, correlate(b, x, filters, None, plain, group), slides)
     elif all(slide.is_static for slide in slides):
         extras = windows.pair([s._replace(after=b.greatest(-s.after, 0)) for s in windows.as_plane(slides)], "after")
         cut = [slide._replace(after=b.greatest(slide.after, 0)) for slide in slides]
@@ -69,10 +71,10 @@ def _spread(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence
     return biased(b, windows.padded(b, y, margins), bias)
 
 
-def _by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Slide], group: int) -> Value:
-    """The uncut result, with some zeros after it.
+def phase_filters(b: Builder, w: Value, slides: Sequence[Slide], group: int) -> tuple[Value, list[Slide]]:
+    """The weight and the slides of a plain convolution that has a channel for each phase of each output channel.
 
-    The outputs whose positions leave one remainder by the stride are a plain convolution with some of the taps.
+    A phase is the outputs whose positions leave one remainder by the stride. They all use the same few taps.
     """
     inputs, filters = b.dim(w, 0) // group, b.dim(w, 1)
     w = b.move_axis(b.reshape(w, [group, inputs, *b.dims(w)[1:]]), 1, 2)
@@ -82,12 +84,16 @@ def _by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Slide], group: i
         w = _phases(b, w, axis, slide)
         taps = Slide(b.dim(w, axis), dilation=slide.dilation if slide.stride == 1 else 1)
         plain.append(taps._replace(before=taps.reach - 1, after=taps.reach - 1))
-    y = correlate(b, x, w, None, plain, group)
-    for axis, slide in reversed(list(enumerate(slides, 2))):
-        batch, channels, *rest = b.dims(y)
-        y = b.move_axis(b.reshape(y, [batch, channels // slide.stride, slide.stride, *rest]), 2, axis + 1)
-        y = b.flatten(y, *(cut for cut in range(1, y.rank) if cut != axis + 1))
-    return y
+    return w, plain
+
+
+def interleaved(b: Builder, y: Value, slides: Sequence[Slide]) -> Value:
+    """The uncut transposed convolution, and perhaps some zeros after it, from its phases."""
+    (batch, channels, *sizes), strides = b.dims(y), [slide.stride for slide in slides]
+    channels, rank = channels // math.prod(strides), len(slides)
+    y = b.reshape(y, [batch * channels, *strides, *sizes])
+    y = b.transpose(y, [0, *(axis + shift for axis in range(1, rank + 1) for shift in (rank, 0))])
+    return b.reshape(y, [batch, channels, *(size * stride for size, stride in zip(sizes, strides))])
 
 
 def _phases(b: Builder, w: Value, axis: int, slide: Slide) -> Value:

@@ -1,0 +1,40 @@
+"""Running a strided transposed convolution as a plain one and a shuffle, once its neighbours are folded into it."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.linear import Conv
+from onnx2mnn.transforms.passes.rewriting import rewrite
+from onnx2mnn.transforms.rules.convolution import planar
+from onnx2mnn.transforms.rules.transposed_convolution import interleaved, phase_filters
+from onnx2mnn.transforms.rules.windows import Slide
+
+_VECTOR = 8
+
+
+@rewrite("conv")
+def transposed_by_phases(b: Builder, y: Value) -> Value | None:
+    """Deconvolution stores every tap's product before it adds them up, and rounds few filters up to a vector.
+
+    Where the stride divides the kernel, the phases need no more weights and no more arithmetic. On a signal with
+    many channels, the shuffle costs what they gain.
+    """
+    (x, weight, bias), prim = y.args, y.prim
+    if not prim.transposed or prim.group > 1 or any(prim.output_pads) or prim.dilations != (1, 1):
+        return None
+    slides = [Slide(kernel, stride) for kernel, stride in zip(b.dims(weight)[2:], prim.strides)]
+    gains = min(prim.strides) > 1 or (max(prim.strides) > 1 and weight.length(1) < _VECTOR)
+    if not gains or any(slide.kernel % slide.stride for slide in slides):
+        return None
+    filters, plain = phase_filters(b, weight, slides, 1)
+    if not filters.const or not bias.const:
+        return None
+    biases = b.const(bias.array().repeat(math.prod(prim.strides)), bias.dtype)
+    result = interleaved(b, planar(b, x, filters, biases, plain, Conv(activation=prim.activation)), slides)
+    for axis in 2, 3:
+        before, after = prim.pads[axis - 2 :: 2]
+        result = b.take(result, axis, before, b.dim(result, axis) - before - after)
+    return result
