@@ -198,7 +198,19 @@ def _kind_of(*dims: Dim) -> Kind:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` is certain."""
-    return high(a) <= low(b) or high(a - b) <= 0
+    return high(a) <= low(b) or _not_positive(a - b, 3)
+
+
+def _not_positive(dim: Dim, splits: int) -> bool:
+    """A minimum or a maximum is one of its operands, and lies on a known side of both."""
+    if high(dim) <= 0 or low(dim) > 0 or not splits:
+        return high(dim) <= 0
+    for atoms, factor in sorted(_terms(dim).items(), reverse=True):
+        if len(atoms) == 1 and atoms[0].kind in ("min", "max"):
+            rest = dim - Expr({atoms: factor})
+            cases = (_not_positive(rest + operand * factor, splits - 1) for operand in atoms[0].operands)
+            return all(cases) if (atoms[0].kind == "max") == (factor > 0) else any(cases)
+    return False
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

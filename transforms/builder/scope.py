@@ -220,6 +220,8 @@ def _fits(result: Value, entries: list[Dim]) -> bool:
     if not sizes and result.dtype != dtypes.INT64 and not dtypes.within((least, most), dtypes.limits_of(result.dtype)):
         return False
     low, high = result.bounds
+    if least < 0 and all(dims.at_most(0, entry) for entry in entries):
+        least = 0
     result._bounds = max(low, min(least, high)), min(high, max(most, low))
     return True
 

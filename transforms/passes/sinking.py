@@ -8,7 +8,7 @@ from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.elementwise import UNARY
 from onnx2mnn.transforms.ops.shaping import View
 from onnx2mnn.transforms.passes.fusion import per_channel
-from onnx2mnn.transforms.passes.rewriting import rewrite, sole
+from onnx2mnn.transforms.passes.rewriting import credit, rewrite, sole
 
 _ARITHMETIC = (*UNARY, "add", "sub", "mul", "div", "minimum", "maximum", "relu", "clip")
 
@@ -41,6 +41,25 @@ def _operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
             vector = per_channel(b, x, view, axis)
             return None if vector is None else b.along(vector, 1, 4)
     return None
+
+
+def _from_convolution(x: Value) -> bool:
+    """Whether `x` is proportional to a convolution whose result nothing else uses."""
+    for _ in range(6):
+        if not sole(x) or x.kind not in ("reshape", "transpose", "matmul"):
+            break
+        x = x.args[0]
+    return x.kind == "conv" and not x.prim.activation and sole(x)
+
+
+@rewrite("mul")
+def sink_scale(b: Builder, y: Value) -> Value | None:
+    """Attention's scale goes into the projection of the queries."""
+    x, factor = y.args
+    if x.kind == "conv" or factor.scalar is None or x.shape != y.shape or not _from_convolution(x):
+        return None
+    credit(b, x)
+    return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])
 
 
 @rewrite(*_ARITHMETIC)
