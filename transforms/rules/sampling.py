@@ -74,21 +74,15 @@ def _by_gathering(b: Builder, x: Value, points: Value, mode: str, padding: str, 
 def _neighbours(b: Builder, at: Value, size: Size, mode: str, padding: str, align_corners: bool) -> tuple[Value, Value]:
     """The indices and weights that interpolate one axis, along a new first axis."""
     length = real(b, size)
-    if padding == "reflection" and mode == "nearest":  # a tie goes to the even one of the reflected neighbours
-        at = _reflected(b, at, length, align_corners)
     places = b.along(b.const(_TAPS[mode]), 0, 3) + (b.round(at) if mode == "nearest" else b.floor(at))
     distance = b.abs(places - at)
     weights = cubic_weight(b, distance, -0.75) if mode == "cubic" else 1 - distance
     if padding == "zeros":
         weights = b.where((places >= 0) & (places < length), weights, 0)
-    elif padding == "reflection" and mode != "nearest":
-        places = _reflected(b, places, length, align_corners)
+    elif padding == "reflection":
+        first, span = (0.0, b.maximum(length - 1, 1)) if align_corners else (-0.5, length)
+        places = span - b.abs(_wrapped(b, places - first, span * 2) - span) + first
     return clamped_index(b, places, size), weights
-
-
-def _reflected(b: Builder, at: Value, length: Value, align_corners: bool) -> Value:
-    first, span = (0.0, b.maximum(length - 1, 1)) if align_corners else (-0.5, length)
-    return span - b.abs(_wrapped(b, at - first, span * 2) - span) + first
 
 
 @rule("AffineGrid", 20)
