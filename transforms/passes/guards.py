@@ -23,7 +23,7 @@ from onnx2mnn.transforms.ops.shaping import Squeeze, Stack, Unsqueeze
 from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
-_ROUNDER = 12582912.0
+ROUNDER = 12582912.0
 """Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
 
 
@@ -72,7 +72,7 @@ def round_to_even(b: Builder, y: Value) -> Value:
     (x,) = y.args
     b.needs_float32("exact rounding")
     if magnitude(x.bounds) < 2**22:
-        return (x + _ROUNDER) - _ROUNDER
+        return (x + ROUNDER) - ROUNDER
     size = b.abs(x)
     sign = _raw(b, x, "UnaryOp", params.Unary(kind=UnaryKind.SIGN, dtype=DataType.FLOAT), x)
     sign._bounds = -1, 1
@@ -134,6 +134,24 @@ def exact_offsets(b: Builder, y: Value) -> Value | None:
     operands = b.concat([offsets & -256, offsets & 255], 1), b.unsqueeze(updates, 1), b.shape(column), column
     result = Result(y.dtype, column.shape, y.bounds)
     return b.reshape_like(b.native("ScatterNd", y.prim.table, operands, result, shape_operands=(2,))[0], data)
+
+
+@rewrite("matmul")
+def broadcast_batches(b: Builder, y: Value) -> Value | None:
+    """MatMul pairs two batches of equal count one to one, whatever their shapes. If it could at its first sizes, it
+    goes on doing so. So an operand that repeats along some of the batch axes is expanded.
+    """
+    if y.shape is None:
+        return None
+    batch = y.shape[:-2]
+    own = [(1,) * (y.rank - x.rank) + x.dims[:-2] for x in y.args]
+    counts = {dims.least_elements(sizes) for sizes in own}
+    if len(counts) == 2 and (min(counts) > 1 or dims.static(batch) is not None):
+        return None
+    partial = [dims.product(sizes) != 1 and any(n == 1 != m for n, m in zip(sizes, batch)) for sizes in own]
+    if not any(partial):
+        return None
+    return b.apply(y.prim, *(b.expand(x, [*b.dims(y)[:-2], 1, 1]) if part else x for x, part in zip(y.args, partial)))
 
 
 @rewrite("reshape")
