@@ -15,7 +15,7 @@ import click
 from onnx2mnn.errors import InternalError, Onnx2MnnError, printable
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "check", "ops")
+_COMMANDS = ("convert", "verify", "check", "ops")
 """Each is the function of its name in the module of its name."""
 
 

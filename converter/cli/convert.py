@@ -7,15 +7,17 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, conversion_flags
+from onnx2mnn.converter.cli.flags import PATH, conversion_flags, flag
 from onnx2mnn.converter.cli.terminal import show_conversion
+from onnx2mnn.converter.cli.verify import run_and_show
 
 
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("-o", "--output", type=PATH, metavar="OUT.mnn", help="Where to write. By default, beside MODEL.")
+@flag("--verify", is_flag=True, help="Then run both models on generated inputs, and compare them.")
 @conversion_flags
-def convert(model: Path, output: Path | None, **options: Any) -> int:
+def convert(model: Path, output: Path | None, verify: bool, **options: Any) -> int:
     """Convert an ONNX model to a .mnn file.
 
     The file gives ONNX's values on the MNN runtime. Otherwise the model is refused, with every node at fault.
@@ -26,5 +28,6 @@ def convert(model: Path, output: Path | None, **options: Any) -> int:
     """
     from onnx2mnn.converter import api
 
-    show_conversion(api.convert(model, output, **options))
-    return 0
+    done = api.convert(model, output, **options)
+    show_conversion(done)
+    return run_and_show(model, done.path, {}).exit_status if verify else 0

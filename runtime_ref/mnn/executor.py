@@ -82,6 +82,10 @@ class MnnExecutor:
             named = {self._graph.tensors[index]: flattened(result.data) for index, result in zip(node.outputs, results)}
             yield Step(node.op, [flattened(tensor.data) for tensor in inputs], named, *session.precision.take_losses())
 
+    def narrowed(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """Those of `feeds` that the file takes, in the types that it takes them in."""
+        return {info.name: _narrowed(feeds[info.name], info) for info in self.inputs if info.name in feeds}
+
     def _wanted(self, outputs: Sequence[str] | None) -> tuple[int, ...]:
         names = self.outputs if outputs is None else outputs
         computed = {index for node in self._graph.nodes for index in node.outputs}
@@ -90,7 +94,7 @@ class MnnExecutor:
         return tuple(self._indices[name] for name in names)
 
     def _session(self, feeds: Mapping[str, Array], observe: Observer | None) -> Session:
-        narrowed = {info.name: _narrowed(feeds[info.name], info) for info in self.inputs if info.name in feeds}
+        narrowed = self.narrowed(feeds)
         precision = Precision(self._half)
         return Session(self._file, self._subgraphs, narrowed, precision, self._seed, self._overwritten, observe)
 

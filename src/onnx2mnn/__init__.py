@@ -23,6 +23,8 @@ from onnx2mnn.version import VERSION as __version__
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
     from onnx2mnn.converter.pipeline import CheckResult, Conversion
+    from onnx2mnn.converter.verification.api import verify
+    from onnx2mnn.converter.verification.report import Verification
     from onnx2mnn.transforms.context import Note
 
 __all__ = [
@@ -37,17 +39,21 @@ __all__ = [
     "Problem",
     "RefusedError",
     "UsageError",
+    "Verification",
     "__version__",
     "check",
     "convert",
+    "verify",
 ]
 
 _HOMES = {
     "CheckResult": "converter.pipeline",
     "Conversion": "converter.pipeline",
     "Note": "transforms.context",
+    "Verification": "converter.verification.report",
     "check": "converter.api",
     "convert": "converter.api",
+    "verify": "converter.verification.api",
 }
 
 

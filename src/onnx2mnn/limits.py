@@ -18,5 +18,6 @@ MAX_OPS_BEFORE_UNROLLING = 100_000  # a model that has grown past this keeps its
 MAX_LISTED_TENSORS = 1024  # a longer sequence is held as one tensor
 MAX_LOOP_ITERATIONS = 1_000_000
 MAX_EXECUTOR_TENSOR_BYTES = 4 << 30
+MAX_DATA_SET_BYTES = 1 << 30
 
 NEWEST_OPSET = 29

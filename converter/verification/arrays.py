@@ -1,0 +1,102 @@
+"""Reading arrays from files that may be damaged or hostile. Sizes are checked before anything is allocated."""
+
+from __future__ import annotations
+
+import io
+import lzma
+import math
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.lib import format as npy
+from onnx import TensorProto, helper, numpy_helper
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load.faults import Fault, blamed_on, quoted
+from onnx2mnn.converter.load.parse import as_text
+from onnx2mnn.schema import sniff
+from onnx2mnn.schema.lazy import Array
+
+AGAIN = "save or copy it again"
+
+_DAMAGE = (
+    *(DecodeError, EOFError, IndexError, KeyError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
+    *(lzma.LZMAError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
+
+
+@contextmanager
+def opened(path: Path, what: str) -> Iterator[IO[bytes]]:
+    """Open a file that should be `what`. Whatever goes wrong in reading it becomes a `BadFileError`."""
+    with blamed_on(str(path)):
+        try:
+            with io.BufferedReader(sniff.open_regular(path)) as file:
+                check_bytes(os.fstat(file.fileno()).st_size)
+                head = file.peek(sniff.HEAD_BYTES)[: sniff.HEAD_BYTES]
+                try:
+                    yield file
+                except _DAMAGE as error:
+                    raise _not_a(what, head, error) from None
+        except OSError as error:
+            raise Fault(str(error.strerror or error), AGAIN) from None
+
+
+def _not_a(what: str, head: bytes, error: Exception) -> Fault:
+    found = sniff.sniff(head)
+    if found is None or any(word in found.what for word in (".npz", "zip archive", "ONNX model", "JSON", "text that")):
+        return Fault(f"it is damaged, or is not {what} ({str(error)[:200]})", AGAIN)
+    return Fault(f"it is {found.what}, not {what}", found.remedy if "git" in found.remedy else AGAIN)
+
+
+def check_bytes(count: int) -> None:
+    if count > limits.MAX_DATA_SET_BYTES:
+        limit = f"{limits.MAX_DATA_SET_BYTES >> 20} MiB"
+        raise Fault(f"it holds {count:,} bytes of data, and the limit is {limit}", "verify with smaller inputs")
+
+
+def read_npz(path: Path, admit: Callable[[str, tuple[int, ...], np.dtype[Any]], None]) -> dict[str, Array]:
+    """`admit(name, shape, dtype)` sees each array's header first, and raises if the array is not wanted."""
+    arrays = {}
+    with opened(path, "a NumPy .npz archive") as file, zipfile.ZipFile(file) as archive:
+        check_bytes(sum(member.file_size for member in archive.infolist()))
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as stream:
+                read_header = (
+                    npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+                )
+                shape, _, dtype = read_header(stream)
+                if dtype.hasobject:
+                    raise Fault(f"its array {quoted(name)} is a pickle, which is never loaded", "save plain arrays")
+                if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell() or name in arrays:
+                    raise Fault(f"it is damaged: the data and the shape of its array {quoted(name)} disagree", AGAIN)
+                admit(name, shape, dtype)
+                stream.seek(0)
+                arrays[name] = npy.read_array(stream, allow_pickle=False)
+    return arrays
+
+
+def read_tensor(path: Path) -> tuple[str, Array]:
+    with opened(path, "an ONNX tensor") as file:
+        tensor = TensorProto.FromString(file.read())
+        if tensor.data_type not in helper.get_all_tensor_dtypes() or min(tensor.dims, default=0) < 0:
+            raise ValueError("it has no valid element type and shape")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise Fault("its data is in another file", "save the tensor with its data inside it")
+        if math.prod(tensor.dims) > 4 * file.tell():
+            raise ValueError(f"it has too little data for the shape {tensor.dims[:20]}")
+        return as_text(tensor.name), numpy_helper.to_array(tensor)
+
+
+def read_numbers(path: Path) -> Array:
+    """The numbers of a text file, flat."""
+    with opened(path, "a list of numbers") as file:
+        return np.fromiter((float(word) for line in file for word in line.split()), np.float64)

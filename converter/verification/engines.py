@@ -1,0 +1,155 @@
+"""The two sides of a verification, each run by a real engine or by the bundled executor."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from onnx2mnn import limits
+from onnx2mnn.converter.load import LoadedModel
+from onnx2mnn.converter.verification.child import Child, EngineFailure
+from onnx2mnn.converter.verification.cutting import cut, embedded
+from onnx2mnn.converter.verification.report import Engine, Loss
+from onnx2mnn.errors import BadFileError, CannotVerifyError, printable
+from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
+from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.runtime_ref.onnx.executor import Draw
+from onnx2mnn.runtime_ref.onnx.registry import Kernel
+from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import metadata_of
+from onnx2mnn.version import VERSION
+
+Feeds = dict[str, Array]
+Kernels = Mapping[tuple[str, str], Kernel]
+
+REFERENCE = Engine("reference", VERSION)
+_PACKAGES = {"onnxruntime": "onnxruntime", "mnn": "MNN"}
+_FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
+_BATCH_BYTES = 128 << 20
+
+
+def cpu_description() -> str:
+    """The architecture, and those of its features by which the runtime picks kernels."""
+    present = getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
+    return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
+
+
+def start_engine(engine: str, asked: str | None, timeout: float) -> Child | None:
+    """The real `engine`, unless the bundled one was asked for or, with neither asked for, it is not installed."""
+    if asked == "reference":
+        return None
+    if importlib.util.find_spec(_PACKAGES[engine]):
+        return Child(engine, timeout)
+    if asked:
+        raise CannotVerifyError(f'{_PACKAGES[engine]} is not installed; get it with: pip install "onnx2mnn[engines]"')
+    return None
+
+
+class OnnxSide:
+    """Computes `outputs`: on ONNX Runtime while `child` is set, and otherwise on the bundled executor."""
+
+    def __init__(self, model: LoadedModel, outputs: Sequence[str], kernels: Kernels | None) -> None:
+        self.model, self.outputs, self._kernels = model, list(outputs), kernels
+        self.child: Child | None = None
+        whole = self.outputs == [info.name for info in model.proto.graph.output]
+        self.proto = model.proto if whole else cut(model.proto, outputs)
+        self._executor: OnnxExecutor | None = None
+
+    @property
+    def executor(self) -> OnnxExecutor:
+        self._executor = self._executor or self.executor_for(self.proto)
+        return self._executor
+
+    def executor_for(self, proto: Any) -> OnnxExecutor:
+        return OnnxExecutor(proto, read=lambda tensor: self.model.tensor(tensor).read(), kernels=self._kernels)
+
+    @property
+    def engine(self) -> Engine:
+        return Engine("onnxruntime", self.child.version()) if self.child else REFERENCE
+
+    def use(self, child: Child) -> None:
+        as_stored = self.model.path and self.proto is self.model.proto
+        if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
+            raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
+        try:
+            child.call(
+                "load", str(self.model.path) if as_stored else embedded(self.proto, self.model).SerializeToString()
+            )
+        except EngineFailure as failure:
+            raise CannotVerifyError(printable(f"ONNX Runtime cannot load the model: {failure}")) from None
+        self.child = child
+
+    def run(self, feeds: Feeds, draw: Draw | None = None) -> dict[str, Any]:
+        if self.child is None:
+            return self.executor.run(feeds, draw=draw)
+        try:
+            return dict(zip(self.outputs, self.child.call("run", feeds, self.outputs)))
+        except EngineFailure as failure:
+            raise CannotVerifyError(printable(f"ONNX Runtime cannot run the model: {failure}")) from None
+
+
+class MnnSide:
+    """Runs the file: on the real runtime while `child` is set. `RuntimeFault` means that the runtime fails on it."""
+
+    def __init__(self, file: ModelFile, precision: Literal["fp32", "fp16"], seed: int) -> None:
+        self.file, self.executor = file, MnnExecutor(file, precision=precision, seed=seed)
+        self.child: Child | None = None
+        self.hung = False
+        try:
+            self.metadata = metadata_of(file.net)
+        except BadFileError as error:
+            raise BadFileError(printable(f"cannot read {file.path}: {error}")) from None
+        self.is_ours = self.metadata is not None
+        self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
+
+    @property
+    def engine(self) -> Engine:
+        return Engine("mnn", self.child.version()) if self.child else REFERENCE
+
+    def run(self, feeds: Feeds, names: Sequence[str]) -> dict[str, Array]:
+        if self.child is None:
+            return self.executor.run(feeds, names)
+        names = list(dict.fromkeys(names))
+        try:
+            return dict(zip(names, self.child.call("run", str(self.file.path), self.executor.narrowed(feeds), names)))
+        except EngineFailure as failure:
+            self.hung |= failure.hung
+            self.child.stop()  # its heap may be corrupt
+            raise RuntimeFault(f"the MNN runtime failed: {failure}") from None
+
+    def values(self, feeds: Feeds, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+        """Each of `names` as it is computed, with only a few in memory at a time."""
+        if self.child is None:
+            net, wanted = self.file.net, set(names)
+            read = {net.tensors[index] for op in net.ops for index in op.inputs or ()}
+            ends = [name for name in names if name not in read or name in self.executor.outputs]
+            for step in self.executor.steps(feeds, ends):  # it frees all but `ends`
+                yield from ((name, array) for name, array in step.outputs.items() if name in wanted)
+            return
+        start, count, most = 0, 16, len(names)
+        while start < len(names):
+            batch = names[start : start + count]
+            try:
+                values = self.run(feeds, batch)
+            except RuntimeFault:
+                if len(batch) == 1 or self.hung:
+                    raise
+                count = most = (len(batch) + 1) // 2  # close in on the first value that the runtime cannot compute
+                continue
+            largest = max(array.nbytes for array in values.values())
+            start, count = start + len(batch), min(most, 8 * count, max(1, _BATCH_BYTES // max(largest, 1)))
+            yield from ((name, values.pop(name)) for name in batch)
+
+    def losses(self, feeds: Feeds, names: Sequence[str]) -> list[Loss]:
+        """What half precision does to each op, in order. A constant counts against the op that first reads it."""
+        found, overflowed, error = [], False, 0.0
+        for step in self.executor.steps(feeds, names):
+            overflowed, error = overflowed or step.overflowed, max(error, step.rounding_error)
+            if step.op.type != "Const":
+                found.append(Loss(step.op.name or next(iter(step.outputs), ""), step.op.type, overflowed, error))
+                overflowed, error = False, 0.0
+        return found

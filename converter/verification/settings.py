@@ -1,0 +1,104 @@
+"""The options of a verification, and their checks."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+from onnx2mnn.converter.settings import shapes_from
+from onnx2mnn.errors import UsageError, did_you_mean, printable
+
+Place: TypeAlias = str | os.PathLike[str]
+Inputs: TypeAlias = Place | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+_CHOICES = {
+    "onnx_engine": (None, "reference", "onnxruntime"),
+    "mnn_engine": (None, "reference", "mnn"),
+    "precision": ("fp32", "fp16"),
+    "all_nodes": (False, True),
+}
+_LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
+
+
+class VerifyOptions(TypedDict, total=False):
+    """The keywords of `verify`. `docs/verifying.md` describes each."""
+
+    inputs: Inputs | None
+    input_shapes: Mapping[str, Sequence[int]] | None
+    input_ranges: Mapping[str, tuple[float, float]] | None
+    seed: int
+    runs: int | None
+    rtol: float | None
+    atol: float | None
+    rel_l2: float | None
+    onnx_engine: Literal["reference", "onnxruntime"] | None
+    mnn_engine: Literal["reference", "mnn"] | None
+    precision: Literal["fp32", "fp16"]
+    timeout: float
+    all_nodes: bool
+    save_inputs: Place | None
+    reduce: Place | None
+
+
+class Settings(NamedTuple):
+    inputs: Inputs | None = None
+    input_shapes: Mapping[str, Sequence[int]] | None = None
+    input_ranges: Mapping[str, tuple[float, float]] | None = None
+    seed: int = 0
+    runs: int | None = None
+    rtol: float | None = None
+    atol: float | None = None
+    rel_l2: float | None = None
+    onnx_engine: Literal["reference", "onnxruntime"] | None = None
+    mnn_engine: Literal["reference", "mnn"] | None = None
+    precision: Literal["fp32", "fp16"] = "fp32"
+    timeout: float = 300
+    all_nodes: bool = False
+    save_inputs: Place | None = None
+    reduce: Place | None = None
+
+
+def settings_from(given: Mapping[str, Any]) -> Settings:
+    for name in given:
+        _need(name in Settings._fields, f"there is no option '{name}'{did_you_mean(name, Settings._fields)}")
+    s = Settings(**given)
+    for name, choices in _CHOICES.items():
+        _need(getattr(s, name) in choices, f"{name} must be one of {[c for c in choices if c is not None]}")
+    for name in ("rtol", "atol", "rel_l2"):
+        value = getattr(s, name)
+        _need(value is None or (_is_finite(value) and value >= 0), f"{name} must be a number, 0 or more")
+    for name in ("save_inputs", "reduce"):
+        _need(isinstance(getattr(s, name), str | os.PathLike | None), f"{name} must be a path")
+    _need(type(s.seed) is int and 0 <= s.seed < 2**31, "seed must be an integer from 0 to 2147483647")
+    _need(s.runs is None or (type(s.runs) is int and s.runs > 0), "runs must be a positive integer")
+    _need(_is_finite(s.timeout) and s.timeout > 0, "timeout must be a positive number of seconds")
+    _need(
+        s.rel_l2 is None or (s.rtol is None and s.atol is None), "rel_l2 replaces rtol and atol; give one or the other"
+    )
+    _need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
+    generating = s.input_shapes or s.input_ranges or s.runs
+    _need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
+    timeout = min(s.timeout, _LONGEST_WAIT)
+    return s._replace(input_shapes=shapes_from(s.input_shapes), input_ranges=_ranges(s.input_ranges), timeout=timeout)
+
+
+def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
+    try:
+        checked = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
+    except (TypeError, ValueError):
+        raise UsageError("input_ranges must map input names to pairs of numbers") from None
+    for name, (low, high) in checked.items():
+        _need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
+    return checked
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _need(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(printable(message))

@@ -1,0 +1,68 @@
+"""The default tolerances, which follow the model's types and how the file stores its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import GraphProto, TensorProto
+
+from onnx2mnn.converter.load.graphs import all_graphs
+from onnx2mnn.converter.verification.settings import Settings
+from onnx2mnn.runtime_ref.compare import Tolerance, is_exact
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.net import Blob, Net
+from onnx2mnn.schema.params import Conv
+
+
+class Grade(NamedTuple):
+    """How close a right conversion comes. `rounding` is the most that one sound node adds to the error."""
+
+    rounding: float
+    tolerance: Tolerance
+    cause: str
+
+
+FULL = Grade(2e-5, Tolerance(), "")
+HALF = Grade(2e-3, Tolerance(1e-2, 2e-3), "16-bit floats")
+FAST_MATH = HALF._replace(cause="fast math")
+SIMULATED = Grade(4e-3, Tolerance(2e-2, 1e-2), "half-precision arithmetic")
+BITS_8 = Grade(3e-2, Tolerance(rel_l2=0.1), "8-bit weights")
+BITS_4 = Grade(0.3, Tolerance(rel_l2=0.5), "4-bit weights")
+
+_HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+_QUANTISED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4}
+_CODED_HALVES = 3
+
+
+def grade_of(graph: GraphProto, net: Net, options: Mapping[str, Any] | None, precision: str) -> Grade:
+    """`options` are those of our own conversion, or None for another converter's file."""
+    types = {tensor.data_type for inner in all_graphs(graph) for tensor in inner.initializer if len(tensor.dims) > 1}
+    if options is None:
+        options = {} if types & _QUANTISED else _compression_of(net)
+    found = {
+        HALF: types & _HALVES or options.get("fp16"),
+        FAST_MATH: options.get("fast_math"),
+        SIMULATED: precision == "fp16",
+        BITS_8: options.get("weight_bits") == 8,
+        BITS_4: options.get("weight_bits") == 4,
+    }
+    return max((grade for grade, applies in found.items() if applies), default=FULL)
+
+
+def _compression_of(net: Net) -> dict[str, Any]:
+    coded = [op.main.coded for op in net.ops if isinstance(op.main, Conv) and op.main.coded]
+    bits = [4 if 0 < weights.max_or_bits < 8 else 8 for weights in coded if weights.type != _CODED_HALVES]
+    halves = any(isinstance(op.main, Blob) and op.main.dtype == DataType.HALF for op in net.ops)
+    return {"fp16": halves or len(bits) < len(coded), "weight_bits": min(bits, default=None)}
+
+
+def tolerance_for(grade: Grade, settings: Settings, dtype: np.dtype[Any] | None = None) -> Tolerance:
+    """The tolerance for an output of `dtype`. What the user gave replaces the default."""
+    if dtype is not None and dtype.itemsize <= 2 and not is_exact(dtype):
+        grade = max(grade, HALF)
+    if settings.rtol is None and settings.atol is None and settings.rel_l2 is None:
+        return grade.tolerance
+    rtol = grade.tolerance.rtol if settings.rtol is None else settings.rtol
+    return Tolerance(rtol, grade.tolerance.share, settings.atol, settings.rel_l2)

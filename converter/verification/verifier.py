@@ -1,0 +1,273 @@
+"""One verification from start to end: run both sides on each data set, compare, and explain the first failure."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto
+
+from onnx2mnn.converter.load import LoadedModel, load
+from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.verification import draws
+from onnx2mnn.converter.verification.child import Child
+from onnx2mnn.converter.verification.data import DataSet, write_data_set, write_npz
+from onnx2mnn.converter.verification.diagnosis import Diagnosis
+from onnx2mnn.converter.verification.engines import Kernels, MnnSide, OnnxSide, cpu_description, start_engine
+from onnx2mnn.converter.verification.reducing import write_reproducer
+from onnx2mnn.converter.verification.report import Check, Run, Verification
+from onnx2mnn.converter.verification.settings import Place, Settings
+from onnx2mnn.converter.verification.sourcing import Cases
+from onnx2mnn.converter.verification.tolerances import grade_of, tolerance_for
+from onnx2mnn.converter.verification.tracing import Tracer
+from onnx2mnn.errors import CannotVerifyError, UsageError, printable
+from onnx2mnn.runtime_ref.compare import Comparison, compare, is_exact, is_numeric
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.file import ModelFile, read_model
+from onnx2mnn.schema.lazy import Array
+
+Progress = Callable[[str], None]
+
+_REDRAWS = 12  # so many that even one random bit shows
+_NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
+
+
+def verify_model(
+    source: Place | ModelProto,
+    converted: Place,
+    settings: Settings,
+    *,
+    kernels: Kernels | None = None,
+    progress: Progress = lambda _: None,
+) -> Verification:
+    """`kernels` adds operators to the bundled ONNX executor. What cannot be verified is recorded, not raised."""
+    if not isinstance(converted, str | os.PathLike):
+        raise UsageError(f"the converted model is a path, not {type(converted).__name__}")
+    with ExitStack() as stack:
+        model = stack.enter_context(load(source))
+        report = Verification(model.name, printable(converted), settings.precision, cpu=cpu_description())
+        try:
+            mnn_engine = "reference" if settings.precision == "fp16" else settings.mnn_engine
+            children = [
+                child and stack.enter_context(closing(child))
+                for engine in (("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine))
+                for child in [start_engine(*engine, settings.timeout)]
+            ]
+            _Verifier(model, read_model(converted), settings, kernels, report, progress).run(*children)
+        except CannotVerifyError as error:
+            report.obstacle = str(error)
+        model.assert_unchanged()
+    return report
+
+
+class _Verifier:
+    def __init__(
+        self,
+        model: LoadedModel,
+        file: ModelFile,
+        settings: Settings,
+        kernels: Kernels | None,
+        report: Verification,
+        progress: Progress,
+    ) -> None:
+        self.settings, self.report, self.progress, self.kernels = settings, report, progress, kernels or {}
+        self.mnn = mnn = MnnSide(file, settings.precision, settings.seed)
+        options = mnn.metadata.options if mnn.metadata else None
+        self.onnx = OnnxSide(model, _outputs(model, mnn), kernels)
+        graph = self.onnx.proto.graph
+        self.draws = mnn.metadata.draws if mnn.metadata else draws.draws_by_name(graph, mnn.producers)
+        self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
+        self.grade = grade_of(graph, file.net, options, settings.precision)
+        self.tolerance_for = functools.partial(tolerance_for, self.grade, settings)
+        self.cases = Cases(self.onnx, mnn, settings, report.notes)
+        self.present = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
+        report.tolerance = self.tolerance_for(None)
+        if self.grade.cause and report.tolerance is self.grade.tolerance:
+            report.notes.append(f"the default tolerance allows for {self.grade.cause}")
+
+    @property
+    def sources(self) -> list[Path]:
+        return [*self.onnx.model.files, self.mnn.file.path, *self.cases.files]
+
+    def run(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
+        report, dull, failure, first = self.report, None, None, None
+        try:
+            self.progress("loading the models")
+            self._choose_engines(onnx_child, mnn_child)
+            for number, (data, outputs) in enumerate(self.cases):
+                self.progress(f"running {data.name}")
+                report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
+                self._save(number, data, wanted=number == 0)
+                checks, drawn = self._check(data, outputs)
+                report.checks += checks
+                found = set(_dull(outputs))
+                dull, first = found if dull is None else dull & found, first or (data, drawn, checks)
+                if failure is None and any(check.status == "fail" for check in checks):
+                    failure = data, drawn, checks
+                    self._save(number, data, wanted=True)
+                if self.mnn.hung:
+                    break
+        finally:
+            report.engines = {"onnx": self.onnx.engine, "mnn": self.mnn.engine}
+        for name, state in sorted(dull or ()):
+            report.warnings.append(f"the output {name} is {state} on these inputs, so its agreement means little")
+        if chosen := failure or first:
+            self._explain(*chosen)
+
+    def _choose_engines(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
+        notes = self.report.notes
+        if mnn_child and any(draw.graph for draw in self.draws):
+            notes.append("the bundled MNN executor ran, because the runtime cannot hand out draws from a subgraph")
+        elif mnn_child:
+            self.mnn.child = mnn_child
+        if self.settings.precision == "fp16":
+            notes.append("half precision is simulated, by rounding the weights and the result of every op")
+        if onnx_child and (reason := self._why_not_onnxruntime(onnx_child)):
+            notes.append(f"the bundled ONNX executor ran, because {reason}")
+
+    def _why_not_onnxruntime(self, child: Child) -> str:
+        graph = self.onnx.proto.graph
+        if self.is_random:
+            return "ONNX Runtime cannot be given the MNN side's random draws"
+        if self.kernels and any((node.domain, node.op_type) in self.kernels for node in all_nodes(graph.node)):
+            return "the model has operators from a provider"
+        try:
+            if not {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} <= {0, *_NUMPY_TYPES}:
+                raise CannotVerifyError("ONNX Runtime cannot exchange the model's element types with NumPy")
+            self.onnx.use(child)
+        except CannotVerifyError as error:
+            if self.settings.onnx_engine:
+                raise
+            return str(error)
+        return ""
+
+    def _save(self, number: int, data: DataSet, wanted: bool) -> None:
+        """A folder gets every run. An .npz holds one: the first that fails, or else the first."""
+        if self.settings.save_inputs is None:
+            return
+        path = Path(self.settings.save_inputs)
+        if path.suffix != ".npz":
+            write_data_set(path / f"test_data_set_{number}", data._replace(expected={}), self.sources)
+        elif wanted:
+            write_npz(path, data.feeds, self.sources)
+
+    def _check(self, data: DataSet, outputs: dict[str, Any]) -> tuple[list[Check], draws.Drawn]:
+        missing = [name for name in self.onnx.outputs if name not in self.present]
+        checks = [Check(data.name, name, "onnx", "fail", "the MNN model has no such output") for name in missing]
+        try:
+            if unfed := [info.name for info in self.mnn.executor.inputs if info.name not in data.feeds]:
+                raise RuntimeFault(f"the MNN model takes the input {unfed[0]}, which the ONNX model does not have")
+            got, drawn = draws.run_drawing(self.mnn, data.feeds, self.present, self.draws) if self.present else ({}, [])
+        except RuntimeFault as fault:
+            return [*checks, Check(data.name, "MNN run", "run", "fail", str(fault))], []
+        feeds, replay = self.cases.for_onnx(data.feeds), draws.Replay(drawn)
+        by_chance = functools.cache(lambda: self._outputs_of_chance(feeds, outputs))
+        want = self.onnx.run(feeds, replay) if drawn else outputs
+        for name in self.present:
+            if not is_numeric(want[name]):
+                raise CannotVerifyError(printable(f"the ONNX output {name} is not a tensor of real numbers"))
+            check = _as_check(data.name, name, "onnx", got[name], self._compare(got[name], want[name]))
+            unshared = self.is_random and (replay.improvised or not drawn) and not replay.misshapen
+            if unshared and got[name].shape == want[name].shape and name in by_chance():
+                check = check._replace(status="unverified", problem="it depends on draws that the file does not name")
+            checks.append(check)
+            if name in data.expected:
+                checks += self._check_stored(data, name, got[name], want[name], by_chance)
+        checks += draws.check_draws(data.name, drawn, replay.misshapen)
+        if dependent := draws.check_independence(data.name, drawn):
+            if self.mnn.is_ours or by_chance():
+                checks.append(dependent)
+            else:
+                self._warn(f"{dependent.name}: {dependent.problem}")
+        return checks, drawn
+
+    def _check_stored(
+        self, data: DataSet, name: str, got: Array, want: Array, by_chance: Callable[[], set[str]]
+    ) -> Iterator[Check]:
+        stored = data.expected[name]
+        if not is_numeric(stored):
+            raise UsageError(printable(f"{data.name}: the stored output {name} is not a tensor of real numbers"))
+        if data.flat and stored.size == want.size:
+            stored = stored.reshape(want.shape).astype(np.int64 if is_exact(want.dtype) else want.dtype)
+        comparison, theirs = self._compare(got, stored), self._compare(want, stored)
+        if (comparison.problem or theirs.problem) and self.is_random and name in by_chance():
+            self._warn(f"the stored output {name} was made with other random draws, and is not compared")
+            return
+        if theirs.problem and not self.is_random:
+            self._warn(f"{data.name}: the ONNX side itself misses the stored output {name}: {theirs.problem}")
+        yield _as_check(data.name, name, "stored", got, comparison)
+
+    def _outputs_of_chance(self, feeds: dict[str, Array], outputs: dict[str, Any]) -> set[str]:
+        """The outputs that change with the draws. Noise that is scaled by zero, or a statistic of it, does not."""
+        found: set[str] = set()
+        for seed in range(1, _REDRAWS + 1):
+            again = self.onnx.run(feeds, draws.Replay([], seed))
+            found.update(name for name in self.present if self._compare(again[name], outputs[name]).problem)
+            if len(found) == len(self.present) or (seed > 1 and sum(x.size for _, x in again.items()) > 4096):
+                break
+        return found
+
+    def _compare(self, got: Array, want: Array) -> Comparison:
+        return compare(got, want, self.tolerance_for(want.dtype))
+
+    def _explain(self, data: DataSet, drawn: draws.Drawn, checks: Collection[Check]) -> None:
+        """Fill in the first divergence and the table of nodes. Trouble in doing so leaves the verdict as it is."""
+        report, failed = self.report, [check for check in checks if check.status == "fail"]
+        failing = [check.name for check in failed if check.against != "draws" and check.name in self.present]
+        crashed = any(check.against == "run" for check in failed)
+        if self.mnn.hung or any(info.name not in data.feeds for info in self.mnn.executor.inputs):
+            return
+        feeds = self.cases.for_onnx(data.feeds)
+        try:
+            if self.settings.precision == "fp16" and not crashed:
+                report.losses = self.mnn.losses(data.feeds, self.present)
+            if not (failing or crashed or self.settings.all_nodes):
+                return
+            trace = Tracer(self.onnx, self.mnn, self.tolerance_for, self.progress).run(feeds, data.feeds, drawn)
+            report.nodes = trace.rows
+            found = Diagnosis(trace, self.mnn, failing, self.grade.rounding).divergence(data.name, report.losses)
+            if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
+                return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
+            report.first_divergence = found
+            if found and self.settings.reduce is not None:
+                folder = Path(self.settings.reduce)
+                write_reproducer(folder, self.onnx, found.value, trace.shared, feeds, drawn, self.sources)
+                report.reproducer = str(folder)
+        except CannotVerifyError as error:
+            self._warn(f"the values inside the model could not be examined: {error}")
+
+    def _warn(self, text: str) -> None:
+        if text not in self.report.warnings:
+            self.report.warnings.append(text)
+
+
+def _outputs(model: LoadedModel, mnn: MnnSide) -> list[str]:
+    """The outputs that the file must have: the model's, or those that the conversion was told to keep."""
+    graph = model.proto.graph
+    if mnn.metadata and mnn.metadata.options.get("outputs"):
+        known = {name for node in graph.node for name in node.output}
+        known.update(item.name for items in (graph.input, graph.initializer) for item in items)
+        if (kept := [port.name for port in mnn.metadata.outputs]) and known.issuperset(kept):
+            return kept
+    return list(dict.fromkeys(info.name for info in graph.output))
+
+
+def _as_check(run: str, name: str, against: Any, got: Array, c: Comparison) -> Check:
+    status: Any = "fail" if c.problem else "pass"
+    return Check(run, name, against, status, c.problem, got.shape, c.max_abs, c.max_rel, c.cosine, c.rel_l2)
+
+
+def _dull(outputs: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for name, array in outputs.items():
+        if is_numeric(array):
+            if not array.size:
+                yield name, "empty"
+            elif (array != array).all():
+                yield name, "all NaN"
+            elif array.size > 1 and (array == array.flat[0]).all():
+                yield name, "constant"
