@@ -9,12 +9,12 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from benchmarks.runtime import run_on_runtime
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.options import Options
-from tests.runtime import run_on_runtime
 
 
 def model_of(text, opset=21, weights=None):

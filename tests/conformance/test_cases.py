@@ -1,0 +1,104 @@
+"""The standard's operator tests and our field and file cases, on the real runtime and the bundled MNN executor.
+
+`refusals.txt` lists every standard test that is refused, with the cause. After a deliberate change, write it anew with
+ONNX2MNN_UPDATE_REFUSALS=1.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import onnx2mnn
+from benchmarks.judge import difference, read_tensors
+from benchmarks.runtime import RuntimeFailed, run_on_runtime
+from onnx2mnn.converter.cli import main
+from onnx2mnn.runtime_ref.mnn import MnnExecutor
+from onnx2mnn.schema.file import read_model
+
+REFUSALS = Path(__file__).with_name("refusals.txt")
+
+
+def build(kind, folder):
+    command = [sys.executable, "-m", f"benchmarks.cases.{kind}", str(folder)]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    return folder
+
+
+def cases_in(folder):
+    return sorted(path.parent for path in folder.rglob("model.onnx"))
+
+
+def fault_in(case, converted):
+    settings = json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
+    data_sets = sorted(case.glob("test_data_set_*"))
+    feeds = [dict(read_tensors(data_set, "input")) for data_set in data_sets]
+    try:
+        executor = MnnExecutor(read_model(converted))
+        engines = {"runtime": run_on_runtime(converted, feeds), "executor": [executor.run(feed) for feed in feeds]}
+    except (RuntimeFailed, onnx2mnn.Onnx2MnnError) as error:
+        return str(error)
+    for engine, runs in engines.items():
+        for data_set, got in zip(data_sets, runs):
+            for name, want in read_tensors(data_set, "output"):
+                if fault := difference(got[name], want, settings):
+                    return f"{engine}, {name}: {fault}"
+    return None
+
+
+def outcomes(cases, output):
+    """The refusals and the faults, each as a line."""
+    refusals, faults = [], []
+    for case in cases:
+        label = f"{case.parent.name}/{case.name}"
+        try:
+            onnx2mnn.convert(case / "model.onnx", output)
+        except onnx2mnn.RefusedError as refused:
+            refusals.append(f"{label}: {refused.problems[0].cause}")
+        else:
+            faults += [f"{label}: {fault}"] if (fault := fault_in(case, output)) else []
+    return refusals, faults
+
+
+@pytest.mark.parametrize("form", ["live", "frozen"])
+def test_the_standards_operator_tests(form, tmp_path):
+    cases = cases_in(build("node", tmp_path) / form)
+    refusals, faults = outcomes(cases, tmp_path / "model.mnn")
+    listed = REFUSALS.read_text(encoding="utf-8").splitlines()
+    if os.environ.get("ONNX2MNN_UPDATE_REFUSALS"):
+        listed = sorted([line for line in listed if not line.startswith(form)] + refusals)
+        REFUSALS.write_text("\n".join(listed) + "\n", encoding="utf-8")
+    assert len(cases) > 1000 and not faults
+    assert sorted(refusals) == [line for line in listed if line.startswith(form)]
+
+
+def test_models_of_the_kinds_that_converters_get_wrong(tmp_path):
+    cases = cases_in(build("field", tmp_path))
+    assert len(cases) >= 65 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    return build("files", tmp_path_factory.mktemp("files"))
+
+
+def test_unusual_but_valid_files(files, tmp_path):
+    cases = cases_in(files / "ordinary")
+    assert len(cases) >= 24 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
+
+
+@pytest.mark.parametrize("command", ["convert", "check"])
+def test_bad_files_are_refused_with_their_cause_and_nothing_is_lost(command, files, tmp_path, capsys):
+    earlier = tmp_path / "out.mnn"
+    earlier.write_bytes(b"earlier")
+    expectations = sorted((files / "bad").rglob("expect.json"))
+    assert len(expectations) >= 29
+    for path in expectations:
+        status = main([command, str(path.with_name("model.onnx")), *(["-o", str(earlier)] * (command == "convert"))])
+        message = capsys.readouterr().err.replace(str(path.parent), "").lower()
+        assert status == 1 and "bug" not in message, message
+        assert any(word in message for word in json.loads(path.read_text())["says"]), message
+        assert earlier.read_bytes() == b"earlier" and list(tmp_path.iterdir()) == [earlier]
