@@ -46,7 +46,8 @@ class WeightFile:
             coded = table.coded
             if place := self._place(_vector(coded, "buffer"), _vector(coded, "alpha"), _vector(table, "bias")):
                 coded = _changed(coded, buffer=None, alpha=None)
-                op.main = _changed(table, external=[*place, 0], coded=coded, bias=None)
+                sizes = place[:3] if table.bias is None else [*place, 0]  # an empty bias would be read as zeros
+                op.main = _changed(table, external=sizes, coded=coded, bias=None)
         elif isinstance(table, Conv) and (place := self._place(_vector(table, "weight"), _vector(table, "bias"))):
             op.main = _changed(table, external=place, weight=None, bias=None)
 

@@ -17,7 +17,7 @@ from onnx2mnn.transforms.dtypes import FLOAT32, INT8, DType
 from onnx2mnn.transforms.graph import Op, Value
 from onnx2mnn.transforms.ops.elementwise import Elementwise
 from onnx2mnn.transforms.ops.linear import Conv, Packed
-from onnx2mnn.transforms.ops.primitive import MnnOp
+from onnx2mnn.transforms.ops.primitive import MnnOp, broadcast_shapes
 
 POWERS_OF_TWO = dtypes.from_onnx(TensorProto.FLOAT8E8M0)
 
@@ -47,6 +47,21 @@ class Snap(Elementwise):
     def fold(self, x: Array) -> Array:
         scale, zero, low, high = self.grid
         return np.asarray(np.rint(np.clip(x / np.float32(scale), low - zero, high - zero)) * np.float32(scale))
+
+
+class Steps(Elementwise):
+    """Operands: a ratio and a zero point. The ratio rounded, halves to even, and kept so that their sum is a code."""
+
+    low: int
+    high: int
+
+    def infer(self, ratio: Value, zero: Value) -> Value:
+        return Value(
+            ratio.dtype, broadcast_shapes(ratio.shape, zero.shape), (self.low - self.high, self.high - self.low)
+        )
+
+    def fold(self, ratio: Array, zero: Array) -> Array:
+        return np.asarray(np.rint(np.clip(ratio, self.low - zero, self.high - zero)))
 
 
 class Narrow(Elementwise):
@@ -121,3 +136,20 @@ class ConvInt8(CodedConv, Int8Result):
 
     def emit(self, op: Op) -> MnnOp:
         return super().emit(op)._replace(type="ConvInt8")
+
+
+class SumsInt8(CodedConv):
+    """From codes to floats: the int32 sums times the weight's scales. It has no padding, bias or activation.
+
+    On x86 each output channel may be off by a constant.
+    """
+
+    def infer(self, x: Value, weight: Value, bias: Value) -> Value:
+        return Value(FLOAT32, super().infer(x, weight, bias).shape)
+
+    def emit(self, op: Op) -> MnnOp:
+        _, table, inputs = super().emit(op)
+        assert isinstance(table, params.Conv)
+        zeros = np.zeros(op.inputs[1].length(0), np.int32)
+        table.bias, table.int8 = None, params.Int8Param(bias=zeros, scale=self.coded.alpha, output_dtype=DataType.FLOAT)
+        return MnnOp("ConvInt8", table, inputs)

@@ -25,6 +25,12 @@ def snap(b: Builder, y: Value) -> Value:
     return b.round(b.clip(ratio, low - zero, high - zero)) * scale
 
 
+@rewrite("steps")
+def steps(b: Builder, y: Value) -> Value:
+    ratio, zero = y.args
+    return b.round(b.assume(b.clip(ratio, y.prim.low - zero, y.prim.high - zero), bounds=y.bounds))
+
+
 @rewrite("toint8")
 def same_codes(b: Builder, y: Value) -> Value | None:
     (x,) = y.args

@@ -11,9 +11,11 @@ from onnx2mnn.transforms.dtypes import FLOAT32, UINT8
 from onnx2mnn.transforms.graph import Size, Value
 from onnx2mnn.transforms.refusal import require, unsupported
 from onnx2mnn.transforms.registry import MICROSOFT, rule
-from onnx2mnn.transforms.rules import pooling
+from onnx2mnn.transforms.rules import heads, pooling, recurrent
+from onnx2mnn.transforms.rules.microsoft_attention import self_attention
 from onnx2mnn.transforms.rules.packing import UINT4
-from onnx2mnn.transforms.rules.quantization import dequantize, quantize
+from onnx2mnn.transforms.rules.quantization import centred, dequantize, dynamic_quantize, quantize
+from onnx2mnn.transforms.rules.quantized_products import matmul_integer_to_float
 from onnx2mnn.transforms.rules.windows import Ints
 
 
@@ -86,6 +88,71 @@ def gather_block_quantized(
         zeros = b.const(1 << bits - 1, UINT8) if zeros is None else _unpacked(b, zeros, bits, b.dim(scales, -1))
     table = dequantize(b, data, scales, zeros, axis=quantize_axis, block_size=block_size or data.length(quantize_axis))
     return b.gather(table, indices, gather_axis)
+
+
+@rule("QAttention", domain=MICROSOFT, limits="no do_rotary, past_present_share_buffer or mask of rank 4")
+def quantized_attention(
+    b: Builder,
+    x: Value,
+    w: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, Value | None]:
+    _only(
+        attributes,
+        "num_heads",
+        "do_rotary",
+        "past_present_share_buffer",
+        "scale",
+        "mask_filter_value",
+        "unidirectional",
+    )
+    require("num_heads" in attributes, "the attribute num_heads is missing")
+    projected = matmul_integer_to_float(b, b.ranked(x, 3), b.ranked(w, 2), x_scale, w_scale, x_zero, w_zero, bias)
+    parts = b.split(projected, 2, [heads.per_head(b, b.dim(projected, 2), 3)] * 3)
+    return self_attention(b, parts, mask, past, **attributes)
+
+
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(b: Builder, x: Value, w: Value, r: Value, *rest: Any, **attributes: Any) -> list[Value]:
+    """An LSTM whose input, and whose state at each step, are quantised before they meet the weights."""
+    _only(
+        attributes,
+        "activation_alpha",
+        "activation_beta",
+        "activations",
+        "clip",
+        "direction",
+        "hidden_size",
+        "input_forget",
+    )
+    require(len(rest) == 9 and all(item is not None for item in rest[5:]), "a scale or zero point is missing")
+    w, r = _gate_weights(b, w, *rest[5:7]), _gate_weights(b, r, *rest[7:])
+    return recurrent.lstm(b, _coarsened(b, x), w, r, *rest[:5], before_product=_coarsened, **attributes)
+
+
+def _only(attributes: dict[str, Any], *known: str) -> None:
+    for name in attributes.keys() - known:
+        raise unsupported(name, attributes[name], "export the model without it")
+
+
+def _gate_weights(b: Builder, codes: Value, scale: Value, zero: Value) -> Value:
+    """From [directions, inputs, gates], with a scale for each direction or each gate, to LSTM's layout."""
+    codes = b.transpose(codes, [0, 2, 1])
+    count, gates, inputs = b.dims(codes)
+    scale, zero = (b.flatten(b.expand(b.reshape(item, [count, -1]), [count, gates])) for item in (scale, zero))
+    return b.reshape(dequantize(b, b.flatten(codes, 2), scale, zero, axis=0), [count, gates, inputs])
+
+
+def _coarsened(b: Builder, x: Value) -> Value:
+    codes, scale, zero = dynamic_quantize(b, x)
+    return centred(b, codes, zero) * scale
 
 
 def _through_floats(b: Builder, function: Callable[..., Value], *inputs: Any) -> Value:

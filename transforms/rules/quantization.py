@@ -12,7 +12,7 @@ from onnx2mnn.transforms import dims, dtypes
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.dtypes import FLOAT32, INT8, UINT8, DType
 from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.quantized import Grid, Snap
+from onnx2mnn.transforms.ops.quantized import Grid, Snap, Steps
 from onnx2mnn.transforms.ops.shaping import common_size
 from onnx2mnn.transforms.refusal import Refusal, require
 from onnx2mnn.transforms.registry import MICROSOFT, rule
@@ -73,7 +73,7 @@ def to_codes(b: Builder, ratio: Value, dtype: DType, zero: Value | None, real: V
         raise Refusal("input-type", f"it quantises to {dtypes.onnx_name(dtype)}", "use codes of at most 16 bits")
     low, high = dtypes.limits_of(dtype)
     shift = b.const(0.0) if zero is None else zero
-    steps = b.round(b.assume(b.clip(ratio, low - shift, high - shift), bounds=(low - high, high - low)))
+    steps = b.apply(Steps(low=low, high=high), ratio, shift)
     codes = b.cast(b.assume(steps + shift, bounds=(low, high)), dtype)
     _sources(b)[codes] = _Source(real, scale, shift, steps)
     return codes
@@ -113,7 +113,8 @@ def centred(b: Builder, codes: Value, zero: Value | None) -> Value:
 @rule("DynamicQuantizeLinear", 11)
 def dynamic_quantize(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     x = b.cast(x, FLOAT32)
-    low, high = b.minimum(b.reduce("min", x), 0), b.maximum(b.reduce("max", x), 0)
+    covered = b.concat([b.flatten(x), b.const([0.0])], 0)
+    low, high = b.reduce("min", covered), b.reduce("max", covered)
     scale = b.where(high > low, (high - low) / 255, 1)
     zero = b.cast(b.round(b.clip(-low / scale, 0, 255)), UINT8)
     return to_codes(b, x / scale, UINT8, b.cast(zero, FLOAT32), x, scale), scale, zero
