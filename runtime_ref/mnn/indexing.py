@@ -97,6 +97,8 @@ def scatter_nd(call: Call, indices: Array, updates: Array, shape: Array, data: A
     dims = reserve(integers(shape))
     data = np.zeros(dims, updates.dtype) if data is None else data.view(updates.dtype).reshape(dims)
     length = math.prod(updates.shape[indices.shape[-1] :])  # right only if the indices' depth is their rank less one
+    if not updates.size:
+        return Tensor(data, call.inputs[1].layout)
     positions = _runs(_offsets(list(np.moveaxis(indices, -1, 0)), dims, unchecked=True), length, data.size)
     return Tensor(_scatter(call, data, positions, updates), call.inputs[1].layout)
 
@@ -113,7 +115,7 @@ def one_hot(call: Call, indices: Array, depth: Array, on: Array, off: Array) -> 
     axis, count = axis_of(call.table(params.OneHot).axis, indices.ndim + 1), integer(depth)
     reserve((*indices.shape, count))
     hot = np.expand_dims(indices.view(np.int32), axis) == along(np.arange(count), axis, indices.ndim + 1)
-    return np.where(hot, on.flat[0], off.view(on.dtype).flat[0])
+    return np.asarray(np.where(hot, on.flat[0], off.view(on.dtype).flat[0]))
 
 
 @kernel("Where", accepts="plain")

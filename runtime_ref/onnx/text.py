@@ -41,4 +41,6 @@ def tf_idf(
                         counts[row][columns[gram]] += 1
     if mode == "TF":
         return counts
-    return (counts if mode == "TFIDF" else np.sign(counts)) * np.array(weights or 1, np.float32)
+    factors = np.ones(shape[-1], np.float32)
+    factors[list(ngram_indexes)] = weights or 1
+    return (counts if mode == "TFIDF" else np.sign(counts)) * factors

@@ -81,5 +81,9 @@ def tf_idf(
     y = b.minimum(y, 1) if mode == "IDF" else y
     if mode == "TF" or not weights:
         return y
-    require(len(weights) >= width, "there are fewer weights than outputs")
-    return y * b.const(weights[:width])  # by output, as ONNX Runtime and the standard's reference have it
+    require(len(weights) == len(ngram_indexes), "there must be a weight for each n-gram")
+    by_output = dict(zip(ngram_indexes, weights))
+    if [by_output[column] for column in ngram_indexes] != weights:
+        raise Refusal("attribute", "n-grams of different weights share an output", "give each its own output")
+    zeros = b.fill([width, 1], 0.0)
+    return y * b.flatten(b.scatter_rows(zeros, b.const(ngram_indexes), b.unsqueeze(b.const(weights), 1)))
