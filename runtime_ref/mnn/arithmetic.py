@@ -56,7 +56,7 @@ def exp(x: Array) -> Array:
 
 
 def sigmoid(x: Array) -> Array:
-    return 1 / (1 + exp(-x))
+    return np.asarray(1 / (1 + exp(-x)))
 
 
 def silu(x: Array) -> Array:

@@ -21,6 +21,15 @@ T = TypeVar("T", bound=Table)
 F = TypeVar("F", bound=Callable[..., Any])
 
 PACKED = Layout.NC4HW4
+LANES = 8
+"""The channels that the AVX2 kernels pack together."""
+
+COPIES = {
+    *("BroadcastTo", "Concat", "ConvertTensor", "DepthToSpace", "ExpandDims", "Flatten", "Identity", "Pack", "Padding"),
+    *("Permute", "Raster", "Reshape", "Slice", "SliceTf", "SpaceToDepth", "Squeeze", "StridedSlice", "Tile"),
+    *("Transpose", "Unpack", "Unsqueeze"),
+}
+"""The ops that the runtime turns into strided copies."""
 
 Accepts: TypeAlias = Literal["any", "plain", "packed", "image"]
 """The layouts that a kernel reads correctly. An image kernel takes any, and is always given channels first."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import AutoPad
 from onnx2mnn.schema.lazy import Array, cut
+
+Geometry: TypeAlias = params.ConvGeometry | params.Conv3DGeometry
 
 _COLUMN_VALUES = 4 << 20  # the size of the unfolded input that one product takes
 
@@ -40,7 +42,7 @@ class Window(NamedTuple):
         return slice(index * self.dilation, index * self.dilation + (positions - 1) * self.stride + 1, self.stride)
 
 
-def _windows(geometry: params.ConvGeometry | params.Conv3DGeometry, kernel: Sequence[int] = ()) -> list[Window]:
+def _windows(geometry: Geometry, kernel: Sequence[int] = ()) -> list[Window]:
     g, columns = geometry, list[Sequence[int]]()
     if isinstance(g, params.ConvGeometry):
         pads = g.pads if g.pads is not None else (g.pad_y, g.pad_x) * 2
@@ -54,10 +56,15 @@ def _windows(geometry: params.ConvGeometry | params.Conv3DGeometry, kernel: Sequ
     return windows
 
 
+def _spatial(x: Array, spans: Iterable[slice]) -> Array:
+    """A view of `x`, cut along the axes after the channels."""
+    return x[(slice(None), slice(None), *spans)]
+
+
 def _framed(x: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
     """`x`, moved by `offsets` within zeros of spatial size `sizes`. What falls outside is cut off."""
     if not any(offsets) and all(size <= dim for size, dim in zip(sizes, x.shape[2:])):
-        return x[(..., *map(slice, sizes))]
+        return _spatial(x, map(slice, sizes))
     frame = np.zeros(reserve((*x.shape[:2], *sizes)), np.float32)
     target = frame
     for axis, (offset, size) in enumerate(zip(offsets, sizes), 2):
@@ -85,11 +92,9 @@ def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad)
     if 0 in shape:
         return np.zeros(shape, np.float32)
     x = _framed(x, offsets, [window.covered(size) for window, size in zip(windows, sizes)])
-    spatial = range(2, x.ndim)
+    spatial, (_, strides, dilations, _, _) = range(2, x.ndim), zip(*windows)
     patches = np.lib.stride_tricks.sliding_window_view(x, [window.reach for window in windows], tuple(spatial))
-    patches = patches[
-        (..., *(slice(None, None, w.stride) for w in windows), *(slice(None, None, w.dilation) for w in windows))
-    ]
+    patches = _spatial(patches, [slice(None, None, step) for step in [*strides, *dilations]])
     if groups == 1 and math.prod(sizes) == 1:  # a fully connected layer, whose rows are the batch
         return product(patches.reshape(len(x), -1), weight.reshape(outputs, -1).T).reshape(shape)
     patches = patches.transpose(0, 1, *(axis + len(kernel) for axis in spatial), *spatial)
@@ -113,7 +118,7 @@ def _overlap_add(
     """Add up, for each position in the kernel, an array of `shape` spread out by the strides."""
     full = np.zeros(reserve((*shape[:2], *(max(w.covered(dim), 0) for w, dim in zip(windows, shape[2:])))), np.float32)
     for tap in np.ndindex(*(window.kernel for window in windows)) if math.prod(shape) else ():
-        full[(..., *map(Window.tap, windows, tap, shape[2:]))] += tap_values(tap).reshape(shape)
+        _spatial(full, map(Window.tap, windows, tap, shape[2:]))[...] += tap_values(tap).reshape(shape)
     return _framed(full, [-window.before for window in windows], reserve(sizes))
 
 
@@ -130,7 +135,7 @@ def _deconvolve(x: Array, weight: Array, windows: Sequence[Window], sizes: Seque
     )
 
 
-def _load(call: Call, given: Sequence[Array]) -> tuple[params.ConvGeometry | params.Conv3DGeometry, Array, Array]:
+def _load(call: Call, given: Sequence[Array]) -> tuple[Geometry, Array, Array]:
     """The geometry, the weight and the bias. The last two may come as inputs."""
     table = call.table(params.Conv3D) if call.op.type.endswith("3D") else call.table(params.Conv)
     if table.geometry is None:
@@ -145,7 +150,7 @@ def _load(call: Call, given: Sequence[Array]) -> tuple[params.ConvGeometry | par
     return table.geometry, weight, bias
 
 
-def _finished(y: Array, bias: Array, geometry: params.ConvGeometry | params.Conv3DGeometry) -> Array:
+def _finished(y: Array, bias: Array, geometry: Geometry) -> Array:
     if bias.size:
         require(bias.size >= y.shape[1], f"it has {bias.size} biases for {y.shape[1]} channels")
         y += along(bias[: y.shape[1]], 1, y.ndim)
@@ -163,11 +168,17 @@ def _as_image(x: Array, windows: Sequence[Window]) -> Array:
 @kernel("Convolution", "ConvolutionDepthwise", "Convolution3D", accepts="image", floats=True)
 def convolution(call: Call, x: Array, *given: Array) -> Array:
     geometry, weight, bias = _load(call, given)
-    from_weight = bool(given) and not geometry.output_count
+    return _finished(convolved(call, x, weight, geometry), bias, geometry)
+
+
+def convolved(call: Call, x: Array, weight: Array, geometry: Geometry) -> Array:
+    """`x` convolved with a flat weight, or with the op's second input."""
+    given = len(call.inputs) > 1
+    from_weight = given and not geometry.output_count
     windows = _windows(geometry, weight.shape[2:] if from_weight else ())
     channels, outputs = x.shape[1], len(weight) if from_weight else geometry.output_count
     kernel = [window.kernel for window in windows]
-    if call.op.type == "ConvolutionDepthwise":
+    if "Depthwise" in call.op.type:
         require(channels == outputs, f"it has {outputs} filters for {channels} channels")
         groups = channels
     else:
@@ -178,7 +189,7 @@ def convolution(call: Call, x: Array, *given: Array) -> Array:
         f"its {weight.size} weights do not fit {channels} input channels",
     )
     weight = weight.reshape(groups, outputs // groups, channels // groups, *kernel)
-    y = _finished(_convolve(_as_image(x, windows), weight, windows, geometry.auto_pad), bias, geometry)
+    y = _convolve(_as_image(x, windows), weight, windows, geometry.auto_pad)
     return y.reshape(y.shape[: x.ndim])
 
 
@@ -203,6 +214,8 @@ def deconvolution(call: Call, x: Array, *given: Array) -> Array:
     require(
         geometry.output_count == x.shape[1] if depthwise else geometry.group <= 1, "its grouping gives wrong values"
     )
+    overpadded = any(max(window.before, window.after) >= window.reach for window in windows)
+    require(not (depthwise and overpadded), "a pad as wide as its kernel can corrupt the heap")
     weight = weight.reshape(x.shape[1], *[geometry.output_count] * (not depthwise), *(w.kernel for w in windows))
     y = _finished(_deconvolve(image, weight, windows, sizes), bias, geometry)
     return y.reshape(y.shape[: x.ndim])
@@ -215,4 +228,4 @@ def col2im(call: Call, columns: Array, image: Array) -> Array:
     require(all(window.reach == window.kernel for window in windows), "a dilation gives wrong values")
     positions = [_forward_axis(size, w, AutoPad.EXPLICIT)[0] for size, w in zip(sizes, windows, strict=True)]
     blocks = columns.reshape(len(columns), -1, geometry.kernel_y, geometry.kernel_x, *positions)
-    return _overlap_add(lambda tap: blocks[:, :, *tap], (*blocks.shape[:2], *positions), windows, sizes)
+    return _overlap_add(lambda tap: blocks[:, :, tap[0], tap[1]], (*blocks.shape[:2], *positions), windows, sizes)

@@ -88,10 +88,11 @@ _SHARED_BINARY: dict[int, Function] = {
     BinaryKind.SUB: np.subtract,
     BinaryKind.GREATER: _test(np.greater),
     BinaryKind.GREATER_EQUAL: _test(np.greater_equal),
-    BinaryKind.LESS: _test(np.less),
     BinaryKind.LESS_EQUAL: _test(np.less_equal),
     BinaryKind.NOT_EQUAL: _test(np.not_equal),
+    # On x86 these two compare a float's bits as an integer, so LESS is reversed when both sides are negative.
     BinaryKind.EQUAL: _test(lambda a, b: a.view(np.int32) == b.view(np.int32)),
+    BinaryKind.LESS: _test(lambda a, b: a.view(np.int32) < b.view(np.int32)),
 }
 _FLOAT_BINARY: dict[int, Function] = _SHARED_BINARY | {
     BinaryKind.MUL: np.multiply,
@@ -101,7 +102,7 @@ _FLOAT_BINARY: dict[int, Function] = _SHARED_BINARY | {
     BinaryKind.MAXIMUM: fn.maximum,
     BinaryKind.FLOORDIV: lambda a, b: np.floor(a.astype(np.float64) / b).astype(np.float32),
     BinaryKind.SQUARED_DIFFERENCE: _squared_difference,
-    BinaryKind.FLOORMOD: lambda a, b: (a - np.floor(a / b).astype(np.float64) * b).astype(np.float32),
+    BinaryKind.FLOORMOD: lambda a, b: a - np.floor(a / b) * b,
     BinaryKind.MOD: np.fmod,
     BinaryKind.ATAN2: np.arctan2,
     BinaryKind.MUL_SILU: lambda a, b: a * fn.silu(b),
@@ -166,6 +167,7 @@ def named_unary(call: Call, x: Array) -> Array:
 @kernel("BinaryOp")
 def binary(call: Call, a: Array, b: Array) -> Tensor:
     table = call.table(params.Binary)
+    require(table.kind != BinaryKind.MUL_SILU or a.shape == b.shape, "MUL_SILU does not broadcast")
     y = apply_binary(table.kind, a, b)
     if table.activation == 1:
         y = fn.leaky(y, 0)
@@ -257,7 +259,7 @@ def cast_like(call: Call, x: Array, like: Array) -> Array:
 def _converted(x: Array, target: np.dtype[Any]) -> Array:
     if x.dtype == np.uint16 and target == np.float32:  # bfloat16
         return np.asarray(x.astype(np.uint32) << 16).view(np.float32)
-    possible = x.dtype != np.uint16 and (x.dtype, target) != (np.uint8, np.int8)
+    possible = x.dtype != np.uint16 and not (x.dtype == np.uint8 and target == np.int8)
     require(possible, f"there is no cast from {x.dtype} to {target}")
     return (fn.to_int32(x) if x.dtype == np.float32 != target else x).astype(target, copy=False)
 

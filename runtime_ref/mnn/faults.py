@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from onnx2mnn import limits
-from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
+from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, UsageError, printable
 from onnx2mnn.schema.net import Op
 
 USE_THE_RUNTIME = 'install the real runtime with: pip install "onnx2mnn[engines]"'
@@ -50,6 +50,8 @@ def reserve_bytes(size: int) -> None:
 
 def explained(error: Exception, op: Op, label: str) -> Onnx2MnnError:
     """The error for callers. NumPy's complaints about shapes and indices are the runtime's failures too."""
+    if isinstance(error, UsageError):
+        return UsageError(printable(error))
     if isinstance(error, Unsupported | MemoryError):
         what = error if isinstance(error, Unsupported) else "a tensor larger than the free memory"
         return CannotVerifyError(printable(f"{label}: the bundled MNN executor cannot run {what}; {USE_THE_RUNTIME}"))

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.arithmetic import round_half_away
-from onnx2mnn.runtime_ref.mnn.call import Call, along, kernel
-from onnx2mnn.runtime_ref.mnn.faults import require
+from onnx2mnn.runtime_ref.mnn.call import COPIES
+from onnx2mnn.runtime_ref.mnn.quantization import quantised
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.schema.lazy import Array
@@ -19,13 +18,8 @@ if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.plan import Node
 
 _JOINS = {"Concat", "Pack"}
-_COPIES = _JOINS | {
-    *("BroadcastTo", "ConvertTensor", "DepthToSpace", "ExpandDims", "Flatten", "Identity", "Padding", "Permute"),
-    *("Raster", "Reshape", "Slice", "SliceTf", "SpaceToDepth", "Squeeze", "StridedSlice", "Tile", "Transpose"),
-    *("Unpack", "Unsqueeze"),
-}
-_SPREADING = _COPIES | {"ReLU", "ReLU6", "Pooling", "Interp"}
-_ALWAYS_INT8 = {"BinaryOp", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax"}
+_SPREADING = COPIES | {"ReLU", "ReLU6", "Pooling", "Interp"}
+_ALWAYS_INT8 = {"BinaryOp", "ConvInt8", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax"}
 
 
 class Grids(NamedTuple):
@@ -68,7 +62,7 @@ def _has_int8_kernel(node: Node, inputs: Sequence[QuantInfo], output: QuantInfo)
     kind, table = node.op.type, node.op.main
     if kind in ("Convolution", "ConvolutionDepthwise"):
         return len(inputs) == 1 and isinstance(table, params.Conv) and table.weight is None
-    if kind in _COPIES or kind == "Pooling":
+    if kind in COPIES or kind == "Pooling":
         return output.scale != 0 and all((grid.scale, grid.zero) == (output.scale, output.zero) for grid in inputs)
     if kind == "ReLU":
         return inputs[0] is output and not (isinstance(table, params.Relu) and table.slope)
@@ -82,34 +76,4 @@ def snapped(array: Array, grid: QuantInfo | None) -> Array:
     if grid is None or array.dtype != np.float32:
         return array
     inverse = np.float32(1) / np.float32(grid.scale) if grid.scale else np.float32(0)
-    return np.asarray((_quantised(array * inverse + grid.zero, grid.min, grid.max) - grid.zero) * grid.scale)
-
-
-def _quantised(steps: Array, low: float, high: float) -> Array:
-    return round_half_away(np.fmax(np.fmin(steps, high), low))
-
-
-def _per_channel(values: Array, x: Array) -> Array:
-    return values[:1].reshape(()) if values.size == 1 else along(values[: x.shape[1]], 1, x.ndim)
-
-
-def _zeros(table: params.Int8Param) -> Array:
-    return np.array([table.zero_point] if table.float_zeros is None else table.float_zeros, np.float32)
-
-
-# On x86 the bytes between these two ops hold the value plus 128, though they are typed int8.
-
-
-@kernel("FloatToInt8", accepts="image", floats=True)
-def float_to_int8(call: Call, x: Array) -> Array:
-    table = call.table(params.Int8Param)
-    steps = x * _per_channel(np.asarray(table.tensor_scale, np.float32), x) + _zeros(table)[0]
-    return np.asarray(_quantised(steps, table.clamp_min, table.clamp_max) + 128).astype(np.uint8).view(np.int8)
-
-
-@kernel("Int8ToFloat", accepts="image")
-def int8_to_float(call: Call, x: Array) -> Array:
-    table = call.table(params.Int8Param)
-    require(x.dtype.itemsize == 1, f"it would read a {x.dtype} input as int8")
-    steps = x.view(np.uint8).astype(np.float32) - 128 - _per_channel(_zeros(table), x)
-    return np.asarray(steps * _per_channel(np.asarray(table.tensor_scale, np.float32), x))
+    return np.asarray((quantised(array * inverse + grid.zero, grid.min, grid.max) - grid.zero) * grid.scale)

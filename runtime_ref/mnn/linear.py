@@ -37,7 +37,7 @@ def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
     left = a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if table.transpose_a else a
     right = b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if table.transpose_b else b
     y = product(left, right)
-    if bias is not None:
+    if bias is not None and left.shape[-1]:
         require(bias.size >= y.shape[-1] and bias.dtype == np.float32, "it would read past its bias")
         y += bias.reshape(-1)[: y.shape[-1]]
     return y[..., 0, :] if a.ndim == 1 else y[..., 0] if b.ndim == 1 else y

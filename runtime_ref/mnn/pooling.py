@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, along, kernel
+from onnx2mnn.runtime_ref.mnn.call import COPIES, PACKED, Call, along, kernel
 from onnx2mnn.runtime_ref.mnn.faults import require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import AutoPad, PoolCount, PoolKind
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.net import QuantInfo
 
 _MAX_FLOOR = -(2.0**24)
 
@@ -58,7 +59,7 @@ def _maxima(x: Array, axis: int, slide: Axis) -> Array:
     first, last = (np.clip(slide.starts() + reach, 0, slide.size - 1) for reach in (0, slide.kernel - 1))
     if slide.windows == 1:
         return np.asarray(x.take(range(first[0], last[0] + 1), axis).max(axis, keepdims=True))
-    best = x.take(first, axis)
+    best: Array = x.take(first, axis)
     for tap in range(1, (last - first).max() + 1):
         np.maximum(best, x.take(np.minimum(first + tap, last), axis), out=best)
     return best
@@ -68,6 +69,13 @@ def _pooled(x: Array, slides: Sequence[Axis], kind: PoolKind, count_padding: Seq
     for axis, (slide, counted) in enumerate(zip(slides, count_padding), 2):
         x = _maxima(x, axis, slide) if kind == PoolKind.MAX else _averages(x, axis, slide, counted)
     return np.maximum(x, _MAX_FLOOR) if kind == PoolKind.MAX else x
+
+
+def _int8_maxima(x: Array, slides: Sequence[Axis], grid: QuantInfo) -> Array:
+    """On x86 the bytes, which hold the value plus 128, are compared as signed: any negative step beats all others."""
+    steps = np.rint(x / grid.scale + grid.zero)
+    best = _pooled((steps + 256) % 256, slides, PoolKind.MAX, [False, False])
+    return np.asarray(((best + 128) % 256 - 128 - grid.zero) * grid.scale)
 
 
 def _with_indices(x: Array, rows: Axis, columns: Axis) -> list[Array]:
@@ -83,8 +91,9 @@ def _with_indices(x: Array, rows: Axis, columns: Axis) -> list[Array]:
     return [best, indices]
 
 
-def _slide(size: int, kernel: int, stride: int, pad: int, padded: int, mode: AutoPad, ceil: bool) -> Axis:
+def _slide(size: int, kernel: int, stride: int, pad: int, added: int, mode: AutoPad, ceil: bool) -> Axis:
     require(stride > 0 and kernel > 0, "a stride or a kernel of 0 crashes the runtime")
+    padded = size + added
     room = padded - min(kernel, padded)
     if mode == AutoPad.SAME:
         windows = -(-padded // stride)
@@ -99,27 +108,30 @@ def _whole(x: Array) -> list[Axis]:
     return [Axis(size, size, 1, 0, 1) for size in x.shape[2:]]
 
 
+def _slides(table: params.Pool, x: Array) -> list[Axis]:
+    before, added = [table.pad_y, table.pad_x], [2 * table.pad_y, 2 * table.pad_x]
+    require(table.auto_pad == AutoPad.EXPLICIT or not any(before), "it has two kinds of padding")
+    if (pads := table.pads) is not None:
+        added = [pads[0] + pads[2], pads[1] + pads[3]] if len(pads) == 4 else [sum(pads) * (len(pads) == 2), 0]
+        before = list(pads[:2]) if len(pads) == 4 else before
+    rows = zip(x.shape[2:], (table.kernel_y, table.kernel_x), (table.stride_y, table.stride_x), before, added)
+    return [_slide(*row, table.auto_pad, table.ceil) for row in rows]
+
+
 @kernel("Pooling", accepts="image", floats=True)
 def pooling(call: Call, x: Array) -> list[Array]:
     table, rank = call.table(params.Pool), x.ndim
     require(rank in (3, 4) and all(x.shape[2:]), f"it cannot pool a tensor of shape {list(x.shape)}")
     x = x.reshape(*x.shape[:3], x.shape[3] if rank == 4 else 1)
-    before, added = [table.pad_y, table.pad_x], [2 * table.pad_y, 2 * table.pad_x]
-    require(table.is_global or table.auto_pad == AutoPad.EXPLICIT or not any(before), "it has two kinds of padding")
-    if (pads := table.pads) is not None:
-        added = [pads[0] + pads[2], pads[1] + pads[3]] if len(pads) == 4 else [sum(pads) * (len(pads) == 2), 0]
-        before = list(pads[:2]) if len(pads) == 4 else before
-    geometry = zip(x.shape[2:], (table.kernel_y, table.kernel_x), (table.stride_y, table.stride_x), before, added)
-    slides = (
-        _whole(x)
-        if table.is_global
-        else [_slide(*row, row[0] + more, table.auto_pad, table.ceil) for *row, more in geometry]
-    )
+    slides = _whole(x) if table.is_global else _slides(table, x)
     if call.output_count == 2:
         require(table.kind == PoolKind.MAX, "only max pooling has indices")
+        require(call.inputs[0].layout == PACKED, "it would write NC4HW4 indices into a tensor that is not")
         results = _with_indices(x, *slides)
+    elif call.node.grids and table.kind == PoolKind.MAX:
+        results = [_int8_maxima(x, slides, call.node.grids.output)]
     else:
-        by_default = table.count == PoolCount.DEFAULT and table.auto_pad == AutoPad.EXPLICIT and pads is None
+        by_default = table.count == PoolCount.DEFAULT and table.auto_pad == AutoPad.EXPLICIT and table.pads is None
         results = [_pooled(x, slides, table.kind, [by_default or table.count == PoolCount.INCLUDE_PADDING] * 2)]
     return [result.reshape(result.shape[:rank]) for result in results]
 
@@ -128,10 +140,16 @@ def pooling(call: Call, x: Array) -> list[Array]:
 def pooling_3d(call: Call, x: Array) -> Array:
     """An average counts the padding of rows and columns, and not that of the depth."""
     table = call.table(params.Pool3D)
+    require(x.ndim < 5 or len(x) == 1, "every image of a batch would get the first one's values")
+    if call.inputs[0].layout != PACKED:
+        readers = {node.op.type for node in call.node.graph.nodes if call.node.outputs[0] in node.inputs}
+        require(readers <= COPIES and x.ndim == 5, "it works in NC4HW4 whatever its input is, so its readers go wrong")
     if table.is_global:
         return _pooled(x, _whole(x), table.kind, [False] * x.ndim)
     require(x.ndim == 5, f"it cannot pool a tensor of rank {x.ndim}")
     explicit = table.auto_pad == AutoPad.EXPLICIT
     geometry = zip(x.shape[2:], table.kernels or (), table.strides or (), (table.pads or ())[:3], strict=True)
-    slides = [_slide(*row, pad, row[0] + 2 * pad * explicit, table.auto_pad, False) for *row, pad in geometry]
+    slides = [_slide(*row, 2 * row[-1] * explicit, table.auto_pad, False) for row in geometry]
+    fits = all(slide.kernel <= slide.size + 2 * slide.pad for slide in slides)
+    require(fits or table.auto_pad == AutoPad.SAME, "its kernel is larger than its input")
     return _pooled(x, slides, table.kind, [False, explicit, explicit])

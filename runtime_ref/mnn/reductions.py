@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
-from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, axis_of, integer, integers, kernel, name_of
+from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, Call, axis_of, integer, integers, is_shuffled, kernel, name_of
 from onnx2mnn.runtime_ref.mnn.faults import Fault, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import ReduceKind
@@ -23,9 +24,9 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
     is_float = x.dtype == np.float32
     match kind:
         case ReduceKind.SUM:
-            return x.sum(1, x.dtype)
+            return np.asarray(x.sum(1, x.dtype))
         case ReduceKind.PROD:
-            return x.prod(1, x.dtype)
+            return np.asarray(x.prod(1, x.dtype))
         case ReduceKind.MEAN:
             require(is_float or x.shape[1], "an integer division by zero kills the process")
             mean = x.sum(1, x.dtype) / x.shape[1]
@@ -35,7 +36,7 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
             best = (np.fmax if kind == ReduceKind.MAXIMUM else np.fmin).reduce(x, 1)
             return np.where(np.isnan(x[:, 0]), x[:, 0], best)  # a NaN survives only in first place
         case ReduceKind.ANY | ReduceKind.ALL if not is_float:
-            return np.asarray(x.any(1) if kind == ReduceKind.ANY else x.all(1), np.int32)
+            return np.asarray((x > 0).any(1) if kind == ReduceKind.ANY else x.all(1), np.int32)
     raise Fault(f"there is no {x.dtype} kernel for {name_of(kind)}")
 
 
@@ -84,4 +85,10 @@ def cumprod(call: Call, x: Array) -> Array:
 
 @kernel("Softmax", floats=True)
 def softmax(call: Call, x: Array) -> Array:
-    return fn.softmax(x, axis_of(call.table(params.Axis).axis, x.ndim))
+    axis = axis_of(call.table(params.Axis).axis, x.ndim)
+    require(x.ndim > 1 or not is_shuffled(call.inputs[0]), "it would take an NC4HW4 vector for NCHW")
+    if 0 < x.shape[axis] < LANES < math.prod(x.shape[axis + 1 :]):
+        # Another kernel, built on the clamped exp: here a row of only -inf gives equal shares.
+        powers = fn.exp(x - np.expand_dims(functools.reduce(fn.maximum, np.moveaxis(x, axis, 0)), axis))
+        return np.asarray(powers / powers.sum(axis, keepdims=True))
+    return fn.softmax(x, axis)

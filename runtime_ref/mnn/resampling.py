@@ -120,9 +120,8 @@ def grid_sample(call: Call, x: Array, grid: Array) -> Array:
         return _sampled(x, [np.floor(place + _HALF) for place in places], zeros).reshape(shape)
     sides = [[(np.floor(p), np.ceil(p) - p), (np.ceil(p), 1 - (np.ceil(p) - p))] for p in places]
     corners = (zip(*corner) for corner in itertools.product(*sides))
-    return np.asarray(sum(_sampled(x, at, zeros) * math.prod(weights)[:, None] for at, weights in corners)).reshape(
-        shape
-    )
+    terms = (_sampled(x, at, zeros) * np.prod(weights, 0)[:, None] for at, weights in corners)
+    return np.asarray(sum(terms)).reshape(shape)
 
 
 def _roi_axis(

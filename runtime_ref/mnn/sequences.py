@@ -90,7 +90,10 @@ def scatter(call: Call, handle: Array, indices: Array, values: Array, flow: Arra
 @kernel("TensorArrayInsert")
 def insert(call: Call, handle: Array, index: Array, value: Array, flow: Array) -> Tensor:
     elements, position = _elements(flow), integer(index)
-    elements.insert(_position(position + len(elements) * (position < 0), len(elements) + 1), _stored(call, value))
+    position = _position(position + len(elements) * (position < 0), len(elements) + 1)
+    current = [element.size for element in _elements(handle)] == [element.size for element in elements]
+    require(current or position == len(elements), "it moves the later elements by the sizes in an outdated handle")
+    elements.insert(position, _stored(call, value))
     return _flow(call, elements)
 
 

@@ -18,6 +18,7 @@ from onnx2mnn.runtime_ref.mnn import (  # noqa: F401  (these register the kernel
     linear,
     normalization,
     pooling,
+    quantization,
     recurrent,
     reductions,
     regions,

@@ -115,7 +115,9 @@ def joined(arrays: Sequence[Array], axis: int) -> Array:
 
 @kernel("Concat")
 def concat(call: Call, *arrays: Array) -> Array:
-    return joined(arrays, call.optional_table(params.Axis).axis)
+    """An input may lack trailing axes of size 1."""
+    rank, axis = arrays[0].ndim, axis_of(call.table(params.Axis).axis, arrays[0].ndim)
+    return joined([x.reshape(x.shape + (1,) * (rank - x.ndim)) if axis < x.ndim else x for x in arrays], axis)
 
 
 @kernel("Pack")
@@ -142,12 +144,17 @@ def broadcast_to(call: Call, x: Array, shape: Array) -> Array:
 @kernel("Padding")
 def pad(call: Call, x: Array, pads: Array, value: Array | None = None) -> Array:
     mode, widths = call.optional_table(params.Pad).mode, np.reshape(integers(pads)[: 2 * x.ndim], (x.ndim, 2))
-    require((widths >= 0).all(), "negative pads scramble the values")
     shape = reserve(x.shape + widths.sum(1))
-    if not x.size:
+    if not x.size or 0 in shape:
         return np.zeros(shape, x.dtype)  # the value is ignored
+    require((widths >= 0).all(), "negative pads scramble the values")
     if not widths.any():
         return x
+    # Each padded axis is a box's axis, and so is each run of others. Only the last three are padded properly.
+    padded = [bool(both.any()) for dim, both in zip(x.shape, widths) if dim > 1 or both.any()]
+    box = [this for this, before in zip(padded, [True, *padded]) if this or before]
+    zeros = mode == PadMode.CONSTANT and (value is None or not value.any())
+    require(zeros or not any(box[:-3]), "it pads an outer axis wrongly, other than with zeros")
     if mode == PadMode.CONSTANT:
         require(value is None or value.itemsize == x.itemsize, "it would misread the type of its value")
         return np.pad(x, widths, constant_values=0 if value is None else value.view(x.dtype).flat[0])

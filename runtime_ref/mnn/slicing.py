@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -33,6 +34,7 @@ def split(call: Call, x: Array, given: Array | None = None) -> list[Array]:
     else:
         sizes = (points if given is None else integers(given))[: call.output_count]
         sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
+    require(all(sizes) or not any(sizes) or not x.size, "with one empty output, the others are never written")
     return pieces(x, axis, sizes)
 
 
@@ -58,7 +60,7 @@ def _wrapped(position: int, dim: int, slack: int) -> int:
     return position + dim if position < 0 else position
 
 
-def _span(dim: int, start: int | None, stop: int | None, step: int) -> slice:
+def _span(dim: int, rank: int, start: int | None, stop: int | None, step: int) -> slice:
     """The runtime's reading of one axis. It wraps a bound twice, and miscounts some ranges that should be empty."""
     require(step, "its step is 0")
     if step > 0:
@@ -74,6 +76,9 @@ def _span(dim: int, start: int | None, stop: int | None, step: int) -> slice:
     count = int((distance - 1) / stride) + 1
     if not count:
         return slice(0)
+    # The copy is sized apart from the output, and clamps a backward stop to the rank where the size was meant.
+    copied = int((last - first - 1) / step if step > 0 else (min(last, rank) - first + 1) / step) + 1
+    require(copied == count, f"it would copy {copied} values into an axis of {count}")
     final = first + (count - 1) * step
     require(count > 0 and first < dim and 0 <= final < dim, f"it would read {count} values from {first} of {dim}")
     return slice(first, final + 1 if step > 0 else final - 1 if final else None, step)
@@ -86,7 +91,7 @@ def _onnx_index(x: Array, starts: Array, stops: Array, *rest: Array) -> tuple[sl
     index = [slice(None)] * x.ndim
     for start, stop, axis, step in zip(integers(starts), integers(stops), axes, steps):
         dim = x.shape[axis_of(axis, x.ndim)]
-        index[axis] = _span(dim, start + dim if start < 0 else start, stop + dim if stop < 0 else stop, step)
+        index[axis] = _span(dim, x.ndim, start + dim if start < 0 else start, stop + dim if stop < 0 else stop, step)
     return tuple(index)
 
 
@@ -104,7 +109,9 @@ def _masked_index(table: params.StridedSlice, x: Array, bounds: Sequence[Array])
             index.append(0 if table.begin_mask & bit else start % dim if start < 0 else start)
         else:
             index.append(
-                _span(dim, None if table.begin_mask & bit else start, None if table.end_mask & bit else stop, step)
+                _span(
+                    dim, x.ndim, None if table.begin_mask & bit else start, None if table.end_mask & bit else stop, step
+                )
             )
     return tuple(index)
 
@@ -113,11 +120,14 @@ def _masked_index(table: params.StridedSlice, x: Array, bounds: Sequence[Array])
 def strided_slice(call: Call, x: Array, *rest: Array) -> Array:
     table = call.table(params.StridedSlice)
     require(x.ndim, "it cannot slice a scalar")
-    if table.from_type == 1:
-        return x[_onnx_index(x, *rest)]
-    index = _masked_index(table, x, rest[:3])
-    if len(rest) < 4:
-        return np.asarray(x[index])
+    index = _onnx_index(x, *rest) if table.from_type == 1 else _masked_index(table, x, rest[:3])
+    y = np.asarray(x[index])
+    backward = [axis for axis, span in enumerate(index) if isinstance(span, slice) and (span.step or 1) < 0]
+    if backward and y.size:
+        safe = backward[-1] >= y.ndim - 3 and math.prod(y.shape[:-3]) == 1
+        require(safe, "a backward step writes past the output, unless all but its last three axes have size 1")
+    if table.from_type == 1 or len(rest) < 4:
+        return y
     written = x.copy()
     written[index] = rest[3].view(x.dtype)
     return written
@@ -135,5 +145,5 @@ def reverse_sequence(call: Call, x: Array, lengths: Array) -> Array:
     axes = (table.batch_axis, table.time_axis)
     rows = np.moveaxis(x, axes, (0, 1))
     counts, time = along(np.array(integers(lengths)), 0, x.ndim), along(np.arange(rows.shape[1]), 1, x.ndim)
-    require(((counts >= 0) & (counts <= rows.shape[1])).all(), "a length does not fit the sequence")
+    require(((counts > 0) & (counts <= rows.shape[1])).all(), "a length is 0, or longer than the sequence")
     return np.moveaxis(np.take_along_axis(rows, np.where(time < counts, counts - 1 - time, time), 1), (0, 1), axes)

@@ -49,6 +49,13 @@ def zeros_like(call: Call, x: Array) -> Array:
     return np.zeros(x.shape, x.dtype)
 
 
+@kernel("EyeLike")
+def eye_like(call: Call, x: Array, diagonal: Array | None = None) -> Array:
+    require(x.ndim in (2, 3) and x.itemsize == 4, "it takes float32 or int32 matrices")
+    eye = np.eye(x.shape[-2], x.shape[-1], 0 if diagonal is None else integer(diagonal), x.dtype)
+    return np.broadcast_to(eye, x.shape)
+
+
 @kernel("Range", accepts="plain")
 def arange(call: Call, start: Array, limit: Array, delta: Array) -> Array:
     """The length is found in float32, even for integers, and each value is the one before plus `delta`."""
