@@ -48,12 +48,13 @@ def loop(trips: Array | None = None, condition: Array | None = None, *initial: A
     # The body's condition ends the loop even if the node has none, as in ONNX Runtime.
     condition = np.array(True) if condition is None else condition
     state, rows = list(initial), _Rows(body, 1 + len(initial))
+    counter_shape, flag_shape = ([1] * len(info.type.tensor_type.shape.dim) for info in body.declared_inputs[:2])
     for iteration in itertools.count() if trips is None else range(trips.item()):
         if not condition.item():
             break
         if iteration == limits.MAX_LOOP_ITERATIONS:
             raise ValueError(f"it has not ended after {limits.MAX_LOOP_ITERATIONS} iterations")
-        condition, *outputs = body(np.array(iteration, np.int64), condition, *state)
+        condition, *outputs = body(np.full(counter_shape, iteration, np.int64), np.full(flag_shape, True), *state)
         state = outputs[: len(initial)]
         rows.add(outputs[len(initial) :])
     return (*state, *rows.stacked())

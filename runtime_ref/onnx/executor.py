@@ -210,6 +210,7 @@ class Body:
         self._plan, self._scope = plan, scope
         self._kept: dict[str, Any] = {}
         self._calls = 0
+        self.declared_inputs: Sequence[Any] = plan.graph.input
         self.outputs = plan.graph.output
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -15,6 +15,7 @@ MAX_FOLDED_BYTES = 1 << 20
 MAX_UNROLLED_TRIPS = 64
 MAX_UNROLLED_OPS = 2048  # for one loop
 MAX_OPS_BEFORE_UNROLLING = 100_000  # a model that has grown past this keeps its loops
+MAX_REFINED_NESTING = 4  # a loop inside this many is not unrolled, and its carried sizes count as dynamic
 MAX_LISTED_TENSORS = 1024  # a longer sequence is held as one tensor
 MAX_LOOP_ITERATIONS = 1_000_000
 MAX_EXECUTOR_TENSOR_BYTES = 4 << 30

@@ -10,6 +10,7 @@ from onnx2mnn.transforms.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, mag
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.linear import MatMul
 from onnx2mnn.transforms.ops.reducing import ArgMax, CumSum, LayerNorm, Reduce, Softmax
+from onnx2mnn.transforms.ops.shaping import Reshape
 from onnx2mnn.transforms.refusal import require
 
 
@@ -66,6 +67,12 @@ class Algebra(Indexing):
         """NumPy's `matmul`, exact on integers. A constant `b` becomes a convolution later."""
         a, b = self.alike(a, b)
         require(a.shape != () and b.shape != (), "a scalar has no matrix product")
+        if a.shape is None and b.rank == 2 and not transpose_a:  # the leading axes, however many, are rows
+            shape = self.shape(a)
+            leading = self.slice(shape, 0, 0, -1)
+            count = self.size(self.assume(self.reduce("prod", leading), bounds=(0, dtypes.INT32_MAX)))
+            rows = self.matmul(self.reshape(a, [count, self.dim(b, int(transpose_b))]), b, False, transpose_b)
+            return self.apply(Reshape(shape=None), rows, self.concat([leading, self.vector([self.dim(rows, 1)])], 0))
         if a.rank == 1:
             return self.squeeze(self.matmul(self.unsqueeze(a, 0), b, False, transpose_b), -2 if b.rank > 1 else -1)
         if b.rank == 1:

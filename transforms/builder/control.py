@@ -18,6 +18,8 @@ from onnx2mnn.transforms.refusal import Refusal, require
 Step = tuple[Value | None, Sequence[Value], Sequence[Value]]
 """What a loop's body returns: whether to go on (None for always), the carried values, and the values to stack."""
 
+_SUBGRAPH_COST = 10
+
 
 class Control(Algebra):
     iteration: Value | None = None
@@ -35,7 +37,7 @@ class Control(Algebra):
     def subgraph(self) -> Self:
         if self.context.op_count > limits.MAX_NODES:
             raise Refusal("limit", f"the model needs more than {limits.MAX_NODES:,} ops", "nest fewer loops")
-        self.context.op_count += 1  # so that rebuilding nested bodies ends, even if they are empty
+        self.context.op_count += _SUBGRAPH_COST  # so that rebuilding nested bodies ends, even if they are empty
         return type(self)(self.context, Graph(), self)
 
     def cond(
@@ -69,16 +71,19 @@ class Control(Algebra):
         condition: Value | None,
         carried: Sequence[Value],
         body: Callable[[Self, Value, Value, list[Value]], Step],
+        loose: bool = False,
     ) -> tuple[Sequence[Value], Sequence[Value]]:
         """Run `body(builder, iteration, condition, carried)`; returns the last carried values and the stacked ones.
 
         The body is built again whenever it changes a carried value's shape, so it must have no other effects.
+        With `loose`, every size is taken to change from the start.
         """
         trips = INT32_MAX if trips is None else self.least(self.size(trips), INT32_MAX)
         start = self.const(True) if condition is None else self.reshape(condition, [])
         varying: set[dims.Dim] = set()
         # An empty tensor is there to grow, and the body may well be invalid for its first shape.
-        shapes = [_relaxed(x.shape, x.shape and tuple(n or 1 for n in x.shape), varying) for x in carried]
+        guesses = [x.shape and tuple(dims.unknown() if loose or n == 0 else n for n in x.shape) for x in carried]
+        shapes = [_relaxed(x.shape, guess, varying) for x, guess in zip(carried, guesses)]
         while True:
             graph = self._body(trips, carried, shapes, body)
             after = [_relaxed(old, new.shape, varying) for old, new in zip(shapes, graph.outputs[1:])]

@@ -105,9 +105,9 @@ class Indexing(Shaping):
 
     def split(self, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
         """Consecutive parts, whose sizes add up to that of the axis."""
-        axis = x.axis(axis)
+        axis = axis if x.shape is None and axis >= 0 else x.axis(axis)
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
-        if len(known) == len(sizes):
+        if len(known) == len(sizes) and x.shape is not None:
             total = x.dims[axis]
             require(
                 dims.low(total) <= sum(known) <= dims.high(total), f"the parts {list(known)} do not add up to {total}"

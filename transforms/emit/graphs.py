@@ -8,7 +8,7 @@ from onnx2mnn.schema import net, params
 from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table
-from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms import dims, dtypes
 from onnx2mnn.transforms.emit.constants import blob_of
 from onnx2mnn.transforms.graph import Graph, Op, Value
 from onnx2mnn.transforms.ops.control import If, Loop
@@ -102,12 +102,24 @@ class GraphEmitter:
         if narrow is not None and op.prim.moves:
             (self._bytes[op.outputs[0]],) = self._add(op_type, table, inputs, [self._name(None)], op.origin.node)
             return
+        if op_type in ("Squeeze", "Unsqueeze") and _may_shrink_to_one(operands[0]):
+            inputs = self._viewed(operands[0], inputs[0], op.origin.node)
         outputs = self._results(op, op_type, table, inputs, op.outputs)
         if isinstance(op.prim, Int8Result):
             self.tensor_infos.append(net.TensorInfo(index=outputs[0], quant=op.prim.grid.info))
         if isinstance(prim := op.prim, Drawn):
             tensor = self.tensors[outputs[0]]
             self.draws.append(Draw(tensor, self.name, op.origin.node, prim.output, prim.distribution, prim.a, prim.b))
+
+    def _viewed(self, value: Value, index: int, node: str) -> list[int]:
+        """The tensor, reshaped to its own shape, which the runtime merges into the next copy.
+
+        When sizes change, a Squeeze or an Unsqueeze of a stored tensor keeps its old strides, and a copy that reads it
+        then loses the element if only one is left. That of a view is worked out anew.
+        """
+        sizes = self._add("Shape", None, [index], [self._name(None)], node) if value.shape is None else []
+        table = params.Reshape(dims=None if sizes else [0] * value.rank, layout=Layout.NCHW)
+        return self._add("Reshape", table, [index, *sizes], [self._name(None)], node)
 
     def _if(self, op: Op, prim: If) -> None:
         aliases: dict[Value, list[str]] = {}
@@ -174,6 +186,10 @@ class GraphEmitter:
         op = net.Op(type=op_type, main=table, inputs=inputs, outputs=outputs, name=node, default_layout=Layout.NCHW)
         self.ops.append(op)
         return outputs
+
+
+def _may_shrink_to_one(value: Value) -> bool:
+    return value.size is None and all(dims.low(size) <= 1 for size in value.shape or ())
 
 
 def _may_return(graph: Graph, value: Value) -> bool:

@@ -24,22 +24,31 @@ def iterate(b: Builder, trips: Size | None, condition: Value | None, carried: Se
         require(len(updated) == len(items), "the body gives another number of carried values than it takes")
         return again, updated, [tensor(row) for row in rows]
 
-    outcome = None
-    if isinstance(trips, int) and _holds(condition) and _worth_unrolling(b, trips, list(carried), checked):
-        outcome = _unrolled(b, trips, list(carried), checked)
-    return outcome or _rolled(b, trips, condition, carried, checked)
+    depth = b.context.state.get(_Nesting, 0)
+    b.context.state[_Nesting] = depth + 1
+    try:
+        deep, outcome = depth >= limits.MAX_REFINED_NESTING, None
+        if isinstance(trips, int) and not deep and _holds(condition) and _worth_unrolling(b, trips, carried, checked):
+            outcome = _unrolled(b, trips, list(carried), checked)
+        return outcome or _rolled(b, trips, condition, carried, checked, deep)
+    finally:
+        b.context.state[_Nesting] = depth
+
+
+class _Nesting:
+    """The key of how many loops are being built. Trying a body again at every level would take exponential time."""
 
 
 def _holds(condition: Value | None) -> bool:
     return condition is None or bool(condition.scalar)
 
 
-def _worth_unrolling(b: Builder, trips: int, carried: list[Any], step: Step) -> bool:
+def _worth_unrolling(b: Builder, trips: int, carried: Sequence[Any], step: Step) -> bool:
     """A body that draws random numbers stays a loop: verification pairs its draws with iterations by their order."""
     if not 0 < trips <= limits.MAX_UNROLLED_TRIPS or b.context.op_count > limits.MAX_OPS_BEFORE_UNROLLING:
         return False
     with b.subgraph() as trial:
-        again, _, _ = step(trial, b.const(0), carried)
+        again, _, _ = step(trial, b.const(0), list(carried))
     kinds = [op.prim.kind for op in trial.graph.walk()]
     known = again is None or again.scalar is not None
     return known and "drawn" not in kinds and len(kinds) * trips <= limits.MAX_UNROLLED_OPS
@@ -63,7 +72,9 @@ class _FormsChanged(Exception):
     """The body gives items that the forms it was built for cannot hold."""
 
 
-def _rolled(b: Builder, trips: Size | None, condition: Value | None, carried: Sequence[Any], step: Step) -> Outcome:
+def _rolled(
+    b: Builder, trips: Size | None, condition: Value | None, carried: Sequence[Any], step: Step, loose: bool
+) -> Outcome:
     forms = [_carried_form(Form.of(item)) for item in carried]
 
     def body(b: Builder, iteration: Value, _: Value, parts: list[Value]) -> control.Step:
@@ -76,7 +87,7 @@ def _rolled(b: Builder, trips: Size | None, condition: Value | None, carried: Se
 
     while True:
         try:
-            finals, stacks = b.loop(trips, condition, disassembled(b, forms, carried), body)
+            finals, stacks = b.loop(trips, condition, disassembled(b, forms, carried), body, loose)
         except _FormsChanged:
             continue
         return assembled(forms, finals), list(stacks)

@@ -11,20 +11,23 @@ import struct
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.dtypes import FLOAT32, INT32
+from onnx2mnn.transforms.dtypes import FLOAT32, INT32, INT32_MAX
 from onnx2mnn.transforms.graph import Size, Value
 from onnx2mnn.transforms.lowering import Node
 from onnx2mnn.transforms.ops.draws import Drawn
 from onnx2mnn.transforms.ops.primitive import Result
+from onnx2mnn.transforms.ops.shaping import Reshape
 from onnx2mnn.transforms.refusal import Refusal, require
 
 Distribution = Literal["uniform", "normal"]
+Sizes: TypeAlias = "Sequence[Size] | Value"
+"""A size for each axis, or a vector of them if the rank is unknown."""
 Words = tuple[Value, Value]
 
 SEED_INPUT = "seed"
@@ -45,26 +48,23 @@ class _Noise:
     seed_input: Value | None = None
 
 
-def random_uniform(b: Builder, sizes: Sequence[Size], low: float, high: float, seed: float | None, node: Node) -> Value:
+def random_uniform(b: Builder, sizes: Sizes, low: float, high: float, seed: float | None, node: Node) -> Value:
     """Float32 numbers, uniform on [low, high), independent of every other draw and of earlier loop iterations."""
     return _draw(b, "uniform", sizes, low, high, seed, node)
 
 
-def random_normal(
-    b: Builder, sizes: Sequence[Size], mean: float, scale: float, seed: float | None, node: Node
-) -> Value:
+def random_normal(b: Builder, sizes: Sizes, mean: float, scale: float, seed: float | None, node: Node) -> Value:
     """Like `random_uniform`, with a normal distribution."""
     return _draw(b, "normal", sizes, mean, scale, seed, node)
 
 
 def _draw(
-    b: Builder, kind: Distribution, sizes: Sequence[Size], first: float, second: float, seed: float | None, node: Node
+    b: Builder, kind: Distribution, sizes: Sizes, first: float, second: float, seed: float | None, node: Node
 ) -> Value:
     require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
-    require(all(isinstance(size, Value) or size >= 0 for size in sizes), "a size must not be negative")
     noise: _Noise = b.context.state.setdefault(_Noise, _Noise())
     noise.draws += 1
-    count, native = b.count(sizes), b.options.random == "native"
+    count, native = _count(b, sizes), b.options.random == "native"
     if native:
         b.note("random", "its random numbers repeat from call to call; --random seed-input gives fresh ones")
     proper = second > (first if kind == "uniform" else 0)
@@ -74,7 +74,19 @@ def _draw(
         key = b.const(0, INT32) if native else _seed_input(b, noise), b.const(_node_key(noise.draws, seed), INT32)
         numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
     mark = Drawn(output=node.proto.output[0], distribution=kind, a=first, b=second)
-    return b.apply(mark, b.reshape(numbers, sizes))
+    shaped = b.apply(Reshape(shape=None), numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
+    return b.apply(mark, shaped)
+
+
+def sizes_of(b: Builder, x: Value) -> Sizes:
+    return b.shape(x) if x.shape is None else b.dims(x)
+
+
+def _count(b: Builder, sizes: Sizes) -> Size:
+    if isinstance(sizes, Value):
+        return b.size(b.assume(b.reduce("prod", sizes), bounds=(0, INT32_MAX)))
+    require(all(isinstance(size, Value) or size >= 0 for size in sizes), "a size must not be negative")
+    return b.count(sizes)
 
 
 def _window(

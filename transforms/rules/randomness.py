@@ -9,7 +9,7 @@ from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.lowering import Node
 from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
-from onnx2mnn.transforms.rules.noise import random_normal, random_uniform
+from onnx2mnn.transforms.rules.noise import random_normal, random_uniform, sizes_of
 
 _FEW_COMPARISONS = 1 << 20
 
@@ -41,20 +41,20 @@ def normal(
 def uniform_like(
     b: Builder, x: Value, *, low: float, high: float, dtype: int | None, seed: float | None, node: Node
 ) -> Value:
-    return _real(b, random_uniform(b, b.dims(x), low, high, seed, node), _type(dtype, x))
+    return _real(b, random_uniform(b, sizes_of(b, x), low, high, seed, node), _type(dtype, x))
 
 
 @rule("RandomNormalLike")
 def normal_like(
     b: Builder, x: Value, *, mean: float, scale: float, dtype: int | None, seed: float | None, node: Node
 ) -> Value:
-    return _real(b, random_normal(b, b.dims(x), mean, scale, seed, node), _type(dtype, x))
+    return _real(b, random_normal(b, sizes_of(b, x), mean, scale, seed, node), _type(dtype, x))
 
 
 @rule("Bernoulli", 15)
 def bernoulli(b: Builder, p: Value, *, dtype: int | None, seed: float | None, node: Node) -> Value:
     """1 with probability p, as the standard's text says. Its function body has 1 - p."""
-    return b.cast(random_uniform(b, b.dims(p), 0.0, 1.0, seed, node) < p, _type(dtype, p))
+    return b.cast(random_uniform(b, sizes_of(b, p), 0.0, 1.0, seed, node) < p, _type(dtype, p))
 
 
 @rule("Multinomial", 7)
@@ -93,6 +93,6 @@ def dropout(
         share = b.where(b.reshape(training, []), share, 0)
         if share.scalar != 0:
             require(share.scalar is None or 0 < share.scalar < 1, "ratio must be at least 0 and below 1")
-            mask = random_uniform(b, b.dims(x), 0.0, 1.0, seed, node) >= share
+            mask = random_uniform(b, sizes_of(b, x), 0.0, 1.0, seed, node) >= share
             return x * (b.cast(mask, FLOAT32) / (1 - share)), mask
     return x, b.expand_like(b.const(1, BOOL if node.opset >= 10 else x.dtype), x) if node.wants(1) else None

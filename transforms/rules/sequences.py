@@ -92,7 +92,7 @@ def sequence_erase(b: Builder, sequence: Item, position: Value | None = None) ->
     return _spliced(b, sequence, _position(b, sequence, -1 if position is None else position), 1, [])
 
 
-@rule("ConcatFromSequence", 11)
+@rule("ConcatFromSequence", 11, limits="the rank of the tensors must be known")
 def concat_from_sequence(b: Builder, sequence: Item, *, axis: int, new_axis: int) -> Value:
     whole = tensors(sequence)
     if isinstance(whole, Listed):
@@ -138,8 +138,8 @@ def split_to_sequence(b: Builder, x: Value, split: Value | None = None, *, axis:
     if split is None or split.rank == 0:
         chunk = 1 if split is None else b.size(split)
         require(isinstance(chunk, Value) or chunk > 0, "split must be positive")
-        chunk = b.greatest(b.least(chunk, total), 1)
-        count = (total + chunk - 1) // chunk
+        chunk = b.greatest(b.least(chunk, INT32_MAX), 1)
+        count = (total - 1) // chunk + 1
         split = b.minimum(total - b.iota(count) * chunk, chunk)
         if b.symbol(chunk) == 1 and not (isinstance(count, int) and count <= limits.MAX_LISTED_TENSORS):
             return _slices(b, x, axis, bool(keep))
@@ -151,7 +151,8 @@ def split_to_sequence(b: Builder, x: Value, split: Value | None = None, *, axis:
     starts = b.assume(b.cumsum(split, 0, exclusive=True), bounds=(0, INT32_MAX))
 
     def part(b: Builder, i: Size) -> list[Value]:
-        return [b.take(x, axis, *(b.size(b.gather(vector, b.value(i))) for vector in (starts, split)))]
+        start, size = (b.size(b.gather(vector, b.value(i))) for vector in (starts, split))
+        return [b.take(x, axis, start, size)]
 
     return _generated(b, b.dim(split, 0), 1, part)[0]
 
