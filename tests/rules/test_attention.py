@@ -28,6 +28,18 @@ def test_a_query_that_sees_no_key_gives_zeros():
     assert_converts(text, {"m": [[0, 0, 0], [1, 0, 1]]}, opset=23)
 
 
+def test_masked_weights_are_exactly_zero_and_so_not_denormal():
+    text = """g (float[1,1,2,4] q, float[1,1,16,4] k, float[1,1,16,1] v, bool[2,16] m) => (float[1,1,2,1] y) {
+        y = Attention(q, k, v, m) }"""
+    seen = np.arange(16) % 2
+    assert_converts(text, {"m": [seen, seen], "v": np.where(seen, 1, 3e38).reshape(1, 1, 16, 1)}, opset=23)
+
+
+def test_unmasked_weights_go_straight_into_their_product():
+    text = "g (float[1,2,3,4] q) => (float[1,2,3,4] y) { y = Attention(q, q, q) }"
+    assert "ReLU" not in op_counts(assert_converts(text, opset=23))
+
+
 def test_flex_attention_runs_its_modifiers():
     model = model_of("""g (float[1,4,n,8] q, float[1,2,5,8] k) => (float[1,4,n,8] y) {
         y = ai.onnx.preview.FlexAttention <
@@ -55,9 +67,8 @@ def test_multi_head_attention_takes_packed_operands(inputs):
 
 def group_query(attributes="", inputs="", declared="", outputs="", cache="float[2,1,p,16]"):
     return f"""g (float[2,s,32] q, float[2,s,16] k, float[2,s,16] v, {cache} pk, {cache} pv, int32[2] last,
-        y, keys, values = com.microsoft.MultiHeadAttention <num_heads = 2>
-            (q, k, v, "", "", "", pk, pv, n, beams) }"""
-        y, keys, values {outputs} = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1 {attributes}>
+        int32 total {declared}) => (float[2,s,32] y, {cache} keys, {cache} values {outputs and ", float[a,b,c,d] qk"})
+        {{ y, keys, values {outputs} = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1 {attributes}>
             (q, k, v, pk, pv, last, total {inputs}) }}"""
 
 

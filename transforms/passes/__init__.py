@@ -7,6 +7,7 @@ from onnx2mnn.transforms.context import Context
 from onnx2mnn.transforms.passes import (
     activations,
     algebra,
+    denormals,
     fusion,
     guards,
     int8,
@@ -28,7 +29,7 @@ _SIMPLIFY = (
     Sweep(activations, norms, algebra, reshaping),
     Sweep(fusion, sinking, reshaping),
     Sweep(upsampling, kernels, int8),
-    Sweep(rounding, storage),
+    Sweep(rounding, storage, denormals),
 )
 _GUARD = Sweep(guards)
 
