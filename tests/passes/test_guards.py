@@ -100,3 +100,8 @@ def test_a_shape_that_depends_on_shapes_does_not():
 def test_exact_rounding_declares_that_it_needs_float32():
     (note,) = check_model(model_of("g (float[2] x) => (y) { y = Round(x) }"), Options()).notes
     assert (note.topic, note.nodes) == ("fp32-only", ("Round(y)",))
+
+
+def test_a_batch_that_starts_to_broadcast_on_a_later_call():
+    runs = {"A": 2, "B": 2}, {"A": 1, "B": 2}, {"A": 3, "B": 1}
+    assert_converts("g (float[A,3,2,4] a, float[B,3,4,2] b) => (y) { y = MatMul(a, b) }", *runs)

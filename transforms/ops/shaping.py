@@ -182,10 +182,10 @@ class Concat(Primitive):
 
 
 def common_size(*sizes: Dim) -> Dim:
-    """The one size that a valid model gives all of `sizes`."""
+    """The one size that a valid model gives all of `sizes`. The last wins: a cache comes before what is new."""
     known = {size for size in sizes if isinstance(size, int)}
     require(len(known) <= 1, f"the sizes {sorted(known)} must be equal")
-    return known.pop() if known else sizes[0]
+    return known.pop() if known else sizes[-1]
 
 
 class Stack(Primitive):

@@ -146,12 +146,17 @@ def broadcast_batches(b: Builder, y: Value) -> Value | None:
     batch = y.shape[:-2]
     own = [(1,) * (y.rank - x.rank) + x.dims[:-2] for x in y.args]
     counts = {dims.least_elements(sizes) for sizes in own}
-    if len(counts) == 2 and (min(counts) > 1 or dims.static(batch) is not None):
+    known = all(m == n or (isinstance(m, int) and isinstance(n, int)) for m, n in zip(*own))
+    never_paired = known and len(counts) == 2 and (min(counts) > 1 or dims.static(batch) is not None)
+    partial = [dims.product(sizes) != 1 and sizes != batch for sizes in own]
+    if never_paired or not any(partial) or sum(size != 1 for size in batch) <= 1:
         return None
-    partial = [dims.product(sizes) != 1 and any(n == 1 != m for n, m in zip(sizes, batch)) for sizes in own]
-    if not any(partial):
-        return None
-    return b.apply(y.prim, *(b.expand(x, [*b.dims(y)[:-2], 1, 1]) if part else x for x, part in zip(y.args, partial)))
+    whole = [_over_batch(b, x, other) if part else x for x, other, part in zip(y.args, y.args[::-1], partial)]
+    return _raw(b, y, *y.prim.emit(y.op)[:2], *whole)
+
+
+def _over_batch(b: Builder, x: Value, other: Value) -> Value:
+    return b.expand(x, [*b.dims(other)[:-2], 1, 1])
 
 
 @rewrite("reshape")
