@@ -12,6 +12,7 @@ from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.rules.noise import threefry
 from tests.support import assert_converts, assert_refused, feeds_for, model_of, op_counts
 
 N = 20000
@@ -199,3 +200,8 @@ def test_dropout_that_drops_nothing_draws_nothing(node, opset):
 )
 def test_invalid_nodes_are_refused(node):
     assert_refused(f"g (float[2,2] x) => (y) {{ y = {node} }}")
+
+
+def test_the_hash_gives_threefry_s_known_answer():
+    zeros = (np.zeros(1, np.int32),) * 2
+    assert np.concatenate(threefry(zeros, zeros)).view(np.uint32).tolist() == [0x9D1C5EC6, 0x8BD50731]
