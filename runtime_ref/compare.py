@@ -36,7 +36,8 @@ class Comparison(NamedTuple):
     cosine: float | None = None
     rel_l2: float | None = None
     error: float = math.inf
-    """The largest difference as a share of the largest value: the one figure that compares across tensors."""
+    """The one figure that compares across tensors: the largest difference as a share of the largest value, which shows
+    a few wrong elements, or the relative L2 error, which shows many slightly wrong ones; whichever is more."""
 
 
 def is_exact(dtype: np.dtype[Any]) -> bool:
@@ -83,7 +84,8 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
     if not wrong and tolerance.rel_l2 is not None and not rel_l2 <= tolerance.rel_l2:
         problem = f"relative L2 error {rel_l2:.3g}, above {tolerance.rel_l2:g}"
     max_abs, max_rel, error = (math.inf,) * 3 if special else map(float, largest)
-    return Comparison(problem, max_abs, max_rel, cosine, rel_l2, error)
+    spread = math.sqrt(gg / max(yy, want.size * _SMALLEST_SCALE**2)) if gg else 0.0
+    return Comparison(problem, max_abs, max_rel, cosine, rel_l2, max(error, spread))
 
 
 def _chunks(*arrays: Array) -> Iterator[list[Array]]:

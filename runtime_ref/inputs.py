@@ -26,10 +26,16 @@ def spec_of(info: ValueInfoProto) -> Spec:
         dtype = np.dtype(object)
     if dtype.kind in "Oc":
         raise CannotVerifyError(printable(f"the input '{info.name}' is not a tensor of real numbers, as MNN needs"))
-    dims = [
+    return Spec(info.name, dtype, declared_dims(info))
+
+
+def declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
     ]
-    return Spec(info.name, dtype, dims if tensor.HasField("shape") else None)
 
 
 class InputMaker:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import signal
 import sys
 import threading
@@ -12,10 +13,10 @@ from typing import NoReturn
 
 import click
 
-from onnx2mnn.errors import InternalError, Onnx2MnnError, printable
+from onnx2mnn.errors import InternalError, Onnx2MnnError, describe
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "verify", "check", "ops")
+_COMMANDS = ("convert", "verify", "check", "inspect", "ops")
 """Each is the function of its name in the module of its name."""
 
 
@@ -43,6 +44,8 @@ def cli() -> None:
     Example:
       onnx2mnn convert model.onnx --verify
     """
+    # Idle BLAS threads spin, which on a busy machine costs the bundled executors far more than they gain.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Terminated(KeyboardInterrupt):
@@ -66,18 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
-        return _fail(_describe(error), _status_of(error, words))
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError):
-        return str(error)
-    if isinstance(error, MemoryError):
-        return "out of memory; close other programs, or use a machine with more"
-    if isinstance(error, OSError) and error.strerror:
-        return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
-    what = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
-    return printable(f"this is a bug in onnx2mnn: {what}; run again with --debug for the traceback")
+        return _fail(describe(error), _status_of(error, words))
 
 
 def _status_of(error: Exception, words: Sequence[str]) -> int:

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag, parse_shapes
-from onnx2mnn.errors import printable
+from onnx2mnn.converter.cli.flags import PATH, flag, parse_shapes, provider_flag
+from onnx2mnn.converter.cli.progress import slow_progress
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verification.report import Verification
-
-_QUIET_SECONDS = 1.0  # a run that is over sooner shows no progress
-_REDRAW_SECONDS, _LOG_SECONDS = 0.1, 30.0
 
 
 def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, tuple[float, float]]:
@@ -75,6 +68,7 @@ def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict
 @click.option("--json", "json_file", type=PATH, metavar="FILE", help="Write the report as JSON.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write the report as JUnit XML.")
 @click.option("--html", type=PATH, metavar="FILE", help="Write the report as one page, with a plot.")
+@provider_flag
 def verify(
     model: Path, converted: Path, json_file: Path | None, junit: Path | None, html: Path | None, **options: Any
 ) -> int:
@@ -101,13 +95,17 @@ def verify(
 
 def run_and_show(model: Path, converted: Path, options: dict[str, Any], trace: bool = False) -> Verification:
     """`trace` compares the values inside the model even if its outputs agree."""
+    from onnx2mnn.converter.providers import Providers
     from onnx2mnn.converter.verification.settings import settings_from
     from onnx2mnn.converter.verification.text import lines
     from onnx2mnn.converter.verification.verifier import verify_model
 
-    settings = settings_from(options)
-    with _progress() as show:
-        report = verify_model(model, converted, settings._replace(all_nodes=trace or settings.all_nodes), progress=show)
+    providers = Providers(options.get("providers"))
+    settings = settings_from({name: value for name, value in options.items() if name != "providers"})
+    with slow_progress() as show:
+        report = verify_model(
+            model, converted, settings._replace(all_nodes=trace or settings.all_nodes), providers, progress=show
+        )
     click.echo("\n".join(lines(report, settings.all_nodes)), color=False if os.environ.get("NO_COLOR") else None)
     return report
 
@@ -126,24 +124,3 @@ def _html(report: Verification) -> bytes:
     from onnx2mnn.converter.verification.page import html_page
 
     return html_page(report)
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """One line that is redrawn on a terminal; a line now and then in a log."""
-    live = sys.stderr.isatty()
-    due, shown = time.monotonic() + (_QUIET_SECONDS if live else _LOG_SECONDS), 0
-
-    def show(text: str) -> None:
-        nonlocal due, shown
-        if time.monotonic() >= due:
-            due = time.monotonic() + (_REDRAW_SECONDS if live else _LOG_SECONDS)
-            line = printable(text)[: shutil.get_terminal_size().columns - 1]
-            click.echo(f"\r{line:{shown}}" if live else line, nl=not live, err=True)
-            shown = len(line)
-
-    try:
-        yield show
-    finally:
-        if live and shown:
-            click.echo(f"\r{'':{shown}}\r", nl=False, err=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from onnx2mnn.converter.processes import cause_of_death, child_environment
 from onnx2mnn.errors import CannotVerifyError
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -63,11 +63,9 @@ class Child:
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", str(WORKER), self._engine]
-        path = os.pathsep.join(entry for entry in sys.path if entry)  # wherever we found the engine, so will it
-        environment = os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
         try:
             return subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=child_environment()
             )
         except OSError as error:
             self._log.close()
@@ -91,7 +89,7 @@ class Child:
         except (EOFError, OSError, pickle.UnpicklingError):
             status = process.wait()
             self.stop()
-            done, answer = False, f"it gave no answer in {timeout:g} s" if hung.is_set() else _death(status)
+            done, answer = False, f"it gave no answer in {timeout:g} s" if hung.is_set() else cause_of_death(status)
         finally:
             watchdog.cancel()
         if not done:
@@ -103,9 +101,3 @@ class Child:
         lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
         lines = [line for line in lines if line and not line.startswith(("The device supports", "CPU Group"))]
         return f" (it printed: {lines[0][:200]})" if lines else ""
-
-
-def _death(status: int) -> str:
-    with suppress(ValueError):
-        return f"it crashed with {signal.Signals(-status).name}"
-    return f"it crashed with status {status}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from onnx import AttributeProto, NodeProto, helper
@@ -30,7 +30,10 @@ _GLUE = {
 }
 _GROSS = 50  # times the rounding of a sound node
 _FADING = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
-_LONGEST_LIST = 32
+_LONGEST_LIST, _LONGEST_SEARCH = 32, 64
+
+Search = Callable[[Sequence[str], Sequence[str], float], set[str]]
+"""Which of these ONNX values are among these MNN tensors, to within this error."""
 
 _EXPLANATIONS: dict[Kind, str] = {
     "node": "given the same operands, the two sides compute this node differently",
@@ -53,13 +56,15 @@ class Diagnosis:
         self._errors = {row.value: row.error for row in trace.rows}
         self._before = self._errors_before()
 
-    def divergence(self, run: str, losses: Sequence[Loss]) -> Divergence | None:
+    def divergence(self, run: str, losses: Sequence[Loss], found_among: Search) -> Divergence | None:
         if (found := self._find()) is None:
             return None
         kind, value = found
         span, ops = self._span(value), self._ops(value)
         labels, names = {node_label(node): node for node in span}, {op.name for op in ops}
-        node = self._main(span, names, kind)
+        row = next((row for row in self._trace.rows if row.value == value), None)
+        suspects = self._suspects(span, ops, row, found_among) if row and kind == "node" else span
+        node = self._main(suspects, names, kind)
         explanation = _EXPLANATIONS[kind]
         if (fault := self._trace.fault) and kind == "crash":
             node, explanation = labels.get(fault.op.name if fault.op else "", node), f"{explanation}: {fault}"
@@ -67,7 +72,6 @@ class Diagnosis:
             kind, node, explanation = "overflow", labels.get(overflowed[0], node), _EXPLANATIONS["overflow"]
         elif kind == "node" and len(span) > 1 and names != {node_label(node)}:
             kind, explanation = "span", _EXPLANATIONS["span"]
-        row = next((row for row in self._trace.rows if row.value == value), None)
         if row and row.problem and kind != "elusive":
             explanation += f" ({row.problem})"
         return Divergence(
@@ -151,6 +155,15 @@ class Diagnosis:
                 found.append(op)
                 wanted.update(name for i in op.inputs or () if (name := net.tensors[i]) not in self._trace.shared)
         return found[::-1]
+
+    def _suspects(self, span: list[NodeProto], ops: list[Op], row: NodeError, found_among: Search) -> list[NodeProto]:
+        """The span without the nodes whose results the MNN side has right, if under other names."""
+        if sum(node.op_type not in _GLUE for node in span) < 2 or max(len(span), len(ops)) > _LONGEST_SEARCH:
+            return span
+        inner = [name for node in span for name in node.output if name and name != row.value]
+        tensors = [self._mnn.file.net.tensors[index] for op in ops for index in op.outputs or ()]
+        limit = min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
+        return [span[at] for at in needed(span, [row.value], found_among(inner, tensors, limit))]
 
     def _main(self, span: Sequence[NodeProto], op_names: Collection[str], kind: Kind) -> NodeProto:
         """The node of a span that does its real work."""

@@ -60,16 +60,19 @@ class Replay:
     """Hands `drawn` to the bundled ONNX executor. Where it has nothing, it draws from `seed`, and sets `improvised`."""
 
     def __init__(self, drawn: Drawn, seed: int = 0) -> None:
-        self._waiting: dict[str, list[Array]] = defaultdict(list)
+        self._waiting: dict[str, Drawn] = defaultdict(list)
         for draw, array in reversed(drawn):
-            self._waiting[draw.output].append(array)
+            self._waiting[draw.output].append((draw, array))
         self._rng = np.random.default_rng(seed)
         self.improvised = False
         self.misshapen: dict[str, str] = {}
 
     def __call__(self, node: NodeProto, distribution: str, shape: tuple[int, ...], a: float, b: float) -> Array:
         if waiting := self._waiting[node.output[0]]:
-            array = waiting.pop()
+            draw, array = waiting.pop()
+            if draw.distribution != distribution or not np.allclose([draw.a, draw.b], [a, b], 1e-5, 0):
+                made = f"{draw.distribution}({draw.a:g}, {draw.b:g})"
+                self.misshapen[node.output[0]] = f"it drew from {made}, expected {distribution}({a:g}, {b:g})"
             if array.size == np.prod(shape):
                 return array
             self.misshapen[node.output[0]] = f"it drew the shape {list(array.shape)}, expected {list(shape)}"

@@ -114,8 +114,7 @@ def _plot(report: Verification) -> str:
         f'<rect class="all" x="{_LEFT}" y="239" width="16" height="2"/>',
         f'<text x="{_LEFT + 22}" y="244">error so far</text><circle class="own" cx="{_LEFT + 125}" cy="240" r="3"/>',
         f'<text x="{_LEFT + 134}" y="244">the node\'s own error</text>',
-        f'<text x="{_RIGHT}" y="244" text-anchor="end">{len(rows):,} values in the order of the ONNX graph; '
-        "errors as shares of each one's largest element</text>",
+        f'<text x="{_RIGHT}" y="244" text-anchor="end">{len(rows):,} values, in graph order</text>',
     ]
     return '<svg viewBox="0 0 1000 252" role="img" aria-label="Error along the graph">' + "\n".join(parts) + "</svg>"
 

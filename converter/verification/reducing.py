@@ -8,28 +8,21 @@ from pathlib import Path
 from onnx2mnn.converter.output import write_output
 from onnx2mnn.converter.verification.cutting import cut, described, embedded, reads
 from onnx2mnn.converter.verification.data import DataSet, write_data_set
-from onnx2mnn.converter.verification.draws import Drawn, Replay
-from onnx2mnn.converter.verification.engines import Feeds, OnnxSide
+from onnx2mnn.converter.verification.tracing import Subject
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.compare import is_numeric
 from onnx2mnn.version import VERSION
 
 
 def write_reproducer(
-    folder: Path,
-    onnx: OnnxSide,
-    value: str,
-    shared: Container[str],
-    feeds: Feeds,
-    drawn: Drawn,
-    sources: Sequence[Path],
+    folder: Path, subject: Subject, value: str, shared: Container[str], sources: Sequence[Path]
 ) -> None:
     """Cut from the nearest values that both models have to `value`, so that what was fused stays together."""
-    part = cut(onnx.proto, [value], shared)
+    part = cut(subject.onnx.proto, [value], shared)
     made = {name for node in part.graph.node for name in node.output}
     read = dict.fromkeys(name for node in part.graph.node for name in reads(node))
-    names = [name for name in read if name not in made and (name in shared or name in feeds)]
-    values = onnx.executor_for(cut(onnx.proto, [*names, value])).run(feeds, draw=Replay(drawn))
+    names = [name for name in read if name not in made and (name in shared or name in subject.feeds)]
+    values = subject.onnx_values([*names, value])
     if not all(map(is_numeric, values.values())):
         raise CannotVerifyError("the nodes take or give something other than tensors of numbers")
     data = DataSet("test_data_set_0", {name: values[name] for name in names}, {value: values[value]})
@@ -37,5 +30,5 @@ def write_reproducer(
         del ports[:]
         ports.extend(described(arrays))
     part.producer_name, part.producer_version = "onnx2mnn", VERSION
-    write_output(folder / "model.onnx", [embedded(part, onnx.model).SerializeToString()], sources=sources)
+    write_output(folder / "model.onnx", [embedded(part, subject.onnx.model).SerializeToString()], sources=sources)
     write_data_set(folder / data.name, data, sources)

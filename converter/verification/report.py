@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 
 class NodeError(NamedTuple):
-    """A value that both models have. Errors are the largest difference, as a share of the largest value."""
+    """A value that both models have. Errors are relative, as `Comparison.error` defines."""
 
     position: int
     node: str
@@ -137,14 +137,14 @@ class Verification:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes. A figure that is not finite becomes the text "inf" or "nan"."""
         head = {"format": FORMAT_VERSION, "onnx2mnn": VERSION, "status": self.status, "ok": self.ok}
-        return head | {"summary": self.summary} | {f.name: as_json(getattr(self, f.name)) for f in fields(self)}
+        return head | {"summary": self.summary} | {f.name: jsonable(getattr(self, f.name)) for f in fields(self)}
 
 
-def as_json(item: Any) -> Any:
+def jsonable(item: Any) -> Any:
     if hasattr(item, "_asdict"):
         item = item._asdict()
     if isinstance(item, dict):
-        return {key: as_json(value) for key, value in item.items()}
+        return {key: jsonable(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        return [as_json(value) for value in item]
+        return [jsonable(value) for value in item]
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item

@@ -80,7 +80,7 @@ def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
         "span": f"{len(found.span)} nodes: {listed(found.span)}" if len(found.span) > 1 else "",
         "value": f"{found.value}, in {found.run}",
         "MNN ops": listed(found.mnn_ops),
-        "error": f"{errors}, {figure(found.own_error)} of its own (as shares of the largest value)",
+        "error": f"{errors}, {figure(found.own_error)} of its own",
     }
     return [(name, text) for name, text in facts.items() if text]
 

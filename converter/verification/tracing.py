@@ -7,15 +7,15 @@ built up, and from the MNN side's, which shows what the node itself adds. A valu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto
 
-from onnx2mnn.converter.verification.cutting import needed, reads
+from onnx2mnn.converter.verification.cutting import cut, needed, reads
 from onnx2mnn.converter.verification.draws import Drawn, Replay
 from onnx2mnn.converter.verification.engines import Feeds, MnnSide, OnnxSide
 from onnx2mnn.converter.verification.report import NodeError
@@ -24,8 +24,12 @@ from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exac
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.net import Op
 
-_FEW = 0.01
+_FEW = _FAR = 0.01
+_MOST_PASSES = 4
+
+ToleranceFor = Callable[[np.dtype[Any]], Tolerance]
 
 
 @dataclass
@@ -38,35 +42,91 @@ class Trace:
     """The values of a 16-bit float type."""
     sparse: set[str] = field(default_factory=set)
     """The values in which the node's own error is confined to a few elements."""
+    misshapen: set[str] = field(default_factory=set)
     fault: RuntimeFault | None = None
     """What stopped the MNN side, while the value `stuck_at` was wanted."""
     stuck_at: str = ""
 
 
-class Tracer:
+class Subject(NamedTuple):
+    """One run of both sides. `feeds` are the MNN side's, which may have a seed too."""
+
+    onnx: OnnxSide
+    mnn: MnnSide
+    feeds: Feeds
+    drawn: Drawn
+
+    def onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
+        return self.onnx.executor_for(cut(self.onnx.proto, names)).run(self.feeds, draw=Replay(self.drawn))
+
+    def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
+        """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
+        wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set()
+        with suppress(RuntimeFault):
+            for _, got in self.mnn.values(self.feeds, tensors):
+                for name, want in wanted.items():
+                    if (
+                        got.size == want.size
+                        and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit
+                    ):
+                        found.add(name)
+        return found
+
+
+def trace_values(subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
+    """Names that turn out to mean something else in the MNN file are left out."""
+    ignored: set[str] = set()
+    for _ in range(_MOST_PASSES):
+        trace = _Tracer(subject, tolerance_for, progress, ignored).run()
+        if subject.mnn.is_ours or not (found := _misnamed(trace).difference(subject.onnx.outputs)):
+            break
+        ignored |= found
+    return trace
+
+
+def _misnamed(trace: Trace) -> set[str]:
+    """MNN's converter leaves some names on other tensors, such as a sum's name on its GELU.
+
+    Such a value is far off, yet the values after it do not follow from it: they follow from the right one.
+    """
+    rows = {row.value: row for row in trace.rows}
+    followers: dict[str, list[NodeError]] = {row.value: [] for row in trace.rows if row.own_error > _FAR}
+    sources: dict[str, set[str]] = {}
+    for node in trace.nodes:
+        found = set().union(*(sources.get(name, ()) for name in reads(node)))
+        for name in node.output:
+            sources[name] = ({name} & followers.keys()) if name in rows else found
+            for source in found if name in rows else ():
+                followers[source].append(rows[name])
+
+    def ignores(row: NodeError, source: str) -> bool:
+        return row.error < (_FAR if source in trace.misshapen else row.own_error / 3)
+
+    return {name for name, after in followers.items() if any(ignores(row, name) for row in after)}
+
+
+class _Tracer:
     def __init__(
-        self,
-        onnx: OnnxSide,
-        mnn: MnnSide,
-        tolerance_for: Callable[[np.dtype[Any]], Tolerance],
-        progress: Callable[[str], None],
+        self, subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
     ) -> None:
-        self._onnx, self._mnn, self._tolerance_for, self._progress = onnx, mnn, tolerance_for, progress
-        nodes = onnx.proto.graph.node[:]
+        self._onnx, self._mnn, self._feeds, self._drawn = subject
+        self._tolerance_for, self._progress = tolerance_for, progress
+        nodes = self._onnx.proto.graph.node[:]
         self._reads = [reads(node) for node in nodes]
         self._last_reader = {name: position for position, names in enumerate(self._reads) for name in names}
-        live = needed(nodes, onnx.outputs)
-        self.trace = Trace(nodes, {name: at for at in live for name in nodes[at].output if self._is_shared(name)})
+        live = {name: at for at in needed(nodes, self._onnx.outputs) for name in nodes[at].output}
+        self.trace = Trace(
+            nodes, {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
+        )
+        self._stream = self._mnn.values(self._feeds, list(self.trace.shared))
         self._early: dict[str, Array] = {}
-        self._position = 0
-
-    def run(self, feeds: Feeds, mnn_feeds: Feeds, drawn: Drawn) -> Trace:
-        self._stream: Iterator[tuple[str, Array]] = self._mnn.values(mnn_feeds, list(self.trace.shared))
-        self._own: dict[str, Any] = dict(feeds)
+        self._own: dict[str, Any] = dict(self._feeds)
         self._replaced: set[str] = set()
-        self._replay = Replay(drawn)
+        self._replay, self._position = Replay(self._drawn), 0
+
+    def run(self) -> Trace:
         with suppress(_Stuck):
-            self._onnx.executor.run(feeds, observe=self._observe, draw=Replay(drawn))
+            self._onnx.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
         return self.trace
 
     def _is_shared(self, name: str) -> bool:
@@ -99,9 +159,20 @@ class Tracer:
             while name not in self._early and (item := next(self._stream, None)):
                 self._early[item[0]] = item[1]
         except RuntimeFault as fault:
-            self.trace.fault, self.trace.stuck_at = fault, name
+            self.trace.fault, self.trace.stuck_at = fault, self._first_shared_after(fault.op) or name
             raise _Stuck from None
         return self._early.pop(name, None)
+
+    def _first_shared_after(self, faulty: Op | None) -> str | None:
+        """The file's order is not the graph's, so the value that was wanted need not be the one that failed."""
+        net, lost = self._mnn.file.net, set[int]()
+        for op in net.ops:
+            if op is faulty or not lost.isdisjoint(op.inputs or ()):
+                lost.update(op.outputs or ())
+                for name in (net.tensors[index] for index in op.outputs or ()):
+                    if name in self.trace.shared:
+                        return name
+        return None
 
     def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
         """Add the row of one value. Returns what later nodes get for it: the MNN side's value, if they can take it."""
@@ -117,6 +188,8 @@ class Tracer:
         self.trace.rows.append(row)
         if want.dtype.itemsize <= 2 and not is_exact(want.dtype):
             self.trace.halves.add(name)
+        if local.max_abs is None:
+            self.trace.misshapen.add(name)
         if local.max_abs is None or not local.error:
             return own
         self._replaced.add(name)

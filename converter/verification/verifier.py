@@ -14,6 +14,7 @@ from onnx import ModelProto
 
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.providers import Providers
 from onnx2mnn.converter.verification import draws
 from onnx2mnn.converter.verification.child import Child
 from onnx2mnn.converter.verification.data import DataSet, write_data_set, write_npz
@@ -24,7 +25,7 @@ from onnx2mnn.converter.verification.report import Check, Run, Verification
 from onnx2mnn.converter.verification.settings import Place, Settings
 from onnx2mnn.converter.verification.sourcing import Cases
 from onnx2mnn.converter.verification.tolerances import grade_of, tolerance_for
-from onnx2mnn.converter.verification.tracing import Tracer
+from onnx2mnn.converter.verification.tracing import Subject, trace_values
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.compare import Comparison, compare, is_exact, is_numeric
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -41,15 +42,16 @@ def verify_model(
     source: Place | ModelProto,
     converted: Place,
     settings: Settings,
+    providers: Providers | None = None,
     *,
-    kernels: Kernels | None = None,
     progress: Progress = lambda _: None,
 ) -> Verification:
-    """`kernels` adds operators to the bundled ONNX executor. What cannot be verified is recorded, not raised."""
+    """`providers` add operators to the bundled ONNX executor. What cannot be verified is recorded, not raised."""
     if not isinstance(converted, str | os.PathLike):
         raise UsageError(f"the converted model is a path, not {type(converted).__name__}")
     with ExitStack() as stack:
         model = stack.enter_context(load(source))
+        kernels = providers and providers.kernels({item.domain: item.version for item in model.proto.opset_import})
         report = Verification(model.name, printable(converted), settings.precision, cpu=cpu_description())
         try:
             mnn_engine = "reference" if settings.precision == "fp16" else settings.mnn_engine
@@ -120,7 +122,11 @@ class _Verifier:
             self._explain(*chosen)
 
     def _choose_engines(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
-        notes = self.report.notes
+        notes, net = self.report.notes, self.mnn.file.net
+        foreign = {op.type for graph in (net, *net.subgraphs) for op in graph.ops} & {"Extra", "Plugin"}
+        if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
+            cause = f"the kernel of the file's {min(foreign)} op is in your app"
+            raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
         if mnn_child and any(draw.graph for draw in self.draws):
             notes.append("the bundled MNN executor ran, because the runtime cannot hand out draws from a subgraph")
         elif mnn_child:
@@ -222,21 +228,22 @@ class _Verifier:
         crashed = any(check.against == "run" for check in failed)
         if self.mnn.hung or any(info.name not in data.feeds for info in self.mnn.executor.inputs):
             return
-        feeds = self.cases.for_onnx(data.feeds)
+        subject = Subject(self.onnx, self.mnn, data.feeds, drawn)
         try:
             if self.settings.precision == "fp16" and not crashed:
                 report.losses = self.mnn.losses(data.feeds, self.present)
             if not (failing or crashed or self.settings.all_nodes):
                 return
-            trace = Tracer(self.onnx, self.mnn, self.tolerance_for, self.progress).run(feeds, data.feeds, drawn)
+            trace = trace_values(subject, self.tolerance_for, self.progress)
             report.nodes = trace.rows
-            found = Diagnosis(trace, self.mnn, failing, self.grade.rounding).divergence(data.name, report.losses)
+            diagnosis = Diagnosis(trace, self.mnn, failing, self.grade.rounding)
+            found = diagnosis.divergence(data.name, report.losses, subject.found_among)
             if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
                 return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
             report.first_divergence = found
             if found and self.settings.reduce is not None:
                 folder = Path(self.settings.reduce)
-                write_reproducer(folder, self.onnx, found.value, trace.shared, feeds, drawn, self.sources)
+                write_reproducer(folder, subject, found.value, trace.shared, self.sources)
                 report.reproducer = str(folder)
         except CannotVerifyError as error:
             self._warn(f"the values inside the model could not be examined: {error}")

@@ -1,0 +1,228 @@
+"""What a model of either format holds, as plain data. No weight is read."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
+
+from onnx2mnn.converter.load import LoadedModel, load
+from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
+from onnx2mnn.errors import BadFileError, printable
+from onnx2mnn.runtime_ref.inputs import declared_dims
+from onnx2mnn.schema import params, sniff
+from onnx2mnn.schema.file import ModelFile, read_model
+from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
+from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.net import Blob, Net, Op, Subgraph
+from onnx2mnn.schema.table import Table
+
+FORMAT_VERSION = 1
+
+Facts = dict[str, Any]
+
+_CODED_HALVES = 3
+_MNN_TYPES = {"FLOAT": "float32", "HALF": "float16", "DOUBLE": "float64"}
+_ONNX_TYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
+_LONGEST_VECTOR = 16
+
+
+def inspect_file(path: Path) -> Facts:
+    """The format is told by the contents, or else by the suffix. `docs/verifying.md` lists the keys."""
+    sniff.require_file(path)
+    head = {"format": FORMAT_VERSION, "file": str(path)}
+    if _is_mnn(path):
+        file = read_model(path)
+        try:
+            return head | _mnn_facts(file)
+        except BadFileError as error:
+            raise BadFileError(printable(f"cannot read {path}: {error}")) from None
+    with load(path) as model:
+        return head | _onnx_facts(model)
+
+
+def _is_mnn(path: Path) -> bool:
+    try:
+        with sniff.open_regular(path) as file:
+            found = sniff.sniff(file.read(sniff.HEAD_BYTES))
+    except OSError:
+        found = None  # the reader says why
+    return found is sniff.MNN or (found is not sniff.ONNX and path.suffix.lower() == ".mnn")
+
+
+def _ranked(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for name, count in counts:
+        total[name] += count
+    return dict(sorted((+total).items(), key=lambda item: (-item[1], item[0])))
+
+
+def _onnx_facts(model: LoadedModel) -> Facts:
+    proto, graph = model.proto, model.proto.graph
+    weights, nodes = {tensor.name for tensor in graph.initializer}, list(all_nodes(graph.node))
+    tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
+    tensors += [a.t for node in nodes for a in node.attribute if a.type == AttributeProto.TENSOR]
+    return {
+        "kind": "onnx",
+        "bytes": model.nbytes,
+        "writer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "ir_version": proto.ir_version,
+        "opsets": {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import},
+        "inputs": [_onnx_port(info) for info in graph.input if info.name not in weights],
+        "outputs": [_onnx_port(info) for info in graph.output],
+        "op_counts": _ranked((operator_label(node.domain, node.op_type), 1) for node in nodes),
+        "weight_bytes": _ranked((_onnx_type(tensor.data_type), _onnx_bytes(tensor)) for tensor in tensors),
+        "metadata": {item.key: item.value for item in proto.metadata_props},
+        "graph": _onnx_graph(graph),
+    }
+
+
+def _onnx_type(code: int) -> str:
+    name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else f"type {code}"
+    return _ONNX_TYPES.get(name, name.lower())
+
+
+def _onnx_bytes(tensor: TensorProto) -> int:
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    bits = re.search(r"\d+", _onnx_type(tensor.data_type))  # every name but bool's has its width
+    return -(-math.prod(tensor.dims) * (int(bits[0]) if bits else 8) // 8)
+
+
+def _onnx_port(info: ValueInfoProto) -> Facts:
+    if not info.type.HasField("tensor_type"):
+        kind = (info.type.WhichOneof("value") or "undefined").removesuffix("_type")
+        return {"name": info.name, "type": kind, "shape": None}
+    return {"name": info.name, "type": _onnx_type(info.type.tensor_type.elem_type), "shape": declared_dims(info)}
+
+
+def _onnx_graph(graph: GraphProto) -> Facts:
+    nodes = [
+        {
+            "name": node_label(node),
+            "op": operator_label(node.domain, node.op_type),
+            "inputs": node.input[:],
+            "outputs": node.output[:],
+            "attributes": {a.name: _onnx_value(helper.get_attribute_value(a)) for a in node.attribute},
+        }
+        for node in graph.node
+    ]
+    return {
+        "name": graph.name,
+        "inputs": [info.name for info in graph.input],
+        "outputs": [info.name for info in graph.output],
+        "constants": {tensor.name: _onnx_value(tensor) for tensor in graph.initializer},
+        "nodes": nodes,
+    }
+
+
+def _onnx_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_onnx_value(item) for item in value]
+    if isinstance(value, GraphProto):
+        return _onnx_graph(value)
+    if isinstance(value, TensorProto):
+        return {"type": _onnx_type(value.data_type), "shape": value.dims[:]}
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _mnn_facts(file: ModelFile) -> Facts:
+    net, ours = file.net, metadata_of(file.net)
+    graphs: list[Net | Subgraph] = [net, *net.subgraphs]
+    ops = [op for graph in graphs for op in graph.ops]
+    inputs = [_mnn_input(net, op) for op in net.ops if op.type == "Input" and op.outputs]
+    read = {index for op in net.ops for index in op.inputs or ()}
+    names = net.output_names or [net.tensors[i] for op in net.ops for i in op.outputs or () if i not in read]
+    outputs = [{"name": name, "type": None, "shape": None} for name in names]
+    version = net.extra_info.version if net.extra_info else ""
+    return {
+        "kind": "mnn",
+        "bytes": file.nbytes,
+        "writer": f"onnx2mnn {ours.version}" if ours else f"MNN {version}".strip(),
+        "runtime_version": version,
+        "biz_code": net.biz_code,
+        "options": ours.options if ours else {},
+        "inputs": _as_declared(inputs, ours.inputs if ours else ()),
+        "outputs": _as_declared(outputs, ours.outputs if ours else ()),
+        "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
+        "weight_bytes": _ranked(pair for op in ops for pair in _mnn_weights(op.main)),
+        "metadata": {key: text for key, text in properties_of(net).items() if key != KEY},
+        "graph": _mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
+        "subgraphs": [_mnn_graph(graph) for graph in net.subgraphs],
+    }
+
+
+def _mnn_type(dtype: object) -> str:
+    name = str(getattr(dtype, "name", dtype))
+    return _MNN_TYPES.get(name, name.lower())
+
+
+def _mnn_input(net: Net, op: Op) -> Facts:
+    table = op.main if isinstance(op.main, params.Input) else params.Input()
+    shape = [size if size >= 0 else None for size in table.dims or ()]
+    return {"name": net.tensors[(op.outputs or [0])[0]], "type": _mnn_type(table.dtype), "shape": shape}
+
+
+def _as_declared(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:
+    """Our metadata knows the names of dimensions, and the types that the ONNX model had."""
+    known = {port.name: {"shape": port.shape, "onnx_type": _onnx_type(port.onnx_type)} for port in declared}
+    return [port | known.get(port["name"], {}) for port in ports]
+
+
+def _mnn_weights(table: object) -> Iterator[tuple[str, int]]:
+    """The bytes that an op's table holds or refers to, by the type that they stand for."""
+    if not isinstance(table, Table):
+        return
+    stands_for = _mnn_type(table.dtype) if isinstance(table, Blob) else None
+    for name, value in vars(table).items():
+        if name == "external" and value:
+            first = _coded_type(table.coded) if isinstance(table, params.Conv) and table.coded else stands_for
+            yield from zip([first or "float32", *["float32"] * len(value)], value[1:])
+        elif isinstance(value, np.ndarray):
+            coded = isinstance(table, params.CodedWeights) and name == "buffer"
+            yield _coded_type(table) if coded else stands_for or value.dtype.name, value.nbytes
+        else:
+            for item in value if isinstance(value, list | tuple) else [value]:
+                yield from _mnn_weights(item)
+
+
+def _coded_type(coded: Any) -> str:
+    return "float16" if coded.type == _CODED_HALVES else f"int{coded.max_or_bits if 0 < coded.max_or_bits < 8 else 8}"
+
+
+def _mnn_graph(graph: Net | Subgraph) -> Facts:
+    def names(indices: Iterable[int] | None) -> list[str]:
+        return [graph.tensors[index] if index >= 0 else "" for index in indices or ()]
+
+    nodes = [
+        {
+            "name": op.name,
+            "op": op.type,
+            "inputs": names(op.inputs),
+            "outputs": names(op.outputs),
+            "attributes": _mnn_value(op.main) or {},
+        }
+        for op in graph.ops
+    ]
+    if isinstance(graph, Net):
+        return {"name": "", "nodes": nodes}
+    return {"name": graph.name, "inputs": names(graph.inputs), "outputs": names(graph.outputs), "nodes": nodes}
+
+
+def _mnn_value(value: Any) -> Any:
+    if isinstance(value, Table):
+        return {name: _mnn_value(item) for name, item in vars(value).items()}
+    if isinstance(value, np.ndarray):
+        return value.tolist() if value.size <= _LONGEST_VECTOR else {"type": value.dtype.name, "shape": [value.size]}
+    if isinstance(value, list | tuple):
+        return [_mnn_value(item) for item in value]
+    return value.name if isinstance(value, Enum) else value
