@@ -8,20 +8,18 @@ the relative L2 distance from those outputs, over all data sets, on the MNN runt
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-import peer
-from onnx import numpy_helper
 
 import onnx2mnn
+from benchmarks import peer
+from benchmarks.judge import read_tensors
+from benchmarks.runtime import run_on_runtime
 
 SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "fp16": ({"fp16": True}, ["--fp16"]),
@@ -30,35 +28,13 @@ SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
 }
 
 
-def tensors(folder: Path, stem: str) -> dict[str, Any]:
-    protos = [onnx.load_tensor(str(path)) for path in sorted(folder.glob(f"{stem}_*.pb"))]
-    return {proto.name: numpy_helper.to_array(proto) for proto in protos}
-
-
-def relative_error(model: Path, case: Path) -> float:
-    import MNN
-    import MNN.expr as F
-
-    wrong = total = 0.0
-    for folder in sorted(case.glob("test_data_set_*")):
-        feeds, expected = tensors(folder, "input"), tensors(folder, "output")
-        variables = []
-        for data in feeds.values():
-            dtype, storage = (F.float, np.float32) if data.dtype.kind == "f" else (F.int, np.int32)
-            variables.append(F.placeholder(list(data.shape), F.NCHW, dtype))
-            variables[-1].write(np.array(data, storage, order="C"))
-        module = MNN.nn.load_module_from_file(str(model), list(feeds), list(expected), thread_num=1)
-        for result, want in zip(module.forward(variables), expected.values(), strict=True):
-            plain = F.convert(result, F.NCHW)
-            wrong += float(np.square(plain.read() - want, dtype=np.float64).sum())
-            total += float(np.square(want, dtype=np.float64).sum())
-    return float(np.sqrt(wrong / total))
-
-
 def measure(model: Path, case: Path) -> tuple[float, float]:
-    """MiB and error. The runtime may crash, so it gets a process of its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return model.stat().st_size / 2**20, child.submit(relative_error, model, case).result()
+    """The size in MiB, and the error."""
+    folders = sorted(case.glob("test_data_set_*"))
+    runs = run_on_runtime(model, [dict(read_tensors(folder, "input")) for folder in folders])
+    pairs = [(run[name], want) for run, folder in zip(runs, folders) for name, want in read_tensors(folder, "output")]
+    got, expected = (np.concatenate([x.ravel() for x in side], dtype=np.float64) for side in zip(*pairs))
+    return model.stat().st_size / 2**20, float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
 
 
 def compare(case: Path, setting: str, limits: Sequence[float]) -> bool:

@@ -50,7 +50,7 @@ class _Dense(_Stream):
         rows, length = self.codes.shape
         step = 2 * max(1, WINDOW_BYTES // 8 // length)  # an even count of rows ends on a byte
         for start in range(0, rows, step):
-            places = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
+            places: Array = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
             if self.bits == 4:
                 places = np.pad(places, (0, places.size % 2))
                 places = places[0::2] << 4 | places[1::2]

@@ -43,6 +43,12 @@ def row_powers(weight: Lazy) -> Lazy:
     return _PerRow("powers", measure, weight, (1,) * (len(weight.shape) - 1))
 
 
+class _Fitted(Quantized):
+    def is_centred(self) -> bool:
+        """Asking must not do the work of fitting."""
+        return False
+
+
 def fitted(weight: Lazy, bits: int, block: int) -> Quantized:
     """A finite `weight` as a matrix of codes, with a scale and a zero for each `block` consecutive entries of a row."""
     rows, top = weight.shape[0], (1 << bits) - 1
@@ -50,7 +56,7 @@ def fitted(weight: Lazy, bits: int, block: int) -> Quantized:
     grids = _PerRow(("grids", bits), lambda x: _best_grids(x.reshape(-1, block), top), blocks, (blocks.shape[1], 2))
     scale, zero = Sliced(grids, 2, 0, 1), Sliced(grids, 2, 1, 2)
     codes = Mapped(("codes", bits), lambda *arrays: _codes(*arrays, top=top), [blocks, scale, zero], np.uint8)
-    return Quantized(codes, scale, zero, bits, 0).in_rows()
+    return _Fitted(codes, scale, zero, bits, 0).in_rows()
 
 
 def _codes(*arrays: Array, top: int) -> Array:

@@ -175,6 +175,25 @@ class Sliced(Lazy):
         return cut(self.source.part(axis, start, stop), self.axis, self.start, self.stop)
 
 
+class Taken(Lazy):
+    """The entries of `source` at a vector of `positions` along one axis."""
+
+    def __init__(self, source: Lazy, axis: int, positions: Array) -> None:
+        shape = (*source.shape[:axis], len(positions), *source.shape[axis + 1 :])
+        super().__init__(shape, source.dtype, ("take", source.key, axis, positions.astype(np.int64).tobytes()))
+        self.source, self.axis, self.positions = source, axis, positions
+
+    def read(self) -> Array:
+        return self.part(self.axis, 0, len(self.positions))
+
+    def part(self, axis: int, start: int, stop: int) -> Array:
+        if axis != self.axis:
+            return self.source.part(axis, start, stop).take(self.positions, self.axis)
+        wanted = self.positions[start:stop]
+        first, last = (int(wanted.min()), int(wanted.max())) if wanted.size else (0, -1)
+        return self.source.part(axis, first, last + 1).take(wanted - first, axis)
+
+
 class Joined(Lazy):
     """Several arrays end to end along one axis."""
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnx2mnn.schema.lazy import Array, Held, Joined, Lazy, Mapped, Sliced, cut
+from onnx2mnn.schema.lazy import Array, Held, Joined, Lazy, Mapped, Sliced, Taken, cut
 
 
 class Repeated(Lazy):
@@ -126,6 +126,12 @@ class Quantized(Lazy):
         scale, zero = (Sliced(field, axis, start // step, stop // step) for field in (finer.scale, finer.zero))
         return self._with(Sliced(self.codes, axis, start, stop), scale, zero)
 
+    def taken(self, axis: int, positions: Array) -> Quantized:
+        if self.scale.shape[axis] == 1:
+            return self._with(Taken(self.codes, axis, positions), self.scale, self.zero)
+        finer = self.tiled([int(at == axis) for at in range(len(self.shape))])
+        return self._with(*(Taken(field, axis, positions) for field in (self.codes, finer.scale, finer.zero)))
+
     def times(self, factor: Lazy) -> Quantized:
         """`factor` has the same rank, and broadcasts to this shape."""
         finer = self.tiled([size // count for size, count in zip(self.shape, factor.shape)])
@@ -144,7 +150,7 @@ class Quantized(Lazy):
         return self.zero.size <= 1 << 20 and bool((self.zero.read() == self.low + (1 << self.bits - 1)).all())
 
     def _with(self, codes: Lazy, scale: Lazy, zero: Lazy) -> Quantized:
-        return Quantized(codes, scale, zero, self.bits, self.low)
+        return type(self)(codes, scale, zero, self.bits, self.low)
 
 
 def _repeated(source: Lazy, counts: Sequence[int], shape: Sequence[int]) -> Lazy:

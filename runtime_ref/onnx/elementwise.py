@@ -250,7 +250,10 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: Any = "up") -> Arr
     if x.dtype.kind in "OU":
         x = x.astype(np.str_).astype(np.int64 if dtype.kind in "iu" else np.float64)
     if to == TensorProto.FLOAT8E8M0:
-        return numpy_helper.to_float8e8m0(x, bool(saturate), round_mode).astype(dtype)
+        size = np.abs(x if x.dtype == np.float64 else x.astype(np.float32))
+        inside = np.clip(size, 2.0**-127, 2.0**127)  # the library departs from the standard's table at both ends
+        size = inside if saturate else np.where(inside == size, size, np.nan)
+        return numpy_helper.to_float8e8m0(size, True, round_mode).astype(dtype)
     if to in _FLOAT8 and saturate:
         return numpy_helper.saturate_cast(x, dtype)
     if x.dtype.isbuiltin == 2:  # ml_dtypes cannot cast between every two of its own types

@@ -45,7 +45,7 @@ def quantize(
     saturate: int = 1,
 ) -> Array:
     dtype = numpy_type(output_dtype or 2) if zero is None else zero.dtype
-    working = numpy_type(precision) if precision else scale.dtype if scale.itemsize > 1 else np.float32
+    working = numpy_type(precision) if precision else np.float32  # as ONNX Runtime, also for 16-bit scales
     ratio = x.astype(working, copy=False) / spread(scale, x, axis, block_size).astype(working)
     ratio = ratio.astype(np.float32) if ratio.itemsize < 4 else ratio
     zero = None if zero is None else spread(zero, x, axis, block_size)

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
-from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.lazy import Array, Lazy, Taken
 from onnx2mnn.transforms.graph import Op, Value
 from onnx2mnn.transforms.ops.primitive import MnnOp, Primitive, union_bounds
 from onnx2mnn.transforms.refusal import require
@@ -32,6 +32,11 @@ class Gather(Primitive):
     def fold(self, x: Array, indices: Array, axis: Array) -> Array:
         _check(indices, x.shape[axis.item()])
         return np.asarray(np.take(x, indices, axis.item()), x.dtype)
+
+    def defer(self, result: Value, x: Lazy, indices: Lazy, axis: Lazy) -> Lazy | None:
+        at, positions = axis.read().item(), indices.read()
+        _check(positions, x.shape[at])
+        return Taken(x, at, positions.ravel()).reshape([*x.shape[:at], *positions.shape, *x.shape[at + 1 :]])
 
     def emit(self, op: Op) -> MnnOp:
         return MnnOp("GatherV2")

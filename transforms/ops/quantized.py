@@ -77,7 +77,9 @@ class Narrow(Elementwise):
 
     def fold(self, x: Array) -> Array:
         if self.to == POWERS_OF_TWO:
-            return np.asarray(numpy_helper.to_float8e8m0(x, self.saturate, self.mode))
+            inside = np.clip(np.abs(x), 2.0**-127, 2.0**127)
+            x = inside if self.saturate else np.where(inside == np.abs(x), inside, np.nan)
+            return np.asarray(numpy_helper.to_float8e8m0(x, True, self.mode))
         largest = float(ml_dtypes.finfo(self.to).max)  # type: ignore[no-untyped-call]
         return np.asarray(np.clip(x, -largest, largest) if self.saturate else x).astype(self.to)
 

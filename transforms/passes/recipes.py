@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped, Sliced, Transposed
+from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped, Sliced, Taken, Transposed
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms import dtypes
 from onnx2mnn.transforms.dtypes import FLOAT16, INT8, UINT8, DType
@@ -13,6 +13,7 @@ from onnx2mnn.transforms.ops.elementwise import Binary
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
+_Moved = Reshaped | Transposed | Sliced | Taken
 _PRODUCT = repr(Binary(name="mul"))
 
 
@@ -41,8 +42,10 @@ def as_codes(data: Lazy) -> Quantized | None:
         return Quantized.joined(parts, data.axis) if alike else None
     if factors := factors_of(data):
         return codes.times(factors[1]) if (codes := as_codes(factors[0])) else None
-    if not isinstance(data, Reshaped | Transposed | Sliced) or (codes := as_codes(data.source)) is None:
+    if not isinstance(data, _Moved) or (codes := as_codes(data.source)) is None:
         return None
+    if isinstance(data, Taken):
+        return codes.taken(data.axis, data.positions)
     if isinstance(data, Sliced):
         return codes.sliced(data.axis, data.start, data.stop)
     return codes.transpose(data.perm) if isinstance(data, Transposed) else codes.reshape(data.shape)
@@ -55,14 +58,14 @@ def half_type(data: Lazy) -> DType | None:
     if isinstance(data, Joined):
         types = {half_type(source) for source in data.sources}
         return types.pop() if len(types) == 1 else None
-    return half_type(data.source) if isinstance(data, Converted | Reshaped | Transposed | Sliced) else None
+    return half_type(data.source) if isinstance(data, Converted | _Moved) else None
 
 
 def is_made_here(data: Lazy) -> bool:
     """Whether a rule computed `data` from nothing in the model's file, as it does tables of positions and factors."""
     if isinstance(data, Joined | Mapped):
         return all(map(is_made_here, data.sources))
-    if isinstance(data, Converted | Reshaped | Transposed | Sliced):
+    if isinstance(data, Converted | _Moved):
         return is_made_here(data.source)
     return isinstance(data, Held)
 

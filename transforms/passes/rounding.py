@@ -22,7 +22,7 @@ def snap(b: Builder, y: Value) -> Value:
     if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
         return b.apply(FromInt8(), b.apply(ToInt8(grid=y.prim.grid), x))
     ratio = x * (1 / scale) if already_rounded(x) else x / scale
-    return b.round(b.clip(ratio, low - zero, high - zero)) * scale
+    return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)
 
 
 @rewrite("steps")
@@ -49,7 +49,7 @@ def narrow(b: Builder, y: Value) -> Value:
     size = b.where(size < smallest, (size + rounder) - rounder, _to_digits(b, size, info.nmant))
     beyond = largest if prim.saturate else float(np.array(np.inf).astype(prim.to))
     size = b.where(size <= largest, size, beyond)
-    return b.where(b.not_equal(x, x), x, b.where(x < 0, size * -1, size))
+    return b.where(b.abs(x) > 0, b.where(x < 0, size * -1, size), x)
 
 
 def _to_digits(b: Builder, size: Value, digits: int) -> Value:

@@ -164,7 +164,7 @@ def small_constants(context: Context, graph: Graph) -> None:
         for op in ops:
             for inner in op.prim.graphs:
                 small_constants(context, inner)
-            large = [x for x in op.inputs if x.const and x.is_float and x.const.size >= _SMALLEST_CONSTANT]
+            large = list(filter(_is_large, op.inputs))
             if large and not op.prim.graphs:
                 context.origin, tensors = op.origin, op.prim.emit(op).inputs
                 for x in large:
@@ -172,6 +172,11 @@ def small_constants(context: Context, graph: Graph) -> None:
                         stored[x] = _small_constant(b, x)
                 op.inputs[:] = [stored.get(x, x) if tensors is None or x in tensors else x for x in op.inputs]
             graph.ops.append(op)
+        graph.outputs = [_small_constant(b, x) if _is_large(x) else x for x in graph.outputs]
+
+
+def _is_large(x: Value) -> bool:
+    return x.const is not None and x.is_float and x.const.size >= _SMALLEST_CONSTANT
 
 
 def _small_constant(b: Builder, x: Value) -> Value:
