@@ -50,6 +50,8 @@ def merge_heads(b: Builder, x: Value) -> Value:
 
 def grouped_product(b: Builder, x: Value, y: Value, transposed: bool = False) -> Value:
     """A product in which each head of `y` serves a run of the heads of `x`, which become one taller matrix."""
+    if not isinstance(y.dims[0], int):  # equal batches need no guard against broadcasting
+        y = b.assume(y, shape=(x.dims[0], *y.dims[1:]))
     (batch, heads, rows, depth), groups = b.dims(x), b.dim(y, 1)
     product = b.matmul(b.reshape(x, [batch, groups, per_head(b, heads, groups) * rows, depth]), y, False, transposed)
     return b.reshape(product, [batch, heads, rows, b.dim(product, 3)])
