@@ -4,11 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benchmarks.runtime import run_on_runtime
 from onnx2mnn import limits
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.options import Options
-from tests.support import assert_converts, model_of, op_counts
+from tests.support import assert_converts, feeds_for, model_of, op_counts, run_onnxruntime
 
 RNG = np.random.default_rng(0)
 USES = {
@@ -152,6 +153,14 @@ def test_a_convolution_between_grids_runs_in_int8(middle, dtype, centred, extern
     weights, runs = qdq_weights(21, 24, 3, 3, dtype=dtype, centred=centred), [{"n": 1}, {"n": 3, "h": 40}]
     net = assert_converts(qdq(middle), *runs, weights=weights, external_weights=external, **STEP)
     assert op_counts(net)["ConvInt8"] == 1
+
+
+def test_the_int8_kernel_rarely_rounds_otherwise(tmp_path):
+    model = model_of(qdq("v = Conv <pads=[1, 1, 1, 1]> (u, w, b)"), weights=qdq_weights(32, 24, 3, 3))
+    feeds = [feeds_for(model, {"h": 60})]
+    path = convert_model(model, tmp_path / "m.mnn", Options()).path
+    (got,), (want,) = run_on_runtime(path, feeds), run_onnxruntime(model, feeds)
+    assert (abs(got["y"] - want["y"]) > 0.035).mean() < 1e-3
 
 
 def test_a_product_between_grids_runs_in_int8():

@@ -10,6 +10,7 @@ from onnx2mnn.transforms.passes import (
     denormals,
     fusion,
     guards,
+    half_gelu,
     int8,
     kernels,
     norms,
@@ -26,7 +27,7 @@ from onnx2mnn.transforms.passes.rewriting import Sweep, prune
 from onnx2mnn.transforms.refusal import Refusal
 
 _SIMPLIFY = (
-    Sweep(activations, norms, algebra, reshaping),
+    Sweep(activations, half_gelu, norms, algebra, reshaping),
     Sweep(fusion, sinking, reshaping),
     Sweep(upsampling, kernels, int8),
     Sweep(rounding, storage, denormals),
