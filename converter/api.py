@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from typing import Unpack
 
 from onnx2mnn.converter.pipeline import CheckResult, Conversion, Source, check_model, convert_model
+from onnx2mnn.converter.providers import Provider, Providers
 from onnx2mnn.converter.settings import ConvertOptions, options_from
 
 
 def convert(
-    model: Source, output: str | os.PathLike[str] | None = None, **options: Unpack[ConvertOptions]
+    model: Source,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    providers: Sequence[Provider] = (),
+    **options: Unpack[ConvertOptions],
 ) -> Conversion:
     """Convert `model`, a path or an `onnx.ModelProto`, and write it to `output`: by default beside it, as `.mnn`.
 
     Raises `RefusedError`, with every problem, if the result would not give ONNX's values. An earlier output stays whole
-    on any failure.
+    on any failure. `providers` add operators, for this call alone.
     """
-    return convert_model(model, output, options_from(options))
+    return convert_model(model, output, options_from(options), Providers(providers).registry)
 
 
-def check(model: Source, **options: Unpack[ConvertOptions]) -> CheckResult:
+def check(model: Source, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:
     """Say whether `convert` would succeed with these options, and write nothing."""
-    return check_model(model, options_from(options))
+    return check_model(model, options_from(options), Providers(providers).registry)

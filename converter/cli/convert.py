@@ -9,7 +9,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags, flag
 from onnx2mnn.converter.cli.terminal import show_conversion
-from onnx2mnn.converter.cli.verify import run_and_show
+from onnx2mnn.converter.cli.verify import verify_by_default
 
 
 @click.command()
@@ -30,4 +30,4 @@ def convert(model: Path, output: Path | None, verify: bool, **options: Any) -> i
 
     done = api.convert(model, output, **options)
     show_conversion(done)
-    return run_and_show(model, done.path, {}).exit_status if verify else 0
+    return verify_by_default(model, done.path, providers=options["providers"]) if verify else 0

@@ -15,7 +15,7 @@ PATH = click.Path(path_type=Path)
 
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
     """`click.option`, with its environment variable."""
-    long = next(name for name in names if name.startswith("--"))
+    long = next(name for name in names if name.startswith("--")).partition("/")[0]
     return click.option(*names, envvar="ONNX2MNN_" + long[2:].upper().replace("-", "_"), **settings)
 
 
@@ -44,6 +44,15 @@ def parse_shapes(_context: object, _flag: object, texts: Sequence[str]) -> dict[
 def _parse_names(_context: object, _flag: object, texts: Sequence[str]) -> list[str] | None:
     return [name for text in texts for name in text.split(",")] or None
 
+
+provider_flag: Callable[[Any], Any] = flag(
+    "--provider",
+    "providers",
+    multiple=True,
+    type=click.Path(),  # so that the variable is split as PATH is
+    metavar="MODULE_OR_FILE",
+    help="Add the operators of this provider. Repeat it for each.",
+)
 
 conversion_flags: Callable[[Any], Any] = together(
     flag(
@@ -74,4 +83,19 @@ conversion_flags: Callable[[Any], Any] = together(
     flag("--external-weights", is_flag=True, help="Put the weights in OUT.mnn.weight. Automatic past 2 GiB."),
     flag("--target-version", metavar="X.Y", help="Write a file for this older release of the runtime."),
     flag("--biz-code", metavar="TEXT", help="The label that the runtime reports as the model's bizCode."),
+    provider_flag,
+)
+
+comparison_flags: Callable[[Any], Any] = together(
+    flag("--seed", type=int, default=0, help="The seed of generated inputs and of random draws."),
+    flag("--rtol", type=float, help="The relative tolerance. By default 1e-3, or more for fewer bits."),
+    flag("--atol", type=float, help="The absolute tolerance. By default 2e-4 of an output's largest value, or more."),
+    flag("--rel-l2", type=float, help="Judge each output by its relative L2 error alone, up to this limit."),
+    flag(
+        "--onnx-engine", type=click.Choice(["reference", "onnxruntime"]), help="By default the real one, if installed."
+    ),
+    flag("--mnn-engine", type=click.Choice(["reference", "mnn"]), help="By default the real one, if installed."),
+    flag(
+        "--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", help="fp16 simulates a phone's arithmetic."
+    ),
 )

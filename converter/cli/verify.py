@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag, parse_shapes, provider_flag
+from onnx2mnn.converter.cli.flags import PATH, comparison_flags, flag, parse_shapes, provider_flag
 from onnx2mnn.converter.cli.progress import slow_progress
 
 if TYPE_CHECKING:
@@ -51,17 +51,11 @@ def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict
     callback=_parse_ranges,
     help="The values of a generated input, both ends included. Repeat it for each input.",
 )
-@flag("--seed", type=int, default=0, help="The seed of generated inputs and of random draws.")
 @click.option(
     "--runs", type=int, help="How many sets of inputs to generate: by default 3 if sizes are dynamic, else 1."
 )
 @click.option("--save-inputs", type=PATH, help="Keep the inputs: all in a folder, or the first that fail in an .npz.")
-@flag("--rtol", type=float, help="The relative tolerance. By default 1e-3, or more for fewer bits.")
-@flag("--atol", type=float, help="The absolute tolerance. By default 2e-4 of an output's largest value, or more.")
-@flag("--rel-l2", type=float, help="Judge each output by its relative L2 error alone, up to this limit.")
-@flag("--onnx-engine", type=click.Choice(["reference", "onnxruntime"]), help="By default the real one, if installed.")
-@flag("--mnn-engine", type=click.Choice(["reference", "mnn"]), help="By default the real one, if installed.")
-@flag("--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", help="fp16 simulates a phone's arithmetic.")
+@comparison_flags
 @flag("--timeout", type=float, default=300, metavar="SECONDS", help="How long one run on a real engine may take.")
 @click.option("--all-nodes", is_flag=True, help="Print the error of every value that both models have.")
 @click.option("--reduce", type=PATH, metavar="DIR", help="Write the faulty part as a small model, with its data.")
@@ -93,8 +87,17 @@ def verify(
     return report.exit_status
 
 
-def run_and_show(model: Path, converted: Path, options: dict[str, Any], trace: bool = False) -> Verification:
-    """`trace` compares the values inside the model even if its outputs agree."""
+def verify_by_default(model: Path, converted: Path, **options: Any) -> int:
+    """`verify` with no flags, so that its environment variables count for `convert --verify` too."""
+    with verify.make_context("verify", ["--", str(model), str(converted)]) as context:
+        context.params.update(options)
+        return int(verify.invoke(context))
+
+
+def run_and_show(
+    model: Path, converted: Path, options: dict[str, Any], trace: bool = False, share: float | None = None
+) -> Verification:
+    """`trace` compares the values inside the model even if its outputs agree. `share` is that of `Settings`."""
     from onnx2mnn.converter.providers import Providers
     from onnx2mnn.converter.verification.settings import settings_from
     from onnx2mnn.converter.verification.text import lines
@@ -104,7 +107,11 @@ def run_and_show(model: Path, converted: Path, options: dict[str, Any], trace: b
     settings = settings_from({name: value for name, value in options.items() if name != "providers"})
     with slow_progress() as show:
         report = verify_model(
-            model, converted, settings._replace(all_nodes=trace or settings.all_nodes), providers, progress=show
+            model,
+            converted,
+            settings._replace(all_nodes=trace or settings.all_nodes, share=share),
+            providers,
+            progress=show,
         )
     click.echo("\n".join(lines(report, settings.all_nodes)), color=False if os.environ.get("NO_COLOR") else None)
     return report

@@ -59,11 +59,14 @@ class Settings(NamedTuple):
     all_nodes: bool = False
     save_inputs: Place | None = None
     reduce: Place | None = None
+    share: float | None = None
+    """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:
+    known = VerifyOptions.__optional_keys__
     for name in given:
-        _need(name in Settings._fields, f"there is no option '{name}'{did_you_mean(name, Settings._fields)}")
+        _need(name in known, f"there is no option '{name}'{did_you_mean(name, known)}")
     s = Settings(**given)
     for name, choices in _CHOICES.items():
         _need(getattr(s, name) in choices, f"{name} must be one of {[c for c in choices if c is not None]}")

@@ -15,6 +15,7 @@ from onnx2mnn.errors import (
     Onnx2MnnError,
     OutputError,
     Problem,
+    ProviderError,
     RefusedError,
     UsageError,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Onnx2MnnError",
     "OutputError",
     "Problem",
+    "ProviderError",
     "RefusedError",
     "UsageError",
     "Verification",

@@ -41,6 +41,10 @@ class UsageError(Onnx2MnnError):
     exit_status = 2
 
 
+class ProviderError(UsageError):
+    """A provider does not load, clashes with another, or has raised. Its own exception is the `__cause__`."""
+
+
 class CannotVerifyError(Onnx2MnnError):
     """A model could not be run, so nothing is known about its values."""
 
@@ -78,6 +82,18 @@ class RefusedError(Onnx2MnnError):
         for problem, nodes in groups.items():
             lines += [f"  {_place(problem, nodes)}{problem.cause}", f"    {problem.remedy}"]
         return "\n".join(map(printable, lines))
+
+
+def describe(error: Exception) -> str:
+    """What to tell the user about any exception."""
+    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; close other programs, or use a machine with more"
+    if isinstance(error, OSError) and error.strerror:
+        return printable(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+    what = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
+    return printable(f"this is a bug in onnx2mnn: {what}; run again with --debug for the traceback")
 
 
 def _place(problem: Problem, nodes: list[str]) -> str:

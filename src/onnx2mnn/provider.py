@@ -1,0 +1,35 @@
+"""What a provider imports. `docs/providers.md` lists the methods of `Builder` and `Value` that are stable."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from onnx2mnn.converter.declaration import operator
+from onnx2mnn.converter.provided import current_node
+from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.foreign import extra_op, plugin_op
+from onnx2mnn.transforms.graph import Size, Value
+from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.rules import noise
+
+__all__ = ["Builder", "Value", "extra_op", "operator", "plugin_op", "random_normal", "random_uniform", "refuse"]
+
+
+def refuse(cause: str, remedy: str) -> NoReturn:
+    """Refuse the node being converted. It is reported with the model's other problems."""
+    raise Refusal("attribute", cause, remedy)
+
+
+def random_normal(
+    b: Builder, sizes: Sequence[Size], mean: float = 0.0, deviation: float = 1.0, *, seed: float | None = None
+) -> Value:
+    """Float32 noise. The reference kernel gets the same numbers from `draw("normal", shape, mean, deviation)`."""
+    return noise.random_normal(b, sizes, mean, deviation, seed, current_node.get())
+
+
+def random_uniform(
+    b: Builder, sizes: Sequence[Size], low: float = 0.0, high: float = 1.0, *, seed: float | None = None
+) -> Value:
+    """Float32 noise. The reference kernel gets the same numbers from `draw("uniform", shape, low, high)`."""
+    return noise.random_uniform(b, sizes, low, high, seed, current_node.get())
