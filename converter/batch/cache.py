@@ -1,0 +1,85 @@
+"""What a batch remembers of each output. One small file for each, so that shards can share a folder.
+
+A record holds no time and no absolute path: equal batches leave equal folders, and a restored CI cache is still good.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx2mnn.converter import locking
+from onnx2mnn.converter.batch.job import Job
+from onnx2mnn.converter.output import recover, write_output
+from onnx2mnn.errors import OutputError
+
+FORMAT_VERSION = 1
+FOLDER = ".onnx2mnn-cache"
+
+
+class Record(NamedTuple):
+    key: str
+    """Of everything that decides the output."""
+    written: str
+    """Of the output's files."""
+    notes: list[str]
+    verified: str = ""
+    """The key of the last verification, if it passed."""
+
+
+def key_of(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def digests(files: Iterable[Path]) -> list[str]:
+    def digest(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return [digest(path) for path in files]
+
+
+def output_files(job: Job) -> list[Path]:
+    return [path for path in (job.output, Path(f"{job.output}.weight")) if os.path.isfile(path)]
+
+
+@contextmanager
+def held(job: Job) -> Iterator[None]:
+    """Keep other batches from this output, so that a record never vouches for what another has written."""
+    path = _path(job)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locking.locked_folder(path.with_suffix(".lock")):
+        recover(job.output)
+        recover(path)
+        yield
+
+
+def tidy(job: Job) -> None:
+    """Clear up after a worker that died. If that fails, the next run tries again."""
+    with suppress(OSError, OutputError), held(job):
+        pass
+
+
+def recall(job: Job, key: str) -> Record | None:
+    """The record, if the output was made from `key` and is still as it was written."""
+    try:
+        fields = json.loads(_path(job).read_bytes())
+        record = Record(fields["key"], fields["written"], list(map(str, fields["notes"])), fields["verified"])
+        current = fields["format"] == FORMAT_VERSION and record.key == key
+        return record if current and record.written == key_of(digests(output_files(job))) else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return None
+
+
+def remember(job: Job, record: Record) -> None:
+    fields = {"format": FORMAT_VERSION, "output": job.target, **record._asdict()}
+    write_output(_path(job), [json.dumps(fields, indent=1).encode()])
+
+
+def _path(job: Job) -> Path:
+    return job.folder / FOLDER / f"{key_of(job.target)[:32]}.json"

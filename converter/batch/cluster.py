@@ -1,0 +1,61 @@
+"""Running jobs on a Dask cluster. Each of its threads keeps a worker process, so a crash fails one model alone."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from onnx2mnn.converter.batch.job import Job, Outcome
+from onnx2mnn.converter.batch.pool import Results, Worker, largest_first
+from onnx2mnn.errors import UsageError, printable
+
+_POLL_SECONDS = 5
+_this_thread = threading.local()
+
+
+def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
+    """Dask gives the job of a lost worker to another. Outputs are written whole, so doing one twice is harmless."""
+    try:
+        distributed: Any = importlib.import_module("distributed")
+    except ImportError:
+        raise UsageError('--scheduler needs Dask; get it with: pip install "onnx2mnn[dask]"') from None
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UsageError(printable(f"cannot reach the Dask scheduler at {address}: {error}")) from error
+    with client:
+        waiting = {client.submit(_run, job, pure=False): job for job in largest_first(jobs)}
+        finished, patience = distributed.as_completed(waiting, loop=client.loop), max(job.timeout for job in jobs)
+        manned = time.monotonic()
+        while waiting and time.monotonic() - manned < patience:
+            for future in _next_batch(finished):
+                yield waiting.pop(future), _outcome(future)
+            with suppress(OSError, RuntimeError):  # the scheduler is gone
+                manned = time.monotonic() if client.nthreads() else manned
+        for job in waiting.values():
+            yield job, Outcome("timeout", f"the cluster had no worker for {patience:g} s")
+
+
+def _next_batch(finished: Any) -> list[Any]:
+    """The futures that are done, after a short wait if there are none."""
+    deadline = time.monotonic() + _POLL_SECONDS
+    while not finished.has_ready() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(finished.next_batch(block=False))
+
+
+def _outcome(future: Any) -> Outcome:
+    try:
+        outcome: Outcome = future.result()
+    except Exception as error:
+        return Outcome("crashed", printable(f"the cluster did not finish it: {type(error).__name__}: {error}"))
+    return outcome
+
+
+def _run(job: Job) -> Outcome:
+    worker: Worker = vars(_this_thread).setdefault("worker", Worker())
+    return worker.run(job)

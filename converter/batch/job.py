@@ -1,0 +1,55 @@
+"""One model's share of a batch, and what came of it. Both cross between processes and machines."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from onnx2mnn.errors import Problem
+from onnx2mnn.version import VERSION
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.verification.settings import Settings
+    from onnx2mnn.transforms.options import Options
+
+Status = Literal[
+    "converted", "up-to-date", "refused", "differs", "unverified", "error", "crashed", "timeout", "not-run"
+]
+
+
+class Job(NamedTuple):
+    """Paths are absolute, since a worker may have another working folder."""
+
+    name: str
+    """The model's path below the sources' common folder."""
+    model: Path
+    folder: Path
+    target: str
+    """The output's path below `folder`."""
+    options: Options
+    providers: tuple[str, ...]
+    verification: Settings | None
+    timeout: float
+    debug: bool = False
+    version: str = VERSION
+
+    @property
+    def output(self) -> Path:
+        return self.folder / self.target
+
+
+class Outcome(NamedTuple):
+    status: Status
+    message: str = ""
+    problems: tuple[Problem, ...] = ()
+    notes: tuple[str, ...] = ()
+    bytes: int | None = None
+    verification: dict[str, Any] | None = None
+    """What `verify --json` writes, if the model was verified in this run."""
+    seconds: float = 0.0
+
+    @property
+    def verdict(self) -> Literal["pass", "fail", "unverified"]:
+        if self.status in ("converted", "up-to-date"):
+            return "pass"
+        return "unverified" if self.status in ("unverified", "not-run") else "fail"

@@ -1,0 +1,100 @@
+"""Reading a TOML manifest: `[defaults]`, and a `[[models]]` table for each file or folder."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, NamedTuple
+
+from onnx2mnn import limits
+from onnx2mnn.converter.batch.choices import KEYS, Choices, anchored, choices_from, path_from
+from onnx2mnn.errors import UsageError, did_you_mean, printable
+
+FORMAT_VERSION = 1
+
+
+class Entry(NamedTuple):
+    """A model, or a folder of them."""
+
+    path: Path
+    choices: Choices
+    target: str | None = None
+
+
+def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
+    """A model's own options win over `flags`, and those over the manifest's defaults."""
+    folder = Path(os.path.abspath(path)).parent
+    with _located(str(path)):
+        top = _parse(path)
+        version = top.get("format", FORMAT_VERSION)
+        if type(version) is not int or version != FORMAT_VERSION:
+            raise UsageError(f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it")
+        if misplaced := [key for key in top if key in KEYS]:
+            raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
+        _check_keys(top, ("format", "defaults", "models"))
+        with _located("[defaults]"):
+            defaults = anchored(_check_keys(top.get("defaults", {}), KEYS), folder)
+        models = top.get("models")
+        if not isinstance(models, list) or not models:
+            raise UsageError("it needs a [[models]] table, with two brackets, for each model or folder")
+        return [_entry(number, table, folder, {**defaults, **flags}) for number, table in enumerate(models, 1)]
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.MAX_MANIFEST_BYTES + 1)
+        if len(data) > limits.MAX_MANIFEST_BYTES:
+            raise UsageError(f"it is over {limits.MAX_MANIFEST_BYTES >> 20} MiB; list folders, or split it")
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read it: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise UsageError("it is not UTF-8, which TOML requires; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        hint = "; write paths with forward slashes" if "\\" in str(error) or "hex value" in str(error) else ""
+        raise UsageError(f"it is not valid TOML: {error}{hint}") from None
+
+
+def _entry(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> Entry:
+    named = isinstance(table, dict) and isinstance(table.get("path"), str)
+    with _located(f"model {number} ({table['path']})" if named else f"model {number}"):
+        own = dict(_check_keys(table, ("path", "output", *KEYS)))
+        if "path" not in own:
+            raise UsageError("it has no path")
+        path, target = path_from(folder, own.pop("path"), "path"), _target(own.pop("output", None))
+        if not os.path.lexists(path):
+            raise UsageError(f"{path} does not exist; paths start from the manifest's folder")
+        if target and os.path.isdir(path):
+            raise UsageError("a folder of models cannot have one output")
+        return Entry(path, choices_from({**inherited, **anchored(own, folder)}), target)
+
+
+def _target(text: object) -> str | None:
+    if text is None:
+        return None
+    path = PureWindowsPath(text if isinstance(text, str) else "")  # it knows the separators of every system
+    if path.anchor or ".." in path.parts or path.suffix != ".mnn" or not str(path).isprintable():
+        raise UsageError("output must be a path that ends in .mnn, inside the output folder")
+    return str(PurePosixPath(*path.parts))
+
+
+def _check_keys(table: Any, known: Collection[str]) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise UsageError("it must be a table")
+    for key in table:
+        if key not in known:
+            hint = did_you_mean(key[:100].lower(), known) or f"; the keys are {', '.join(known)}"
+            raise UsageError(f"there is no key '{key}'{hint}")
+    return table
+
+
+@contextmanager
+def _located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(printable(f"{place}: {error}")) from None

@@ -1,0 +1,84 @@
+"""From files, folders and manifests to jobs, each with an output of its own."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NoReturn
+
+from onnx2mnn.converter.batch.choices import anchored, choices_from
+from onnx2mnn.converter.batch.job import Job
+from onnx2mnn.converter.batch.manifest import Entry, read_manifest
+from onnx2mnn.errors import UsageError, printable
+
+
+def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> list[Job]:
+    """The jobs in the order of their outputs, which is the same on every machine."""
+    flags, entries, homes = anchored(flags, Path.cwd()), list[Entry](), []
+    for source in sources:
+        if not os.path.lexists(source):
+            raise UsageError(printable(f"{source} does not exist; check the path"))
+        path = Path(os.path.abspath(source))
+        homes.append(path)
+        is_manifest = path.suffix.lower() == ".toml" and not path.is_dir()
+        entries += read_manifest(source, flags) if is_manifest else [Entry(path, choices_from(flags))]
+    root, folder = _common_folder([*homes, *(entry.path for entry in entries)]), Path(os.path.abspath(folder))
+    jobs = []
+    for model, choices, target in _models(entries):
+        name = PurePosixPath(model.relative_to(root).as_posix())
+        jobs.append(Job(str(name), model, folder, target or str(name.with_suffix(".mnn")), *choices))
+    return _distinct(sorted(jobs, key=lambda job: job.target))
+
+
+def _common_folder(paths: Sequence[Path]) -> Path:
+    try:
+        return Path(os.path.commonpath([path if os.path.isdir(path) else path.parent for path in paths]))
+    except ValueError:
+        raise UsageError("the sources are on different drives; run one batch for each") from None
+
+
+def _models(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Of the entries that cover a model, the closest counts: the file's own, or else the innermost folder's."""
+    paths = {entry.path for entry in entries}
+    for entry in entries:
+        if not os.path.isdir(entry.path):
+            yield entry
+            continue
+        found = list(_search(entry.path))
+        if not found:
+            raise UsageError(printable(f"{entry.path} has no .onnx file in it; check the path"))
+        for model in found:
+            if next(place for place in (model, *model.parents) if place in paths) == entry.path:
+                yield entry._replace(path=model)
+
+
+def _search(folder: Path) -> Iterator[Path]:
+    """Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
+
+    def fail(error: OSError) -> NoReturn:
+        raise UsageError(printable(f"cannot search {error.filename}: {error.strerror}"))
+
+    for place, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(place, name) for name in files if name.lower().endswith(".onnx") and not name.startswith("."))
+
+
+def _distinct(jobs: Sequence[Job]) -> list[Job]:
+    """Outputs must differ even where the file system ignores case and the spelling of accents."""
+    taken: dict[PurePosixPath, Job] = {}
+    for job in jobs:
+        path = PurePosixPath(unicodedata.normalize("NFD", job.target).casefold())
+        if (other := taken.setdefault(path, job)) != job:
+            _clash(other, job)
+    for path, job in taken.items():
+        for folder in path.parents:
+            if other_file := taken.get(folder) or taken.get(folder.parent / folder.name.removesuffix(".weight")):
+                _clash(other_file, job)
+    return list(taken.values())
+
+
+def _clash(first: Job, second: Job) -> NoReturn:
+    cause = f"{first.name} and {second.name} would share the output path {first.target}"
+    raise UsageError(printable(f"{cause}; rename one, or give it an output of its own in a manifest"))

@@ -1,0 +1,113 @@
+"""Doing one job: convert unless the output is up to date, then verify unless that has passed before."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from onnx2mnn.converter.batch import cache
+from onnx2mnn.converter.batch.job import Job, Outcome, Status
+from onnx2mnn.converter.load import model_files
+from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.providers import Providers
+from onnx2mnn.converter.verification.settings import Settings
+from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
+from onnx2mnn.version import VERSION
+
+_STATUSES: dict[str, Status] = {"fail": "differs", "unverified": "unverified"}
+
+
+def perform(job: Job) -> Outcome:
+    try:
+        if job.version != VERSION:
+            raise UsageError(f"the worker has onnx2mnn {VERSION}, not {job.version}; install the same one everywhere")
+        with cache.held(job):
+            return _perform(job)
+    except RefusedError as refused:
+        return Outcome("refused", str(RefusedError(job.name, refused.problems)), refused.problems)
+    except Exception as error:
+        message = traceback.format_exc().rstrip() if job.debug else describe(error)
+        return Outcome("refused" if isinstance(error, BadFileError) else "error", message)
+
+
+def _perform(job: Job) -> Outcome:
+    providers = Providers(job.providers)
+    with _unchanging([job.model]), _unchanging(files := model_files(job.model)):
+        code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
+        key = cache.key_of(VERSION, cache.digests(files), job.options._asdict(), code)
+        known = cache.recall(job, key)
+        record = known or _convert(job, providers, key)
+    if not known:
+        cache.remember(job, record)
+    size = sum(path.stat().st_size for path in cache.output_files(job))
+    outcome = Outcome("up-to-date" if known else "converted", notes=tuple(record.notes), bytes=size)
+    return outcome if job.verification is None else _verify(job, job.verification, providers, record, outcome)
+
+
+def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
+    done = convert_model(job.model, job.output, job.options, providers.registry)
+    return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
+
+
+def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Record, outcome: Outcome) -> Outcome:
+    data = _data_files(settings.inputs)
+    asked = settings._replace(inputs=None, timeout=0)._asdict()
+    key = cache.key_of(record.key, asked, list(data), cache.digests(data.values()), _engine_versions())
+    if record.verified == key:
+        return outcome._replace(message="verified in an earlier run")
+    from onnx2mnn.converter.verification.verifier import verify_model
+
+    with _unchanging(list(data.values())):
+        report = verify_model(job.model, job.output, settings, providers)
+    if report.ok:
+        cache.remember(job, record._replace(verified=key))
+    return outcome._replace(
+        status=_STATUSES.get(report.status, outcome.status),
+        message=report.summary,
+        notes=(*outcome.notes, *report.warnings),
+        verification=report.to_dict(),
+    )
+
+
+def _data_files(inputs: object) -> dict[str, Path]:
+    if not isinstance(inputs, Path):
+        return {}
+    if not inputs.exists():
+        raise UsageError(printable(f"the inputs {inputs} do not exist; check the path"))
+    found = [Path(place, name) for place, _, names in os.walk(inputs, followlinks=True) for name in names] or [inputs]
+    data = [path for path in sorted(found) if path == inputs or path.suffix in (".pb", ".txt", ".json")]
+    return {
+        path.relative_to(inputs).as_posix(): path for path in data if path.is_file() and cache.FOLDER not in path.parts
+    }
+
+
+@functools.cache
+def _engine_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("MNN", "onnxruntime"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+@contextmanager
+def _unchanging(files: Sequence[Path]) -> Iterator[None]:
+    """A file that changed between being hashed and being used would leave a record that lies."""
+    before = list(map(_stamp, files))
+    yield
+    for path, stamp in zip(files, before):
+        if _stamp(path) != stamp:
+            raise BadFileError(printable(f"{path} changed while it was being read; run the batch again"))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return ()

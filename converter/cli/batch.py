@@ -1,0 +1,134 @@
+"""`onnx2mnn batch`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from onnx2mnn.converter.cli.flags import PATH, comparison_flags, conversion_flags, flag
+from onnx2mnn.converter.cli.progress import StatusLine
+from onnx2mnn.errors import UsageError, printable
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.batch.job import Job, Outcome
+    from onnx2mnn.converter.batch.pool import Results
+
+_BAR_WIDTH = 24
+
+
+def _parse_shard(_context: object, _flag: object, text: str) -> slice:
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text.strip())
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter(f"{text!r} is not of the form I/N, with I from 1 to N")
+    return slice(int(match[1]) - 1, None, int(match[2]))
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True, type=PATH, metavar="SOURCE...")
+@click.option("-o", "--output", required=True, type=PATH, metavar="OUT", help="The folder to write to.")
+@flag("-j", "--jobs", "count", type=click.IntRange(1), metavar="N", help="Worker processes. By default, one a core.")
+@flag("--timeout", type=float, metavar="SECONDS", help="How long one model may take. By default, 1800.")
+@flag("--shard", default="1/1", metavar="I/N", callback=_parse_shard, help="Do only the I-th of N shares, from 1.")
+@flag("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster, which must see the same files.")
+@flag("--junit", type=PATH, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
+@flag("--json", "json_file", type=PATH, metavar="FILE", help="Write the results as JSON.")
+@flag("--markdown", type=PATH, metavar="FILE", help="Write a summary for a CI job's page.")
+@conversion_flags
+@flag("--verify/--no-verify", help="Also run each pair of models, and compare them.")
+@comparison_flags
+@click.pass_context
+def batch(
+    context: click.Context,
+    /,
+    sources: Sequence[Path],
+    output: Path,
+    count: int | None,
+    shard: slice,
+    scheduler: str | None,
+    junit: Path | None,
+    json_file: Path | None,
+    markdown: Path | None,
+    **options: Any,
+) -> int:
+    """Convert many models, and skip those that are up to date.
+
+    A SOURCE is a model, a folder to search for *.onnx, or a TOML manifest. A model that fails does not stop the others.
+
+    \b
+    Example:
+      onnx2mnn batch models -o build/mnn --verify --junit report.xml
+    """
+    from onnx2mnn.converter.batch import reports
+    from onnx2mnn.converter.batch.job import Outcome
+    from onnx2mnn.converter.batch.planning import plan
+    from onnx2mnn.converter.output import write_output
+
+    given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
+    every_job = plan(sources, output, given)
+    jobs = [job._replace(debug=bool(context.obj)) for job in every_job[shard]]
+    wanted = (junit, reports.as_junit), (json_file, reports.as_json), (markdown, reports.as_markdown)
+    _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
+    outcomes: dict[str, Outcome] = {}
+    try:
+        _follow(_start(jobs, count, scheduler), outcomes, len(jobs))
+    finally:  # after Ctrl-C too, so that an earlier report is not taken for this one
+        rows = [(job, outcomes.get(job.target, Outcome("not-run", "the batch was stopped"))) for job in jobs]
+        for path, render in wanted:
+            if path:
+                write_output(path, [render(rows)])
+    click.echo(reports.summary(rows))
+    return reports.exit_status(rows)
+
+
+def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder: Path, reports: Sequence[Path]) -> None:
+    """Find now, and say once, what would fail every model or lose the results."""
+    from onnx2mnn.converter.batch.cache import FOLDER
+    from onnx2mnn.converter.output import check_output
+    from onnx2mnn.converter.providers import Providers
+
+    check_output(folder / FOLDER / "record")
+    taken = {job.output for job in jobs}
+    for path in reports:
+        check_output(path, [*sources, *(job.model for job in jobs)])
+        if (absolute := Path(os.path.abspath(path))) in taken:
+            raise UsageError(printable(f"{path} would be written twice; give each report a path of its own"))
+        taken.add(absolute)
+    for providers in dict.fromkeys(job.providers for job in jobs):
+        Providers(providers)
+
+
+def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Results:
+    from onnx2mnn.converter.batch.cluster import run_on_cluster
+    from onnx2mnn.converter.batch.pool import run_here
+
+    return run_on_cluster(jobs, scheduler) if scheduler and jobs else run_here(jobs, count)
+
+
+def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
+    """A log gets every model. A terminal gets a bar, and above it the models that have something to say."""
+    from onnx2mnn.converter.batch.reports import log_lines
+
+    with closing(results), closing(StatusLine()) as line:
+        if line.live:
+            line.show(_bar(0, total, 0))
+        failed = 0
+        for job, outcome in results:
+            outcomes[job.target] = outcome
+            failed += outcome.verdict != "pass"
+            if not line.live or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
+                line.close()
+                click.echo(f"[{len(outcomes)}/{total}] " + "\n".join(log_lines(job, outcome)), err=True)
+            if line.live:
+                line.show(_bar(len(outcomes), total, failed))
+
+
+def _bar(done: int, total: int, failed: int) -> str:
+    filled = "#" * (_BAR_WIDTH * done // max(total, 1))
+    return f"[{filled:-<{_BAR_WIDTH}}] {done}/{total}" + (f", {failed} failed" if failed else "")

@@ -1,0 +1,107 @@
+"""What makes a job run again. Jobs are done in this process."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnx2mnn.converter.batch import work
+from onnx2mnn.converter.batch.planning import plan
+from onnx2mnn.converter.batch.reports import exit_status
+from tests.batch.support import TROUBLE, save, save_trouble
+
+MODEL, OUTPUT, PROVIDER = Path("models/a.onnx"), Path("out/a.mnn"), Path("models/trouble.py")
+VERIFY = {"verify": True, "onnx_engine": "reference", "mnn_engine": "reference"}
+
+
+def run(source=MODEL, folder="out", **flags):
+    (job,) = plan([source], Path(folder), flags)
+    return work.perform(job)
+
+
+def flip_last_byte(path):
+    """With the size and the time kept, so that only the content tells."""
+    status, data = path.stat(), path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def record():
+    return next(Path("out").rglob("*.json"))
+
+
+CHANGES = {
+    "model": lambda: save(MODEL, "y = Relu (x)"),
+    "external data": lambda: flip_last_byte(MODEL.with_suffix(".bin")),
+    "provider": lambda: PROVIDER.write_text(TROUBLE + "\n# edited"),
+    "output": lambda: flip_last_byte(OUTPUT),
+    "output deleted": OUTPUT.unlink,
+    "weights": lambda: flip_last_byte(Path("out/a.mnn.weight")),
+    "weights deleted": Path("out/a.mnn.weight").unlink,
+    "record damaged": lambda: record().write_text("[1"),
+    "record from later": lambda: record().write_text(record().read_text().replace('"format": 1', '"format": 2')),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_redone_once(change):
+    save(MODEL, external=True)
+    PROVIDER.write_text(TROUBLE)
+    flags = {"providers": [str(PROVIDER)], "external_weights": True}
+    assert run(**flags).status == "converted"
+    CHANGES[change]()
+    assert [run(**flags).status for _ in range(2)] == ["converted", "up-to-date"]
+
+
+def test_options_and_our_version_are_in_the_key(monkeypatch):
+    save(MODEL)
+    assert [run().status, run(fp16=True).status, run(fp16=True).status] == ["converted", "converted", "up-to-date"]
+    (job,) = plan([MODEL], Path("out"), {"fp16": True})
+    monkeypatch.setattr(work, "VERSION", "9.9")
+    assert "install the same one" in work.perform(job).message
+    assert work.perform(job._replace(version="9.9")).status == "converted"
+
+
+def test_a_fresh_checkout_with_a_restored_cache_writes_nothing():
+    save(MODEL, "y = RandomUniformLike (x)")
+    notes = run().notes
+    shutil.copytree("models", "checkout", copy_function=shutil.copyfile)
+    shutil.copytree("out", "restored")
+    files = [path for path in Path("restored").rglob("*") if path.is_file()]
+    before = [(path.stat().st_ino, path.stat().st_mtime_ns) for path in files]
+    outcome = run(Path("checkout"), "restored")
+    assert (outcome.status, outcome.notes) == ("up-to-date", notes) and notes
+    assert [(path.stat().st_ino, path.stat().st_mtime_ns) for path in files] == before
+
+
+def test_a_model_that_changes_after_it_is_hashed_is_not_remembered(monkeypatch):
+    save(MODEL)
+    convert = work.convert_model
+    with monkeypatch.context() as patch:
+        patch.setattr(work, "convert_model", lambda *given: save(MODEL, "y = Neg (x)") and convert(*given))
+        assert "changed while" in run().message
+    save(MODEL)
+    assert run().status == "converted"
+
+
+def test_a_pass_is_remembered_for_its_inputs_and_tolerances():
+    save(MODEL)
+    np.savez("x.npz", x=np.ones((2, 32), np.float32))
+    assert run().verification is None
+    first, second = (run(**VERIFY, inputs="x.npz") for _ in range(2))
+    assert first.status == "up-to-date" and first.verification["ok"] and second.verification is None
+    assert run(**VERIFY, inputs="x.npz", rtol=1e-5).verification["ok"]
+    np.savez("x.npz", x=np.ones((3, 32), np.float32))
+    assert run(**VERIFY, inputs="x.npz", rtol=1e-5).verification["ok"]
+    assert run(**VERIFY, inputs="nowhere.npz").status == "error"
+
+
+def test_a_failed_verification_fails_again_until_the_tolerance_allows_it():
+    save_trouble(MODEL, "wrong")
+    flags = VERIFY | {"providers": [str(PROVIDER)]}
+    assert [run(**flags).status for _ in range(2)] == ["differs", "differs"]
+    assert run(**flags, atol=1.5).status == "up-to-date"
+    PROVIDER.write_text(TROUBLE.replace("how: x + 1", "how: 1 / 0"))
+    assert exit_status([(None, run(**flags))]) == 3

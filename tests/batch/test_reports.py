@@ -1,0 +1,32 @@
+"""Names from a model stay text in every report."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+from onnx2mnn.converter.batch import reports
+from onnx2mnn.converter.batch.job import Job, Outcome
+from onnx2mnn.transforms.options import Options
+
+NAME = "<script>`|[a](b)\x1b[2J\0\udcff\r\n::error::&.onnx"
+JOB = Job(NAME, Path(), Path(), "a.mnn", Options(), (), None, 1)
+ROWS = [(JOB, Outcome("refused", NAME, notes=(NAME,))), (JOB, Outcome("converted", notes=(NAME,), bytes=1))]
+
+
+def test_junit_and_json():
+    case, _ = ElementTree.fromstring(reports.as_junit(ROWS)).iter("testcase")
+    assert case.get("name").startswith("<script>`|[a](b)\\x1b") and [child.tag for child in case] == ["failure"]
+    assert json.loads(reports.as_json(ROWS))["models"][0]["model"] == NAME
+
+
+def test_markdown():
+    rows = [line for line in reports.as_markdown(ROWS).decode().split("\n") if "script" in line]
+    assert len(rows) == 2
+    for row in rows:
+        outside_code = "".join(row.split("`")[::2])
+        assert row.isprintable() and row.count("|") == 6 and "script" not in outside_code and "<" not in row
+
+
+def test_the_log():
+    for line in reports.log_lines(*ROWS[0]):
+        assert line.isprintable() and not line.lstrip().startswith("::")
