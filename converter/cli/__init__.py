@@ -16,7 +16,7 @@ import click
 from onnx2mnn.errors import InternalError, Onnx2MnnError, describe
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "verify", "check", "inspect", "ops")
+_COMMANDS = ("convert", "verify", "check", "batch", "inspect", "ops")
 """Each is the function of its name in the module of its name."""
 
 
@@ -43,6 +43,7 @@ def cli() -> None:
     \b
     Example:
       onnx2mnn convert model.onnx --verify
+      onnx2mnn -f ONNX --modelFile model.onnx --MNNModel model.mnn   (MNNConvert's flags: -f ONNX --help)
     """
     # Idle BLAS threads spin, which on a busy machine costs the bundled executors far more than they gain.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     debug = "--debug" in words
     try:
         with _terminating_cleanly():
-            status = cli.main([word for word in words if word != "--debug"], "onnx2mnn", standalone_mode=False)
+            status = _run([word for word in words if word != "--debug"], debug)
         return status if isinstance(status, int) else 0
     except click.ClickException as error:
         error.show()
@@ -70,6 +71,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if debug:
             raise
         return _fail(describe(error), _status_of(error, words))
+
+
+def _run(words: list[str], debug: bool) -> object:
+    """A line that starts with a flag, and not with a command, was written for MNNConvert."""
+    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        from onnx2mnn.converter.cli.mnnconvert import mnnconvert
+
+        return mnnconvert(words)
+    return cli.main(words, "onnx2mnn", standalone_mode=False, obj=debug)
 
 
 def _status_of(error: Exception, words: Sequence[str]) -> int:

@@ -1,0 +1,144 @@
+"""`onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn`: the command line of MNN's own converter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description, parse
+from onnx2mnn.converter.cli.terminal import show_conversion
+from onnx2mnn.errors import RefusedError, UsageError, printable
+from onnx2mnn.version import VERSION
+
+_DEFAULT_THRESHOLD = 0.01
+_NEEDS = {
+    "thredhold": "testdir",
+    **dict.fromkeys(("weightQuantBlock", "weightQuantAsymmetric", "weightQuantScaleBit"), "weightQuantBits"),
+}
+
+
+def mnnconvert(words: Sequence[str]) -> int:
+    given = parse(words)
+    if "debug" in given:
+        raise UsageError("--debug takes no value; write it alone")
+    if "help" in given or "version" in given:
+        click.echo(_help() if "help" in given else f"onnx2mnn {VERSION}")
+        return 0
+    providers = given.get("provider") or list(filter(None, os.environ.get("ONNX2MNN_PROVIDER", "").split(os.pathsep)))
+    if _required(given, "framework") == "MNN":
+        if "info" not in given or given.keys() - {"framework", "modelFile", "info"}:
+            raise UsageError("-f MNN takes only --modelFile and --info; to change a file, convert its ONNX model again")
+        click.echo("\n".join(_info(Path(_required(given, "modelFile")))))
+        return 0
+    if "OP" in given:
+        if others := given.keys() - {"framework", "OP", "provider"}:
+            raise UsageError(f"--OP only lists the operators; leave out either it or --{min(others)}")
+        click.echo(_operators(providers))
+        return 0
+    model, output = Path(_required(given, "modelFile")), Path(_required(given, "MNNModel"))
+    _convert(model, output, given, providers)
+    if "info" in given:
+        click.echo("\n".join(_info(output)))
+    return _test(model, output, given, providers) if "testdir" in given else 0
+
+
+def _required(given: Mapping[str, Any], name: str) -> str:
+    if not given.get(name):
+        raise UsageError(f"--{name} is missing; the form is: onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn")
+    return str(given[name])
+
+
+def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> None:
+    from onnx2mnn.converter import api
+    from onnx2mnn.converter.cli.mnnconvert_shapes import fixed_shapes
+
+    bits = given.get("weightQuantBits") or None
+    if bits and "fp16" in given:
+        raise UsageError("--fp16 and --weightQuantBits are two ways to store the same weights; choose one")
+    if "testdir" in given and not os.path.isdir(given["testdir"]):
+        raise UsageError(printable(f"--testdir {given['testdir']} is not a folder; check the path"))
+    for name, needed in _NEEDS.items():
+        if name in given and not given.get(needed):
+            click.echo(f"note: --{name} has no effect without --{needed}", err=True)
+    shapes = fixed_shapes(model, given.get("inputConfigFile"), given.get("batch", 0), "saveStaticModel" in given)
+    for name, shape in shapes.items():
+        click.echo(printable(f"note: the input {name} is fixed at {shape}; do not resize it to other sizes"), err=True)
+    try:
+        done = api.convert(
+            model,
+            output,
+            providers=providers,
+            input_shapes=shapes,
+            fast_math=bool(given.get("useGeluApproximation")),
+            fp16="fp16" in given,
+            weight_bits=bits,
+            weight_block=(bits and given.get("weightQuantBlock")) or None,
+            external_weights="saveExternalData" in given,
+            target_version=str(given["targetVersion"]) if "targetVersion" in given else None,
+            biz_code=given.get("bizCode", "MNNTest"),
+        )
+    except RefusedError as refused:
+        if "allowCustomOp" in given and any(problem.reason == "unknown-operator" for problem in refused.problems):
+            remedy = "--allowCustomOp cannot guess what an operator gives; use a --provider that calls extra_op"
+            raise UsageError(f"{refused}\n{remedy}") from refused
+        raise
+    show_conversion(done)
+    click.echo("Converted Success!")  # scripts look for MNNConvert's words, since its status is always 0
+
+
+def _test(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> int:
+    from onnx2mnn.converter.cli.verify import run_and_show
+
+    options, passed = {"inputs": Path(given["testdir"]), "providers": providers}, False
+    try:
+        report = run_and_show(model, output, options, share=given.get("thredhold", _DEFAULT_THRESHOLD))
+        passed = report.ok
+    finally:
+        click.echo("TEST_SUCCESS" if passed else "TESTERROR")
+    return report.exit_status
+
+
+def _info(path: Path) -> Iterator[str]:
+    """In MNNConvert's form, which scripts parse."""
+    from onnx2mnn.runtime_ref.mnn import MnnExecutor
+    from onnx2mnn.schema.enums import Layout, Source
+    from onnx2mnn.schema.file import read_model
+    from onnx2mnn.schema.metadata import properties_of
+
+    file = read_model(path)
+    net, ports = file.net, MnnExecutor(file)
+    inputs = (op for op in net.ops if op.type == "Input" and op.outputs)
+    channels_last = net.source in (Source.TENSORFLOW, Source.TFLITE)
+    yield f"Model default dimensionFormat is {'NHWC' if channels_last else 'NCHW'}"
+    yield "Model Inputs:"
+    for op, port in zip(inputs, ports.inputs):
+        layout = getattr(getattr(op.main, "layout", Layout.NCHW), "name", "Unknown")
+        size = ",".join(map(str, port.dims)) + " " * bool(port.dims)
+        kind = "float" if port.dtype.kind == "f" else port.dtype.name
+        yield printable(f"[ {port.name} ]: dimensionFormat: {layout}, size: [ {size}], type is {kind}")
+    yield "Model Outputs:"
+    yield from (printable(f"[ {name} ]") for name in ports.outputs)
+    yield printable(f"Model Version: {(net.extra_info and net.extra_info.version) or '< 2.0.0'}")
+    if properties := properties_of(net):
+        yield "MetaData: Begin"
+        yield from (printable(f"[Meta] {key} : {text}") for key, text in sorted(properties.items()))
+        yield "MetaData: End"
+
+
+def _operators(providers: Sequence[str]) -> str:
+    from onnx2mnn.converter.providers import Providers
+
+    names = sorted({printable(rule.label) for rule in Providers(providers).registry.rules})
+    return "\n".join(["Dump ONNX support Ops", *names, f"Total: {len(names)}"])
+
+
+def _help() -> str:
+    page = click.HelpFormatter(max_width=120)
+    page.write_usage("onnx2mnn", "-f ONNX --modelFile MODEL.onnx --MNNModel MODEL.mnn [FLAGS]")
+    with page.section("MNNConvert's flags"):
+        page.write_dl([(f"--{name}", description(flag).replace("`", "")) for name, flag in FLAGS.items()])
+    return page.getvalue().rstrip()
