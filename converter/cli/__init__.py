@@ -16,7 +16,7 @@ import click
 from onnx2mnn.errors import InternalError, Onnx2MnnError, describe
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "verify", "check", "batch", "inspect", "ops")
+_COMMANDS = ("convert", "verify", "check", "batch", "inspect", "ops", "to-onnx")
 """Each is the function of its name in the module of its name."""
 
 

@@ -24,6 +24,7 @@ from onnx2mnn.version import VERSION as __version__
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
     from onnx2mnn.converter.pipeline import CheckResult, Conversion
+    from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
     from onnx2mnn.converter.verification.api import verify
     from onnx2mnn.converter.verification.report import Verification
     from onnx2mnn.transforms.context import Note
@@ -36,6 +37,7 @@ __all__ = [
     "InternalError",
     "Note",
     "Onnx2MnnError",
+    "OnnxConversion",
     "OutputError",
     "Problem",
     "ProviderError",
@@ -45,6 +47,7 @@ __all__ = [
     "__version__",
     "check",
     "convert",
+    "to_onnx",
     "verify",
 ]
 
@@ -52,9 +55,11 @@ _HOMES = {
     "CheckResult": "converter.pipeline",
     "Conversion": "converter.pipeline",
     "Note": "transforms.context",
+    "OnnxConversion": "converter.to_onnx",
     "Verification": "converter.verification.report",
     "check": "converter.api",
     "convert": "converter.api",
+    "to_onnx": "converter.to_onnx",
     "verify": "converter.verification.api",
 }
 

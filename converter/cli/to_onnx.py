@@ -1,0 +1,37 @@
+"""`onnx2mnn to-onnx`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from onnx2mnn.converter.cli.flags import PATH, flag
+from onnx2mnn.converter.cli.terminal import size_text
+from onnx2mnn.converter.cli.verify import run_and_show
+from onnx2mnn.errors import printable
+
+
+@click.command("to-onnx")
+@click.argument("model", type=PATH)
+@click.option(
+    "-o", "--output", type=PATH, metavar="OUT.onnx", help="Where to write. By default beside MODEL, if that is free."
+)
+@flag("--opset", type=int, metavar="N", help="From 14 to 28. By default 21, or a later one if the model needs it.")
+@flag("--verify", is_flag=True, help="Then run both models on generated inputs, and compare them.")
+def to_onnx(model: Path, output: Path | None, opset: int | None, verify: bool) -> int:
+    """Convert a .mnn file back to an ONNX model.
+
+    The file may come from onnx2mnn or from MNN's converter. An op that has no ONNX meaning is refused by name.
+
+    \b
+    Example:
+      onnx2mnn to-onnx model.mnn -o back.onnx --verify
+    """
+    from onnx2mnn.converter.to_onnx import to_onnx
+
+    done = to_onnx(model, output, opset=opset)
+    before = f"{done.source_ops:,} ops, {size_text(done.source_bytes)}"
+    after = f"{done.nodes:,} nodes at opset {done.opset}, {size_text(done.bytes)}"
+    click.echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))
+    return run_and_show(done.path, model, {}).exit_status if verify else 0

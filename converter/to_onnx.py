@@ -1,0 +1,71 @@
+"""`onnx2mnn.to_onnx`: the way back, from a .mnn file to an ONNX model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx2mnn import limits
+from onnx2mnn.converter.output import check_output, recover, write_output
+from onnx2mnn.errors import BadFileError, UsageError, printable
+from onnx2mnn.schema.file import read_model
+from onnx2mnn.schema.metadata import KEY, properties_of
+from onnx2mnn.transforms.reverse.interface import OPSETS, reverse
+from onnx2mnn.transforms.reverse.serialize import Encoded
+
+
+@dataclass(frozen=True)
+class OnnxConversion:
+    """An ONNX model that has been written. `files` has its path, then that of its weights if they are external."""
+
+    files: tuple[Path, ...]
+    opset: int
+    source_ops: int
+    source_bytes: int
+    nodes: int
+    bytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+
+def to_onnx(
+    model: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, *, opset: int | None = None
+) -> OnnxConversion:
+    """Convert the .mnn file `model` to ONNX, and write it to `output`: by default beside it, if no such file exists.
+
+    The opset is by default 21, or a later one if the model needs it. Raises `RefusedError`, with every problem, if the
+    result would not give the file's values.
+    """
+    if not isinstance(model, str | os.PathLike) or not isinstance(output, str | os.PathLike | None):
+        raise UsageError("the model and the output must be paths")
+    if opset is not None and (type(opset) is not int or opset not in OPSETS):
+        raise UsageError(printable(f"opset {opset!r} cannot be written; choose one from {OPSETS[0]} to {OPSETS[-1]}"))
+    file = read_model(model)
+    path = Path(os.path.splitext(model)[0] + ".onnx" if output is None else output)
+    weights_path, sources = Path(f"{path}.weight"), [file.path, Path(f"{file.path}.weight")]
+
+    def keep_original() -> None:
+        for taken in filter(os.path.lexists, (path, weights_path) if output is None else ()):
+            raise UsageError(printable(f"{taken} exists, and may be the original model; name the output with -o"))
+
+    recover(path)
+    keep_original()
+    check_output(path, sources)
+    try:
+        result = reverse(file, opset)
+        properties = {key: text for key, text in properties_of(file.net).items() if key != KEY}
+    except BadFileError as error:
+        named = str(error).startswith("cannot read ")
+        raise error if named else BadFileError(printable(f"cannot read {file.path}: {error}")) from None
+    encoded = Encoded(result, properties)
+    if encoded.size > limits.MAX_FILE_BYTES:
+        encoded = Encoded(result, properties, weights_path.name)
+    weights = encoded.weight_chunks() if encoded.weights_size else None
+    write_output(path, encoded.chunks(), weights=weights, sources=sources, before_commit=keep_original)
+    ops = sum(op.type not in ("Const", "Input") for graph in (file.net, *file.net.subgraphs) for op in graph.ops)
+    source_bytes = sum(source.stat().st_size for source in sources if source.is_file())
+    files = (path, weights_path) if weights else (path,)
+    return OnnxConversion(files, result.opset, ops, source_bytes, encoded.nodes, encoded.size + encoded.weights_size)

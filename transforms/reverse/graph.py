@@ -1,0 +1,134 @@
+"""The ONNX graph while it is being built."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.dtypes import DType, is_float
+from onnx2mnn.transforms.refusal import Refusal
+
+Dim: TypeAlias = int | str
+"""A size, or a symbol. Two sizes that have the same symbol are equal."""
+Shape: TypeAlias = tuple[Dim, ...]
+Sizes: TypeAlias = Sequence[Dim | None]
+"""None is a size that nothing is known about."""
+
+_symbols = itertools.count()
+
+
+class Value:
+    """A tensor. `entries` is what is known of a short vector of sizes: an array of numbers, symbols and None."""
+
+    __slots__ = ("const", "dtype", "entries", "name", "node", "shape")
+
+    def __init__(self, dtype: DType, shape: Sizes | None, const: Array | None = None) -> None:
+        self.dtype, self.const, self.name = dtype, const, ""
+        self.shape = None if shape is None else tuple(f"s{next(_symbols)}" if n is None else n for n in shape)
+        self.node: Node | None = None
+        self.entries: Array | None = None
+
+    __match_args__ = ("kind", "args")
+
+    @property
+    def kind(self) -> str:
+        return self.node.op_type if self.node else ""
+
+    @property
+    def args(self) -> list[Value]:
+        return [x for x in self.node.inputs if x] if self.node else []
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.node.attributes if self.node else {}
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.dtype)
+
+    @property
+    def dims(self) -> Shape:
+        if self.shape is None:
+            raise Refusal("shape", "the rank of an input is known only at run time", FIX_RANKS)
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> int | None:
+        sizes = static(self.shape)
+        return None if sizes is None else math.prod(sizes)
+
+    @property
+    def scalar(self) -> Any:
+        """The number in a constant of one element, or else None."""
+        return self.const.item() if self.const is not None and self.const.size == 1 else None
+
+    def ints(self) -> list[int]:
+        if self.const is None:
+            raise Refusal("not-constant", "an input that ONNX takes as an attribute is computed", ORIGINAL)
+        return [int(number) for number in self.const.flat]
+
+    def listed(self) -> list[Dim | None] | None:
+        """The entries of a vector of sizes, as far as they are known."""
+        if self.const is not None or self.entries is not None:
+            return list(self.ints() if self.entries is None else self.entries.flat)
+        return None if self.size is None or self.size > MOST_ENTRIES else [None] * self.size
+
+
+@dataclass(eq=False)
+class Node:
+    op_type: str
+    inputs: Sequence[Value | None]
+    attributes: dict[str, Any]
+    outputs: list[Value]
+    name: str
+
+
+@dataclass(eq=False)
+class Graph:
+    name: str
+    inputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+
+MOST_ENTRIES = 32
+ORIGINAL = "ONNX has nothing that gives the same values; use the model that the file was made from"
+FIX_RANKS = "make the .mnn file again from a model whose ranks are fixed"
+
+
+def inexpressible(cause: str) -> Refusal:
+    return Refusal("attribute", cause, ORIGINAL)
+
+
+def damaged(cause: str) -> Refusal:
+    return Refusal("invalid", cause, "the file is damaged or was converted wrongly; copy or convert it again")
+
+
+def static(shape: Sizes | None) -> list[int] | None:
+    sizes = [size for size in shape or () if isinstance(size, int)]
+    return sizes if shape is not None and len(sizes) == len(shape) else None
+
+
+def subgraphs_of(node: Node) -> Iterator[Graph]:
+    return (item for item in node.attributes.values() if isinstance(item, Graph))
+
+
+def prune(graph: Graph, needed: set[Value]) -> None:
+    """Drop the nodes that no output needs. `needed` gains every value that is read."""
+    needed.update(graph.outputs)
+    kept = []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(filter(None, node.inputs))
+            for inner in subgraphs_of(node):
+                prune(inner, needed)
+    graph.nodes = kept[::-1]

@@ -1,0 +1,64 @@
+"""Recognising one ONNX operator in the arithmetic that converters spell it with."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.folding import ARITHMETIC
+from onnx2mnn.transforms.reverse.graph import Value
+
+_ROUNDER = 1.5 * 2**23
+_GELU_SINCE = 20
+_PROBES = np.concatenate([np.linspace(-8, 8, 257), [-1e3, -30, 30, 1e3]])
+_GATES = {
+    "none": np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _PROBES]),
+    "tanh": (1 + np.tanh(math.sqrt(2 / math.pi) * (_PROBES + 0.044715 * _PROBES**3))) / 2,
+}
+_MOST_STEPS = 40
+
+
+def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
+    if b.opset >= _GELU_SINCE:
+        return b.op("Gelu", x, approximate=approximate)
+    if approximate == "none":
+        gate = b.op("Erf", b.op("Div", x, math.sqrt(2)))
+    else:
+        inner = b.op("Add", x, b.op("Mul", b.op("Pow", x, 3), 0.044715))
+        gate = b.op("Tanh", b.op("Mul", inner, math.sqrt(2 / math.pi)))
+    return b.op("Mul", b.op("Mul", x, b.op("Add", gate, 1)), 0.5)
+
+
+def recognised(b: Builder, y: Value) -> Value:
+    """`y`, or a shorter way to it."""
+    match y:
+        case Value("Mul", [x, Value("Add", [Value("Mul", [Value("Tanh"), _]), _]) as gate]) if x.shape == y.shape:
+            values = _probed(gate, {x: _PROBES})
+            for name, expected in _GATES.items():
+                if values is not None and np.allclose(values, expected, rtol=0, atol=3e-7):
+                    return gelu(b, x, name)
+        case Value("Add" | "Sub", [Value("Add", [x, up]), down]) if y.is_float and x.shape == y.shape:
+            if up.scalar == _ROUNDER and down.scalar == (_ROUNDER if y.kind == "Sub" else -_ROUNDER):
+                return b.op("Round", x)
+        case Value("Not", [Value("Not", [x])]):
+            return x
+        case Value("Not", [Value("Equal", [x, same])]) if x is same and x.is_float:
+            return b.op("IsNaN", x)
+    return y
+
+
+def _probed(y: Value, known: dict[Value, Array | None]) -> Array | None:
+    """`y` at the probes, if it is a short formula in the values of `known`. So any fit of GELU is found."""
+    if y.scalar is not None:
+        return np.asarray(y.scalar)
+    if y not in known:
+        known[y] = None
+        if y.kind in ("Add", "Sub", "Mul", "Tanh") and len(known) < _MOST_STEPS:
+            operands = [_probed(x, known) for x in y.args]
+            if all(operand is not None for operand in operands):
+                with np.errstate(all="ignore"):
+                    known[y] = ARITHMETIC[y.kind](*operands)
+    return known[y]

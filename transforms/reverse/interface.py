@@ -1,0 +1,135 @@
+"""A .mnn file's inputs and outputs as ONNX declares them, and the graph between them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onnx2mnn.errors import Problem, RefusedError
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.metadata import Port, metadata_of
+from onnx2mnn.schema.net import Net
+from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
+from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.graph import Graph, Value, damaged, prune
+from onnx2mnn.transforms.reverse.inference import require_type
+from onnx2mnn.transforms.reverse.walker import Scope, Tagged, Walker
+
+OPSETS = range(14, 29)
+"""From the first in which Reshape can give an empty tensor, to the last that ONNX Runtime 1.32 loads."""
+DEFAULT_OPSET = 21
+
+# The runtime reports an input of any other type as float.
+_INPUT_TYPES = {DataType.INT32: INT32, DataType.INT64: INT32, DataType.INT8: INT8, DataType.UINT8: UINT8}
+
+
+class Reversed(NamedTuple):
+    graph: Graph
+    inputs: list[Port]
+    outputs: list[Port]
+    opset: int
+
+
+def reverse(file: ModelFile, opset: int | None) -> Reversed:
+    """Without an `opset` it is the default, or a later one if the model needs that. Raises `RefusedError`."""
+    metadata, chosen, any_batch = metadata_of(file.net), opset or DEFAULT_OPSET, True
+    while True:
+        walker = Walker(file, metadata)
+        result = _attempt(walker, chosen, any_batch)
+        if result and not walker.problems:
+            return result
+        if opset is None and chosen < walker.needed_opset <= OPSETS[-1]:
+            chosen = walker.needed_opset
+        elif any_batch and not metadata and any(problem.reason == "shape" for problem in walker.problems):
+            any_batch = False
+        else:
+            problems: list[Problem] = list(walker.problems)
+            raise RefusedError(file.path.name, problems)
+
+
+def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
+    net, metadata = walker.file.net, walker.metadata
+    b, scope = Builder(Graph(walker.file.path.stem or "model"), opset), Scope(net)
+    declared = {port.name: port for port in (metadata.inputs if metadata else ())}
+    inputs, indices = [], {name: index for index, name in enumerate(net.tensors)}
+    try:
+        for op in net.ops:
+            if op.type == "Input" and op.outputs:
+                table, name = (
+                    op.main if isinstance(op.main, params.Input) else params.Input(),
+                    net.tensors[op.outputs[0]],
+                )
+                inputs.append(declared.get(name) or _port_of(name, table, any_batch and not metadata))
+                layout = Layout.NHWC if table.layout == Layout.NHWC else Layout.NCHW
+                scope.tensors[op.outputs[0]] = Tagged(_input(b, inputs[-1]), layout)
+        names = list(dict.fromkeys(net.output_names or _unread(net)))
+        fed = {port.name: value for port, value in zip(inputs, b.graph.inputs)}
+        if "" in (*names, *fed) or len(fed) < len(inputs) or not names:
+            raise damaged("its inputs and outputs do not have distinct names")
+        results = walker.walk(b, scope, [indices[name] for name in names])
+        if results is None:
+            return None
+        b.origin = ""
+        declared = {port.name: port for port in (metadata.outputs if metadata else ())}
+        computed = {name: _output(b, x, declared.get(name)) for name, (x, _) in zip(names, results) if name not in fed}
+    except Refusal as refusal:
+        walker.report(refusal)
+        return None
+    b.finish(list(computed.values()))
+    own = dict(zip(computed, b.graph.outputs)) | fed
+    b.graph.outputs = [own[name] for name in names]
+    prune(b.graph, set())
+    return Reversed(b.graph, inputs, [_described(name, own[name], declared.get(name)) for name in names], opset)
+
+
+def _port_of(name: str, table: params.Input, any_batch: bool) -> Port:
+    """MNN's converter writes 1 for a first dimension that is dynamic, and the runtime takes any size there."""
+    sizes = [size if size >= 0 else f"{name}_{axis}" for axis, size in enumerate(table.dims or ())]
+    if any_batch and len(sizes) > 1 and sizes[0] == 1:
+        sizes[0] = f"{name}_0"
+    return Port(name, dtypes.to_onnx(_INPUT_TYPES.get(table.dtype, FLOAT32)), [*sizes])
+
+
+def _input(b: Builder, port: Port) -> Value:
+    """Sizes of the same name get different symbols, since nothing holds a caller to the names."""
+    dtype = _checked(b, port)
+    x = Value(dtype, None if port.shape is None else [n if isinstance(n, int) else None for n in port.shape])
+    b.graph.inputs.append(x)
+    if dtype in (BOOL, INT8, UINT8, INT32, INT64):
+        return x
+    return b.cast(x, FLOAT32 if x.is_float else INT64 if dtype.itemsize >= 4 else INT32)
+
+
+def _output(b: Builder, x: Value, port: Port | None) -> Value:
+    if port is None:
+        return b.cast(x, INT32) if x.dtype in (BOOL, INT64) else x
+    dtype = _checked(b, port)
+    if "float8" in dtype.name:  # the values are already rounded, and may be infinite
+        return b.add("Cast", [x], {"to": port.onnx_type, "saturate": 0}, [Value(dtype, x.shape)])[0]
+    return b.cast(x, dtype)
+
+
+def _checked(b: Builder, port: Port) -> DType:
+    dtype = dtypes.from_onnx(port.onnx_type)
+    if not all(
+        size is None or isinstance(size, str) or (type(size) is int and 0 <= size < 2**63) for size in port.shape or ()
+    ):
+        raise damaged(f"its metadata gives '{port.name}' a shape that is none")
+    require_type(dtype, b.opset)
+    return dtype
+
+
+def _described(name: str, x: Value, port: Port | None) -> Port:
+    if port and port.shape is not None:
+        return port
+    return Port(
+        name, dtypes.to_onnx(x.dtype), None if x.shape is None else [n if isinstance(n, int) else None for n in x.shape]
+    )
+
+
+def _unread(net: Net) -> list[str]:
+    read = {index for op in net.ops for index in op.inputs or ()}
+    return [net.tensors[index] for index in sorted({i for op in net.ops for i in op.outputs or ()} - read)]

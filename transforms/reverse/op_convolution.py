@@ -1,0 +1,213 @@
+"""Convolutions and their transposes. Those that stand for a matrix product or a 1-D convolution become that again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import conv_weights
+from onnx2mnn.schema.enums import AutoPad
+from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.reverse import views
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.graph import Dim, Value, damaged, inexpressible, static
+from onnx2mnn.transforms.reverse.op_elementwise import apply, clip
+from onnx2mnn.transforms.reverse.op_shapes import transposed
+from onnx2mnn.transforms.reverse.registry import Call, rule
+
+Geometry: TypeAlias = params.ConvGeometry | params.Conv3DGeometry
+
+FIX_SIZES = "make the .mnn file again from a model whose sizes are fixed"
+
+
+class Window(NamedTuple):
+    """A kernel's geometry along one axis."""
+
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def is_point(self) -> bool:
+        return self._replace(dilation=1) == Window(1)
+
+
+def attributes_of(windows: Sequence[Window], same: bool = False) -> dict[str, object]:
+    kernel, strides, dilations, before, after = map(list, zip(*windows))
+    if min(*kernel, *strides, *dilations) < 1:
+        raise damaged("a kernel, stride or dilation is not positive")
+    padding = {"auto_pad": "SAME_UPPER"} if same else {"pads": before + after}
+    return {
+        "kernel_shape": kernel,
+        "strides": strides,
+        "dilations": dilations if max(dilations) > 1 else None,
+        **padding,
+    }
+
+
+def with_same_padding(window: Window, size: Dim) -> Window | None:
+    """The window with the padding that SAME stands for, unless that depends on a dynamic size."""
+    if not isinstance(size, int) and window.stride > 1:
+        return None
+    total = max(window.reach - ((size - 1) % window.stride + 1 if isinstance(size, int) else 1), 0)
+    return window._replace(before=total // 2, after=total - total // 2)
+
+
+def on_used_axes(
+    b: Builder, x: Value, windows: Sequence[Window], compute: Callable[[Value, list[Window], list[int]], Value]
+) -> Value:
+    """`compute(x, windows, dropped)` without the spatial axes that only make an image of `x`, or that it lacks."""
+    if not 3 <= x.rank <= 2 + len(windows) or not all(window.is_point for window in windows[x.rank - 2 :]):
+        added = range(x.rank, 2 + len(windows))
+        return views.squeeze(b, compute(views.unsqueeze(b, x, added), list(windows), []), added)
+    if x.rank == 4:
+        for axis in (3, 2):
+            if windows[axis - 2].is_point and (line := views.without_axis(b, x, axis)):
+                y = compute(line, [windows[3 - axis]], [axis, *range(4, 2 + len(windows))])
+                return views.unsqueeze(b, y, [axis])
+    return compute(x, list(windows[: x.rank - 2]), list(range(x.rank, 2 + len(windows))))
+
+
+def windows_of(g: Geometry, kernel: Sequence[int] | None = None) -> list[Window]:
+    columns: list[Sequence[int]]
+    if isinstance(g, params.ConvGeometry):
+        pads = g.pads if g.pads is not None else (g.pad_y, g.pad_x) * 2
+        columns = [kernel or (g.kernel_y, g.kernel_x), (g.stride_y, g.stride_x), (g.dilate_y, g.dilate_x)]
+        columns += [pads[:2], pads[2:4]]
+    else:
+        pads = g.pads or (0, 0, 0)
+        columns = [g.kernels or (), g.strides or (), g.dilations or (1, 1, 1), pads[:3], pads[-3:]]
+    return [Window(*row) for row in zip(*columns, strict=True)]
+
+
+def geometry_of(call: Call) -> Geometry:
+    call.require_channels_first()
+    geometry = (call.table(params.Conv3D) if call.op.type.endswith("3D") else call.table(params.Conv)).geometry
+    if geometry is None:
+        raise damaged("it has no geometry")
+    return geometry
+
+
+def _parameters(b: Builder, call: Call, given: Sequence[Value]) -> tuple[Value, Value | None]:
+    """The weight, perhaps flat, and the bias unless it is zero."""
+    if given:
+        return given[0], views.reshape(b, given[1], [-1]) if len(given) > 1 else None
+    table = call.table(params.Conv3D) if call.op.type.endswith("3D") else call.table(params.Conv)
+    weight, bias = conv_weights(table, call.walker.file)
+    if not weight.size:
+        raise inexpressible("it has no weights, or has them in the old int8 form")
+    return b.const(weight), b.const(bias[: geometry_of(call).output_count]) if bias.any() else None
+
+
+def activated(b: Builder, y: Value, geometry: Geometry) -> Value:
+    return clip(b, y, 0, 6) if geometry.relu6 else apply(b, "Relu", y) if geometry.relu else y
+
+
+@rule("Convolution", "ConvolutionDepthwise", "Convolution3D")
+def convolution(b: Builder, call: Call, x: Value, *given: Value) -> Value:
+    return activated(b, convolved(b, call, x, *_parameters(b, call, given)), geometry_of(call))
+
+
+def convolved(b: Builder, call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    geometry = geometry_of(call)
+    outputs, kernel = geometry.output_count, None
+    if not outputs:
+        if (sizes := static(weight.shape)) is None:
+            raise Refusal("shape", "the shape of its weight is known only at run time", FIX_SIZES)
+        outputs, kernel = sizes[0], [*sizes[2:], 1][:2]
+    windows, same = windows_of(geometry, kernel), geometry.auto_pad == AutoPad.SAME
+    if same and all(explicit := [*map(with_same_padding, windows, [*x.dims[2:], 1, 1, 1])]):
+        windows, same = [window for window in explicit if window], False
+    if same and any(window.dilation > 1 for window in windows):
+        raise Refusal("shape", "it pads a dynamic size to keep it, with both a stride and a dilation", FIX_SIZES)
+    groups, taps = _groups(call, geometry, x, outputs), math.prod(window.kernel for window in windows)
+    if weight.size and isinstance(x.dims[1], int) and weight.size * groups != outputs * x.dims[1] * taps:
+        raise damaged(f"its {weight.size} weights do not fit {x.dims[1]} input channels")
+    if groups == 1 and x.dims[2:] == (1, 1) and all(w.is_point for w in windows) and x is not views.sources(x)[-1]:
+        return _product(b, x, views.reshape(b, weight, [outputs, -1]), bias, outputs)
+
+    def compute(x: Value, used: list[Window], _: list[int]) -> Value:
+        filters = views.reshape(b, weight, [outputs, -1, *(window.kernel for window in used)])
+        return b.op("Conv", x, filters, bias, group=groups, **attributes_of(used, same))
+
+    return on_used_axes(b, x, windows, compute)
+
+
+def _groups(call: Call, geometry: Geometry, x: Value, outputs: int) -> int:
+    """Older files count the input channels of one group."""
+    channels = x.dims[1]
+    if "Depthwise" in call.op.type:
+        return outputs
+    if isinstance(channels, int) and 0 < geometry.input_count != channels:
+        return channels // geometry.input_count
+    return max(geometry.group, 1)
+
+
+def _product(b: Builder, x: Value, weight: Value, bias: Value | None, outputs: int) -> Value:
+    """A 1x1 convolution of reshaped rows."""
+    width = weight.dims[1]
+    rows = next((y for y in reversed(views.sources(x)) if y.shape and y.rank > 1 and y.dims[-1] == width), x)
+    if rows is x:
+        rows = views.reshape(b, x, [-1, width] if isinstance(width, int) else [0, -1])
+    y = b.op("MatMul", rows, transposed(b, weight, [1, 0]))
+    y = b.op("Add", y, bias) if bias else y
+    return b.op("Reshape", y, [-1, outputs, 1, 1], sizes=[x.dims[0], outputs, 1, 1])
+
+
+@rule("Deconvolution", "DeconvolutionDepthwise", "ConvTranspose3D")
+def deconvolution(b: Builder, call: Call, x: Value, *given: Value) -> Value:
+    geometry = geometry_of(call)
+    weight, bias = _parameters(b, call, given[:-1] if geometry.has_output_shape else given)
+    wanted = given[-1].ints()[1:3] if geometry.has_output_shape else [0]
+    windows, extras = windows_of(geometry), geometry.out_pads or (0, 0, 0)
+    sizes = wanted if min(wanted) > 0 else [None] * 3
+    windows = [_cropping(geometry, *row) for row in zip(windows, [*x.dims[2:], 1, 1, 1], extras, sizes)]
+    groups = geometry.output_count if "Depthwise" in call.op.type else max(geometry.group, 1)
+
+    def compute(x: Value, used: list[Window], _: list[int]) -> Value:
+        filters = views.reshape(b, weight, [-1, geometry.output_count // groups, *(w.kernel for w in used)])
+        crops = [w._replace(before=max(w.before, 0), after=max(w.after, 0)) for w in used]
+        before, after = [max(-w.before, 0) for w in used], [max(-w.after, 0) for w in used]
+        if not any(before) and all(extra < w.stride for extra, w in zip(after, used)):
+            extra = after if any(after) else None
+            return b.op("ConvTranspose", x, filters, bias, group=groups, output_padding=extra, **attributes_of(crops))
+        y = b.op(
+            "Pad",
+            b.op("ConvTranspose", x, filters, group=groups, **attributes_of(crops)),
+            [0, 0, *before, 0, 0, *after],
+        )
+        return b.op("Add", y, views.reshape(b, bias, [-1, *[1] * len(used)])) if bias else y
+
+    return activated(b, on_used_axes(b, x, windows, compute), geometry)
+
+
+def _cropping(geometry: Geometry, window: Window, dim: Dim, extra: int, size: int | None) -> Window:
+    """The window with what is cut from each end of the full result. A negative cut adds zeros."""
+    same = geometry.auto_pad == AutoPad.SAME
+    if size is None and not same:
+        return window._replace(after=window.after - extra)
+    if size is None:
+        cut = window.reach - window.stride
+    elif isinstance(dim, int):
+        cut = (dim - 1) * window.stride + window.reach - size
+    else:
+        raise Refusal("shape", "it has a fixed output size and a dynamic input", FIX_SIZES)
+    before = int((cut - window.reach + window.kernel) / 2) if same else window.before
+    return window._replace(before=before, after=cut - before)
+
+
+@rule("Col2Im")
+def col2im(b: Builder, call: Call, columns: Value, image: Value) -> Value:
+    attributes = attributes_of(windows_of(geometry_of(call)))
+    block = np.array(attributes.pop("kernel_shape"), np.int64)
+    return b.op("Col2Im", columns, views.vector(b, image), block, **attributes)

@@ -1,0 +1,106 @@
+"""Ops that make values: constants, ranges, fills and random draws."""
+
+from __future__ import annotations
+
+import zlib
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import blob_array
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.metadata import Draw
+from onnx2mnn.schema.net import Blob
+from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms.dtypes import FLOAT32, INT32, INT64
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static
+from onnx2mnn.transforms.reverse.registry import Call, rule
+from onnx2mnn.transforms.reverse.views import scalar, vector
+from onnx2mnn.transforms.reverse.walker import Tagged
+
+_MOST_WIDENED = 4096
+_WINDOWING = ("Slice", "Reshape", "Squeeze", "Unsqueeze")
+
+
+@rule("Const", "TrainableParam")
+def constant(b: Builder, call: Call) -> Value:
+    blob = call.table(Blob)
+    array, call.layout = blob_array(blob, call.walker.file), blob.layout
+    return b.const(array, INT64 if array.dtype == INT32 and array.size <= _MOST_WIDENED else None)
+
+
+def filled(b: Builder, shape: Value, value: Value) -> Value:
+    shape = vector(b, shape)
+    if value.const is None:
+        return b.op("Expand", scalar(b, value), shape, sizes=shape.listed())
+    return b.op("ConstantOfShape", shape, value=value.const.reshape(-1)[:1], sizes=shape.listed())
+
+
+@rule("Fill")
+def fill(b: Builder, call: Call, shape: Value, value: Value) -> Value:
+    call.layout = call.layouts[1]
+    return filled(b, shape, value)
+
+
+@rule("ZerosLike")
+def zeros_like(b: Builder, call: Call, x: Value) -> Value:
+    return filled(b, b.op("Shape", x), b.const(0, x.dtype))
+
+
+@rule("EyeLike")
+def eye_like(b: Builder, call: Call, x: Value, diagonal: Value | None = None) -> Value:
+    ones = filled(b, b.op("Shape", x), b.const(1, b.number(x).dtype))
+    k = diagonal and scalar(b, b.index(diagonal))
+    return b.op("Trilu", b.op("Trilu", ones, k, upper=1), k, upper=0)
+
+
+@rule("Range")
+def arange(b: Builder, call: Call, start: Value, limit: Value, delta: Value) -> Value:
+    start, limit, delta = (scalar(b, x) for x in b.numbers(start, limit, delta))
+    return b.op("Range", start, limit, delta)
+
+
+@rule("RandomUniform", "RandomNormal")
+def random(b: Builder, call: Call, shape: Value) -> Value:
+    table = call.table(params.Random)
+    if table.dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        raise inexpressible("it draws integers")
+    names = ("low", "high") if call.op.type == "RandomUniform" else ("mean", "scale")
+    attributes = dict(zip(names, (table.low, table.high)), seed=float(table.seed or table.seed2) or None)
+    blank = filled(b, shape, b.const(0, FLOAT32))
+    return b.op(f"{call.op.type}Like", blank, dtype=dtypes.to_onnx(FLOAT32), **attributes)
+
+
+@rule("Identity")
+def identity(b: Builder, call: Call, *values: Value) -> list[Tagged]:
+    draw = call.walker.draws.get((call.scope.name, call.scope.source.tensors[(call.op.outputs or ())[0]]))
+    return list(map(Tagged, [_drawn(b, values[0], draw)] if draw else values, call.layouts))
+
+
+def _drawn(b: Builder, window: Value, draw: Draw) -> Value:
+    """A node of its own, in place of a window of the runtime's stream. Hashed noise stays the arithmetic that it is."""
+    chain = [window]
+    while chain[-1].kind in _WINDOWING:
+        chain.append(chain[-1].args[0])
+    stream = chain.pop()
+    if not stream.kind.startswith("Random"):
+        return window
+    # Windows of one seed are independent, so nodes must not share it. The seed 1 stands for none.
+    seed = stream.attributes.get("seed", 1)
+    own = None if seed == 1 else float(zlib.crc32(f"{seed}{draw.tensor}".encode(errors="replace")) >> 8)
+    attributes = {**stream.attributes, "seed": own}
+    if sizes := static(window.shape):
+        return b.op(stream.kind.removesuffix("Like"), shape=sizes, **attributes)
+    blank = stream.args[0]
+    for step in reversed(chain):
+        blank = b.op(step.kind, blank, *step.args[1:], sizes=step.shape, **step.attributes)
+    return b.op(stream.kind, blank, **attributes)
+
+
+@rule("LinSpace")
+def linspace(b: Builder, call: Call, start: Value, stop: Value, count: Value) -> Value:
+    start, stop, count = scalar(b, start), scalar(b, stop), scalar(b, b.index(count))
+    step = b.op("Div", b.op("Sub", stop, start), b.cast(b.op("Max", b.op("Sub", count, 1), 1), FLOAT32))
+    steps = b.op("Range", np.array(0, np.int64), count, np.array(1, np.int64))
+    return b.op("Add", b.op("Mul", b.cast(steps, FLOAT32), step), start)

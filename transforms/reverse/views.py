@@ -1,0 +1,139 @@
+"""Reshapes that cancel.
+
+MNN computes matrix products and 1-D convolutions on images, between reshapes. Their rules compute on what was reshaped
+and reshape the result. Elementwise ops pass that reshape on, until it meets the one that undoes it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from onnx2mnn.transforms.dtypes import INT64
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.graph import Dim, Sizes, Value, static
+
+_VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
+_LONGEST_CHAIN = 8
+
+
+def sources(x: Value) -> list[Value]:
+    """`x`, and each earlier value that has the same elements in another shape."""
+    chain = [x]
+    while chain[-1].kind in _VIEWS and len(chain) < _LONGEST_CHAIN:
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def reshape(b: Builder, x: Value, target: Value | Sequence[int], real_zeros: bool = False) -> Value:
+    """Unless `real_zeros`, a 0 in `target` copies a size."""
+    target = b.index(target if isinstance(target, Value) else b.const(target, INT64))
+    target = target if target.shape is None or target.rank == 1 else reshape(b, target, [-1])
+    listed, chain = target.listed(), sources(x)
+    if listed is None:
+        return b.op("Reshape", x, target, allowzero=real_zeros or None)
+    copied = [] if real_zeros else [axis for axis, size in enumerate(listed) if size == 0]
+    sizes = [(x.shape and x.shape[axis]) or None if axis in copied else size for axis, size in enumerate(listed)]
+    if same := _with_shape(chain, sizes):
+        return same
+    if not copied and None not in listed and not (real_zeros and -1 in listed):
+        x = chain[-1]
+        real_zeros = real_zeros or (x is not chain[0] and -1 not in listed and static(listed) is None)
+    known = _solved(sizes, x) if -1 in sizes else sizes
+    return b.op("Reshape", x, target, sizes=known, allowzero=real_zeros or None)
+
+
+def _with_shape(chain: Sequence[Value], sizes: Sizes) -> Value | None:
+    for source in reversed(chain):
+        if source.shape is not None and len(source.shape) == len(sizes):
+            if all(size in (own, -1) for size, own in zip(sizes, source.shape)):
+                return source
+    return None
+
+
+def _solved(sizes: Sizes, x: Value) -> Sizes:
+    """`sizes`, with what is known of its -1."""
+    missing: Dim | None = None
+    if x.shape is not None and None not in sizes:
+        have, want = (Counter(size for size in shape if isinstance(size, str)) for shape in (x.shape, sizes))
+        total, part = (math.prod(n for n in shape if isinstance(n, int) and n >= 0) for shape in (x.shape, sizes))
+        left = list((have - want).elements())
+        if part and want <= have:
+            missing = total // part if not left else left[0] if len(left) == 1 and total == part else None
+    return [missing if size == -1 else size for size in sizes]
+
+
+def scalar(b: Builder, x: Value) -> Value:
+    return reshape(b, x, [])
+
+
+def vector(b: Builder, x: Value) -> Value:
+    """Sizes or axes, as ONNX takes them."""
+    return reshape(b, b.index(x), [-1])
+
+
+def unsqueeze(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    if not axes:
+        return x
+    if x.shape is not None:
+        axes = sorted(range(x.rank + len(axes))[axis] for axis in axes)
+        rest = iter(x.dims)
+        if same := _with_shape(sources(x), [1 if axis in axes else next(rest) for axis in range(x.rank + len(axes))]):
+            return same
+    return b.op("Unsqueeze", x, axes)
+
+
+def squeeze(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    if not axes:
+        return x
+    if x.shape is not None:
+        axes = sorted({range(x.rank)[axis] for axis in axes})
+        if same := _with_shape(sources(x), [size for axis, size in enumerate(x.dims) if axis not in axes]):
+            return same
+    return b.op("Squeeze", x, axes)
+
+
+def without_axis(b: Builder, x: Value, axis: int) -> Value | None:
+    """`x` less an axis of size 1, if it was made by adding that axis."""
+    if x.dims[axis] != 1:
+        return None
+    if same := _with_shape(sources(x), x.dims[:axis] + x.dims[axis + 1 :]):
+        return same
+    return squeeze(b, x, [axis]) if x.const is not None else None
+
+
+def elementwise(b: Builder, function: Callable[..., Value], *operands: Value) -> Value:
+    """`function` of the operands, applied before the view that they share."""
+    large = [x for x in operands if x.scalar is None]
+    view = next((x for x in large if x.const is None), None)
+    if view is None or not view.is_float or view.kind not in ("Reshape", "Unsqueeze") or view.shape is None:
+        return function(*operands)
+    inner = [_before(b, x, view) for x in operands]
+    found = [x for x in inner if x]
+    if len(found) < len(inner):
+        return function(*operands)
+    y = function(*found)
+    return b.op(view.kind, y, view.args[1], sizes=view.shape, **view.attributes)
+
+
+def _before(b: Builder, x: Value, view: Value) -> Value | None:
+    """What `x` is to the source of `view`, if that only makes an image of it."""
+    source, how = view.args
+    if how.const is None or source.shape is None or x.shape is None or x.rank > view.rank or view.rank != 4:
+        return None
+    if view.kind == "Reshape" and view.dims[2:] != (1, 1):
+        return None
+    if x.scalar is not None:
+        return scalar(b, x)
+    if x.kind == view.kind and x.args[1] is how and x.args[0].shape == source.shape:
+        return x.args[0]
+    if x.const is None:
+        return None
+    sizes = (1,) * (view.rank - x.rank) + x.const.shape
+    if view.kind == "Unsqueeze":
+        axes = how.ints()
+        kept = [size for axis, size in enumerate(sizes) if axis not in axes]
+        fits = all(size in (1, own) for size, own in zip(sizes, view.dims))
+        return b.const(x.const.reshape(kept)) if fits else None
+    return b.const(x.const.ravel()) if sizes == (1, view.dims[1], 1, 1) and source.dims[-1:] == sizes[1:2] else None

@@ -1,0 +1,130 @@
+"""Walking the ops of a .mnn file, one rule for each, and collecting every refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from onnx import checker, shape_inference
+
+from onnx2mnn import limits
+from onnx2mnn.errors import Problem
+from onnx2mnn.schema.enums import Layout
+from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.metadata import Metadata
+from onnx2mnn.schema.net import Net, Op, Subgraph
+from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.graph import ORIGINAL, Value, damaged, inexpressible
+from onnx2mnn.transforms.reverse.inference import NeedsOpset
+from onnx2mnn.transforms.reverse.registry import Call, rules
+
+# What a rule raises when a file's numbers make no sense: too few inputs, an axis out of range, weights that do not fit.
+_MISFITS = (
+    *(ArithmeticError, LookupError, TypeError, ValueError, StopIteration),
+    *(checker.ValidationError, shape_inference.InferenceError),
+)
+_BYTE_OPS = ("ConvInt8", "FloatToInt8")
+
+
+class Tagged(NamedTuple):
+    value: Value
+    layout: Layout = Layout.NCHW
+
+
+class Failed(Exception):
+    """Something in a subgraph was refused, and has been reported."""
+
+
+class Scope:
+    """One graph of the file. A tensor is None if what it depends on was refused."""
+
+    def __init__(self, source: Net | Subgraph) -> None:
+        self.source, self.name = source, source.name if isinstance(source, Subgraph) else ""
+        self.tensors: dict[int, Tagged | None] = {}
+        self.grids = {info.index: info.quant for info in source.tensor_infos if info.quant}
+
+
+class Walker:
+    def __init__(self, file: ModelFile, metadata: Metadata | None) -> None:
+        self.file, self.metadata = file, metadata
+        self.subgraphs = {graph.name: graph for graph in file.net.subgraphs}
+        self.draws = {(draw.graph, draw.tensor): draw for draw in (metadata.draws if metadata else ())}
+        self.problems: dict[Problem, None] = {}
+        self.needed_opset = 0
+        self.reranked: set[tuple[str, int]] = set()
+        """The carried values whose rank changes within their loop."""
+        # A subgraph is written out at each use, so a small file that shares them could stand for a huge model.
+        self._allowance = limits.MAX_NODES + 4 * sum(len(graph.ops) for graph in (file.net, *file.net.subgraphs))
+
+    def report(self, refusal: Refusal, node: str = "", operator: str = "") -> None:
+        self.problems[Problem(refusal.reason, refusal.cause, refusal.remedy, node, operator)] = None
+        if isinstance(refusal, NeedsOpset):
+            self.needed_opset = max(self.needed_opset, refusal.opset)
+
+    def walk(self, b: Builder, scope: Scope, wanted: Sequence[int]) -> list[Tagged] | None:
+        """The `wanted` tensors, or None if there are problems. The inputs must be in `scope` already."""
+        self._allowance -= len(scope.source.ops) + 1
+        if self._allowance < 0:
+            raise Refusal("limit", "its subgraphs are used too often to be written out", ORIGINAL)
+        for op in _needed(scope.source.ops, wanted):
+            names = [scope.source.tensors[index] for index in op.outputs or ()]
+            b.origin, results = op.name, None
+            try:
+                results = self._apply(b, scope, op)
+            except Refusal as refusal:
+                self.report(refusal, op.name or names[0], op.type)
+            except _MISFITS as error:
+                detail = str(error).partition("\n")[0]
+                self.report(damaged(f"its inputs and parameters do not fit ({detail})"), op.name or names[0], op.type)
+            except Failed:
+                pass
+            scope.tensors.update(zip(op.outputs or (), results or [None] * len(names)))
+            for name, (value, _) in zip(names, results or ()):
+                value.name = value.name or ("" if name.startswith("~") else name)
+        for index in set(wanted) - scope.tensors.keys():
+            self.report(damaged(f"no op computes the output '{scope.source.tensors[index]}'"))
+        found = [tensor for index in wanted if (tensor := scope.tensors.get(index))]
+        return found if len(found) == len(wanted) else None
+
+    def _apply(self, b: Builder, scope: Scope, op: Op) -> list[Tagged] | None:
+        if op.type not in rules():
+            what = f" '{kind}'" if (kind := getattr(op.main, "type", "")) else ""
+            raise Refusal("unknown-operator", f"there is no rule that gives this op{what} in ONNX", _NO_RULE)
+        if any(index in scope.tensors for index in op.outputs or ()):
+            raise inexpressible("it overwrites a tensor, which keeps state from call to call")
+        if op.type not in _BYTE_OPS and any(index in scope.grids for index in op.outputs or ()):
+            raise Refusal("attribute", "the runtime chooses whether it runs in int8", _QUANTISED)
+        if any(index >= 0 and index not in scope.tensors for index in op.inputs or ()):
+            raise damaged("one of its inputs is not computed before it")
+        given = [scope.tensors[index] for index in op.inputs or () if index >= 0]
+        if not all(given):
+            return None
+        inputs = [scope.tensors.get(index) for index in op.inputs or ()]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if None in inputs:
+            raise damaged("an input is left out, which the runtime does not allow")
+        present = [tensor for tensor in inputs if tensor]
+        layouts = [tensor.layout for tensor in present]
+        call = Call(op, self, scope, layouts, layouts[0] if layouts else Layout.NCHW)
+        results = rules()[op.type](b, call, *(tensor.value for tensor in present))
+        results = results if isinstance(results, list) else [results]
+        if len(results) < call.output_count:
+            raise damaged("it declares more outputs than it has")
+        return [result if isinstance(result, Tagged) else Tagged(result, call.layout) for result in results]
+
+
+_NO_RULE = "use the model that the file was made from, or make the file again without the option that adds the op"
+_QUANTISED = "convert the float .mnn file that this one was quantised from"
+
+
+def _needed(ops: Iterable[Op], wanted: Sequence[int]) -> list[Op]:
+    """The ops that `wanted` depends on, constants first: the runtime loads those wherever they stand."""
+    listed = sorted((op for op in ops if op.type != "Input"), key=lambda op: bool(op.inputs))
+    needed, kept = set(wanted), []
+    for op in reversed(listed):
+        if not needed.isdisjoint(op.outputs or ()):
+            needed.update(op.inputs or ())
+            kept.append(op)
+    return kept[::-1]
