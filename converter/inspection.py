@@ -18,6 +18,7 @@ from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
 from onnx2mnn.errors import BadFileError, printable
 from onnx2mnn.runtime_ref.inputs import declared_dims
 from onnx2mnn.schema import params, sniff
+from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
 from onnx2mnn.schema.naming import node_label, operator_label
@@ -28,7 +29,6 @@ FORMAT_VERSION = 1
 
 Facts = dict[str, Any]
 
-_CODED_HALVES = 3
 _MNN_TYPES = {"FLOAT": "float32", "HALF": "float16", "DOUBLE": "float64"}
 _ONNX_TYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _LONGEST_VECTOR = 16
@@ -154,7 +154,7 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "inputs": _as_declared(inputs, ours.inputs if ours else ()),
         "outputs": _as_declared(outputs, ours.outputs if ours else ()),
         "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
-        "weight_bytes": _ranked(pair for op in ops for pair in _mnn_weights(op.main)),
+        "weight_bytes": _ranked(pair for op in ops for pair in _mnn_weights(op.main, _weights_type(op, file))),
         "metadata": {key: text for key, text in properties_of(net).items() if key != KEY},
         "graph": _mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
         "subgraphs": [_mnn_graph(graph) for graph in net.subgraphs],
@@ -178,25 +178,24 @@ def _as_declared(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:
     return [port | known.get(port["name"], {}) for port in ports]
 
 
-def _mnn_weights(table: object) -> Iterator[tuple[str, int]]:
-    """The bytes that an op's table holds or refers to, by the type that they stand for."""
-    if not isinstance(table, Table):
-        return
-    stands_for = _mnn_type(table.dtype) if isinstance(table, Blob) else None
-    for name, value in vars(table).items():
+def _weights_type(op: Op, file: ModelFile) -> str | None:
+    """The type that an op's raw bytes stand for."""
+    if isinstance(op.main, params.Conv):
+        bits = weight_bits(op.main, file)
+        return f"{'float' if bits > 8 else 'int'}{bits}"
+    return _mnn_type(op.main.dtype) if isinstance(op.main, Blob) else None
+
+
+def _mnn_weights(table: object, stands_for: str | None) -> Iterator[tuple[str, int]]:
+    """The bytes that an op's table holds or refers to, by type."""
+    for name, value in vars(table).items() if isinstance(table, Table) else ():
         if name == "external" and value:
-            first = _coded_type(table.coded) if isinstance(table, params.Conv) and table.coded else stands_for
-            yield from zip([first or "float32", *["float32"] * len(value)], value[1:])
+            yield from zip([stands_for or "float32", *["float32"] * len(value)], value[1:])
         elif isinstance(value, np.ndarray):
-            coded = isinstance(table, params.CodedWeights) and name == "buffer"
-            yield _coded_type(table) if coded else stands_for or value.dtype.name, value.nbytes
+            yield (stands_for if name in ("buffer", "uint8s") else None) or value.dtype.name, value.nbytes
         else:
             for item in value if isinstance(value, list | tuple) else [value]:
-                yield from _mnn_weights(item)
-
-
-def _coded_type(coded: Any) -> str:
-    return "float16" if coded.type == _CODED_HALVES else f"int{coded.max_or_bits if 0 < coded.max_or_bits < 8 else 8}"
+                yield from _mnn_weights(item, stands_for)
 
 
 def _mnn_graph(graph: Net | Subgraph) -> Facts:

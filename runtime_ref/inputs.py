@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-import ml_dtypes
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
@@ -89,7 +88,8 @@ def _range(spec: Spec, use: Use, sizes: Sizes) -> tuple[float, float]:
     if not exact:
         positive = "positive" in use.roles or re.search(r"scale|speed|temperature|sigma|(^|_)(std|var|rate)", name)
         return (0, use.rows - 1) if use.rows else (0.5, 1) if positive else (-1, 1)
-    least, most = _limits(spec)
+    bits = min(int(re.sub(r"\D", "", spec.dtype.name)), 32)  # the runtime has no wider integers
+    least, most = (0, 2**bits - 1) if spec.dtype.name[0] == "u" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     if use.rows:
         return 0, min(use.rows - 1, most)
     if "positive" in use.roles:
@@ -111,8 +111,3 @@ def _fixed_value(name: str, exact: bool, use: Use, sizes: Sizes) -> float | None
         named = {"seqlens_k": sizes.total - 1, "total": sizes.total, "past": sizes.past}
         return next((size for word, size in named.items() if word in name), sizes.length)
     return None
-
-
-def _limits(spec: Spec) -> tuple[int, int]:
-    info = ml_dtypes.iinfo(spec.dtype)
-    return int(info.min), int(info.max)

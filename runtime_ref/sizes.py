@@ -102,7 +102,7 @@ def _is_cache(spec: Spec) -> bool:
 def _role(spec: Spec, axis: int, rank: int, cached: bool) -> str:
     dims, name = spec.dims or [None] * rank, spec.name.lower()
     label = str(dims[axis]).lower()
-    if "batch" in label or label in ("n", "b"):
+    if "batch" in label or (axis == 0 and label in ("n", "b") and rank > 1):
         return "batch"
     if "total" in label or "+" in label or (cached and "mask" in name and axis == rank - 1 and "encoder" not in name):
         return "total"

@@ -89,6 +89,17 @@ def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
     return ConvWeights(weight, _typed(bias, "<f4"))
 
 
+def weight_bits(conv: Conv, file: ModelFile) -> int:
+    """The width of a convolution's stored weights. Sparse codings count as bytes."""
+    coded = conv.coded
+    if coded is None or coded.type != DENSE:
+        return 32 if coded is None or coded.index is not None else 16 if coded.type == HALVES else 8
+    outside = coded.buffer is None and _is_external(conv.external)
+    stream = _Stream(_typed(_parts(conv.external, file)[0] if outside else coded.buffer, "u1"))
+    stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2")
+    return max(1, ((stream.number("u1") or 256) - 1).bit_length())
+
+
 def _is_external(external: Sequence[int] | None) -> bool:
     return len(external or ()) > 1
 

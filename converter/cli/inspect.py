@@ -42,7 +42,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         about[key] = ", ".join(f"{name}={value}" for name, value in facts.get(key, {}).items())
     yield from table([(key, str(value)) for key, value in about.items() if value])
     ops, weights = facts["op_counts"], facts["weight_bytes"]
-    sections = {
+    sections: dict[str, list[tuple[str, ...]]] = {
         "inputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["inputs"]],
         "outputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["outputs"]],
         f"ops ({sum(ops.values()):,})": [(name, f"{count:,}") for name, count in ops.items()],

@@ -29,6 +29,7 @@ _GLUE = {
     *("Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
 }
 _GROSS = 50  # times the rounding of a sound node
+_ONE_STEP = 0.02  # of an 8-bit tensor that uses a fifth of its range
 _FADING = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
 _LONGEST_LIST, _LONGEST_SEARCH = 32, 64
 
@@ -39,7 +40,7 @@ _EXPLANATIONS: dict[Kind, str] = {
     "node": "given the same operands, the two sides compute this node differently",
     "span": "given the same operands, the two sides compute these nodes differently; no name inside them survived",
     "near-tie": "a near tie: the operands agree to within rounding, but fall on different sides of a step. "
-    "No node is at fault; try other inputs, or a tolerance that allows for such steps",
+    "No node is at fault; try other inputs or, for a quantised model, --rel-l2 0.1",
     "drift": "no node is at fault: each adds only rounding, which builds up and first passes the tolerance here",
     "overflow": "a value here is beyond 65,504, the largest that half precision holds",
     "crash": "the MNN side cannot compute this value",
@@ -72,6 +73,8 @@ class Diagnosis:
             kind, node, explanation = "overflow", labels.get(overflowed[0], node), _EXPLANATIONS["overflow"]
         elif kind == "node" and len(span) > 1 and names != {node_label(node)}:
             kind, explanation = "span", _EXPLANATIONS["span"]
+        elif row and kind == "node" and self._may_be_winograd(node, row):
+            explanation += "; so small an error is usual for the Winograd kernels that the runtime may pick"
         if row and row.problem and kind != "elusive":
             explanation += f" ({row.problem})"
         return Divergence(
@@ -88,6 +91,10 @@ class Diagnosis:
             explanation=explanation,
             run=run,
         )
+
+    def hidden_fault(self) -> NodeError | None:
+        """The first node that is plainly wrong, though the outputs do not show it on these inputs."""
+        return next((row for row in self._trace.rows if _GROSS <= self._excess(row) < math.inf), None)
 
     def _find(self) -> tuple[Kind, str] | None:
         """An approximate kernel is blamed only if nothing worse explains the outputs."""
@@ -114,8 +121,13 @@ class Diagnosis:
 
     def _is_one_step(self, row: NodeError) -> bool:
         """Whether a few elements were quantised to the next level, as any two sound implementations may."""
-        small = row.value in self._trace.sparse and row.own_error < 0.02
-        return small and any(node.op_type in _QUANTISERS for node in self._span(row.value))
+        if row.value not in self._trace.sparse:
+            return False
+        return row.own_error < _ONE_STEP * sum(node.op_type in _QUANTISERS for node in self._span(row.value))
+
+    def _may_be_winograd(self, node: NodeProto, row: NodeError) -> bool:
+        wide = any(max(a.ints, default=1) > 1 for a in node.attribute if a.name == "kernel_shape")
+        return self._mnn.child is not None and node.op_type == "Conv" and wide and row.own_error < 1e-3
 
     def _is_tie(self, row: NodeError) -> bool:
         before = self._before.get(row.value, 0.0)
@@ -174,7 +186,8 @@ class Diagnosis:
             named = node_label(node) in op_names
             return steps, heavy, named and self._mnn.is_ours, node.op_type not in _GLUE, named
 
-        return max(reversed(span), key=weight)
+        best = max(span, key=weight)
+        return best if any(weight(best)) else span[-1]
 
 
 def op_kind(op: Op) -> str:

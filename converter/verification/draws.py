@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -29,15 +29,26 @@ def has_random_nodes(graph: GraphProto) -> bool:
     return any(node.op_type in (*_DISTRIBUTIONS, "Bernoulli", "Multinomial") for node in all_nodes(graph.node))
 
 
-def draws_by_name(graph: GraphProto, tensors: Container[str]) -> list[Draw]:
-    """The draws of another converter's file: the outputs of random nodes whose names survived."""
-    found = []
-    for node in graph.node:
-        if node.op_type in _DISTRIBUTIONS and node.output and (name := node.output[0]) in tensors:
+def draws_of(graph: GraphProto, mnn: MnnSide) -> list[Draw]:
+    """The file's draws, each with the distribution that the ONNX node asks for, whatever the file says of itself.
+
+    In another converter's file, they are the outputs of random nodes whose names survived.
+    """
+    if mnn.metadata is None:
+        return [draw for draw in _asked(graph.node) if draw.tensor in mnn.producers]
+    asked = {(draw.node, draw.output): draw for draw in _asked(all_nodes(graph.node))}
+    return [
+        asked.get((draw.node, draw.output), draw)._replace(tensor=draw.tensor, graph=draw.graph)
+        for draw in mnn.metadata.draws
+    ]
+
+
+def _asked(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
+    for node in nodes:
+        if node.op_type in _DISTRIBUTIONS and node.output:
             distribution, a, b = _DISTRIBUTIONS[node.op_type]
-            given = {attribute.name: attribute.f for attribute in node.attribute}
-            found.append(Draw(name, "", node_label(node), name, distribution, given.get(a, 0.0), given.get(b, 1.0)))
-    return found
+            name, given = node.output[0], {attribute.name: attribute.f for attribute in node.attribute}
+            yield Draw(name, "", node_label(node), name, distribution, given.get(a, 0.0), given.get(b, 1.0))
 
 
 def run_drawing(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from onnx2mnn import limits
@@ -29,7 +29,7 @@ Kernels = Mapping[tuple[str, str], Kernel]
 REFERENCE = Engine("reference", VERSION)
 _PACKAGES = {"onnxruntime": "onnxruntime", "mnn": "MNN"}
 _FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
-_BATCH_BYTES = 128 << 20
+_BATCH_BYTES = 256 << 20
 
 
 def cpu_description() -> str:
@@ -121,28 +121,46 @@ class MnnSide:
             self.child.stop()  # its heap may be corrupt
             raise RuntimeFault(f"the MNN runtime failed: {failure}") from None
 
-    def values(self, feeds: Feeds, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
-        """Each of `names` as it is computed, with only a few in memory at a time."""
+    def values(
+        self, feeds: Feeds, names: Sequence[str], sizes: Callable[[], Iterable[int]]
+    ) -> Iterator[tuple[str, Array]]:
+        """Each of `names`, with few in memory at a time: the runtime runs once per batch, going by `sizes()`."""
         if self.child is None:
-            net, wanted = self.file.net, set(names)
-            read = {net.tensors[index] for op in net.ops for index in op.inputs or ()}
-            ends = [name for name in names if name not in read or name in self.executor.outputs]
-            for step in self.executor.steps(feeds, ends):  # it frees all but `ends`
+            wanted = set(names)
+            for step in self.executor.steps(feeds, self._ends(wanted)):  # it frees all other values
                 yield from ((name, array) for name, array in step.outputs.items() if name in wanted)
             return
-        start, count, most = 0, 16, len(names)
-        while start < len(names):
-            batch = names[start : start + count]
-            try:
-                values = self.run(feeds, batch)
-            except RuntimeFault:
-                if len(batch) == 1 or self.hung:
-                    raise
-                count = most = (len(batch) + 1) // 2  # close in on the first value that the runtime cannot compute
-                continue
-            largest = max(array.nbytes for array in values.values())
-            start, count = start + len(batch), min(most, 8 * count, max(1, _BATCH_BYTES // max(largest, 1)))
-            yield from ((name, values.pop(name)) for name in batch)
+        batch: list[str] = []
+        room = _BATCH_BYTES
+        for name, size in zip(names, sizes()):
+            if batch and size > room:
+                yield from self._fetch(feeds, batch)
+                batch, room = [], _BATCH_BYTES
+            batch.append(name)
+            room -= size
+        yield from self._fetch(feeds, batch) if batch else ()
+
+    def _ends(self, wanted: set[str]) -> list[str]:
+        """The fewest of `wanted` on whose way all the others are computed."""
+        tensors, ends, passed = self.file.net.tensors, [], set[int]()
+        for op in reversed(self.file.net.ops):
+            found = [tensors[index] for index in op.outputs or () if tensors[index] in wanted]
+            if not passed.isdisjoint(op.outputs or ()) or found:
+                ends += found if passed.isdisjoint(op.outputs or ()) else []
+                passed.update(op.inputs or ())
+        return ends
+
+    def _fetch(self, feeds: Feeds, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+        """If the runtime fails, close in on the first value that it cannot compute."""
+        try:
+            values = self.run(feeds, names)
+        except RuntimeFault:
+            if len(names) == 1 or self.hung:
+                raise
+            yield from self._fetch(feeds, names[: len(names) // 2])
+            yield from self._fetch(feeds, names[len(names) // 2 :])
+        else:
+            yield from ((name, values.pop(name)) for name in list(values))
 
     def losses(self, feeds: Feeds, names: Sequence[str]) -> list[Loss]:
         """What half precision does to each op, in order. A constant counts against the op that first reads it."""

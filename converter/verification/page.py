@@ -17,7 +17,7 @@ _STYLE = """
 :root { --line: #8884; --all: #2f7bd8 }
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 72em; margin: 1.5em auto; padding: 0 1.5em }
 h1 { font-size: 1.3em; margin: 0 0 .4em } h2 { font-size: 1.05em; margin: 1.3em 0 .4em }
-h1, h2, td, dd, p { overflow-wrap: anywhere } p { margin: .4em 0 }
+td { white-space: nowrap } h1, h2, td.long, dd, p { overflow-wrap: anywhere; white-space: normal } p { margin: .4em 0 }
 .pass { color: var(--pass) } .fail { color: var(--fail) } .unverified { color: var(--unverified) }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: 0 1.2em; margin: 0 }
 dt { opacity: .65 } dd { margin: 0 }
@@ -58,7 +58,13 @@ def html_page(report: Verification) -> bytes:
         f"<title>{verdict}: {_text(report.converted)}</title><style>{_STYLE}</style>",
         f'<h1><span class="{report.status}">{verdict}</span>:',
         f"{_text(report.model)} against {_text(report.converted)}</h1>",
-        _facts([("result", report.summary), *text.setting(report), *(("note", note) for note in report.notes)]),
+        _facts(
+            [
+                *[("result", report.summary)] * (report.first_divergence is None),
+                *text.setting(report),
+                *(("note", note) for note in report.notes),
+            ]
+        ),
         *(f'<p class="unverified">Warning: {_text(warning)}</p>' for warning in report.warnings),
     ]
     if found := report.first_divergence:
@@ -87,10 +93,15 @@ def _facts(facts: Iterable[tuple[str, str]]) -> str:
 def _table(name: str, columns: Sequence[str], rows: Iterable[tuple[bool, Sequence[str]]]) -> str:
     head = "".join(f"<th><button>{_text(column)}</button></th>" for column in columns)
     body = "\n".join(
-        f'<tr id="{name}-{number}" class="{"fail" * bad}">' + "".join(f"<td>{_text(c)}</td>" for c in cells) + "</tr>"
+        f'<tr id="{name}-{number}" class="{"fail" * bad}">' + "".join(map(_cell, cells)) + "</tr>"
         for number, (bad, cells) in enumerate(rows)
     )
     return f'<table id="{name}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+
+
+def _cell(content: str) -> str:
+    """Only long cells may break anywhere: figures must stay whole."""
+    return f'<td class="{"long" * (len(content) > 30)}">{_text(content)}</td>'
 
 
 def _height(error: float) -> float:
@@ -107,7 +118,8 @@ def _plot(report: Verification) -> str:
         y, label = _height(10.0**-decade), f"1e-{decade}" if decade else "1"
         parts += [f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>']
         parts += [f'<text x="{_LEFT - 6}" y="{y + 4}" text-anchor="end">{label}</text>']
-    parts += ['<polyline points="' + " ".join(f"{x},{_height(row.error)}" for x, row in zip(places, rows)) + '"/>']
+    inexact = [(x, row) for x, row in zip(places, rows) if row.error]  # shapes and indices would drag the line down
+    parts += ['<polyline points="' + " ".join(f"{x},{_height(row.error)}" for x, row in inexact) + '"/>']
     parts += [_dot(number, x, row) for number, (x, row) in enumerate(zip(places, rows))]
     parts += [_mark(x, row, found.node) for x, row in zip(places, rows) if found and row.value == found.value]
     parts += [

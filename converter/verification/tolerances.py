@@ -11,8 +11,10 @@ from onnx import GraphProto, TensorProto
 from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.verification.settings import Settings
 from onnx2mnn.runtime_ref.compare import Tolerance, is_exact
+from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import DataType
-from onnx2mnn.schema.net import Blob, Net
+from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.net import Blob
 from onnx2mnn.schema.params import Conv
 
 
@@ -33,14 +35,13 @@ BITS_4 = Grade(0.3, Tolerance(rel_l2=0.5), "4-bit weights")
 
 _HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 _QUANTISED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4}
-_CODED_HALVES = 3
 
 
-def grade_of(graph: GraphProto, net: Net, options: Mapping[str, Any] | None, precision: str) -> Grade:
+def grade_of(graph: GraphProto, file: ModelFile, options: Mapping[str, Any] | None, precision: str) -> Grade:
     """`options` are those of our own conversion, or None for another converter's file."""
     types = {tensor.data_type for inner in all_graphs(graph) for tensor in inner.initializer if len(tensor.dims) > 1}
     if options is None:
-        options = {} if types & _QUANTISED else _compression_of(net)
+        options = {} if types & _QUANTISED else _compression_of(file)
     found = {
         HALF: types & _HALVES or options.get("fp16"),
         FAST_MATH: options.get("fast_math"),
@@ -51,15 +52,18 @@ def grade_of(graph: GraphProto, net: Net, options: Mapping[str, Any] | None, pre
     return max((grade for grade, applies in found.items() if applies), default=FULL)
 
 
-def _compression_of(net: Net) -> dict[str, Any]:
-    coded = [op.main.coded for op in net.ops if isinstance(op.main, Conv) and op.main.coded]
-    bits = [4 if 0 < weights.max_or_bits < 8 else 8 for weights in coded if weights.type != _CODED_HALVES]
-    halves = any(isinstance(op.main, Blob) and op.main.dtype == DataType.HALF for op in net.ops)
-    return {"fp16": halves or len(bits) < len(coded), "weight_bits": min(bits, default=None)}
+def _compression_of(file: ModelFile) -> dict[str, Any]:
+    """A layer with few distinct weights is narrow by chance, so the widest integers count."""
+    widths = {weight_bits(op.main, file) for op in file.net.ops if isinstance(op.main, Conv)}
+    halves = any(isinstance(op.main, Blob) and op.main.dtype == DataType.HALF for op in file.net.ops)
+    bits = max((width for width in widths if width <= 8), default=None)
+    return {"fp16": halves or 16 in widths, "weight_bits": bits and (8 if bits > 6 else 4)}
 
 
 def tolerance_for(grade: Grade, settings: Settings, dtype: np.dtype[Any] | None = None) -> Tolerance:
     """The tolerance for an output of `dtype`. What the user gave replaces the default."""
+    if settings.share is not None:
+        return Tolerance(0, settings.share)
     if dtype is not None and dtype.itemsize <= 2 and not is_exact(dtype):
         grade = max(grade, HALF)
     if settings.rtol is None and settings.atol is None and settings.rel_l2 is None:

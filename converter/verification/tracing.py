@@ -62,8 +62,9 @@ class Subject(NamedTuple):
     def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
         """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
         wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set()
+        largest = max((4 * x.size for x in wanted.values()), default=0)
         with suppress(RuntimeFault):
-            for _, got in self.mnn.values(self.feeds, tensors):
+            for _, got in self.mnn.values(self.feeds, tensors, lambda: [largest] * len(tensors)):
                 for name, want in wanted.items():
                     if (
                         got.size == want.size
@@ -118,7 +119,7 @@ class _Tracer:
         self.trace = Trace(
             nodes, {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
         )
-        self._stream = self._mnn.values(self._feeds, list(self.trace.shared))
+        self._stream = self._mnn.values(self._feeds, list(self.trace.shared), self._sizes)
         self._early: dict[str, Array] = {}
         self._own: dict[str, Any] = dict(self._feeds)
         self._replaced: set[str] = set()
@@ -128,6 +129,16 @@ class _Tracer:
         with suppress(_Stuck):
             self._onnx.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
         return self.trace
+
+    def _sizes(self) -> list[int]:
+        """The bytes that each shared value should take on the MNN side."""
+        sizes: dict[str, int] = {}
+
+        def note(node: NodeProto, _inputs: object, outputs: list[Any]) -> None:
+            sizes.update((name, 4 * value.size) for name, value in zip(node.output, outputs) if is_numeric(value))
+
+        self._onnx.executor.run(self._feeds, observe=note, draw=Replay(self._drawn))
+        return [sizes.get(name, 0) for name in self.trace.shared]
 
     def _is_shared(self, name: str) -> bool:
         """A wrong constant is the fault of the node that reads it."""

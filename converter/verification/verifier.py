@@ -35,6 +35,7 @@ from onnx2mnn.schema.lazy import Array
 Progress = Callable[[str], None]
 
 _REDRAWS = 12  # so many that even one random bit shows
+_MANY = 4096  # so many values that two draws are enough
 _NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
 
 
@@ -51,15 +52,15 @@ def verify_model(
         raise UsageError(f"the converted model is a path, not {type(converted).__name__}")
     with ExitStack() as stack:
         model = stack.enter_context(load(source))
-        kernels = providers and providers.kernels({item.domain: item.version for item in model.proto.opset_import})
+        opsets = {item.domain: item.version for item in model.proto.opset_import}
+        kernels = providers.kernels(opsets) if providers else None
         report = Verification(model.name, printable(converted), settings.precision, cpu=cpu_description())
         try:
             mnn_engine = "reference" if settings.precision == "fp16" else settings.mnn_engine
-            children = [
-                child and stack.enter_context(closing(child))
-                for engine in (("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine))
-                for child in [start_engine(*engine, settings.timeout)]
-            ]
+            children = []
+            for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
+                child = start_engine(engine, asked, settings.timeout)
+                children.append(child and stack.enter_context(closing(child)))
             _Verifier(model, read_model(converted), settings, kernels, report, progress).run(*children)
         except CannotVerifyError as error:
             report.obstacle = str(error)
@@ -82,9 +83,9 @@ class _Verifier:
         options = mnn.metadata.options if mnn.metadata else None
         self.onnx = OnnxSide(model, _outputs(model, mnn), kernels)
         graph = self.onnx.proto.graph
-        self.draws = mnn.metadata.draws if mnn.metadata else draws.draws_by_name(graph, mnn.producers)
+        self.draws = draws.draws_of(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
-        self.grade = grade_of(graph, file.net, options, settings.precision)
+        self.grade = grade_of(graph, file, options, settings.precision)
         self.tolerance_for = functools.partial(tolerance_for, self.grade, settings)
         self.cases = Cases(self.onnx, mnn, settings, report.notes)
         self.present = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
@@ -98,9 +99,9 @@ class _Verifier:
 
     def run(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
         report, dull, failure, first = self.report, None, None, None
+        self.progress("loading the models")
+        self._choose_engines(onnx_child, mnn_child)
         try:
-            self.progress("loading the models")
-            self._choose_engines(onnx_child, mnn_child)
             for number, (data, outputs) in enumerate(self.cases):
                 self.progress(f"running {data.name}")
                 report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
@@ -120,21 +121,34 @@ class _Verifier:
             report.warnings.append(f"the output {name} is {state} on these inputs, so its agreement means little")
         if chosen := failure or first:
             self._explain(*chosen)
+        if self.settings.reduce is not None and not report.reproducer:
+            report.notes.append("no reproducer was written")
 
     def _choose_engines(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
         notes, net = self.report.notes, self.mnn.file.net
-        foreign = {op.type for graph in (net, *net.subgraphs) for op in graph.ops} & {"Extra", "Plugin"}
+        kinds = {op.type for ops in (net.ops, *(graph.ops for graph in net.subgraphs)) for op in ops}
+        foreign = kinds & {"Extra", "Plugin"}
         if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
             cause = f"the kernel of the file's {min(foreign)} op is in your app"
             raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
-        if mnn_child and any(draw.graph for draw in self.draws):
-            notes.append("the bundled MNN executor ran, because the runtime cannot hand out draws from a subgraph")
-        elif mnn_child:
-            self.mnn.child = mnn_child
-        if self.settings.precision == "fp16":
-            notes.append("half precision is simulated, by rounding the weights and the result of every op")
         if onnx_child and (reason := self._why_not_onnxruntime(onnx_child)):
             notes.append(f"the bundled ONNX executor ran, because {reason}")
+        if mnn_child and (reason := self._why_not_mnn(mnn_child)):
+            notes.append(f"the bundled MNN executor ran, because {reason}")
+        if self.settings.precision == "fp16":
+            notes.append("half precision is simulated, by rounding the weights and the result of every op")
+
+    def _why_not_mnn(self, child: Child) -> str:
+        if any(draw.graph for draw in self.draws):
+            return "the runtime cannot hand out draws from a subgraph"
+        try:
+            child.version()
+        except CannotVerifyError as error:
+            if self.settings.mnn_engine:
+                raise
+            return str(error)
+        self.mnn.child = child
+        return ""
 
     def _why_not_onnxruntime(self, child: Child) -> str:
         graph = self.onnx.proto.graph
@@ -171,12 +185,12 @@ class _Verifier:
             got, drawn = draws.run_drawing(self.mnn, data.feeds, self.present, self.draws) if self.present else ({}, [])
         except RuntimeFault as fault:
             return [*checks, Check(data.name, "MNN run", "run", "fail", str(fault))], []
+        if odd := [name for name in self.present if not is_numeric(outputs[name])]:
+            raise CannotVerifyError(printable(f"the ONNX output {odd[0]} is not a tensor of real numbers"))
         feeds, replay = self.cases.for_onnx(data.feeds), draws.Replay(drawn)
         by_chance = functools.cache(lambda: self._outputs_of_chance(feeds, outputs))
         want = self.onnx.run(feeds, replay) if drawn else outputs
         for name in self.present:
-            if not is_numeric(want[name]):
-                raise CannotVerifyError(printable(f"the ONNX output {name} is not a tensor of real numbers"))
             check = _as_check(data.name, name, "onnx", got[name], self._compare(got[name], want[name]))
             unshared = self.is_random and (replay.improvised or not drawn) and not replay.misshapen
             if unshared and got[name].shape == want[name].shape and name in by_chance():
@@ -214,7 +228,7 @@ class _Verifier:
         for seed in range(1, _REDRAWS + 1):
             again = self.onnx.run(feeds, draws.Replay([], seed))
             found.update(name for name in self.present if self._compare(again[name], outputs[name]).problem)
-            if len(found) == len(self.present) or (seed > 1 and sum(x.size for _, x in again.items()) > 4096):
+            if all(name in found or (seed > 1 and again[name].size > _MANY) for name in self.present):
                 break
         return found
 
@@ -241,6 +255,8 @@ class _Verifier:
             if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
                 return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
             report.first_divergence = found
+            if not failed and (row := diagnosis.hidden_fault()):
+                self._warn(f"{row.node} is off by {row.own_error:.1e}, which the outputs do not show on these inputs")
             if found and self.settings.reduce is not None:
                 folder = Path(self.settings.reduce)
                 write_reproducer(folder, subject, found.value, trace.shared, self.sources)

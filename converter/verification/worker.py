@@ -37,6 +37,7 @@ class OnnxRuntime:
 
 
 class Mnn:
+    _module: Any = None
     _loaded: object = None
 
     def start(self) -> str:
