@@ -38,7 +38,7 @@ class Providers:
             raise UsageError("providers must be a list of modules, module names or paths")
         self._loaded: list[_Loaded] = []
         for new in (*_plug_ins(), *map(_load, given or ())):
-            if not any(_same_code(new.module, old.module) for old in self._loaded):
+            if not any(_same(new, old) for old in self._loaded):
                 self._loaded.append(new)
         self._registry = self._combined() if self._loaded else None
 
@@ -61,8 +61,8 @@ class Providers:
         }
 
     def code(self) -> list[bytes]:
-        """The source that the operators come from: each provider's package, and the modules that it imports."""
-        return sorted({path.read_bytes() for loaded in self._loaded for path in _files(loaded) if path.is_file()})
+        """The source that the operators come from."""
+        return [text for code in sorted(map(_code, self._loaded)) for text in code]
 
     def _operators(self) -> dict[Operator, str]:
         return {operator: loaded.source for loaded in self._loaded for operator in loaded.operators}
@@ -122,7 +122,7 @@ def _plug_ins() -> Iterator[_Loaded]:
 
 
 def _may_hold_plug_in(place: str) -> bool:
-    """A first look that parses nothing. `entry_points` takes ten times as long to find that there is no plug-in."""
+    """A first look that imports and parses nothing, so that having no plug-in costs under a millisecond."""
     try:
         names = os.listdir(place or ".")
     except OSError:
@@ -196,19 +196,25 @@ def _collect(source: str, module: ModuleType) -> _Loaded:
     return _Loaded(source, module, operators)
 
 
-def _same_code(a: ModuleType, b: ModuleType) -> bool:
+def _same(a: _Loaded, b: _Loaded) -> bool:
     """A provider that is both installed and named by its file is one provider."""
-    with suppress(AttributeError, OSError, TypeError):
-        first, second = (Path(vars(module).get("__file__") or "") for module in (a, b))
-        return first.name == second.name != "__init__.py" and first.read_bytes() == second.read_bytes()
-    return a is b
+    alike = [operator.label for operator in a.operators] == [operator.label for operator in b.operators]
+    from_files = all(vars(loaded.module).get("__file__") for loaded in (a, b))
+    return a.module is b.module or (alike and from_files and _code(a) == _code(b))
+
+
+def _code(loaded: _Loaded) -> list[bytes]:
+    """The module's own source, then those of its package and of the modules that it imports."""
+    texts = [path.read_bytes() for path in dict.fromkeys(_files(loaded)) if path.is_file()]
+    return texts[:1] + sorted(texts[1:])
 
 
 def _files(loaded: _Loaded) -> Iterable[Path]:
     functions = [function for operator in loaded.operators for function in (operator.transform, operator.reference)]
+    named = [value for name, value in vars(loaded.module).items() if not name.startswith("__")]
     homes = [
         item if isinstance(item, ModuleType) else sys.modules.get(str(getattr(item, "__module__", "")))
-        for item in (loaded.module, *vars(loaded.module).values(), *functions)
+        for item in (loaded.module, *named, *functions)
     ]
     yield from (Path(file) for home in homes if (file := getattr(home, "__file__", None)) and file.endswith(".py"))
     for folder in getattr(sys.modules.get(loaded.module.__name__.partition(".")[0]), "__path__", ()):

@@ -33,7 +33,7 @@ def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
         manned = time.monotonic()
         while waiting and time.monotonic() - manned < patience:
             for future in _next_batch(finished):
-                yield waiting.pop(future), _outcome(future)
+                yield waiting.pop(future), _outcome(future, patience)
             with suppress(OSError, RuntimeError):  # the scheduler is gone
                 manned = time.monotonic() if client.nthreads() else manned
         for job in waiting.values():
@@ -48,9 +48,9 @@ def _next_batch(finished: Any) -> list[Any]:
     return list(finished.next_batch(block=False))
 
 
-def _outcome(future: Any) -> Outcome:
+def _outcome(future: Any, patience: float) -> Outcome:
     try:
-        outcome: Outcome = future.result()
+        outcome: Outcome = future.result(patience)  # it waits only if the result was lost with its worker
     except Exception as error:
         return Outcome("crashed", printable(f"the cluster did not finish it: {type(error).__name__}: {error}"))
     return outcome

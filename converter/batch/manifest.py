@@ -30,7 +30,9 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
     with _located(str(path)):
         top = _parse(path)
         version = top.get("format", FORMAT_VERSION)
-        if type(version) is not int or version != FORMAT_VERSION:
+        if type(version) is not int:
+            raise UsageError(f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
+        if version != FORMAT_VERSION:
             raise UsageError(f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it")
         if misplaced := [key for key in top if key in KEYS]:
             raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
@@ -49,7 +51,9 @@ def _parse(path: Path) -> dict[str, Any]:
             data = file.read(limits.MAX_MANIFEST_BYTES + 1)
         if len(data) > limits.MAX_MANIFEST_BYTES:
             raise UsageError(f"it is over {limits.MAX_MANIFEST_BYTES >> 20} MiB; list folders, or split it")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        top = tomllib.loads(data.decode("utf-8-sig"))
+        _check_integers("", top)
+        return top
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror or error}") from None
     except UnicodeDecodeError:
@@ -57,6 +61,15 @@ def _parse(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         hint = "; write paths with forward slashes" if "\\" in str(error) or "hex value" in str(error) else ""
         raise UsageError(f"it is not valid TOML: {error}{hint}") from None
+
+
+def _check_integers(key: str, value: object) -> None:
+    """TOML's integers have 64 bits. Python's parser reads any size, even one that it cannot print."""
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise ValueError(f"an integer in '{key}' is too large")
+    if isinstance(value, dict | list):
+        for pair in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            _check_integers(*pair)
 
 
 def _entry(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> Entry:

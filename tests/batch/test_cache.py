@@ -64,6 +64,19 @@ def test_options_and_our_version_are_in_the_key(monkeypatch):
     assert work.perform(job._replace(version="9.9")).status == "converted"
 
 
+def test_the_key_tells_the_modules_of_a_package_apart_and_follows_their_helpers(monkeypatch):
+    save_trouble(MODEL, "fine")
+    package = Path("site/two_providers")
+    package.mkdir(parents=True)
+    for name, text in {"__init__": "", "helper": "", "a": TROUBLE, "b": TROUBLE.replace("else 1", "else 3")}.items():
+        (package / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(package.parent.absolute())
+    found = [run(providers=[f"two_providers.{name}"]).status for name in "abb"]
+    assert found == ["converted", "converted", "up-to-date"]
+    (package / "helper.py").write_text("# edited")
+    assert run(providers=["two_providers.b"]).status == "converted"
+
+
 def test_a_fresh_checkout_with_a_restored_cache_writes_nothing():
     save(MODEL, "y = RandomUniformLike (x)")
     notes = run().notes

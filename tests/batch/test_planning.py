@@ -84,6 +84,8 @@ B = '[[models]]\npath = "sub/b.onnx"\n'
         ('[[models]]\npath = "z.onnx"', "does not exist"),
         ('[[models]]\npath = "sub\\model.onnx"', "line 2.*forward slashes"),
         (A + 'fp16 = "false"', "true or false"),
+        (A + "rtol = 0x" + "f" * 5000, "'rtol' is too large"),
+        ('format = "1"\n' + A, "without quotes"),
         (A + "verify = 0", "true or false"),
         (A + 'rtol = "0,01"', "must be a number"),
         (A + 'providers = "a.py"', "must be a list"),
