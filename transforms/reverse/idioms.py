@@ -38,7 +38,7 @@ def recognised(b: Builder, y: Value) -> Value:
         case Value("Mul", [x, Value("Add", [Value("Mul", [Value("Tanh"), _]), _]) as gate]) if x.shape == y.shape:
             values = _probed(gate, {x: _PROBES})
             for name, expected in _GATES.items():
-                if values is not None and np.allclose(values, expected, rtol=0, atol=3e-7):
+                if values is not None and np.allclose(_PROBES * values, _PROBES * expected, rtol=0, atol=1e-6):
                     return gelu(b, x, name)
         case Value("Add" | "Sub", [Value("Add", [x, up]), down]) if y.is_float and x.shape == y.shape:
             if up.scalar == _ROUNDER and down.scalar == (_ROUNDER if y.kind == "Sub" else -_ROUNDER):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onnx2mnn.errors import Problem, RefusedError
+from onnx2mnn.errors import RefusedError
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.file import ModelFile
@@ -39,15 +39,16 @@ def reverse(file: ModelFile, opset: int | None) -> Reversed:
     while True:
         walker = Walker(file, metadata)
         result = _attempt(walker, chosen, any_batch)
-        if result and not walker.problems:
+        unranked = result is not None and any(port.shape is None for port in result.outputs)
+        needs_sizes = any_batch and not metadata and (unranked or any(p.reason == "shape" for p in walker.problems))
+        if result and not walker.problems and not needs_sizes:
             return result
         if opset is None and chosen < walker.needed_opset <= OPSETS[-1]:
             chosen = walker.needed_opset
-        elif any_batch and not metadata and any(problem.reason == "shape" for problem in walker.problems):
+        elif needs_sizes:
             any_batch = False
         else:
-            problems: list[Problem] = list(walker.problems)
-            raise RefusedError(file.path.name, problems)
+            raise RefusedError(file.path.name, walker.problems)
 
 
 def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
@@ -88,7 +89,7 @@ def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
 def _port_of(name: str, table: params.Input, any_batch: bool) -> Port:
     """MNN's converter writes 1 for a first dimension that is dynamic, and the runtime takes any size there."""
     sizes = [size if size >= 0 else f"{name}_{axis}" for axis, size in enumerate(table.dims or ())]
-    if any_batch and len(sizes) > 1 and sizes[0] == 1:
+    if any_batch and sizes[:1] == [1]:
         sizes[0] = f"{name}_0"
     return Port(name, dtypes.to_onnx(_INPUT_TYPES.get(table.dtype, FLOAT32)), [*sizes])
 

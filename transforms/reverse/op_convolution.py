@@ -64,18 +64,18 @@ def with_same_padding(window: Window, size: Dim) -> Window | None:
 
 
 def on_used_axes(
-    b: Builder, x: Value, windows: Sequence[Window], compute: Callable[[Value, list[Window], list[int]], Value]
+    b: Builder, x: Value, windows: Sequence[Window], compute: Callable[[Value, list[Window]], Value]
 ) -> Value:
-    """`compute(x, windows, dropped)` without the spatial axes that only make an image of `x`, or that it lacks."""
+    """`compute(x, windows)` without the spatial axes that only make an image of `x`, or that it lacks."""
     if not 3 <= x.rank <= 2 + len(windows) or not all(window.is_point for window in windows[x.rank - 2 :]):
         added = range(x.rank, 2 + len(windows))
-        return views.squeeze(b, compute(views.unsqueeze(b, x, added), list(windows), []), added)
+        return views.squeeze(b, compute(views.unsqueeze(b, x, added), list(windows)), added)
     if x.rank == 4:
         for axis in (3, 2):
             if windows[axis - 2].is_point and (line := views.without_axis(b, x, axis)):
-                y = compute(line, [windows[3 - axis]], [axis, *range(4, 2 + len(windows))])
+                y = compute(line, [windows[3 - axis]])
                 return views.unsqueeze(b, y, [axis])
-    return compute(x, list(windows[: x.rank - 2]), list(range(x.rank, 2 + len(windows))))
+    return compute(x, list(windows[: x.rank - 2]))
 
 
 def windows_of(g: Geometry, kernel: Sequence[int] | None = None) -> list[Window]:
@@ -136,11 +136,32 @@ def convolved(b: Builder, call: Call, x: Value, weight: Value, bias: Value | Non
     if groups == 1 and x.dims[2:] == (1, 1) and all(w.is_point for w in windows) and x is not views.sources(x)[-1]:
         return _product(b, x, views.reshape(b, weight, [outputs, -1]), bias, outputs)
 
-    def compute(x: Value, used: list[Window], _: list[int]) -> Value:
+    def compute(x: Value, used: list[Window]) -> Value:
         filters = views.reshape(b, weight, [outputs, -1, *(window.kernel for window in used)])
-        return b.op("Conv", x, filters, bias, group=groups, **attributes_of(used, same))
+        return b.op("Conv", x, _quantised_like(b, call, x, filters), bias, group=groups, **attributes_of(used, same))
 
     return on_used_axes(b, x, windows, compute)
+
+
+def _quantised_like(b: Builder, call: Call, x: Value, filters: Value) -> Value:
+    """For a dequantised `x`, the filters as codes with a scale and a zero point each, if those give them back.
+
+    Between DequantizeLinear and QuantizeLinear, ONNX Runtime would round a float weight to a grid of its own.
+    """
+    weight, coded = filters.const, getattr(call.op.main, "coded", None)
+    if views.sources(x)[-1].kind != "DequantizeLinear" or weight is None or coded is None or coded.alpha is None:
+        return filters
+    rows, alpha = weight.reshape(len(weight), -1), np.asarray(coded.alpha, np.float32)
+    if alpha.size != len(rows) * (2 if coded.read_type else 1):
+        return filters
+    scales = alpha[1::2] if coded.read_type else alpha
+    with np.errstate(all="ignore"):
+        zeros = np.rint(-128 - alpha[0::2] / scales) if coded.read_type else np.zeros_like(scales)
+        steps = np.nan_to_num(rows / scales[:, None] + zeros[:, None])
+        codes = np.rint(steps).astype(np.int8)
+        if np.abs(steps - codes).max() > 1e-3 or (zeros.astype(np.int8) != zeros).any():
+            return filters
+    return b.op("DequantizeLinear", codes.reshape(weight.shape), scales, zeros.astype(np.int8), axis=0)
 
 
 def _groups(call: Call, geometry: Geometry, x: Value, outputs: int) -> int:
@@ -174,7 +195,7 @@ def deconvolution(b: Builder, call: Call, x: Value, *given: Value) -> Value:
     windows = [_cropping(geometry, *row) for row in zip(windows, [*x.dims[2:], 1, 1, 1], extras, sizes)]
     groups = geometry.output_count if "Depthwise" in call.op.type else max(geometry.group, 1)
 
-    def compute(x: Value, used: list[Window], _: list[int]) -> Value:
+    def compute(x: Value, used: list[Window]) -> Value:
         filters = views.reshape(b, weight, [-1, geometry.output_count // groups, *(w.kernel for w in used)])
         crops = [w._replace(before=max(w.before, 0), after=max(w.after, 0)) for w in used]
         before, after = [max(-w.before, 0) for w in used], [max(-w.after, 0) for w in used]

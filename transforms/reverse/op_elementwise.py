@@ -139,8 +139,8 @@ def clip(b: Builder, x: Value, low: float, high: float) -> Value:
 
 def per_channel(b: Builder, values: Array, x: Value) -> Value:
     """`values`, shaped to broadcast along the channels of `x`."""
-    if values.size == 1:
-        return b.const(values.reshape(()))
+    if (values == values[0]).all():
+        return b.const(values[0])
     channels = x.dims[1]
     return b.const(values[: channels if isinstance(channels, int) else None].reshape(-1, *[1] * (x.rank - 2)))
 
@@ -166,9 +166,9 @@ def binary(b: Builder, call: Call, x: Value, y: Value) -> Value:
     table = call.table(params.Binary)
     if x.shape is not None and y.shape is not None:
         call.layout = call.layouts[x.rank < y.rank]
-    if table.kind == BinaryKind.ADD and not (y.is_float or table.activation) and x.scalar == 0 and x.shape == (1,):
-        if y.shape is not None and y.rank == 1:  # the sum that tags a Reshape's target
-            return y
+    adds_nothing = table.kind == BinaryKind.ADD and not table.activation and x.scalar == 0
+    if adds_nothing and not y.is_float and y.shape and x.rank <= y.rank:  # the sum that tags a Reshape's target
+        return y
     x, y = b.alike(x, y)
     if x.dtype == BOOL and table.kind in _ON_BOOLEANS:
         return apply(b, _ON_BOOLEANS[table.kind], x, y)

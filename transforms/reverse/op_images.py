@@ -63,13 +63,17 @@ def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
     windows = windows if same else [_fitted(*row, ceil) for row in zip(windows, [*x.dims[2:], 1])]
     by_default = table.count == PoolCount.DEFAULT and explicit and table.pads is None
     counted = table.kind == PoolKind.AVERAGE and (by_default or table.count == PoolCount.INCLUDE_PADDING)
-    if counted and (same or any(w.after > w.before or (ceil and w.after < w.before) for w in windows)):
+    if counted and (same or any(ceil and w.after < w.before for w in windows)):
         raise inexpressible("its average counts uneven padding in its own way")
+    if counted and any(w.after > w.before for w in windows):  # it counts as much padding after as there is before
+        before, after = zip(*((w.before, min(w.before, w.after)) for w in windows[: x.rank - 2]))
+        x, counted = b.op("Pad", x, [0, 0, *before, 0, 0, *after]), False
+        windows = [w._replace(before=0, after=max(w.after - w.before, 0)) for w in windows]
     if call.output_count == 2:
         y, indices = b.ops("MaxPool", 2, x, ceil_mode=int(ceil), **attributes_of(windows[: x.rank - 2], same))
         return [y, b.op("Mod", indices, b.op("ReduceProd", sizes_of(b, x, 2)))]
 
-    def compute(x: Value, used: list[Window], _: list[int]) -> Value:
+    def compute(x: Value, used: list[Window]) -> Value:
         if table.kind == PoolKind.MAX:
             return b.op("MaxPool", x, ceil_mode=int(ceil), **attributes_of(used, same))
         return b.op("AveragePool", x, ceil_mode=int(ceil), count_include_pad=int(counted), **attributes_of(used, same))
@@ -100,9 +104,12 @@ def interp(b: Builder, call: Call, x: Value, given: Value | None = None) -> Valu
         mode = Coordinates.HALF_PIXEL
     elif mode == Coordinates.NOT_SET:
         mode = Coordinates.ALIGN_CORNERS if table.align_corners and sizes else Coordinates.ASYMMETRIC
+    attributes = _MODES[table.resize_type]
+    if mode == Coordinates.TF_HALF_PIXEL and table.resize_type == _FLOOR:  # half a pixel on, rounded down
+        mode, attributes = Coordinates.HALF_PIXEL, {**attributes, "nearest_mode": "round_prefer_ceil"}
     if mode not in _COORDINATES:
         raise inexpressible(f"it maps coordinates as {name_of(mode)}")
-    attributes = {"coordinate_transformation_mode": mode.name.lower(), **_MODES[table.resize_type]}
+    attributes = {"coordinate_transformation_mode": mode.name.lower(), **attributes}
     known = sizes.listed() if sizes else None
     if scales and scales.const is not None:
         known = [size if factor == 1 else None for size, factor in zip(x.dims, scales.const.flat, strict=True)]

@@ -70,8 +70,8 @@ def scatter_nd(
     call.layout, indices = call.layouts[1], b.index(indices)
     zeros = b.const([0], updates.dtype).const
     data, updates = b.alike(data or b.op("ConstantOfShape", views.vector(b, shape), value=zeros), updates)
-    if all(x.shape is not None for x in (indices, updates, data)) and data.dims[1:] == (1,) and updates.rank == 3:
-        if indices.dims[1:] == (2,):  # rows of updates, at offsets that come in two parts
+    match indices.shape, updates.shape, data.shape:
+        case (_, 2), (_, 1, _), (_, 1):  # rows of updates, at offsets that come in two parts
             steps = b.op("Range", 0, views.scalar(b, sizes_of(b, updates, 2)), 1)
             indices = views.unsqueeze(b, b.op("Add", b.op("ReduceSum", indices, [1]), steps), [2])
             updates = transposed(b, updates, [0, 2, 1])

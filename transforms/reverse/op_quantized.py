@@ -12,7 +12,7 @@ from onnx2mnn.transforms.dtypes import FLOAT32, INT8, UINT8
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible
-from onnx2mnn.transforms.reverse.op_convolution import convolved, geometry_of, windows_of
+from onnx2mnn.transforms.reverse.op_convolution import convolved, geometry_of
 from onnx2mnn.transforms.reverse.op_elementwise import apply, clip, per_channel, round_half_away
 from onnx2mnn.transforms.reverse.op_reductions import reduced
 from onnx2mnn.transforms.reverse.registry import Call, rule
@@ -89,9 +89,8 @@ def conv_int8(b: Builder, call: Call, x: Value) -> Value:
     if not (table.coded and source and target) or geometry.relu or geometry.relu6:
         raise inexpressible("it has an activation, or the file does not state the grids of its tensors")
     weight, bias = conv_weights(table, call.walker.file)
-    filters = _filters(b, weight.reshape(outputs, -1, *(window.kernel for window in windows_of(geometry))), table.coded)
     real = _dequantised(b, x, _floats(source.scale), _floats(source.zero))
-    y = convolved(b, call, real, filters, b.const(bias[:outputs]))
+    y = convolved(b, call, real, b.const(weight), b.const(bias[:outputs]))
     return _quantised(b, y, _floats(target.scale), target.zero, target.min, target.max)
 
 
@@ -108,21 +107,3 @@ def _behind_views(b: Builder, codes: Value, zero: int) -> Value:
     for view in views.sources(codes)[-2::-1]:
         steps = b.op(view.kind, steps, *view.args[1:], sizes=view.shape, **view.attributes)
     return steps
-
-
-def _filters(b: Builder, weight: Array, coded: params.CodedWeights) -> Value:
-    """The weight as codes with a scale and a zero point for each filter, if those give it back.
-
-    Between DequantizeLinear and QuantizeLinear, ONNX Runtime would round a float weight to a grid of its own.
-    """
-    rows, alpha = weight.reshape(len(weight), -1), _floats(() if coded.alpha is None else coded.alpha)
-    if alpha.size != len(rows) * (2 if coded.read_type else 1):
-        return b.const(weight)
-    scales = alpha[1::2] if coded.read_type else alpha
-    with np.errstate(all="ignore"):
-        zeros = np.rint(-128 - alpha[0::2] / scales) if coded.read_type else np.zeros_like(scales)
-        steps = np.nan_to_num(rows / scales[:, None] + zeros[:, None])
-        codes = np.rint(steps).astype(np.int8)
-        if np.abs(steps - codes).max() > 1e-3 or (zeros.astype(np.int8) != zeros).any():
-            return b.const(weight)
-    return b.op("DequantizeLinear", codes.reshape(weight.shape), scales, zeros.astype(np.int8), axis=0)

@@ -31,6 +31,8 @@ _REDUCTIONS = {
     ReduceKind.ANY: "ReduceMax",
     ReduceKind.ALL: "ReduceMin",
 }
+_MAKING_SCORES = ("MatMul", "Conv", "ConvTranspose", "Softmax", "LayerNormalization", "Tanh", "Sigmoid", "GRU", "LSTM")
+_LONGEST_SEARCH = 256
 _OF_TWO = {"ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 
 
@@ -82,7 +84,32 @@ def cumprod(b: Builder, call: Call, x: Value) -> Value:
 
 @rule("Softmax")
 def softmax(b: Builder, call: Call, x: Value) -> Value:
-    return b.op("Softmax", x, axis=call.table(params.Axis).axis)
+    """For a row that is -inf throughout, the runtime gives zeros and ONNX gives NaN."""
+    y = b.op("Softmax", x, axis=call.table(params.Axis).axis)
+    return b.op("Where", b.op("IsNaN", y), b.const(0, y.dtype), y, sizes=y.shape) if _may_be_masked(x) else y
+
+
+def _may_be_masked(scores: Value) -> bool:
+    """Whether -inf can come into the scores from a constant, or from an input that is added to them."""
+    waiting, seen = [scores], {scores}
+    while waiting and len(seen) < _LONGEST_SEARCH:
+        x = waiting.pop()
+        if x.const is not None and np.isinf(x.const).any():
+            return True
+        if x.kind == "Add" and any(_is_fed(term) for term in x.args):
+            return True
+        if x.kind == "ConstantOfShape" and np.isinf(x.attributes.get("value", 0)).any():
+            return True
+        if x.kind not in _MAKING_SCORES:
+            fresh = {term for term in x.args if term.is_float} - seen
+            seen |= fresh
+            waiting += fresh
+    return bool(waiting)
+
+
+def _is_fed(x: Value) -> bool:
+    source = views.sources(x)[-1]
+    return source.node is None and source.const is None
 
 
 @rule("LRN")
@@ -114,10 +141,10 @@ def layer_norm(b: Builder, call: Call, x: Value, residual: Value | None = None) 
 def _normalised(b: Builder, x: Value, count: int, table: params.LayerNorm, affine: tuple[Array, Array] | None) -> Value:
     """Over the last `count` axes."""
     sizes = static(None if x.shape is None else x.shape[-count:])
-    if not affine and not table.rms and x.shape and count == x.rank - 2 > 1 - (sizes is None):
-        if isinstance(channels := x.dims[1], int):
-            ones = np.ones(channels, np.float32)
-            return b.op("InstanceNormalization", x, ones, 0 * ones, epsilon=table.epsilon)
+    per_channel = x.shape and count == x.rank - 2 and (count > 1 or sizes is None)
+    if per_channel and not (affine or table.rms) and isinstance(channels := x.dims[1], int):
+        ones = np.ones(channels, np.float32)
+        return b.op("InstanceNormalization", x, ones, 0 * ones, epsilon=table.epsilon)
     if affine:
         width = math.prod(sizes) if sizes else None
         target = sizes or ([-1] if count == 1 else sizes_of(b, x, -count))

@@ -27,7 +27,7 @@ class _Names:
         self._counts: dict[str, int] = {}
 
     def take(self, wanted: str) -> str:
-        name = wanted
+        name = wanted = _text(wanted)
         while name in self._counts:
             self._counts[wanted] += 1
             name = f"{wanted}_{self._counts[wanted]}"
@@ -46,12 +46,14 @@ class Encoded:
         for value, port in ports:
             self._names[value] = self._names.get(value) or self._values.take(port.name)
         self._claim_names(model.graph)
-        graph = GraphProto(name=model.graph.name, input=map(_info, model.inputs), output=map(_info, model.outputs))
+        graph = GraphProto(
+            name=_text(model.graph.name), input=map(_info, model.inputs), output=map(_info, model.outputs)
+        )
         graph.node.extend(map(self._node, model.graph.nodes))
         opsets = [helper.make_opsetid("", model.opset)]
         head = ModelProto(ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets)
         head.producer_name, head.producer_version = "onnx2mnn", VERSION
-        helper.set_model_props(head, dict(properties))
+        helper.set_model_props(head, {_text(key): _text(text) for key, text in properties.items()})
         self._parts: list[bytes | Array] = [graph.SerializeToString()]
         self._weights: list[bytes | Array] = []
         self.weights_size = 0
@@ -110,11 +112,17 @@ class Encoded:
             return ValueInfoProto(name=self._name(x), type=type_of(x.dtype, sizes))
 
         inputs, outputs = [info(x, True) for x in graph.inputs], [info(x, False) for x in graph.outputs]
-        return GraphProto(name=graph.name, input=inputs, output=outputs, node=map(self._node, graph.nodes))
+        return GraphProto(name=_text(graph.name), input=inputs, output=outputs, node=map(self._node, graph.nodes))
 
 
 def _info(port: Port) -> ValueInfoProto:
-    return helper.make_tensor_value_info(port.name, port.onnx_type, port.shape)
+    shape = port.shape and [_text(size) if isinstance(size, str) else size for size in port.shape]
+    return helper.make_tensor_value_info(_text(port.name), port.onnx_type, shape)
+
+
+def _text(name: str) -> str:
+    """A protobuf string must be UTF-8, and a name in a .mnn file need not be."""
+    return name.encode(errors="backslashreplace").decode()
 
 
 def _field(number: int, length: int) -> bytes:

@@ -46,9 +46,9 @@ def reshape(b: Builder, x: Value, target: Value | Sequence[int], real_zeros: boo
 
 def _with_shape(chain: Sequence[Value], sizes: Sizes) -> Value | None:
     for source in reversed(chain):
-        if source.shape is not None and len(source.shape) == len(sizes):
-            if all(size in (own, -1) for size, own in zip(sizes, source.shape)):
-                return source
+        comparable = source.shape is not None and source.rank == len(sizes)
+        if comparable and all(size in (own, -1) for size, own in zip(sizes, source.dims)):
+            return source
     return None
 
 

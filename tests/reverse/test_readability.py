@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from tests.reverse.support import operators, round_trip
+from tests.support import model_of
+
+BLOCK = """g (float[n,t,32] x) => (float[n,t,32] y) {
+    norm = LayerNormalization(x, gamma, beta) up = MatMul(norm, w1) wide = Add(up, c1)
+    gated = Gelu(wide) down = MatMul(gated, w2) y = Add(down, x)
+}"""
+WEIGHTS = {"gamma": (32,), "beta": (32,), "w1": (32, 64), "c1": (64,), "w2": (64, 32)}
+SIZES = {"n": 1, "t": 4}, {"n": 2, "t": 3}
+
+
+def test_a_transformer_block_reads_as_it_did(tmp_path):
+    back = round_trip(tmp_path, BLOCK, *SIZES, weights=WEIGHTS)
+    assert operators(back) == {"LayerNormalization": 1, "MatMul": 2, "Add": 2, "Gelu": 1}
+    assert {"norm", "y"} <= {name for node in back.graph.node for name in node.output}
+
+
+def test_before_opset_20_gelu_is_written_with_erf(tmp_path):
+    found = operators(round_trip(tmp_path, BLOCK, *SIZES, weights=WEIGHTS, back_at=14))
+    assert found["Erf"] == 1 and not found["Tanh"]
+
+
+def test_another_function_of_tanh_is_not_taken_for_gelu(tmp_path):
+    text = "g (float[9] x) => (float[9] y) { t = Tanh(x) h = Mul(t, half) gate = Add(h, half) y = Mul(x, gate) }"
+    assert not operators(round_trip(tmp_path, text, weights={"half": np.float32(0.5)}))["Gelu"]
+
+
+def test_the_peers_dense_layers_are_products_again(tmp_path):
+    text = "g (float[n,t,32] x) => (float[n,t,32] y) { up = MatMul(x, w1) r = Tanh(up) y = MatMul(r, w2) }"
+    back = round_trip(tmp_path, text, *SIZES, weights={"w1": (32, 64), "w2": (64, 32)}, by_peer=True)
+    assert operators(back) == {"MatMul": 2, "Tanh": 1}
+
+
+@pytest.mark.parametrize("by_peer", [False, True])
+def test_one_dimensional_convolutions_have_no_extra_axis(by_peer, tmp_path):
+    text = """g (float[n,4,t] x) => (float[n,4,u] y) {
+        a = Conv <pads = [1, 1]> (x, w) r = LeakyRelu(a) y = ConvTranspose <strides = [2]> (r, w)
+    }"""
+    back = round_trip(tmp_path, text, {"t": 5}, weights={"w": (4, 4, 3)}, by_peer=by_peer)
+    assert operators(back) == {"Conv": 1, "LeakyRelu": 1, "ConvTranspose": 1}
+
+
+def test_shapes_and_masks_need_no_casts(tmp_path):
+    text = """g (float[n,t] x, int64[k] at) => (float[m] y) {
+        s = Shape(x) count = ReduceProd(s) flat = Reshape(x, count) picked = Gather(flat, at)
+        low = Less(picked, zero) high = Not(low) y = Where(high, picked, zero)
+    }"""
+    assert not operators(round_trip(tmp_path, text, {"at": [-1, 2]}, weights={"zero": np.float32(0)}))["Cast"]
+
+
+def test_ports_and_properties_come_back(tmp_path):
+    model = model_of("""g (int64[batch,3] ids, bool[batch,3] on, float16[2] h, uint8[4] raw)
+        => (int64[batch,3] y, bool[batch,3] off, double[2] d, uint8[4] same) {
+        y = Neg(ids) off = Not(on) d = Cast <to = 11> (h) same = Identity(raw)
+    }""")
+    model.metadata_props.add(key="labels", value="cat, dog")
+    back = round_trip(tmp_path, model)
+    assert list(back.graph.input) == list(model.graph.input)
+    assert list(back.graph.output) == list(model.graph.output)
+    assert list(back.metadata_props) == list(model.metadata_props)
