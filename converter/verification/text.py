@@ -86,7 +86,7 @@ def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
 
 
 def loss_facts(report: Verification) -> list[tuple[str, str]]:
-    overflows = [f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed]
+    overflows = list(dict.fromkeys(f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed))
     worst = sorted((loss for loss in report.losses if loss.error), key=lambda loss: -loss.error)[:_MOST_LOSSES]
     facts = [("overflows", listed(overflows))] if overflows else []
     return facts + [(f"loses {figure(loss.error)}", f"{loss.node} ({loss.op})") for loss in worst]

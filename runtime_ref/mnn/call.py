@@ -90,7 +90,7 @@ class Call:
 
     def weights(self, decode: Callable[[], Sequence[Array]]) -> Sequence[Array]:
         """Decode stored arrays, at the run's precision. They are kept only where a loop may need them again."""
-        arrays = self.node.weights or [self.session.precision.round(array) for array in decode()]
+        arrays = self.node.weights or [self.session.precision.load(array) for array in decode()]
         if self.node.graph.name:
             self.node.weights = arrays
         return arrays

@@ -6,6 +6,8 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 
+_LARGEST, _SENTINEL = np.float32(65504), 1e9
+
 
 class Precision:
     """Rounds float arrays, and remembers the worst that this did since the last `take_losses`."""
@@ -27,6 +29,15 @@ class Precision:
             error = np.linalg.norm((after - before) / peak) / np.linalg.norm(before / peak)
             self._error = max(self._error, float(error))
         return rounded
+
+    def load(self, array: Array) -> Array:
+        """Round a stored array. The ARM backend clamps what it loads, which keeps `0 * mask` from becoming NaN.
+
+        Only masks and sentinels get that here: a smaller constant that does not fit is a fault, and shows as one.
+        """
+        if self.half and array.dtype == np.float32 and (huge := np.abs(array) >= _SENTINEL).any():
+            array = np.where(huge, np.copysign(_LARGEST, array), array)
+        return self.round(array)
 
     def take_losses(self) -> tuple[bool, float]:
         losses = self._overflowed, self._error

@@ -111,6 +111,13 @@ def test_half_precision_names_the_node_that_overflows(tmp_path):
     assert [loss.node for loss in report.losses if loss.overflowed] == ["square"]
 
 
+def test_a_mask_constant_is_clamped_in_half_precision(tmp_path):
+    text = "g (float[3] x, float[3] hide) => (float[3] y) { m = Mul (hide, k) s = Add (x, m) y = Softmax (s) }"
+    files = converted(tmp_path, text, {"k": np.finfo(np.float32).min})
+    inputs = {"x": np.float32([1, 2, 3]), "hide": np.float32([0, 0, 1])}
+    assert onnx2mnn.verify(*files, inputs=inputs, precision="fp16", onnx_engine="reference").ok
+
+
 def test_a_tame_model_passes_in_half_precision_and_lists_its_losses(tmp_path):
     report = onnx2mnn.verify(*converted(tmp_path, *stack(4)), precision="fp16", onnx_engine="reference")
     assert report.ok
