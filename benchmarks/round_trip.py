@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -139,6 +141,16 @@ def round_trip(case: Path) -> tuple[Path, str, str]:
     return case, outcome, judge.last_line(said) or (f"status {status}" if outcome == "wrong" else "")
 
 
+def warm_up() -> None:
+    """Load once, before the forks, what every case would load again."""
+    text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
+    with tempfile.TemporaryDirectory() as scratch:
+        converted = onnx2mnn.convert(onnx.parser.parse_model(text), Path(scratch, "model.mnn"))
+        _runner(onnx2mnn.to_onnx(converted.path).path)
+    importlib.import_module("MNN" if OPTIONS.peer else "onnx2mnn.converter.cli.convert")
+    gc.freeze()
+
+
 def parse_options() -> argparse.Namespace:
     legend = "\n".join(f"  {name:11} {meaning}" for name, meaning in OUTCOMES.items())
     parser = argparse.ArgumentParser(
@@ -158,12 +170,7 @@ def parse_options() -> argparse.Namespace:
 if __name__ == "__main__":
     OPTIONS = parse_options()
     CONVERT = judge.load_peer() if OPTIONS.peer else judge.load_product()
-    from onnx2mnn.transforms import registry
-    from onnx2mnn.transforms.reverse.registry import rules
-
-    # Once, before the forks.
-    __import__("MNN" if OPTIONS.peer else "onnx2mnn.converter.cli.convert")
-    __import__("onnxruntime"), onnx2mnn.to_onnx, rules(), registry.builtin_registry(), onnx.defs.get_schema("Add")
+    warm_up()
     found = {path.parent.resolve() for folder in OPTIONS.folders for path in folder.rglob("model.onnx")}
     cases = sorted(case for case in found if OPTIONS.k in str(case) and not (case / "expect.json").exists())
     counts = collections.Counter()

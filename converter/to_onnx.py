@@ -65,7 +65,8 @@ def to_onnx(
         encoded = Encoded(result, properties, weights_path.name)
     weights = encoded.weight_chunks() if encoded.weights_size else None
     write_output(path, encoded.chunks(), weights=weights, sources=sources, before_commit=keep_original)
-    ops = sum(op.type not in ("Const", "Input") for graph in (file.net, *file.net.subgraphs) for op in graph.ops)
+    listed = [*file.net.ops, *(op for graph in file.net.subgraphs for op in graph.ops)]
+    ops = sum(op.type not in ("Const", "Input") for op in listed)
     source_bytes = sum(source.stat().st_size for source in sources if source.is_file())
     files = (path, weights_path) if weights else (path,)
     return OnnxConversion(files, result.opset, ops, source_bytes, encoded.nodes, encoded.size + encoded.weights_size)

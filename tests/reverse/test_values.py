@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import onnx2mnn
@@ -49,6 +50,22 @@ def test_control_flow(by_peer, tmp_path):
     assert operators(round_trip(tmp_path, BRANCH, {"c": True}, {"c": False}, by_peer=by_peer))["If"] == 1
 
 
+def test_the_peers_tensor_arrays_are_sequences_again(tmp_path):
+    text = """g (float[4,3] x, int64 count) => (float[k,3] y, float[3] z, float[8,3] twice) {
+        rows = SplitToSequence <keepdims = 0> (x)
+        z = SequenceAt(rows, count)
+        pair = SequenceConstruct(x, x)
+        twice = ConcatFromSequence <axis = 0> (pair)
+        none = SequenceEmpty()
+        go = Constant <value = bool {1}> ()
+        all = Loop <body = body (int64 i, bool on, seq(float[3]) s) => (bool more, seq(float[3]) longer) {
+            more = Identity(on) row = SequenceAt(rows, i) low = Neg(row) longer = SequenceInsert(s, low)
+        }> (count, go, none)
+        y = ConcatFromSequence <axis = 0, new_axis = 1> (all)
+    }"""
+    assert operators(round_trip(tmp_path, text, {"count": 1}, {"count": 3}, by_peer=True))["SequenceInsert"] == 1
+
+
 @pytest.mark.parametrize("options", [{"fp16": True}, {"weight_bits": 8}, {"external_weights": True}])
 def test_stored_weights(options, tmp_path):
     round_trip(tmp_path, DENSE, weights=DENSE_WEIGHTS, rtol=0.15, **options)
@@ -68,6 +85,16 @@ def test_int8_convolutions_are_quantised_again(tmp_path):
     weights = {"s": np.float32(0.03), "z": np.int8(3), "codes": codes, "scales": np.full(8, 2e-3, np.float32)}
     back = round_trip(tmp_path, text, weights=weights, rtol=0.04)
     assert operators(back) >= Counter(QuantizeLinear=2, DequantizeLinear=3, Conv=1)
+
+
+def test_onnx_runtime_can_optimise_int8_that_is_reshaped(tmp_path):
+    text = """g (float[n,16] x) => (float[n,8] y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear(codes, s)
+        c = MatMul(d, w) r = QuantizeLinear(c, s, z) y = DequantizeLinear(r, s, z)
+    }"""
+    weights = {"s": np.float32(0.03), "z": np.int8(3), "codes": np.arange(128).astype(np.int8).reshape(16, 8) % 9}
+    back = round_trip(tmp_path, text, weights=weights, rtol=0.04)
+    assert onnxruntime.InferenceSession(back.SerializeToString()).get_outputs()[0].name == "y"
 
 
 def test_a_computed_size_of_zero_stays_zero(tmp_path):

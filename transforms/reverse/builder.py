@@ -72,7 +72,7 @@ class Builder:
         """Each output of a graph must come from one of its own nodes, and be listed once."""
         free = {value for node in self.graph.nodes for value in node.outputs}
         for x in outputs:
-            self.graph.outputs += [x] if x in free else self.add("Identity", [x], {}, [Value(x.dtype, x.shape)])
+            self.graph.outputs += [x] if x in free else self.add("Identity", [x], {}, [type(x)(x.dtype, x.shape)])
             free.discard(x)
 
     def _value(self, operand: Operand, first: Operand) -> Value | None:

@@ -82,6 +82,12 @@ class Value:
         return None if self.size is None or self.size > MOST_ENTRIES else [None] * self.size
 
 
+class TensorList(Value):
+    """An ONNX sequence. `shape` has the rank of one of its elements."""
+
+    __slots__ = ()
+
+
 @dataclass(eq=False)
 class Node:
     op_type: str

@@ -12,7 +12,7 @@ from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inferen
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.transforms import dtypes
 from onnx2mnn.transforms.refusal import Refusal
-from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Sizes, Value
+from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Sizes, TensorList, Value
 
 _SIZES_AS_FLOATS = ("Range", "Resize")
 
@@ -40,12 +40,16 @@ def require_type(dtype: dtypes.DType, opset: int) -> None:
             return
 
 
-def type_of(dtype: dtypes.DType, shape: Sizes | None) -> TypeProto:
-    return helper.make_tensor_type_proto(dtypes.to_onnx(dtype), shape)
+def type_of(x: Value, shape: Sizes | None) -> TypeProto:
+    if isinstance(x, TensorList):
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtypes.to_onnx(x.dtype), None))
+    return helper.make_tensor_type_proto(dtypes.to_onnx(x.dtype), shape)
 
 
 def node_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> NodeProto:
-    ready = {key: numpy_helper.from_array(x) if isinstance(x, np.ndarray) else x for key, x in attributes.items()}
+    ready: dict[str, Any] = {
+        key: numpy_helper.from_array(x) if isinstance(x, np.ndarray) else x for key, x in attributes.items()
+    }
     return helper.make_node(op_type, inputs, outputs, **ready)
 
 
@@ -61,7 +65,7 @@ def infer(
         for name, x in given.items()
         if x.const is not None and x.const.size <= MOST_ENTRIES and (not x.is_float or op_type in _SIZES_AS_FLOATS)
     }
-    types = {name: type_of(x.dtype, x.shape) for name, x in given.items()}
+    types = {name: type_of(x, x.shape) for name, x in given.items()}
     opsets = [helper.make_opsetid("", opset)]
     found = shape_inference.infer_node_outputs(schema_of(op_type, opset), node, types, data, None, opsets)
     return [_value(found[name].tensor_type) for name in results]

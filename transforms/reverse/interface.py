@@ -14,7 +14,7 @@ from onnx2mnn.transforms import dtypes
 from onnx2mnn.transforms.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnx2mnn.transforms.refusal import Refusal
 from onnx2mnn.transforms.reverse.builder import Builder
-from onnx2mnn.transforms.reverse.graph import Graph, Value, damaged, prune
+from onnx2mnn.transforms.reverse.graph import Graph, TensorList, Value, damaged, inexpressible, prune
 from onnx2mnn.transforms.reverse.inference import require_type
 from onnx2mnn.transforms.reverse.walker import Scope, Tagged, Walker
 
@@ -105,6 +105,8 @@ def _input(b: Builder, port: Port) -> Value:
 
 
 def _output(b: Builder, x: Value, port: Port | None) -> Value:
+    if isinstance(x, TensorList):
+        raise inexpressible("an output is a TensorArray, which the runtime gives as its elements end to end")
     if port is None:
         return b.cast(x, INT32) if x.dtype in (BOOL, INT64) else x
     dtype = _checked(b, port)

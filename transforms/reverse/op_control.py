@@ -9,7 +9,7 @@ from onnx2mnn.schema.net import Subgraph
 from onnx2mnn.transforms.dtypes import BOOL, INT32, INT32_MAX, INT64, DType
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
-from onnx2mnn.transforms.reverse.graph import Graph, Sizes, Value, damaged, inexpressible
+from onnx2mnn.transforms.reverse.graph import Graph, Sizes, TensorList, Value, damaged, inexpressible
 from onnx2mnn.transforms.reverse.op_shapes import unknown_sizes
 from onnx2mnn.transforms.reverse.registry import Call, rule
 from onnx2mnn.transforms.reverse.walker import Failed, Scope, Tagged
@@ -61,7 +61,7 @@ def branch(b: Builder, call: Call, condition: Value, *rest: Value) -> list[Tagge
     first, second = (results(inner, side) for side, inner in enumerate(sides))
     if first is None or second is None:
         raise Failed
-    outputs = [Value(_common_type(x, y), _common_shape(x, y)) for (x, _), (y, _) in zip(first, second, strict=True)]
+    outputs = [type(x)(_common_type(x, y), _common_shape(x, y)) for (x, _), (y, _) in zip(first, second, strict=True)]
     for inner, found in zip(sides, (first, second)):
         inner.finish([inner.cast(x, y.dtype) for (x, _), y in zip(found, outputs)])
     b.add("If", [flag], {"then_branch": sides[0].graph, "else_branch": sides[1].graph}, outputs)
@@ -74,39 +74,38 @@ def loop(b: Builder, call: Call, trips: Value, condition: Value, *carried: Value
     if not isinstance(table := call.op.main, params.While) or table.cond_graph is not None:
         raise inexpressible("it is a loop over regions, or a loop in TensorFlow's form")
     source, reranked = call.walker.subgraphs[table.body_graph], call.walker.reranked
-    changing = [k for k in range(len(carried)) if not _is_passed_on(source, k)]
-    starts = {
-        k: b.cast(x, x.dtype if x.is_float or x.dtype == INT32 else INT64) for k in changing for x in [carried[k]]
-    }
+    starts = {k: _widened(b, x) for k, x in enumerate(carried) if not _is_passed_on(source, k)}
     while True:
         body = Builder(Graph(source.name or "body"), b.opset, b)
-        states = {
-            k: Value(x.dtype, None if (source.name, k) in reranked else unknown_sizes(x)) for k, x in starts.items()
-        }
+        states = {k: _like(x, (source.name, k) not in reranked) for k, x in starts.items()}
         body.graph.inputs = [Value(INT64, ()), Value(BOOL, ()), *states.values()]
         inputs = [body.graph.inputs[0], condition, *(states.get(k, x) for k, x in enumerate(carried))]
         if (found := _walk(body, call, source, list(map(Tagged, inputs, call.layouts)))) is None:
             raise Failed
         going, *results = (x for x, _ in found)
-        moved = {
-            (source.name, k) for k, x in states.items() if x.shape is not None and _common_shape(x, results[k]) is None
-        }
+        moved = [k for k, x in states.items() if x.shape is not None and _common_shape(x, results[k]) is None]
         if not moved:
             break
-        reranked |= moved
+        reranked.update((source.name, k) for k in moved)
     scans = results[len(carried) : call.output_count]
-    if any(results[k].is_float != x.is_float for k, x in states.items()):
+    if any((results[k].is_float, type(results[k])) != (x.is_float, type(x)) for k, x in states.items()):
         raise damaged("a carried value changes its type")
     body.finish([_flag(body, going), *(body.cast(results[k], x.dtype) for k, x in states.items()), *scans])
-    finals = {k: Value(x.dtype, unknown_sizes(x)) for k, x in states.items()}
-    stacks = [
-        Value(x.dtype, None if x.shape is None else [None, *(n if isinstance(n, int) else None for n in x.shape)])
-        for x in scans
-    ]
+    finals = {k: _like(results[k] if isinstance(x, TensorList) else x, True) for k, x in states.items()}
+    stacks = [Value(x.dtype, unknown_sizes(x, 1)) for x in scans]
     limit = None if trips.scalar == INT32_MAX else views.scalar(b, b.index(trips))
     b.add("Loop", [limit, _flag(b, condition), *starts.values()], {"body": body.graph}, [*finals.values(), *stacks])
     outputs = [*(finals.get(k, x) for k, x in enumerate(carried)), *stacks]
     return [Tagged(y, x.layout) for x, y in zip(found[1:], outputs)]
+
+
+def _widened(b: Builder, x: Value) -> Value:
+    """A carried value in a type that holds whatever the body makes of it."""
+    return x if x.is_float or x.dtype == INT32 else b.index(x)
+
+
+def _like(x: Value, ranked: bool) -> Value:
+    return type(x)(x.dtype, unknown_sizes(x) if ranked else None)
 
 
 def _is_passed_on(body: Subgraph, position: int) -> bool:

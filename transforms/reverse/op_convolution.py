@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Window(NamedTuple):
         return self._replace(dilation=1) == Window(1)
 
 
-def attributes_of(windows: Sequence[Window], same: bool = False) -> dict[str, object]:
+def attributes_of(windows: Sequence[Window], same: bool = False) -> dict[str, Any]:
     kernel, strides, dilations, before, after = map(list, zip(*windows))
     if min(*kernel, *strides, *dilations) < 1:
         raise damaged("a kernel, stride or dilation is not positive")

@@ -33,6 +33,7 @@ def _dequantised(b: Builder, x: Value, scales: Array, zeros: Array) -> Value:
     """The runtime reads a uint8 as the int8 that is 128 less."""
     if x.dtype not in (INT8, UINT8):
         raise inexpressible("it reads the bits of wider numbers as bytes")
+    x = _unsigned(b, x)
     zeros = zeros + np.float32(128 * (x.dtype == UINT8))
     if scales.size == zeros.size == 1 and zeros.astype(np.int64).astype(x.dtype) == zeros:
         return b.op("DequantizeLinear", x, scales.reshape(()), zeros.astype(x.dtype).reshape(()))
@@ -104,6 +105,13 @@ def _behind_views(b: Builder, codes: Value, zero: int) -> Value:
     steps = b.cast(source, FLOAT32)
     if offset := zero + 128 * (codes.dtype == UINT8):
         steps = b.op("Sub", steps, offset)
-    for view in views.sources(codes)[-2::-1]:
-        steps = b.op(view.kind, steps, *view.args[1:], sizes=view.shape, **view.attributes)
-    return steps
+    return views.replayed(b, views.sources(codes), steps)
+
+
+def _unsigned(b: Builder, codes: Value) -> Value:
+    """Codes that are only read back can be uint8. ONNX Runtime fails to load some graphs that reshape int8 ones."""
+    match views.sources(codes)[-1]:
+        case Value("QuantizeLinear", [x, scale, zero]) if codes.dtype == INT8:
+            shifted = b.op("QuantizeLinear", x, scale, np.array(zero.scalar + 128, np.uint8))
+            return views.replayed(b, views.sources(codes), shifted)
+    return codes

@@ -16,7 +16,7 @@ from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static
 from onnx2mnn.transforms.reverse.inference import NeedsOpset
-from onnx2mnn.transforms.reverse.op_shapes import sizes_of, unknown_sizes
+from onnx2mnn.transforms.reverse.op_shapes import sizes_of, transposed, unknown_sizes
 from onnx2mnn.transforms.reverse.registry import Call, rule
 
 _AXES_AS_INPUT_SINCE, _LAYER_NORM_SINCE, _RMS_NORM_SINCE = 18, 17, 23
@@ -133,9 +133,12 @@ def layer_norm(b: Builder, call: Call, x: Value, residual: Value | None = None) 
         return views.reshape(b, rows, sizes_of(b, x))
     if axes and (axes[-1] == -1 or axes[-1] == x.rank - 1):  # then only the number of axes counts
         return _normalised(b, x, len(axes), table, affine)
-    if affine or not axes:
-        raise inexpressible("it scales along inner axes, or has no axes")
-    return _spelled_out(b, x, axes, table)
+    if not axes:
+        raise inexpressible("it has no axes")
+    inner = [range(x.rank)[axis] for axis in axes]
+    perm = [*(axis for axis in range(x.rank) if axis not in inner), *inner]
+    y = _normalised(b, transposed(b, x, perm), len(inner), table, affine)
+    return transposed(b, y, np.argsort(perm).tolist())
 
 
 def _normalised(b: Builder, x: Value, count: int, table: params.LayerNorm, affine: tuple[Array, Array] | None) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import Source
-from onnx2mnn.transforms.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.dtypes import BOOL, INT32_MAX, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible
@@ -81,7 +81,7 @@ def strided_slice(b: Builder, call: Call, x: Value, starts: Value, stops: Value,
     if min(steps.ints(), default=1) < 0:
         raise inexpressible("it steps backwards in TensorFlow's form")
     begin, end, shrink = (
-        b.const([bool(mask >> axis & 1) for axis in axes.ints()], "bool")
+        b.const([bool(mask >> axis & 1) for axis in axes.ints()], BOOL)
         for mask in (table.begin_mask, table.end_mask, table.shrink_mask)
     )
     starts = b.op("Where", begin, [0], starts) if table.begin_mask else starts

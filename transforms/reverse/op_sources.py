@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from onnx2mnn.transforms.dtypes import FLOAT32, INT32, INT64
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static
 from onnx2mnn.transforms.reverse.registry import Call, rule
-from onnx2mnn.transforms.reverse.views import scalar, vector
+from onnx2mnn.transforms.reverse.views import replayed, scalar, vector
 from onnx2mnn.transforms.reverse.walker import Tagged
 
 _MOST_WIDENED = 4096
@@ -67,7 +68,9 @@ def random(b: Builder, call: Call, shape: Value) -> Value:
     if table.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise inexpressible("it draws integers")
     names = ("low", "high") if call.op.type == "RandomUniform" else ("mean", "scale")
-    attributes = dict(zip(names, (table.low, table.high)), seed=float(table.seed or table.seed2) or None)
+    attributes: dict[str, Any] = dict(
+        zip(names, (table.low, table.high)), seed=float(table.seed or table.seed2) or None
+    )
     blank = filled(b, shape, b.const(0, FLOAT32))
     return b.op(f"{call.op.type}Like", blank, dtype=dtypes.to_onnx(FLOAT32), **attributes)
 
@@ -83,19 +86,16 @@ def _drawn(b: Builder, window: Value, draw: Draw) -> Value:
     chain = [window]
     while chain[-1].kind in _WINDOWING:
         chain.append(chain[-1].args[0])
-    stream = chain.pop()
+    stream = chain[-1]
     if not stream.kind.startswith("Random"):
         return window
     # Windows of one seed are independent, so nodes must not share it. The seed 1 stands for none.
     seed = stream.attributes.get("seed", 1)
     own = None if seed == 1 else float(zlib.crc32(f"{seed}{draw.tensor}".encode(errors="replace")) >> 8)
     attributes = {**stream.attributes, "seed": own}
-    if sizes := static(window.shape):
+    if sizes := static(window.shape):  # else a tensor of the right shape is made as the window was
         return b.op(stream.kind.removesuffix("Like"), shape=sizes, **attributes)
-    blank = stream.args[0]
-    for step in reversed(chain):
-        blank = b.op(step.kind, blank, *step.args[1:], sizes=step.shape, **step.attributes)
-    return b.op(stream.kind, blank, **attributes)
+    return b.op(stream.kind, replayed(b, chain, stream.args[0]), **attributes)
 
 
 @rule("LinSpace")

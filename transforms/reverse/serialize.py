@@ -109,7 +109,7 @@ class Encoded:
     def _graph(self, graph: Graph) -> GraphProto:
         def info(x: Value, shaped: bool) -> ValueInfoProto:
             sizes = [n if isinstance(n, int) else None for n in x.dims] if shaped and x.shape is not None else None
-            return ValueInfoProto(name=self._name(x), type=type_of(x.dtype, sizes))
+            return ValueInfoProto(name=self._name(x), type=type_of(x, sizes))
 
         inputs, outputs = [info(x, True) for x in graph.inputs], [info(x, False) for x in graph.outputs]
         return GraphProto(name=_text(graph.name), input=inputs, output=outputs, node=map(self._node, graph.nodes))

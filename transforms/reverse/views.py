@@ -64,6 +64,13 @@ def _solved(sizes: Sizes, x: Value) -> Sizes:
     return [missing if size == -1 else size for size in sizes]
 
 
+def replayed(b: Builder, chain: Sequence[Value], source: Value) -> Value:
+    """The first of `chain`, each of which is made from the next, with `source` in place of the last."""
+    for step in chain[-2::-1]:
+        source = b.op(step.kind, source, *step.args[1:], sizes=step.shape, **step.attributes)
+    return source
+
+
 def scalar(b: Builder, x: Value) -> Value:
     return reshape(b, x, [])
 

@@ -55,7 +55,7 @@ class Walker:
         self.reranked: set[tuple[str, int]] = set()
         """The carried values whose rank changes within their loop."""
         # A subgraph is written out at each use, so a small file that shares them could stand for a huge model.
-        self._allowance = limits.MAX_NODES + 4 * sum(len(graph.ops) for graph in (file.net, *file.net.subgraphs))
+        self._allowance = limits.MAX_NODES + len(file.net.ops) + 4 * sum(len(graph.ops) for graph in file.net.subgraphs)
 
     def report(self, refusal: Refusal, node: str = "", operator: str = "") -> None:
         self.problems[Problem(refusal.reason, refusal.cause, refusal.remedy, node, operator)] = None
@@ -79,7 +79,7 @@ class Walker:
                 self.report(damaged(f"its inputs and parameters do not fit ({detail})"), op.name or names[0], op.type)
             except Failed:
                 pass
-            scope.tensors.update(zip(op.outputs or (), results or [None] * len(names)))
+            scope.tensors.update(zip(op.outputs or (), results) if results else dict.fromkeys(op.outputs or ()))
             for name, (value, _) in zip(names, results or ()):
                 value.name = value.name or ("" if name.startswith("~") else name)
         for index in set(wanted) - scope.tensors.keys():
@@ -95,17 +95,14 @@ class Walker:
             raise inexpressible("it overwrites a tensor, which keeps state from call to call")
         if op.type not in _BYTE_OPS and any(index in scope.grids for index in op.outputs or ()):
             raise Refusal("attribute", "the runtime chooses whether it runs in int8", _QUANTISED)
-        if any(index >= 0 and index not in scope.tensors for index in op.inputs or ()):
-            raise damaged("one of its inputs is not computed before it")
-        given = [scope.tensors[index] for index in op.inputs or () if index >= 0]
-        if not all(given):
+        indices = list(op.inputs or ())
+        while indices and indices[-1] < 0:
+            indices.pop()
+        if any(index not in scope.tensors for index in indices):
+            raise damaged("one of its inputs is left out, or is not computed before it")
+        present = [tensor for index in indices if (tensor := scope.tensors[index])]
+        if len(present) < len(indices):
             return None
-        inputs = [scope.tensors.get(index) for index in op.inputs or ()]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        if None in inputs:
-            raise damaged("an input is left out, which the runtime does not allow")
-        present = [tensor for tensor in inputs if tensor]
         layouts = [tensor.layout for tensor in present]
         call = Call(op, self, scope, layouts, layouts[0] if layouts else Layout.NCHW)
         results = rules()[op.type](b, call, *(tensor.value for tensor in present))
