@@ -75,13 +75,13 @@ def _serve():
 
 
 @functools.cache
-def _worker():
-    return subprocess.Popen([sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+def _worker(python):
+    return subprocess.Popen([python, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-def run_on_runtime(path, data_sets, timeout=120):
-    """The outputs, by name, for each of `data_sets`."""
-    process = _worker()
+def run_on_runtime(path, data_sets, timeout=120, python=sys.executable):
+    """The outputs, by name, for each of `data_sets`, from the MNN that is installed for `python`."""
+    process = _worker(python)
     watchdog = threading.Timer(timeout, process.kill)
     watchdog.start()
     try:

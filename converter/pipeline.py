@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ from onnx2mnn.transforms.passes import finish
 from onnx2mnn.transforms.registry import Registry, builtin_registry
 
 Source: TypeAlias = str | os.PathLike[str] | ModelProto
+Chunk: TypeAlias = bytes | memoryview
 
 
 @dataclass(frozen=True)
@@ -79,22 +80,33 @@ def check_model(source: Source, options: Options, registry: Registry | None = No
 
 
 def convert_model(
-    source: Source, output: str | os.PathLike[str] | None, options: Options, registry: Registry | None = None
+    source: Source,
+    output: str | os.PathLike[str] | None,
+    options: Options,
+    registry: Registry | None = None,
+    progress: Callable[[str], None] | None = None,
 ) -> Conversion:
     path = _output_path(source, output)
     recover(path)
-    context = Context(options)
+    context = Context(options, progress)
     with load(source) as model:
         check_output(path, model.files)
         plan = _plan(model, context, registry)
-        weights = plan.weights.chunks() if plan.weights else None
-        write_output(
-            path, plan.encoded.chunks(), weights=weights, sources=model.files, before_commit=model.assert_unchanged
-        )
+        chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
+        weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
+        write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
         nodes = len(model.proto.graph.node)
         files = (path, path.with_name(path.name + ".weight")) if plan.weights else (path,)
         size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
         return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
+
+
+def _counted(chunks: Iterable[Chunk], size: int, what: str, context: Context) -> Iterator[Chunk]:
+    done = 0
+    for chunk in chunks:
+        context.progress(f"writing {what}: {done / max(size, 1):.0%}")
+        done += len(chunk)
+        yield chunk
 
 
 def _output_path(source: Source, output: str | os.PathLike[str] | None) -> Path:

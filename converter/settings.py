@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from onnx2mnn import limits
 from onnx2mnn.errors import UsageError, did_you_mean, printable
-from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.options import Options, release_of
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -38,6 +39,11 @@ def options_from(given: Mapping[str, Any]) -> Options:
         _need(isinstance(getattr(options, name), str | None), f"{name} must be text")
     _need(options.random in ("native", "seed-input"), "random must be 'native' or 'seed-input'")
     _check_compression(options)
+    if options.target_version is not None:
+        _need(
+            bool(re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", options.target_version)), "target_version is like 3.0"
+        )
+        _need(release_of(options.target_version) >= (3, 0), "the oldest target_version is 3.0; upgrade the runtime")
     return options._replace(input_shapes=shapes_from(options.input_shapes), outputs=_names(options.outputs))
 
 

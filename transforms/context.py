@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.transforms.graph import Graph, Origin, Value
@@ -20,8 +20,9 @@ class Note(NamedTuple):
 
 
 class Context:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, progress: Callable[[str], None] | None = None) -> None:
         self.options = options
+        self.progress = progress or (lambda text: None)
         self.graph = Graph()
         self.origin = Origin()
         """The node that new ops are credited to."""

@@ -76,7 +76,9 @@ class Lowering:
 
     def walk(self, b: Builder, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> None:
         outer = self.context.origin
-        for node in _needed(nodes, outputs):
+        for count, node in enumerate(_needed(nodes, outputs), 1):
+            if not count % 500:
+                self.context.progress(f"converting node {count:,} of {len(nodes):,}")
             self._node(b, node, names)
         self.context.origin = outer
 

@@ -19,3 +19,12 @@ class Options(NamedTuple):
     external_weights: bool = False
     target_version: str | None = None
     biz_code: str | None = None
+
+    @property
+    def old_runtime(self) -> bool:
+        """Whether the file is for a runtime before 3.6. All of those get the compositions that 3.0 needs."""
+        return self.target_version is not None and release_of(self.target_version) < (3, 6)
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags, flag
+from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import show_conversion
 from onnx2mnn.converter.cli.verify import verify_by_default
 
@@ -17,7 +19,7 @@ from onnx2mnn.converter.cli.verify import verify_by_default
 @click.option("-o", "--output", type=PATH, metavar="OUT.mnn", help="Where to write. By default, beside MODEL.")
 @flag("--verify", is_flag=True, help="Then run both models on generated inputs, and compare them.")
 @conversion_flags
-def convert(model: Path, output: Path | None, verify: bool, **options: Any) -> int:
+def convert(model: Path, output: Path | None, verify: bool, providers: Sequence[str], **options: Any) -> int:
     """Convert an ONNX model to a .mnn file.
 
     The file gives ONNX's values on the MNN runtime. Otherwise the model is refused, with every node at fault.
@@ -26,8 +28,11 @@ def convert(model: Path, output: Path | None, verify: bool, **options: Any) -> i
     Example:
       onnx2mnn convert model.onnx -o model.mnn --fp16 --verify
     """
-    from onnx2mnn.converter import api
+    from onnx2mnn.converter.pipeline import convert_model
+    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.settings import options_from
 
-    done = api.convert(model, output, **options)
+    with slow_progress() as progress:
+        done = convert_model(model, output, options_from(options), Providers(providers).registry, progress)
     show_conversion(done)
-    return verify_by_default(model, done.path, providers=options["providers"]) if verify else 0
+    return verify_by_default(model, done.path, providers=providers) if verify else 0

@@ -150,6 +150,8 @@ class Scope:
             else:
                 unknowns = [dims.unknown(*x.bounds, "entry") for _ in range(x.size or 0)]
                 x.entries = np.array(unknowns, object).reshape(dims.static(x.shape) or ())
+                if x.shape == ():
+                    self.remember(unknowns[0], x)
         return x.entries
 
     def _known(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:

@@ -18,7 +18,7 @@ RUNTIME_VERSION = "3.6.1"
 def emit(context: Context, interface: Interface, properties: Mapping[str, str]) -> Net:
     """`properties` are the model's own metadata, which the file keeps."""
     options, names = context.options, [port.name for port in interface.outputs]
-    emitter = GraphEmitter()
+    emitter = GraphEmitter(old_runtime=options.old_runtime)
     emitter.main(context.graph, names)
     changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
     block = metadata.Metadata(VERSION, changed, interface.inputs, interface.outputs, emitter.draws)

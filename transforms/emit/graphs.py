@@ -22,8 +22,9 @@ _BYTE_TYPES = {dtypes.INT8: DataType.INT8, dtypes.UINT8: DataType.UINT8}
 class GraphEmitter:
     """Inside a graph every tensor is float32 or int32. Bytes appear only in inputs, outputs and large constants."""
 
-    def __init__(self, name: str = "", outer: GraphEmitter | None = None) -> None:
+    def __init__(self, name: str = "", outer: GraphEmitter | None = None, old_runtime: bool = False) -> None:
         self.name = name
+        self.old_runtime: bool = outer.old_runtime if outer else old_runtime
         self.subgraphs: list[net.Subgraph] = outer.subgraphs if outer else []
         self.draws: list[Draw] = outer.draws if outer else []
         self.ops: list[net.Op] = []
@@ -60,6 +61,8 @@ class GraphEmitter:
             (inner.index[graph.inputs[0]],) = inner._add("Identity", None, inputs[:1], [inner._name(None)])
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
+        if self.old_runtime:  # it loses a subgraph's output that another op also reads
+            outputs = [inner._add("Identity", None, [index], [inner._name(None)])[0] for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
             outputs[carried:carried] = inputs[len(graph.inputs) :]

@@ -14,6 +14,7 @@ from onnx2mnn.transforms.passes import (
     int8,
     kernels,
     norms,
+    old_runtime,
     reshaping,
     rounding,
     sinking,
@@ -32,6 +33,7 @@ _SIMPLIFY = (
     Sweep(upsampling, kernels, int8),
     Sweep(rounding, storage, denormals),
 )
+_FOR_OLD_RUNTIMES = Sweep(old_runtime)
 _GUARD = Sweep(guards)
 
 
@@ -44,6 +46,8 @@ def finish(context: Context) -> list[Problem]:
         if problems := wide_integers(context.graph):
             return problems
         storage.small_constants(context, context.graph)
+        if context.options.old_runtime:
+            _FOR_OLD_RUNTIMES(context)
         _GUARD(context)
     except Refusal as refusal:
         return [Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)]

@@ -14,7 +14,7 @@ from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _HEARTS = {"erf": ("gelu",), "tanh": ("gelu_tanh",), "sigmoid": ("silu", "gelu_tanh"), "clip": ("hardswish",)}
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "square", *_HEARTS})
-_REACH = 8
+_REACH = 10
 _FAR = np.geomspace(9, 1e30, 24)
 _PROBES = np.concatenate([-_FAR, np.linspace(-8.1, 8.2, 64), _FAR])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.passes.kernels import rectified
 from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _NEGLIGIBLE = 1e-30
@@ -26,4 +27,4 @@ def flush_masked_weights(b: Builder, y: Value) -> Value | None:
     weights, values = y.args
     if not any(map(_is_masked_softmax, _sources(weights))):
         return None
-    return b.apply(y.prim, b.relu(weights - _NEGLIGIBLE), values)
+    return b.apply(y.prim, rectified(b, weights, b.const(-_NEGLIGIBLE)), values)

@@ -22,6 +22,7 @@ from onnx2mnn.transforms.ops.reducing import neutral, reduction_table
 from onnx2mnn.transforms.ops.shaping import Squeeze, Stack, Unsqueeze
 from onnx2mnn.transforms.passes.rewriting import rewrite
 
+_START = {"sum": 0, "prod": 1, "mean": float("nan")}
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
 ROUNDER = 12582912.0
 """Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
@@ -101,17 +102,19 @@ def broadcast_else(b: Builder, y: Value) -> Value | None:
 
 @rewrite("reduce_max", "reduce_min", "reduce_sum", "reduce_prod", "reduce_mean")
 def reduce_nothing(b: Builder, y: Value) -> Value | None:
-    """Over an empty axis, `max` and `min` crash, and a reduction of several axes writes only one result."""
+    """Over an empty axis, `max` and `min` crash, and a reduction of several axes writes only one result.
+
+    Before 3.6, sums and products write none.
+    """
     (x,), prim = y.args, y.prim
     empty = [axis for axis in prim.axes if x.shape is None or dims.low(x.shape[axis]) < 1]
     if not empty or x.shape is None:
         return None
     if x.size == 0:
-        start = {"sum": 0, "prod": 1, "mean": float("nan")}
-        return b.fill(b.dims(y), start[prim.name] if prim.name in start else _neutral(prim.name, y), y.dtype)
+        return b.fill(b.dims(y), _neutral(prim.name, y), y.dtype)
     if len(prim.axes) > 1:
         return functools.reduce(lambda z, axis: b.reduce(prim.name, z, axis, prim.keep), reversed(prim.axes), x)
-    if prim.name not in ("max", "min"):
+    if prim.name == "mean" or (prim.name in _START and not b.options.old_runtime):
         return None
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
     return b.reduce(
@@ -120,7 +123,7 @@ def reduce_nothing(b: Builder, y: Value) -> Value | None:
 
 
 def _neutral(name: str, y: Value) -> float:
-    value: float = neutral(name, y.dtype)
+    value: float = _START[name] if name in _START else neutral(name, y.dtype)
     return value if y.is_float else max(INT32_MIN, min(value, INT32_MAX))
 
 

@@ -61,9 +61,14 @@ def rectified_sum(b: Builder, y: Value) -> Value | None:
     """The ReLU of a residual block, applied while the sum is still in the cache."""
     match y.args[0]:
         case Value("add", [x, z]) as total if sole(total) and not y.prim.slope and x.shape == z.shape:
-            table = params.Binary(kind=BinaryKind.ADD, activation=1)
-            return b.native("BinaryOp", table, [x, z], Result(y.dtype, y.shape), layout="either")[0]
+            return rectified(b, x, z)
     return None
+
+
+def rectified(b: Builder, x: Value, z: Value) -> Value:
+    """`relu(x + z)` as one op, for a `z` of the same shape or a scalar."""
+    table = params.Binary(kind=BinaryKind.ADD, activation=1)
+    return b.native("BinaryOp", table, [x, z], Result(x.dtype, x.shape), layout="either")[0]
 
 
 @rewrite("add")

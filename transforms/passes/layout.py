@@ -28,7 +28,7 @@ class _Layout:
             elif op.prim.kind == "shape":
                 packed = [self._visible(op.inputs[0]).packed]
             elif op.prim.layout == "either" and self._stays_packed(op):
-                packed = [value.size != 1 or op.prim.kind == "concat" or value.packed for value in op.inputs]
+                packed = [value.rank == 4 for value in op.inputs]
             else:
                 packed = [False] * len(op.inputs)
             op.inputs[:] = [self._as(value, wanted, op) for value, wanted in zip(op.inputs, packed)]

@@ -74,6 +74,7 @@ class Sweep:
                         self._by_kind.setdefault(kind, []).append(function)
 
     def __call__(self, context: Context) -> None:
+        context.progress(f"optimising {len(context.graph.ops):,} ops")
         prune(context.graph)
         if any(op.prim.kind in self._by_kind for op in context.graph.walk()):
             builder = Builder(context, context.graph)

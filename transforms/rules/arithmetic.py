@@ -118,7 +118,8 @@ def is_inf(b: Builder, x: Value, *, detect_negative: int, detect_positive: int) 
 def where(b: Builder, condition: Value, x: Value, y: Value) -> Value:
     match condition, y:
         case Value("expand" | "or"), Value("softmax") if x.scalar == 0 and condition is is_nan(b, y):
-            return y  # zeros are what the runtime gives for a row that is masked out
+            if y.prim.axis in (-1, len(y.shape or ()) - 1) and not b.options.old_runtime:
+                return y  # along the last axis, zeros are what the runtime gives for a row that is masked out
     return b.where(condition, x, y)
 
 
