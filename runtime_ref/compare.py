@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 
+_LEAST_PROBABILITY = 1e-25
 _CHUNK = 1 << 16  # float64 copies of whole tensors would take ten times their memory
 _SMALLEST_SCALE, _LARGEST_SCALE = 1e-3, 1e4  # above that are masks and sentinels, which say nothing of the other values
 
@@ -25,6 +26,8 @@ class Tolerance(NamedTuple):
     share: float = 2e-4
     atol: float | None = None
     rel_l2: float | None = None
+    ratio: float | None = None
+    """For probabilities: how far even a tiny one may be off, as a share of itself."""
 
 
 class Comparison(NamedTuple):
@@ -72,6 +75,10 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
         gap, size = np.abs(x - y), np.abs(y)
         if tolerance.rel_l2 is None:
             bad |= gap > atol + tolerance.rtol * size
+        if tolerance.ratio is not None:
+            off = gap / np.maximum(np.maximum(size, np.abs(x)), _LEAST_PROBABILITY)
+            bad |= off > tolerance.ratio
+            largest[2] = off.max(initial=largest[2], where=off > tolerance.ratio)
         first = first if wrong else number * _CHUNK + int(bad.argmax())
         wrong += int(np.count_nonzero(bad))
         relative = (gap / np.maximum(size, Tolerance().share * scale)).max()

@@ -26,6 +26,7 @@ class Grade(NamedTuple):
     cause: str
 
 
+PROBABILITIES = Tolerance(ratio=0.02)
 FULL = Grade(2e-5, Tolerance(), "")
 HALF = Grade(2e-3, Tolerance(1e-2, 2e-3), "16-bit floats")
 FAST_MATH = HALF._replace(cause="fast math")
@@ -58,6 +59,15 @@ def _compression_of(file: ModelFile) -> dict[str, Any]:
     halves = any(isinstance(op.main, Blob) and op.main.dtype == DataType.HALF for op in file.net.ops)
     bits = max((width for width in widths if width <= 8), default=None)
     return {"fp16": halves or 16 in widths, "weight_bits": bits and (8 if bits > 6 else 4)}
+
+
+def softmax_outputs(graph: GraphProto) -> set[str]:
+    """A confident Softmax hides what went wrong before it, except in the ratios of its small probabilities."""
+    found: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "Softmax" or (node.op_type == "Identity" and found.intersection(node.input)):
+            found.update(node.output)
+    return found.intersection(info.name for info in graph.output)
 
 
 def tolerance_for(grade: Grade, settings: Settings, dtype: np.dtype[Any] | None = None) -> Tolerance:

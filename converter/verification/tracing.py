@@ -29,7 +29,7 @@ from onnx2mnn.schema.net import Op
 _FEW = _FAR = 0.01
 _MOST_PASSES = 4
 
-ToleranceFor = Callable[[np.dtype[Any]], Tolerance]
+ToleranceFor = Callable[[str, np.dtype[Any]], Tolerance]
 
 
 @dataclass
@@ -189,7 +189,7 @@ class _Tracer:
         """Add the row of one value. Returns what later nodes get for it: the MNN side's value, if they can take it."""
         node, tolerance, inner = (
             self.trace.nodes[position],
-            self._tolerance_for(want.dtype),
+            self._tolerance_for(name, want.dtype),
             name not in self._onnx.outputs,
         )
         whole = _compare(got, want, tolerance, inner)

@@ -24,10 +24,10 @@ from onnx2mnn.converter.verification.reducing import write_reproducer
 from onnx2mnn.converter.verification.report import Check, Run, Verification
 from onnx2mnn.converter.verification.settings import Place, Settings
 from onnx2mnn.converter.verification.sourcing import Cases
-from onnx2mnn.converter.verification.tolerances import grade_of, tolerance_for
+from onnx2mnn.converter.verification.tolerances import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
 from onnx2mnn.converter.verification.tracing import Subject, trace_values
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
-from onnx2mnn.runtime_ref.compare import Comparison, compare, is_exact, is_numeric
+from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.lazy import Array
@@ -86,10 +86,10 @@ class _Verifier:
         self.draws = draws.draws_of(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
         self.grade = grade_of(graph, file, options, settings.precision)
-        self.tolerance_for = functools.partial(tolerance_for, self.grade, settings)
+        self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
         self.cases = Cases(self.onnx, mnn, settings, report.notes)
         self.present = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
-        report.tolerance = self.tolerance_for(None)
+        report.tolerance = tolerance_for(self.grade, settings)
         if self.grade.cause and report.tolerance is self.grade.tolerance:
             report.notes.append(f"the default tolerance allows for {self.grade.cause}")
 
@@ -191,7 +191,7 @@ class _Verifier:
         by_chance = functools.cache(lambda: self._outputs_of_chance(feeds, outputs))
         want = self.onnx.run(feeds, replay) if drawn else outputs
         for name in self.present:
-            check = _as_check(data.name, name, "onnx", got[name], self._compare(got[name], want[name]))
+            check = _as_check(data.name, name, "onnx", got[name], self._compare(name, got[name], want[name]))
             unshared = self.is_random and (replay.improvised or not drawn) and not replay.misshapen
             if unshared and got[name].shape == want[name].shape and name in by_chance():
                 check = check._replace(status="unverified", problem="it depends on draws that the file does not name")
@@ -214,7 +214,7 @@ class _Verifier:
             raise UsageError(printable(f"{data.name}: the stored output {name} is not a tensor of real numbers"))
         if data.flat and stored.size == want.size:
             stored = stored.reshape(want.shape).astype(np.int64 if is_exact(want.dtype) else want.dtype)
-        comparison, theirs = self._compare(got, stored), self._compare(want, stored)
+        comparison, theirs = self._compare(name, got, stored), self._compare(name, want, stored)
         if (comparison.problem or theirs.problem) and self.is_random and name in by_chance():
             self._warn(f"the stored output {name} was made with other random draws, and is not compared")
             return
@@ -227,13 +227,17 @@ class _Verifier:
         found: set[str] = set()
         for seed in range(1, _REDRAWS + 1):
             again = self.onnx.run(feeds, draws.Replay([], seed))
-            found.update(name for name in self.present if self._compare(again[name], outputs[name]).problem)
+            found.update(name for name in self.present if self._compare(name, again[name], outputs[name]).problem)
             if all(name in found or (seed > 1 and again[name].size > _MANY) for name in self.present):
                 break
         return found
 
-    def _compare(self, got: Array, want: Array) -> Comparison:
-        return compare(got, want, self.tolerance_for(want.dtype))
+    def tolerance_for(self, name: str, dtype: np.dtype[Any]) -> Tolerance:
+        tolerance = tolerance_for(self.grade, self.settings, dtype)
+        return PROBABILITIES if name in self.probabilities and tolerance is FULL.tolerance else tolerance
+
+    def _compare(self, name: str, got: Array, want: Array) -> Comparison:
+        return compare(got, want, self.tolerance_for(name, want.dtype))
 
     def _explain(self, data: DataSet, drawn: draws.Drawn, checks: Collection[Check]) -> None:
         """Fill in the first divergence and the table of nodes. Trouble in doing so leaves the verdict as it is."""

@@ -136,3 +136,12 @@ def test_all_nodes_warns_of_a_fault_that_the_outputs_hide(tmp_path):
     report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, **BUNDLED)
     assert report.ok
     assert report.warnings[-1].startswith("shift is off by")
+
+
+def test_a_confident_softmax_does_not_hide_a_fault(tmp_path):
+    text = "g (float[2] x) => (float[2] y) { [shift] a = Add (x, k) y = Softmax (a) }"
+    model, file = converted(tmp_path, text, {"k": np.float32([30, 0])})
+    other = model_of(text, weights={"k": np.float32([29, 0])})
+    assert onnx2mnn.verify(model, file, **REAL).ok
+    assert onnx2mnn.verify(other, file, **BUNDLED).first_divergence.node == "shift"
+    assert onnx2mnn.verify(other, file, atol=1e-4, **BUNDLED).ok
