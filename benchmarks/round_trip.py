@@ -55,7 +55,7 @@ def _with_numpy_ports(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _runner(path: Path):
+def _runner(path: Path, optimise: bool = True):
     """A function from feeds to outputs, and whether it is ONNX Runtime."""
     import onnxruntime
 
@@ -66,6 +66,8 @@ def _runner(path: Path):
     exotic = any(dtype.isbuiltin != 1 for dtype in dtypes.values())
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = onnxruntime.InferenceSession(
             _with_numpy_ports(model).SerializeToString() if exotic else path, options
@@ -96,7 +98,9 @@ def _types(graph: onnx.GraphProto) -> dict[str, int]:
     return {port.name: port.type.tensor_type.elem_type for port in [*graph.input, *graph.output]}
 
 
-def come_back(case: Path, converted: Path, settings: dict, opset: int | None = None, ours: bool = True) -> int:
+def come_back(
+    case: Path, converted: Path, settings: dict, opset: int | None = None, ours: bool = True, optimise: bool = True
+) -> int:
     """Convert `converted` to ONNX beside it, and compare. Returns 0, `REFUSED`, `UNLOADABLE` or `judge.MISMATCH`."""
     try:
         path = onnx2mnn.to_onnx(converted, converted.with_name("back.onnx"), opset=opset).path
@@ -110,7 +114,7 @@ def come_back(case: Path, converted: Path, settings: dict, opset: int | None = N
         if changed := [name for name, kind in kept.items() if declared.get(name, kind) not in (0, kind)]:
             print(f"the type of {changed[0]} has changed")
             return judge.MISMATCH
-    run, on_runtime = _runner(path)
+    run, on_runtime = _runner(path, optimise)
     for data_set in sorted(case.glob("test_data_set_*")):
         results = run(dict(judge.read_tensors(data_set, "input")))
         for name, want in judge.read_tensors(data_set, "output"):
@@ -135,7 +139,9 @@ def round_trip(case: Path) -> tuple[Path, str, str]:
         if status:
             return case, "skipped", ""
         status, said = judge.in_child(
-            lambda: come_back(case, model, settings, OPTIONS.opset, not OPTIONS.peer), log, OPTIONS.timeout
+            lambda: come_back(case, model, settings, OPTIONS.opset, not OPTIONS.peer, not OPTIONS.unoptimised),
+            log,
+            OPTIONS.timeout,
         )
     outcome = {0: "match", REFUSED: "refused", UNLOADABLE: "unloadable"}.get(status, "wrong")
     return case, outcome, judge.last_line(said) or (f"status {status}" if outcome == "wrong" else "")
@@ -161,6 +167,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose path contains TEXT")
     parser.add_argument("--arg", action="append", default=[], help="extra flag for the converter, as --arg=--fp16")
     parser.add_argument("--opset", type=int, help="the opset to convert back to")
+    parser.add_argument("--unoptimised", action="store_true", help="turn ONNX Runtime's graph optimisations off")
     parser.add_argument("--min-pass", type=float, default=1.0, help="share that must match (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--timeout", type=int, default=600, help="seconds for each step of a case")

@@ -71,7 +71,7 @@ def scatter_nd(
     zeros = b.const([0], updates.dtype).const
     data, updates = b.alike(data or b.op("ConstantOfShape", views.vector(b, shape), value=zeros), updates)
     match indices.shape, updates.shape, data.shape:
-        case (_, 2), (_, 1, _), (_, 1):  # rows of updates, at offsets that come in two parts
+        case (_, _), (_, _, _), (_, _):  # ranks that ONNX has no meaning for: rows, at offsets that come in two parts
             steps = b.op("Range", 0, views.scalar(b, sizes_of(b, updates, 2)), 1)
             indices = views.unsqueeze(b, b.op("Add", b.op("ReduceSum", indices, [1]), steps), [2])
             updates = transposed(b, updates, [0, 2, 1])
