@@ -17,6 +17,7 @@ from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.output import check_output, recover, write_output
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
+from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.context import Context, Note
 from onnx2mnn.transforms.emit import emit
@@ -117,12 +118,17 @@ def _output_path(source: Source, output: str | os.PathLike[str] | None) -> Path:
     return Path(os.path.splitext(source)[0] + ".mnn")
 
 
+def build_net(model: LoadedModel, context: Context, registry: Registry | None) -> Net:
+    """The tables of the converted model, with its weights still unread."""
+    interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
+    if problems := problems or finish(context):
+        raise RefusedError(model.name, problems)
+    return emit(context, interface, {item.key: item.value for item in model.proto.metadata_props})
+
+
 def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _Plan:
     with _collector_paused():
-        interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
-        if problems := problems or finish(context):
-            raise RefusedError(model.name, problems)
-        net = emit(context, interface, {item.key: item.value for item in model.proto.metadata_props})
+        net = build_net(model, context, registry)
         weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
         if weights is None and encoded.size > limits.MAX_FILE_BYTES:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
@@ -14,7 +14,22 @@ from onnx2mnn.schema.table import Field, Table, fields_of
 
 _INLINE_BYTES = 256
 _ALIGNMENT = 8
-_SLOT_WRITERS = {"i": "PrependInt32Slot", "f": "PrependFloat32Slot", "?": "PrependBoolSlot", "b": "PrependInt8Slot"}
+_OFFSET = "I"
+_SLOT_WRITERS = {
+    "i": "PrependInt32Slot",
+    "f": "PrependFloat32Slot",
+    "?": "PrependBoolSlot",
+    "b": "PrependInt8Slot",
+    _OFFSET: "PrependUOffsetTRelativeSlot",
+}
+
+
+class _Mould(NamedTuple):
+    """How tables with the same slots lie in memory."""
+
+    packer: struct.Struct
+    places: list[tuple[int, tuple[int, str]]]
+    vtable: int
 
 
 class Encoded:
@@ -23,6 +38,7 @@ class Encoded:
     def __init__(self, root: Table) -> None:
         self._builder = flatbuffers.Builder(1 << 16)
         self._shared: dict[Hashable, int] = {}
+        self._moulds: dict[Hashable, _Mould] = {}
         self._appended: list[tuple[int, Lazy]] = []
         self._tail = 0
         self.table_count = 0
@@ -42,34 +58,58 @@ class Encoded:
     def _table(self, table: Table) -> int:
         self.table_count += 1
         fields = fields_of(type(table))
-        slots: list[tuple[Field, Any]] = []
-        for name, value in vars(table).items():
+        slots: dict[tuple[int, str], Any] = {}
+        for name, value in table.__dict__.items():
             field = fields[name]
             if field.kind == "scalar":
                 if value != field.default:
-                    slots.append((field, value))
+                    slots[field.slot, field.code] = value
             elif value is not None:
-                slots.append((field, self._reference(field, value)))
+                slots[field.slot, field.code if field.kind == "op" else _OFFSET] = self._reference(field, value)
                 if field.kind == "union":
-                    slots.append((Field("", field.slot - 1, "scalar", "b"), value.tag))
-        return self._once((type(table), *[(field.slot, value) for field, value in slots]), self._finish_table, slots)
+                    slots[field.slot - 1, "b"] = value.tag
+        return self._once((*slots.items(),), self._stamp, slots)
 
-    def _finish_table(self, slots: list[tuple[Field, Any]]) -> int:
+    def _stamp(self, slots: dict[tuple[int, str], Any]) -> int:
+        """The library lays out the first table with these slots. Copying its layout for the rest is twice as fast."""
+        mould = self._moulds.get(shape := (*slots,))
+        if mould is None:
+            self._moulds[shape], offset = self._first_of_its_kind(slots)
+            return offset
+        offset = self._builder.Offset() + mould.packer.size
+        values = [offset - at - slots[slot] if slot[1] == _OFFSET else slots[slot] for at, slot in mould.places]
+        return self._put(mould.packer.pack(mould.vtable - offset, *values))
+
+    def _first_of_its_kind(self, slots: dict[tuple[int, str], Any]) -> tuple[_Mould, int]:
+        builder, start = self._builder, self._builder.Offset()
+        builder.StartObject(max([slot for slot, _ in slots], default=-1) + 1)
+        ends = {}
+        for slot, code in sorted(slots, key=lambda pair: (pair[1] in "?b", pair[0])):
+            getattr(builder, _SLOT_WRITERS[code])(slot, slots[slot, code], None)
+            ends[slot, code] = builder.Offset()
+        offset = int(builder.EndObject())
+        places = sorted((offset - end, slot) for slot, end in ends.items())
+        codes = "".join(code for _, (_, code) in places)
+        packer = struct.Struct(f"<i{offset - start - struct.calcsize('<i' + codes)}x{codes}")
+        vtable = offset + struct.unpack_from("<i", builder.Bytes, len(builder.Bytes) - offset)[0]
+        builder.Prep(4, 0)
+        return _Mould(packer, places, vtable), offset
+
+    def _put(self, raw: bytes) -> int:
+        """Everything is a multiple of four bytes long, so that what follows is aligned."""
         builder = self._builder
-        builder.StartObject(max([field.slot for field, _ in slots], default=-1) + 1)
-        for field, value in sorted(slots, key=_widest_first):
-            if field.kind in ("scalar", "op"):
-                getattr(builder, _SLOT_WRITERS[field.code])(field.slot, value, None)
-            else:
-                builder.PrependUOffsetTRelativeSlot(field.slot, value, None)
-        return int(builder.EndObject())
+        if builder.head < len(raw):
+            builder.Prep(4, len(raw))
+        builder.head -= len(raw)
+        builder.Bytes[builder.head : builder.head + len(raw)] = raw
+        return len(builder.Bytes) - int(builder.head)
 
     def _reference(self, field: Field, value: Any) -> int:
         match field.kind:
             case "op":
                 return int(field.target[value])
             case "list":
-                return self._vector(struct.pack(f"<{len(value)}{field.code}", *value), len(value), field.code)
+                return self._vector(struct.pack(f"<{len(value)}{field.code}", *value), len(value))
             case "string":
                 return self._string(value)
             case "table" | "union":
@@ -80,7 +120,7 @@ class Encoded:
                 return self._offsets([self._table(table) for table in value])
         data = (value if isinstance(value, Lazy) else Held(np.asarray(value))).astype("<" + field.code)
         if data.nbytes <= _INLINE_BYTES:
-            return self._vector(data.read().tobytes(), data.size, field.code)
+            return self._vector(data.read().tobytes(), data.size)
         return self._once(data.reshape([data.size]).key, self._append, data)
 
     def _once(self, key: Hashable, build: Callable[..., int], *arguments: Any) -> int:
@@ -91,23 +131,21 @@ class Encoded:
         return offset
 
     def _string(self, text: str) -> int:
-        return self._once(text, self._builder.CreateString, text, "utf-8", "surrogateescape")
+        raw = text.encode("utf-8", "surrogateescape")
+        return self._vector(raw + b"\0", len(raw))
 
-    def _vector(self, raw: bytes, count: int, code: str) -> int:
-        return self._once((raw, count), self._place, raw, count, struct.calcsize(code))
+    def _vector(self, raw: bytes, count: int) -> int:
+        return self._once((raw, count), self._place, raw, count)
 
-    def _place(self, raw: bytes, count: int, width: int) -> int:
-        builder = self._builder
-        builder.StartVector(width, count, width)
-        builder.head -= len(raw)
-        builder.Bytes[builder.head : builder.head + len(raw)] = raw
-        return int(builder.EndVector())
+    def _place(self, raw: bytes, count: int) -> int:
+        if count and len(raw) == 8 * count:
+            self._builder.Prep(8, len(raw))
+        return self._put(count.to_bytes(4, "little") + raw + bytes(-len(raw) % 4))
 
     def _offsets(self, offsets: Sequence[int]) -> int:
-        self._builder.Prep(4, 4 * len(offsets))
         end = self._builder.Offset() + 4 * len(offsets)
         relative = end - 4 * np.arange(len(offsets)) - np.array(offsets, np.int64)
-        return self._place(relative.astype("<u4").tobytes(), len(offsets), 4)
+        return self._place(relative.astype("<u4").tobytes(), len(offsets))
 
     def _append(self, data: Lazy) -> int:
         """Reserve room after the tables. The builder counts offsets back from their end, so this one is negative."""
@@ -116,10 +154,6 @@ class Encoded:
         self._appended.append((padding, data))
         self._tail = start + 4 + data.nbytes
         return -min(start, 2**31)  # a file past 2 GiB is never written, but its size must still be reported
-
-
-def _widest_first(slot: tuple[Field, Any]) -> tuple[bool, int]:
-    return slot[0].kind == "scalar" and slot[0].code in "?b", slot[0].slot
 
 
 def raw_chunks(data: Lazy) -> Iterator[memoryview]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from onnx2mnn.errors import InternalError, printable
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms import dims, dtypes
 from onnx2mnn.transforms.dims import Shape
@@ -33,6 +34,10 @@ class Origin(NamedTuple):
     node: str = ""
     operator: str = ""
     opset: int | None = None
+
+    def bug(self, error: Exception) -> InternalError:
+        what = f"{type(error).__name__} while converting node {self.node} ({self.operator}): {error}"
+        return InternalError(printable(what))
 
 
 class Value:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
-from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, printable
+from onnx2mnn.errors import Onnx2MnnError, Problem
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.transforms import binding
@@ -129,8 +129,7 @@ class Lowering:
 
         cause = violation(node, self.opsets, {name: names.get(name) for name in node.input if name})
         if cause is None:
-            what = f"{type(error).__name__} while converting node {origin.node} ({origin.operator}): {error}"
-            raise InternalError(printable(what)) from error
+            raise origin.bug(error) from error
         return invalid(cause)
 
     def _convert(self, b: Builder, node: NodeProto, names: Names) -> Any:

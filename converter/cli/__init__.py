@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -57,6 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. No error leaves as a traceback unless `--debug` asks for it."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
+    if arguments is None:
+        _spare_the_collector()
     try:
         with _terminating_cleanly():
             status = _run([word for word in words if word != "--debug"], debug)
@@ -71,6 +75,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if debug:
             raise
         return _fail(describe(error), _status_of(error, words))
+
+
+def _spare_the_collector() -> None:
+    """Scanning the imports for cycles, as they load and again at exit, is a fifth of a small conversion."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _run(words: list[str], debug: bool) -> object:

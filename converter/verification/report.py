@@ -13,7 +13,7 @@ from onnx2mnn.version import VERSION
 FORMAT_VERSION = 1
 
 Status = Literal["pass", "fail", "unverified"]
-Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive"]
+Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
 
 
 class Engine(NamedTuple):
@@ -22,11 +22,11 @@ class Engine(NamedTuple):
 
 
 class Check(NamedTuple):
-    """One verdict: on an output against "onnx" or "stored" values, on "draws", or on a "run" of the MNN model."""
+    """One verdict: on an output against "onnx" or "stored" values, on "draws" or "weights", or on an MNN "run"."""
 
     run: str
     name: str
-    against: Literal["onnx", "stored", "draws", "run"]
+    against: Literal["onnx", "stored", "draws", "weights", "run"]
     status: Status
     problem: str = ""
     shape: tuple[int, ...] | None = None

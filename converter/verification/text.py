@@ -11,7 +11,7 @@ from onnx2mnn.errors import printable
 
 _COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
 _ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
-_AGAINST = {"onnx": "ONNX", "stored": "stored", "draws": "distribution", "run": ""}
+_AGAINST = {"onnx": "ONNX", "stored": "stored", "weights": "weights", "draws": "distribution", "run": ""}
 _MOST_ROWS, _MOST_NAMES, _MOST_LOSSES = 8, 8, 5
 
 FIRST = "first divergence"
@@ -82,7 +82,7 @@ def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
         "MNN ops": listed(found.mnn_ops),
         "error": f"{errors}, {figure(found.own_error)} of its own",
     }
-    return [(name, text) for name, text in facts.items() if text]
+    return [(name, text) for name, text in facts.items() if text and (found.value or name == "cause")]
 
 
 def loss_facts(report: Verification) -> list[tuple[str, str]]:

@@ -32,6 +32,7 @@ HALF = Grade(2e-3, Tolerance(1e-2, 2e-3), "16-bit floats")
 FAST_MATH = HALF._replace(cause="fast math")
 SIMULATED = Grade(4e-3, Tolerance(2e-2, 1e-2), "half-precision arithmetic")
 BITS_8 = Grade(3e-2, Tolerance(rel_l2=0.1), "8-bit weights")
+INT8_KERNELS = BITS_8._replace(cause="int8 kernels, which may round an activation to the next level")
 BITS_4 = Grade(0.3, Tolerance(rel_l2=0.5), "4-bit weights")
 
 _HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
@@ -41,6 +42,7 @@ _QUANTISED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto
 def grade_of(graph: GraphProto, file: ModelFile, options: Mapping[str, Any] | None, precision: str) -> Grade:
     """`options` are those of our own conversion, or None for another converter's file."""
     types = {tensor.data_type for inner in all_graphs(graph) for tensor in inner.initializer if len(tensor.dims) > 1}
+    ours = options is not None
     if options is None:
         options = {} if types & _QUANTISED else _compression_of(file)
     found = {
@@ -48,6 +50,7 @@ def grade_of(graph: GraphProto, file: ModelFile, options: Mapping[str, Any] | No
         FAST_MATH: options.get("fast_math"),
         SIMULATED: precision == "fp16",
         BITS_8: options.get("weight_bits") == 8,
+        INT8_KERNELS: ours and any(op.type == "ConvInt8" for op in file.net.ops),
         BITS_4: options.get("weight_bits") == 4,
     }
     return max((grade for grade, applies in found.items() if applies), default=FULL)

@@ -21,16 +21,19 @@ from onnx2mnn.converter.verification.data import DataSet, write_data_set, write_
 from onnx2mnn.converter.verification.diagnosis import Diagnosis
 from onnx2mnn.converter.verification.engines import Kernels, MnnSide, OnnxSide, cpu_description, start_engine
 from onnx2mnn.converter.verification.reducing import write_reproducer
-from onnx2mnn.converter.verification.report import Check, Run, Verification
+from onnx2mnn.converter.verification.report import Check, Divergence, Run, Verification
 from onnx2mnn.converter.verification.settings import Place, Settings
 from onnx2mnn.converter.verification.sourcing import Cases
 from onnx2mnn.converter.verification.tolerances import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
 from onnx2mnn.converter.verification.tracing import Subject, trace_values
+from onnx2mnn.converter.verification.weights import altered_node
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import metadata_of
+from onnx2mnn.schema.naming import node_label, operator_label
 
 Progress = Callable[[str], None]
 
@@ -61,11 +64,26 @@ def verify_model(
             for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
                 child = start_engine(engine, asked, settings.timeout)
                 children.append(child and stack.enter_context(closing(child)))
-            _Verifier(model, read_model(converted), settings, kernels, report, progress).run(*children)
+            file = read_model(converted)
+            _Verifier(model, file, settings, kernels, report, progress).run(*children)
+            if report.ok and tolerance_for(FULL, settings) is FULL.tolerance:  # a given tolerance is about the outputs
+                progress("comparing the weights")
+                _check_weights(model, file, providers, report)
         except CannotVerifyError as error:
             report.obstacle = str(error)
         model.assert_unchanged()
     return report
+
+
+def _check_weights(model: LoadedModel, file: ModelFile, providers: Providers | None, report: Verification) -> None:
+    metadata, registry = metadata_of(file.net), providers.registry if providers else None
+    name = metadata and altered_node(model, file.net, metadata, registry, report.tolerance)
+    if name:
+        problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
+        report.checks.append(Check(report.runs[-1].name, name, "weights", "fail", problem))
+        nodes = all_nodes(model.proto.graph.node)
+        operator = next((operator_label(n.domain, n.op_type) for n in nodes if node_label(n) == name), "")
+        report.first_divergence = Divergence("weights", name, operator, {}, "", (name,), (), 0, 0, 0, problem, "")
 
 
 class _Verifier:

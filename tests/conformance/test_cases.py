@@ -20,6 +20,7 @@ from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 
 REFUSALS = Path(__file__).with_name("refusals.txt")
+OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 
 
 def build(kind, folder):
@@ -32,13 +33,16 @@ def cases_in(folder):
     return sorted(path.parent for path in folder.rglob("model.onnx"))
 
 
-def fault_in(case, converted):
+def fault_in(case, converted, python):
     settings = json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
     data_sets = sorted(case.glob("test_data_set_*"))
     feeds = [dict(read_tensors(data_set, "input")) for data_set in data_sets]
     try:
         executor = MnnExecutor(read_model(converted))
-        engines = {"runtime": run_on_runtime(converted, feeds), "executor": [executor.run(feed) for feed in feeds]}
+        engines = {
+            "runtime": run_on_runtime(converted, feeds, python=python),
+            "executor": [executor.run(feed) for feed in feeds],
+        }
     except (RuntimeFailed, onnx2mnn.Onnx2MnnError) as error:
         return str(error)
     for engine, runs in engines.items():
@@ -49,17 +53,17 @@ def fault_in(case, converted):
     return None
 
 
-def outcomes(cases, output):
+def outcomes(cases, output, python=sys.executable, **options):
     """The refusals and the faults, each as a line."""
     refusals, faults = [], []
     for case in cases:
         label = f"{case.parent.name}/{case.name}"
         try:
-            onnx2mnn.convert(case / "model.onnx", output)
+            onnx2mnn.convert(case / "model.onnx", output, **options)
         except onnx2mnn.RefusedError as refused:
             refusals.append(f"{label}: {refused.problems[0].cause}")
         else:
-            faults += [f"{label}: {fault}"] if (fault := fault_in(case, output)) else []
+            faults += [f"{label}: {fault}"] if (fault := fault_in(case, output, python)) else []
     return refusals, faults
 
 
@@ -78,6 +82,12 @@ def test_the_standards_operator_tests(form, tmp_path):
 def test_models_of_the_kinds_that_converters_get_wrong(tmp_path):
     cases = cases_in(build("field", tmp_path))
     assert len(cases) >= 65 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
+
+
+@pytest.mark.skipif(not OLD_PYTHON, reason="set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
+def test_files_for_an_old_runtime(tmp_path):
+    cases = cases_in(build("field", tmp_path))
+    assert outcomes(cases, tmp_path / "model.mnn", OLD_PYTHON, target_version="3.0") == ([], [])
 
 
 @pytest.fixture(scope="module")

@@ -133,9 +133,18 @@ def test_all_nodes_of_a_sound_model(tmp_path):
 def test_all_nodes_warns_of_a_fault_that_the_outputs_hide(tmp_path):
     text = "g (float[2] x) => (float[2] y) { [shift] a = Add (x, k) y = Tanh (a) }"
     _, file = converted(tmp_path, text, {"k": np.float32(30)})
-    report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, **BUNDLED)
+    report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, rtol=1e-3)
     assert report.ok
     assert report.warnings[-1].startswith("shift is off by")
+
+
+def test_a_weight_that_the_outputs_hide_is_found_in_the_file(tmp_path):
+    text = "g (float[1,2,3,3] x) => (y) { [dead] a = Conv (x, w, b) y = Relu (a) }"
+    model, file = converted(tmp_path, text, {"w": (3, 2, 1, 1), "b": np.float32([0, 0, -99])})
+    assert onnx2mnn.verify(model, file, **BUNDLED).ok
+    alter_weight(file, "dead")
+    report = onnx2mnn.verify(model, file, **BUNDLED)
+    assert (report.exit_status, report.first_divergence.kind, report.first_divergence.node) == (1, "weights", "dead")
 
 
 def test_a_confident_softmax_does_not_hide_a_fault(tmp_path):

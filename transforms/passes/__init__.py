@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.errors import Problem
+from onnx2mnn.errors import Onnx2MnnError, Problem
 from onnx2mnn.transforms.context import Context
 from onnx2mnn.transforms.passes import (
     activations,
@@ -51,6 +51,10 @@ def finish(context: Context) -> list[Problem]:
         _GUARD(context)
     except Refusal as refusal:
         return [Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)]
+    except (Onnx2MnnError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise context.origin.bug(error) from error
     prune(context.graph)
     note_module_api(context)
     lay_out(context.graph)

@@ -117,9 +117,8 @@ def reduce_nothing(b: Builder, y: Value) -> Value | None:
     if prim.name == "mean" or (prim.name in _START and not b.options.old_runtime):
         return None
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
-    return b.reduce(
-        prim.name, b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0]), empty, prim.keep
-    )
+    padded = b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0])
+    return _raw(b, y, "Reduction", reduction_table(prim.name, prim.axes, prim.keep, x.dtype), padded)
 
 
 def _neutral(name: str, y: Value) -> float:

@@ -38,7 +38,8 @@ def _filters(b: Builder, conv: Value) -> Quantized | None:
     if codes is None or conv.prim.transposed or conv.prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS:
         return None
     codes = codes.in_rows()
-    return codes if codes.bits == 8 and codes.scale.shape[1] == 1 and b.options.weight_bits != 4 else None
+    wanted = b.options.weight_bits != 4 and not b.options.old_runtime
+    return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
 
 
 @rewrite("snap")
