@@ -51,6 +51,18 @@ def test_shapes_and_masks_need_no_casts(tmp_path):
     assert not operators(round_trip(tmp_path, text, {"at": [-1, 2]}, weights={"zero": np.float32(0)}))["Cast"]
 
 
+def test_indices_are_wrapped_only_if_the_model_did_that(tmp_path):
+    text = """g (float[5] x, int64[3] i) => (float[3] y, float[3] z) {
+        j = Neg(i) y = Gather(x, j) k = Mod(i, five) z = Gather(x, k)
+    }"""
+    assert operators(round_trip(tmp_path, text, {"i": [5, 1, -2]}, weights={"five": np.int64(5)}))["Mod"] == 1
+
+
+def test_padding_that_wraps_keeps_its_remainder(tmp_path):
+    text = 'g (float[n] x, int64[2] pads) => (float[m] y) { y = Pad <mode = "wrap"> (x, pads) }'
+    round_trip(tmp_path, text, {"n": 4, "pads": [1, 3]})
+
+
 def test_ports_and_properties_come_back(tmp_path):
     model = model_of("""g (int64[batch,3] ids, bool[batch,3] on, float16[2] h, uint8[4] raw)
         => (int64[batch,3] y, bool[batch,3] off, double[2] d, uint8[4] same) {

@@ -98,6 +98,7 @@ def _input(b: Builder, port: Port) -> Value:
     """Sizes of the same name get different symbols, since nothing holds a caller to the names."""
     dtype = _checked(b, port)
     x = Value(dtype, None if port.shape is None else [n if isinstance(n, int) else None for n in port.shape])
+    x.name = port.name
     b.graph.inputs.append(x)
     if dtype in (BOOL, INT8, UINT8, INT32, INT64):
         return x

@@ -27,6 +27,8 @@ def _positions(b: Builder, call: Call, indices: Value, x: Value, axis: int) -> V
             wraps = inner is same is again and zero.scalar == 0
         case Value("Mod", [Value("Add", [inner, size]), again]) if not call.walker.metadata:
             wraps = size is again  # MNN's converter puts this before every gather
+        case Value("Mod", [inner, size]) if not call.walker.is_glue(inner):  # and onnx2mnn this, on a model's indices
+            wraps = call.walker.is_glue(indices) and indices.attributes.get("fmod") == 0
         case _:
             wraps = False
     if wraps and x.shape is not None and size.listed() == [x.dims[axis]] and inner.shape == indices.shape:

@@ -68,7 +68,12 @@ def reshape(b: Builder, call: Call, x: Value, target: Value | None = None) -> Va
     table = call.optional_table(params.Reshape) if target else call.table(params.Reshape)
     if call.layout == Layout.NC4HW4 and table.layout == Layout.NHWC:
         raise inexpressible("it reshapes with the channels last, as in files from TensorFlow")
-    return views.reshape(b, x, target or table.dims or (), call.layouts[1:] == [Layout.NHWC])
+    real_zeros = call.layouts[1:] == [Layout.NHWC]
+    if target and call.walker.is_glue(x) and x.kind == "Reshape" and x.shape and x.dims[2:] == (1, 1):
+        listed = target.listed()  # it undoes the image that a matrix product was run on, and so copies no size from it
+        if listed and 0 not in listed and -1 not in listed:
+            x, real_zeros = x.args[0], True
+    return views.reshape(b, x, target or table.dims or (), real_zeros)
 
 
 @rule("Flatten")
@@ -142,7 +147,8 @@ def _reinterpreted(b: Builder, x: Value) -> Value:
 @rule("Pack")
 def pack(b: Builder, call: Call, *parts: Value) -> Value:
     axis = call.table(params.Pack).axis
-    return b.op("Concat", *(b.op("Unsqueeze", x, [axis]) for x in b.alike(*parts)), axis=axis)
+    rows = [b.op("Unsqueeze", x, [axis]) for x in b.alike(*parts)]
+    return b.op("Concat", *rows, axis=axis) if len(rows) > 1 else rows[0]
 
 
 @rule("Tile")

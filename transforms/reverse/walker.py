@@ -57,6 +57,10 @@ class Walker:
         # A subgraph is written out at each use, so a small file that shares them could stand for a huge model.
         self._allowance = limits.MAX_NODES + len(file.net.ops) + 4 * sum(len(graph.ops) for graph in file.net.subgraphs)
 
+    def is_glue(self, x: Value) -> bool:
+        """Whether onnx2mnn added the value for the runtime's sake. Those of the original model have names."""
+        return self.metadata is not None and not x.name
+
     def report(self, refusal: Refusal, node: str = "", operator: str = "") -> None:
         self.problems[Problem(refusal.reason, refusal.cause, refusal.remedy, node, operator)] = None
         if isinstance(refusal, NeedsOpset):
