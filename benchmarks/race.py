@@ -27,6 +27,14 @@ from benchmarks.peer import EXACT_GELU
 FIGURES = ("convert", "memory", "size", "latency")
 
 
+def cases_in(folders: list[Path]) -> list[Path]:
+    return sorted(path.parent.resolve() for folder in folders for path in folder.rglob("model.onnx"))
+
+
+def case_bytes(case: Path) -> int:
+    return sum(file.stat().st_size for file in case.iterdir() if file.is_file())
+
+
 def time_process(command: list[str], folder: Path) -> tuple[float, float]:
     """Return wall seconds and peak MiB."""
     usage = folder / "usage"
@@ -110,8 +118,8 @@ def main() -> int:
         f"{'ours / theirs':28}"
         + "".join(f"{title:>28}" for title in ("convert s", "peak MiB", "size MiB", "latency ms"))
     )
-    for case in sorted(path.parent.resolve() for folder in options.folders for path in folder.rglob("model.onnx")):
-        if sum(file.stat().st_size for file in case.iterdir() if file.is_file()) < options.min_mb * 2**20:
+    for case in cases_in(options.folders):
+        if case_bytes(case) < options.min_mb * 2**20:
             continue
         result = race(case, options)
         if isinstance(result, str):

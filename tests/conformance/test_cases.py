@@ -14,6 +14,7 @@ import pytest
 
 import onnx2mnn
 from benchmarks.judge import difference, read_tensors
+from benchmarks.race import cases_in
 from benchmarks.runtime import RuntimeFailed, run_on_runtime
 from onnx2mnn.converter.cli import main
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
@@ -27,10 +28,6 @@ def build(kind, folder):
     command = [sys.executable, "-m", f"benchmarks.cases.{kind}", str(folder)]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     return folder
-
-
-def cases_in(folder):
-    return sorted(path.parent for path in folder.rglob("model.onnx"))
 
 
 def fault_in(case, converted, python):
@@ -69,7 +66,7 @@ def outcomes(cases, output, python=sys.executable, **options):
 
 @pytest.mark.parametrize("form", ["live", "frozen"])
 def test_the_standards_operator_tests(form, tmp_path):
-    cases = cases_in(build("node", tmp_path) / form)
+    cases = cases_in([build("node", tmp_path) / form])
     refusals, faults = outcomes(cases, tmp_path / "model.mnn")
     listed = REFUSALS.read_text(encoding="utf-8").splitlines()
     if os.environ.get("ONNX2MNN_UPDATE_REFUSALS"):
@@ -80,13 +77,13 @@ def test_the_standards_operator_tests(form, tmp_path):
 
 
 def test_models_of_the_kinds_that_converters_get_wrong(tmp_path):
-    cases = cases_in(build("field", tmp_path))
+    cases = cases_in([build("field", tmp_path)])
     assert len(cases) >= 65 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
 
 
 @pytest.mark.skipif(not OLD_PYTHON, reason="set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
 def test_files_for_an_old_runtime(tmp_path):
-    cases = cases_in(build("field", tmp_path))
+    cases = cases_in([build("field", tmp_path)])
     assert outcomes(cases, tmp_path / "model.mnn", OLD_PYTHON, target_version="3.0") == ([], [])
 
 
@@ -96,7 +93,7 @@ def files(tmp_path_factory):
 
 
 def test_unusual_but_valid_files(files, tmp_path):
-    cases = cases_in(files / "ordinary")
+    cases = cases_in([files / "ordinary"])
     assert len(cases) >= 24 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
 
 
