@@ -1,6 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
+import onnx2mnn
+from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from tests.reverse.support import operators, round_trip
 from tests.support import model_of
 
@@ -73,3 +76,17 @@ def test_ports_and_properties_come_back(tmp_path):
     assert list(back.graph.input) == list(model.graph.input)
     assert list(back.graph.output) == list(model.graph.output)
     assert list(back.metadata_props) == list(model.metadata_props)
+
+
+@pytest.mark.parametrize(("kind", "opset"), [("bfloat16", 21), ("float8e5m2", 21), ("int4", 21), ("float4e2m1", 23)])
+def test_narrow_types_come_back(kind, opset, tmp_path):
+    model = model_of(f"g ({kind}[2,2] x) => ({kind}[2,2] y) {{ y = Transpose(x) }}", 23)
+    converted = onnx2mnn.convert(model, tmp_path / "model.mnn").path
+    done = onnx2mnn.to_onnx(converted)
+    back = onnx.load(done.path)
+    onnx.checker.check_model(back, full_check=True)
+    assert done.opset == opset and [*back.graph.input, *back.graph.output] == [*model.graph.input, *model.graph.output]
+    x = np.array([[1, -2], [3, 4]]).astype(
+        onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind.upper()))
+    )
+    np.testing.assert_array_equal(OnnxExecutor(back).run({"x": x})["y"].astype(float), x.T.astype(float))
