@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from tests.support import assert_converts, assert_refused, op_counts
+import onnx2mnn
+from benchmarks.runtime import run_on_runtime
+from tests.support import assert_converts, assert_refused, model_of, op_counts
 
 
 def test_einsum_contracts_through_matmul_without_copies():
@@ -47,3 +49,12 @@ def test_an_image_decoder_is_refused_with_its_cause():
 
 def test_an_operator_on_strings_is_refused_with_its_cause():
     assert_refused('g (string[2] x) => (bool[2] y) { y = RegexFullMatch <pattern = "a"> (x) }', "no string tensors")
+
+
+def test_a_bin_that_cancels_exactly_still_has_a_phase(tmp_path):
+    text = """g (float[1,4,1] x) => (y) <int64 re = {0}, int64 im = {1}, int64 nyquist = {2}> {
+        z = DFT(x) bin = Gather<axis=1>(z, nyquist) a = Gather<axis=1>(bin, re) c = Gather<axis=1>(bin, im)
+        ratio = Div(c, a) y = IsNaN(ratio) }"""
+    path = onnx2mnn.convert(model_of(text), tmp_path / "model.mnn").path
+    (outputs,) = run_on_runtime(path, [{"x": np.ones((1, 4, 1), np.float32)}])
+    assert not outputs["y"].any()

@@ -47,7 +47,9 @@ class Complex(NamedTuple):
 def _roots(b: Builder, powers: Value, n: Size) -> Complex:
     """exp(-2 pi i powers / n), for powers below n."""
     if isinstance(n, int) and n <= _LONGEST_STORED:
-        table = np.exp(-2j * np.pi * np.arange(n) / n).round(12) + 0  # so that zeros are exact
+        # sin(pi) keeps its residue, as in other runtimes. Models take phases as atan(im / re), and rely on it where a
+        # bin cancels exactly.
+        table = np.exp(-2j * np.pi * np.arange(n) / n)
         roots = Complex(b.const(table.real, FLOAT32), b.const(table.imag, FLOAT32))
     else:
         b.needs_float32("the phases of a Fourier transform")
