@@ -20,6 +20,7 @@ FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("float16", "float32", "
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 EXACT_IN_FLOAT = 2**24
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 UNBOUNDED = (-math.inf, math.inf)
 
 

@@ -17,8 +17,9 @@ from onnx2mnn.transforms.refusal import require
 class Algebra(Indexing):
     def reduce(self, name: str, x: Value, axes: int | Iterable[int] | None = None, keep: bool = False) -> Value:
         """`sum`, `mean`, `prod`, `max` or `min` over `axes`, or over all of them. An integer mean is truncated."""
-        if axes is None and x.shape is None and not keep:
-            x = self.flatten(x)
+        if axes is None and x.shape is None:
+            total = self.reduce(name, self.flatten(x))
+            return self.apply(Reshape(shape=None), total, self.ones_per_axis(x)) if keep else total
         listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
         chosen = tuple(sorted({axis if x.shape is None else x.axis(axis) for axis in listed}))
         if not chosen or (x.shape is not None and all(x.shape[axis] == 1 for axis in chosen)):
@@ -34,6 +35,8 @@ class Algebra(Indexing):
 
     def argmax(self, x: Value, axis: int, smallest: bool = False) -> Value:
         """The position of the first greatest, or least, entry along `axis`, which is dropped."""
+        if x.shape is None:
+            return self.around(x, axis, lambda rows: self.argmax(rows, 1, smallest))
         axis = x.axis(axis)
         require(x.dims[axis] != 0, "an empty axis has no greatest entry")
         if not x.is_float and magnitude(x.bounds) > EXACT_IN_FLOAT:
@@ -67,12 +70,10 @@ class Algebra(Indexing):
         """NumPy's `matmul`, exact on integers. A constant `b` becomes a convolution later."""
         a, b = self.alike(a, b)
         require(a.shape != () and b.shape != (), "a scalar has no matrix product")
-        if a.shape is None and b.rank == 2 and not transpose_a:  # the leading axes, however many, are rows
-            shape = self.shape(a)
-            leading = self.slice(shape, 0, 0, -1)
-            count = self.size(self.assume(self.reduce("prod", leading), bounds=(0, dtypes.INT32_MAX)))
-            rows = self.matmul(self.reshape(a, [count, self.dim(b, int(transpose_b))]), b, False, transpose_b)
-            return self.apply(Reshape(shape=None), rows, self.concat([leading, self.vector([self.dim(rows, 1)])], 0))
+        if a.shape is None and b.rank <= 2 and not transpose_a:  # the leading axes, however many, are rows
+            return self.around(
+                a, -1, lambda rows: self.unsqueeze(self.matmul(self.squeeze(rows, 2), b, False, transpose_b), -1)
+            )
         if a.rank == 1:
             return self.squeeze(self.matmul(self.unsqueeze(a, 0), b, False, transpose_b), -2 if b.rank > 1 else -1)
         if b.rank == 1:

@@ -32,7 +32,6 @@ _BINARY = {name: Binary(name=name) for name in BINARY}
 _ON_INTEGERS = frozenset({"abs", "neg", "square", "sign"})
 _NEVER_WRAP = COMPARISONS | {"minimum", "maximum", "and", "or", "xor", "shift_right", "mod", "fmod"}
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0, "xor": 0, "shift_left": 0, "shift_right": 0}
-_FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
 class Arithmetic(Scope):
@@ -143,7 +142,7 @@ class Arithmetic(Scope):
         if x.is_float and least is not None and most is not None and least <= most:
             if dtypes.within(x.bounds, (least, most)):
                 return x
-            if max(-least, most) <= _FLOAT_MAX:
+            if max(-least, most) <= dtypes.FLOAT32_MAX:
                 return self.apply(Clip(low=least, high=most), x)
         x = x if low is None else self.maximum(x, low)
         return x if high is None else self.minimum(x, high)

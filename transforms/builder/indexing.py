@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from onnx2mnn.transforms.builder.shaping import Shaping
 from onnx2mnn.transforms.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.graph import Operand, Size, Value
 from onnx2mnn.transforms.ops.indexing import Gather, ScatterRows
-from onnx2mnn.transforms.ops.shaping import Pad, Slice, Split
+from onnx2mnn.transforms.ops.reducing import Reduce
+from onnx2mnn.transforms.ops.shaping import Pad, Reshape, Slice, Split
 from onnx2mnn.transforms.refusal import require
 
 
@@ -30,10 +31,29 @@ class Indexing(Shaping):
             return self.assume(indices + length, bounds=(0, INT32_MAX))
         return indices % self.greatest(length, 1)
 
+    def leading_and_trailing(self, x: Value, axis: int) -> tuple[Size, Size]:
+        """The products of the sizes before `axis` and of the others, whatever the rank."""
+        shape = self.shape(x)
+        return self._product(self.slice(shape, 0, 0, axis)), self._product(self.slice(shape, 0, axis))
+
+    def _product(self, sizes: Value) -> Size:
+        return self.size(
+            self.assume(self.apply(Reduce(name="prod", axes=(0,), keep=False), sizes), bounds=(0, INT32_MAX))
+        )
+
+    def around(self, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
+        """An operation along `axis` at any rank. `apply` maps [outer, length, inner] to [outer, ..., inner]."""
+        shape = self.shape(x)
+        before, after = self.slice(shape, 0, 0, axis), self.vector([]) if axis == -1 else self.slice(shape, 0, axis + 1)
+        y = apply(self.reshape(x, [self._product(before), self.dim(x, axis), self._product(after)]))
+        return self.apply(Reshape(shape=None), y, self.concat([before, self.slice(self.shape(y), 0, 1, -1), after], 0))
+
     def gather(self, x: Value, indices: Value | int | Sequence[int], axis: int = 0) -> Value:
         if not isinstance(indices, Value):
             indices = self.const(np.asarray(indices, np.int64))
-        axis = axis if x.shape is None and axis >= 0 else x.axis(axis)
+        if x.shape is None and axis < 0:
+            return self.around(x, axis, lambda rows: self.gather(rows, indices, 1))
+        axis = axis if x.shape is None else x.axis(axis)
         if indices.bounds[0] < 0 or indices.const:
             indices = self.wrap(indices, self.dim(x, axis))
         if indices.shape == () and indices.const and x.shape is not None and (x.rank > 1 or x.is_float):
@@ -49,7 +69,9 @@ class Indexing(Shaping):
 
     def take(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
         """`count` entries along `axis`, `step` apart, from `start`. All of them must exist."""
-        axis = axis if x.shape is None and axis >= 0 else x.axis(axis)
+        if x.shape is None and axis < 0:
+            return self.around(x, axis, lambda rows: self.take(rows, 1, start, count, step))
+        axis = axis if x.shape is None else x.axis(axis)
         length = self.symbol(count)
         shape = None if x.shape is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
         if shape is not None and shape == x.shape and (step > 0 or length == 1):
@@ -105,7 +127,7 @@ class Indexing(Shaping):
 
     def split(self, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
         """Consecutive parts, whose sizes add up to that of the axis."""
-        axis = axis if x.shape is None and axis >= 0 else x.axis(axis)
+        axis = axis if x.shape is None else x.axis(axis)
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         if len(known) == len(sizes) and x.shape is not None:
             total = x.dims[axis]

@@ -45,6 +45,10 @@ class Sizes(Arithmetic):
         """The sizes of `x` as a vector."""
         return self.apply(Shape(), x) if x.shape is None else self.vector(self.dims(x))
 
+    def ones_per_axis(self, x: Value) -> Value:
+        """The shape of one element at the rank of `x`."""
+        return self.shape(x) * 0 + 1
+
     def size(self, x: Size) -> Size:
         """An integer tensor of one element as a `Size`."""
         if not isinstance(x, Value):

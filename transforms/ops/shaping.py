@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import ClassVar
 
 import numpy as np
@@ -114,7 +113,7 @@ class Tile(Sized):
 
 
 class Pad(Sized):
-    """Operands: x, a (before, after) pair per axis, none negative, and for `constant` the filling."""
+    """Operands: x, a (before, after) pair per axis, none negative, and for `constant` a filling other than 0."""
 
     moves: ClassVar[slice | None] = slice(0, None, 2)
     mode: str
@@ -124,7 +123,9 @@ class Pad(Sized):
         return (1,)
 
     def infer(self, x: Value, pads: Value, *filling: Value) -> Value:  # type: ignore[override]
-        return Value(x.dtype, self.shape, union_bounds([x, *filling]))
+        low, high = union_bounds([x, *filling])
+        zeros = self.mode == "constant" and not filling
+        return Value(x.dtype, self.shape, (min(low, 0), max(high, 0)) if zeros else (low, high))
 
     def fold(self, x: Array, pads: Array, *filling: Array) -> Array | None:
         if self.mode == "constant":
@@ -253,8 +254,3 @@ class Relayout(Primitive):
     def emit(self, op: Op) -> MnnOp:
         source = Layout.NC4HW4 if op.inputs[0].packed else Layout.NCHW
         return MnnOp("ConvertTensor", params.ConvertLayout(source=source, target=self.to))
-
-
-def element_count(shape: dims.Shape | None) -> float:
-    known = dims.static(shape)
-    return math.inf if known is None else math.prod(known)

@@ -10,7 +10,6 @@ from onnx2mnn.transforms.passes import (
     denormals,
     fusion,
     guards,
-    half_gelu,
     int8,
     kernels,
     norms,
@@ -23,12 +22,13 @@ from onnx2mnn.transforms.passes import (
 )
 from onnx2mnn.transforms.passes.layout import lay_out
 from onnx2mnn.transforms.passes.module_api import note_module_api
-from onnx2mnn.transforms.passes.narrowing import wide_integers
+from onnx2mnn.transforms.passes.narrowing import wide_constants
+from onnx2mnn.transforms.passes.overflow import overflows
 from onnx2mnn.transforms.passes.rewriting import Sweep, prune
 from onnx2mnn.transforms.refusal import Refusal
 
 _SIMPLIFY = (
-    Sweep(activations, half_gelu, norms, algebra, reshaping),
+    Sweep(activations, norms, algebra, reshaping),
     Sweep(fusion, sinking, reshaping),
     Sweep(upsampling, kernels, int8),
     Sweep(rounding, storage, denormals),
@@ -43,7 +43,7 @@ def finish(context: Context) -> list[Problem]:
         for sweep in _SIMPLIFY:
             sweep(context)
         prune(context.graph)
-        if problems := wide_integers(context.graph):
+        if problems := wide_constants(context.graph) or overflows(context):
             return problems
         storage.small_constants(context, context.graph)
         if context.options.old_runtime:

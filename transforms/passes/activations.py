@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -10,13 +11,15 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.elementwise import UNARY
-from onnx2mnn.transforms.passes.rewriting import rewrite
+from onnx2mnn.transforms.passes.rewriting import rewrite, sole
 
 _HEARTS = {"erf": ("gelu",), "tanh": ("gelu_tanh",), "sigmoid": ("silu", "gelu_tanh"), "clip": ("hardswish",)}
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "square", *_HEARTS})
 _REACH = 10
 _FAR = np.geomspace(9, 1e30, 24)
 _PROBES = np.concatenate([-_FAR, np.linspace(-8.1, 8.2, 64), _FAR])
+_ROOT = 1.4140625
+"""The square root of 2 in float16, and in bfloat16."""
 
 
 def _variables(y: Value) -> list[Value] | None:
@@ -66,4 +69,26 @@ def activation(b: Builder, y: Value) -> Value | None:
         for name in (name for value in known if value is not x for name in _HEARTS.get(value.kind, ())):
             if scale and (abs(curve / scale - _curve(name)) <= 2e-7 * (1 + abs(_PROBES))).all():
                 return b.unary(name, x) * scale
+    return None
+
+
+def _multiple(y: Value) -> tuple[Value, float]:
+    """`y` as a value times a number."""
+    if y.kind in ("mul", "div") and y.args[1].scalar and y.args[0].shape == y.shape:
+        return y.args[0], y.args[1].scalar ** (1 if y.kind == "mul" else -1)
+    return y, 1.0
+
+
+@rewrite("mul")
+def stretched_gelu(b: Builder, y: Value) -> Value | None:
+    """x * (erf(c * x) + 1) is exactly 2 / k * gelu(k * x), for k = c * sqrt(2), which a 16-bit model rounds."""
+    for linear, gate in y.args, y.args[::-1]:
+        match gate:
+            case Value("add", [Value("erf", [inner]) as erf, one]) if one.scalar == 1 and sole(gate, erf):
+                x, slope = _multiple(inner)
+                source, factor = (x, 1.0) if linear is x else _multiple(linear)
+                stretch = slope * math.sqrt(2)
+                rounded = any(math.isclose(slope, known, rel_tol=1e-6) for known in (1 / _ROOT, _ROOT / 2))
+                if source is x and x.shape == y.shape and y.is_float and rounded:
+                    return b.unary("gelu", x * stretch) * (2 * factor / stretch)
     return None

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
 from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.dtypes import magnitude
 from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ops.elementwise import Elementwise
 from onnx2mnn.transforms.ops.images import Pool
 from onnx2mnn.transforms.ops.linear import ChannelAffine
 from onnx2mnn.transforms.ops.primitive import Result
@@ -19,6 +23,7 @@ from onnx2mnn.transforms.passes.sinking import from_image_op
 # factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
 _GELU_SCALE = 0.212536125
 _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
+_LARGEST_MASK = 1 << 20
 
 
 @rewrite("gelu")
@@ -54,6 +59,25 @@ def mean_as_pooling(b: Builder, y: Value) -> Value | None:
         return None
     pooled = b.apply(Pool(name="average"), x)
     return pooled if y.prim.keep else b.squeeze(pooled, 2, 3)
+
+
+@rewrite("relu")
+def masked_relu(b: Builder, y: Value) -> Value | None:
+    """The runtime's ReLU multiplies by its slope of 0, which makes -inf NaN."""
+    (x,) = y.args
+    return b.maximum(x, 0) if not y.prim.slope and x.op and _is_masked(x, not from_image_op(x)) else None
+
+
+def _is_masked(x: Value, by_inputs: bool, reach: int = 6) -> bool:
+    """Whether `x` may hold -inf by design: from a constant, a logarithm or, if `by_inputs`, an input."""
+    if x.const:
+        return x.const.size <= _LARGEST_MASK and bool(np.isinf(x.array()).any())
+    if math.isfinite(magnitude(x.bounds)):
+        return False
+    if x.op is None or x.kind == "log":
+        return by_inputs or x.kind == "log"
+    passes_on = reach > 0 and (x.prim.moves is not None or isinstance(x.prim, Elementwise))
+    return passes_on and any(_is_masked(arg, by_inputs, reach - 1) for arg in x.args[:4] if arg.is_float)
 
 
 @rewrite("relu")

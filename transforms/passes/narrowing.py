@@ -1,23 +1,27 @@
-"""Showing that the integer constants which do not fit int32 can be clamped to it without changing a result."""
+"""Showing that the constants which do not fit 32 bits can be clamped to them without changing a result."""
 
 from __future__ import annotations
 
+import math
+
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import INT32_MAX, INT32_MIN
+from onnx2mnn.transforms.dtypes import FLOAT32_MAX, FLOAT64, INT32_MAX, INT32_MIN
 from onnx2mnn.transforms.graph import Graph, Op, Value
 from onnx2mnn.transforms.ops.elementwise import COMPARISONS
 
-_REMEDY = "the runtime has no wider integers; keep the model's integers within int32"
+KEEP_NARROW = "the runtime has no wider types; keep the model's numbers within int32 and float32"
 
 
 def _too_wide(value: Value) -> bool:
+    if value.dtype == FLOAT64 and value.const:
+        return any(FLOAT32_MAX * (1 + 2**-25) < abs(bound) < math.inf for bound in value.bounds)
     return not value.is_float and value.dtype.itemsize >= 4 and not dtypes.within(value.bounds, (INT32_MIN, INT32_MAX))
 
 
 def _cause(value: Value) -> str:
-    extreme = max(value.bounds, key=abs)
-    return f"the {dtypes.onnx_name(value.dtype)} constant {extreme} does not fit int32"
+    extreme = max(filter(math.isfinite, value.bounds), key=abs)
+    return f"the {dtypes.onnx_name(value.dtype)} constant {extreme} does not fit {'float32' if value.is_float else 'int32'}"
 
 
 def _survives_clamping(op: Op) -> bool:
@@ -30,12 +34,12 @@ def _survives_clamping(op: Op) -> bool:
     return prim.kind in ("minimum", "maximum", "reduce_min", "reduce_max", "split", "shape", "if")
 
 
-def wide_integers(graph: Graph) -> list[Problem]:
-    """Only constants have bounds beyond int32, and values that are selected from them."""
-    problems = [Problem("limit", f"an output holds {_cause(x)}", _REMEDY) for x in graph.outputs if _too_wide(x)]
+def wide_constants(graph: Graph) -> list[Problem]:
+    """Only constants have bounds beyond int32, and values that are selected from them. A double becomes infinite."""
+    problems = [Problem("limit", f"an output holds {_cause(x)}", KEEP_NARROW) for x in graph.outputs if _too_wide(x)]
     for op in graph.walk():
         carried = [value for body in op.prim.graphs for value in body.outputs] if op.prim.kind == "loop" else []
         wide = next(filter(_too_wide, [*op.inputs, *carried]), None)
         if wide is not None and (carried or not _survives_clamping(op)):
-            problems.append(Problem("limit", _cause(wide), _REMEDY, *op.origin))
+            problems.append(Problem("limit", _cause(wide), KEEP_NARROW, *op.origin))
     return problems

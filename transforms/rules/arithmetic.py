@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from onnx2mnn.transforms import dtypes
 from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.dtypes import FLOAT32, INT32
+from onnx2mnn.transforms.builder.arithmetic import covers
+from onnx2mnn.transforms.dtypes import FLOAT64, INT32
 from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.refusal import require, unsupported
+from onnx2mnn.transforms.refusal import Refusal, require, unsupported
 from onnx2mnn.transforms.registry import rule
 
 
@@ -66,7 +67,7 @@ def mod(b: Builder, x: Value, y: Value, *, fmod: int) -> Value:
 
 @rule("Pow", 7)
 def power(b: Builder, x: Value, y: Value) -> Value:
-    exponent = y.scalar if y.shape == () or (x.shape is not None and y.rank <= x.rank) else None
+    exponent = y.scalar if y.const and covers(x, y) else None
     if exponent in (2, 3, 4):
         square = b.square(x)
         return square if exponent == 2 else square * x if exponent == 3 else b.square(square)
@@ -74,7 +75,9 @@ def power(b: Builder, x: Value, y: Value) -> Value:
         simple = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent or 0)
         return b.unary(simple, x) if simple else x ** b.cast(y, x.dtype)
     if y.is_float:
-        return b.cast(b.cast(x, FLOAT32) ** y, x.dtype)
+        return b.cast(b.cast(x, FLOAT64) ** b.cast(y, FLOAT64), x.dtype)
+    if x.const and y.const and not dtypes.is_narrow(x.dtype) and (folded := x ** b.cast(y, x.dtype)).const:
+        return folded
     return _integer_power(b, x, b.cast(y, INT32))
 
 
@@ -93,8 +96,10 @@ def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT"):
         raise unsupported("direction", direction)
     # The runtime shifts by the count modulo 32. A count outside the type's width shifts every bit out.
-    width = min(8 * x.dtype.itemsize, 32)
-    inside, count = (y >= 0) & (y < width), y & 31
+    width = min(8 * x.dtype.itemsize, 64 if x.const and y.const else 32)
+    if direction == "LEFT" and y.const and width <= y.bounds[1] < 8 * x.dtype.itemsize:
+        raise Refusal("limit", f"a shift by {y.bounds[1]} does not fit int32", "keep the model's integers within int32")
+    inside, count = (y >= 0) & (y < width), y & max(width, 32) - 1
     shifted, emptied = (x << count, 0) if direction == "LEFT" else (x >> count, x >> (width - 1))
     return b.where(inside, shifted, emptied if x.dtype.kind == "i" else 0)
 

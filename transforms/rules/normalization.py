@@ -35,7 +35,7 @@ def batch_normalization(
     node: Node,
 ) -> list[Value]:
     def shaped(parameter: Value) -> Value:
-        return per_channel(b, parameter, x) if spatial and x.rank > 1 else parameter
+        return per_channel(b, parameter, x) if spatial and (x.shape is None or x.rank > 1) else parameter
 
     statistics = []
     if training_mode or any(map(node.wants, range(1, 5))):  # before opset 14, asking for statistics selects training
@@ -52,6 +52,8 @@ def batch_normalization(
 
 @rule("InstanceNormalization", 6)
 def instance_normalization(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+    if x.shape is None:
+        return b.around(x, 1, lambda rows: instance_normalization(b, rows, scale, bias, epsilon=epsilon))
     require(x.rank > 2, "the input must have a batch axis, a channel axis and at least one more")
     return b.layer_norm(x, x.rank - 2, epsilon, per_channel(b, scale, x), per_channel(b, bias, x))
 

@@ -12,6 +12,7 @@ from onnx2mnn.transforms.dtypes import FLOAT32
 from onnx2mnn.transforms.graph import Size, Value
 from onnx2mnn.transforms.lowering import Node
 from onnx2mnn.transforms.ops.images import Pool
+from onnx2mnn.transforms.ops.shaping import Reshape
 from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
 from onnx2mnn.transforms.rules import windows
@@ -116,6 +117,10 @@ def _root(b: Builder, x: Value, p: int) -> Value:
 
 
 def _global(b: Builder, name: Name, x: Value) -> Value:
+    if x.shape is None:
+        pooled = _global(b, name, b.reshape(x, [b.dim(x, 0), b.dim(x, 1), b.leading_and_trailing(x, 2)[1]]))
+        shape = b.concat([b.vector(b.dims(pooled)[:2]), b.slice(b.ones_per_axis(x), 0, 2)], 0)
+        return b.apply(Reshape(shape=None), pooled, shape)
     if x.rank in (3, 4) and x.size != 0 and dims.product(x.dims[2:]) != 1 and not x.const:
         return windows.from_image(b, b.apply(Pool(name=name), windows.as_image(b, x)), x.rank)
     return b.reduce("max" if name == "max" else "mean", x, range(2, x.rank), keep=True)

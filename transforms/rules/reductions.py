@@ -85,7 +85,7 @@ def _arg_extreme(smallest: bool) -> Callable[..., Value]:
             found = b.assume(b.dim(x, axis) - 1 - b.argmax(b.flip(x, axis), axis, smallest), bounds=(0, INT32_MAX))
         else:
             found = b.argmax(x, axis, smallest)
-        return b.unsqueeze(found, x.axis(axis)) if keepdims else found
+        return b.unsqueeze(found, axis) if keepdims else found
 
     return transform
 
@@ -99,6 +99,8 @@ TABLE = [
 
 def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, int], Value]) -> Value:
     """`apply(x, axis)` for an axis that may be known only at run time."""
+    if axis.const and x.shape is None:
+        return b.around(x, axis.scalar, lambda rows: apply(rows, 1))
     if axis.const:
         return apply(x, x.axis(axis.scalar))
     place, positions, shape = b.wrap(b.reshape(axis, []), x.rank), b.iota(x.rank), b.shape(x)
@@ -150,6 +152,8 @@ def log_cumsum_exp(b: Builder, x: Value, *, axis: int) -> Value:
 
 def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:
     """Before opset 13, these operators treat every axis from `axis` on as one."""
+    if x.shape is None and node.opset < 13 and axis != -1:
+        return b.reshape_like(apply(b.reshape(x, b.leading_and_trailing(x, axis)), 1), x)
     if node.opset >= 13 or axis == -1 or _only_axis(x.dims, x.axis(axis)):
         return apply(x, axis)
     return b.reshape_like(apply(b.flatten(x, x.axis(axis)), 1), x)
@@ -177,6 +181,8 @@ def log_softmax_along(b: Builder, x: Value, axis: int) -> Value:
 @rule("Hardmax")
 def hardmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
     def along(y: Value, at: int) -> Value:
+        if y.shape is None:
+            return b.around(y, at, lambda rows: along(rows, 1))
         positions = b.along(b.iota(b.dim(y, at)), at, y.rank)
         return b.cast(b.equal(positions, b.unsqueeze(b.argmax(y, at), y.axis(at))), y.dtype)
 

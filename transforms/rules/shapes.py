@@ -47,6 +47,8 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 @rule("Flatten")
 def flatten(b: Builder, x: Value, *, axis: int) -> Value:
+    if x.shape is None:
+        return b.reshape(x, b.leading_and_trailing(x, axis))
     return b.flatten(x, axis if axis == x.rank else x.axis(axis))
 
 

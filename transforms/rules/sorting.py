@@ -82,15 +82,18 @@ def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
     return gather_elements(b, chosen, stable_order(b, gather_elements(b, x, chosen, axis=-1), largest), axis=-1)
 
 
-@rule("TopK", limits="ties are in index order up to k = 2^23, if k is known only at run time")
-def top_k(
-    b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: Node
-) -> tuple[Value, Value | None]:
+def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
+    if x.shape is None:
+        return b.around(x, axis, lambda rows: _top(b, rows, k, 1, largest, indices))
     rows, count = b.move_axis(x, axis, -1), b.size(k)
     require(isinstance(count, Value) or 0 <= count <= dims.high(rows.dims[-1]), f"k={count} does not fit the axis")
     count = b.least(b.greatest(count, 0), b.dim(rows, -1)) if isinstance(count, Value) else count
-    values = b.move_axis(sort(b, rows, count, bool(largest))[0], -1, axis)
-    return values, b.move_axis(_top_indices(b, rows, count, bool(largest)), -1, axis) if node.wants(1) else None
+    return b.move_axis(_top_indices(b, rows, count, largest) if indices else sort(b, rows, count, largest)[0], -1, axis)
+
+
+@rule("TopK", limits="ties are in index order up to k = 2^23, if k is known only at run time")
+def top_k(b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: Node) -> list[Value]:
+    return [_top(b, x, k, axis, bool(largest), indices) for indices in (False, True)[: 1 + node.wants(1)]]
 
 
 def _ranks(b: Builder, x: Value) -> Value:

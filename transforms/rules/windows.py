@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.dtypes import INT32_MAX
 from onnx2mnn.transforms.graph import Size, Value
+from onnx2mnn.transforms.ops.shaping import Reshape
 from onnx2mnn.transforms.refusal import require, unsupported
 
 Ints: TypeAlias = Sequence[int] | None
@@ -132,6 +133,8 @@ def positions(b: Builder, x: Value, slides: Sequence[Slide]) -> list[Size]:
 
 def per_channel(b: Builder, vector: Value, like: Value) -> Value:
     """A vector shaped to broadcast along the channels of `like`."""
+    if like.shape is None:
+        return b.apply(Reshape(shape=None), vector, b.concat([b.vector([-1]), b.slice(b.ones_per_axis(like), 0, 2)], 0))
     return b.along(b.ranked(vector, 1), 1, like.rank)
 
 
