@@ -1,11 +1,16 @@
-"""How ONNX nodes are named in messages, reports and the ops of a converted file."""
+"""How ONNX nodes are named in messages, reports and converted files, and how a weights file is."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from onnx import NodeProto
+
+RESHAPED = "~="
+"""Goes before the name of a value that survives only in another shape, such as a 1-D signal between convolutions."""
 
 
 def node_label(node: NodeProto) -> str:
@@ -15,3 +20,8 @@ def node_label(node: NodeProto) -> str:
 
 def operator_label(domain: str, op_type: str) -> str:
     return f"{domain}::{op_type}" if domain else op_type
+
+
+def weights_of(model: Path) -> Path:
+    """Where the runtime looks for the external weights of `model`."""
+    return model.parent / f"{model.name}.weight"

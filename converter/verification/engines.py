@@ -21,6 +21,8 @@ from onnx2mnn.runtime_ref.onnx.registry import Kernel
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import metadata_of
+from onnx2mnn.schema.naming import RESHAPED
+from onnx2mnn.schema.net import Net
 from onnx2mnn.version import VERSION
 
 Feeds = dict[str, Array]
@@ -92,11 +94,20 @@ class OnnxSide:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot run the model: {failure}")) from None
 
 
+def _restore_names(net: Net) -> set[str]:
+    """Give the tensors that hold a value in another shape that value's name, in memory. Returns those names."""
+    own = {*net.output_names, *(net.tensors[i] for op in net.ops if op.type == "Input" for i in op.outputs or ())}
+    marked = {name: name.removeprefix(RESHAPED) for name in set(net.tensors) - own if name.startswith(RESHAPED)}
+    restored = set(marked.values()).difference(net.tensors)
+    net.tensors = [marked[name] if marked.get(name) in restored else name for name in net.tensors]
+    return restored
+
+
 class MnnSide:
     """Runs the file: on the real runtime while `child` is set. `RuntimeFault` means that the runtime fails on it."""
 
     def __init__(self, file: ModelFile, precision: Literal["fp32", "fp16"], seed: int) -> None:
-        self.file, self.executor = file, MnnExecutor(file, precision=precision, seed=seed)
+        self.file = file
         self.child: Child | None = None
         self.hung = False
         try:
@@ -104,6 +115,8 @@ class MnnSide:
         except BadFileError as error:
             raise BadFileError(printable(f"cannot read {file.path}: {error}")) from None
         self.is_ours = self.metadata is not None
+        self.reshaped = _restore_names(file.net) if self.is_ours else set()
+        self.executor = MnnExecutor(file, precision=precision, seed=seed)
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
     @property
@@ -114,8 +127,9 @@ class MnnSide:
         if self.child is None:
             return self.executor.run(feeds, names)
         names = list(dict.fromkeys(names))
+        stored = [RESHAPED + name if name in self.reshaped else name for name in names]
         try:
-            return dict(zip(names, self.child.call("run", str(self.file.path), self.executor.narrowed(feeds), names)))
+            return dict(zip(names, self.child.call("run", str(self.file.path), self.executor.narrowed(feeds), stored)))
         except EngineFailure as failure:
             self.hung |= failure.hung
             self.child.stop()  # its heap may be corrupt

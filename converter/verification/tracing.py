@@ -158,6 +158,7 @@ class _Tracer:
         for name, want, own in zip(node.output, outputs, local):
             got = self._pull(name) if name in self.trace.shared else None
             if got is not None and is_numeric(want) and is_numeric(own):
+                got = got.reshape(want.shape) if name in self._mnn.reshaped and got.size == want.size else got
                 own = self._record(position, name, got, want, own)
             if name in self._last_reader:
                 self._own[name] = own

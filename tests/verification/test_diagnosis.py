@@ -154,3 +154,14 @@ def test_a_confident_softmax_does_not_hide_a_fault(tmp_path):
     assert onnx2mnn.verify(model, file, **REAL).ok
     assert onnx2mnn.verify(other, file, **BUNDLED).first_divergence.node == "shift"
     assert onnx2mnn.verify(other, file, atol=1e-4, **BUNDLED).ok
+
+
+@pytest.mark.parametrize("engines", [REAL, BUNDLED])
+@pytest.mark.parametrize(("kind", "shape"), [("MatMul", (8, 8)), ("Conv", (8, 8, 1))])
+def test_layers_that_run_in_another_shape_are_told_apart(tmp_path, engines, kind, shape):
+    body = " ".join(f"[layer{i}] a{i} = {kind} (x{i}, w{i}) x{i + 1} = Tanh (a{i})" for i in range(5))
+    weights = {f"w{i}": shape for i in range(5)}
+    model, file = converted(tmp_path, f"g (float[2,8,8] x0) => (x5) {{ {body} }}", weights)
+    alter_weight(file, "layer3")
+    found = onnx2mnn.verify(model, file, **engines).first_divergence
+    assert (found.kind, found.span) == ("node", ("layer3",))

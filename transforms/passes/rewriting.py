@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import TypeVar
 
+from onnx2mnn.schema.naming import RESHAPED
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.context import Context
 from onnx2mnn.transforms.graph import Graph, Op, Value
+from onnx2mnn.transforms.ops.shaping import View
 
 Rewrite = Callable[[Builder, Value], Value | None]
 R = TypeVar("R", bound=Rewrite)
@@ -59,7 +61,15 @@ def _mark(graph: Graph, weight: int) -> None:
                 value.uses += 1 if own is None or value in own else weight
             for inner in op.prim.graphs:
                 _mark(inner, 2)
+        elif isinstance(op.prim, View):
+            _bequeath_name(op.outputs[0], op.inputs[0])
     graph.ops = live[::-1]
+
+
+def _bequeath_name(view: Value, source: Value) -> None:
+    """The tensor under a view that is dropped stands in for it, so that `verify` can still compare the value."""
+    if view.name and view.replacement is None and source.name is None and source.op and source.is_float:
+        source.name = RESHAPED + view.name.removeprefix(RESHAPED)
 
 
 class Sweep:
