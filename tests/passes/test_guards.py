@@ -105,3 +105,9 @@ def test_exact_rounding_declares_that_it_needs_float32():
 def test_a_batch_that_starts_to_broadcast_on_a_later_call():
     runs = {"A": 2, "B": 2}, {"A": 1, "B": 2}, {"A": 3, "B": 1}
     assert_converts("g (float[A,3,2,4] a, float[B,3,4,2] b) => (y) { y = MatMul(a, b) }", *runs)
+
+
+@pytest.mark.parametrize("batch", ["", "2,"])
+def test_a_product_recovers_from_a_call_with_nothing_to_sum(batch):
+    runs = {"K": 2}, {"K": 0}, {"K": 3}, {"M": 0}, {"K": 1}
+    assert_converts(f"g (float[{batch}M,K] a, float[{batch}K,2] b) => (y) {{ y = MatMul(a, b) }}", *runs)

@@ -139,6 +139,15 @@ def exact_offsets(b: Builder, y: Value) -> Value | None:
 
 
 @rewrite("matmul")
+def survive_empty_sums(b: Builder, y: Value) -> Value | None:
+    """After one call with nothing to sum, a product of plain matrices gives zeros for good. A batched one recovers."""
+    x, z = y.args
+    if y.shape is None or y.rank > 2 or dims.low(x.dims[-2 if y.prim.transpose_a else -1]) > 0:
+        return None
+    return b.squeeze(b.apply(y.prim, b.unsqueeze(x, 0), z), 0)
+
+
+@rewrite("matmul")
 def broadcast_batches(b: Builder, y: Value) -> Value | None:
     """MatMul pairs two batches of equal count one to one, whatever their shapes. If it could at its first sizes, it
     goes on doing so. So an operand that repeats along some of the batch axes is expanded.
