@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Unpack
 
-from onnx2mnn.converter.pipeline import CheckResult, Conversion, Source, check_model, convert_model
+from onnx2mnn.converter.paths import Place
+from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers import Provider, Providers
+from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.settings import ConvertOptions, options_from
 
 
 def convert(
     model: Source,
-    output: str | os.PathLike[str] | None = None,
+    output: Place | None = None,
     *,
     providers: Sequence[Provider] = (),
     **options: Unpack[ConvertOptions],
@@ -23,7 +24,7 @@ def convert(
     Raises `RefusedError`, with every problem, if the result would not give ONNX's values. An earlier output stays whole
     on any failure. `providers` add operators, for this call alone.
     """
-    return convert_model(model, output, options_from(options), Providers(providers).registry)
+    return convert_model(model, output, options_from(options), Providers(providers))
 
 
 def check(model: Source, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
+from onnx2mnn.converter.json_report import report_of
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
+from onnx2mnn.converter.paths import Place, as_path
 from onnx2mnn.errors import BadFileError, printable
 from onnx2mnn.runtime_ref.inputs import declared_dims
 from onnx2mnn.schema import params, sniff
@@ -34,18 +36,23 @@ _ONNX_TYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _LONGEST_VECTOR = 16
 
 
-def inspect_file(path: Path) -> Facts:
-    """The format is told by the contents, or else by the suffix. `docs/verifying.md` lists the keys."""
+def inspect(model: Place) -> Facts:
+    """What `onnx2mnn inspect --json` prints about an ONNX or .mnn file. `docs/verifying.md` lists the keys."""
+    path = as_path(model, "the model")
     sniff.require_file(path)
-    head = {"format": FORMAT_VERSION, "file": str(path)}
+    return report_of(FORMAT_VERSION, {"model": str(path), **_facts(path)})
+
+
+def _facts(path: Path) -> Facts:
+    """The format is told by the contents, or else by the suffix."""
     if _is_mnn(path):
         file = read_model(path)
         try:
-            return head | _mnn_facts(file)
+            return _mnn_facts(file)
         except BadFileError as error:
             raise BadFileError(printable(f"cannot read {path}: {error}")) from None
     with load(path) as model:
-        return head | _onnx_facts(model)
+        return _onnx_facts(model)
 
 
 def _is_mnn(path: Path) -> bool:

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from onnx2mnn.converter import locking
 from onnx2mnn.errors import OutputError, UsageError, printable
+from onnx2mnn.schema.naming import weights_of
 
 _WAITING = _WAITING_ALONE, _WAITING_PAIRED = "v1-new-alone", "v1-new-paired"
 _NEW_WEIGHTS, _OLD_MODEL, _OLD_WEIGHTS = "v1-new.weight", "v1-old", "v1-old.weight"
@@ -49,13 +50,22 @@ def write_output(
         path.parent.mkdir(parents=True, exist_ok=True)
         with _scratch_for(path) as scratch:
             new = _write_aside(scratch, chunks, path)
-            new_weights = None if weights is None else _write_aside(scratch, weights, _weights_of(path))
+            new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
             if before_commit:
                 before_commit()
-            if new_weights or os.path.lexists(_weights_of(path)):
+            if new_weights or os.path.lexists(weights_of(path)):
                 _swap_pair(scratch, path, new, new_weights)
             else:
                 _rename(new, path)
+
+
+def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = ()) -> None:
+    """Replace `path`, which is not a model and so has no `.weight` file."""
+    check_output(path, sources)
+    with _explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _scratch_for(path) as scratch:
+            _rename(_write_aside(scratch, [data], path), path)
 
 
 def check_output(path: Path, sources: Sequence[Path] = ()) -> None:
@@ -63,7 +73,7 @@ def check_output(path: Path, sources: Sequence[Path] = ()) -> None:
     with _explained(path):
         if path.name in ("", ".."):
             raise UsageError(printable(f"the output {path} is a folder; name a file"))
-        for target in path, _weights_of(path):
+        for target in path, weights_of(path):
             if os.path.exists(target):
                 _check_replaceable(target, sources)
         folder = next((parent for parent in path.parents if parent.exists()), path.parent)
@@ -89,10 +99,6 @@ def _check_replaceable(target: Path, sources: Sequence[Path]) -> None:
         with suppress(OSError):
             if os.path.samestat(status, source.stat()):
                 raise UsageError(printable(f"writing {target} would overwrite the input {source}; name another output"))
-
-
-def _weights_of(path: Path) -> Path:
-    return path.with_name(path.name + ".weight")
 
 
 def _scratch_of(path: Path) -> Path:
@@ -136,8 +142,8 @@ def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -
         _rename(new_weights, scratch / _NEW_WEIGHTS)
     _rename(new, waiting)
     _rename_if_there(path, scratch / _OLD_MODEL)
-    _rename_if_there(_weights_of(path), scratch / _OLD_WEIGHTS)
-    _rename_if_there(scratch / _NEW_WEIGHTS, _weights_of(path))
+    _rename_if_there(weights_of(path), scratch / _OLD_WEIGHTS)
+    _rename_if_there(scratch / _NEW_WEIGHTS, weights_of(path))
     _rename(waiting, path)
 
 
@@ -146,8 +152,8 @@ def _settle(scratch: Path, path: Path) -> None:
     left = set(os.listdir(scratch))
     if left.intersection(_WAITING) and not os.path.lexists(path):
         if _WAITING_PAIRED in left and _NEW_WEIGHTS not in left:
-            _rename_if_there(_weights_of(path), scratch / _NEW_WEIGHTS)
-        _rename_if_there(scratch / _OLD_WEIGHTS, _weights_of(path))
+            _rename_if_there(weights_of(path), scratch / _NEW_WEIGHTS)
+        _rename_if_there(scratch / _OLD_WEIGHTS, weights_of(path))
         _rename_if_there(scratch / _OLD_MODEL, path)
     for name in sorted(os.listdir(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
         if name != locking.LOCK_NAME:

@@ -6,7 +6,6 @@ import gc
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -15,51 +14,23 @@ from onnx import ModelProto
 from onnx2mnn import limits
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.output import check_output, recover, write_output
+from onnx2mnn.converter.paths import Place, as_output_file, as_path
+from onnx2mnn.converter.providers import Providers
+from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
+from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
-from onnx2mnn.transforms.context import Context, Note
+from onnx2mnn.transforms.context import Context
 from onnx2mnn.transforms.emit import emit
 from onnx2mnn.transforms.interface import lower_model
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.passes import finish
 from onnx2mnn.transforms.registry import Registry, builtin_registry
 
-Source: TypeAlias = str | os.PathLike[str] | ModelProto
+Source: TypeAlias = Place | ModelProto
 Chunk: TypeAlias = bytes | memoryview
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    """Whether a model converts: it does exactly when there are no `problems`."""
-
-    problems: tuple[Problem, ...]
-    notes: tuple[Note, ...]
-
-    @property
-    def ok(self) -> bool:
-        return not self.problems
-
-    @property
-    def needs_module_api(self) -> bool:
-        return any(note.topic == "module-api" for note in self.notes)
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """A model that has been written. `files` has its path, then that of its weights if they are external."""
-
-    files: tuple[Path, ...]
-    notes: tuple[Note, ...]
-    source_nodes: int
-    source_bytes: int
-    ops: int
-    bytes: int
-
-    @property
-    def path(self) -> Path:
-        return self.files[0]
 
 
 class _Plan(NamedTuple):
@@ -82,22 +53,22 @@ def check_model(source: Source, options: Options, registry: Registry | None = No
 
 def convert_model(
     source: Source,
-    output: str | os.PathLike[str] | None,
+    output: Place | None,
     options: Options,
-    registry: Registry | None = None,
+    providers: Providers | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Conversion:
     path = _output_path(source, output)
     recover(path)
     context = Context(options, progress)
     with load(source) as model:
-        check_output(path, model.files)
-        plan = _plan(model, context, registry)
+        check_output(path, [*model.files, *(providers.files() if providers else ())])
+        plan = _plan(model, context, providers.registry if providers else None)
         chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
         weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
         nodes = len(model.proto.graph.node)
-        files = (path, path.with_name(path.name + ".weight")) if plan.weights else (path,)
+        files = (path, weights_of(path)) if plan.weights else (path,)
         size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
         return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
 
@@ -110,12 +81,12 @@ def _counted(chunks: Iterable[Chunk], size: int, what: str, context: Context) ->
         yield chunk
 
 
-def _output_path(source: Source, output: str | os.PathLike[str] | None) -> Path:
+def _output_path(source: Source, output: Place | None) -> Path:
     if output is not None:
-        return Path(output)
+        return as_output_file(output)
     if isinstance(source, ModelProto):
         raise UsageError("a model that is given in memory needs an output path")
-    return Path(os.path.splitext(source)[0] + ".mnn")
+    return Path(os.path.splitext(as_path(source, "the model"))[0] + ".mnn")
 
 
 def build_net(model: LoadedModel, context: Context, registry: Registry | None) -> Net:

@@ -60,6 +60,10 @@ class Providers:
             if opsets.get(operator.domain, 0) in operator.opsets
         }
 
+    def files(self) -> list[Path]:
+        """The source files of the providers."""
+        return [path for loaded in self._loaded for path in _files(loaded)]
+
     def code(self) -> list[bytes]:
         """The source that the operators come from."""
         return [text for code in sorted(map(_code, self._loaded)) for text in code]

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from onnx2mnn import limits
 from onnx2mnn.converter.output import check_output, recover, write_output
+from onnx2mnn.converter.paths import Place, as_output_file, as_path
 from onnx2mnn.errors import BadFileError, UsageError, printable
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import KEY, properties_of
+from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.transforms.reverse.interface import OPSETS, reverse
 from onnx2mnn.transforms.reverse.serialize import Encoded
 
@@ -31,21 +33,18 @@ class OnnxConversion:
         return self.files[0]
 
 
-def to_onnx(
-    model: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, *, opset: int | None = None
-) -> OnnxConversion:
+def to_onnx(model: Place, output: Place | None = None, *, opset: int | None = None) -> OnnxConversion:
     """Convert the .mnn file `model` to ONNX, and write it to `output`: by default beside it, if no such file exists.
 
     The opset is by default 21, or a later one if the model needs it. Raises `RefusedError`, with every problem, if the
     result would not give the file's values.
     """
-    if not isinstance(model, str | os.PathLike) or not isinstance(output, str | os.PathLike | None):
-        raise UsageError("the model and the output must be paths")
+    model = as_path(model, "the model")
     if opset is not None and (type(opset) is not int or opset not in OPSETS):
         raise UsageError(printable(f"opset {opset!r} cannot be written; choose one from {OPSETS[0]} to {OPSETS[-1]}"))
     file = read_model(model)
-    path = Path(os.path.splitext(model)[0] + ".onnx" if output is None else output)
-    weights_path, sources = Path(f"{path}.weight"), [file.path, Path(f"{file.path}.weight")]
+    path = Path(os.path.splitext(model)[0] + ".onnx") if output is None else as_output_file(output)
+    weights_path, sources = weights_of(path), [file.path, weights_of(file.path)]
 
     def keep_original() -> None:
         for taken in filter(os.path.lexists, (path, weights_path) if output is None else ()):

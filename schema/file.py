@@ -12,6 +12,7 @@ from onnx2mnn import limits
 from onnx2mnn.errors import BadFileError, printable
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import Net, Op, Subgraph
 from onnx2mnn.schema.params import If, While
 from onnx2mnn.schema.reader import from_bytes
@@ -28,7 +29,7 @@ class ModelFile:
 
     def external(self, offset: int, size: int) -> Array:
         """`size` bytes of `<path>.weight`, as uint8."""
-        weights = self.path.with_name(self.path.name + ".weight")
+        weights = weights_of(self.path)
         if offset < 0 or size < 0:
             raise _bad(self.path, f"it is damaged: it refers to {size} bytes of weights at offset {offset}; {_AGAIN}")
         try:

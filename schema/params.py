@@ -21,7 +21,7 @@ from onnx2mnn.schema.enums import (
     Source,
     UnaryKind,
 )
-from onnx2mnn.schema.net import Blob, Op, TensorInfo
+from onnx2mnn.schema.net import Op, TensorInfo
 from onnx2mnn.schema.table import Byte, ByteData, FloatData, HalfData, IntData, Ints, Longs, Table, Unused
 
 
@@ -29,7 +29,6 @@ class ArgMax(Table, tag=2):
     output_values: int = 0
     top_k: int = 0
     axis: int = 0
-    softmax_threshold: int = 0
 
 
 class Axis(Table, tag=4):
@@ -163,11 +162,6 @@ class Lrn(Table, tag=23):
 
 class Lstm(Table, tag=24):
     hidden_size: int = 0
-    weight_size: int = 0
-    clip: float = 0.0
-    weight_i: Blob | None = None
-    weight_h: Blob | None = None
-    bias: Blob | None = None
 
 
 class MatMul(Table, tag=25):
@@ -281,19 +275,10 @@ class TopK(Table, tag=68):
     largest: bool = True
 
 
-class Transpose(Table, tag=69):
-    perm_dtype: DataType = DataType.INVALID
-
-
 class Unary(Table, tag=70):
     kind: UnaryKind = UnaryKind.ABS
     dtype: DataType = DataType.INVALID
     table_int8: ByteData = None
-
-
-class Moments(Table, tag=71):
-    axes: Ints = None
-    keep_dims: bool = True
 
 
 class Gru(Table, tag=72):

@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from onnx2mnn.converter import locking
 from onnx2mnn.converter.batch.job import Job
-from onnx2mnn.converter.output import recover, write_output
+from onnx2mnn.converter.output import recover, write_file
 from onnx2mnn.errors import OutputError
+from onnx2mnn.schema.naming import weights_of
 
 FORMAT_VERSION = 1
 FOLDER = ".onnx2mnn-cache"
@@ -45,7 +46,7 @@ def digests(files: Iterable[Path]) -> list[str]:
 
 
 def output_files(job: Job) -> list[Path]:
-    return [path for path in (job.output, Path(f"{job.output}.weight")) if os.path.isfile(path)]
+    return [path for path in (job.output, weights_of(job.output)) if os.path.isfile(path)]
 
 
 @contextmanager
@@ -78,7 +79,7 @@ def recall(job: Job, key: str) -> Record | None:
 
 def remember(job: Job, record: Record) -> None:
     fields = {"format": FORMAT_VERSION, "output": job.target, **record._asdict()}
-    write_output(_path(job), [json.dumps(fields, indent=1).encode()])
+    write_file(_path(job), json.dumps(fields, indent=1).encode())
 
 
 def _path(job: Job) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnx2mnn.converter.paths import as_path
 from onnx2mnn.converter.providers import is_file_name
 from onnx2mnn.converter.settings import options_from
 from onnx2mnn.converter.verification.settings import Settings, settings_from
@@ -56,6 +57,4 @@ def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def path_from(folder: Path, text: object, what: str) -> Path:
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise UsageError(f"{what} must be a path")
-    return Path(os.path.abspath(folder / text))
+    return Path(os.path.abspath(folder / as_path(text, what)))

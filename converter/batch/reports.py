@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from onnx2mnn.converter.batch.job import Job, Outcome
+from onnx2mnn.converter.json_report import json_text, report_of
 from onnx2mnn.converter.junit import Case, Suite, xml_of
 from onnx2mnn.errors import printable
-from onnx2mnn.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -38,13 +37,13 @@ def label(job: Job) -> str:
 
 
 def as_json(rows: Rows) -> bytes:
-    head = {"format": FORMAT_VERSION, "onnx2mnn": VERSION, "ok": exit_status(rows) == 0, "summary": summary(rows)}
-    return (json.dumps(head | {"models": [_fields(*row) for row in rows]}, indent=2) + "\n").encode()
+    fields = {"ok": exit_status(rows) == 0, "summary": summary(rows), "models": [_fields(*row) for row in rows]}
+    return json_text(report_of(FORMAT_VERSION, fields)).encode()
 
 
 def _fields(job: Job, outcome: Outcome) -> dict[str, Any]:
     fields = {"model": job.name, "output": job.target, "ok": outcome.verdict == "pass", **outcome._asdict()}
-    return fields | {"problems": [p._asdict() for p in outcome.problems], "seconds": round(outcome.seconds, 3)}
+    return fields | {"seconds": round(outcome.seconds, 3)}
 
 
 def as_junit(rows: Rows) -> bytes:

@@ -16,6 +16,7 @@ from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.converter.providers import Providers
+from onnx2mnn.converter.verification.data import files_in
 from onnx2mnn.converter.verification.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 from onnx2mnn.version import VERSION
@@ -51,7 +52,7 @@ def _perform(job: Job) -> Outcome:
 
 
 def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
-    done = convert_model(job.model, job.output, job.options, providers.registry)
+    done = convert_model(job.model, job.output, job.options, providers)
     return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
 
 
@@ -78,13 +79,9 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
 def _data_files(inputs: object) -> dict[str, Path]:
     if not isinstance(inputs, Path):
         return {}
-    if not inputs.exists():
+    if not os.path.exists(inputs):
         raise UsageError(printable(f"the inputs {inputs} do not exist; check the path"))
-    found = [Path(place, name) for place, _, names in os.walk(inputs, followlinks=True) for name in names] or [inputs]
-    data = [path for path in sorted(found) if path == inputs or path.suffix in (".pb", ".txt", ".json")]
-    return {
-        path.relative_to(inputs).as_posix(): path for path in data if path.is_file() and cache.FOLDER not in path.parts
-    }
+    return {path.relative_to(inputs).as_posix(): path for path in files_in(inputs)}
 
 
 @functools.cache

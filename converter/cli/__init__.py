@@ -15,7 +15,8 @@ from typing import NoReturn
 
 import click
 
-from onnx2mnn.errors import InternalError, Onnx2MnnError, describe
+from onnx2mnn.converter.cli.terminal import echo
+from onnx2mnn.errors import InternalError, Onnx2MnnError, OutputError, describe, did_you_mean, printable
 from onnx2mnn.version import VERSION
 
 _COMMANDS = ("convert", "verify", "check", "batch", "inspect", "ops", "to-onnx")
@@ -26,9 +27,10 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in _COMMANDS:
-            return None
+            hint = did_you_mean(cmd_name, _COMMANDS) or f"; the commands are {', '.join(_COMMANDS)}"
+            raise click.UsageError(f"there is no command '{cmd_name}'{hint}", ctx)
         name = cmd_name.replace("-", "_")
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         return command
@@ -65,9 +67,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with _terminating_cleanly():
             status = _run([word for word in words if word != "--debug"], debug)
         return status if isinstance(status, int) else 0
-    except click.ClickException as error:
-        error.show()
+    except click.exceptions.NoArgsIsHelpError as error:
+        echo(error.format_message(), err=True)
         return error.exit_code
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else "onnx2mnn"
+        return _fail(f"{printable(error.format_message())}\n  see '{where} --help'", error.exit_code)
     except (click.Abort, KeyboardInterrupt) as error:
         terminated = isinstance(error.__cause__ or error, _Terminated)
         return _fail("interrupted", 128 + (signal.SIGTERM if terminated else signal.SIGINT))
@@ -94,13 +99,13 @@ def _run(words: list[str], debug: bool) -> object:
 
 def _status_of(error: Exception, words: Sequence[str]) -> int:
     """A verification that breaks down has found no difference, and must not read as one."""
-    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError):
+    if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError | OutputError):
         return error.exit_status
     return 3 if "verify" in words[:1] else 1
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"error: {message}", err=True)
+    echo(f"error: {message}", err=True)
     return status
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import closing
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from onnx2mnn.converter.cli.flags import PATH, comparison_flags, conversion_flags, flag
+from onnx2mnn.converter.cli.flags import PATH, comparison_flags, conversion_flags, flag, output_file
 from onnx2mnn.converter.cli.progress import StatusLine
-from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.converter.cli.terminal import echo
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.batch.job import Job, Outcome
@@ -37,9 +36,9 @@ def _parse_shard(_context: object, _flag: object, text: str) -> slice:
 @flag("--timeout", type=float, metavar="SECONDS", help="How long one model may take. By default, 1800.")
 @flag("--shard", default="1/1", metavar="I/N", callback=_parse_shard, help="Do only the I-th of N shares, from 1.")
 @flag("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster, which must see the same files.")
-@flag("--junit", type=PATH, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
-@flag("--json", "json_file", type=PATH, metavar="FILE", help="Write the results as JSON.")
-@flag("--markdown", type=PATH, metavar="FILE", help="Write a summary for a CI job's page.")
+@flag("--junit", callback=output_file, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
+@flag("--json", "json_file", callback=output_file, metavar="FILE", help="Write the results as JSON.")
+@flag("--markdown", callback=output_file, metavar="FILE", help="Write a summary for a CI job's page.")
 @conversion_flags
 @flag("--verify/--no-verify", help="Also run each pair of models, and compare them.")
 @comparison_flags
@@ -68,7 +67,7 @@ def batch(
     from onnx2mnn.converter.batch import reports
     from onnx2mnn.converter.batch.job import Outcome
     from onnx2mnn.converter.batch.planning import plan
-    from onnx2mnn.converter.output import write_output
+    from onnx2mnn.converter.output import write_file
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
@@ -82,26 +81,28 @@ def batch(
         rows = [(job, outcomes.get(job.target, Outcome("not-run", "the batch was stopped"))) for job in jobs]
         for path, render in wanted:
             if path:
-                write_output(path, [render(rows)])
-    click.echo(reports.summary(rows))
+                write_file(path, render(rows))
+    echo(reports.summary(rows))
     return reports.exit_status(rows)
 
 
 def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder: Path, reports: Sequence[Path]) -> None:
     """Find now, and say once, what would fail every model or lose the results."""
     from onnx2mnn.converter.batch.cache import FOLDER
+    from onnx2mnn.converter.cli.report_paths import check_reports
     from onnx2mnn.converter.output import check_output
     from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.schema.naming import weights_of
 
     check_output(folder / FOLDER / "record")
-    taken = {job.output for job in jobs}
-    for path in reports:
-        check_output(path, [*sources, *(job.model for job in jobs)])
-        if (absolute := Path(os.path.abspath(path))) in taken:
-            raise UsageError(printable(f"{path} would be written twice; give each report a path of its own"))
-        taken.add(absolute)
-    for providers in dict.fromkeys(job.providers for job in jobs):
-        Providers(providers)
+    code = [file for names in dict.fromkeys(job.providers for job in jobs) for file in Providers(names).files()]
+    check_reports(
+        reports,
+        models=[job.model for job in jobs],
+        data={job.verification.inputs for job in jobs if job.verification},
+        sources=[*sources, *code],
+        outputs=[folder, *(path for job in jobs for path in (job.output, weights_of(job.output)))],
+    )
 
 
 def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Results:
@@ -124,7 +125,7 @@ def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
             failed += outcome.verdict != "pass"
             if not line.live or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
                 line.close()
-                click.echo(f"[{len(outcomes)}/{total}] " + "\n".join(log_lines(job, outcome)), err=True)
+                echo(f"[{len(outcomes)}/{total}] " + "\n".join(log_lines(job, outcome)), err=True)
             if line.live:
                 line.show(_bar(len(outcomes), total, failed))
 

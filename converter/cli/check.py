@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags
-from onnx2mnn.converter.cli.terminal import show_notes
+from onnx2mnn.converter.cli.terminal import echo, show_notes
+from onnx2mnn.converter.json_report import json_text
 from onnx2mnn.errors import RefusedError, printable
-
-FORMAT_VERSION = 1
 
 
 @click.command()
@@ -30,17 +28,10 @@ def check(model: Path, as_json: bool, **options: Any) -> int:
 
     result = api.check(model, **options)
     if as_json:
-        answer = {
-            "format": FORMAT_VERSION,
-            "ok": result.ok,
-            "needs_module_api": result.needs_module_api,
-            "problems": [problem._asdict() for problem in result.problems],
-            "notes": [note._asdict() for note in result.notes],
-        }
-        click.echo(json.dumps(answer, indent=2))
+        echo(json_text(result.to_dict()), nl=False)
         return 0 if result.ok else 1
     if not result.ok:
         raise RefusedError(str(model), result.problems)
     show_notes(result.notes)
-    click.echo(printable(f"{model} converts"))
+    echo(printable(f"{model} converts"))
     return 0

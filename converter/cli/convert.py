@@ -8,18 +8,20 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, conversion_flags, flag
+from onnx2mnn.converter.cli.flags import PATH, conversion_flags, output_file, take_verification, verify_flags
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import show_conversion
-from onnx2mnn.converter.cli.verify import verify_by_default
+from onnx2mnn.converter.cli.verify import run_and_show
 
 
 @click.command()
 @click.argument("model", type=PATH)
-@click.option("-o", "--output", type=PATH, metavar="OUT.mnn", help="Where to write. By default, beside MODEL.")
-@flag("--verify", is_flag=True, help="Then run both models on generated inputs, and compare them.")
+@click.option(
+    "-o", "--output", callback=output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
+)
 @conversion_flags
-def convert(model: Path, output: Path | None, verify: bool, providers: Sequence[str], **options: Any) -> int:
+@verify_flags
+def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
     """Convert an ONNX model to a .mnn file.
 
     The file gives ONNX's values on the MNN runtime. Otherwise the model is refused, with every node at fault.
@@ -32,7 +34,8 @@ def convert(model: Path, output: Path | None, verify: bool, providers: Sequence[
     from onnx2mnn.converter.providers import Providers
     from onnx2mnn.converter.settings import options_from
 
+    verification = take_verification(options)
     with slow_progress() as progress:
-        done = convert_model(model, output, options_from(options), Providers(providers).registry, progress)
+        done = convert_model(model, output, options_from(options), Providers(providers), progress)
     show_conversion(done)
-    return verify_by_default(model, done.path, providers=providers) if verify else 0
+    return run_and_show(model, done.path, verification | {"providers": providers}).exit_status if verification else 0

@@ -7,10 +7,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
+
+from onnx2mnn.converter.paths import as_output_file
+from onnx2mnn.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path)
+PATH = click.Path(path_type=Path, readable=False)  # our readers and writers say what is wrong with a file
+_COMPARISON = ("seed", "rtol", "atol", "rel_l2", "onnx_engine", "mnn_engine", "precision", "timeout")
+
+
+def output_file(_context: object, flag: click.Parameter, text: str | None) -> Path | None:
+    return None if text is None else as_output_file(text, flag.opts[-1])
 
 
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
@@ -29,9 +38,11 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def parse_shapes(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, list[int]] | None:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for text in texts:
         name, _, sizes = text.rpartition("=")
+        if name in shapes:
+            raise click.BadParameter(f"the input {name!r} is given twice")
         try:
             shapes[name] = [int(size) for size in sizes.replace("x", ",").split(",")] if sizes else []
         except ValueError:
@@ -99,3 +110,27 @@ comparison_flags: Callable[[Any], Any] = together(
         "--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", help="fp16 simulates a phone's arithmetic."
     ),
 )
+
+engine_timeout_flag: Callable[[Any], Any] = flag(
+    "--timeout", type=float, default=300, metavar="SECONDS", help="How long one run on a real engine may take."
+)
+
+verify_flags: Callable[[Any], Any] = together(
+    flag("--verify/--no-verify", help="Then run both models on generated inputs, and compare them."),
+    comparison_flags,
+    engine_timeout_flag,
+)
+
+
+def take_verification(options: dict[str, Any]) -> dict[str, Any] | None:
+    """Take the values of `verify_flags` out of `options`, and check them before anything is written."""
+    taken = {name: options.pop(name) for name in _COMPARISON}
+    if options.pop("verify"):
+        from onnx2mnn.converter.verification.settings import settings_from
+
+        settings_from(taken)
+        return taken
+    for name in taken:
+        if click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE:
+            raise UsageError(f"--{name.replace('_', '-')} needs --verify")
+    return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,33 +9,33 @@ from typing import Any
 import click
 
 from onnx2mnn.converter.cli.flags import PATH
-from onnx2mnn.converter.cli.terminal import size_text
+from onnx2mnn.converter.cli.terminal import echo, size_text
+from onnx2mnn.converter.json_report import json_text
 from onnx2mnn.errors import printable
 
 _LONGEST_TEXT = 100
 
 
 @click.command()
-@click.argument("file", type=PATH)
+@click.argument("model", type=PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print the same as JSON, and the whole graph too.")
-def inspect(file: Path, as_json: bool) -> None:
+def inspect(model: Path, as_json: bool) -> None:
     """Show the inputs, outputs, ops and weights of an .onnx or .mnn file.
 
     \b
     Example:
       onnx2mnn inspect model.mnn
     """
-    from onnx2mnn.converter.inspection import inspect_file
-    from onnx2mnn.converter.verification.report import jsonable
+    from onnx2mnn.converter import inspection
 
-    facts = inspect_file(file)
-    click.echo(json.dumps(jsonable(facts), indent=2) if as_json else "\n".join(_lines(facts)))
+    facts = inspection.inspect(model)
+    echo(json_text(facts) if as_json else "\n".join(_lines(facts)), nl=not as_json)
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     from onnx2mnn.converter.verification.text import shape_text, table
 
-    yield printable(f"{facts['file']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
+    yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
     about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "runtime_version", "biz_code")}
     for key in ("opsets", "options"):
         about[key] = ", ".join(f"{name}={value}" for name, value in facts.get(key, {}).items())

@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description, parse
-from onnx2mnn.converter.cli.terminal import show_conversion
+from onnx2mnn.converter.cli.terminal import echo, show_conversion
+from onnx2mnn.converter.paths import as_output_file
 from onnx2mnn.errors import RefusedError, UsageError, printable
 from onnx2mnn.version import VERSION
 
@@ -26,23 +27,23 @@ def mnnconvert(words: Sequence[str]) -> int:
     if "debug" in given:
         raise UsageError("--debug takes no value; write it alone")
     if "help" in given or "version" in given:
-        click.echo(_help() if "help" in given else f"onnx2mnn {VERSION}")
+        echo(_help() if "help" in given else f"onnx2mnn {VERSION}")
         return 0
     providers = given.get("provider") or list(filter(None, os.environ.get("ONNX2MNN_PROVIDER", "").split(os.pathsep)))
     if _required(given, "framework") == "MNN":
         if "info" not in given or given.keys() - {"framework", "modelFile", "info"}:
             raise UsageError("-f MNN takes only --modelFile and --info; to change a file, convert its ONNX model again")
-        click.echo("\n".join(_info(Path(_required(given, "modelFile")))))
+        echo("\n".join(_info(Path(_required(given, "modelFile")))))
         return 0
     if "OP" in given:
         if others := given.keys() - {"framework", "OP", "provider"}:
             raise UsageError(f"--OP only lists the operators; leave out either it or --{min(others)}")
-        click.echo(_operators(providers))
+        echo(_operators(providers))
         return 0
-    model, output = Path(_required(given, "modelFile")), Path(_required(given, "MNNModel"))
+    model, output = Path(_required(given, "modelFile")), as_output_file(_required(given, "MNNModel"), "--MNNModel")
     _convert(model, output, given, providers)
     if "info" in given:
-        click.echo("\n".join(_info(output)))
+        echo("\n".join(_info(output)))
     return _test(model, output, given, providers) if "testdir" in given else 0
 
 
@@ -55,7 +56,9 @@ def _required(given: Mapping[str, Any], name: str) -> str:
 def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> None:
     from onnx2mnn.converter import api
     from onnx2mnn.converter.cli.mnnconvert_shapes import fixed_shapes
+    from onnx2mnn.converter.output import check_output
 
+    check_output(output, [Path(path) for path in [given.get("inputConfigFile")] if path])
     bits = given.get("weightQuantBits") or None
     if bits and "fp16" in given:
         raise UsageError("--fp16 and --weightQuantBits are two ways to store the same weights; choose one")
@@ -63,10 +66,10 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
         raise UsageError(printable(f"--testdir {given['testdir']} is not a folder; check the path"))
     for name, needed in _NEEDS.items():
         if name in given and not given.get(needed):
-            click.echo(f"note: --{name} has no effect without --{needed}", err=True)
+            echo(f"note: --{name} has no effect without --{needed}", err=True)
     shapes = fixed_shapes(model, given.get("inputConfigFile"), given.get("batch", 0), "saveStaticModel" in given)
     for name, shape in shapes.items():
-        click.echo(printable(f"note: the input {name} is fixed at {shape}; do not resize it to other sizes"), err=True)
+        echo(printable(f"note: the input {name} is fixed at {shape}; do not resize it to other sizes"), err=True)
     try:
         done = api.convert(
             model,
@@ -87,7 +90,7 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
             raise UsageError(f"{refused}\n{remedy}") from refused
         raise
     show_conversion(done)
-    click.echo("Converted Success!")  # scripts look for MNNConvert's words, since its status is always 0
+    echo("Converted Success!")  # scripts look for MNNConvert's words, since its status is always 0
 
 
 def _test(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> int:
@@ -98,7 +101,7 @@ def _test(model: Path, output: Path, given: Mapping[str, Any], providers: Sequen
         report = run_and_show(model, output, options, share=given.get("thredhold", _DEFAULT_THRESHOLD))
         passed = report.ok
     finally:
-        click.echo("TEST_SUCCESS" if passed else "TESTERROR")
+        echo("TEST_SUCCESS" if passed else "TESTERROR")
     return report.exit_status
 
 
@@ -139,6 +142,8 @@ def _operators(providers: Sequence[str]) -> str:
 def _help() -> str:
     page = click.HelpFormatter(max_width=120)
     page.write_usage("onnx2mnn", "-f ONNX --modelFile MODEL.onnx --MNNModel MODEL.mnn [FLAGS]")
+    with page.section("Example"):
+        page.write_text("onnx2mnn -f ONNX --modelFile model.onnx --MNNModel model.mnn --fp16")
     with page.section("MNNConvert's flags"):
         page.write_dl([(f"--{name}", description(flag).replace("`", "")) for name, flag in FLAGS.items()])
     return page.getvalue().rstrip()

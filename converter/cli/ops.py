@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
-
 import click
 
 from onnx2mnn.converter.cli.flags import provider_flag
-from onnx2mnn.errors import printable
+from onnx2mnn.converter.cli.terminal import echo
+from onnx2mnn.converter.json_report import json_text, report_of
+from onnx2mnn.errors import UsageError, printable
 
 FORMAT_VERSION = 1
 
@@ -26,13 +26,15 @@ def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
     from onnx2mnn.converter.operators import markdown_table, operators_of
     from onnx2mnn.converter.providers import Providers
 
+    if as_json and markdown:
+        raise UsageError("--json and --markdown are two forms of one list; choose one")
     rows = operators_of(Providers(providers).registry)
     if as_json:
-        click.echo(json.dumps({"format": FORMAT_VERSION, "operators": [row._asdict() for row in rows]}, indent=2))
+        echo(json_text(report_of(FORMAT_VERSION, {"operators": rows})), nl=False)
     elif markdown:
-        click.echo(markdown_table(rows))
+        echo(markdown_table(rows))
     else:
         width = max(len(row.label) for row in rows)
         for row in rows:
             remarks = filter(None, [row.limits, "" if row.source == "onnx2mnn" else f"from {row.source}"])
-            click.echo(printable(f"{row.label:{width}}  {row.opsets:7} {'; '.join(remarks)}".rstrip()))
+            echo(printable(f"{row.label:{width}}  {row.opsets:7} {'; '.join(remarks)}".rstrip()))

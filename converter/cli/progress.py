@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-import click
-
+from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.errors import printable
 
 _QUIET_SECONDS = 1.0  # a run that is over sooner shows no progress
@@ -26,13 +25,13 @@ class StatusLine:
         line = printable(text)
         if self.live:
             line = line[: shutil.get_terminal_size().columns - 1]
-        click.echo(f"\r{line:{self._shown}}" if self.live else line, nl=not self.live, err=True)
+        echo(f"\r{line:{self._shown}}" if self.live else line, nl=not self.live, err=True)
         self._shown = len(line)
 
     def close(self) -> None:
         """Make way for other output. The line can be shown again afterwards."""
         if self.live and self._shown:
-            click.echo(f"\r{'':{self._shown}}\r", nl=False, err=True)
+            echo(f"\r{'':{self._shown}}\r", nl=False, err=True)
         self._shown = 0
 
 

@@ -1,7 +1,10 @@
-"""What commands print about a conversion."""
+"""Printing, and what commands print about a conversion."""
 
 from __future__ import annotations
 
+import errno
+import os
+import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,8 +13,22 @@ import click
 from onnx2mnn.errors import printable
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.pipeline import Conversion
+    from onnx2mnn.converter.results import Conversion
     from onnx2mnn.transforms.context import Note
+
+
+def echo(text: str, *, nl: bool = True, err: bool = False) -> None:
+    """Neither a narrow encoding nor a reader that has gone, as `head` does, stops a command or changes its status."""
+    stream = sys.stderr if err else sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        click.echo(text, nl=nl, err=err, color=False if os.environ.get("NO_COLOR") else None)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+            raise
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def size_text(count: float) -> str:
@@ -31,11 +48,11 @@ def note_text(note: Note) -> str:
 
 def show_notes(notes: Iterable[Note]) -> None:
     for note in notes:
-        click.echo(f"{'warning' if note.topic == 'random' else 'note'}: {note_text(note)}", err=True)
+        echo(f"{'warning' if note.topic == 'random' else 'note'}: {note_text(note)}", err=True)
 
 
 def show_conversion(done: Conversion) -> None:
     show_notes(done.notes)
     before = f"{done.source_nodes:,} nodes, {size_text(done.source_bytes)}"
     after = f"{done.ops:,} ops, {size_text(done.bytes)}"
-    click.echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))
+    echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))

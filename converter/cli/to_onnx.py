@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag
-from onnx2mnn.converter.cli.terminal import size_text
+from onnx2mnn.converter.cli.flags import PATH, flag, output_file, take_verification, verify_flags
+from onnx2mnn.converter.cli.terminal import echo, size_text
 from onnx2mnn.converter.cli.verify import run_and_show
 from onnx2mnn.errors import printable
 
@@ -15,11 +16,15 @@ from onnx2mnn.errors import printable
 @click.command("to-onnx")
 @click.argument("model", type=PATH)
 @click.option(
-    "-o", "--output", type=PATH, metavar="OUT.onnx", help="Where to write. By default beside MODEL, if that is free."
+    "-o",
+    "--output",
+    callback=output_file,
+    metavar="OUT.onnx",
+    help="Where to write. By default beside MODEL, if that is free.",
 )
 @flag("--opset", type=int, metavar="N", help="From 14 to 28. By default 21, or a later one if the model needs it.")
-@flag("--verify", is_flag=True, help="Then run both models on generated inputs, and compare them.")
-def to_onnx(model: Path, output: Path | None, opset: int | None, verify: bool) -> int:
+@verify_flags
+def to_onnx(model: Path, output: Path | None, opset: int | None, **options: Any) -> int:
     """Convert a .mnn file back to an ONNX model.
 
     The file may come from onnx2mnn or from MNN's converter. An op that has no ONNX meaning is refused by name.
@@ -30,8 +35,9 @@ def to_onnx(model: Path, output: Path | None, opset: int | None, verify: bool) -
     """
     from onnx2mnn.converter.to_onnx import to_onnx
 
+    verification = take_verification(options)
     done = to_onnx(model, output, opset=opset)
     before = f"{done.source_ops:,} ops, {size_text(done.source_bytes)}"
     after = f"{done.nodes:,} nodes at opset {done.opset}, {size_text(done.bytes)}"
-    click.echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))
-    return run_and_show(done.path, model, {}).exit_status if verify else 0
+    echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))
+    return run_and_show(done.path, model, verification).exit_status if verification else 0

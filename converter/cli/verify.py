@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, comparison_flags, flag, parse_shapes, provider_flag
+from onnx2mnn.converter.cli.flags import (
+    PATH,
+    comparison_flags,
+    engine_timeout_flag,
+    output_file,
+    parse_shapes,
+    provider_flag,
+)
 from onnx2mnn.converter.cli.progress import slow_progress
+from onnx2mnn.converter.cli.terminal import echo
+from onnx2mnn.converter.json_report import json_text
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verification.report import Verification
 
 
 def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, tuple[float, float]]:
-    ranges = {}
+    ranges: dict[str, tuple[float, float]] = {}
     for text in texts:
         name, _, ends = text.rpartition("=")
+        if name in ranges:
+            raise click.BadParameter(f"the input {name!r} is given twice")
         low, comma, high = ends.partition(",")
         try:
             ranges[name] = float(low), float(high if comma else low)
@@ -56,12 +65,12 @@ def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict
 )
 @click.option("--save-inputs", type=PATH, help="Keep the inputs: all in a folder, or the first that fail in an .npz.")
 @comparison_flags
-@flag("--timeout", type=float, default=300, metavar="SECONDS", help="How long one run on a real engine may take.")
+@engine_timeout_flag
 @click.option("--all-nodes", is_flag=True, help="Print the error of every value that both models have.")
 @click.option("--reduce", type=PATH, metavar="DIR", help="Write the faulty part as a small model, with its data.")
-@click.option("--json", "json_file", type=PATH, metavar="FILE", help="Write the report as JSON.")
-@click.option("--junit", type=PATH, metavar="FILE", help="Write the report as JUnit XML.")
-@click.option("--html", type=PATH, metavar="FILE", help="Write the report as one page, with a plot.")
+@click.option("--json", "json_file", callback=output_file, metavar="FILE", help="Write the report as JSON.")
+@click.option("--junit", callback=output_file, metavar="FILE", help="Write the report as JUnit XML.")
+@click.option("--html", callback=output_file, metavar="FILE", help="Write the report as one page, with a plot.")
 @provider_flag
 def verify(
     model: Path, converted: Path, json_file: Path | None, junit: Path | None, html: Path | None, **options: Any
@@ -74,24 +83,22 @@ def verify(
     Example:
       onnx2mnn verify model.onnx model.mnn --inputs data.npz --html report.html
     """
-    from onnx2mnn.converter.load import model_files
-    from onnx2mnn.converter.output import check_output, write_output
+    from onnx2mnn.converter.cli.report_paths import check_reports
+    from onnx2mnn.converter.output import write_file
+    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.verification.report import Verification
+    from onnx2mnn.schema.naming import weights_of
 
-    wanted = [(path, render) for path, render in ((json_file, _json), (junit, _junit), (html, _html)) if path]
-    for path, _ in wanted:
-        weights = converted.with_name(converted.name + ".weight") if converted.name else converted
-        check_output(path, [*model_files(model), converted, weights, *filter(None, [options["inputs"]])])
+    forms = (json_file, _json), (junit, Verification.to_junit), (html, Verification.to_html)
+    if paths := [path for path, _ in forms if path]:
+        sources = [converted, weights_of(converted), *Providers(options["providers"]).files()]
+        kept = filter(None, [options["save_inputs"], options["reduce"]])
+        check_reports(paths, models=[model], data=[options["inputs"]], sources=sources, outputs=kept)
     report = run_and_show(model, converted, options, trace=html is not None)
-    for path, render in wanted:
-        write_output(path, [render(report)])
+    for path, render in forms:
+        if path:
+            write_file(path, render(report).encode())
     return report.exit_status
-
-
-def verify_by_default(model: Path, converted: Path, **options: Any) -> int:
-    """`verify` with no flags, so that its environment variables count for `convert --verify` too."""
-    with verify.make_context("verify", ["--", str(model), str(converted)]) as context:
-        context.params.update(options)
-        return int(verify.invoke(context))
 
 
 def run_and_show(
@@ -113,21 +120,9 @@ def run_and_show(
             providers,
             progress=show,
         )
-    click.echo("\n".join(lines(report, settings.all_nodes)), color=False if os.environ.get("NO_COLOR") else None)
+    echo("\n".join(lines(report, settings.all_nodes)))
     return report
 
 
-def _json(report: Verification) -> bytes:
-    return (json.dumps(report.to_dict(), indent=2) + "\n").encode()
-
-
-def _junit(report: Verification) -> bytes:
-    from onnx2mnn.converter.verification.junit import junit_xml
-
-    return junit_xml([report])
-
-
-def _html(report: Verification) -> bytes:
-    from onnx2mnn.converter.verification.page import html_page
-
-    return html_page(report)
+def _json(report: Verification) -> str:
+    return json_text(report.to_dict())

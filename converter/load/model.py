@@ -19,6 +19,7 @@ from onnx2mnn.converter.load.parse import copy_message, parse_file
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE
 from onnx2mnn.converter.load.sources import Files
 from onnx2mnn.converter.load.tensors import Tensors
+from onnx2mnn.converter.paths import as_path
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.sniff import require_file
@@ -68,7 +69,7 @@ def load(source: str | os.PathLike[str] | ModelProto) -> LoadedModel:
     """
     if not isinstance(source, str | os.PathLike | ModelProto):
         raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
-    path = None if isinstance(source, ModelProto) else Path(source)
+    path = None if isinstance(source, ModelProto) else as_path(source, "the model")
     name = printable(path or "the model")
     with closing(Files()) as files, blamed_on(name):  # a file opens again when a tensor is read
         tensors = _open(path, files)

@@ -7,9 +7,10 @@ from typing import Unpack
 
 from onnx import ModelProto
 
+from onnx2mnn.converter.paths import Place
 from onnx2mnn.converter.providers import Provider, Providers
 from onnx2mnn.converter.verification.report import Verification
-from onnx2mnn.converter.verification.settings import Place, VerifyOptions, settings_from
+from onnx2mnn.converter.verification.settings import VerifyOptions, settings_from
 from onnx2mnn.converter.verification.verifier import verify_model
 
 

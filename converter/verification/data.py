@@ -16,13 +16,16 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnx2mnn.converter.load.faults import Fault, quoted
-from onnx2mnn.converter.output import write_output
+from onnx2mnn.converter.output import write_file
+from onnx2mnn.converter.paths import as_path
 from onnx2mnn.converter.verification.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
 from onnx2mnn.converter.verification.settings import Inputs
 from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
 from onnx2mnn.runtime_ref.compare import is_exact
 from onnx2mnn.runtime_ref.sizes import Spec
 from onnx2mnn.schema.lazy import Array
+
+_TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
 
 
 class DataSet(NamedTuple):
@@ -44,24 +47,24 @@ class DataReader:
     def read(self, inputs: Inputs) -> Iterator[DataSet]:
         """One data set at a time, so that only one is in memory."""
         if isinstance(inputs, str | os.PathLike):
-            yield from self._from_path(Path(inputs))
+            yield from self._from_path(as_path(inputs, "inputs"))
             return
         sets = [inputs] if isinstance(inputs, Mapping) else inputs
         if not (isinstance(sets, Sequence) and sets and all(isinstance(given, Mapping) for given in sets)):
             raise UsageError("inputs must be a path, a mapping from names to arrays, or a list of such mappings")
         for number, given in enumerate(sets, 1):
-            yield DataSet(f"run {number}", self._feeds("inputs", {n: np.asarray(x) for n, x in given.items()}), {})
+            yield DataSet(f"run {number}", self._feeds("inputs", {n: _array(n, x) for n, x in given.items()}), {})
 
     def _from_path(self, path: Path) -> Iterator[DataSet]:
-        if not path.exists():
+        if not os.path.exists(path):
             raise UsageError(printable(f"{path} does not exist; check the path"))
         if not path.is_dir():
             self.files.append(path)
             arrays = read_npz(path, lambda *header: self._admit(path, *header))
             yield DataSet(path.name, self._feeds(path, arrays), {})
-        elif (path / "input.json").exists():
+        elif os.path.exists(path / "input.json"):
             yield self._from_testdir(path)
-        elif _numbered(path, r"(?:in|out)put_(\d+)\.pb"):
+        elif _numbered(path, _TENSOR_FILE):
             yield self._from_zoo(path)
         elif folders := _numbered(path, r"test_data_set_(\d+)"):
             yield from (self._from_zoo(folder) for _, folder in folders)
@@ -144,6 +147,25 @@ class DataReader:
         return feeds
 
 
+def files_in(inputs: Path) -> list[Path]:
+    """Every file that reading `inputs` may open."""
+    if not os.path.isdir(inputs):
+        return [inputs]
+    if os.path.exists(index := inputs / "input.json"):
+        found = [index, *sorted(inputs.rglob("*.txt"))]
+    else:
+        folders = [inputs, *(folder for _, folder in _numbered(inputs, r"test_data_set_(\d+)") if folder.is_dir())]
+        found = [path for folder in folders for _, path in _numbered(folder, _TENSOR_FILE)]
+    return [path for path in found if path.is_file()]
+
+
+def _array(name: object, given: Any) -> Array:
+    try:
+        return np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise UsageError(printable(f"inputs: the values of {quoted(str(name))} are not an array: {error}")) from None
+
+
 def check_shape(spec: Spec, shape: Sequence[int], where: str = "") -> None:
     dims = shape if spec.dims is None else spec.dims
     if len(dims) != len(shape) or any(isinstance(dim, int) and size not in (dim, -1) for dim, size in zip(dims, shape)):
@@ -167,8 +189,8 @@ def write_data_set(folder: Path, data: DataSet, sources: Sequence[Path]) -> None
     for stem, arrays in ("input", data.feeds), ("output", data.expected):
         for number, (name, array) in enumerate(arrays.items()):
             written.add(path := folder / f"{stem}_{number}.pb")
-            write_output(path, [numpy_helper.from_array(array, name).SerializeToString()], sources=sources)
-    for _, path in _numbered(folder, r"(?:in|out)put_(\d+)\.pb") if written else ():
+            write_file(path, numpy_helper.from_array(array, name).SerializeToString(), sources)
+    for _, path in _numbered(folder, _TENSOR_FILE) if written else ():
         if path not in written and not any(path.samefile(source) for source in sources):
             try:
                 path.unlink()
@@ -184,4 +206,4 @@ def write_npz(path: Path, feeds: Mapping[str, Array], sources: Sequence[Path]) -
             wide = np.int32 if is_exact(array.dtype) else np.float32
             with archive.open(name + ".npy", "w") as stream:
                 np.save(stream, array if array.dtype.isbuiltin == 1 else array.astype(wide), allow_pickle=False)
-    write_output(path, [buffer.getbuffer()], sources=sources)
+    write_file(path, buffer.getbuffer(), sources)

@@ -1,23 +1,17 @@
-"""Verifications as JUnit XML: a suite for each model, and a case for each check."""
+"""A verification as JUnit XML, with a case for each check."""
 
 from __future__ import annotations
-
-from collections.abc import Iterable
 
 from onnx2mnn.converter.junit import Case, Suite, xml_of
 from onnx2mnn.converter.verification.report import Verification
 from onnx2mnn.converter.verification.text import divergence_facts, setting
 
 
-def junit_xml(reports: Iterable[Verification]) -> bytes:
-    return xml_of([_suite(report) for report in reports])
-
-
-def _suite(report: Verification) -> Suite:
+def junit_xml(report: Verification) -> bytes:
     found = report.first_divergence
     facts = [("first divergence", found.node), *divergence_facts(found)] if found else []
     details = [f"{key}: {text}" for key, text in facts]
     cases = [Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem, details) for c in report.checks]
     if report.obstacle or not cases:
         cases.append(Case("verification", "unverified", report.obstacle, details))
-    return Suite(report.model, cases, setting(report), [*report.notes, *report.warnings, report.summary])
+    return xml_of([Suite(report.model, cases, setting(report), [*report.notes, *report.warnings, report.summary])])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from pathlib import Path
 
-from onnx2mnn.converter.output import write_output
+from onnx2mnn.converter.output import write_file
 from onnx2mnn.converter.verification.cutting import cut, described, embedded, reads
 from onnx2mnn.converter.verification.data import DataSet, write_data_set
 from onnx2mnn.converter.verification.tracing import Subject
@@ -30,5 +30,5 @@ def write_reproducer(
         del ports[:]
         ports.extend(described(arrays))
     part.producer_name, part.producer_version = "onnx2mnn", VERSION
-    write_output(folder / "model.onnx", [embedded(part, subject.onnx.model).SerializeToString()], sources=sources)
+    write_file(folder / "model.onnx", embedded(part, subject.onnx.model).SerializeToString(), sources)
     write_data_set(folder / data.name, data, sources)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from onnx2mnn.converter.json_report import report_of
 from onnx2mnn.errors import printable
 from onnx2mnn.runtime_ref.compare import Tolerance
-from onnx2mnn.version import VERSION
 
 FORMAT_VERSION = 1
 
@@ -135,16 +134,18 @@ class Verification:
         return printable(f"failed: {cause}{where}")
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` writes. A figure that is not finite becomes the text "inf" or "nan"."""
-        head = {"format": FORMAT_VERSION, "onnx2mnn": VERSION, "status": self.status, "ok": self.ok}
-        return head | {"summary": self.summary} | {f.name: jsonable(getattr(self, f.name)) for f in fields(self)}
+        """What `--json` writes."""
+        verdict = {"status": self.status, "ok": self.ok, "summary": self.summary}
+        return report_of(FORMAT_VERSION, verdict | {f.name: getattr(self, f.name) for f in fields(self)})
 
+    def to_junit(self) -> str:
+        """What `--junit` writes, as UTF-8."""
+        from onnx2mnn.converter.verification.junit import junit_xml
 
-def jsonable(item: Any) -> Any:
-    if hasattr(item, "_asdict"):
-        item = item._asdict()
-    if isinstance(item, dict):
-        return {key: jsonable(value) for key, value in item.items()}
-    if isinstance(item, list | tuple):
-        return [jsonable(value) for value in item]
-    return str(item) if isinstance(item, float) and not math.isfinite(item) else item
+        return junit_xml(self).decode()
+
+    def to_html(self) -> str:
+        """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
+        from onnx2mnn.converter.verification.page import html_page
+
+        return html_page(self).decode()

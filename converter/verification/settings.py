@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from onnx2mnn.converter.settings import shapes_from
-from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.converter.paths import Place, as_path
+from onnx2mnn.converter.settings import need, shapes_from
+from onnx2mnn.errors import UsageError, did_you_mean
 
-Place: TypeAlias = str | os.PathLike[str]
 Inputs: TypeAlias = Place | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _CHOICES = {
@@ -66,42 +66,44 @@ class Settings(NamedTuple):
 def settings_from(given: Mapping[str, Any]) -> Settings:
     known = VerifyOptions.__optional_keys__
     for name in given:
-        _need(name in known, f"there is no option '{name}'{did_you_mean(name, known)}")
+        need(name in known, f"there is no option '{name}'{did_you_mean(name, known)}")
     s = Settings(**given)
     for name, choices in _CHOICES.items():
-        _need(getattr(s, name) in choices, f"{name} must be one of {[c for c in choices if c is not None]}")
+        need(getattr(s, name) in choices, f"{name} must be one of {[c for c in choices if c is not None]}")
     for name in ("rtol", "atol", "rel_l2"):
-        value = getattr(s, name)
-        _need(value is None or (_is_finite(value) and value >= 0), f"{name} must be a number, 0 or more")
+        if getattr(s, name) is not None:
+            changed: dict[str, Any] = {name: _number(getattr(s, name))}
+            need(changed[name] >= 0, f"{name} must be a number, 0 or more")
+            s = s._replace(**changed)
     for name in ("save_inputs", "reduce"):
-        _need(isinstance(getattr(s, name), str | os.PathLike | None), f"{name} must be a path")
-    _need(type(s.seed) is int and 0 <= s.seed < 2**31, "seed must be an integer from 0 to 2147483647")
-    _need(s.runs is None or (type(s.runs) is int and s.runs > 0), "runs must be a positive integer")
-    _need(_is_finite(s.timeout) and s.timeout > 0, "timeout must be a positive number of seconds")
-    _need(
+        if getattr(s, name) is not None:
+            as_path(getattr(s, name), name)
+    need(type(s.seed) is int and 0 <= s.seed < 2**31, "seed must be an integer from 0 to 2147483647")
+    need(s.runs is None or (type(s.runs) is int and s.runs > 0), "runs must be a positive integer")
+    need(_number(s.timeout) > 0, "timeout must be a positive number of seconds")
+    need(
         s.rel_l2 is None or (s.rtol is None and s.atol is None), "rel_l2 replaces rtol and atol; give one or the other"
     )
-    _need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
+    need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
     generating = s.input_shapes or s.input_ranges or s.runs
-    _need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
-    timeout = min(s.timeout, _LONGEST_WAIT)
+    need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
+    timeout = min(float(s.timeout), _LONGEST_WAIT)
     return s._replace(input_shapes=shapes_from(s.input_shapes), input_ranges=_ranges(s.input_ranges), timeout=timeout)
 
 
 def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     try:
         checked = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise UsageError("input_ranges must map input names to pairs of numbers") from None
     for name, (low, high) in checked.items():
-        _need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
+        need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
     return checked
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
-
-
-def _need(condition: bool, message: str) -> None:
-    if not condition:
-        raise UsageError(printable(message))
+def _number(value: Any) -> float:
+    """A plain float, or NaN for anything that is not a finite number."""
+    with suppress(OverflowError):
+        if isinstance(value, Real) and math.isfinite(value):
+            return float(value)
+    return math.nan

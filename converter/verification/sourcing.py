@@ -81,6 +81,8 @@ class Cases:
             try:
                 return sizes, feeds, self._onnx.run(feeds)
             except CannotVerifyError as error:
+                if isinstance(error.__cause__, NotImplementedError):  # no other inputs would help
+                    raise
                 errors.append(CannotVerifyError(str(error)))  # without the traceback, which holds tensors
         if self._fall_back(errors[0]):
             return self._search(maker, run, first)
@@ -102,11 +104,15 @@ class Cases:
             if spec.name in shapes:
                 check_shape(spec, shapes[spec.name])
             low, high = ranges.get(spec.name, (0, 0))
-            if is_exact(spec.dtype) and not _holds(spec, math.ceil(low), math.floor(high)):
+            if not _holds(spec, low, high):
                 raise UsageError(printable(f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'"))
 
 
-def _holds(spec: Spec, low: int, high: int) -> bool:
+def _holds(spec: Spec, low: float, high: float) -> bool:
+    if not is_exact(spec.dtype):
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(np.array([low, high]).astype(spec.dtype).astype(np.float64)).all())
+    low, high = math.ceil(low), math.floor(high)
     return -(2**63) <= low <= high < 2**63 and np.array([low, high]).astype(spec.dtype).tolist() == [low, high]
 
 

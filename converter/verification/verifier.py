@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -14,6 +13,8 @@ from onnx import ModelProto
 
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.output import check_output
+from onnx2mnn.converter.paths import Place, as_path
 from onnx2mnn.converter.providers import Providers
 from onnx2mnn.converter.verification import draws
 from onnx2mnn.converter.verification.child import Child
@@ -22,7 +23,7 @@ from onnx2mnn.converter.verification.diagnosis import Diagnosis
 from onnx2mnn.converter.verification.engines import Kernels, MnnSide, OnnxSide, cpu_description, start_engine
 from onnx2mnn.converter.verification.reducing import write_reproducer
 from onnx2mnn.converter.verification.report import Check, Divergence, Run, Verification
-from onnx2mnn.converter.verification.settings import Place, Settings
+from onnx2mnn.converter.verification.settings import Settings
 from onnx2mnn.converter.verification.sourcing import Cases
 from onnx2mnn.converter.verification.tolerances import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
 from onnx2mnn.converter.verification.tracing import Subject, trace_values
@@ -33,7 +34,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import metadata_of
-from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.naming import node_label, operator_label, weights_of
 
 Progress = Callable[[str], None]
 
@@ -51,8 +52,8 @@ def verify_model(
     progress: Progress = lambda _: None,
 ) -> Verification:
     """`providers` add operators to the bundled ONNX executor. What cannot be verified is recorded, not raised."""
-    if not isinstance(converted, str | os.PathLike):
-        raise UsageError(f"the converted model is a path, not {type(converted).__name__}")
+    converted = as_path(converted, "the converted model")
+    _check_destinations(settings)
     with ExitStack() as stack:
         model = stack.enter_context(load(source))
         opsets = {item.domain: item.version for item in model.proto.opset_import}
@@ -73,6 +74,12 @@ def verify_model(
             report.obstacle = str(error)
         model.assert_unchanged()
     return report
+
+
+def _check_destinations(settings: Settings) -> None:
+    """Now, so that a long run does not lose its verdict at the end."""
+    for path in map(Path, filter(None, [settings.save_inputs, settings.reduce])):
+        check_output(path if path.suffix == ".npz" else path / "test_data_set_0" / "input_0.pb")
 
 
 def _check_weights(model: LoadedModel, file: ModelFile, providers: Providers | None, report: Verification) -> None:
@@ -113,7 +120,7 @@ class _Verifier:
 
     @property
     def sources(self) -> list[Path]:
-        return [*self.onnx.model.files, self.mnn.file.path, *self.cases.files]
+        return [*self.onnx.model.files, self.mnn.file.path, weights_of(self.mnn.file.path), *self.cases.files]
 
     def run(self, onnx_child: Child | None, mnn_child: Child | None) -> None:
         report, dull, failure, first = self.report, None, None, None

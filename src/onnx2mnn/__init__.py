@@ -23,7 +23,8 @@ from onnx2mnn.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
-    from onnx2mnn.converter.pipeline import CheckResult, Conversion
+    from onnx2mnn.converter.inspection import inspect
+    from onnx2mnn.converter.results import CheckResult, Conversion
     from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
     from onnx2mnn.converter.verification.api import verify
     from onnx2mnn.converter.verification.report import Verification
@@ -47,18 +48,20 @@ __all__ = [
     "__version__",
     "check",
     "convert",
+    "inspect",
     "to_onnx",
     "verify",
 ]
 
 _HOMES = {
-    "CheckResult": "converter.pipeline",
-    "Conversion": "converter.pipeline",
+    "CheckResult": "converter.results",
+    "Conversion": "converter.results",
     "Note": "transforms.context",
     "OnnxConversion": "converter.to_onnx",
     "Verification": "converter.verification.report",
     "check": "converter.api",
     "convert": "converter.api",
+    "inspect": "converter.inspection",
     "to_onnx": "converter.to_onnx",
     "verify": "converter.verification.api",
 }

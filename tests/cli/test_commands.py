@@ -68,7 +68,7 @@ def test_check_gives_json_and_writes_nothing(saved, tmp_path, capsys):
     assert main(["check", saved("g (float[2] x) => (y) { [odd] y = com.microsoft.Warp(x) }"), "--json"]) == 1
     answer = json.loads(capsys.readouterr().out)
     assert (answer["format"], answer["ok"]) == (1, False)
-    assert set(answer) == {"format", "ok", "needs_module_api", "problems", "notes"}
+    assert set(answer) == {"format", "onnx2mnn", "ok", "needs_module_api", "problems", "notes"}
     assert set(answer["problems"][0]) == {"reason", "cause", "remedy", "node", "operator", "opset"}
     assert (answer["problems"][0]["reason"], answer["problems"][0]["node"]) == ("unknown-operator", "odd")
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]

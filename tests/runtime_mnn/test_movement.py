@@ -34,7 +34,7 @@ ASSIGN = p.Binary(kind=-1)
         ("Unsqueeze", p.Squeeze(axes=[0, -1]), []),
         ("Unsqueeze", p.Squeeze(), [[2]]),
         ("ExpandDims", p.ExpandDims(axis=1), []),
-        ("Transpose", p.Transpose(), [[3, 0, 2, 1]]),
+        ("Transpose", None, [[3, 0, 2, 1]]),
         ("Permute", p.Permute(dims=[1, 3, 0, 2]), []),
         ("ConvertTensor", p.ConvertLayout(target=Layout.NHWC), []),
         ("Concat", p.Axis(axis=-3), [noise(2, 2, 4, 5), noise(2, 0, 4, 5)]),

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import settings
 
 import onnx2mnn
-from onnx2mnn.converter.inspection import inspect_file
+from onnx2mnn.converter.inspection import inspect
 from onnx2mnn.converter.verification import child
-from onnx2mnn.converter.verification.report import jsonable
 from tests.support import model_of
 from tests.verification.models import BUNDLED, as_foreign, converted, op_named, rewrite, stack
 
@@ -79,7 +78,7 @@ def test_a_damaged_file_gives_only_our_own_errors(tmp_path):
         data[rng.randrange(len(data))] = rng.choice([0, 1, 2, 255, rng.randrange(256)])
         file.write_bytes(data)
         with suppress(onnx2mnn.BadFileError, onnx2mnn.UsageError):
-            json.dumps(jsonable(inspect_file(file)), allow_nan=False)
+            json.dumps(inspect(file), allow_nan=False)
             passed += onnx2mnn.verify(model, file, runs=1, **BUNDLED).ok
     assert 0 < passed < examples
 

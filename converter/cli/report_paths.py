@@ -1,0 +1,50 @@
+"""Refusing, before any work, a report that would take the place of something else."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from onnx2mnn.converter.output import check_output
+from onnx2mnn.errors import Onnx2MnnError, UsageError, printable
+
+
+def check_reports(
+    reports: Sequence[Path],
+    *,
+    models: Sequence[Path],
+    data: Iterable[object],
+    sources: Sequence[Path],
+    outputs: Iterable[Path] = (),
+) -> None:
+    """`models` count with their external data, and `data`, the `inputs` of verifications, with the files in them."""
+    taken, given = {os.path.realpath(path) for path in outputs}, [path for path in data if isinstance(path, Path)]
+    for path in reports:
+        check_output(path, [*models, *given, *sources])
+        if (real := os.path.realpath(path)) in taken:
+            raise UsageError(printable(f"{path} would be written twice; give each report a path of its own"))
+        taken.add(real)
+        if os.path.exists(path):
+            check_output(path, [*_external_data(models, path), *_data_files(given)])
+
+
+def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
+    """External data stays in its model's folder, so only the models around `report` have to be read."""
+    files, folders = [], {*Path(os.path.abspath(report)).parents, *report.resolve().parents}
+    for model in models:
+        if folders & {Path(os.path.abspath(model)).parent, Path(os.path.realpath(model)).parent}:
+            from onnx2mnn.converter.load import model_files
+
+            with suppress(Onnx2MnnError):  # it is reported when its turn comes
+                files += model_files(model)
+    return files
+
+
+def _data_files(given: Sequence[Path]) -> list[Path]:
+    if not given:
+        return []
+    from onnx2mnn.converter.verification.data import files_in
+
+    return [file for path in given for file in files_in(path)]

@@ -1,0 +1,56 @@
+"""What `check` and `convert` return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx2mnn.converter.json_report import report_of
+from onnx2mnn.errors import Problem
+from onnx2mnn.transforms.context import Note
+
+FORMAT_VERSION = 1
+
+
+class _Noted:
+    notes: tuple[Note, ...]
+
+    @property
+    def needs_module_api(self) -> bool:
+        return any(note.topic == "module-api" for note in self.notes)
+
+
+@dataclass(frozen=True)
+class CheckResult(_Noted):
+    """Whether a model converts: it does exactly when there are no `problems`."""
+
+    problems: tuple[Problem, ...]
+    notes: tuple[Note, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return report_of(FORMAT_VERSION, {"ok": self.ok, "needs_module_api": self.needs_module_api, **vars(self)})
+
+
+@dataclass(frozen=True)
+class Conversion(_Noted):
+    """A model that has been written. `files` has its path, then that of its weights if they are external."""
+
+    files: tuple[Path, ...]
+    notes: tuple[Note, ...]
+    source_nodes: int
+    source_bytes: int
+    ops: int
+    bytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
