@@ -109,5 +109,6 @@ def test_a_batch_that_starts_to_broadcast_on_a_later_call():
 
 @pytest.mark.parametrize("batch", ["", "2,"])
 def test_a_product_recovers_from_a_call_with_nothing_to_sum(batch):
-    runs = {"K": 2}, {"K": 0}, {"K": 3}, {"M": 0}, {"K": 1}
-    assert_converts(f"g (float[{batch}M,K] a, float[{batch}K,2] b) => (y) {{ y = MatMul(a, b) }}", *runs)
+    runs = {"K": 0}, {"K": 2}, {"K": 0}, {"K": 3}, {"M": 0}, {"K": 1}
+    body = "p = MatMul(a, b) y = Transpose(p)"
+    assert_converts(f"g (float[{batch}M,K] a, float[{batch}K,2] b) => (y) {{ {body} }}", *runs)
