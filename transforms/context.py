@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from onnx2mnn.transforms.graph import Graph, Origin, Value
 from onnx2mnn.transforms.options import Options
 
-Topic = Literal["module-api", "fp32-only", "random", "weights", "integers", "provider"]
+Topic = Literal["module-api", "fp32-only", "random", "weights", "integers", "branches", "provider"]
 
 
 class Note(NamedTuple):

@@ -60,6 +60,21 @@ class Body(NamedTuple):
         names.update(zip(formal, inputs))
         return self.lowering.block(b, self.proto.node, names, [item.name for item in self.proto.output])
 
+    def unless_invalid(self, b: Builder) -> list[Any] | None:
+        """The outputs, or None if running the graph would be an error in ONNX. That is then not reported."""
+        problems = self.lowering.problems
+        count = len(problems)
+        try:
+            return self(b)
+        except Refusal as refusal:
+            if refusal.reason != "invalid":
+                raise
+        except _OperandFailed:
+            if {problem.reason for problem in problems[count:]} != {"invalid"}:
+                raise
+        del problems[count:]
+        return None
+
 
 class Lowering:
     def __init__(

@@ -97,3 +97,7 @@ def test_padding_with_zeros_widens_the_bounds(low, high, op):
     text = f"g (float[4] x) => (y) {{ c = Clip(x, low, high) p = Pad(c, pads) y = {op}(p, limit) }}"
     numbers = {"low": np.float32(low), "high": np.float32(high), "limit": np.float32(np.sign(low))}
     assert_converts(text, weights={**numbers, "pads": [1, 1]})
+
+
+def test_an_integer_survives_a_trip_through_double():
+    assert_converts("g (int64[2] x) => (y) { d = Cast<to=11>(x) y = Cast<to=7>(d) }", {"x": [16777217, 1 - 2**31]})

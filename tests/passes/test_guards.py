@@ -17,6 +17,10 @@ def test_integers_past_2_to_the_24_stay_exact(op):
     assert_converts(f"g (int32[1,3] a, int32[2,1] b) => (y) {{ y = {op}(a, b) }}", feeds)
 
 
+def test_the_magnitude_of_an_integer_past_2_to_the_24_stays_exact():
+    assert_converts("g (int32[3] x) => (y) { y = Abs(x) }", {"x": [-16777217, 2**31 - 1, 1 - 2**31]})
+
+
 def test_small_integers_need_no_guard():
     text = "g (uint8[3] a, uint8[3] b) => (y) { p = Cast<to=6>(a) q = Cast<to=6>(b) y = Mul(p, q) }"
     assert op_counts(assert_converts(text, {"a": [255, 3, 0], "b": [255, 9, 1]}))["MUL"] == 1

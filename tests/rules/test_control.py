@@ -199,3 +199,27 @@ def test_deeply_nested_loops_that_change_shapes_convert(trips):
         graph = f"g (int64 i{d}, bool c{d}, s{d + 1}) => (c{d}, r{d + 1}) {{ {body} }}"
         body = f"r{d} = Loop ({trips}, yes, s{d}) <body = {graph}>"
     converts(f"g (float[2] x, int64 n) => (r0) {{ s0 = Neg (x) {body} }}", {"n": 1}, {"n": 0}, truth="reference")
+
+
+_SQUEEZING = "a () => (r) { r = Squeeze(x, axes) }"
+_NEGATING = "b () => (s) { s = Neg(x) }"
+
+
+@pytest.mark.parametrize(
+    ("then", "otherwise", "taken"), [(_SQUEEZING, _NEGATING, False), (_NEGATING, _SQUEEZING, True)]
+)
+def test_a_branch_that_cannot_run_is_left_out(then, otherwise, taken):
+    text = f"g (float[n,4] x, bool c) => (y) {{ y = If(c) <then_branch = {then}, else_branch = {otherwise}> }}"
+    net = assert_converts(text, {"c": taken}, weights={"axes": [1]}, truth="reference")
+    assert not net.subgraphs
+
+
+def test_an_if_of_which_no_branch_can_run_is_refused():
+    text = f"g (float[2,4] x, bool c) => (y) {{ y = If(c) <then_branch = {_SQUEEZING}, else_branch = {_SQUEEZING}> }}"
+    assert_refused(text, "must have size 1", weights={"axes": [0]})
+
+
+def test_an_unsupported_branch_is_not_left_out():
+    unknown = "a () => (r) { r = com.microsoft.Unheard(x) }"
+    text = f"g (float[2] x, bool c) => (y) {{ y = If(c) <then_branch = {unknown}, else_branch = {_NEGATING}> }}"
+    assert_refused(text, "no transform")

@@ -67,3 +67,15 @@ def test_operators_on_channels(body):
 def test_a_squeeze_without_axes_hides_the_rank():
     text = "g (float[n,1,4] x) => (y) { s = Squeeze(x) y = ArgMax<axis=-1, keepdims=0>(s) }"
     assert_converts(text, {"n": 3}, {"n": 1}, {"n": 2})
+
+
+@pytest.mark.parametrize("body", ["ReduceMax(x, last)", "ReduceMin<keepdims=0>(x, ends)", "ReduceSum(x, ends)"])
+def test_reductions_over_an_empty_axis(body):
+    runs = _runs([(2, 3), (2, 0), (3, 2, 0), (3, 2, 4)])
+    weights = {"last": np.array([-1]), "ends": np.array([0, -1])}
+    assert_converts(f"g (float[] x) => (y) {{ y = {body} }}", *runs, weights=weights, truth="reference")
+
+
+def test_a_constant_of_higher_rank_is_not_absorbed_by_an_activation():
+    text = "g (float[] x) => (y) { s = Sigmoid(x) g = Mul(s, two) y = Mul(g, x) }"
+    assert_converts(text, {"x": 2.0}, weights=WEIGHTS)

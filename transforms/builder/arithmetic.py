@@ -203,5 +203,5 @@ def _interchangeable(a: DType, b: DType) -> bool:
 
 def _lossless(x: Value, to: DType) -> bool:
     if dtypes.is_float(to):
-        return x.is_float or dtypes.magnitude(x.bounds) <= dtypes.EXACT_IN_FLOAT
+        return x.is_float or dtypes.magnitude(x.bounds) <= (2**53 if to == dtypes.FLOAT64 else dtypes.EXACT_IN_FLOAT)
     return not x.is_float and dtypes.within(x.bounds, dtypes.limits_of(to))

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.builder.arithmetic import covers
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.elementwise import UNARY
 from onnx2mnn.transforms.passes.rewriting import rewrite, sole
@@ -60,11 +61,13 @@ def activation(b: Builder, y: Value) -> Value | None:
     if not y.is_float or y.args[1].const or not _has_heart(y):
         return None
     x = next(iter(_sources(y, _REACH)[1:]), None)
-    if x is None or x.shape != y.shape:
+    if x is None:
         return None
     known = {x: _PROBES}
     with np.errstate(all="ignore"):
         curve = _evaluate(y, known)
+        if not all(covers(x, value) for value in known if value.const):
+            return None
         scale = float(np.float32(curve[-1] / _PROBES[-1]))
         for name in (name for value in known if value is not x for name in _HEARTS.get(value.kind, ())):
             if scale and (abs(curve / scale - _curve(name)) <= 2e-7 * (1 + abs(_PROBES))).all():
@@ -74,7 +77,7 @@ def activation(b: Builder, y: Value) -> Value | None:
 
 def _multiple(y: Value) -> tuple[Value, float]:
     """`y` as a value times a number."""
-    if y.kind in ("mul", "div") and y.args[1].scalar and y.args[0].shape == y.shape:
+    if y.kind in ("mul", "div") and y.args[1].scalar and covers(*y.args):
         return y.args[0], y.args[1].scalar ** (1 if y.kind == "mul" else -1)
     return y, 1.0
 
@@ -89,6 +92,6 @@ def stretched_gelu(b: Builder, y: Value) -> Value | None:
                 source, factor = (x, 1.0) if linear is x else _multiple(linear)
                 stretch = slope * math.sqrt(2)
                 rounded = any(math.isclose(slope, known, rel_tol=1e-6) for known in (1 / _ROOT, _ROOT / 2))
-                if source is x and x.shape == y.shape and y.is_float and rounded:
+                if source is x and covers(x, one) and y.is_float and rounded:
                     return b.unary("gelu", x * stretch) * (2 * factor / stretch)
     return None

@@ -18,7 +18,7 @@ from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops import ranges
 from onnx2mnn.transforms.ops.elementwise import binary_table
 from onnx2mnn.transforms.ops.primitive import Result
-from onnx2mnn.transforms.ops.reducing import neutral, reduction_table
+from onnx2mnn.transforms.ops.reducing import Reduce, neutral, reduction_table
 from onnx2mnn.transforms.ops.shaping import Squeeze, Stack, Unsqueeze
 from onnx2mnn.transforms.passes.rewriting import rewrite
 
@@ -49,6 +49,13 @@ def exact_on_integers(b: Builder, y: Value) -> Value | None:
     pair = b.apply(Stack(), b.expand_like(x, z), b.expand_like(z, x))
     name = {"mul": "prod", "minimum": "min", "maximum": "max"}[y.kind]
     return _raw(b, y, "Reduction", reduction_table(name, (0,), False, INT32), pair)
+
+
+@rewrite("abs")
+def exact_magnitude(b: Builder, y: Value) -> Value | None:
+    """It passes integers through float32 too."""
+    (x,) = y.args
+    return None if y.is_float or magnitude(x.bounds) <= EXACT_IN_FLOAT else b.where(x < 0, -x, x)
 
 
 @rewrite("minimum", "maximum")
@@ -107,18 +114,27 @@ def reduce_nothing(b: Builder, y: Value) -> Value | None:
     Before 3.6, sums and products write none.
     """
     (x,), prim = y.args, y.prim
-    empty = [axis for axis in prim.axes if x.shape is None or dims.low(x.shape[axis]) < 1]
-    if not empty or x.shape is None:
+    harmless = prim.name == "mean" or (prim.name in _START and not b.options.old_runtime)
+    if x.shape is None:
+        return None if harmless and len(prim.axes) == 1 else _at_a_known_rank(b, x, prim)
+    empty = [axis for axis in prim.axes if dims.low(x.shape[axis]) < 1]
+    if not empty:
         return None
     if x.size == 0:
         return b.fill(b.dims(y), _neutral(prim.name, y), y.dtype)
     if len(prim.axes) > 1:
         return functools.reduce(lambda z, axis: b.reduce(prim.name, z, axis, prim.keep), reversed(prim.axes), x)
-    if prim.name == "mean" or (prim.name in _START and not b.options.old_runtime):
+    if harmless:
         return None
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
     padded = b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0])
     return _raw(b, y, "Reduction", reduction_table(prim.name, prim.axes, prim.keep, x.dtype), padded)
+
+
+def _at_a_known_rank(b: Builder, x: Value, prim: Reduce) -> Value:
+    for axis in prim.axes:
+        x = b.around(x, axis, lambda rows: b.reduce(prim.name, rows, 1, keep=True))
+    return x if prim.keep else b.squeeze(x, *prim.axes)
 
 
 def _neutral(name: str, y: Value) -> float:

@@ -21,7 +21,8 @@ def _too_wide(value: Value) -> bool:
 
 def _cause(value: Value) -> str:
     extreme = max(filter(math.isfinite, value.bounds), key=abs)
-    return f"the {dtypes.onnx_name(value.dtype)} constant {extreme} does not fit {'float32' if value.is_float else 'int32'}"
+    held = "float32" if value.is_float else "int32"
+    return f"the {dtypes.onnx_name(value.dtype)} constant {extreme} does not fit {held}"
 
 
 def _survives_clamping(op: Op) -> bool:

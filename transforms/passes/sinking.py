@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms import dims
 from onnx2mnn.transforms.builder import Builder
+from onnx2mnn.transforms.builder.arithmetic import covers
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.elementwise import UNARY
 from onnx2mnn.transforms.ops.shaping import View
@@ -56,7 +57,7 @@ def _from_convolution(x: Value) -> bool:
 def sink_scale(b: Builder, y: Value) -> Value | None:
     """Attention's scale goes into the projection of the queries."""
     x, factor = y.args
-    if x.kind == "conv" or factor.scalar is None or x.shape != y.shape or not _from_convolution(x):
+    if x.kind == "conv" or factor.scalar is None or not covers(x, factor) or not _from_convolution(x):
         return None
     credit(b, x)
     return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])

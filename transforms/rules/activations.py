@@ -53,7 +53,7 @@ def selu(b: Builder, x: Value, *, alpha: float, gamma: float) -> Value:
 @rule("Celu", 12)
 def celu(b: Builder, x: Value, *, alpha: float) -> Value:
     require(alpha, "alpha must not be 0")
-    return b.relu(x) + b.minimum((b.exp(x / alpha) - 1) * alpha, 0)
+    return b.maximum(x, 0) + b.minimum((b.exp(x / alpha) - 1) * alpha, 0)
 
 
 @rule("HardSigmoid", 6)

@@ -19,9 +19,12 @@ def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -
     if (known := b.decided(condition)) is not None:
         return (then_branch if known else else_branch)(b)
     with b.subgraph() as then:
-        if_true = then_branch(then)
+        if_true = then_branch.unless_invalid(then)
     with b.subgraph() as otherwise:
-        if_false = else_branch(otherwise)
+        if_false = else_branch.unless_invalid(otherwise)
+    if if_true is None or if_false is None:  # exporters guard a Squeeze with an If, even where its axis is never 1
+        b.note("branches", "one branch of an If is not valid for the model's shapes, so the other is always taken")
+        return (then_branch if if_false is None else else_branch)(b)
     require(len(if_true) == len(if_false), "the branches give different numbers of results")
     forms = [Form.of(x).join(Form.of(z)) for x, z in zip(if_true, if_false)]
     for branch, items in ((then, if_true), (otherwise, if_false)):
