@@ -73,7 +73,8 @@ class Replay:
     def __init__(self, drawn: Drawn, seed: int = 0) -> None:
         self._waiting: dict[str, Drawn] = defaultdict(list)
         for draw, array in reversed(drawn):
-            self._waiting[draw.output].append((draw, array))
+            for name in {draw.output, draw.tensor}:  # in a model that came back from MNN, the tensor is a node's output
+                self._waiting[name].append((draw, array))
         self._rng = np.random.default_rng(seed)
         self.improvised = False
         self.misshapen: dict[str, str] = {}

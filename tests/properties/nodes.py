@@ -66,9 +66,14 @@ def assert_node_converts(
     results = [f"y{i}" for i in range(outputs)] if isinstance(outputs, int) else outputs
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
     infos = [helper.make_empty_tensor_value_info(name) for name in results if name]
+    nodes = [node]
+    if chance.pick(False, True):  # some kernels go wrong only when their result is not an output of the model
+        constants.append(numpy_helper.from_array(np.int64([0]), "front"))
+        nodes += [helper.make_node("Unsqueeze", [info.name, "front"], [info.name + "_moved"]) for info in infos]
+        infos = [helper.make_empty_tensor_value_info(info.name + "_moved") for info in infos]
     imports = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
     model = helper.make_model(
-        helper.make_graph([node], "g", inputs, infos, constants), opset_imports=imports, ir_version=10
+        helper.make_graph(nodes, "g", inputs, infos, constants), opset_imports=imports, ir_version=10
     )
     feeds = [{info.name: run[names.index(info.name)] for info in inputs} for run in runs]
     if truth == "onnxruntime" and any(x is not None and not x.size for run in runs for x in run) and not domain:

@@ -22,6 +22,7 @@ from onnx2mnn.transforms.passes.sinking import from_image_op
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
 # factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
 _GELU_SCALE = 0.212536125
+_GELU_REACH = 1.5  # the gate is saturated there, and further out it would overflow half precision
 _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
 _LARGEST_MASK = 1 << 20
 
@@ -32,7 +33,7 @@ def vectorised_gelu(b: Builder, y: Value) -> Value:
     (x,) = y.args
     if b.options.fast_math:
         return b.unary("gelu_tanh", x)
-    gate = u = x * _GELU_SCALE
+    gate = u = b.clip(x * _GELU_SCALE, -_GELU_REACH, _GELU_REACH)
     for centre, floor in _GELU_FACTORS:
         gate = gate * (b.binary("squared_difference", b.square(u), centre) + floor)
     return _gated(b, x, gate)

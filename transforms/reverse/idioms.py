@@ -18,6 +18,7 @@ _GATES = {
     "none": np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _PROBES]),
     "tanh": (1 + np.tanh(math.sqrt(2 / math.pi) * (_PROBES + 0.044715 * _PROBES**3))) / 2,
 }
+_STEPS = {kind: ARITHMETIC[kind] for kind in ("Add", "Sub", "Mul", "Tanh")} | {"Clip": np.clip}
 _MOST_STEPS = 40
 
 
@@ -56,9 +57,9 @@ def _probed(y: Value, known: dict[Value, Array | None]) -> Array | None:
         return np.asarray(y.scalar)
     if y not in known:
         known[y] = None
-        if y.kind in ("Add", "Sub", "Mul", "Tanh") and len(known) < _MOST_STEPS:
+        if y.kind in _STEPS and len(known) < _MOST_STEPS:
             operands = [_probed(x, known) for x in y.args]
             if all(operand is not None for operand in operands):
                 with np.errstate(all="ignore"):
-                    known[y] = ARITHMETIC[y.kind](*operands)
+                    known[y] = _STEPS[y.kind](*operands)
     return known[y]

@@ -75,7 +75,10 @@ def _draw(
         numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
     mark = Drawn(output=node.proto.output[0], distribution=kind, a=first, b=second)
     shaped = b.apply(Reshape(shape=None), numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
-    return b.apply(mark, shaped)
+    drawn = b.apply(mark, shaped)
+    if not node.proto.op_type.startswith("Random"):  # named, so that a model that comes back to ONNX can be verified
+        drawn.name = f"{mark.output}#draw{noise.draws}"
+    return drawn
 
 
 def sizes_of(b: Builder, x: Value) -> Sizes:
