@@ -17,7 +17,6 @@ from onnx2mnn.converter.json_report import report_of
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
 from onnx2mnn.converter.paths import Place, as_path
-from onnx2mnn.errors import BadFileError, printable
 from onnx2mnn.runtime_ref.inputs import declared_dims
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
@@ -47,10 +46,8 @@ def _facts(path: Path) -> Facts:
     """The format is told by the contents, or else by the suffix."""
     if _is_mnn(path):
         file = read_model(path)
-        try:
+        with file.blamed():
             return _mnn_facts(file)
-        except BadFileError as error:
-            raise BadFileError(printable(f"cannot read {path}: {error}")) from None
     with load(path) as model:
         return _onnx_facts(model)
 

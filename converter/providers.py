@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from onnx2mnn.errors import ProviderError, UsageError, did_you_mean, printable
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.declaration import Operator
+    from onnx2mnn.converter.provider_schema import Operator
     from onnx2mnn.transforms.registry import Registry, Rule
 
 ENTRY_POINT_GROUP = "onnx2mnn.providers"
@@ -52,7 +52,7 @@ class Providers:
         """The reference kernels for a model that imports `opsets`."""
         if not self._loaded:
             return {}
-        from onnx2mnn.converter.provided import kernel_of
+        from onnx2mnn.converter.provider_calls import kernel_of
 
         return {
             (operator.domain, operator.op_type): kernel_of(operator, source)
@@ -72,7 +72,7 @@ class Providers:
         return {operator: loaded.source for loaded in self._loaded for operator in loaded.operators}
 
     def _combined(self) -> Registry:
-        from onnx2mnn.converter.provided import rule_of
+        from onnx2mnn.converter.provider_calls import rule_of
         from onnx2mnn.transforms.registry import Registry, builtin_registry
 
         builtin, operators = builtin_registry(), self._operators()
@@ -182,7 +182,7 @@ def _run_file(path: str) -> ModuleType:
 
 @contextmanager
 def _blamed_on(source: str, file: str | None, remedy: str) -> Iterator[None]:
-    from onnx2mnn.converter.provided import fault_text
+    from onnx2mnn.converter.provider_calls import fault_text
 
     try:
         yield
@@ -191,7 +191,7 @@ def _blamed_on(source: str, file: str | None, remedy: str) -> Iterator[None]:
 
 
 def _collect(source: str, module: ModuleType) -> _Loaded:
-    from onnx2mnn.converter.declaration import Operator
+    from onnx2mnn.converter.provider_schema import Operator
 
     held = [item for value in vars(module).values() for item in (value if type(value) in (list, tuple) else [value])]
     operators = tuple(dict.fromkeys(item for item in held if isinstance(item, Operator)))

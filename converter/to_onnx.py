@@ -6,10 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from onnx2mnn import limits
 from onnx2mnn.converter.output import check_output, recover, write_output
 from onnx2mnn.converter.paths import Place, as_output_file, as_path
-from onnx2mnn.errors import BadFileError, UsageError, printable
+from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import KEY, properties_of
 from onnx2mnn.schema.naming import weights_of
@@ -53,12 +55,9 @@ def to_onnx(model: Place, output: Place | None = None, *, opset: int | None = No
     recover(path)
     keep_original()
     check_output(path, sources)
-    try:
+    with file.blamed(), np.errstate(all="ignore"):  # a weight may be any bit pattern
         result = reverse(file, opset)
         properties = {key: text for key, text in properties_of(file.net).items() if key != KEY}
-    except BadFileError as error:
-        named = str(error).startswith("cannot read ")
-        raise error if named else BadFileError(printable(f"cannot read {file.path}: {error}")) from None
     encoded = Encoded(result, properties)
     if encoded.size > limits.MAX_FILE_BYTES:
         encoded = Encoded(result, properties, weights_path.name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,14 @@ class ModelFile:
 
     def __init__(self, path: Path, net: Net, nbytes: int) -> None:
         self.path, self.net, self.nbytes = path, net, nbytes
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Name the file in an error about damage that shows only when its tables are used."""
+        try:
+            yield
+        except BadFileError as error:
+            raise error if str(error).startswith("cannot read ") else _bad(self.path, str(error)) from None
 
     def external(self, offset: int, size: int) -> Array:
         """`size` bytes of `<path>.weight`, as uint8."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from onnx2mnn import limits
 from onnx2mnn.errors import BadFileError
 from onnx2mnn.schema.net import Attribute, Extra, ExtraInfo, Net
 from onnx2mnn.schema.reader import from_bytes
@@ -82,13 +83,21 @@ def metadata_of(net: Net) -> Metadata | None:
             raise BadFileError(f"its metadata has format {block['format']}, from a later onnx2mnn; upgrade to read it")
         return Metadata(
             str(block["version"]),
-            dict(block["options"]),
+            _options(dict(block["options"])),
             [_port(*port) for port in block["inputs"]],
             [_port(*port) for port in block["outputs"]],
             [_draw(*draw) for draw in block["draws"]],
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
+
+
+def _options(options: dict[str, Any]) -> dict[str, Any]:
+    """The shapes are checked, since verification generates inputs from them."""
+    for shape in dict(options.get("input_shapes") or {}).values():
+        if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
+            raise ValueError("not a shape")
+    return options
 
 
 def _port(name: str, onnx_type: int, shape: list[int | str | None] | None) -> Port:

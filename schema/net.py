@@ -114,4 +114,3 @@ class Net(Table):
     tensor_count: int = 0
     usage: Usage = Usage.INFERENCE
     subgraphs: Sequence[Subgraph] = ()
-    uuid: str = ""

@@ -149,7 +149,6 @@ class Interp(Table, tag=22):
     coordinates: Coordinates = Coordinates.NOT_SET
     depth_scale: float = 0.0
     output_depth: int = 0
-    depth_offset: float = 0.0
 
 
 class Lrn(Table, tag=23):
@@ -356,7 +355,6 @@ class While(Table, tag=85):
     body_graph: str = ""
     input_aliases: Sequence[Names] = ()
     output_aliases: Sequence[str] = ()
-    update_aliases: Sequence[Names] = ()
 
 
 class If(Table, tag=86):

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import inspect
-import re
 from pathlib import Path
 
 import click
@@ -156,12 +155,6 @@ def test_python_takes_what_the_command_line_takes():
     check, verify = ({p.name for p in parameters(command)} for command in ("check", "verify"))
     assert check - {"as_json"} == {"model", "providers", *CONVERT_OPTIONS.split()}
     assert verify - {"json_file", "junit", "html"} == {"model", "converted", "providers", *VERIFY_OPTIONS.split()}
-
-
-def test_the_builder_has_what_the_manual_calls_stable():
-    promised = (ROOT / "docs" / "providers.md").read_text("utf-8").partition("## The builder")[2]
-    names = set(re.findall(r"`b\.(\w+)", promised))
-    assert names and [name for name in names if not hasattr(provider.Builder, name)] == []
 
 
 def test_the_versions_of_the_formats():

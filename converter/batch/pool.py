@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.processes import cause_of_death, child_environment
+from onnx2mnn.converter.processes import cause_of_death, child_environment, watchdog
 
 Results = Generator[tuple[Job, Outcome], None, None]
 
@@ -94,22 +94,17 @@ class Worker:
             self._late = True
             self._kill()
 
-        watchdog = threading.Timer(timeout, give_up)
-        watchdog.daemon = True
-        watchdog.start()
-        try:
-            if job:
-                pickle.dump(job, self._process.stdin)
-                self._process.stdin.flush()
-            outcome: Outcome = pickle.load(self._process.stdout)
-            return outcome
-        except EOFError:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(2)  # its pipes close first, and killing it now would hide why it ended
-            raise
-        finally:
-            watchdog.cancel()
-            watchdog.join()
+        with watchdog(timeout, give_up):
+            try:
+                if job:
+                    pickle.dump(job, self._process.stdin)
+                    self._process.stdin.flush()
+                outcome: Outcome = pickle.load(self._process.stdout)
+                return outcome
+            except EOFError:
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(2)  # its pipes close first, and killing it now would hide why it ended
+                raise
 
 
 def run_here(jobs: Sequence[Job], count: int | None) -> Results:

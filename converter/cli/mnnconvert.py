@@ -113,7 +113,8 @@ def _info(path: Path) -> Iterator[str]:
     from onnx2mnn.schema.metadata import properties_of
 
     file = read_model(path)
-    net, ports = file.net, MnnExecutor(file)
+    with file.blamed():
+        net, ports, properties = file.net, MnnExecutor(file), properties_of(file.net)
     inputs = (op for op in net.ops if op.type == "Input" and op.outputs)
     channels_last = net.source in (Source.TENSORFLOW, Source.TFLITE)
     yield f"Model default dimensionFormat is {'NHWC' if channels_last else 'NCHW'}"
@@ -126,7 +127,7 @@ def _info(path: Path) -> Iterator[str]:
     yield "Model Outputs:"
     yield from (printable(f"[ {name} ]") for name in ports.outputs)
     yield printable(f"Model Version: {(net.extra_info and net.extra_info.version) or '< 2.0.0'}")
-    if properties := properties_of(net):
+    if properties:
         yield "MetaData: Begin"
         yield from (printable(f"[Meta] {key} : {text}") for key, text in sorted(properties.items()))
         yield "MetaData: End"

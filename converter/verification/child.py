@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from onnx2mnn.converter.processes import cause_of_death, child_environment
+from onnx2mnn.converter.processes import cause_of_death, child_environment, watchdog
 from onnx2mnn.errors import CannotVerifyError
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -80,18 +80,16 @@ class Child:
             hung.set()
             process.kill()
 
-        watchdog = threading.Timer(timeout, give_up)
-        watchdog.start()
-        try:
-            pickle.dump((method, arguments), process.stdin, protocol=5)
-            process.stdin.flush()
-            done, answer = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            status = process.wait()
-            self.stop()
-            done, answer = False, f"it gave no answer in {timeout:g} s" if hung.is_set() else cause_of_death(status)
-        finally:
-            watchdog.cancel()
+        with watchdog(timeout, give_up):
+            try:
+                pickle.dump((method, arguments), process.stdin, protocol=5)
+                process.stdin.flush()
+                done, answer = pickle.load(process.stdout)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                status = process.wait()
+                self.stop()
+                cause = f"it gave no answer in {timeout:g} s" if hung.is_set() else cause_of_death(status)
+                done, answer = False, cause
         if not done:
             raise EngineFailure(" ".join(str(answer).split())[:600] + self._said(start), hung.is_set())
         return answer

@@ -13,7 +13,7 @@ from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.verification.child import Child, EngineFailure
 from onnx2mnn.converter.verification.cutting import cut, embedded
 from onnx2mnn.converter.verification.report import Engine, Loss
-from onnx2mnn.errors import BadFileError, CannotVerifyError, printable
+from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.runtime_ref.onnx.executor import Draw
@@ -110,10 +110,8 @@ class MnnSide:
         self.file = file
         self.child: Child | None = None
         self.hung = False
-        try:
+        with file.blamed():
             self.metadata = metadata_of(file.net)
-        except BadFileError as error:
-            raise BadFileError(printable(f"cannot read {file.path}: {error}")) from None
         self.is_ours = self.metadata is not None
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
         self.executor = MnnExecutor(file, precision=precision, seed=seed)

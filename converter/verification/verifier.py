@@ -17,6 +17,7 @@ from onnx2mnn.converter.output import check_output
 from onnx2mnn.converter.paths import Place, as_path
 from onnx2mnn.converter.providers import Providers
 from onnx2mnn.converter.verification import draws
+from onnx2mnn.converter.verification.cases import Cases
 from onnx2mnn.converter.verification.child import Child
 from onnx2mnn.converter.verification.data import DataSet, write_data_set, write_npz
 from onnx2mnn.converter.verification.diagnosis import Diagnosis
@@ -24,7 +25,6 @@ from onnx2mnn.converter.verification.engines import Kernels, MnnSide, OnnxSide, 
 from onnx2mnn.converter.verification.reducing import write_reproducer
 from onnx2mnn.converter.verification.report import Check, Divergence, Run, Verification
 from onnx2mnn.converter.verification.settings import Settings
-from onnx2mnn.converter.verification.sourcing import Cases
 from onnx2mnn.converter.verification.tolerances import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
 from onnx2mnn.converter.verification.tracing import Subject, trace_values
 from onnx2mnn.converter.verification.weights import altered_node

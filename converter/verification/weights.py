@@ -37,8 +37,9 @@ def altered_node(
     for (expected, _), (op, node) in zip(_ops(fresh), _ops(stored)):
         for field, want in vars(expected.main).items() if expected.main else ():
             got = getattr(op.main, field, None)
-            comparable = isinstance(want, Lazy) and isinstance(got, np.ndarray) and got.dtype == np.float32
-            if comparable and not _same(got, want, tolerance):
+            if not (isinstance(want, Lazy) and isinstance(got, np.ndarray) and got.dtype == np.float32):
+                continue
+            if not _same(got, want, tolerance):
                 return node
     return None
 

@@ -7,15 +7,6 @@ import numpy as np
 from onnx2mnn.provider import Builder, Value, operator, random_normal, refuse
 
 
-def relu_reference(x):
-    return np.maximum(x, 0)
-
-
-@operator("Relu", inputs={"x": None}, reference=relu_reference, replaces=True)
-def relu(b: Builder, x: Value) -> Value:
-    return b.maximum(x, 0)
-
-
 def noisy_relu_reference(x, *, mean, variance, draw):
     noise = draw("normal", x.shape, mean, math.sqrt(variance))
     return np.maximum(x + noise, 0)
@@ -34,3 +25,12 @@ def noisy_relu(b: Builder, x: Value, *, mean: float, variance: float) -> Value:
         refuse(f"variance={variance} is not 0 or more", "export the model with a valid variance")
     noise = random_normal(b, b.dims(x), mean, math.sqrt(variance))
     return b.relu(x + noise)
+
+
+def relu_reference(x):
+    return np.maximum(x, 0)
+
+
+@operator("Relu", inputs={"x": None}, reference=relu_reference, replaces=True)
+def relu(b: Builder, x: Value) -> Value:
+    return b.maximum(x, 0)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from onnx2mnn.converter.declaration import operator
-from onnx2mnn.converter.provided import current_node
+from onnx2mnn.converter.provider_calls import current_node
+from onnx2mnn.converter.provider_schema import operator
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.foreign import extra_op, plugin_op
 from onnx2mnn.transforms.graph import Size, Value

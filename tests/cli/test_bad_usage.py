@@ -131,6 +131,31 @@ def test_other_inputs_are_not_advised_for_an_unknown_operator():
     assert report.exit_status == 3 and "Warp" in report.summary and "--inputs" not in report.summary
 
 
+def test_damaged_shapes_in_the_metadata_are_the_fault_of_the_file(capsys):
+    onnx2mnn.convert("m.onnx", input_shapes={"x": [111, 4]})
+    Path("m.mnn").write_bytes(Path("m.mnn").read_bytes().replace(b'{"x":[111,', b'{"x":["a",'))
+    assert main(VERIFY.split()) == 1
+    assert "cannot read m.mnn: its onnx2mnn metadata is damaged" in capsys.readouterr().err
+
+
+def test_ctrl_c_just_as_an_engine_is_called_does_not_hold_up_the_exit():
+    script = f"""
+import sys, threading
+from onnx2mnn.converter.cli import main
+
+def start(timer):
+    threading.Thread.start(timer)
+    raise KeyboardInterrupt
+
+threading.Timer.start = start
+status = main({[*VERIFY.split(), "--mnn-engine", "mnn"]})
+print([thread for thread in threading.enumerate()[1:] if not thread.daemon])
+sys.exit(status)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip(), done.stderr.strip()) == (130, "[]", "error: interrupted")
+
+
 def test_a_narrow_encoding_spells_out_what_it_lacks():
     command = [sys.executable, "-m", "onnx2mnn", "convert", "m.onnx", "-o", "字.mnn"]
     done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})

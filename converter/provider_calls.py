@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto
 
-from onnx2mnn.converter.declaration import Operator
+from onnx2mnn.converter.provider_schema import Operator
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, ProviderError, did_you_mean, printable
 from onnx2mnn.schema.naming import node_label
 from onnx2mnn.transforms.builder import Builder
