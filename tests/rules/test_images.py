@@ -124,3 +124,8 @@ def test_operators_with_channels_last():
 def test_invalid_nodes_are_refused(node, word):
     weights = {"w": (4, 4, 3, 3), "huge": np.float32([1, 1, np.inf, 1]), "twice": np.float32([1, 1, 2, 2])}
     assert_refused(image(f"y = {node}"), word, weights=weights)
+
+
+def test_col2im_sums_integers():
+    text = "g (int32[1,4,4] x) => (y) { y = Col2Im(x, image, block) }"
+    assert_converts(text, weights={"image": [3, 3], "block": [2, 2]}, truth="reference")

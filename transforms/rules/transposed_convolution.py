@@ -13,6 +13,7 @@ from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
 from onnx2mnn.transforms.rules import windows
 from onnx2mnn.transforms.rules.convolution import biased, correlate, operands, planar
+from onnx2mnn.transforms.rules.scattering import scatter
 from onnx2mnn.transforms.rules.windows import Ints, Slide
 
 
@@ -120,7 +121,6 @@ def col2im(
     batch, channels = b.dim(x, 0), b.dim(x, 1) // b.greatest(b.dim(rows, 0), 1)
     frame = [size + slide.before + slide.after for size, slide in zip(sizes, slides)]
     updates = b.transpose(b.reshape(x, [batch * channels, b.count(b.dims(rows))]), (1, 0))
-    require(x.is_float, "only floats can be summed")
-    sums = b.scatter_rows(b.fill([b.count(frame), batch * channels], 0, x.dtype), b.flatten(rows), updates, "add")
+    sums = scatter(b, b.fill([b.count(frame), batch * channels], 0, x.dtype), b.flatten(rows), updates, "add")
     image = b.reshape(b.transpose(sums, (1, 0)), [batch, channels, *frame])
     return windows.padded(b, image, [Slide(before=-slide.before, after=-slide.after) for slide in slides])
