@@ -69,7 +69,8 @@ def assert_node_converts(
     nodes = [node]
     if chance.pick(False, True):  # some kernels go wrong only when their result is not an output of the model
         constants.append(numpy_helper.from_array(np.int64([0]), "front"))
-        nodes += [helper.make_node("Unsqueeze", [info.name, "front"], [info.name + "_moved"]) for info in infos]
+        operand, axes = (["front"], None) if opset >= 13 else ([], [0])
+        nodes += [helper.make_node("Unsqueeze", [y.name, *operand], [y.name + "_moved"], axes=axes) for y in infos]
         infos = [helper.make_empty_tensor_value_info(info.name + "_moved") for info in infos]
     imports = [helper.make_opsetid("", opset), helper.make_opsetid(MICROSOFT, 1)]
     model = helper.make_model(

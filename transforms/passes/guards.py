@@ -207,7 +207,7 @@ def _by_axes(b: Builder, x: Value, y: Value) -> Value | None:
     """`y` as a Squeeze or an Unsqueeze of `x`, which need no target."""
     if x.shape is None or y.shape is None or x.rank == y.rank:
         return None
-    rest, longer = list(min(x.shape, y.shape, key=len)), max(x.shape, y.shape, key=len)
+    rest, longer = (list(x.shape), y.shape) if x.rank < y.rank else (list(y.shape), x.shape)
     axes = []
     for axis, size in enumerate(longer):
         if rest and rest[0] == size:
