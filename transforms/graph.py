@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from onnx2mnn.errors import InternalError, printable
+from onnx2mnn.limits import MAX_RANK
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms import dims, dtypes
 from onnx2mnn.transforms.dims import Shape
@@ -120,6 +121,12 @@ class Value:
         if not -rank <= axis < rank:
             raise invalid(f"axis {axis} is out of range for rank {rank}")
         return axis % rank
+
+    def any_axis(self, axis: int) -> int:
+        """`axis` counted from the front if the rank is known, and as it is if not."""
+        if self.shape is None and not -MAX_RANK <= axis < MAX_RANK:
+            raise invalid(f"axis {axis} is out of range for any rank")
+        return axis if self.shape is None else self.axis(axis)
 
     def length(self, axis: int) -> int:
         """The size along `axis`, for callers that cannot do without it."""

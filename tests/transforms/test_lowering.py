@@ -67,6 +67,9 @@ def test_all_problems_come_at_once_grouped_by_cause():
         ("g (float[2] x) => (y) { y = Concat(x, x) }", 21, "invalid"),
         ("g (float[1,1,1,1,1,1,1,1,1,1] x) => (y) { y = Relu(x) }", 21, "limit"),
         ("g () => (y) <int64[2] s = {100000, 100000}> { y = ConstantOfShape(s) }", 21, "limit"),
+        ("g (float[] x) => (y) { y = ReduceMean<axes=[1099511627776]>(x) }", 13, "invalid"),
+        ("g (float[2] x) => (y) <int64[2] a = {0, 0}> { y = CumSum(x, a) }", 21, "invalid"),
+        ("g () => (y) { y = RandomNormal<shape=[4611686018427387904, 4]>() }", 21, "limit"),
         ("g (float[] x) => (y) { y = Transpose(x) }", 21, "shape"),
     ],
 )

@@ -21,7 +21,7 @@ class Algebra(Indexing):
             total = self.reduce(name, self.flatten(x))
             return self.apply(Reshape(shape=None), total, self.ones_per_axis(x)) if keep else total
         listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
-        chosen = tuple(sorted({axis if x.shape is None else x.axis(axis) for axis in listed}))
+        chosen = tuple(sorted({x.any_axis(axis) for axis in listed}))
         if not chosen or (x.shape is not None and all(x.shape[axis] == 1 for axis in chosen)):
             return x if keep else self.squeeze(x, *chosen)
         if not x.is_float and name not in ("max", "min"):
@@ -50,7 +50,7 @@ class Algebra(Indexing):
 
     def softmax(self, x: Value, axis: int = -1) -> Value:
         """A row that is all -inf gives zeros on the runtime, where ONNX has NaN."""
-        return self.apply(Softmax(axis=axis if x.shape is None else x.axis(axis)), x)
+        return self.apply(Softmax(axis=x.any_axis(axis)), x)
 
     def layer_norm(
         self,

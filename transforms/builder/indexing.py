@@ -53,7 +53,7 @@ class Indexing(Shaping):
             indices = self.const(np.asarray(indices, np.int64))
         if x.shape is None and axis < 0:
             return self.around(x, axis, lambda rows: self.gather(rows, indices, 1))
-        axis = axis if x.shape is None else x.axis(axis)
+        axis = x.any_axis(axis)
         if indices.bounds[0] < 0 or indices.const:
             indices = self.wrap(indices, self.dim(x, axis))
         if indices.shape == () and indices.const and x.shape is not None and (x.rank > 1 or x.is_float):
@@ -71,7 +71,7 @@ class Indexing(Shaping):
         """`count` entries along `axis`, `step` apart, from `start`. All of them must exist."""
         if x.shape is None and axis < 0:
             return self.around(x, axis, lambda rows: self.take(rows, 1, start, count, step))
-        axis = axis if x.shape is None else x.axis(axis)
+        axis = x.any_axis(axis)
         length = self.symbol(count)
         shape = None if x.shape is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
         if shape is not None and shape == x.shape and (step > 0 or length == 1):
@@ -127,7 +127,7 @@ class Indexing(Shaping):
 
     def split(self, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
         """Consecutive parts, whose sizes add up to that of the axis."""
-        axis = axis if x.shape is None else x.axis(axis)
+        axis = x.any_axis(axis)
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         if len(known) == len(sizes) and x.shape is not None:
             total = x.dims[axis]

@@ -65,7 +65,7 @@ class Shaping(Sizes):
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         """`axes` are positions in the result."""
         if x.shape is None:
-            return self.apply(Unsqueeze(axes=axes, shape=None), x) if axes else x
+            return self.apply(Unsqueeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis, len(axes)) for axis in axes}))
         shape = list(x.shape)
         for axis in axes:
@@ -74,7 +74,7 @@ class Shaping(Sizes):
 
     def squeeze(self, x: Value, *axes: int) -> Value:
         if x.shape is None:
-            return self.apply(Squeeze(axes=axes, shape=None), x) if axes else x
+            return self.apply(Squeeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis) for axis in axes}))
         require(
             all(dims.low(x.shape[i]) <= 1 <= dims.high(x.shape[i]) for i in axes), "a squeezed axis must have size 1"
@@ -117,7 +117,7 @@ class Shaping(Sizes):
             rank = next((part.rank for part in values if part.shape is not None), known.rank)
             values = [self.ranked(part, rank) for part in values]
             values = [part for part in values if part.dims[axis] != 0] or values[:1]
-        return values[0] if len(values) == 1 else self.apply(Concat(axis=axis), *values)
+        return values[0] if len(values) == 1 else self.apply(Concat(axis=values[0].any_axis(axis)), *values)
 
     def stack(self, parts: Sequence[Value], axis: int = 0) -> Value:
         """Join equal shapes along a new axis."""

@@ -80,6 +80,8 @@ class Sizes(Arithmetic):
         ]
 
     def vector(self, sizes: Sequence[Size]) -> Value:
+        if not all(isinstance(size, Value) or -(2**63) <= size < 2**63 for size in sizes):
+            raise Refusal("limit", "a size is too large: the runtime holds under 2^31 elements", "use smaller sizes")
         if not any(isinstance(size, Value) for size in sizes):
             return self.const(np.array(sizes, np.int64))
         return self.apply(Stack(), *(self.value(self.size(size)) for size in sizes))

@@ -18,7 +18,8 @@ _GATES = {
     "none": np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _PROBES]),
     "tanh": (1 + np.tanh(math.sqrt(2 / math.pi) * (_PROBES + 0.044715 * _PROBES**3))) / 2,
 }
-_STEPS = {kind: ARITHMETIC[kind] for kind in ("Add", "Sub", "Mul", "Tanh")} | {"Clip": np.clip}
+_STEPS = {kind: ARITHMETIC[kind] for kind in ("Add", "Sub", "Mul", "Tanh")}
+_STEPS["Clip"] = np.clip
 _MOST_STEPS = 40
 
 

@@ -12,6 +12,7 @@ from onnx2mnn.transforms.dtypes import FLOAT32, INT32_MAX, INT64
 from onnx2mnn.transforms.graph import Size, Value
 from onnx2mnn.transforms.lowering import Node
 from onnx2mnn.transforms.ops.reducing import neutral
+from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
 from onnx2mnn.transforms.rules.shapes import marked, squeeze
 
@@ -99,6 +100,7 @@ TABLE = [
 
 def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, int], Value]) -> Value:
     """`apply(x, axis)` for an axis that may be known only at run time."""
+    require(axis.size in (1, None), "axis must have one element")
     if axis.const and x.shape is None:
         return b.around(x, axis.scalar, lambda rows: apply(rows, 1))
     if axis.const:
