@@ -160,11 +160,13 @@ def _derived(kind: Kind, least: int, most: int, *operands: Dim) -> Dim:
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` where a single term `b` divides every term of `a`, or the two are equal."""
-    if a == b != 0:
-        return 1
-    if b == 0 or len(_terms(b)) != 1:
+    """`a / b` where a single term `b` divides every term of `a`, or `a` is the sum `b` times a single term."""
+    if b == 0:
         return None
+    if len(_terms(b)) > 1:
+        top, bottom = (_collect([max(_terms(dim).items(), key=lambda t: (len(t[0]), t[0]))]) for dim in (a, b))
+        times = exact_quotient(top, bottom)
+        return times if times is not None and times * b == a else None
     ((divisors, divisor),) = _terms(b).items()
     quotient = []
     for atoms, factor in _terms(a).items():

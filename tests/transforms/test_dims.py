@@ -35,6 +35,15 @@ def test_bounds_equality_and_order_are_sound(sizes, steps):
             assert not dims.at_most(a, b) or m <= n
 
 
+def test_the_heads_of_patches_and_a_class_token_are_counted():
+    batch, tokens = dims.unknown(), dims.unknown() * dims.unknown() + 1
+    assert dims.exact_quotient(batch * tokens * 384, batch * tokens * 64) == 6
+    assert dims.exact_quotient(batch * tokens, tokens) == batch
+    assert dims.exact_quotient(tokens, tokens) == 1
+    assert dims.exact_quotient(tokens * 6 + 1, tokens) is None
+    assert dims.exact_quotient(7, tokens) is None
+
+
 def test_common_sizes_simplify():
     height, width = dims.unknown(), dims.unknown()
     assert (height + 2 - 3) // 1 + 1 == height
