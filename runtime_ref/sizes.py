@@ -70,6 +70,9 @@ def shapes_for(
     cached = any(_is_cache(spec) for spec in specs)
     keys = [[_key(spec, axis) for axis in range(_rank(spec, fixed))] for spec in specs]
     roles = [[_role(spec, axis, len(row), cached) for axis in range(len(row))] for spec, row in zip(specs, keys)]
+    if not any("length" in kinds for spec, kinds in zip(specs, roles) if "mask" not in spec.name.lower()):
+        masked = "samples" if any("samples" in kinds for kinds in roles) else "length"
+        roles = [[masked if role == "length" else role for role in kinds] for kinds in roles]
     known: dict[object, int] = {}
     for spec, row, kinds in zip(specs, keys, roles):
         for key, role, size in zip(row, kinds, fixed.get(spec.name, ())):
@@ -108,6 +111,10 @@ def _role(spec: Spec, axis: int, rank: int, cached: bool) -> str:
         return "total"
     if "past" in label or (_is_cache(spec) and axis > 0 and "encoder" not in name):
         return "past"
+    flat = rank <= 2 or (rank == 3 and dims[1] == 1)
+    signal = spec.dtype.kind == "f" and flat and axis == rank - 1 and "mask" not in name
+    if signal and re.search(r"input_values|audio|wav|pcm|speech|signal", name) and "len" not in name:
+        return "samples"
     if re.search(r"seq|time|frame|len|token", label):
         return "length"
     if axis == 0 and (rank > 1 or "len" in name):
@@ -117,5 +124,4 @@ def _role(spec: Spec, axis: int, rank: int, cached: bool) -> str:
     if rank == 4:
         last = dims[-1] in (1, 3, 4) and dims[1] not in (1, 3, 4)
         return ("height", "width", "channels")[axis - 1] if last else ("channels", "height", "width")[axis - 1]
-    flat = rank <= 2 or (rank == 3 and dims[1] == 1)
-    return "samples" if spec.dtype.kind == "f" and flat and axis == rank - 1 and "mask" not in name else "length"
+    return "samples" if signal else "length"

@@ -36,6 +36,12 @@ def test_names_and_uses_give_sensible_values():
     assert feeds["image"].shape == (1, 3, 224, 224)
 
 
+@pytest.mark.parametrize("label", ["sequence_length", "other"])
+def test_a_waveform_and_its_mask_are_long_whatever_their_axis_is_called(label):
+    feeds = generate(f"int64[batch,{label}] attention_mask, float[batch,sequence_length] input_values")
+    assert feeds["input_values"].shape == feeds["attention_mask"].shape == (1, 4096)
+
+
 def test_ranges_and_seeds():
     feeds = generate("int32[200] a, float[200] b", ranges={"a": (-2, 1), "b": (5, 6)})
     assert set(feeds["a"]) == {-2, -1, 0, 1}
