@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load import LoadedModel, load
+from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.output import check_output, recover, write_output
 from onnx2mnn.converter.paths import Place, as_output_file, as_path
 from onnx2mnn.converter.providers import Providers
@@ -67,7 +68,7 @@ def convert_model(
         chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
         weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
-        nodes = len(model.proto.graph.node)
+        nodes = sum(len(graph.node) for graph in all_graphs(model.proto.graph))
         files = (path, weights_of(path)) if plan.weights else (path,)
         size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
         return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
@@ -108,7 +109,8 @@ def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _P
     if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
         cause = "the file would be too large for the runtime to load"
         raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
-    return _Plan(encoded, weights, sum(op.type not in ("Const", "Input") for op in net.ops))
+    ops = [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
+    return _Plan(encoded, weights, sum(op.type not in ("Const", "Input") for op in ops))
 
 
 @contextmanager
