@@ -105,3 +105,15 @@ def test_shape_arithmetic_disappears_where_the_target_can_be_written_down():
     constants = "int64 zero = {0}, int64[1] front = {0}, int64[1] rest = {-1}"
     net = assert_converts(f"g (float[N,3,4] x) => (y) <{constants}> {{ {body} }}", {"N": 2}, {"N": 5})
     assert [op.type for op in net.ops] == ["Input", "Reshape"]
+
+
+def test_one_mask_is_searched_once():
+    text = "g (float[N,2] x) => (y) { a = NonZero(x) c = NonZero(x) y = Add(a, c) }"
+    assert op_counts(assert_converts(text))["Where"] == 1
+
+
+@pytest.mark.parametrize(("like", "fills"), [("x", 0), ("z", 1)])
+def test_a_filled_tensor_is_built_only_if_it_decides_the_shape(like, fills):
+    body = f"s = Shape({like}) f = ConstantOfShape<value=float[1]{{2}}>(s) y = Sub(f, x)"
+    net = assert_converts(f"g (float[N,1] x, float[M,3] z) => (y) {{ {body} }}")
+    assert op_counts(net)["BroadcastTo"] == fills

@@ -9,6 +9,9 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
 from onnx2mnn.schema.lazy import Array, Lazy, Taken
+from onnx2mnn.schema.net import Extra
+from onnx2mnn.transforms import dims
+from onnx2mnn.transforms.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.graph import Op, Value
 from onnx2mnn.transforms.ops.primitive import MnnOp, Primitive, union_bounds
 from onnx2mnn.transforms.refusal import require
@@ -72,3 +75,18 @@ class ScatterRows(Primitive):
 
     def emit(self, op: Op) -> MnnOp:
         return MnnOp("ScatterNd", self.table)
+
+
+class TruePositions(Primitive):
+    """The coordinates of a mask's true entries, as [count, rank]."""
+
+    @property
+    def shape_operands(self) -> None:
+        return None
+
+    def infer(self, mask: Value) -> Value:
+        count = dims.unknown(0, min(dims.high(dims.product(mask.dims)), INT32_MAX))
+        return Value(INT64, (count, mask.rank), (0, min(max(map(dims.high, mask.dims)), INT32_MAX) - 1))
+
+    def emit(self, op: Op) -> MnnOp:
+        return MnnOp("Where", Extra())  # without a table, the result is padded to the mask's size

@@ -42,6 +42,17 @@ def same_float(b: Builder, y: Value) -> Value | None:
     return y.args[0] if y.is_float and y.args[0].is_float else None
 
 
+@rewrite("add", "sub", "mul", "div")
+def unfilled_operand(b: Builder, y: Value) -> Value | None:
+    """A tensor of one number, as `zeros_like` makes, need not be built to meet one that has its shape already."""
+    for position, operand in enumerate(y.args):
+        other = y.args[1 - position]
+        if operand.kind == "expand" and operand.args[0].scalar is not None and y.shape and other.shape == y.shape:
+            pair = other, b.reshape(operand.args[0], [])
+            return b.binary(y.kind, *(pair if position else pair[::-1]))
+    return None
+
+
 @rewrite("mul")
 def square(b: Builder, y: Value) -> Value | None:
     return b.square(y.args[0]) if y.is_float and y.args[0] is y.args[1] else None

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2mnn.schema.net import Extra
 from onnx2mnn.transforms import dims
 from onnx2mnn.transforms.builder import Builder
 from onnx2mnn.transforms.dtypes import BOOL, INT32_MAX, INT64
 from onnx2mnn.transforms.graph import Size, Value
-from onnx2mnn.transforms.ops.primitive import Result
+from onnx2mnn.transforms.ops.indexing import TruePositions
 from onnx2mnn.transforms.ops.shaping import common_size
 from onnx2mnn.transforms.refusal import require
 from onnx2mnn.transforms.registry import rule
@@ -66,9 +65,7 @@ def true_positions(b: Builder, mask: Value) -> Value:
     """The coordinates of the true entries, as [count, rank]."""
     if mask.const:
         return b.const(np.argwhere(mask.array()))
-    count = dims.unknown(0, min(dims.high(dims.product(mask.dims)), INT32_MAX))
-    last = min(max(map(dims.high, mask.dims)), INT32_MAX) - 1
-    return b.native("Where", Extra(), [mask], Result(INT64, (count, mask.rank), (0, last)), shape_operands=None)[0]
+    return b.apply(TruePositions(), mask)
 
 
 @rule("Gather")
