@@ -81,10 +81,10 @@ def test_a_dense_layer_is_a_convolution_at_any_batch_size():
     assert (counts["Convolution"], counts["ConvertTensor"], counts["MatMul"], counts["ReLU"]) == (2, 2, 0, 0)
 
 
-@pytest.mark.parametrize(("outputs", "products"), [("y", 0), ("y, q", 1)])
-def test_attention_scale_goes_into_the_projection_unless_that_is_shared(outputs, products):
-    body = "q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(x) s = MatMul(q, k) y = Div(s, five)"
-    net = assert_converts(f"g (float[2,3,4] x) => ({outputs}) {{ {body} }}", weights={**WEIGHTS, "w": (4, 4)})
+@pytest.mark.parametrize(("outputs", "root", "products"), [("y", 4, 0), ("y, q", 4, 1), ("y", 5, 1)])
+def test_an_exact_attention_scale_goes_into_a_projection_that_is_not_shared(outputs, root, products):
+    body = "q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(x) s = MatMul(q, k) y = Div(s, root)"
+    net = assert_converts(f"g (float[2,3,4] x) => ({outputs}) {{ {body} }}", weights={"w": (4, 4), "root": np.float32(root)})
     assert op_counts(net)["MUL"] == products
 
 

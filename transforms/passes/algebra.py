@@ -25,7 +25,7 @@ def already_rounded(x: Value, depth: int = 5) -> bool:
     return depth > 0 and x.kind in _TRANSPARENT and any(already_rounded(arg, depth - 1) for arg in x.args)
 
 
-def _is_power_of_two(number: float | None) -> bool:
+def is_power_of_two(number: float | None) -> bool:
     return number is not None and abs(math.frexp(number)[0]) == 0.5
 
 
@@ -72,7 +72,7 @@ def reciprocal_root(b: Builder, y: Value) -> Value | None:
 def multiply_instead(b: Builder, y: Value) -> Value | None:
     """The runtime divides one element at a time."""
     x, divisor = y.args
-    if y.is_float and _moderate(divisor) and (_is_power_of_two(divisor.scalar) or already_rounded(x)):
+    if y.is_float and _moderate(divisor) and (is_power_of_two(divisor.scalar) or already_rounded(x)):
         return x * (1 / divisor)
     return None
 
@@ -88,7 +88,7 @@ def merge_factors(b: Builder, y: Value) -> Value | None:
     match y:
         case Value("mul", [Value("mul", [x, first]) as inner, second]) if y.is_float and sole(inner):
             small = _moderate(first) and _moderate(second) and (covers(first, second) or covers(second, first))
-            if small and (_is_power_of_two(first.scalar) or already_rounded(x)):
+            if small and (is_power_of_two(first.scalar) or already_rounded(x)):
                 return x * (first * second)
     return None
 

@@ -8,6 +8,7 @@ from onnx2mnn.transforms.builder.arithmetic import covers
 from onnx2mnn.transforms.graph import Value
 from onnx2mnn.transforms.ops.elementwise import UNARY
 from onnx2mnn.transforms.ops.shaping import View
+from onnx2mnn.transforms.passes.algebra import is_power_of_two
 from onnx2mnn.transforms.passes.fusion import per_channel
 from onnx2mnn.transforms.passes.rewriting import credit, rewrite, sole
 
@@ -55,9 +56,9 @@ def _from_convolution(x: Value) -> bool:
 
 @rewrite("mul")
 def sink_scale(b: Builder, y: Value) -> Value | None:
-    """Attention's scale goes into the projection of the queries."""
+    """Attention's scale goes into the projection of the queries, if that changes no rounding."""
     x, factor = y.args
-    if x.kind == "conv" or factor.scalar is None or not covers(x, factor) or not _from_convolution(x):
+    if x.kind == "conv" or not is_power_of_two(factor.scalar) or not covers(x, factor) or not _from_convolution(x):
         return None
     credit(b, x)
     return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])
