@@ -66,7 +66,7 @@ class Expr:
         return "?"
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms.items(), *_terms(other).items()])
+        return self if other == 0 else _collect([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:
         if other == 1:
@@ -182,6 +182,8 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
+    if b == 1:
+        return a
     if isinstance(a, int) and isinstance(b, int) and b:
         return a // b
     if (quotient := exact_quotient(a, b)) is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +15,7 @@ from onnx2mnn.schema.naming import operator_label
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+_RULES = "onnx2mnn.transforms.rules"
 
 
 class Rule(NamedTuple):
@@ -62,23 +62,55 @@ class Registry:
     """A fixed set of rules. No two claim the same version of an operator."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
-        self.rules = tuple(rules)
+        self._rules = tuple(rules)
         self._by_name: dict[tuple[str, str], list[Rule]] = {}
-        for new in self.rules:
+        for new in self._rules:
             claims = self._by_name.setdefault((new.domain, new.op_type), [])
             for old in claims:
                 if set(old.opsets) & set(new.opsets):
                     raise UsageError(f"{new.label} is claimed by both {old.source} and {new.source}")
             claims.append(new)
 
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._rules
+
     def claims(self, domain: str, op_type: str) -> list[Rule]:
         return self._by_name.get((domain, op_type), [])
 
 
+_COMMON = (
+    *("arithmetic", "activations", "casting", "constants", "convolution", "gathering", "normalization", "pooling"),
+    *("products", "reductions", "resizing", "shapes", "slicing", "transposed_convolution"),
+)
+
+
+class _Builtin(Registry):
+    """Most models use only the common modules of rules, and importing the others would slow a small conversion."""
+
+    def __init__(self) -> None:
+        self._common = _registry_of(_COMMON)
+
+    @functools.cached_property
+    def _whole(self) -> Registry:
+        import pkgutil
+
+        return _registry_of(module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._whole.rules
+
+    def claims(self, domain: str, op_type: str) -> list[Rule]:
+        return self._common.claims(domain, op_type) or self._whole.claims(domain, op_type)
+
+
+def _registry_of(modules: Iterable[str]) -> Registry:
+    return Registry(
+        claim for name in sorted(modules) for claim in rules_in(importlib.import_module(f"{_RULES}.{name}"))
+    )
+
+
 @functools.cache
 def builtin_registry() -> Registry:
-    package = importlib.import_module("onnx2mnn.transforms.rules")
-    names = sorted(module.name for module in pkgutil.iter_modules(package.__path__))
-    return Registry(
-        claim for name in names for claim in rules_in(importlib.import_module(f"{package.__name__}.{name}"))
-    )
+    return _Builtin()

@@ -43,6 +43,10 @@ def test_every_version_is_claimed_once_and_its_attributes_and_inputs_are_consume
         assert signature.variadic or len(signature.inputs) >= schema.max_input, f"opset {opset}"
 
 
+def test_every_rule_is_found_whichever_module_holds_it():
+    assert all(rule in builtin_registry().claims(rule.domain, rule.op_type) for rule in builtin_registry().rules)
+
+
 def test_two_claims_on_one_version_are_an_error_that_names_both():
     (relu,) = builtin_registry().claims("", "Relu")
     with pytest.raises(UsageError, match=r"Relu.*onnx2mnn.*other"):

@@ -79,7 +79,7 @@ class Conv(Packed):
         reach = (kernel - 1) * self.dilations[axis] + 1 - self.pads[axis] - self.pads[axis + 2]
         if self.transposed:
             return (size - 1) * self.strides[axis] + reach + self.output_pads[axis]
-        return (size - reach) // self.strides[axis] + 1
+        return (size + (self.strides[axis] - reach)) // self.strides[axis]
 
     def emit(self, op: Op) -> MnnOp:
         x, weight, bias = op.inputs

@@ -50,19 +50,22 @@ def operands(b: Builder, x: Value, w: Value, group: int, kernel_shape: Ints) -> 
 
 
 def correlate(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], group: int) -> Value:
-    sizes = [b.dim(x, 0), b.dim(w, 0), *windows.positions(b, x, slides)]
-    if x.size == 0 or w.size == 0 or 0 in sizes:
-        return biased(b, b.fill(sizes, 0, x.dtype), bias)
+    def sizes() -> list[Size]:  # the kernel itself needs none, and dynamic ones take time to build
+        return [b.dim(x, 0), b.dim(w, 0), *windows.positions(b, x, slides)]
+
+    known = [slide.positions(b, size) for slide, size in zip(slides, x.dims[2:]) if isinstance(size, int)]
+    if x.size == 0 or w.size == 0 or 0 in (x.dims[0], w.dims[0], *known):
+        return biased(b, b.fill(sizes(), 0, x.dtype), bias)
     if w.size is not None and len(slides) > 2:
-        return b.move_axis(b.reshape(_slices(b, x, w, bias, slides, group), _swapped(sizes)), 1, 2)
+        return b.move_axis(b.reshape(_slices(b, x, w, bias, slides, group), _swapped(sizes())), 1, 2)
     if w.size is None or (group > 1 and not w.const and w.dims[1] != 1):  # the grouped kernel needs stored weights
-        return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes), bias)
+        return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
     filters, inputs = w.length(0), w.length(1)
     if group > 1 and inputs == 1:  # the depthwise kernel has no channel multiplier
         x, group = x if filters == group else b.gather(x, b.iota(filters) // (filters // group), 1), filters
     elif 1 < group == filters:  # and is far faster than many groups of one filter
         y = correlate(b, x, b.unsqueeze(b.flatten(w, *range(2, w.rank)), 1), None, slides, group * inputs)
-        return biased(b, b.reduce("sum", b.reshape(y, [sizes[0], group, inputs, *sizes[2:]]), 2), bias)
+        return biased(b, b.reduce("sum", b.reshape(y, [sizes()[0], group, inputs, *sizes()[2:]]), 2), bias)
     if not all(slide.is_static for slide in slides):
         x, slides = windows.padded(b, x, slides), [slide.unpadded() for slide in slides]
     return planar(b, x, w, bias, slides, Conv(group=group))
