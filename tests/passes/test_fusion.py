@@ -84,7 +84,9 @@ def test_a_dense_layer_is_a_convolution_at_any_batch_size():
 @pytest.mark.parametrize(("outputs", "root", "products"), [("y", 4, 0), ("y, q", 4, 1), ("y", 5, 1)])
 def test_an_exact_attention_scale_goes_into_a_projection_that_is_not_shared(outputs, root, products):
     body = "q = MatMul(x, w) k = Transpose<perm=[0,2,1]>(x) s = MatMul(q, k) y = Div(s, root)"
-    net = assert_converts(f"g (float[2,3,4] x) => ({outputs}) {{ {body} }}", weights={"w": (4, 4), "root": np.float32(root)})
+    net = assert_converts(
+        f"g (float[2,3,4] x) => ({outputs}) {{ {body} }}", weights={"w": (4, 4), "root": np.float32(root)}
+    )
     assert op_counts(net)["MUL"] == products
 
 
