@@ -76,6 +76,7 @@ def damage(rng, graph):
         del node.attribute[:]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 def test_a_damaged_model_converts_or_is_refused(models, tmp_path):
     bugs, converted = [], 0
     for seed in range(FIRST, FIRST + RUNS):
