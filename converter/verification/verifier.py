@@ -146,6 +146,7 @@ class _Verifier:
             report.warnings.append(f"the output {name} is {state} on these inputs, so its agreement means little")
         if chosen := failure or first:
             self._explain(*chosen)
+        self._defer_to_stored()
         if self.settings.reduce is not None and not report.reproducer:
             report.notes.append("no reproducer was written")
 
@@ -292,6 +293,20 @@ class _Verifier:
                 report.reproducer = str(folder)
         except CannotVerifyError as error:
             self._warn(f"the values inside the model could not be examined: {error}")
+
+    def _defer_to_stored(self) -> None:
+        """Where only rounding parts the two sides, neither is the truth. Stored outputs, if given, then decide."""
+        report, found = self.report, self.report.first_divergence
+        if found is None or found.kind != "drift":
+            return
+        matched = {c.name for c in report.checks if (c.run, c.against, c.status) == (found.run, "stored", "pass")}
+        failed = [check for check in report.checks if check.status == "fail"]
+        if failed and all((c.run, c.against) == (found.run, "onnx") and c.name in matched for c in failed):
+            report.checks = [check for check in report.checks if check not in failed]
+            report.first_divergence = None
+            for check in failed:
+                cause = f"rounding alone parts it from the ONNX side: {check.problem}"
+                self._warn(f"{check.run}: {check.name} matches the stored output, though {cause}")
 
     def _warn(self, text: str) -> None:
         if text not in self.report.warnings:
