@@ -172,7 +172,7 @@ def test_layers_that_run_in_another_shape_are_told_apart(tmp_path, engines, kind
 def test_stored_outputs_decide_only_where_rounding_alone_parts_the_two_sides(tmp_path, constant, ok):
     body = " ".join(f"x{i + 1} = Mul (x{i}, x{i})" for i in range(12))
     text = f"g (float[2] x) => (float[2] x12) {{ x0 = Add (x, k) {body} }}"
-    model, file = converted(tmp_path, text, {"k": np.float32([0.5, 0.5])})
+    _, file = converted(tmp_path, text, {"k": np.float32([0.5, 0.5])})
     record(tmp_path, [{"x": np.float32([0.5, 0.5])}])
     other = model_of(text, weights={"k": np.float32([constant] * 2)})
     report = onnx2mnn.verify(other, file, inputs=tmp_path / "test_data_set_0", **BUNDLED)
