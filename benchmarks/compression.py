@@ -19,6 +19,7 @@ import numpy as np
 import onnx2mnn
 from benchmarks import peer
 from benchmarks.judge import read_tensors
+from benchmarks.race import cases_in
 from benchmarks.runtime import run_on_runtime
 
 SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
@@ -58,7 +59,7 @@ def main() -> int:
     parser.add_argument("--max-size", type=float, default=1.02)
     parser.add_argument("--max-error", type=float, default=1.05)
     given = parser.parse_args()
-    cases = sorted(path.parent for folder in given.folders for path in folder.rglob("model.onnx"))
+    cases = cases_in(given.folders)
     print(f"{'ours / theirs':22}{'size MiB':>34}{'relative L2 error':>34}")
     limits = given.max_size, given.max_error
     passed = [compare(case, setting, limits) for case in cases for setting in given.setting or SETTINGS]

@@ -100,6 +100,11 @@ def in_child(job: Callable[[], int], log: Path, seconds: int) -> tuple[int, str]
     return os.waitstatus_to_exitcode(wait_status), log.read_text(errors="replace")
 
 
+def settings_of(case: Path) -> dict:
+    file = case / "case.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
 def read_tensors(folder: Path, stem: str) -> list[tuple[str, np.ndarray]]:
     count = len(list(folder.glob(f"{stem}_*.pb")))
     protos = [onnx.load_tensor(str(folder / f"{stem}_{k}.pb")) for k in range(count)]
@@ -165,8 +170,7 @@ def last_line(text: str) -> str:
 
 
 def judge(case: Path) -> dict:
-    settings_file = case / "case.json"
-    settings = json.loads(settings_file.read_text()) if settings_file.exists() else {}
+    settings = settings_of(case)
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model.mnn"), Path(scratch, "log")
         args = [*settings.get("args", []), *OPTIONS.arg]

@@ -11,7 +11,6 @@ import argparse
 import collections
 import gc
 import importlib
-import json
 import multiprocessing
 import os
 import sys
@@ -124,12 +123,8 @@ def come_back(
     return 0 if on_runtime else UNLOADABLE
 
 
-def settings_of(case: Path) -> dict:
-    return json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
-
-
 def round_trip(case: Path) -> tuple[Path, str, str]:
-    settings = settings_of(case)
+    settings = judge.settings_of(case)
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model.mnn"), Path(scratch, "log")
         args = [*([] if OPTIONS.peer else settings.get("args", [])), *OPTIONS.arg]

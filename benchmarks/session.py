@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import collections
-import json
 import sys
 import tempfile
 import time
@@ -16,7 +15,7 @@ import MNN
 import numpy as np
 
 import onnx2mnn
-from benchmarks.judge import difference, read_tensors
+from benchmarks.judge import difference, read_tensors, settings_of
 from benchmarks.race import cases_in
 
 
@@ -75,7 +74,7 @@ def _host(array: np.ndarray) -> Any:
 
 
 def faults_in(case: Path, session: Session) -> list[str]:
-    settings = json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
+    settings = settings_of(case)
     faults = []
     for data_set in sorted(case.glob("test_data_set_*")):
         expected = dict(read_tensors(data_set, "output"))

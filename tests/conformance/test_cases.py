@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import onnx2mnn
-from benchmarks.judge import difference, read_tensors
+from benchmarks.judge import difference, read_tensors, settings_of
 from benchmarks.race import cases_in
 from benchmarks.runtime import RuntimeFailed, run_on_runtime
 from onnx2mnn.converter.cli import main
@@ -31,7 +31,7 @@ def build(kind, folder):
 
 
 def fault_in(case, converted, python):
-    settings = json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
+    settings = settings_of(case)
     data_sets = sorted(case.glob("test_data_set_*"))
     feeds = [dict(read_tensors(data_set, "input")) for data_set in data_sets]
     try:

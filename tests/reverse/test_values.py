@@ -10,7 +10,8 @@ import onnxruntime
 import pytest
 
 import onnx2mnn
-from benchmarks.round_trip import UNLOADABLE, come_back, settings_of
+from benchmarks.judge import settings_of
+from benchmarks.round_trip import UNLOADABLE, come_back
 from benchmarks.runtime import run_on_runtime
 from tests.reverse.support import operators, round_trip
 from tests.support import model_of, run_onnxruntime

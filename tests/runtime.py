@@ -1,3 +1,0 @@
-"""The real runtime, for tests."""
-
-from benchmarks.runtime import *  # noqa: F403
