@@ -52,7 +52,7 @@ def load_product() -> Converter:
         sys.exit("onnx2mnn is not installed in this environment")
     main = next(iter(scripts)).load()
     importlib.import_module("onnx2mnn.converter.api")  # once, before the forks
-    importlib.import_module("onnx2mnn.transforms.registry").builtin_registry().claims("", "If")
+    importlib.import_module("onnx2mnn.transforms.frontend.registry").builtin_registry().claims("", "If")
 
     def convert(source: Path, target: Path, args: list[str]) -> int:
         sys.argv = ["onnx2mnn", "convert", str(source), "-o", str(target), *args]

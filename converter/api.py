@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from onnx2mnn.converter.paths import Place
+from onnx2mnn.converter.io.paths import Place
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
-from onnx2mnn.converter.providers import Provider, Providers
+from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.settings import ConvertOptions, options_from
 

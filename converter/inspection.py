@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
-from onnx2mnn.converter.json_report import report_of
+from onnx2mnn.converter.io.paths import Place, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
-from onnx2mnn.converter.paths import Place, as_path
+from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.runtime_ref.inputs import declared_dims
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from onnx2mnn.schema.naming import operator_label
-from onnx2mnn.transforms.registry import Registry
+from onnx2mnn.transforms.frontend.registry import Registry
 
 
 class Operator(NamedTuple):

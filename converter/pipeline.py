@@ -12,23 +12,23 @@ from typing import NamedTuple, TypeAlias
 from onnx import ModelProto
 
 from onnx2mnn import limits
+from onnx2mnn.converter.io.output import check_output, recover, write_output
+from onnx2mnn.converter.io.paths import Place, as_output_file, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs
-from onnx2mnn.converter.output import check_output, recover, write_output
-from onnx2mnn.converter.paths import Place, as_output_file, as_path
-from onnx2mnn.converter.providers import Providers
+from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
-from onnx2mnn.transforms.context import Context
-from onnx2mnn.transforms.emit import emit
-from onnx2mnn.transforms.interface import lower_model
+from onnx2mnn.transforms.backend.emit import emit
+from onnx2mnn.transforms.frontend.interface import lower_model
+from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
+from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.passes import finish
-from onnx2mnn.transforms.registry import Registry, builtin_registry
 
 Source: TypeAlias = Place | ModelProto
 Chunk: TypeAlias = bytes | memoryview

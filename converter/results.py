@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx2mnn.converter.json_report import report_of
+from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.errors import Problem
-from onnx2mnn.transforms.context import Note
+from onnx2mnn.transforms.ir.context import Note
 
 FORMAT_VERSION = 1
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from onnx2mnn import limits
-from onnx2mnn.converter.output import check_output, recover, write_output
-from onnx2mnn.converter.paths import Place, as_output_file, as_path
+from onnx2mnn.converter.io.output import check_output, recover, write_output
+from onnx2mnn.converter.io.paths import Place, as_output_file, as_path
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import KEY, properties_of

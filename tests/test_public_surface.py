@@ -12,10 +12,10 @@ import onnx2mnn
 from onnx2mnn import provider
 from onnx2mnn.converter.batch.choices import KEYS
 from onnx2mnn.converter.cli import cli
-from onnx2mnn.converter.providers import ENTRY_POINT_GROUP
+from onnx2mnn.converter.providers.loading import ENTRY_POINT_GROUP
 from onnx2mnn.converter.settings import ConvertOptions
-from onnx2mnn.converter.verification import report
-from onnx2mnn.converter.verification.settings import VerifyOptions
+from onnx2mnn.converter.verify import report
+from onnx2mnn.converter.verify.settings import VerifyOptions
 from onnx2mnn.schema import metadata
 from onnx2mnn.transforms.options import Options
 
@@ -92,7 +92,7 @@ FORMATS = {
     "converter.cli.ops": 1,
     "converter.inspection": 1,
     "converter.results": 1,
-    "converter.verification.report": 1,
+    "converter.verify.report": 1,
     "schema.metadata": 1,
 }
 

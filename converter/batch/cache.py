@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx2mnn.converter import locking
 from onnx2mnn.converter.batch.job import Job
-from onnx2mnn.converter.output import recover, write_file
+from onnx2mnn.converter.io import locking
+from onnx2mnn.converter.io.output import recover, write_file
 from onnx2mnn.errors import OutputError
 from onnx2mnn.schema.naming import weights_of
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx2mnn.converter.paths import as_path
-from onnx2mnn.converter.providers import is_file_name
+from onnx2mnn.converter.io.paths import as_path
+from onnx2mnn.converter.providers.loading import is_file_name
 from onnx2mnn.converter.settings import options_from
-from onnx2mnn.converter.verification.settings import Settings, settings_from
+from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.transforms.options import Options
 

@@ -9,7 +9,7 @@ from onnx2mnn.errors import Problem
 from onnx2mnn.version import VERSION
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.verification.settings import Settings
+    from onnx2mnn.converter.verify.settings import Settings
     from onnx2mnn.transforms.options import Options
 
 Status = Literal[

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.processes import cause_of_death, child_environment, watchdog
+from onnx2mnn.converter.io.processes import cause_of_death, child_environment, watchdog
 
 Results = Generator[tuple[Job, Outcome], None, None]
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.json_report import json_text, report_of
-from onnx2mnn.converter.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.json_report import json_text, report_of
+from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
 from onnx2mnn.errors import printable
 
 FORMAT_VERSION = 1

@@ -15,9 +15,9 @@ from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
-from onnx2mnn.converter.providers import Providers
-from onnx2mnn.converter.verification.data import files_in
-from onnx2mnn.converter.verification.settings import Settings
+from onnx2mnn.converter.providers.loading import Providers
+from onnx2mnn.converter.verify.data import files_in
+from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 from onnx2mnn.version import VERSION
 
@@ -62,7 +62,7 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
     key = cache.key_of(record.key, asked, list(data), cache.digests(data.values()), _engine_versions())
     if record.verified == key:
         return outcome._replace(message="verified in an earlier run")
-    from onnx2mnn.converter.verification.verifier import verify_model
+    from onnx2mnn.converter.verify.verifier import verify_model
 
     with _unchanging(list(data.values())):
         report = verify_model(job.model, job.output, settings, providers)

@@ -67,7 +67,7 @@ def batch(
     from onnx2mnn.converter.batch import reports
     from onnx2mnn.converter.batch.job import Outcome
     from onnx2mnn.converter.batch.planning import plan
-    from onnx2mnn.converter.output import write_file
+    from onnx2mnn.converter.io.output import write_file
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
@@ -90,8 +90,8 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
     """Find now, and say once, what would fail every model or lose the results."""
     from onnx2mnn.converter.batch.cache import FOLDER
     from onnx2mnn.converter.cli.report_paths import check_reports
-    from onnx2mnn.converter.output import check_output
-    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.io.output import check_output
+    from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.schema.naming import weights_of
 
     check_output(folder / FOLDER / "record")

@@ -9,7 +9,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags
 from onnx2mnn.converter.cli.terminal import echo, show_notes
-from onnx2mnn.converter.json_report import json_text
+from onnx2mnn.converter.reports.json_report import json_text
 from onnx2mnn.errors import RefusedError, printable
 
 

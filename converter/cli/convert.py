@@ -31,7 +31,7 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
       onnx2mnn convert model.onnx -o model.mnn --fp16 --verify
     """
     from onnx2mnn.converter.pipeline import convert_model
-    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.converter.settings import options_from
 
     verification = take_verification(options)

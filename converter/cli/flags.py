@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from onnx2mnn.converter.paths import as_output_file
+from onnx2mnn.converter.io.paths import as_output_file
 from onnx2mnn.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -126,7 +126,7 @@ def take_verification(options: dict[str, Any]) -> dict[str, Any] | None:
     """Take the values of `verify_flags` out of `options`, and check them before anything is written."""
     taken = {name: options.pop(name) for name in _COMPARISON}
     if options.pop("verify"):
-        from onnx2mnn.converter.verification.settings import settings_from
+        from onnx2mnn.converter.verify.settings import settings_from
 
         settings_from(taken)
         return taken

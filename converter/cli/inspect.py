@@ -10,7 +10,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import PATH
 from onnx2mnn.converter.cli.terminal import echo, size_text
-from onnx2mnn.converter.json_report import json_text
+from onnx2mnn.converter.reports.json_report import json_text
 from onnx2mnn.errors import printable
 
 _LONGEST_TEXT = 100
@@ -33,7 +33,7 @@ def inspect(model: Path, as_json: bool) -> None:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    from onnx2mnn.converter.verification.text import shape_text, table
+    from onnx2mnn.converter.verify.text import shape_text, table
 
     yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
     about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "runtime_version", "biz_code")}

@@ -11,7 +11,7 @@ import click
 
 from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description, parse
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
-from onnx2mnn.converter.paths import as_output_file
+from onnx2mnn.converter.io.paths import as_output_file
 from onnx2mnn.errors import RefusedError, UsageError, printable
 from onnx2mnn.version import VERSION
 
@@ -56,7 +56,7 @@ def _required(given: Mapping[str, Any], name: str) -> str:
 def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> None:
     from onnx2mnn.converter import api
     from onnx2mnn.converter.cli.mnnconvert_shapes import fixed_shapes
-    from onnx2mnn.converter.output import check_output
+    from onnx2mnn.converter.io.output import check_output
 
     check_output(output, [Path(path) for path in [given.get("inputConfigFile")] if path])
     bits = given.get("weightQuantBits") or None
@@ -134,7 +134,7 @@ def _info(path: Path) -> Iterator[str]:
 
 
 def _operators(providers: Sequence[str]) -> str:
-    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.providers.loading import Providers
 
     names = sorted({printable(rule.label) for rule in Providers(providers).registry.rules})
     return "\n".join(["Dump ONNX support Ops", *names, f"Total: {len(names)}"])

@@ -6,7 +6,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import provider_flag
 from onnx2mnn.converter.cli.terminal import echo
-from onnx2mnn.converter.json_report import json_text, report_of
+from onnx2mnn.converter.reports.json_report import json_text, report_of
 from onnx2mnn.errors import UsageError, printable
 
 FORMAT_VERSION = 1
@@ -24,7 +24,7 @@ def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
       onnx2mnn ops | grep Resize
     """
     from onnx2mnn.converter.operators import markdown_table, operators_of
-    from onnx2mnn.converter.providers import Providers
+    from onnx2mnn.converter.providers.loading import Providers
 
     if as_json and markdown:
         raise UsageError("--json and --markdown are two forms of one list; choose one")

@@ -18,10 +18,10 @@ from onnx2mnn.converter.cli.flags import (
 )
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import echo
-from onnx2mnn.converter.json_report import json_text
+from onnx2mnn.converter.reports.json_report import json_text
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.verification.report import Verification
+    from onnx2mnn.converter.verify.report import Verification
 
 
 def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, tuple[float, float]]:
@@ -84,9 +84,9 @@ def verify(
       onnx2mnn verify model.onnx model.mnn --inputs data.npz --html report.html
     """
     from onnx2mnn.converter.cli.report_paths import check_reports
-    from onnx2mnn.converter.output import write_file
-    from onnx2mnn.converter.providers import Providers
-    from onnx2mnn.converter.verification.report import Verification
+    from onnx2mnn.converter.io.output import write_file
+    from onnx2mnn.converter.providers.loading import Providers
+    from onnx2mnn.converter.verify.report import Verification
     from onnx2mnn.schema.naming import weights_of
 
     forms = (json_file, _json), (junit, Verification.to_junit), (html, Verification.to_html)
@@ -105,10 +105,10 @@ def run_and_show(
     model: Path, converted: Path, options: dict[str, Any], trace: bool = False, share: float | None = None
 ) -> Verification:
     """`trace` compares the values inside the model even if its outputs agree. `share` is that of `Settings`."""
-    from onnx2mnn.converter.providers import Providers
-    from onnx2mnn.converter.verification.settings import settings_from
-    from onnx2mnn.converter.verification.text import lines
-    from onnx2mnn.converter.verification.verifier import verify_model
+    from onnx2mnn.converter.providers.loading import Providers
+    from onnx2mnn.converter.verify.settings import settings_from
+    from onnx2mnn.converter.verify.text import lines
+    from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))
     settings = settings_from({name: value for name, value in options.items() if name != "providers"})

@@ -9,6 +9,7 @@ from typing import Self
 
 from onnx import ModelProto, TensorProto
 
+from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.load.contents import tidy_tensors
 from onnx2mnn.converter.load.faults import Fault, blamed_on
 from onnx2mnn.converter.load.functions import inline_functions
@@ -19,7 +20,6 @@ from onnx2mnn.converter.load.parse import copy_message, parse_file
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE
 from onnx2mnn.converter.load.sources import Files
 from onnx2mnn.converter.load.tensors import Tensors
-from onnx2mnn.converter.paths import as_path
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.sniff import require_file

@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from onnx2mnn.converter.inspection import inspect
     from onnx2mnn.converter.results import CheckResult, Conversion
     from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
-    from onnx2mnn.converter.verification.api import verify
-    from onnx2mnn.converter.verification.report import Verification
-    from onnx2mnn.transforms.context import Note
+    from onnx2mnn.converter.verify.api import verify
+    from onnx2mnn.converter.verify.report import Verification
+    from onnx2mnn.transforms.ir.context import Note
 
 __all__ = [
     "BadFileError",
@@ -56,14 +56,14 @@ __all__ = [
 _HOMES = {
     "CheckResult": "converter.results",
     "Conversion": "converter.results",
-    "Note": "transforms.context",
+    "Note": "transforms.ir.context",
     "OnnxConversion": "converter.to_onnx",
-    "Verification": "converter.verification.report",
+    "Verification": "converter.verify.report",
     "check": "converter.api",
     "convert": "converter.api",
     "inspect": "converter.inspection",
     "to_onnx": "converter.to_onnx",
-    "verify": "converter.verification.api",
+    "verify": "converter.verify.api",
 }
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
-from onnx2mnn.converter.provider_calls import current_node
-from onnx2mnn.converter.provider_schema import operator
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.foreign import extra_op, plugin_op
-from onnx2mnn.transforms.graph import Size, Value
-from onnx2mnn.transforms.refusal import Refusal
-from onnx2mnn.transforms.rules import noise
+from onnx2mnn.converter.providers.calls import current_node
+from onnx2mnn.converter.providers.schema import operator
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.frontend.foreign import extra_op, plugin_op
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.refusal import Refusal
+from onnx2mnn.transforms.frontend.lib import noise
 
 __all__ = ["Builder", "Value", "extra_op", "operator", "plugin_op", "random_normal", "random_uniform", "refuse"]
 

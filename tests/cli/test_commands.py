@@ -90,7 +90,7 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
 
 @pytest.mark.parametrize("stage", ["builder.arithmetic.Arithmetic.relu", "ops.linear.Conv.replace"])
 def test_our_own_bug_is_one_line_with_the_node_and_leaves_no_output(saved, tmp_path, capsys, monkeypatch, stage):
-    monkeypatch.setattr(f"onnx2mnn.transforms.{stage}", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(f"onnx2mnn.transforms.ir.{stage}", lambda *_, **__: 1 / 0)
     assert main(["convert", saved()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "bug in onnx2mnn" in line and "--debug" in line and ("Relu(y)" in line or "MatMul(a)" in line)

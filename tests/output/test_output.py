@@ -14,8 +14,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from onnx2mnn.converter import locking
-from onnx2mnn.converter.output import check_output, recover, write_output
+from onnx2mnn.converter.io import locking
+from onnx2mnn.converter.io.output import check_output, recover, write_output
 from onnx2mnn.errors import BadFileError, OutputError, UsageError
 from tests.load.models import link
 
@@ -46,7 +46,7 @@ def visible(folder):
 
 
 def child(code, *arguments):
-    prelude = "import sys; from pathlib import Path; from onnx2mnn.converter.output import write_output\n"
+    prelude = "import sys; from pathlib import Path; from onnx2mnn.converter.io.output import write_output\n"
     return subprocess.Popen([sys.executable, "-c", prelude + code, *map(str, arguments)], stdout=subprocess.PIPE)
 
 

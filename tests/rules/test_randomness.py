@@ -11,8 +11,8 @@ from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import metadata_of
+from onnx2mnn.transforms.frontend.lib.noise import threefry
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.transforms.rules.noise import threefry
 from tests.support import assert_converts, assert_refused, feeds_for, model_of, op_counts
 
 N = 20000

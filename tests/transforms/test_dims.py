@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnx2mnn.transforms import dims
+from onnx2mnn.transforms.ir import dims
 
 STEPS = {
     "add": (operator.add, operator.add),

@@ -7,8 +7,8 @@ from onnx import TensorProto, helper
 import onnx2mnn
 from onnx2mnn.converter.pipeline import check_model
 from onnx2mnn.schema.metadata import Port, metadata_of, properties_of
+from onnx2mnn.transforms.frontend.registry import Registry, rule
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.transforms.registry import Registry, rule
 from tests.support import assert_converts, assert_refused, model_of
 
 

@@ -9,8 +9,8 @@ import pytest
 from onnx2mnn.converter.operators import markdown_table, operators_of
 from onnx2mnn.errors import UsageError
 from onnx2mnn.limits import NEWEST_OPSET
-from onnx2mnn.transforms.binding import signature_of
-from onnx2mnn.transforms.registry import Registry, builtin_registry
+from onnx2mnn.transforms.frontend.binding import signature_of
+from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 
 FIRST_OPSET = 7
 

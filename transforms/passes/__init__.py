@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 from onnx2mnn.errors import Onnx2MnnError, Problem
-from onnx2mnn.transforms.context import Context
-from onnx2mnn.transforms.passes import (
-    activations,
-    algebra,
-    denormals,
-    fusion,
-    guards,
-    int8,
-    kernels,
-    norms,
-    old_runtime,
-    reshaping,
-    rounding,
-    sinking,
-    storage,
-    upsampling,
-)
-from onnx2mnn.transforms.passes.layout import lay_out
-from onnx2mnn.transforms.passes.module_api import note_module_api
-from onnx2mnn.transforms.passes.narrowing import wide_constants
-from onnx2mnn.transforms.passes.overflow import overflows
-from onnx2mnn.transforms.passes.rewriting import Sweep, prune
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.backend.layout import lay_out
+from onnx2mnn.transforms.backend.module_api import note_module_api
+from onnx2mnn.transforms.backend.narrowing import wide_constants
+from onnx2mnn.transforms.backend.overflow import overflows
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.ir.refusal import Refusal
+from onnx2mnn.transforms.ir.rewriting import Sweep, prune
+from onnx2mnn.transforms.passes import denormals, guards, int8, kernels, old_runtime, rounding, storage, upsampling
+from onnx2mnn.transforms.passes.simplify import activations, algebra, fusion, norms, reshaping, sinking
 
 _SIMPLIFY = (
     Sweep(activations, norms, algebra, reshaping),

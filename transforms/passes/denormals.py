@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.graph import Value
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.rewriting import rewrite
 from onnx2mnn.transforms.passes.kernels import rectified
-from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _NEGLIGIBLE = 1e-30
 _MOST_MOVES = 4

@@ -10,17 +10,17 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout, UnaryKind
 from onnx2mnn.schema.net import Blob
 from onnx2mnn.schema.table import Table
-from onnx2mnn.transforms import dims, dtypes
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.builder.arithmetic import covers
-from onnx2mnn.transforms.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, INT32_MIN, magnitude
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops import ranges
-from onnx2mnn.transforms.ops.elementwise import binary_table
-from onnx2mnn.transforms.ops.primitive import Result
-from onnx2mnn.transforms.ops.reducing import Reduce, neutral, reduction_table
-from onnx2mnn.transforms.ops.shaping import Squeeze, Stack, Unsqueeze
-from onnx2mnn.transforms.passes.rewriting import rewrite
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.builder.arithmetic import covers
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, INT32_MIN, magnitude
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops import ranges
+from onnx2mnn.transforms.ir.ops.elementwise import binary_table
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.ops.reducing import Reduce, neutral, reduction_table
+from onnx2mnn.transforms.ir.ops.shaping import Squeeze, Stack, Unsqueeze
+from onnx2mnn.transforms.ir.rewriting import rewrite
 
 _START = {"sum": 0, "prod": 1, "mean": float("nan")}
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))

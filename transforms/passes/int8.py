@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.builder.shaping import source_of_view
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.quantized import ConvInt8, FromInt8, Grid, SumsInt8, ToInt8
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.builder.shaping import source_of_view
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.quantized import ConvInt8, FromInt8, Grid, SumsInt8, ToInt8
+from onnx2mnn.transforms.ir.rewriting import credit, rewrite, sole
 from onnx2mnn.transforms.passes.guards import ROUNDER
 from onnx2mnn.transforms.passes.recipes import as_codes
-from onnx2mnn.transforms.passes.rewriting import credit, rewrite, sole
 
 _FEWEST_CHANNELS = 16
 """With fewer, the kernel mostly multiplies padding."""

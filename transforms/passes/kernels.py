@@ -8,16 +8,16 @@ import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.dtypes import magnitude
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.elementwise import Elementwise
-from onnx2mnn.transforms.ops.images import Pool
-from onnx2mnn.transforms.ops.linear import ChannelAffine
-from onnx2mnn.transforms.ops.primitive import Result
-from onnx2mnn.transforms.passes.fusion import per_channel
-from onnx2mnn.transforms.passes.rewriting import rewrite, sole
-from onnx2mnn.transforms.passes.sinking import from_image_op
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import magnitude
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.elementwise import Elementwise
+from onnx2mnn.transforms.ir.ops.images import Pool
+from onnx2mnn.transforms.ir.ops.linear import ChannelAffine
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.rewriting import rewrite, sole
+from onnx2mnn.transforms.passes.simplify.fusion import per_channel
+from onnx2mnn.transforms.passes.simplify.sinking import from_image_op
 
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
 # factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.elementwise import binary_table
-from onnx2mnn.transforms.ops.primitive import Result
-from onnx2mnn.transforms.passes.algebra import already_rounded
-from onnx2mnn.transforms.passes.rewriting import rewrite
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.elementwise import binary_table
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.rewriting import rewrite
+from onnx2mnn.transforms.passes.simplify.algebra import already_rounded
 
 
 @rewrite("silu")

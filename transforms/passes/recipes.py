@@ -7,9 +7,9 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped, Sliced, Taken, Transposed
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import FLOAT16, INT8, UINT8, DType
-from onnx2mnn.transforms.ops.elementwise import Binary
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import FLOAT16, INT8, UINT8, DType
+from onnx2mnn.transforms.ir.ops.elementwise import Binary
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 

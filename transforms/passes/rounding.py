@@ -5,13 +5,13 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.quantized import POWERS_OF_TWO, FromInt8, Narrow, ToInt8
-from onnx2mnn.transforms.passes.algebra import already_rounded
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.quantized import POWERS_OF_TWO, FromInt8, Narrow, ToInt8
+from onnx2mnn.transforms.ir.rewriting import rewrite
 from onnx2mnn.transforms.passes.int8 import Int8Kernels
-from onnx2mnn.transforms.passes.rewriting import rewrite
-from onnx2mnn.transforms.passes.sinking import from_image_op
+from onnx2mnn.transforms.passes.simplify.algebra import already_rounded
+from onnx2mnn.transforms.passes.simplify.sinking import from_image_op
 
 
 @rewrite("snap")

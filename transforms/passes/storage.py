@@ -10,14 +10,14 @@ from onnx2mnn.schema import encode
 from onnx2mnn.schema.fitting import fitted, row_powers
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.context import Context
-from onnx2mnn.transforms.dtypes import FLOAT16, FLOAT32
-from onnx2mnn.transforms.graph import Graph, Value
-from onnx2mnn.transforms.ops.linear import ChannelAffine, Conv
-from onnx2mnn.transforms.ops.quantized import CodedConv
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
+from onnx2mnn.transforms.ir.graph import Graph, Value
+from onnx2mnn.transforms.ir.ops.linear import ChannelAffine, Conv
+from onnx2mnn.transforms.ir.ops.quantized import CodedConv
+from onnx2mnn.transforms.ir.rewriting import rewrite
 from onnx2mnn.transforms.passes import recipes, widening
-from onnx2mnn.transforms.passes.rewriting import rewrite
 
 _SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097

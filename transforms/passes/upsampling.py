@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.builder import Builder
-from onnx2mnn.transforms.graph import Value
-from onnx2mnn.transforms.ops.linear import Conv
-from onnx2mnn.transforms.passes.rewriting import rewrite
-from onnx2mnn.transforms.rules.convolution import planar
-from onnx2mnn.transforms.rules.transposed_convolution import interleaved, phase_filters
-from onnx2mnn.transforms.rules.windows import Slide
+from onnx2mnn.transforms.frontend.rules.convolution import planar
+from onnx2mnn.transforms.frontend.rules.transposed_convolution import interleaved, phase_filters
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.linear import Conv
+from onnx2mnn.transforms.ir.rewriting import rewrite
+from onnx2mnn.transforms.ir.windows import Slide
 
 _VECTOR = 8
 

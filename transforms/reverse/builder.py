@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import BOOL, INT32, INT64, DType
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64, DType
 from onnx2mnn.transforms.reverse import folding
 from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Graph, Node, Sizes, Value, damaged, static
 from onnx2mnn.transforms.reverse.inference import infer

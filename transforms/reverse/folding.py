@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Value, static
 
 _MOST_COMPUTED = 4096

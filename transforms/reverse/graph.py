@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.dtypes import DType, is_float
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir.dtypes import DType, is_float
+from onnx2mnn.transforms.ir.refusal import Refusal
 
 Dim: TypeAlias = int | str
 """A size, or a symbol. Two sizes that have the same symbol are equal."""

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inference
 
 from onnx2mnn.limits import NEWEST_OPSET
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Sizes, TensorList, Value
 
 _SIZES_AS_FLOATS = ("Range", "Resize")

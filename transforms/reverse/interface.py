@@ -10,9 +10,9 @@ from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Port, metadata_of
 from onnx2mnn.schema.net import Net
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
+from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Graph, TensorList, Value, damaged, inexpressible, prune
 from onnx2mnn.transforms.reverse.inference import require_type

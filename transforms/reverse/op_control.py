@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.net import Subgraph
-from onnx2mnn.transforms.dtypes import BOOL, INT32, INT32_MAX, INT64, DType
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT32_MAX, INT64, DType
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Graph, Sizes, TensorList, Value, damaged, inexpressible

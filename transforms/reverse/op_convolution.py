@@ -11,7 +11,7 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import AutoPad
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Dim, Value, damaged, inexpressible, static

@@ -12,7 +12,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import float_pair
 from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
+from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible
 from onnx2mnn.transforms.reverse.idioms import gelu, recognised

@@ -6,8 +6,8 @@ import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import AutoPad, BorderMode, Coordinates, PoolCount, PoolKind, SampleMode
-from onnx2mnn.transforms.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
+from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Dim, Value, inexpressible

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
-from onnx2mnn.transforms.dtypes import BOOL, FLOAT32, INT32, INT32_MAX, INT64
+from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT32, INT32_MAX, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible

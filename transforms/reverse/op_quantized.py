@@ -8,7 +8,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.dtypes import FLOAT32, INT8, UINT8
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, UINT8
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible

@@ -11,7 +11,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import float_pair
 from onnx2mnn.schema.enums import Layout, ReduceKind
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.dtypes import BOOL, INT32, INT64
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import FLOAT32, INT64, DType
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64, DType
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Sizes, TensorList, Value, damaged, inexpressible

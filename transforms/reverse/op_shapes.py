@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DepthOrder, Layout, PadMode
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import INT32, INT64
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import INT32, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Sizes, Value, inexpressible, static

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import Source
-from onnx2mnn.transforms.dtypes import BOOL, INT32_MAX, INT64
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible

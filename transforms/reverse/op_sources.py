@@ -12,8 +12,8 @@ from onnx2mnn.schema.decode import blob_array
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.net import Blob
-from onnx2mnn.transforms import dtypes
-from onnx2mnn.transforms.dtypes import FLOAT32, INT32, INT64
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT64
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static
 from onnx2mnn.transforms.reverse.registry import Call, rule

@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Port
-from onnx2mnn.transforms import dtypes
+from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.reverse.graph import Graph, Node, Value
 from onnx2mnn.transforms.reverse.inference import node_proto, type_of
 from onnx2mnn.transforms.reverse.interface import Reversed

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from onnx2mnn.transforms.dtypes import INT64
+from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Dim, Sizes, Value, static
 

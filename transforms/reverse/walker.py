@@ -13,7 +13,7 @@ from onnx2mnn.schema.enums import Layout
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Metadata
 from onnx2mnn.schema.net import Net, Op, Subgraph
-from onnx2mnn.transforms.refusal import Refusal
+from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import ORIGINAL, Value, damaged, inexpressible
 from onnx2mnn.transforms.reverse.inference import NeedsOpset

@@ -1,0 +1,1 @@
+"""Safe output, locks, paths and child processes."""

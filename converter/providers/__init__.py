@@ -1,0 +1,1 @@
+"""Operators that users add: their schema, their loading and the calls to them."""

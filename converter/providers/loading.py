@@ -1,0 +1,225 @@
+"""Finding and loading providers. Only the caller and installed packages name them: a model never does."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from onnx2mnn.errors import ProviderError, UsageError, did_you_mean, printable
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.providers.schema import Operator
+    from onnx2mnn.transforms.frontend.registry import Registry, Rule
+
+ENTRY_POINT_GROUP = "onnx2mnn.providers"
+
+Provider: TypeAlias = str | os.PathLike[str] | ModuleType
+"""A module, its name, or the path of its file."""
+
+
+class _Loaded(NamedTuple):
+    source: str
+    """How messages and `onnx2mnn ops` name it."""
+    module: ModuleType
+    operators: tuple[Operator, ...]
+
+
+class Providers:
+    """The installed plug-ins and `given`, for one call. Nothing is registered anywhere else."""
+
+    def __init__(self, given: Sequence[Provider] | None = ()) -> None:
+        if not isinstance(given, list | tuple | None):
+            raise UsageError("providers must be a list of modules, module names or paths")
+        self._loaded: list[_Loaded] = []
+        for new in (*_plug_ins(), *map(_load, given or ())):
+            if not any(_same(new, old) for old in self._loaded):
+                self._loaded.append(new)
+        self._registry = self._combined() if self._loaded else None
+
+    @property
+    def registry(self) -> Registry:
+        from onnx2mnn.transforms.frontend.registry import builtin_registry
+
+        return self._registry or builtin_registry()
+
+    def kernels(self, opsets: Mapping[str, int]) -> dict[tuple[str, str], Callable[..., Any]]:
+        """The reference kernels for a model that imports `opsets`."""
+        if not self._loaded:
+            return {}
+        from onnx2mnn.converter.providers.calls import kernel_of
+
+        return {
+            (operator.domain, operator.op_type): kernel_of(operator, source)
+            for operator, source in self._operators().items()
+            if opsets.get(operator.domain, 0) in operator.opsets
+        }
+
+    def files(self) -> list[Path]:
+        """The source files of the providers."""
+        return [path for loaded in self._loaded for path in _files(loaded)]
+
+    def code(self) -> list[bytes]:
+        """The source that the operators come from."""
+        return [text for code in sorted(map(_code, self._loaded)) for text in code]
+
+    def _operators(self) -> dict[Operator, str]:
+        return {operator: loaded.source for loaded in self._loaded for operator in loaded.operators}
+
+    def _combined(self) -> Registry:
+        from onnx2mnn.converter.providers.calls import rule_of
+        from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
+
+        builtin, operators = builtin_registry(), self._operators()
+        kept = list(builtin.rules)
+        for operator, source in operators.items():
+            _check_claim(operator, source, builtin)
+            kept = [part for rule in kept for part in _without(rule, operator)]
+        try:
+            return Registry([*kept, *(rule_of(operator, source) for operator, source in operators.items())])
+        except UsageError as clash:
+            raise ProviderError(printable(f"{clash}; remove one of them")) from None
+
+
+def is_file_name(provider: str) -> bool:
+    return provider.endswith(".py") or "/" in provider or os.sep in provider
+
+
+def _check_claim(operator: Operator, source: str, builtin: Registry) -> None:
+    claims = builtin.claims(operator.domain, operator.op_type)
+    taken = any(opset in operator.opsets for rule in claims for opset in rule.opsets)
+    if taken and not operator.replaces:
+        cause = f"{operator.label} is claimed by both onnx2mnn and {source}"
+        raise ProviderError(printable(f"{cause}; declare it with replaces=True, or give it a domain of its own"))
+    if operator.replaces and not taken:
+        hint = "" if claims else did_you_mean(operator.label, {rule.label for rule in builtin.rules})
+        cause = f"{source} says that it replaces {operator.label}, which is not built in at its opsets"
+        raise ProviderError(printable(cause + (hint or "; remove replaces=True")))
+
+
+def _without(rule: Rule, operator: Operator) -> list[Rule]:
+    """The parts of `rule` for the opsets that `operator` leaves to it."""
+    if (rule.domain, rule.op_type) != (operator.domain, operator.op_type):
+        return [rule]
+    own, taken = rule.opsets, operator.opsets
+    parts = range(own.start, min(own.stop, taken.start)), range(max(own.start, taken.stop), own.stop)
+    return [rule._replace(opsets=part) for part in parts if part]
+
+
+def _plug_ins() -> Iterator[_Loaded]:
+    if not any(map(_may_hold_plug_in, sys.path)):
+        return
+    from importlib.metadata import entry_points
+
+    for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: (point.name, point.value)):
+        source = f"the plug-in {point.dist.name if point.dist else point.name}"
+        with _blamed_on(source, None, "correct it, or uninstall it"):
+            module = point.load()
+            if not isinstance(module, ModuleType):
+                raise ProviderError(f"its entry point must name a module, not {point.value}")
+        yield _collect(source, module)
+
+
+def _may_hold_plug_in(place: str) -> bool:
+    """A first look that imports and parses nothing, so that having no plug-in costs under a millisecond."""
+    try:
+        names = os.listdir(place or ".")
+    except OSError:
+        return os.path.isfile(place)  # an archive
+    for name in names:
+        if name.lower().endswith((".dist-info", "egg-info")):
+            with suppress(OSError), open(os.path.join(place, name, "entry_points.txt"), "rb", 0) as file:
+                if ENTRY_POINT_GROUP.encode() in file.read():
+                    return True
+    return False
+
+
+def _load(provider: Provider) -> _Loaded:
+    if isinstance(provider, ModuleType):
+        return _collect(f"the provider {provider.__name__}", provider)
+    if not isinstance(provider, str | os.PathLike):
+        raise UsageError(f"a provider is a module, a module's name or a path, not {type(provider).__name__}")
+    name = os.fspath(provider)
+    source, is_file = f"the provider {name}", not isinstance(provider, str) or is_file_name(name)
+    if is_file and not os.path.isfile(name):
+        raise UsageError(printable(f"{source} is not a file; check the path"))
+    with _blamed_on(source, name, "correct the provider"):
+        module = _run_file(name) if is_file else _import(name)
+    if module is None:
+        raise UsageError(
+            printable(f"{source} is not an installed module; install it, or give the path of its .py file")
+        )
+    return _collect(source, module)
+
+
+def _import(name: str) -> ModuleType | None:
+    if not all(part.isidentifier() for part in name.split(".")):
+        return None
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise
+
+
+def _run_file(path: str) -> ModuleType:
+    """A new module each time, from the source and not from a .pyc, so that an edit always counts."""
+    module = ModuleType(f"_onnx2mnn_provider_{os.urandom(6).hex()}")
+    module.__file__ = os.path.abspath(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up while they are defined
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        del sys.modules[module.__name__]
+    return module
+
+
+@contextmanager
+def _blamed_on(source: str, file: str | None, remedy: str) -> Iterator[None]:
+    from onnx2mnn.converter.providers.calls import fault_text
+
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise ProviderError(printable(f"{source} does not load: {fault_text(error, file)}; {remedy}")) from error
+
+
+def _collect(source: str, module: ModuleType) -> _Loaded:
+    from onnx2mnn.converter.providers.schema import Operator
+
+    held = [item for value in vars(module).values() for item in (value if type(value) in (list, tuple) else [value])]
+    operators = tuple(dict.fromkeys(item for item in held if isinstance(item, Operator)))
+    if not operators:
+        raise ProviderError(printable(f"{source} declares no operator; see docs/providers.md"))
+    return _Loaded(source, module, operators)
+
+
+def _same(a: _Loaded, b: _Loaded) -> bool:
+    """A provider that is both installed and named by its file is one provider."""
+    alike = [operator.label for operator in a.operators] == [operator.label for operator in b.operators]
+    from_files = all(vars(loaded.module).get("__file__") for loaded in (a, b))
+    return a.module is b.module or (alike and from_files and _code(a) == _code(b))
+
+
+def _code(loaded: _Loaded) -> list[bytes]:
+    """The module's own source, then those of its package and of the modules that it imports."""
+    texts = [path.read_bytes() for path in dict.fromkeys(_files(loaded)) if path.is_file()]
+    return texts[:1] + sorted(texts[1:])
+
+
+def _files(loaded: _Loaded) -> Iterable[Path]:
+    functions = [function for operator in loaded.operators for function in (operator.transform, operator.reference)]
+    named = [value for name, value in vars(loaded.module).items() if not name.startswith("__")]
+    homes = [
+        item if isinstance(item, ModuleType) else sys.modules.get(str(getattr(item, "__module__", "")))
+        for item in (loaded.module, *named, *functions)
+    ]
+    yield from (Path(file) for home in homes if (file := getattr(home, "__file__", None)) and file.endswith(".py"))
+    for folder in getattr(sys.modules.get(loaded.module.__name__.partition(".")[0]), "__path__", ()):
+        yield from Path(folder).rglob("*.py")

@@ -1,0 +1,209 @@
+"""Inputs and expected outputs that the user gives: an .npz, folders in the model zoo's layout, or MNN's --testdir."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnx2mnn.converter.io.output import write_file
+from onnx2mnn.converter.io.paths import as_path
+from onnx2mnn.converter.load.faults import Fault, quoted
+from onnx2mnn.converter.verify.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
+from onnx2mnn.converter.verify.settings import Inputs
+from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
+from onnx2mnn.runtime_ref.compare import is_exact
+from onnx2mnn.runtime_ref.sizes import Spec
+from onnx2mnn.schema.lazy import Array
+
+_TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
+
+
+class DataSet(NamedTuple):
+    name: str
+    feeds: dict[str, Array]
+    expected: dict[str, Array]
+    flat: bool = False
+    """Whether `expected` came as bare numbers, with no shape and no type."""
+
+
+class DataReader:
+    """`optional` inputs may be left out. `outputs` are the ONNX model's, in order. `files` lists what has been read."""
+
+    def __init__(self, required: Sequence[Spec], optional: Sequence[Spec], outputs: Sequence[str]) -> None:
+        self._specs = {spec.name: spec for spec in (*required, *optional)}
+        self._required, self._outputs = [spec.name for spec in required], outputs
+        self.files: list[Path] = []
+
+    def read(self, inputs: Inputs) -> Iterator[DataSet]:
+        """One data set at a time, so that only one is in memory."""
+        if isinstance(inputs, str | os.PathLike):
+            yield from self._from_path(as_path(inputs, "inputs"))
+            return
+        sets = [inputs] if isinstance(inputs, Mapping) else inputs
+        if not (isinstance(sets, Sequence) and sets and all(isinstance(given, Mapping) for given in sets)):
+            raise UsageError("inputs must be a path, a mapping from names to arrays, or a list of such mappings")
+        for number, given in enumerate(sets, 1):
+            yield DataSet(f"run {number}", self._feeds("inputs", {n: _array(n, x) for n, x in given.items()}), {})
+
+    def _from_path(self, path: Path) -> Iterator[DataSet]:
+        if not os.path.exists(path):
+            raise UsageError(printable(f"{path} does not exist; check the path"))
+        if not path.is_dir():
+            self.files.append(path)
+            arrays = read_npz(path, lambda *header: self._admit(path, *header))
+            yield DataSet(path.name, self._feeds(path, arrays), {})
+        elif os.path.exists(path / "input.json"):
+            yield self._from_testdir(path)
+        elif _numbered(path, _TENSOR_FILE):
+            yield self._from_zoo(path)
+        elif folders := _numbered(path, r"test_data_set_(\d+)"):
+            yield from (self._from_zoo(folder) for _, folder in folders)
+        else:
+            raise UsageError(printable(f"{path} has no test_data_set_N folder, no input_N.pb and no input.json"))
+
+    def _from_zoo(self, folder: Path) -> DataSet:
+        feeds = self._feeds(folder, self._tensors(folder, "input", list(self._specs)))
+        return DataSet(folder.name, feeds, self._expected(folder, self._tensors(folder, "output", self._outputs)))
+
+    def _tensors(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
+        """A tensor without a name is known by the number of its file."""
+        found = {}
+        for number, path in _numbered(folder, stem + r"_(\d+)\.pb"):
+            self.files.append(path)
+            name, array = read_tensor(path)
+            name = name or (names[number] if number < len(names) else path.name)
+            if name in found:
+                raise UsageError(printable(f"{folder} has two tensors for {quoted(name)}; remove one"))
+            found[name] = array
+        return found
+
+    def _from_testdir(self, folder: Path) -> DataSet:
+        feeds, expected = {}, {}
+        with opened(folder / "input.json", "the input.json of MNN's --testdir") as file:
+            self.files.append(folder / "input.json")
+            index = json.load(file)
+            for entry in index["inputs"]:
+                spec = self._spec(folder, entry["name"])
+                shape = [int(size) for size in entry.get("shape", spec.dims)]
+                check_bytes(8 * math.prod(shape))
+                values = np.full(shape, float(entry["value"])) if "value" in entry else self._text(folder, spec.name)
+                if values.size != math.prod(shape):
+                    raise Fault(f"{quoted(spec.name)} has {values.size:,} numbers for the shape {shape}", "correct one")
+                feeds[spec.name] = values.reshape(shape).astype(np.int64 if is_exact(spec.dtype) else np.float64)
+                feeds[spec.name] = feeds[spec.name] != 0 if spec.dtype.kind == "b" else feeds[spec.name]
+            for number, name in enumerate(map(str, index.get("outputs", ()))):
+                expected[name] = self._text(folder, name, str(number))
+        return DataSet(folder.name, self._feeds(folder, feeds), self._expected(folder, expected), flat=True)
+
+    def _text(self, folder: Path, *names: str) -> Array:
+        """The numbers in the first of `names` that is a file inside `folder`. A name is never a way out of it."""
+        for name in names:
+            parts = PureWindowsPath(name + ".txt").parts
+            path = folder.joinpath(*(part.strip("\\").replace(":", "_") if "\\" in part else part for part in parts))
+            if "\0" not in name and os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve()):
+                self.files.append(path)
+                return read_numbers(path)
+        raise Fault(f"the folder has no file {quoted(names[0] + '.txt')}", "put it beside input.json")
+
+    def _expected(self, where: Path, expected: dict[str, Array]) -> dict[str, Array]:
+        for name in expected.keys() - set(self._outputs):
+            hint = did_you_mean(name, self._outputs)
+            raise UsageError(printable(f"{where}: the model has no output named {quoted(name)}{hint}"))
+        return expected
+
+    def _spec(self, where: object, name: object) -> Spec:
+        if name not in self._specs:
+            hint = did_you_mean(str(name), self._specs) or f"; its inputs are {', '.join(self._required[:20])}"
+            raise UsageError(printable(f"{where}: the model has no input named {quoted(str(name))}{hint}"))
+        return self._specs[str(name)]
+
+    def _admit(self, where: object, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        spec = self._spec(where, name)
+        check_shape(spec, shape, f"{where}: ")
+        unreadable = dtype.kind in "OSUcmM" or dtype.name.startswith("void")
+        if unreadable or is_exact(dtype) != is_exact(spec.dtype):
+            raise UsageError(printable(f"{where}: the input {quoted(name)} takes {spec.dtype} values, not {dtype}"))
+
+    def _feeds(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+        feeds = {}
+        for name, array in given.items():
+            self._admit(where, name, array.shape, array.dtype)
+            with np.errstate(all="ignore"):
+                feeds[name] = typed = array.astype(self._specs[name].dtype, order="C", copy=False)
+            if is_exact(typed.dtype) and typed is not array and (typed != array).any():
+                raise UsageError(printable(f"{where}: the values of {quoted(name)} do not fit its type, {typed.dtype}"))
+        if missing := [name for name in self._required if name not in feeds]:
+            raise UsageError(printable(f"{where} has no values for the input {quoted(missing[0])}"))
+        return feeds
+
+
+def files_in(inputs: Path) -> list[Path]:
+    """Every file that reading `inputs` may open."""
+    if not os.path.isdir(inputs):
+        return [inputs]
+    if os.path.exists(index := inputs / "input.json"):
+        found = [index, *sorted(inputs.rglob("*.txt"))]
+    else:
+        folders = [inputs, *(folder for _, folder in _numbered(inputs, r"test_data_set_(\d+)") if folder.is_dir())]
+        found = [path for folder in folders for _, path in _numbered(folder, _TENSOR_FILE)]
+    return [path for path in found if path.is_file()]
+
+
+def _array(name: object, given: Any) -> Array:
+    try:
+        return np.asarray(given)
+    except (TypeError, ValueError) as error:
+        raise UsageError(printable(f"inputs: the values of {quoted(str(name))} are not an array: {error}")) from None
+
+
+def check_shape(spec: Spec, shape: Sequence[int], where: str = "") -> None:
+    dims = shape if spec.dims is None else spec.dims
+    if len(dims) != len(shape) or any(isinstance(dim, int) and size not in (dim, -1) for dim, size in zip(dims, shape)):
+        own = ", ".join("?" if dim is None else str(dim) for dim in dims)
+        raise UsageError(
+            printable(f"{where}the shape {list(shape)} does not fit input '{spec.name}', which is [{own}]")
+        )
+
+
+def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
+    try:
+        matches = [(re.fullmatch(pattern, path.name), path) for path in folder.iterdir()]
+    except OSError as error:
+        raise UsageError(printable(f"cannot list {folder}: {error.strerror or error}")) from error
+    return sorted((int(match[1]), path) for match, path in matches if match)
+
+
+def write_data_set(folder: Path, data: DataSet, sources: Sequence[Path]) -> None:
+    """Write `folder` in the model zoo's layout. Tensors that an earlier data set left in it go."""
+    written = set()
+    for stem, arrays in ("input", data.feeds), ("output", data.expected):
+        for number, (name, array) in enumerate(arrays.items()):
+            written.add(path := folder / f"{stem}_{number}.pb")
+            write_file(path, numpy_helper.from_array(array, name).SerializeToString(), sources)
+    for _, path in _numbered(folder, _TENSOR_FILE) if written else ():
+        if path not in written and not any(path.samefile(source) for source in sources):
+            try:
+                path.unlink()
+            except OSError as error:
+                raise OutputError(printable(f"cannot remove {path}: {error.strerror or error}")) from error
+
+
+def write_npz(path: Path, feeds: Mapping[str, Array], sources: Sequence[Path]) -> None:
+    """Unlike `np.savez`, this takes any name. Types that NumPy cannot store are widened."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in feeds.items():
+            wide = np.int32 if is_exact(array.dtype) else np.float32
+            with archive.open(name + ".npy", "w") as stream:
+                np.save(stream, array if array.dtype.isbuiltin == 1 else array.astype(wide), allow_pickle=False)
+    write_file(path, buffer.getbuffer(), sources)

@@ -1,0 +1,208 @@
+"""From the errors along a graph to their cause: a faulty node, a near tie, or rounding that builds up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, helper
+
+from onnx2mnn.converter.verify.cutting import needed, reads
+from onnx2mnn.converter.verify.engines import MnnSide
+from onnx2mnn.converter.verify.report import Divergence, Kind, Loss, NodeError
+from onnx2mnn.converter.verify.tolerances import HALF
+from onnx2mnn.converter.verify.tracing import Trace
+from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.net import Op
+
+_QUANTISERS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
+_STEPS = _QUANTISERS | {
+    *("ArgMax", "ArgMin", "Bernoulli", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax"),
+    *("Less", "LessOrEqual", "MaxPool", "Mod", "Multinomial", "NonMaxSuppression", "NonZero", "Round", "Sign"),
+    *("ThresholdedRelu", "TopK", "Unique"),
+}
+"""Operators whose result can jump when an operand moves by a hair."""
+_WEIGHTED = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "GRU", "RNN")
+_GLUE = {
+    *("Add", "Cast", "Concat", "DequantizeLinear", "Div", "Expand", "Flatten", "Gather", "Identity", "Mul"),
+    *("Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
+}
+_GROSS = 50  # times the rounding of a sound node
+_ONE_STEP = 0.02  # of an 8-bit tensor that uses a fifth of its range
+_FADING = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
+_LONGEST_LIST, _LONGEST_SEARCH = 32, 64
+
+Search = Callable[[Sequence[str], Sequence[str], float], set[str]]
+"""Which of these ONNX values are among these MNN tensors, to within this error."""
+
+_EXPLANATIONS: dict[Kind, str] = {
+    "node": "given the same operands, the two sides compute this node differently",
+    "span": "given the same operands, the two sides compute these nodes differently; no name inside them survived",
+    "near-tie": "a near tie: the operands agree to within rounding, but fall on different sides of a step. "
+    "No node is at fault; try other inputs or, for a quantised model, --rel-l2 0.1",
+    "drift": "no node is at fault: each adds only rounding, which builds up and first passes the tolerance here",
+    "overflow": "a value here is beyond 65,504, the largest that half precision holds",
+    "crash": "the MNN side cannot compute this value",
+    "elusive": "the difference is gone when intermediate values are fetched and the bundled ONNX executor is the "
+    "reference: either the runtime's own fusions or memory reuse cause it, or the two ONNX engines disagree",
+}
+
+
+class Diagnosis:
+    """`failing` are the outputs that differ. `rounding` is the most that a sound node adds to the error."""
+
+    def __init__(self, trace: Trace, mnn: MnnSide, failing: Collection[str], rounding: float) -> None:
+        self._trace, self._mnn, self._failing, self._rounding = trace, mnn, failing, rounding
+        self._errors = {row.value: row.error for row in trace.rows}
+        self._before = self._errors_before()
+
+    def divergence(self, run: str, losses: Sequence[Loss], found_among: Search) -> Divergence | None:
+        if (found := self._find()) is None:
+            return None
+        kind, value = found
+        span, ops = self._span(value), self._ops(value)
+        labels, names = {node_label(node): node for node in span}, {op.name for op in ops}
+        row = next((row for row in self._trace.rows if row.value == value), None)
+        suspects = self._suspects(span, ops, row, found_among) if row and kind == "node" else span
+        node = self._main(suspects, names, kind)
+        explanation = _EXPLANATIONS[kind]
+        if (fault := self._trace.fault) and kind == "crash":
+            node, explanation = labels.get(fault.op.name if fault.op else "", node), f"{explanation}: {fault}"
+        elif overflowed := [loss.node for loss in losses if loss.overflowed and loss.node in names]:
+            kind, node, explanation = "overflow", labels.get(overflowed[0], node), _EXPLANATIONS["overflow"]
+        elif kind == "node" and len(span) > 1 and names != {node_label(node)}:
+            kind, explanation = "span", _EXPLANATIONS["span"]
+        elif row and kind == "node" and self._may_be_winograd(node, row):
+            explanation += "; so small an error is usual for the Winograd kernels that the runtime may pick"
+        if row and row.problem and kind != "elusive":
+            explanation += f" ({row.problem})"
+        return Divergence(
+            kind=kind,
+            node=node_label(node),
+            operator=operator_label(node.domain, node.op_type),
+            attributes={attribute.name: _attribute(attribute) for attribute in node.attribute},
+            value=value,
+            span=tuple(labels),
+            mnn_ops=tuple(map(op_kind, ops)),
+            error_before=self._before.get(value, 0.0),
+            error_after=row.error if row else math.inf,
+            own_error=row.own_error if row else math.inf,
+            explanation=explanation,
+            run=run,
+        )
+
+    def hidden_fault(self) -> NodeError | None:
+        """The first node that is plainly wrong, though the outputs do not show it on these inputs."""
+        return next((row for row in self._trace.rows if _GROSS <= self._excess(row) < math.inf), None)
+
+    def _find(self) -> tuple[Kind, str] | None:
+        """An approximate kernel is blamed only if nothing worse explains the outputs."""
+        trace, reaches = self._trace, self._errors_that_reach_the_outputs()
+        rows = [row for row in trace.rows if reaches.get(row.value, -1) >= min(row.own_error, 1) / _FADING]
+        faults = [(row, excess) for row in rows if (excess := self._excess(row)) > 1]
+        worst = max((excess for _, excess in faults), default=0)
+        if trace.fault and worst < _GROSS:
+            return "crash", trace.stuck_at
+        if not trace.fault and not any(row.problem for row in trace.rows if row.value in self._failing):
+            return next((("elusive", name) for name in self._failing if name in trace.shared), None)
+        if worst < _GROSS and (tie := next((row for row in rows if self._is_tie(row)), None)):
+            return "near-tie", tie.value
+        if faults:
+            return "node", next(row.value for row, excess in faults if excess >= min(worst / 10, _GROSS))
+        return "drift", next(row.value for row in (*rows, *trace.rows) if row.problem)
+
+    def _excess(self, row: NodeError) -> float:
+        """How many times more than rounding the node adds. It adds nothing if it undoes an operand's error."""
+        rounding = max(self._rounding, HALF.rounding) if row.value in self._trace.halves else self._rounding
+        if row.own_error <= rounding or row.error < row.own_error / 3 or self._is_one_step(row):
+            return 0.0
+        return row.own_error / rounding
+
+    def _is_one_step(self, row: NodeError) -> bool:
+        """Whether a few elements were quantised to the next level, as any two sound implementations may."""
+        if row.value not in self._trace.sparse:
+            return False
+        return row.own_error < _ONE_STEP * sum(node.op_type in _QUANTISERS for node in self._span(row.value))
+
+    def _may_be_winograd(self, node: NodeProto, row: NodeError) -> bool:
+        wide = any(max(a.ints, default=1) > 1 for a in node.attribute if a.name == "kernel_shape")
+        return self._mnn.child is not None and node.op_type == "Conv" and wide and row.own_error < 1e-3
+
+    def _is_tie(self, row: NodeError) -> bool:
+        before = self._before.get(row.value, 0.0)
+        jumps = row.error > max(20 * before, 10 * self._rounding) and before <= 10 * self._rounding
+        explained = row.own_error <= self._rounding or self._is_one_step(row)
+        return jumps and explained and any(node.op_type in _STEPS for node in self._span(row.value))
+
+    def _errors_before(self) -> dict[str, float]:
+        """For each value, the largest error among the nearest compared values that it is computed from."""
+        before: dict[str, float] = {}
+        for node in self._trace.nodes:
+            worst = max((self._errors.get(name, before.get(name, 0.0)) for name in reads(node)), default=0.0)
+            before.update(dict.fromkeys(node.output, worst))
+        return before
+
+    def _errors_that_reach_the_outputs(self) -> dict[str, float]:
+        """For each value, the error that survives all along some path to a failing output.
+
+        A name that another converter gave to some other tensor shows an error that does not survive.
+        """
+        reaches = dict.fromkeys([self._trace.stuck_at] if self._trace.fault else self._failing, math.inf)
+        for node in reversed(self._trace.nodes):
+            if outputs := [name for name in node.output if name in reaches]:
+                reaches.update((name, min(reaches[name], self._errors.get(name, math.inf))) for name in outputs)
+                best = max(reaches[name] for name in outputs)
+                reaches.update((name, max(reaches.get(name, 0.0), best)) for name in reads(node))
+        return reaches
+
+    def _span(self, value: str) -> list[NodeProto]:
+        nodes = [self._trace.nodes[at] for at in needed(self._trace.nodes, [value], self._trace.shared)]
+        return [node for node in nodes if node.op_type != "Constant"] or nodes
+
+    def _ops(self, value: str) -> list[Op]:
+        net, wanted, found = self._mnn.file.net, {value}, []
+        for op in reversed(net.ops):
+            if op.type not in ("Const", "Input") and any(net.tensors[i] in wanted for i in op.outputs or ()):
+                found.append(op)
+                wanted.update(name for i in op.inputs or () if (name := net.tensors[i]) not in self._trace.shared)
+        return found[::-1]
+
+    def _suspects(self, span: list[NodeProto], ops: list[Op], row: NodeError, found_among: Search) -> list[NodeProto]:
+        """The span without the nodes whose results the MNN side has right, if under other names."""
+        if sum(node.op_type not in _GLUE for node in span) < 2 or max(len(span), len(ops)) > _LONGEST_SEARCH:
+            return span
+        inner = [name for node in span for name in node.output if name and name != row.value]
+        tensors = [self._mnn.file.net.tensors[index] for op in ops for index in op.outputs or ()]
+        limit = min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
+        return [span[at] for at in needed(span, [row.value], found_among(inner, tensors, limit))]
+
+    def _main(self, span: Sequence[NodeProto], op_names: Collection[str], kind: Kind) -> NodeProto:
+        """The node of a span that does its real work."""
+
+        def weight(node: NodeProto) -> tuple[bool, ...]:
+            heavy = any(word in node.op_type for word in _WEIGHTED)
+            steps = kind == "near-tie" and node.op_type in _STEPS
+            named = node_label(node) in op_names
+            return steps, heavy, named and self._mnn.is_ours, node.op_type not in _GLUE, named
+
+        best = max(span, key=weight)
+        return best if any(weight(best)) else span[-1]
+
+
+def op_kind(op: Op) -> str:
+    """An op's type, with the function that it computes if the type has several."""
+    kind = getattr(getattr(op.main, "kind", None), "name", None)
+    return f"{op.type} {kind}" if kind else op.type
+
+
+def _attribute(attribute: AttributeProto) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            return value[:200].decode(errors="replace")
+        return value if isinstance(value, int | float) else f"<{type(value).__name__.removesuffix('Proto').lower()}>"
+
+    value = helper.get_attribute_value(attribute)
+    if not isinstance(value, list):
+        return plain(value)
+    return [plain(item) for item in value[:_LONGEST_LIST]] + ["..."] * (len(value) > _LONGEST_LIST)

@@ -1,0 +1,112 @@
+"""Random nodes: the MNN side draws, and the ONNX side is given the same numbers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.verify.engines import Feeds, MnnSide
+from onnx2mnn.converter.verify.report import Check
+from onnx2mnn.runtime_ref.distributions import dependent_pair, misfit
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import Draw
+from onnx2mnn.schema.naming import node_label
+
+Drawn = list[tuple[Draw, Array]]
+
+_DISTRIBUTIONS: dict[str, tuple[Literal["uniform", "normal"], str, str]] = {
+    **dict.fromkeys(("RandomUniform", "RandomUniformLike"), ("uniform", "low", "high")),
+    **dict.fromkeys(("RandomNormal", "RandomNormalLike"), ("normal", "mean", "scale")),
+}
+
+
+def has_random_nodes(graph: GraphProto) -> bool:
+    return any(node.op_type in (*_DISTRIBUTIONS, "Bernoulli", "Multinomial") for node in all_nodes(graph.node))
+
+
+def draws_of(graph: GraphProto, mnn: MnnSide) -> list[Draw]:
+    """The file's draws, each with the distribution that the ONNX node asks for, whatever the file says of itself.
+
+    In another converter's file, they are the outputs of random nodes whose names survived.
+    """
+    if mnn.metadata is None:
+        return [draw for draw in _asked(graph.node) if draw.tensor in mnn.producers]
+    asked = {(draw.node, draw.output): draw for draw in _asked(all_nodes(graph.node))}
+    return [
+        asked.get((draw.node, draw.output), draw)._replace(tensor=draw.tensor, graph=draw.graph)
+        for draw in mnn.metadata.draws
+    ]
+
+
+def _asked(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
+    for node in nodes:
+        if node.op_type in _DISTRIBUTIONS and node.output:
+            distribution, a, b = _DISTRIBUTIONS[node.op_type]
+            name, given = node.output[0], {attribute.name: attribute.f for attribute in node.attribute}
+            yield Draw(name, "", node_label(node), name, distribution, given.get(a, 0.0), given.get(b, 1.0))
+
+
+def run_drawing(
+    mnn: MnnSide, feeds: Feeds, outputs: Sequence[str], draws: Sequence[Draw]
+) -> tuple[dict[str, Array], Drawn]:
+    """The outputs, and the values of each execution of each of `draws`."""
+    if mnn.child:
+        values = mnn.run(feeds, [*outputs, *(draw.tensor for draw in draws)])
+        return values, [(draw, values[draw.tensor]) for draw in draws]
+    places, drawn = {(draw.graph, draw.tensor): draw for draw in draws}, []
+
+    def observe(graph: str, _op: object, tensor: str, array: Array) -> None:
+        if draw := places.get((graph, tensor)):
+            drawn.append((draw, array))
+
+    return mnn.executor.run(feeds, outputs, observe=observe if draws else None), drawn
+
+
+class Replay:
+    """Hands `drawn` to the bundled ONNX executor. Where it has nothing, it draws from `seed`, and sets `improvised`."""
+
+    def __init__(self, drawn: Drawn, seed: int = 0) -> None:
+        self._waiting: dict[str, Drawn] = defaultdict(list)
+        for draw, array in reversed(drawn):
+            for name in {draw.output, draw.tensor}:  # in a model that came back from MNN, the tensor is a node's output
+                self._waiting[name].append((draw, array))
+        self._rng = np.random.default_rng(seed)
+        self.improvised = False
+        self.misshapen: dict[str, str] = {}
+
+    def __call__(self, node: NodeProto, distribution: str, shape: tuple[int, ...], a: float, b: float) -> Array:
+        if waiting := self._waiting[node.output[0]]:
+            draw, array = waiting.pop()
+            if draw.distribution != distribution or not np.allclose([draw.a, draw.b], [a, b], 1e-5, 0):
+                made = f"{draw.distribution}({draw.a:g}, {draw.b:g})"
+                self.misshapen[node.output[0]] = f"it drew from {made}, expected {distribution}({a:g}, {b:g})"
+            if array.size == np.prod(shape):
+                return array
+            self.misshapen[node.output[0]] = f"it drew the shape {list(array.shape)}, expected {list(shape)}"
+        self.improvised = True
+        unit = self._rng.standard_normal(shape, np.float32) if distribution == "normal" else self._rng.random(shape)
+        return np.asarray(a + unit * (b if distribution == "normal" else b - a), np.float32)
+
+
+def check_draws(run: str, drawn: Drawn, misshapen: Mapping[str, str]) -> list[Check]:
+    samples: dict[Draw, list[Array]] = defaultdict(list)
+    for draw, array in drawn:
+        samples[draw].append(array)
+    problems = {draw: misshapen.get(draw.output) or misfit(draw, arrays) for draw, arrays in samples.items()}
+    return [
+        Check(run, draw.node, "draws", "fail" if problem else "pass", problem, samples[draw][0].shape)
+        for draw, problem in problems.items()
+    ]
+
+
+def check_independence(run: str, drawn: Drawn) -> Check | None:
+    """A failed check, if there is one."""
+    if (pair := dependent_pair(drawn)) is None:
+        return None
+    other = "its own earlier draws" if pair[0] == pair[1] else f"those of {pair[0].node}"
+    return Check(run, pair[1].node, "draws", "fail", f"its draws are not independent of {other}")

@@ -1,0 +1,151 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.errors import printable
+from onnx2mnn.runtime_ref.compare import Tolerance
+
+FORMAT_VERSION = 1
+
+Status = Literal["pass", "fail", "unverified"]
+Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
+
+
+class Engine(NamedTuple):
+    name: str
+    version: str
+
+
+class Check(NamedTuple):
+    """One verdict: on an output against "onnx" or "stored" values, on "draws" or "weights", or on an MNN "run"."""
+
+    run: str
+    name: str
+    against: Literal["onnx", "stored", "draws", "weights", "run"]
+    status: Status
+    problem: str = ""
+    shape: tuple[int, ...] | None = None
+    max_abs: float | None = None
+    max_rel: float | None = None
+    cosine: float | None = None
+    rel_l2: float | None = None
+
+
+class Run(NamedTuple):
+    name: str
+    input_shapes: dict[str, tuple[int, ...]]
+
+
+class NodeError(NamedTuple):
+    """A value that both models have. Errors are relative, as `Comparison.error` defines."""
+
+    position: int
+    node: str
+    operator: str
+    value: str
+    shape: tuple[int, ...]
+    error: float
+    """Against the ONNX model run from its inputs: all that has built up so far."""
+    own_error: float
+    """Against this node run on the MNN side's operands: what the node itself adds."""
+    problem: str
+
+
+class Loss(NamedTuple):
+    """What rounding to half precision did to one MNN op."""
+
+    node: str
+    op: str
+    overflowed: bool
+    error: float
+
+
+class Divergence(NamedTuple):
+    """Where the models part. `span` has the ONNX nodes between the nearest values that both models have."""
+
+    kind: Kind
+    node: str
+    operator: str
+    attributes: dict[str, Any]
+    value: str
+    span: tuple[str, ...]
+    mnn_ops: tuple[str, ...]
+    error_before: float
+    error_after: float
+    own_error: float
+    explanation: str
+    run: str
+
+
+@dataclass
+class Verification:
+    """The result of `verify`. It is `ok` only if the models ran and every check passed."""
+
+    model: str
+    converted: str
+    precision: str = "fp32"
+    engines: dict[str, Engine] = field(default_factory=dict)
+    cpu: str = ""
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    runs: list[Run] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    obstacle: str = ""
+    """Why the verification could not be finished."""
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    first_divergence: Divergence | None = None
+    nodes: list[NodeError] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
+    reproducer: str | None = None
+
+    @property
+    def status(self) -> Status:
+        found = {check.status for check in self.checks}
+        return "fail" if "fail" in found else "pass" if found == {"pass"} and not self.obstacle else "unverified"
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "pass"
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def exit_status(self) -> int:
+        return {"pass": 0, "fail": 1, "unverified": 3}[self.status]
+
+    @property
+    def summary(self) -> str:
+        """The verdict, on one line that is safe to print."""
+        if self.ok:
+            count = "1 run" if len(self.runs) == 1 else f"{len(self.runs)} runs"
+            return f"verified: the outputs agree in {count}"
+        first = next((check for check in self.checks if check.status == self.status), None)
+        cause = ""
+        if first:
+            cause = first.problem if first.against == "run" else f"{first.name}: {first.problem}"
+        if self.status == "unverified":
+            return printable(f"could not verify: {self.obstacle or cause}")
+        where = f"; first divergence at {self.first_divergence.node}" if self.first_divergence else ""
+        return printable(f"failed: {cause}{where}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` writes."""
+        verdict = {"status": self.status, "ok": self.ok, "summary": self.summary}
+        return report_of(FORMAT_VERSION, verdict | {f.name: getattr(self, f.name) for f in fields(self)})
+
+    def to_junit(self) -> str:
+        """What `--junit` writes, as UTF-8."""
+        from onnx2mnn.converter.verify.junit import junit_xml
+
+        return junit_xml(self).decode()
+
+    def to_html(self) -> str:
+        """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
+        from onnx2mnn.converter.verify.page import html_page
+
+        return html_page(self).decode()

@@ -1,0 +1,131 @@
+"""A verification as lines of text, for the terminal and for the reports that quote it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from onnx2mnn.converter.verify.report import Check, Divergence, Verification
+from onnx2mnn.errors import printable
+
+_COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
+_ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
+_AGAINST = {"onnx": "ONNX", "stored": "stored", "weights": "weights", "draws": "distribution", "run": ""}
+_MOST_ROWS, _MOST_NAMES, _MOST_LOSSES = 8, 8, 5
+
+FIRST = "first divergence"
+CHECK_COLUMNS = ("output", "against", "shape", "max abs", "max rel", "cosine", "verdict")
+NODE_COLUMNS = ("#", "node", "operator", "shape", "error", "own error", "verdict")
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}" if value else "0"
+
+
+def shape_text(shape: Sequence[object] | None) -> str:
+    return "" if shape is None else f"[{','.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def listed(names: Sequence[str]) -> str:
+    more = f", and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Aligned lines, indented. Every cell is made safe to print."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [min(72, max(map(len, column))) for column in zip(*cells)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def setting(report: Verification) -> list[tuple[str, str]]:
+    """What ran, where, and what counted as agreement."""
+    sides = [f"{side.upper()} on {_ENGINES[e.name]} {e.version}" for side, e in report.engines.items()]
+    t = report.tolerance
+    floor = f"{t.share:g} of the largest value" if t.atol is None else f"{t.atol:g}"
+    limit = f"rtol {t.rtol:g}, atol {floor}" if t.rel_l2 is None else f"relative L2 error {t.rel_l2:g}"
+    return [("engines", ", ".join(sides) or "none ran"), ("cpu", report.cpu), ("tolerance", limit)]
+
+
+def check_cells(check: Check) -> list[str]:
+    cosine = "" if check.cosine is None else f"{check.cosine:.6f}"
+    figures = [shape_text(check.shape), figure(check.max_abs), figure(check.max_rel), cosine]
+    return [check.name, _AGAINST[check.against], *figures, "FAIL" if check.status == "fail" else check.status]
+
+
+def node_cells(report: Verification) -> list[list[str]]:
+    first = report.first_divergence.value if report.first_divergence else None
+    return [
+        [
+            *(
+                str(row.position),
+                row.node,
+                row.operator,
+                shape_text(row.shape),
+                figure(row.error),
+                figure(row.own_error),
+            ),
+            FIRST if row.value == first else "differs" if row.problem else "",
+        ]
+        for row in report.nodes
+    ]
+
+
+def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
+    errors = f"{figure(found.error_before)} before, {figure(found.error_after)} after"
+    facts = {
+        "cause": found.explanation,
+        "attributes": ", ".join(f"{name}={value}" for name, value in found.attributes.items()),
+        "span": f"{len(found.span)} nodes: {listed(found.span)}" if len(found.span) > 1 else "",
+        "value": f"{found.value}, in {found.run}",
+        "MNN ops": listed(found.mnn_ops),
+        "error": f"{errors}, {figure(found.own_error)} of its own",
+    }
+    return [(name, text) for name, text in facts.items() if text and (found.value or name == "cause")]
+
+
+def loss_facts(report: Verification) -> list[tuple[str, str]]:
+    overflows = list(dict.fromkeys(f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed))
+    worst = sorted((loss for loss in report.losses if loss.error), key=lambda loss: -loss.error)[:_MOST_LOSSES]
+    facts = [("overflows", listed(overflows))] if overflows else []
+    return facts + [(f"loses {figure(loss.error)}", f"{loss.node} ({loss.op})") for loss in worst]
+
+
+def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
+    """With colour, which `click.echo` drops when it does not write to a terminal."""
+    yield f"{report.model} against {report.converted}"
+    yield from table(setting(report))
+    for run in report.runs:
+        yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
+        yield from _check_lines([check for check in report.checks if check.run == run.name])
+    if all_nodes and report.nodes:
+        yield "values that both models have:"
+        yield from table([NODE_COLUMNS, *node_cells(report)])
+    if report.losses:
+        yield "in half precision:"
+        yield from table(loss_facts(report))
+    if found := report.first_divergence:
+        yield click.style(printable(f"first divergence: {found.node} ({found.operator})"), bold=True)
+        yield from table(divergence_facts(found) + [("reproducer", path) for path in filter(None, [report.reproducer])])
+    yield from (printable(f"note: {note}") for note in report.notes)
+    yield from (click.style("warning: ", "yellow") + printable(warning) for warning in report.warnings)
+    if report.obstacle and report.status == "fail":
+        yield printable(f"could not finish: {report.obstacle}")
+    yield click.style(report.summary, _COLOURS[report.status], bold=True)
+
+
+def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
+    """Every check that did not pass, and the first few that did."""
+    shown = [check for position, check in enumerate(checks) if position < _MOST_ROWS or check.status != "pass"]
+    if not shown:
+        return
+    head, *rows = table([CHECK_COLUMNS, *map(check_cells, shown)])
+    yield click.style(head, dim=True)
+    for row, check in zip(rows, shown):
+        figures, _, verdict = row.rpartition(" ")
+        yield f"{figures} {click.style(verdict, _COLOURS[check.status])}"
+        if check.problem:
+            yield printable(f"    {check.problem}")
+    if len(shown) < len(checks):
+        yield f"  and {len(checks) - len(shown)} more that pass"

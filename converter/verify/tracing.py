@@ -1,0 +1,230 @@
+"""Comparing every value that both models have, node by node.
+
+The bundled ONNX executor computes each node twice: from the ONNX side's own values, which shows the error that has
+built up, and from the MNN side's, which shows what the node itself adds. A value is freed after its last reader.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from onnx2mnn.converter.verify.cutting import cut, needed, reads
+from onnx2mnn.converter.verify.draws import Drawn, Replay
+from onnx2mnn.converter.verify.engines import Feeds, MnnSide, OnnxSide
+from onnx2mnn.converter.verify.report import NodeError
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exact, is_numeric
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.net import Op
+
+_FEW = _FAR = 0.01
+_MOST_PASSES = 4
+
+ToleranceFor = Callable[[str, np.dtype[Any]], Tolerance]
+
+
+@dataclass
+class Trace:
+    nodes: Sequence[NodeProto]
+    shared: dict[str, int]
+    """The values that both models have, each with the position of its node."""
+    rows: list[NodeError] = field(default_factory=list)
+    halves: set[str] = field(default_factory=set)
+    """The values of a 16-bit float type."""
+    sparse: set[str] = field(default_factory=set)
+    """The values in which the node's own error is confined to a few elements."""
+    misshapen: set[str] = field(default_factory=set)
+    fault: RuntimeFault | None = None
+    """What stopped the MNN side, while the value `stuck_at` was wanted."""
+    stuck_at: str = ""
+
+
+class Subject(NamedTuple):
+    """One run of both sides. `feeds` are the MNN side's, which may have a seed too."""
+
+    onnx: OnnxSide
+    mnn: MnnSide
+    feeds: Feeds
+    drawn: Drawn
+
+    def onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
+        return self.onnx.executor_for(cut(self.onnx.proto, names)).run(self.feeds, draw=Replay(self.drawn))
+
+    def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
+        """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
+        wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set()
+        largest = max((4 * x.size for x in wanted.values()), default=0)
+        with suppress(RuntimeFault):
+            for _, got in self.mnn.values(self.feeds, tensors, lambda: [largest] * len(tensors)):
+                for name, want in wanted.items():
+                    if (
+                        got.size == want.size
+                        and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit
+                    ):
+                        found.add(name)
+        return found
+
+
+def trace_values(subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
+    """Names that turn out to mean something else in the MNN file are left out."""
+    ignored: set[str] = set()
+    for _ in range(_MOST_PASSES):
+        trace = _Tracer(subject, tolerance_for, progress, ignored).run()
+        if subject.mnn.is_ours or not (found := _misnamed(trace).difference(subject.onnx.outputs)):
+            break
+        ignored |= found
+    return trace
+
+
+def _misnamed(trace: Trace) -> set[str]:
+    """MNN's converter leaves some names on other tensors, such as a sum's name on its GELU.
+
+    Such a value is far off, yet the values after it do not follow from it: they follow from the right one.
+    """
+    rows = {row.value: row for row in trace.rows}
+    followers: dict[str, list[NodeError]] = {row.value: [] for row in trace.rows if row.own_error > _FAR}
+    sources: dict[str, set[str]] = {}
+    for node in trace.nodes:
+        found = set().union(*(sources.get(name, ()) for name in reads(node)))
+        for name in node.output:
+            sources[name] = ({name} & followers.keys()) if name in rows else found
+            for source in found if name in rows else ():
+                followers[source].append(rows[name])
+
+    def ignores(row: NodeError, source: str) -> bool:
+        return row.error < (_FAR if source in trace.misshapen else row.own_error / 3)
+
+    return {name for name, after in followers.items() if any(ignores(row, name) for row in after)}
+
+
+class _Tracer:
+    def __init__(
+        self, subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
+    ) -> None:
+        self._onnx, self._mnn, self._feeds, self._drawn = subject
+        self._tolerance_for, self._progress = tolerance_for, progress
+        nodes = self._onnx.proto.graph.node[:]
+        self._reads = [reads(node) for node in nodes]
+        self._last_reader = {name: position for position, names in enumerate(self._reads) for name in names}
+        live = {name: at for at in needed(nodes, self._onnx.outputs) for name in nodes[at].output}
+        self.trace = Trace(
+            nodes, {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
+        )
+        self._stream = self._mnn.values(self._feeds, list(self.trace.shared), self._sizes)
+        self._early: dict[str, Array] = {}
+        self._own: dict[str, Any] = dict(self._feeds)
+        self._replaced: set[str] = set()
+        self._replay, self._position = Replay(self._drawn), 0
+
+    def run(self) -> Trace:
+        with suppress(_Stuck):
+            self._onnx.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
+        return self.trace
+
+    def _sizes(self) -> list[int]:
+        """The bytes that each shared value should take on the MNN side."""
+        sizes: dict[str, int] = {}
+
+        def note(node: NodeProto, _inputs: object, outputs: list[Any]) -> None:
+            sizes.update((name, 4 * value.size) for name, value in zip(node.output, outputs) if is_numeric(value))
+
+        self._onnx.executor.run(self._feeds, observe=note, draw=Replay(self._drawn))
+        return [sizes.get(name, 0) for name in self.trace.shared]
+
+    def _is_shared(self, name: str) -> bool:
+        """A wrong constant is the fault of the node that reads it."""
+        op = self._mnn.producers.get(name) if name else None
+        return op is not None and (op.type not in ("Const", "Input") or name in self._onnx.outputs)
+
+    def _observe(self, node: NodeProto, inputs: list[Any], outputs: list[Any]) -> None:
+        position, self._position = self._position, self._position + 1
+        self._progress(f"comparing node {position + 1:,} of {len(self._reads):,}")
+        names, local = self._reads[position], outputs
+        if not self._replaced.isdisjoint(names):
+            self._replaced.update(node.output)
+            operands = [self._own.get(name, value) for name, value in zip(node.input, inputs)]
+            captures = {name: self._own[name] for name in names if name in self._own}
+            with suppress(CannotVerifyError):  # the MNN side's values may be ones that the node cannot take
+                local = self._onnx.executor.run_node(node, operands, captures=captures, draw=self._replay)
+        for name, want, own in zip(node.output, outputs, local):
+            got = self._pull(name) if name in self.trace.shared else None
+            if got is not None and is_numeric(want) and is_numeric(own):
+                got = got.reshape(want.shape) if name in self._mnn.reshaped and got.size == want.size else got
+                own = self._record(position, name, got, want, own)
+            if name in self._last_reader:
+                self._own[name] = own
+        for name in names:
+            if self._last_reader[name] == position:
+                self._own.pop(name, None)
+
+    def _pull(self, name: str) -> Array | None:
+        try:
+            while name not in self._early and (item := next(self._stream, None)):
+                self._early[item[0]] = item[1]
+        except RuntimeFault as fault:
+            self.trace.fault, self.trace.stuck_at = fault, self._first_shared_after(fault.op) or name
+            raise _Stuck from None
+        return self._early.pop(name, None)
+
+    def _first_shared_after(self, faulty: Op | None) -> str | None:
+        """The file's order is not the graph's, so the value that was wanted need not be the one that failed."""
+        net, lost = self._mnn.file.net, set[int]()
+        for op in net.ops:
+            if op is faulty or not lost.isdisjoint(op.inputs or ()):
+                lost.update(op.outputs or ())
+                for name in (net.tensors[index] for index in op.outputs or ()):
+                    if name in self.trace.shared:
+                        return name
+        return None
+
+    def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
+        """Add the row of one value. Returns what later nodes get for it: the MNN side's value, if they can take it."""
+        node, tolerance, inner = (
+            self.trace.nodes[position],
+            self._tolerance_for(name, want.dtype),
+            name not in self._onnx.outputs,
+        )
+        whole = _compare(got, want, tolerance, inner)
+        local = whole if own is want else _compare(got, own, tolerance, inner)
+        operator = operator_label(node.domain, node.op_type)
+        row = NodeError(position, node_label(node), operator, name, want.shape, whole.error, local.error, whole.problem)
+        self.trace.rows.append(row)
+        if want.dtype.itemsize <= 2 and not is_exact(want.dtype):
+            self.trace.halves.add(name)
+        if local.max_abs is None:
+            self.trace.misshapen.add(name)
+        if local.max_abs is None or not local.error:
+            return own
+        self._replaced.add(name)
+        with np.errstate(all="ignore"):
+            taken = got.reshape(own.shape).astype(own.dtype, copy=False)
+            if math.isfinite(local.max_abs):
+                gaps = np.abs(taken.astype(np.float32, copy=False) - own.astype(np.float32, copy=False))
+                if np.count_nonzero(gaps > local.max_abs / 100) <= max(1, _FEW * own.size):
+                    self.trace.sparse.add(name)
+        return taken
+
+
+class _Stuck(Exception):
+    """Ends the ONNX side's walk when the MNN side has failed."""
+
+
+def _compare(got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
+    """Inside a file, a value may differ in its axes of size 1 and in its type, and INT64_MAX is INT32_MAX."""
+    if inner:
+        if got.squeeze().shape == want.squeeze().shape or got.size == want.size == 0:
+            got = got.reshape(want.shape)
+        if want.dtype == np.int64:
+            want = np.asarray(np.clip(want, -(2**31), 2**31 - 1))
+        if is_exact(got.dtype) != is_exact(want.dtype):
+            got, want = got.astype(np.float64), want.astype(np.float64)
+    return compare(got, want, tolerance)

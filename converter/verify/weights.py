@@ -1,0 +1,67 @@
+"""Comparing a file's weights with the model's. A changed weight need not show in the outputs of a few runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnx2mnn.converter.load import LoadedModel
+from onnx2mnn.converter.pipeline import build_net
+from onnx2mnn.converter.settings import options_from
+from onnx2mnn.errors import InternalError, RefusedError, UsageError
+from onnx2mnn.runtime_ref.compare import Tolerance, compare
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.schema.metadata import Metadata
+from onnx2mnn.schema.net import Net, Op
+from onnx2mnn.transforms.frontend.registry import Registry
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.version import VERSION
+
+
+def altered_node(
+    model: LoadedModel, stored: Net, metadata: Metadata, registry: Registry | None, tolerance: Tolerance
+) -> str | None:
+    """The first node whose float32 weights are not those that converting `model` gives.
+
+    Only a file that this release wrote, and that has the ops which it would write again, can be compared.
+    """
+    if metadata.version != VERSION:
+        return None
+    try:
+        fresh = build_net(model, Context(options_from(metadata.options)), registry)
+    except (RefusedError, UsageError, InternalError):
+        return None
+    if _outline(fresh) != _outline(stored):
+        return None
+    for (expected, _), (op, node) in zip(_ops(fresh), _ops(stored)):
+        for field, want in vars(expected.main).items() if expected.main else ():
+            got = getattr(op.main, field, None)
+            if not (isinstance(want, Lazy) and isinstance(got, np.ndarray) and got.dtype == np.float32):
+                continue
+            if not _same(got, want, tolerance):
+                return node
+    return None
+
+
+def _ops(net: Net) -> Iterator[tuple[Op, str]]:
+    """Each op with its node. A constant is credited to the first node that reads it."""
+    for ops in (net.ops, *(graph.ops for graph in net.subgraphs)):
+        readers = {index: op.name for op in reversed(ops) for index in op.inputs or ()}
+        yield from ((op, op.name or readers.get((op.outputs or [-1])[0], "a constant output")) for op in ops)
+
+
+def _outline(net: Net) -> list[tuple[str, str, list[int]]]:
+    return [(op.type, op.name, list(op.inputs or ())) for op, _ in _ops(net)]
+
+
+def _same(got: Array, want: Lazy, tolerance: Tolerance) -> bool:
+    if got.size != want.size:
+        return False
+    start = 0
+    for window in want.astype(np.float32).windows():
+        part = got[start : start + window.size].reshape(window.shape)
+        if not np.array_equal(part, window) and compare(part, window, tolerance).problem:
+            return False
+        start += window.size
+    return True

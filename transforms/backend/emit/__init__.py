@@ -1,0 +1,35 @@
+"""From the finished graph to the tables of a .mnn file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from onnx2mnn.schema import metadata
+from onnx2mnn.schema.enums import Source
+from onnx2mnn.schema.net import Net
+from onnx2mnn.transforms.backend.emit.graphs import GraphEmitter
+from onnx2mnn.transforms.frontend.interface import Interface
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.version import VERSION
+
+RUNTIME_VERSION = "3.6.1"
+
+
+def emit(context: Context, interface: Interface, properties: Mapping[str, str]) -> Net:
+    """`properties` are the model's own metadata, which the file keeps."""
+    options, names = context.options, [port.name for port in interface.outputs]
+    emitter = GraphEmitter(old_runtime=options.old_runtime)
+    emitter.main(context.graph, names)
+    changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
+    block = metadata.Metadata(VERSION, changed, interface.inputs, interface.outputs, emitter.draws)
+    return Net(
+        biz_code=options.biz_code or "MNN",
+        extra_info=metadata.pack(block, properties, options.target_version or RUNTIME_VERSION),
+        ops=emitter.ops,
+        output_names=names,
+        source=Source.ONNX,
+        tensors=emitter.tensors,
+        tensor_count=len(emitter.tensors),
+        tensor_infos=emitter.tensor_infos,
+        subgraphs=emitter.subgraphs,
+    )

@@ -1,0 +1,65 @@
+"""Choosing which tensors are packed as NC4HW4, and converting where the choice changes."""
+
+from __future__ import annotations
+
+from onnx2mnn.schema.enums import Layout
+from onnx2mnn.transforms.ir.graph import Graph, Op, Value
+from onnx2mnn.transforms.ir.ops.shaping import Relayout
+
+
+def lay_out(graph: Graph) -> None:
+    """Image ops work packed, and the ops between them stay packed where they can. Every graph's edges are plain."""
+    _Layout(graph).run()
+
+
+class _Layout:
+    def __init__(self, graph: Graph, outer: _Layout | None = None) -> None:
+        self.graph, self.outer = graph, outer
+        self.ops: list[Op] = []
+        self.own = {value for op in graph.ops for value in op.outputs}
+        self.twins: dict[Value, Value] = {}
+
+    def run(self) -> None:
+        for op in self.graph.ops:
+            for inner in op.prim.graphs:
+                _Layout(inner, self).run()
+            if op.prim.layout == "packed":
+                packed = [i == 0 for i in range(len(op.inputs))]
+            elif op.prim.kind == "shape":
+                packed = [self._visible(op.inputs[0]).packed]
+            elif op.prim.layout == "either" and self._stays_packed(op):
+                packed = [value.rank == 4 for value in op.inputs]
+            else:
+                packed = [False] * len(op.inputs)
+            op.inputs[:] = [self._as(value, wanted, op) for value, wanted in zip(op.inputs, packed)]
+            for output in op.outputs:
+                output.packed = any(packed) and op.prim.kind != "shape"
+            self.ops.append(op)
+        self.graph.outputs = [self._as(value, False, value.op) for value in self.graph.outputs]
+        self.graph.ops = self.ops
+
+    def _stays_packed(self, op: Op) -> bool:
+        """Packed kernels are for floats, and take one operand's broadcasting at best."""
+        if not any(value.packed and value in self.own for value in op.inputs):
+            return False
+        if not all(value.is_float for value in (*op.inputs, *op.outputs)):
+            return False
+        return all(
+            value.shape is not None and (value.rank == 4 or (value.size == 1 and value.rank < 4)) for value in op.inputs
+        )
+
+    def _visible(self, value: Value) -> Value:
+        """An outer value is passed in plain."""
+        if value.packed and value not in self.own and self.outer:
+            return self.outer._as(value, False, value.op)
+        return value
+
+    def _as(self, value: Value, packed: bool, user: Op | None) -> Value:
+        value = self._visible(value)
+        if value.packed == packed or user is None:
+            return value
+        if value not in self.twins:
+            prim = Relayout(to=Layout.NC4HW4 if packed else Layout.NCHW)
+            self.twins[value] = twin = prim.infer(value)
+            self.ops.append(Op(prim, [value], [twin], (value.op if value.op and not packed else user).origin))
+        return self.twins[value]

@@ -1,0 +1,114 @@
+"""Matching a node to its rule's signature, and checking it against the standard's schema."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import onnx
+from onnx import AttributeProto, NodeProto
+from onnx.defs import OpSchema
+
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.refusal import Refusal, invalid
+
+_EMPTY = inspect.Parameter.empty
+
+
+class Signature(NamedTuple):
+    inputs: tuple[str, ...]
+    required: frozenset[str]
+    variadic: bool
+    attributes: dict[str, Any]
+    """The function's defaults, by name."""
+    any_attribute: bool
+
+
+class Standard(NamedTuple):
+    """What the standard says of one version of an operator."""
+
+    schema: OpSchema
+    defaults: dict[str, AttributeProto]
+    attribute_types: dict[str, int]
+    required: frozenset[str]
+    input_types: list[frozenset[str]]
+    optional_inputs: list[bool]
+
+
+@functools.cache
+def signature_of(transform: Callable[..., Any]) -> Signature:
+    parameters = list(inspect.signature(transform).parameters.values())[1:]
+    inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return Signature(
+        tuple(p.name for p in inputs),
+        frozenset(p.name for p in inputs if p.default is _EMPTY),
+        any(p.kind == p.VAR_POSITIONAL for p in parameters),
+        {p.name: None if p.default is _EMPTY else p.default for p in parameters if p.kind == p.KEYWORD_ONLY},
+        any(p.kind == p.VAR_KEYWORD for p in parameters),
+    )
+
+
+@functools.cache
+def standard_of(domain: str, op_type: str, opset: int) -> Standard | None:
+    try:
+        schema = onnx.defs.get_schema(op_type, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+    attributes = schema.attributes
+    return Standard(
+        schema,
+        {name: item.default_value for name, item in attributes.items() if item.default_value.type},
+        {name: cast(Any, item.type).value for name, item in attributes.items()},
+        frozenset(name for name, item in attributes.items() if item.required),
+        [frozenset(formal.types) for formal in schema.inputs],
+        [formal.option == OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
+    )
+
+
+def attributes_of(node: NodeProto, signature: Signature, standard: Standard | None) -> dict[str, AttributeProto]:
+    """The node's attributes with the standard's defaults. One that the rule would ignore is refused."""
+    given = {attribute.name: attribute for attribute in node.attribute}
+    for name, attribute in given.items():
+        consumed = (
+            signature.any_attribute or name in signature.inputs or (name in signature.attributes and name != "node")
+        )
+        if not consumed or (standard and name not in standard.attribute_types):
+            raise Refusal("attribute", f"the attribute {name} is not supported", "export the model without it")
+        if standard and attribute.type != standard.attribute_types[name]:
+            raise invalid(f"the attribute {name} has the wrong type")
+    if standard is None:
+        return given
+    if missing := standard.required - given.keys():
+        raise invalid(f"the attribute {min(missing)} is missing")
+    return standard.defaults | given
+
+
+def check_inputs(inputs: Sequence[Any], signature: Signature, standard: Standard | None) -> None:
+    if len(inputs) > len(signature.inputs) and not signature.variadic:
+        cause = f"it has {len(inputs)} inputs, and only the first {len(signature.inputs)} are supported"
+        raise Refusal("attribute", cause, "export the model without the others")
+    if standard is None:
+        return
+    if len(inputs) > standard.schema.max_input or len(inputs) < standard.schema.min_input - any(
+        standard.optional_inputs
+    ):
+        raise invalid(f"it cannot take {len(inputs)} inputs")
+    for position, item in enumerate(inputs):
+        allowed = standard.input_types[min(position, len(standard.input_types) - 1)]
+        if not _admits(allowed, item.dtype if isinstance(item, Value) else None, item is None):
+            kind = dtypes.onnx_name(item.dtype) if isinstance(item, Value) else "a sequence or an optional"
+            raise Refusal("input-type", f"input {position} cannot be {kind}", "cast it when you export the model")
+
+
+@functools.cache
+def _admits(allowed: frozenset[str], dtype: dtypes.DType | None, absent: bool) -> bool:
+    """Types are matched by family: exporters use operators on widths that only a later opset lists."""
+    if absent:
+        return True
+    if dtype is None:
+        return any(not name.startswith("tensor") for name in allowed)
+    family = ("float", "double") if dtypes.is_float(dtype) else ("bool",) if dtype == dtypes.BOOL else ("int",)
+    return any(part in name for name in allowed if name.startswith("tensor") for part in family)

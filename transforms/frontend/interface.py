@@ -1,0 +1,128 @@
+"""A model's inputs and outputs, and the graph between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
+
+from onnx2mnn.errors import Problem, UsageError, did_you_mean, printable
+from onnx2mnn.limits import NEWEST_OPSET
+from onnx2mnn.schema.lazy import Lazy
+from onnx2mnn.schema.metadata import Port
+from onnx2mnn.transforms.frontend.lowering import FAILED, Lowering, Names
+from onnx2mnn.transforms.frontend.registry import Registry
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.builder.scope import check_size
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.ir.graph import Origin, Value
+from onnx2mnn.transforms.ir.refusal import Refusal
+
+_TENSORS_ONLY = "MNN takes and gives only tensors; export the model with tensors in its place"
+
+
+class Interface(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+def lower_model(
+    model: ModelProto, read: Callable[[TensorProto], Lazy], registry: Registry, context: Context
+) -> tuple[Interface, list[Problem]]:
+    """Build `context.graph`. It is complete only if there are no problems."""
+    graph = model.graph
+    lowering = Lowering(context, registry, {item.domain: item.version for item in model.opset_import}, read)
+    if (opset := lowering.opsets.get("", 0)) > NEWEST_OPSET:
+        cause = f"the model uses opset {opset}, and the newest that this onnx2mnn has read is opset {NEWEST_OPSET}"
+        return Interface([], []), [Problem("opset", cause, "export it at an older opset, or upgrade onnx2mnn")]
+    names: Names = {item.name: item for item in graph.initializer}
+    declared = {item.name: item for item in graph.input if item.name not in names}
+    wanted = _chosen_outputs(graph, context.options.outputs)
+    context.port_names = {*declared, *wanted}
+    fixed = _fixed_shapes(declared, context)
+    with Builder(context, context.graph) as b:
+        for name, info in declared.items():
+            try:
+                names[name] = _input(b, info, fixed.get(name))
+            except Refusal as refusal:
+                names[name] = FAILED
+                lowering.report(Refusal(refusal.reason, f"input '{name}': {refusal.cause}", refusal.remedy), Origin())
+        lowering.walk(b, graph.node, names, wanted)
+        for name in wanted:
+            try:
+                if names.get(name) is not FAILED:
+                    b.graph.outputs.append(_output(lowering.resolve(b, names, name)))
+            except Refusal as refusal:
+                lowering.report(Refusal(refusal.reason, f"output '{name}': {refusal.cause}", refusal.remedy), Origin())
+    described = {item.name: item for item in [*graph.input, *graph.output] if item.name not in fixed}
+    inputs = [_port(value.name or "", value, described) for value in b.graph.inputs]
+    outputs = [_port(name, value, {} if fixed else described) for name, value in zip(wanted, b.graph.outputs)]
+    return Interface(inputs, outputs), lowering.problems
+
+
+def _chosen_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
+    if chosen is None:
+        return [item.name for item in graph.output]
+    known = {name for node in graph.node for name in node.output} | {item.name for item in graph.input}
+    known.update(item.name for item in graph.initializer)
+    for name in chosen:
+        if not name or name not in known:
+            raise UsageError(printable(f"the model has no value named '{name}'{did_you_mean(name, known)}"))
+    return list(dict.fromkeys(chosen))
+
+
+def _fixed_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict[str, Sequence[int]]:
+    fixed = dict(context.options.input_shapes or {})
+    for name, shape in fixed.items():
+        if name not in declared:
+            raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, declared)}"))
+        own = _declared_shape(declared[name])
+        if own is not None and (
+            len(own) != len(shape) or any(isinstance(a, int) and z not in (a, -1) for a, z in zip(own, shape))
+        ):
+            raise UsageError(printable(f"the shape {list(shape)} does not fit input '{name}', which is {own}"))
+    return fixed
+
+
+def _declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or None
+        for dim in tensor.shape.dim
+    ]
+
+
+def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None) -> Value:
+    if not info.type.HasField("tensor_type"):
+        kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
+        raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
+    sizes = _declared_shape(info)
+    if fixed is not None:
+        sizes = [own if size == -1 else size for size, own in zip(fixed, sizes or [None] * len(fixed))]
+    shape = None if sizes is None else tuple(size if isinstance(size, int) else dims.unknown() for size in sizes)
+    value = b.input(dtypes.from_onnx(info.type.tensor_type.elem_type), shape)
+    value.name = info.name
+    check_size(value)
+    return value
+
+
+def _output(item: object) -> Value:
+    if not isinstance(item, Value):
+        raise Refusal("input-type", "it is a sequence or an optional", _TENSORS_ONLY)
+    return item
+
+
+def _port(name: str, value: Value, described: dict[str, ValueInfoProto]) -> Port:
+    shape: list[int | str | None] | None = None
+    if value.shape is not None:
+        labels = _declared_shape(described[name]) if name in described else None
+        labels = labels if labels and len(labels) == value.rank else [None] * value.rank
+        shape = [
+            dim if isinstance(dim, int) else label if isinstance(label, str) else None
+            for dim, label in zip(value.shape, labels)
+        ]
+    return Port(name, dtypes.to_onnx(value.dtype), shape)

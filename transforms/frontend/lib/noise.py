@@ -1,0 +1,164 @@
+"""Independent random numbers on a runtime whose random ops all restart one of two fixed streams at every execution.
+
+The first few draws of the main graph take consecutive windows of a native stream. Every other draw hashes a counter:
+one in a subgraph, one that follows the `seed` input, and those for which skipping the earlier windows would cost much.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.draws import Drawn
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.ops.shaping import Reshape
+from onnx2mnn.transforms.ir.refusal import Refusal, require
+
+Distribution = Literal["uniform", "normal"]
+Sizes: TypeAlias = "Sequence[Size] | Value"
+"""A size for each axis, or a vector of them if the rank is unknown."""
+Words = tuple[Value, Value]
+
+SEED_INPUT = "seed"
+_MAX_WINDOWS = 4
+"""A window costs as much as all those before it, so a model draws at most this many times what it uses."""
+_SEED_OFFSETS = 4093
+_WARM_UP = 16
+"""The first numbers of the unseeded stream are far from typical."""
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_ROUNDS = 13
+_KEY_PARITY = 0x1BD11BDA
+
+
+@dataclass
+class _Noise:
+    draws: int = 0
+    window_ends: dict[Distribution, list[Size]] = field(default_factory=dict)
+    seed_input: Value | None = None
+
+
+def random_uniform(b: Builder, sizes: Sizes, low: float, high: float, seed: float | None, node: Node) -> Value:
+    """Float32 numbers, uniform on [low, high), independent of every other draw and of earlier loop iterations."""
+    return _draw(b, "uniform", sizes, low, high, seed, node)
+
+
+def random_normal(b: Builder, sizes: Sizes, mean: float, scale: float, seed: float | None, node: Node) -> Value:
+    """Like `random_uniform`, with a normal distribution."""
+    return _draw(b, "normal", sizes, mean, scale, seed, node)
+
+
+def _draw(
+    b: Builder, kind: Distribution, sizes: Sizes, first: float, second: float, seed: float | None, node: Node
+) -> Value:
+    require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
+    noise: _Noise = b.context.state.setdefault(_Noise, _Noise())
+    noise.draws += 1
+    count, native = _count(b, sizes), b.options.random == "native"
+    if native:
+        b.note("random", "its random numbers repeat from call to call; --random seed-input gives fresh ones")
+    proper = second > (first if kind == "uniform" else 0)
+    if native and proper and b.parent is None and len(noise.window_ends.get(kind, ())) < _MAX_WINDOWS:
+        numbers = _window(b, noise, kind, count, first, second, seed)
+    else:
+        key = b.const(0, INT32) if native else _seed_input(b, noise), b.const(_node_key(noise.draws, seed), INT32)
+        numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
+    mark = Drawn(output=node.proto.output[0], distribution=kind, a=first, b=second)
+    shaped = b.apply(Reshape(shape=None), numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
+    drawn = b.apply(mark, shaped)
+    if not node.proto.op_type.startswith("Random"):  # named, so that a model that comes back to ONNX can be verified
+        drawn.name = f"{mark.output}#draw{noise.draws}"
+    return drawn
+
+
+def sizes_of(b: Builder, x: Value) -> Sizes:
+    return b.shape(x) if x.shape is None else b.dims(x)
+
+
+def _count(b: Builder, sizes: Sizes) -> Size:
+    if isinstance(sizes, Value):
+        return b.size(b.assume(b.reduce("prod", sizes), bounds=(0, INT32_MAX)))
+    require(all(isinstance(size, Value) or size >= 0 for size in sizes), "a size must not be negative")
+    return b.count(sizes)
+
+
+def _window(
+    b: Builder, noise: _Noise, kind: Distribution, count: Size, first: float, second: float, seed: float | None
+) -> Value:
+    """Each distribution has a stream to itself, since the normal numbers of a stream follow from its uniform ones."""
+    ends = noise.window_ends.setdefault(kind, [])
+    seeded_stream = next(iter(noise.window_ends)) == kind
+    start = (ends[-1] if ends else 0 if seeded_stream else _WARM_UP) + _seed_offset(seed)
+    ends.append(start + count)
+    table = params.Random(seed=(_seed_offset(seed) or 1) if seeded_stream else 0, low=first, high=second)
+    result = Result(FLOAT32, (b.symbol(ends[-1]),))
+    (stream,) = b.native(f"Random{kind.title()}", table, [b.vector(ends[-1:])], result, shape_operands=(0,))
+    return b.take(stream, 0, start, count)
+
+
+def _seed_offset(seed: float | None) -> int:
+    """The runtime ignores a seed's value, so the seed moves the window instead."""
+    if seed is None:
+        return 0
+    return 1 + (int(seed) if float(seed).is_integer() else zlib.crc32(struct.pack("<d", seed))) % _SEED_OFFSETS
+
+
+def _node_key(serial: int, seed: float | None) -> int:
+    return zlib.crc32(struct.pack("<Id", serial, math.inf if seed is None else seed)) - 2**31
+
+
+def _seed_input(b: Builder, noise: _Noise) -> Value:
+    if noise.seed_input is None:
+        if SEED_INPUT in b.context.port_names:
+            cause = f"--random seed-input adds an input named '{SEED_INPUT}', and the model already uses that name"
+            raise Refusal("attribute", cause, "rename the model's input or output, or use --random native")
+        noise.seed_input = Value(INT32, (1,))
+        noise.seed_input.name = SEED_INPUT
+        b.context.graph.inputs.append(noise.seed_input)
+    return noise.seed_input
+
+
+def _hashed(b: Builder, kind: Distribution, count: Size, first: float, second: float, key: Words) -> Value:
+    """At least `count` numbers: each counter gives two."""
+    b.needs_float32("random numbers that are made from integers")
+    zero = b.const(0, INT32)
+    innermost, *outer = [b.cast(iteration, INT32) for iteration in _iterations(b)] or [zero]
+    for iteration in outer:
+        key = threefry(key, (iteration, zero))
+    words = threefry(key, (b.cast(b.iota((count + 1) // 2), INT32), innermost))
+    u, v = (b.cast(word & 0xFFFFFF, FLOAT32) * 2.0**-24 for word in words)
+    if kind == "normal":  # Box and Muller's transform
+        radius, angle = b.sqrt(b.log(1 - u) * -2) * second, v * math.tau
+        return b.concat([radius * b.unary("cos", angle), radius * b.unary("sin", angle)], 0) + first
+    numbers = b.concat([u, v], 0) * (second - first) + first
+    return b.minimum(numbers, float(np.nextafter(np.float32(second), np.float32(first)))) if first < second else numbers
+
+
+def _iterations(b: Builder) -> list[Value]:
+    """The iteration numbers of the loops around `b`, innermost first."""
+    own = [] if b.iteration is None else [b.iteration]
+    return own + (_iterations(b.parent) if b.parent else [])
+
+
+def threefry(key: Words, counter: Words) -> Words:
+    """Threefry-2x32-13 (Salmon et al., 2011), which needs no product: the runtime's int32 products are inexact."""
+    keys = *key, key[0] ^ key[1] ^ _KEY_PARITY
+    x, y = counter[0] + keys[0], counter[1] + keys[1]
+    for done in range(1, _ROUNDS + 1):
+        bits = _ROTATIONS[(done - 1) % len(_ROTATIONS)]
+        x = x + y
+        y = ((y << bits) | ((y >> (32 - bits)) & ((1 << bits) - 1))) ^ x
+        if done % 4 == 0:
+            turn = done // 4
+            x, y = x + keys[turn % 3], y + (keys[(turn + 1) % 3] + turn)
+    return x, y

@@ -1,0 +1,116 @@
+"""Rules, and the registry that finds one by domain, operator and opset."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+from onnx2mnn.errors import UsageError
+from onnx2mnn.limits import NEWEST_OPSET
+from onnx2mnn.schema.naming import operator_label
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MICROSOFT = "com.microsoft"
+_RULES = "onnx2mnn.transforms.frontend.rules"
+
+
+class Rule(NamedTuple):
+    domain: str
+    op_type: str
+    opsets: range
+    transform: Callable[..., Any]
+    limits: str = ""
+    source: str = "onnx2mnn"
+
+    @property
+    def label(self) -> str:
+        return operator_label(self.domain, self.op_type)
+
+
+def rule(
+    op_type: str, first: int = 1, last: int | None = None, *, domain: str = "", limits: str = ""
+) -> Callable[[F], F]:
+    """Make a function the rule of an operator from opset `first` to `last`, which defaults to the newest one read.
+
+    The signature is the schema. After the builder, positional parameters are the node's inputs and keyword-only ones
+    its attributes, with the standard's defaults, else the function's, else None. An attribute that has the name of a
+    positional parameter arrives there as a constant, since the standard has turned many attributes into inputs. A
+    keyword parameter `node` gets the `lowering.Node`. `limits` says, for `onnx2mnn ops`, what the rule refuses.
+    """
+    newest = (1 if domain else NEWEST_OPSET) if last is None else last
+
+    def register(transform: F) -> F:
+        claim = Rule(domain, op_type, range(first, max(first, newest) + 1), transform, limits)
+        transform.__dict__.setdefault("rules", []).append(claim)
+        return transform
+
+    return register
+
+
+def rules_in(module: ModuleType) -> Iterator[Rule]:
+    """The rules of a module's own functions, and of those in its list `TABLE`."""
+    own = [item for item in vars(module).values() if getattr(item, "__module__", None) == module.__name__]
+    for item in [*own, *getattr(module, "TABLE", ())]:
+        yield from getattr(item, "rules", ())
+
+
+class Registry:
+    """A fixed set of rules. No two claim the same version of an operator."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules = tuple(rules)
+        self._by_name: dict[tuple[str, str], list[Rule]] = {}
+        for new in self._rules:
+            claims = self._by_name.setdefault((new.domain, new.op_type), [])
+            for old in claims:
+                if set(old.opsets) & set(new.opsets):
+                    raise UsageError(f"{new.label} is claimed by both {old.source} and {new.source}")
+            claims.append(new)
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._rules
+
+    def claims(self, domain: str, op_type: str) -> list[Rule]:
+        return self._by_name.get((domain, op_type), [])
+
+
+_COMMON = (
+    *("arithmetic", "activations", "casting", "constants", "convolution", "gathering", "normalization", "pooling"),
+    *("products", "reductions", "resizing", "shapes", "slicing", "transposed_convolution"),
+)
+
+
+class _Builtin(Registry):
+    """Most models use only the common modules of rules, and importing the others would slow a small conversion."""
+
+    def __init__(self) -> None:
+        self._common = _registry_of(_COMMON)
+
+    @functools.cached_property
+    def _whole(self) -> Registry:
+        import pkgutil
+
+        return _registry_of(module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return self._whole.rules
+
+    def claims(self, domain: str, op_type: str) -> list[Rule]:
+        return self._common.claims(domain, op_type) or self._whole.claims(domain, op_type)
+
+
+def _registry_of(modules: Iterable[str]) -> Registry:
+    return Registry(
+        claim for name in sorted(modules) for claim in rules_in(importlib.import_module(f"{_RULES}.{name}"))
+    )
+
+
+@functools.cache
+def builtin_registry() -> Registry:
+    return _Builtin()

@@ -1,0 +1,114 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.schema import params
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.linear import ChannelRelu
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.refusal import require, unsupported
+
+
+@rule("Relu", 6)
+def relu(b: Builder, x: Value) -> Value:
+    return b.relu(x)
+
+
+@rule("LeakyRelu", 6)
+def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
+    return b.relu(x, alpha)
+
+
+@rule("PRelu", 7)
+def prelu(b: Builder, x: Value, slope: Value) -> Value:
+    if x.is_float and slope.scalar is not None:
+        return b.relu(x, slope.scalar)
+    image = x.is_float and not x.const and x.shape is not None and x.rank == 4
+    if image and slope.const and slope.dims[-3:] == (slope.size, 1, 1) and slope.size == x.dims[1]:
+        return b.apply(ChannelRelu(), x, b.flatten(slope))
+    return b.where(x < 0, x * slope, x)
+
+
+@rule("ThresholdedRelu", 10)
+def thresholded_relu(b: Builder, x: Value, *, alpha: float) -> Value:
+    return b.where(x > alpha, x, 0)
+
+
+@rule("Elu", 6)
+def elu(b: Builder, x: Value, *, alpha: float) -> Value:
+    if x.const:
+        return b.where(x < 0, b.unary("expm1", x) * alpha, x)
+    return b.native("ELU", params.Elu(alpha=alpha), [x], Result(x.dtype, x.shape))[0]
+
+
+@rule("Selu", 6)
+def selu(b: Builder, x: Value, *, alpha: float, gamma: float) -> Value:
+    return elu(b, x, alpha=alpha) * gamma
+
+
+@rule("Celu", 12)
+def celu(b: Builder, x: Value, *, alpha: float) -> Value:
+    require(alpha, "alpha must not be 0")
+    return b.maximum(x, 0) + b.minimum((b.exp(x / alpha) - 1) * alpha, 0)
+
+
+@rule("HardSigmoid", 6)
+def hard_sigmoid(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
+    return b.clip(x * alpha + beta, 0, 1)
+
+
+@rule("HardSwish", 14)
+def hard_swish(b: Builder, x: Value) -> Value:
+    return b.unary("hardswish", x)
+
+
+@rule("Softplus")
+def softplus(b: Builder, x: Value) -> Value:
+    """`max(x, 0) + log(1 + t)` with t = exp(-|x|). For a small t the logarithm would round to 0."""
+    t = b.exp(-b.abs(x))
+    return b.maximum(x, 0) + b.where(t < 2e-3, t - t * t / 2, b.log(t + 1))
+
+
+@rule("Softsign")
+def softsign(b: Builder, x: Value) -> Value:
+    return x / (b.abs(x) + 1)
+
+
+@rule("Mish", 18)
+def mish(b: Builder, x: Value) -> Value:
+    """tanh(softplus(x)) is n / (n + 2) with n = e (e + 2) and e = exp(x). Past 20 that is 1."""
+    e = b.exp(b.minimum(x, 20))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
+
+
+@rule("Shrink", 9)
+def shrink(b: Builder, x: Value, *, bias: float, lambd: float) -> Value:
+    real = x if x.is_float else b.cast(x, "float32")
+    return b.cast(b.where(real < -lambd, real + bias, b.where(real > lambd, real - bias, 0)), x.dtype)
+
+
+@rule("Gelu", 20)
+def gelu(b: Builder, x: Value, *, approximate: str) -> Value:
+    if approximate not in ("none", "tanh"):
+        raise unsupported("approximate", approximate)
+    return b.unary("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+@rule("Swish", 24)
+def swish(b: Builder, x: Value, *, alpha: float) -> Value:
+    return b.unary("silu", x) if math.isclose(alpha, 1) else x * b.sigmoid(x * alpha)
+
+
+@rule("GeGLU", 29)
+def geglu(b: Builder, x: Value, y: Value, *, approximate: str) -> Value:
+    return gelu(b, x, approximate=approximate) * y
+
+
+@rule("SwiGLU", 28)
+def swiglu(b: Builder, x: Value, y: Value, *, alpha: float) -> Value:
+    return swish(b, x, alpha=alpha) * y

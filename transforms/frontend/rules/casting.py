@@ -1,0 +1,116 @@
+"""Operators that change a tensor's type."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.lazy import Mapped
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.ops.quantized import POWERS_OF_TWO, Narrow
+from onnx2mnn.transforms.ir.refusal import Refusal, require, unsupported
+
+
+@rule("Cast", 6, limits="no strings")
+def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """float16 and double are computed as float32, so only a constant is rounded to float16."""
+    dtype = dtypes.from_onnx(to)
+    if dtype == x.dtype or not dtypes.is_float(dtype):
+        return b.cast(x, dtype)
+    if dtype in (FLOAT32, FLOAT64) or (dtype == FLOAT16 and not x.const):
+        return b.cast(_float_twins(b).get(x, x), dtype)
+    if round_mode not in ("up", "down", "nearest"):
+        raise unsupported("round_mode", round_mode)
+    return narrowed(b, x, dtype, bool(saturate) and dtype.name.startswith("float8"), round_mode)
+
+
+@rule("CastLike", 15, limits="no strings")
+def cast_like(b: Builder, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast(b, x, to=dtypes.to_onnx(like.dtype), saturate=saturate, round_mode=round_mode)
+
+
+def narrowed(b: Builder, x: Value, to: DType, saturate: bool = False, mode: str = "up") -> Value:
+    """`x` rounded to a float type of under 32 bits."""
+    if x.const and to.itemsize == 2:  # as a recipe, so that it can be stored that small
+        return b.const(x.const.astype(to), to)
+    finite = _bits(to) < 8
+    return b.cast(b.apply(Narrow(to=to, saturate=saturate or finite, mode=mode), b.cast(x, FLOAT32)), to)
+
+
+class _FloatTwins(dict[Value, Value]):
+    """For an integer result, a faster way to its value as a float."""
+
+
+def _float_twins(b: Builder) -> _FloatTwins:
+    twins: _FloatTwins = b.context.state.setdefault(_FloatTwins, _FloatTwins())
+    return twins
+
+
+def with_float_twin(b: Builder, exact: Value, twin: Value) -> Value:
+    """`exact`, whose casts to float will take `twin` instead. Whichever goes unused is dropped."""
+    _float_twins(b)[exact] = twin
+    return exact
+
+
+def _bits(dtype: DType) -> int:
+    if dtype == BOOL:
+        return 8
+    return int((ml_dtypes.finfo if dtypes.is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+
+
+@rule("BitCast", 26, limits="a computed double cannot be reinterpreted")
+def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
+    dtype = dtypes.from_onnx(to)
+    require(_bits(dtype) == _bits(x.dtype), "the two types differ in width")
+    if dtype == x.dtype or not (x.is_float or dtypes.is_float(dtype)):
+        return b.cast(x, dtype)
+    if x.const:
+        own = x.dtype
+        viewed = Mapped(("view", own, dtype), lambda data: data.astype(own).view(dtype), [x.const], dtype)
+        return b.const(viewed)
+    if _bits(dtype) == 64:
+        raise Refusal("input-type", "MNN has no 64-bit tensors to reinterpret", "use 32-bit types")
+    b.needs_float32("reinterpreted bits")
+    if _bits(dtype) == 32:
+        return b.cast(_reinterpreted(b, x, INT32 if x.is_float else FLOAT32), dtype)
+    bits = _bits_of(b, x) if x.is_float else b.cast(x, INT32)
+    return from_bits(b, bits, dtype) if dtypes.is_float(dtype) else b.cast(bits, dtype)
+
+
+def from_bits(b: Builder, bits: Value, dtype: DType) -> Value:
+    """The floats of at most 16 bits that the low bits of an int32 spell."""
+    count = 1 << _bits(dtype)
+    table = np.arange(count).astype(f"u{dtype.itemsize}").view(dtype)
+    with np.errstate(invalid="ignore"):
+        return b.gather(b.const(table.astype(np.float32), dtype), bits & count - 1)
+
+
+def _reinterpreted(b: Builder, x: Value, dtype: DType) -> Value:
+    """The runtime's Concat copies bytes, and gives them the type of its last operand."""
+    flat = b.flatten(x)
+    count = b.dim(flat, 0)
+    result = Result(dtype, (b.symbol(count) + 1,))
+    (joined,) = b.native("Concat", params.Axis(axis=0), [flat, b.const([0], dtype)], result)
+    return b.reshape_like(b.take(joined, 0, 0, count), x)
+
+
+def _bits_of(b: Builder, x: Value) -> Value:
+    """The bits of a narrow float, from those of the float32 that holds it. Every NaN becomes the type's usual one."""
+    info, word = ml_dtypes.finfo(x.dtype), f"u{x.dtype.itemsize}"  # type: ignore[no-untyped-call]
+    smallest = float(info.smallest_normal)
+    rounded = b.cast(narrowed(b, x, x.dtype) if x.dtype == FLOAT16 else x, FLOAT32)
+    size, wide = b.abs(rounded), _reinterpreted(b, rounded, INT32)
+    bits = (wide & 0x7FFFFFFF) >> 23 - info.nmant
+    if x.dtype != POWERS_OF_TWO:
+        if info.nexp < 8:
+            fraction = b.cast(b.minimum(size, smallest) * (2**info.nmant / smallest), INT32)
+            bits = b.where(size < smallest, fraction, bits - (126 + info.minexp << info.nmant))
+            bits = b.where(size > float(info.max), int(np.array(np.inf).astype(x.dtype).view(word)), bits)
+        bits = bits | (wide >> 31) & 1 << info.bits - 1
+    return b.where(b.not_equal(rounded, rounded), int(np.array(np.nan).astype(x.dtype).view(word)), bits)

@@ -1,0 +1,114 @@
+"""Operators that run subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx2mnn.transforms.frontend.lib.containers import Form, Item, assembled, disassembled, tensor
+from onnx2mnn.transforms.frontend.lib.iteration import iterate
+from onnx2mnn.transforms.frontend.lowering import Body
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.refusal import require
+
+
+@rule("If")
+def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Item]:
+    if (known := b.decided(condition)) is not None:
+        return (then_branch if known else else_branch)(b)
+    with b.subgraph() as then:
+        if_true = then_branch.unless_invalid(then)
+    with b.subgraph() as otherwise:
+        if_false = else_branch.unless_invalid(otherwise)
+    if if_true is None or if_false is None:  # exporters guard a Squeeze with an If, even where its axis is never 1
+        b.note("branches", "one branch of an If is not valid for the model's shapes, so the other is always taken")
+        return (then_branch if if_false is None else else_branch)(b)
+    require(len(if_true) == len(if_false), "the branches give different numbers of results")
+    forms = [Form.of(x).join(Form.of(z)) for x, z in zip(if_true, if_false)]
+    for branch, items in ((then, if_true), (otherwise, if_false)):
+        with branch:
+            branch.graph.outputs = disassembled(branch, forms, items)
+    return assembled(forms, b.choose(condition, then.graph, otherwise.graph))
+
+
+@rule("Loop")
+def loop(
+    b: Builder, trips: Value | None = None, condition: Value | None = None, *initial: Item, body: Body
+) -> list[Item]:
+    """As in ONNX Runtime, the body's condition ends the loop even if the node has none."""
+    require(len(body.proto.input) >= 2 and body.proto.output, "the body must take and give a condition")
+    require(all(item is not None for item in initial), "a carried value is missing")
+    shapes = [[1] * len(info.type.tensor_type.shape.dim) for info in body.proto.input[:2]]
+
+    def step(b: Builder, iteration: Value, carried: list[Item]) -> tuple[Value, list[Item], list[Item]]:
+        again, *results = body(b, b.reshape(iteration, shapes[0]), b.reshape(b.const(True), shapes[1]), *carried)
+        return tensor(again), results[: len(carried)], results[len(carried) :]
+
+    finals, stacks = iterate(b, None if trips is None else b.size(trips), condition, initial, step)
+    return [*finals, *stacks]
+
+
+def _for_each(given: Sequence[int] | None, count: int, name: str) -> Sequence[int]:
+    require(not given or len(given) == count, f"{name} must have {count} entries")
+    return given or [0] * count
+
+
+@rule("Scan", 9)
+def scan(
+    b: Builder,
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: list[int] | None = None,
+    scan_input_directions: list[int] | None = None,
+    scan_output_axes: list[int] | None = None,
+    scan_output_directions: list[int] | None = None,
+) -> list[Value]:
+    states, inputs = _states_and_inputs(operands, num_scan_inputs)
+    axes = _for_each(scan_input_axes, len(inputs), "scan_input_axes")
+    backwards = _for_each(scan_input_directions, len(inputs), "scan_input_directions")
+    lengths = [b.dim(x, axis) for x, axis in zip(inputs, axes)]
+    require(len({n for n in lengths if isinstance(n, int)}) <= 1, "the scanned inputs differ in length")
+    trips = next((n for n in lengths if isinstance(n, int)), lengths[0])
+    inputs = [b.flip(x, axis) if back else x for x, axis, back in zip(inputs, axes, backwards)]
+
+    def step(b: Builder, iteration: Value, carried: list[Value]) -> tuple[None, list[Any], list[Any]]:
+        results = body(b, *carried, *(b.gather(x, iteration, axis) for x, axis in zip(inputs, axes)))
+        return None, results[: len(carried)], results[len(carried) :]
+
+    finals, stacks = iterate(b, trips, None, states, step)
+    reverse = _for_each(scan_output_directions, len(stacks), "scan_output_directions")
+    stacks = [b.flip(y, 0) if back else y for y, back in zip(stacks, reverse)]
+    targets = _for_each(scan_output_axes, len(stacks), "scan_output_axes")
+    return [*finals, *(b.move_axis(y, 0, axis) if axis else y for y, axis in zip(stacks, targets))]
+
+
+def _states_and_inputs(operands: Sequence[Value], scanned: int) -> tuple[list[Value], list[Value]]:
+    require(0 < scanned <= len(operands), "num_scan_inputs must be between 1 and the number of inputs")
+    return [tensor(x) for x in operands[:-scanned]], [tensor(x) for x in operands[-scanned:]]
+
+
+@rule("Scan", 8, 8)
+def scan_batches(
+    b: Builder,
+    lengths: Value | None = None,
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    directions: list[int] | None,
+) -> list[Value]:
+    """Every operand has a batch axis first, and the scanned ones the sequence next. Short results are padded with 0."""
+    states, inputs = _states_and_inputs(operands, num_scan_inputs)
+    longest = b.dim(inputs[0], 1)
+
+    def step(b: Builder, entry: Value, _: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        own = [b.gather(x, entry) for x in operands]
+        count = longest if lengths is None else b.greatest(b.size(b.gather(lengths, entry)), 0)
+        own[len(states) :] = [b.take(x, 0, 0, count) for x in own[len(states) :]]
+        results = scan(b, *own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        padded = [b.pad(y, [(0, longest - count), *[(0, 0)] * (y.rank - 1)]) for y in results[len(states) :]]
+        return None, [], [*results[: len(states)], *padded]
+
+    return iterate(b, b.dim(inputs[0], 0), None, [], step)[1]

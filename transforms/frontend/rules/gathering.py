@@ -1,0 +1,122 @@
+"""Operators that read at computed positions.
+
+The runtime's GatherElements and GatherND work out offsets in floats, so everything here is a plain gather of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.indexing import TruePositions
+from onnx2mnn.transforms.ir.ops.shaping import common_size
+from onnx2mnn.transforms.ir.refusal import require
+
+TUPLE_LIMIT = "the last size of the indices must be known"
+
+
+def inside(b: Builder, indices: Value, length: Size) -> Value:
+    """Indices that are known to be in `0 .. length - 1`."""
+    return b.assume(indices, bounds=(0, max(min(dims.high(b.symbol(length)), INT32_MAX) - 1, 0)))
+
+
+def _offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[Size], varying: Sequence[int]) -> Value:
+    """Row-major offsets. The coordinates that are not `varying` are added first: they are the same in every run."""
+    total = b.const(0)
+    for axis in sorted(range(len(sizes)), key=varying.__contains__):
+        if dims.high(b.symbol(sizes[axis])) != 1 or axis in varying:
+            total = total + coordinates[axis] * b.count(sizes[axis + 1 :])
+    return inside(b, total, b.count(sizes))
+
+
+def _positions(b: Builder, indices: Value, axis: int, rank: int) -> Value:
+    return b.along(b.iota(b.dim(indices, axis)), axis, rank)
+
+
+def element_offsets(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Where in the flattened `x` each of `indices` points, when it replaces its own coordinate along `axis`."""
+    axis, indices = x.axis(axis), b.ranked(indices, x.rank)
+    fits = all(dims.low(m) <= dims.high(n) for i, (m, n) in enumerate(zip(indices.dims, x.dims)) if i != axis)
+    require(fits, "the indices are larger than the data")
+    coordinates = [_positions(b, indices, other, x.rank) for other in range(x.rank)]
+    coordinates[axis] = inside(b, b.wrap(indices, b.dim(x, axis)), b.dim(x, axis))
+    return b.assume(_offsets(b, coordinates, b.dims(x), [axis]), shape=indices.shape)
+
+
+def tuple_offsets(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple[Value, int]:
+    """The row that each tuple along the last axis of `indices` names, and how many axes of `x` make up the rows."""
+    depth, rank = batch + indices.length(-1), indices.rank - 1
+    require(0 <= batch <= rank and depth <= x.rank, "the index tuples do not fit the rank of the data")
+    sizes = b.dims(x)[:depth]
+    coordinates = [_positions(b, indices, axis, rank) for axis in range(batch)]
+    for axis, size in enumerate(sizes[batch:]):
+        coordinates.append(inside(b, b.wrap(b.gather(indices, axis, -1), size), size))
+    rows = _offsets(b, coordinates, sizes, range(batch, depth))
+    return b.assume(rows, shape=indices.dims[:-1]) if depth > batch else b.expand(rows, b.dims(indices)[:-1]), depth
+
+
+def true_positions(b: Builder, mask: Value) -> Value:
+    """The coordinates of the true entries, as [count, rank]."""
+    if mask.const:
+        return b.const(np.argwhere(mask.array()))
+    return b.apply(TruePositions(), mask)
+
+
+@rule("Gather")
+def gather(b: Builder, x: Value, indices: Value, *, axis: int) -> Value:
+    return b.gather(x, indices, axis)
+
+
+@rule("GatherElements", 11)
+def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int) -> Value:
+    x = x if indices.shape is None else b.ranked(x, indices.rank)
+    return b.gather(b.flatten(x), element_offsets(b, x, indices, axis))
+
+
+@rule("GatherND", 11, limits=TUPLE_LIMIT)
+def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    rows, depth = tuple_offsets(b, x, indices, batch_dims)
+    sizes = b.dims(x)
+    return b.gather(b.reshape(x, [b.count(sizes[:depth]), *sizes[depth:]]), rows)
+
+
+@rule("OneHot", 9)
+def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
+    require(values.size in (2, None), "values must hold an off and an on value")
+    axis, indices, count = indices.axis(axis, 1), b.cast(indices, INT64), b.size(depth)
+    require(dims.high(b.symbol(count)) >= 0, "the depth must not be negative")
+    indices = b.where(indices < 0, indices + count, indices)
+    hot = b.equal(b.unsqueeze(indices, axis), b.along(b.iota(count), axis, indices.rank + 1))
+    return b.where(hot, b.gather(b.flatten(values), 1), b.gather(b.flatten(values), 0))
+
+
+@rule("NonZero", 9)
+def non_zero(b: Builder, x: Value) -> Value:
+    mask = b.cast(x, BOOL)
+    return b.transpose(true_positions(b, mask if mask.rank else b.unsqueeze(mask, 0)), (1, 0))
+
+
+@rule("Compress", 9)
+def compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value:
+    x, axis = (b.flatten(x), 0) if axis is None else (x, axis)
+    condition = b.slice(b.ranked(condition, 1), 0, stop=b.dim(x, axis))
+    return b.gather(x, b.squeeze(true_positions(b, condition), 1), axis)
+
+
+@rule("ReverseSequence", 10)
+def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    require({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch_axis and time_axis must be the first two axes")
+    lengths = b.cast(b.ranked(lengths, 1), INT64)
+    common_size(lengths.dims[0], x.dims[batch_axis])
+    sizes, lengths = b.dims(x), b.along(lengths, batch_axis, 2)
+    coordinates = [_positions(b, x, axis, 2) for axis in (0, 1)]
+    time = coordinates[time_axis]
+    coordinates[time_axis] = inside(b, b.where(time < lengths, lengths - 1 - time, time), sizes[time_axis])
+    rows = b.assume(_offsets(b, coordinates, sizes[:2], [time_axis]), shape=x.dims[:2])
+    return b.gather(b.reshape(x, [b.count(sizes[:2]), *sizes[2:]]), rows)

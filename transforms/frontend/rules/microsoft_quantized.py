@@ -1,0 +1,230 @@
+"""The com.microsoft operators on weights in blocks, and those that wrap a float operator in quantisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx2mnn.schema.quantized import Unpacked
+from onnx2mnn.transforms.frontend.lib import heads
+from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
+from onnx2mnn.transforms.frontend.rules import pooling, recurrent
+from onnx2mnn.transforms.frontend.rules.microsoft_attention import self_attention
+from onnx2mnn.transforms.frontend.rules.packing import UINT4
+from onnx2mnn.transforms.frontend.rules.quantization import centred, dequantize, dynamic_quantize, quantize
+from onnx2mnn.transforms.frontend.rules.quantized_products import matmul_integer_to_float
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, UINT8
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.windows import Ints
+
+
+def _unpacked(b: Builder, packed: Value, bits: int, length: Size | None = None) -> Value:
+    """The first `length` codes in the bytes of the last axis, lowest bits first."""
+    if bits not in (2, 4, 8):
+        raise unsupported("bits", bits)
+    require(packed.dtype == UINT8, "packed codes must be uint8")
+    if bits == 8:
+        codes = packed
+    elif packed.const:
+        codes = b.const(Unpacked(packed.const, bits), UINT4)
+    else:
+        fields = (b.unsqueeze(packed, -1) >> b.const(range(0, 8, bits), UINT8)) & (1 << bits) - 1
+        codes = b.flatten(fields, *range(1, packed.rank))
+    require(not isinstance(length, int) or codes.size is None or length <= codes.length(-1), "it has too few codes")
+    return codes if length is None else b.take(codes, -1, 0, length)
+
+
+@rule("MatMulNBits", domain=MICROSOFT, limits="no weights prepacked for a GPU")
+def matmul_n_bits(
+    b: Builder,
+    x: Value,
+    w: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int = 0,
+    N: int = 0,
+    block_size: int = 0,
+    bits: int = 4,
+    accuracy_level: int = 0,  # only allows a runtime to be less exact
+    weight_prepacked: int = 0,
+) -> Value:
+    if weight_prepacked:
+        raise unsupported("weight_prepacked", weight_prepacked)
+    require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
+    count = -(-K // block_size)
+    codes, scales = _unpacked(b, b.reshape(w, [N, -1]), bits, K), b.reshape(scales, [N, count])
+    if zeros is None:
+        zeros = b.const(1 << bits - 1, UINT8)
+    else:
+        zeros = b.reshape(zeros, [N, -1])
+        zeros = zeros if zeros.is_float else _unpacked(b, zeros, bits, count)
+    if groups is not None:
+        places = b.take(b.ranked(groups, 1), 0, 0, K)
+        scales, zeros = (b.gather(item, places, 1) if item.shape else item for item in (scales, zeros))
+    weight = dequantize(b, codes, scales, zeros, axis=1, block_size=block_size if groups is None else 1)
+    y = b.matmul(x, weight, transpose_b=True)
+    return y if bias is None else y + bias
+
+
+@rule("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    b: Builder,
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    if data.dtype == UINT8:
+        data = _unpacked(b, data, bits)
+        zeros = b.const(1 << bits - 1, UINT8) if zeros is None else _unpacked(b, zeros, bits, b.dim(scales, -1))
+    table = dequantize(b, data, scales, zeros, axis=quantize_axis, block_size=block_size or data.length(quantize_axis))
+    return b.gather(table, indices, gather_axis)
+
+
+@rule("QAttention", domain=MICROSOFT, limits="no do_rotary, past_present_share_buffer or mask of rank 4")
+def quantized_attention(
+    b: Builder,
+    x: Value,
+    w: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, Value | None]:
+    _only(
+        attributes,
+        "num_heads",
+        "do_rotary",
+        "past_present_share_buffer",
+        "scale",
+        "mask_filter_value",
+        "unidirectional",
+    )
+    require("num_heads" in attributes, "the attribute num_heads is missing")
+    projected = matmul_integer_to_float(b, b.ranked(x, 3), b.ranked(w, 2), x_scale, w_scale, x_zero, w_zero, bias)
+    parts = b.split(projected, 2, [heads.per_head(b, b.dim(projected, 2), 3)] * 3)
+    return self_attention(b, parts, mask, past, **attributes)
+
+
+@rule("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(b: Builder, x: Value, w: Value, r: Value, *rest: Any, **attributes: Any) -> list[Value]:
+    """An LSTM whose input, and whose state at each step, are quantised before they meet the weights."""
+    _only(
+        attributes,
+        "activation_alpha",
+        "activation_beta",
+        "activations",
+        "clip",
+        "direction",
+        "hidden_size",
+        "input_forget",
+    )
+    require(len(rest) == 9 and all(item is not None for item in rest[5:]), "a scale or zero point is missing")
+    w, r = _gate_weights(b, w, *rest[5:7]), _gate_weights(b, r, *rest[7:])
+    return recurrent.lstm(b, _coarsened(b, x), w, r, *rest[:5], before_product=_coarsened, **attributes)
+
+
+def _only(attributes: dict[str, Any], *known: str) -> None:
+    for name in attributes.keys() - known:
+        raise unsupported(name, attributes[name], "export the model without it")
+
+
+def _gate_weights(b: Builder, codes: Value, scale: Value, zero: Value) -> Value:
+    """From [directions, inputs, gates], with a scale for each direction or each gate, to LSTM's layout."""
+    codes = b.transpose(codes, [0, 2, 1])
+    count, gates, inputs = b.dims(codes)
+    scale, zero = (b.flatten(b.expand(b.reshape(item, [count, -1]), [count, gates])) for item in (scale, zero))
+    return b.reshape(dequantize(b, b.flatten(codes, 2), scale, zero, axis=0), [count, gates, inputs])
+
+
+def _coarsened(b: Builder, x: Value) -> Value:
+    codes, scale, zero = dynamic_quantize(b, x)
+    return centred(b, codes, zero) * scale
+
+
+def _through_floats(b: Builder, function: Callable[..., Value], *inputs: Any) -> Value:
+    """A QLinear operator takes triples of codes, scale and zero point, and then its result's scale and zero point."""
+    *triples, scale, zero = inputs
+    require(triples and len(triples) % 3 == 0, "its operands must come as codes, scale and zero point")
+    require(all(item is not None for item in [*triples[0::3], *triples[1::3], scale]), "an operand is missing")
+    values = [b.cast(dequantize(b, *triples[at : at + 3]), FLOAT32) for at in range(0, len(triples), 3)]
+    return quantize(b, function(*values), scale, b.const(0, triples[0].dtype) if zero is None else zero)
+
+
+def _binary(name: str) -> Callable[..., Value]:
+    @rule(f"QLinear{name.title()}", domain=MICROSOFT)
+    def transform(b: Builder, *inputs: Any) -> Value:
+        require(len(inputs) in (7, 8), "it must have two operands")
+        return _through_floats(b, lambda x, y: b.binary(name, x, y), *(*inputs, None)[:8])
+
+    return transform
+
+
+TABLE = [_binary("add"), _binary("mul")]
+
+
+def _unary(b: Builder, function: Callable[[Value], Value], inputs: tuple[Any, ...], channels_last: int = 0) -> Value:
+    require(len(inputs) in (4, 5), "it must have one operand")
+    moved = (lambda x: b.move_axis(function(b.move_axis(x, -1, 1)), 1, -1)) if channels_last else function
+    return _through_floats(b, moved, *(*inputs, None)[:5])
+
+
+@rule("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(b: Builder, *inputs: Any) -> Value:
+    return _unary(b, b.sigmoid, inputs)
+
+
+@rule("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(b: Builder, *inputs: Any, alpha: float = 0.01) -> Value:
+    return _unary(b, lambda x: b.relu(x, alpha), inputs)
+
+
+@rule("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(b: Builder, *inputs: Any, opset: int = 13, axis: int = -1) -> Value:
+    def softmax(x: Value) -> Value:
+        return b.softmax(x, axis) if opset >= 13 else b.reshape_like(b.softmax(b.flatten(x, x.axis(axis))), x)
+
+    return _unary(b, softmax, inputs)
+
+
+@rule("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(b: Builder, *inputs: Any, channels_last: int = 0) -> Value:
+    return _unary(b, lambda x: pooling.global_average_pool(b, x), inputs, channels_last)
+
+
+@rule("QLinearAveragePool", domain=MICROSOFT)
+def qlinear_average_pool(
+    b: Builder,
+    *inputs: Any,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    require(kernel_shape, "the attribute kernel_shape is missing")
+    window: dict[str, Any] = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
+    window.update(ceil_mode=ceil_mode, count_include_pad=count_include_pad, dilations=None)
+    return _unary(b, lambda x: pooling.average_pool(b, x, **window), inputs, channels_last)
+
+
+@rule("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(b: Builder, scale: Value, zero: Value, *inputs: Any, axis: int | None) -> Value:
+    require(axis is not None, "the attribute axis is missing")
+    return _through_floats(b, lambda *parts: b.concat(parts, axis or 0), *inputs, scale, zero)

@@ -1,0 +1,206 @@
+"""Pooling of any rank. Maxima and averages are separable, so what the 2-D kernel cannot do goes an axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir import dims, windows
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import FLOAT32
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.images import Pool
+from onnx2mnn.transforms.ir.ops.shaping import Reshape
+from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.windows import Ints, Slide
+
+Name: TypeAlias = Literal["max", "average"]
+
+
+@rule("MaxPool")
+def max_pool(
+    b: Builder,
+    x: Value,
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: Ints,
+    kernel_shape: list[int],
+    pads: Ints,
+    storage_order: int = 0,
+    strides: Ints,
+    node: Node,
+) -> tuple[Value, Value | None]:
+    image = b.ranked(x if x.is_float else b.cast(x, FLOAT32), len(kernel_shape) + 2)
+    slides = windows.slides_over(b, windows.spatial(b, image), kernel_shape, auto_pad, dilations, pads, strides)
+    slides = _ceiled(b, slides, ceil_mode, auto_pad)
+    y = pool(b, "max", image, slides)
+    y = y if x.is_float else b.cast(b.assume(y, bounds=x.bounds), x.dtype)
+    return y, _max_indices(b, image, slides, storage_order) if node.wants(1) else None
+
+
+@rule("AveragePool")
+def average_pool(
+    b: Builder,
+    x: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = None,
+    kernel_shape: list[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    x = b.ranked(x, len(kernel_shape) + 2)
+    given = windows.slides_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
+    slides = _ceiled(b, given, ceil_mode, auto_pad)
+    if not count_include_pad:
+        return pool(b, "average", x, slides)
+    if any(slide.dilation > 1 for slide in slides):  # the standard's tests count what ceil_mode overhangs here
+        given = slides
+    elif all(slide.is_static and slide.before == slide.after for slide in given):
+        return pool(b, "average", x, slides, counts_padding=True)
+    overhangs = [s._replace(before=0, after=b.size(s.after - old.after)) for s, old in zip(slides, given)]
+    return pool(b, "average", windows.padded(b, x, given), overhangs)
+
+
+@rule("LpPool", 2)
+def lp_pool(
+    b: Builder,
+    x: Value,
+    *,
+    auto_pad: str,
+    ceil_mode: int = 0,
+    dilations: Ints,
+    kernel_shape: list[int],
+    p: int,
+    pads: Ints,
+    strides: Ints,
+) -> Value:
+    x = b.ranked(x, len(kernel_shape) + 2)
+    slides = windows.slides_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
+    powers = windows.padded(b, _power(b, x, p), _ceiled(b, slides, ceil_mode, auto_pad))
+    return _root(b, pool(b, "average", powers, [s.unpadded() for s in slides]) * float(math.prod(kernel_shape)), p)
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(b: Builder, x: Value) -> Value:
+    return _global(b, "average", x)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(b: Builder, x: Value) -> Value:
+    return _global(b, "max", x)
+
+
+@rule("GlobalLpPool", 2)
+def global_lp_pool(b: Builder, x: Value, *, p: int) -> Value:
+    return lp_norm(b, x, range(2, x.rank), p)
+
+
+def lp_norm(b: Builder, x: Value, axes: Sequence[int], p: int) -> Value:
+    return _root(b, b.reduce("sum", _power(b, x, p), axes, keep=True), p)
+
+
+def _power(b: Builder, x: Value, p: int) -> Value:
+    require(p > 0, "p must be positive")
+    return b.square(x) if p == 2 else b.abs(x) ** p
+
+
+def _root(b: Builder, x: Value, p: int) -> Value:
+    return b.sqrt(x) if p == 2 else x ** (1 / p)
+
+
+def _global(b: Builder, name: Name, x: Value) -> Value:
+    if x.shape is None:
+        pooled = _global(b, name, b.reshape(x, [b.dim(x, 0), b.dim(x, 1), b.leading_and_trailing(x, 2)[1]]))
+        shape = b.concat([b.vector(b.dims(pooled)[:2]), b.slice(b.ones_per_axis(x), 0, 2)], 0)
+        return b.apply(Reshape(shape=None), pooled, shape)
+    if x.rank in (3, 4) and x.size != 0 and dims.product(x.dims[2:]) != 1 and not x.const:
+        return windows.from_image(b, b.apply(Pool(name=name), windows.as_image(b, x)), x.rank)
+    return b.reduce("max" if name == "max" else "mean", x, range(2, x.rank), keep=True)
+
+
+def _ceiled(b: Builder, slides: Sequence[Slide], ceil_mode: int, auto_pad: str) -> list[Slide]:
+    """Rounding the count of windows up is more padding at the end, though never so much that a window starts in it."""
+    if not ceil_mode or auto_pad.startswith("SAME"):
+        return list(slides)
+    return [slide._replace(after=b.least(slide.after + slide.stride, slide.reach) - 1) for slide in slides]
+
+
+def pool(b: Builder, name: Name, x: Value, slides: Sequence[Slide], counts_padding: bool = False) -> Value:
+    sizes = [*b.dims(x)[:2], *windows.positions(b, x, slides)]
+    if 0 in sizes or x.size == 0:
+        return b.fill(sizes, 0, x.dtype)
+    if len(slides) <= 2 and all(_is_native(name, slide) for slide in slides):
+        return windows.from_image(
+            b, _planar(b, name, windows.as_image(b, x), windows.as_plane(slides), counts_padding), x.rank
+        )
+    for axis, slide in enumerate(slides, 2):
+        if slide != Slide():
+            lines = b.flatten(x, 1, axis, axis + 1)
+            if _is_native(name, slide):
+                lines = _planar(b, name, lines, [slide, Slide()], counts_padding)
+            else:
+                lines = _by_taps(b, name, lines, slide)
+            x = b.reshape(lines, [*sizes[: axis + 1], *b.dims(x)[axis + 1 :]])
+    return x
+
+
+def _is_native(name: Name, slide: Slide) -> bool:
+    """The kernel pads a maximum by repeating the edge, which shows if a window holds nothing else."""
+    if not slide.is_static or (slide.dilation > 1 and slide.kernel != 1):
+        return False
+    return name == "average" or bool(max(slide.before, slide.after) < slide.kernel)
+
+
+def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Slide], counts_padding: bool) -> Value:
+    kernel, strides = windows.pair(slides, "kernel"), windows.pair(slides, "stride")
+    pads = *windows.pair(slides, "before"), *windows.pair(slides, "after")
+    return b.apply(Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding), x)
+
+
+def _by_taps(b: Builder, name: Name, x: Value, slide: Slide) -> Value:
+    """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
+    if name == "max":
+        return b.reduce("max", windows.unfold_axis(b, x, 2, slide, -math.inf), 2)
+    met = slide.taps(b, b.dim(x, 2)) - slide.before
+    counts = b.reduce("sum", b.cast((met >= 0) & (met < b.dim(x, 2)), x.dtype), 0)
+    return b.reduce("sum", windows.unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)
+
+
+def _max_indices(b: Builder, x: Value, slides: Sequence[Slide], column_major: int) -> Value:
+    """Where in the flattened `x` each window's first maximum lies. The runtime's own indices miss padded windows."""
+    sizes, counts = windows.spatial(b, x), windows.positions(b, x, slides)
+    tap = b.reshape(b.argmax(windows.unfold(b, x, slides, -math.inf), 2), [*b.dims(x)[:2], *counts])
+    index = b.reshape(b.iota(b.count(b.dims(x)[:2])) * b.count(sizes), [*b.dims(x)[:2], *[1] * len(sizes)])
+    for axis, slide in reversed(list(enumerate(slides))):
+        starts = b.along(b.iota(counts[axis]) * slide.stride - slide.before, axis + 2, x.rank)
+        place = starts + tap % slide.kernel * slide.dilation
+        place = b.maximum(place, starts % slide.dilation)  # in a window of -inf, the padding comes first
+        index, tap = index + place * b.count(sizes[:axis] if column_major else sizes[axis + 1 :]), tap // slide.kernel
+    return index
+
+
+@rule("MaxUnpool", 9)
+def max_unpool(
+    b: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: list[int],
+    pads: Ints,
+    strides: Ints,
+) -> Value:
+    x = b.ranked(x, len(kernel_shape) + 2)
+    axes = zip(windows.spatial(b, x), windows.explicit_slides(kernel_shape, "", None, pads, strides))
+    sizes: list[Size] = [*b.dims(x)[:2], *((n - 1) * s.stride + s.kernel - s.before - s.after for n, s in axes)]
+    sizes = sizes if output_shape is None else b.sizes(output_shape, x.rank)
+    require(all(dims.high(b.symbol(size)) >= 0 for size in sizes), "the output would have a negative size")
+    zeros, rows = b.fill([b.count(sizes), 1], 0, x.dtype), windows.indices(b, b.flatten(indices))
+    return b.reshape(b.scatter_rows(zeros, rows, b.unsqueeze(b.flatten(x), 1)), sizes)

@@ -1,0 +1,229 @@
+"""RNN, GRU and LSTM: directions, sequence lengths and layout, around the cells of `cells`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnx2mnn.transforms.frontend.lib.cells import Cell, Function, GruCell, LstmCell, RnnCell
+from onnx2mnn.transforms.frontend.lib.iteration import iterate
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.frontend.rules import activations
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.refusal import require, unsupported
+
+_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float | None]]] = {
+    "relu": (Builder.relu, {}),
+    "tanh": (Builder.tanh, {}),
+    "sigmoid": (Builder.sigmoid, {}),
+    "softsign": (activations.softsign, {}),
+    "softplus": (activations.softplus, {}),
+    "leakyrelu": (activations.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (activations.thresholded_relu, {"alpha": 1.0}),
+    "elu": (activations.elu, {"alpha": 1.0}),
+    "hardsigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "affine": (lambda b, x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda b, x, alpha, beta: b.tanh(x * beta) * alpha, {"alpha": None, "beta": None}),
+}
+
+
+@rule("RNN", 7)
+def rnn(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    return _recurrent(b, RnnCell, lambda d: (), x, w, r, bias, lengths, [h], **attributes)
+
+
+@rule("GRU", 7)
+def gru(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    *,
+    linear_before_reset: int,
+    **attributes: Any,
+) -> list[Value]:
+    return _recurrent(b, GruCell, lambda d: [bool(linear_before_reset)], x, w, r, bias, lengths, [h], **attributes)
+
+
+@rule("LSTM", 7)
+def lstm(
+    b: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    input_forget: int = 0,
+    before_product: Function | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    """`before_product` is for other rules: it changes the hidden state where each step multiplies it by `r`."""
+
+    def extras(d: int) -> list[Any]:
+        own = None if peepholes is None else b.gather(_shaped(b, peepholes, "P", w.dims[0], None), d)
+        return [None if own is None or own.bounds == (0, 0) else own, bool(input_forget), before_product]
+
+    w = b.ranked(w, 3)
+    return _recurrent(b, LstmCell, extras, x, w, r, bias, lengths, [h, c], **attributes)
+
+
+def _recurrent(
+    b: Builder,
+    kind: type[Cell],
+    extras: Callable[[int], Sequence[Any]],
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial: list[Value | None],
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    hidden_size: int | None = None,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+) -> list[Value]:
+    """`extras` gives, for a direction, the fields that `kind` adds to those of every cell."""
+    if direction not in _BACKWARDS:
+        raise unsupported("direction", direction)
+    count, width = len(_BACKWARDS[direction]), len(kind.activations)
+    hidden = hidden_size or b.ranked(r, 3).length(2)
+    require(hidden > 0 and (clip is None or clip > 0), "hidden_size and clip must be positive")
+    names = [name.lower() for name in activations] or list(kind.activations) * count
+    require(len(names) >= width * count, f"activations must have {width * count} entries")
+    functions = _functions(names[: width * count], activation_alpha, activation_beta)
+    x = b.transpose(x, [1, 0, 2]) if layout else b.ranked(x, 3)
+    gates, (steps, batch, _) = kind.gates * hidden, b.dims(x)
+    w, r = _shaped(b, w, "W", count, gates, x.dims[2]), _shaped(b, r, "R", count, gates, hidden)
+    bias = None if bias is None else _shaped(b, bias, "B", count, 2 * gates)
+    given = [None if s is None else b.transpose(s, [1, 0, 2]) if layout else s for s in initial]
+    given = [None if s is None else _shaped(b, s, "an initial state", count, x.dims[1], hidden) for s in given]
+    lengths = _lengths(b, lengths, x)
+    results = []
+    for d, backwards in enumerate(_BACKWARDS[direction]):
+        own = slice(d * width, (d + 1) * width)
+        biases = [b.fill([gates], 0, x.dtype)] * 2 if bias is None else b.split(b.gather(bias, d), 0, [gates] * 2)
+        cell = kind(b.gather(w, d), b.gather(r, d), biases[0], biases[1], functions[own], clip, *extras(d))
+        states = [b.fill([batch, hidden], 0, x.dtype) if s is None else b.gather(s, d) for s in given]
+        native = cell.plain and tuple(names[own]) == kind.activations and x.size != 0 and b.symbol(steps) != 1
+        native = native and not (b.options.old_runtime and kind is GruCell)  # that kernel mixes up a batch before 3.6
+        y, *finals = _forwards(b, cell, native, _reversed(b, x, lengths) if backwards else x, states, lengths)
+        results.append([_reversed(b, y, lengths) if backwards else y, *finals])
+    y, *finals = (b.stack(column, int(k == 0)) for k, column in enumerate(zip(*results)))
+    return [b.move_axis(y, 2, 0), *(b.move_axis(final, 1, 0) for final in finals)] if layout else [y, *finals]
+
+
+def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Function]:
+    """Only the activations that have an alpha or a beta take one from the lists."""
+    supply = {"alpha": iter(alphas), "beta": iter(betas)}
+    functions: list[Function] = []
+    for name in names:
+        if name not in _ACTIVATIONS:
+            raise unsupported("activations", name)
+        function, defaults = _ACTIVATIONS[name]
+        taken = {key: next(supply[key], default) for key, default in defaults.items()}
+        require(None not in taken.values(), f"the activation {name} needs an alpha and a beta")
+        functions.append(functools.partial(function, **taken))
+    return functions
+
+
+def _shaped(b: Builder, x: Value, role: str, *shape: dims.Dim | None) -> Value:
+    """`x`, with the sizes that the operator's definition gives it."""
+    x = b.ranked(x, len(shape))
+    sizes = [own if size is None or isinstance(own, int) else size for own, size in zip(x.dims, shape)]
+    fits = all(own == size for own, size in zip(sizes, shape) if isinstance(size, int))
+    require(fits, f"{role} has the shape {list(x.dims)}, which does not fit the other operands")
+    return b.assume(x, shape=tuple(sizes))
+
+
+def _lengths(b: Builder, lengths: Value | None, x: Value) -> Value | None:
+    """None if every sequence is whole."""
+    if lengths is None:
+        return None
+    steps, batch, _ = x.dims
+    lengths = b.cast(_shaped(b, lengths, "sequence_lens", batch), INT64)
+    if lengths.const:
+        require(lengths.bounds[0] >= 0 and lengths.bounds[1] <= dims.high(steps), "a sequence length is out of range")
+    entries = b.entries(lengths)
+    if lengths.bounds == (steps, steps) or (entries is not None and all(n == steps for n in entries)):
+        return None
+    return b.assume(lengths, bounds=(0, INT32_MAX))
+
+
+def _at_times(b: Builder, x: Value, times: Value) -> Value:
+    """`x[times[..., i], i]` for each entry i of the batch."""
+    steps, batch, width = b.dims(x)
+    rows = b.assume(times * batch + b.iota(batch), bounds=(0, INT32_MAX))
+    return b.gather(b.reshape(x, [b.count([steps, batch]), width]), rows)
+
+
+def _reversed(b: Builder, x: Value, lengths: Value | None) -> Value:
+    if lengths is None:
+        return b.flip(x, 0)
+    times = b.unsqueeze(b.iota(b.dim(x, 0)), 1)
+    return _at_times(b, x, b.where(times < lengths, lengths - 1 - times, times))
+
+
+def _forwards(
+    b: Builder, cell: Cell, native: bool, x: Value, states: list[Value], lengths: Value | None
+) -> list[Value]:
+    """All hidden states, then the last states. As in ONNX Runtime, those of an empty sequence are zeros."""
+    steps, batch, _ = b.dims(x)
+    if b.symbol(steps) == 0 or b.symbol(batch) == 0:
+        return [b.fill([*sizes, batch, cell.hidden], 0, x.dtype) for sizes in [[steps], *[[]] * len(states)]]
+    alive = None if lengths is None else b.unsqueeze(b.unsqueeze(b.iota(steps), 1) < lengths, 2)
+    y, *memory = cell.kernel(b, x, states, alive) if native else _stepped(b, cell, x, states, alive)
+    y = b.reshape(y, [steps, batch, cell.hidden])
+    ends = b.value(steps) if lengths is None else b.unsqueeze(lengths, 1)
+    memory = [b.where(ends > 0, state, 0) for state in memory]
+    if alive is not None:
+        y = b.where(alive, y, 0)
+    return [y, _last(b, y, steps if lengths is None else lengths), *memory]
+
+
+def _last(b: Builder, y: Value, lengths: Size) -> Value:
+    """The row of `y` before each of `lengths`, or zeros."""
+    lengths = b.value(lengths)
+    if lengths.bounds[0] < 1:
+        y, lengths = b.concat([b.fill([1, *b.dims(y)[1:]], 0, y.dtype), y], 0), lengths + 1
+    return b.squeeze(b.take(y, 0, b.size(lengths - 1), 1), 0) if lengths.shape == () else _at_times(b, y, lengths - 1)
+
+
+def _stepped(b: Builder, cell: Cell, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
+    """What `Cell.kernel` gives, from primitives."""
+    projected = cell.project(b, x)
+    shape = x.dims[1], cell.hidden
+
+    def step(b: Builder, time: Value, old: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        new = cell.step(b, b.gather(projected, time), old)
+        if alive is not None:
+            new[1:] = [b.where(b.gather(alive, time), *pair) for pair in zip(new[1:], old[1:])]
+        new = [b.assume(state, shape=shape) for state in new]
+        return None, new, new[:1]
+
+    finals, (y,) = iterate(b, b.dim(x, 0), None, [b.assume(state, shape=shape) for state in states], step)
+    return [y, *finals[1:]]

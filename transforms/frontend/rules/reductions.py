@@ -1,0 +1,191 @@
+"""Reductions, running totals and the softmax family."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.frontend.rules.shapes import marked, squeeze
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.reducing import neutral
+from onnx2mnn.transforms.ir.refusal import require
+
+Reducer = Callable[..., Value]
+"""`reduce(name, x, keep=None)` over a node's axes. `keep` overrides the node's `keepdims`."""
+
+
+def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[..., Value]:
+    def transform(
+        b: Builder, x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+    ) -> Value:
+        def reduce(name: str, y: Value, keep: bool = bool(keepdims)) -> Value:
+            if axes is None or axes.size == 0:
+                return b.reduce(name, y, [] if noop_with_empty_axes else None, keep)
+            return b.reduce(name, y, axes.ints(), keep) if axes.const else _over_unknown_axes(b, name, y, axes, keep)
+
+        return b.cast(formula(b, x, reduce), x.dtype)
+
+    return transform
+
+
+def _over_unknown_axes(b: Builder, name: str, x: Value, axes: Value, keep: bool) -> Value:
+    """Each axis in turn is split in two, of which the first is reduced. It has size 1 if the axis is not listed."""
+    listed = b.sizes(b.cast(marked(b, axes, x.rank), INT64))
+    total: Size = 1
+    for axis, chosen in enumerate(listed):
+        sizes = b.dims(x)
+        outer, inner = b.count(sizes[:axis]), b.count(sizes[axis + 1 :])
+        is_listed = b.equal(chosen, 1)
+        gone, left = b.where(is_listed, sizes[axis], 1), b.where(is_listed, 1, sizes[axis])
+        part = b.reduce("sum" if name == "mean" else name, b.reshape(x, [outer, gone, left * inner]), 1)
+        x, total = b.reshape(part, [*sizes[:axis], left, *sizes[axis + 1 :]]), total * gone
+    x = x / b.cast(total if x.is_float else b.greatest(total, 1), x.dtype) if name == "mean" else x
+    return x if keep else squeeze(b, x, axes)
+
+
+def _real(b: Builder, x: Value) -> Value:
+    return x if x.is_float else b.cast(x, FLOAT32)
+
+
+def _finite_or_zero(b: Builder, x: Value) -> Value:
+    return b.where(b.abs(x) < math.inf, x, 0)
+
+
+def _log_sum_exp(b: Builder, x: Value, reduce: Reducer) -> Value:
+    """The runtime's exponential is never 0 or infinite, so an infinite maximum is passed on directly."""
+    x = _real(b, x)
+    top = reduce("max", x, True)
+    total = reduce("sum", b.exp(x - _finite_or_zero(b, top)))
+    top = b.reshape_like(top, total)
+    return b.where(b.abs(top) < math.inf, b.log(total) + top, top)
+
+
+_FORMULAS: dict[str, Callable[[Builder, Value, Reducer], Value]] = {
+    "Sum": lambda b, x, reduce: reduce("sum", x),
+    "Mean": lambda b, x, reduce: reduce("mean", x),
+    "Prod": lambda b, x, reduce: reduce("prod", x),
+    "Max": lambda b, x, reduce: reduce("max", x),
+    "Min": lambda b, x, reduce: reduce("min", x),
+    "L1": lambda b, x, reduce: reduce("sum", b.abs(x)),
+    "L2": lambda b, x, reduce: b.sqrt(reduce("sum", b.square(_real(b, x)))),
+    "SumSquare": lambda b, x, reduce: reduce("sum", b.square(x)),
+    "LogSum": lambda b, x, reduce: b.log(reduce("sum", _real(b, x))),
+    "LogSumExp": _log_sum_exp,
+}
+
+
+def _arg_extreme(smallest: bool) -> Callable[..., Value]:
+    def transform(b: Builder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
+        if select_last_index:
+            found = b.assume(b.dim(x, axis) - 1 - b.argmax(b.flip(x, axis), axis, smallest), bounds=(0, INT32_MAX))
+        else:
+            found = b.argmax(x, axis, smallest)
+        return b.unsqueeze(found, axis) if keepdims else found
+
+    return transform
+
+
+TABLE = [
+    *(rule(f"Reduce{name}")(_reduction(formula)) for name, formula in _FORMULAS.items()),
+    rule("ArgMax")(_arg_extreme(smallest=False)),
+    rule("ArgMin")(_arg_extreme(smallest=True)),
+]
+
+
+def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, int], Value]) -> Value:
+    """`apply(x, axis)` for an axis that may be known only at run time."""
+    require(axis.size in (1, None), "axis must have one element")
+    if axis.const and x.shape is None:
+        return b.around(x, axis.scalar, lambda rows: apply(rows, 1))
+    if axis.const:
+        return apply(x, x.axis(axis.scalar))
+    place, positions, shape = b.wrap(b.reshape(axis, []), x.rank), b.iota(x.rank), b.shape(x)
+    groups = [positions < place, b.equal(positions, place), positions > place]
+    sizes = [b.assume(b.reduce("prod", b.where(group, shape, 1)), bounds=(0, INT32_MAX)) for group in groups]
+    return b.reshape_like(apply(b.reshape(x, sizes), 1), x)
+
+
+def _shifted(b: Builder, x: Value, axis: int, by: int, reverse: bool, filling: float) -> Value:
+    """`x` moved `by` places later along `axis`, or earlier if `reverse`."""
+    pads = [((0, by) if reverse else (by, 0)) if i == axis else (0, 0) for i in range(x.rank)]
+    return b.take(b.pad(x, pads, filling=filling), axis, by if reverse else 0, b.dim(x, axis))
+
+
+def _scan(
+    b: Builder, x: Value, axis: int, reverse: bool, filling: float, combine: Callable[[Any, Any], Value]
+) -> Value:
+    """A running total by doubling. If the length is unknown, a step past it shifts by that length."""
+    length = b.dim(x, axis)
+    for step in range(max(min(dims.high(x.dims[axis]), INT32_MAX) - 1, 0).bit_length()):
+        by: Any = b.least(1 << step, length)
+        x = combine(x, _shifted(b, x, axis, by, reverse, filling))
+    return x
+
+
+@rule("CumSum", 11)
+def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    return _along_any_axis(b, x, axis, lambda y, at: b.cumsum(y, at, bool(exclusive), bool(reverse)))
+
+
+@rule("CumProd", 26)
+def cumprod(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    def along(y: Value, at: int) -> Value:
+        y = _shifted(b, y, at, 1, bool(reverse), 1) if exclusive else y
+        return _scan(b, y, at, bool(reverse), 1, lambda p, q: p * q)
+
+    return _along_any_axis(b, x, axis, along)
+
+
+@rule("LogCumSumExp", 29)
+def log_cumsum_exp(b: Builder, x: Value, *, axis: int) -> Value:
+    def log_add_exp(p: Value, q: Value) -> Value:
+        top = b.maximum(p, q)
+        total = b.where(b.abs(top) < math.inf, top + b.log(b.exp(-b.abs(p - q)) + 1), top)
+        return b.where(b.not_equal(p, p), p, b.where(b.not_equal(q, q), q, total))
+
+    return _scan(b, x, x.axis(axis), False, neutral("max", x.dtype), log_add_exp)
+
+
+def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:
+    """Before opset 13, these operators treat every axis from `axis` on as one."""
+    if x.shape is None and node.opset < 13 and axis != -1:
+        return b.reshape_like(apply(b.reshape(x, b.leading_and_trailing(x, axis)), 1), x)
+    if node.opset >= 13 or axis == -1 or _only_axis(x.dims, x.axis(axis)):
+        return apply(x, axis)
+    return b.reshape_like(apply(b.flatten(x, x.axis(axis)), 1), x)
+
+
+def _only_axis(shape: Sequence[dims.Dim], axis: int) -> bool:
+    return all(size == 1 for size in shape[axis + 1 :])
+
+
+@rule("Softmax")
+def softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+    return _over_rows(b, x, axis, node, b.softmax)
+
+
+@rule("LogSoftmax")
+def log_softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+    return _over_rows(b, x, axis, node, lambda y, at: log_softmax_along(b, y, at))
+
+
+def log_softmax_along(b: Builder, x: Value, axis: int) -> Value:
+    shifted = x - b.reduce("max", x, axis, keep=True)
+    return shifted - b.log(b.reduce("sum", b.exp(shifted), axis, keep=True))
+
+
+@rule("Hardmax")
+def hardmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+    def along(y: Value, at: int) -> Value:
+        if y.shape is None:
+            return b.around(y, at, lambda rows: along(rows, 1))
+        positions = b.along(b.iota(b.dim(y, at)), at, y.rank)
+        return b.cast(b.equal(positions, b.unsqueeze(b.argmax(y, at), y.axis(at))), y.dtype)
+
+    return _over_rows(b, x, axis, node, along)

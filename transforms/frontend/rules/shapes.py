@@ -1,0 +1,159 @@
+"""Operators that measure a tensor or change its shape."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.shaping import Expand, Reshape, Squeeze
+from onnx2mnn.transforms.ir.refusal import require, unsupported
+
+
+@rule("Identity")
+def identity(b: Builder, x: object) -> object:
+    return x
+
+
+@rule("Shape")
+def shape(b: Builder, x: Value, *, start: int = 0, end: int | None) -> Value:
+    if x.shape is None:
+        return b.slice(b.shape(x), 0, start, end)
+    return b.vector([b.dim(x, axis) for axis in range(x.rank)[start:end]])
+
+
+@rule("Size")
+def size(b: Builder, x: Value) -> Value:
+    return b.reduce("prod", b.shape(x)) if x.shape is None else b.value(b.count(b.dims(x)))
+
+
+@rule("Reshape", 5)
+def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    if shape.size is None:
+        return b.apply(Reshape(shape=None, zero_copies=not allowzero), x, shape)
+    sizes = b.sizes(shape)
+    require(all(isinstance(n, Value) or n >= -1 for n in sizes), f"{sizes} is not a shape")
+    symbols = [b.symbol(n) for n in sizes]
+    if all(isinstance(n, int) or dims.is_size(n) for n in symbols):
+        return b.reshape(
+            x, [b.dim(x, i) if isinstance(n, int) and not n and not allowzero else n for i, n in enumerate(sizes)]
+        )
+    # An entry that comes from data may be 0 or -1, so it says nothing about the result.
+    known = tuple(n if dims.low(n) > 0 else dims.unknown() for n in symbols)
+    return b.apply(Reshape(shape=known, zero_copies=not allowzero), x, shape)
+
+
+@rule("Flatten")
+def flatten(b: Builder, x: Value, *, axis: int) -> Value:
+    if x.shape is None:
+        return b.reshape(x, b.leading_and_trailing(x, axis))
+    return b.flatten(x, axis if axis == x.rank else x.axis(axis))
+
+
+@rule("Squeeze")
+def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
+    if axes is None or axes.size == 0:
+        if x.shape is not None and all(dim == 1 or not dims.low(dim) <= 1 <= dims.high(dim) for dim in x.shape):
+            return b.squeeze(x, *(axis for axis, dim in enumerate(x.shape) if dim == 1))
+        return b.apply(Squeeze(axes=(), shape=None), x)
+    if axes.const:
+        return b.squeeze(x, *axes.ints())
+    rank = x.rank - len(b.sizes(axes))
+    if rank == 0:
+        return b.reshape(x, [])
+    kept = ~marked(b, axes, x.rank)
+    places = b.cumsum(b.cast(kept, INT64), 0) - 1
+    chosen = b.equal(b.unsqueeze(b.iota(rank), 1), places) & kept
+    return _reshape_to(b, x, b.reduce("sum", b.where(chosen, b.shape(x), 0), 1))
+
+
+@rule("Unsqueeze")
+def unsqueeze(b: Builder, x: Value, axes: Value) -> Value:
+    if axes.const:
+        return b.unsqueeze(x, *axes.ints())
+    new = marked(b, axes, x.rank + len(b.sizes(axes)))
+    places = b.where(new, 0, b.cumsum(b.cast(~new, INT64), 0))
+    return _reshape_to(b, x, b.gather(b.vector([1, *b.dims(x)]), places))
+
+
+def marked(b: Builder, axes: Value, rank: int) -> Value:
+    """For each of `rank` axes, whether it is among `axes`, which are known only at run time."""
+    return b.reduce("max", b.equal(b.unsqueeze(b.iota(rank), 1), b.wrap(b.flatten(axes), rank)), 1)
+
+
+def _reshape_to(b: Builder, x: Value, shape: Value) -> Value:
+    return b.reshape(x, b.sizes(b.assume(shape, bounds=(0, INT32_MAX))))
+
+
+@rule("Transpose")
+def transpose(b: Builder, x: Value, *, perm: list[int] | None) -> Value:
+    return b.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+
+
+@rule("Concat", 4)
+def concat(b: Builder, *inputs: Value, axis: int) -> Value:
+    return b.concat(inputs, axis)
+
+
+@rule("Split", 2)
+def split(
+    b: Builder, x: Value, split: Value | None = None, *, axis: int, num_outputs: int | None, node: Node
+) -> list[Value]:
+    count = node.output_count
+    if split is not None and split.size != 0:
+        sizes = b.sizes(b.assume(split, bounds=(0, INT32_MAX)), count)
+    else:
+        require(num_outputs in (None, count), "num_outputs differs from the number of outputs")
+        length = b.dim(x, axis)
+        each = (length + count - 1) // count
+        sizes = [each] * (count - 1) + [length - each * (count - 1)]
+    require(len(sizes) == count, "there must be one size for each output")
+    return b.split(x, axis, sizes)
+
+
+@rule("Expand", 8)
+def expand(b: Builder, x: Value, shape: Value) -> Value:
+    if shape.size is None:
+        return b.apply(Expand(shape=None), x, shape)
+    return b.expand(x, extents(b, shape))
+
+
+@rule("Tile", 6)
+def tile(b: Builder, x: Value, repeats: Value) -> Value:
+    return b.tile(x, extents(b, repeats, None if x.shape is None else x.rank))
+
+
+def extents(b: Builder, vector: Value, length: int | None = None) -> list[Size]:
+    """The entries of a vector that a valid model keeps from being negative."""
+    sizes = b.sizes(vector, length)
+    require(all(isinstance(n, Value) or n >= 0 for n in sizes), f"{sizes} has a negative size")
+    return [n if isinstance(n, int) or dims.is_size(b.symbol(n)) else b.assume(n, bounds=(0, INT32_MAX)) for n in sizes]
+
+
+@rule("DepthToSpace")
+def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    n, c, h, w = b.dims(b.ranked(x, 4))
+    k, c = blocksize, c // _block_area(blocksize, mode)
+    if mode == "DCR":
+        blocks = b.transpose(b.reshape(x, [n, k, k, c, h, w]), [0, 3, 4, 1, 5, 2])
+    else:
+        blocks = b.transpose(b.reshape(x, [n, c, k, k, h, w]), [0, 1, 4, 2, 5, 3])
+    return b.reshape(blocks, [n, c, h * k, w * k])
+
+
+@rule("SpaceToDepth")
+def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    n, c, h, w = b.dims(b.ranked(x, 4))
+    k, area = blocksize, _block_area(blocksize, mode)
+    blocks = b.reshape(x, [n, c, h // k, k, w // k, k])
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return b.reshape(b.transpose(blocks, order), [n, c * area, h // k, w // k])
+
+
+def _block_area(blocksize: int, mode: str) -> int:
+    if mode not in ("DCR", "CRD"):
+        raise unsupported("mode", mode)
+    require(blocksize > 0, "blocksize must be positive")
+    return blocksize * blocksize

@@ -1,0 +1,72 @@
+"""Operators that crop or pad."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.refusal import require, unsupported
+
+
+def per_axis(b: Builder, axes: Value, rank: int, entries: list[Size], default: int) -> list[Size]:
+    """One entry for every axis, from `entries` that belong to `axes`, which may be known only at run time."""
+    result: list[Size] = [default] * rank
+    listed = b.sizes(b.wrap(axes, rank), len(entries))
+    require(len(listed) == len(entries), "there must be one entry for each of the axes")
+    for axis, entry in zip(listed, entries):
+        if isinstance(axis, int):
+            result[axis] = entry
+        else:
+            result = [b.where(b.equal(axis, i), entry, old) for i, old in enumerate(result)]
+    return result
+
+
+@rule("Slice")
+def slice_(
+    b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    count = next((v.size for v in (starts, ends, axes, steps) if v is not None and v.size is not None), None)
+    first, last = b.sizes(starts, count), b.sizes(ends, count)
+    strides: list[Size] = [1] * len(first) if steps is None else b.sizes(steps, count)
+    listed = list(range(len(first))) if axes is None else axes.ints() if axes.const else list(range(x.rank))
+    if axes is not None and not axes.const:
+        first, last = per_axis(b, axes, x.rank, first, 0), per_axis(b, axes, x.rank, last, INT32_MAX)
+        strides = [1] * x.rank if steps is None else per_axis(b, axes, x.rank, strides, 1)
+    require(len(first) == len(last) == len(strides) == len(listed), "starts, ends, axes and steps differ in length")
+    for axis, start, stop, step in zip(listed, first, last, strides):
+        x = b.slice(x, axis, start, stop, step)
+    return x
+
+
+@rule("Pad", 2)
+def pad(
+    b: Builder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str
+) -> Value:
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise unsupported("mode", mode)
+    counts = b.sizes(pads, 2 * x.rank if axes is None and pads.size is None else None)
+    before, after = counts[: len(counts) // 2], counts[len(counts) // 2 :]
+    if axes is not None:
+        before, after = per_axis(b, axes, x.rank, before, 0), per_axis(b, axes, x.rank, after, 0)
+    require(len(before) == len(after), "pads must have two entries for each axis")
+    filling = 0 if value is None or value.size == 0 else b.cast(value, x.dtype)
+    return b.pad(x, list(zip(before, after)), mode, filling)
+
+
+@rule("CenterCropPad", 18)
+def center_crop_pad(b: Builder, x: Value, shape: Value, *, axes: list[int] | None) -> Value:
+    listed = range(x.rank) if axes is None else [x.axis(axis) for axis in axes]
+    pads: list[tuple[Size, Size]] = [(0, 0)] * x.rank
+    for axis, target in zip(listed, b.sizes(shape, len(listed))):
+        growth = target - b.dim(x, axis)
+        before = b.greatest(growth, 0) // 2 - b.greatest(-growth, 0) // 2
+        pads[axis] = before, growth - before
+    return b.pad(x, pads)
+
+
+@rule("Trilu", 14)
+def trilu(b: Builder, x: Value, k: Value | None = None, *, upper: int) -> Value:
+    diagonal = b.iota(b.dim(x, -1)) - b.unsqueeze(b.iota(b.dim(x, -2)), 1)
+    offset = 0 if k is None else b.size(k)
+    return b.where(diagonal >= offset if upper else diagonal <= offset, x, 0)

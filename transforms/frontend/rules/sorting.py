@@ -1,0 +1,183 @@
+"""Operators that order their operand: TopK, Unique and NonMaxSuppression.
+
+The runtime's kernels leave ties in the order of a heap, where ONNX wants the order of the indices.
+"""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.schema import params
+from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.frontend.rules.gathering import gather_elements, inside, true_positions
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
+from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.ops.shaping import common_size
+from onnx2mnn.transforms.ir.refusal import require
+
+_THREE_DIGITS = 2**23
+"""The longest row whose indices are three digits that each fit into int32 beside a position in the row."""
+
+
+def sort(b: Builder, x: Value, count: Size | None = None, largest: bool = False) -> tuple[Value, Value]:
+    """The first `count` values in order along the last axis, and their indices. Ties are in any order."""
+    count = b.dim(x, -1) if count is None else count
+    shape, last = (*x.dims[:-1], b.symbol(count)), max(min(dims.high(x.dims[-1]), INT32_MAX) - 1, 0)
+    if 0 in shape:
+        nothing = [*b.dims(x)[:-1], count]
+        return b.fill(nothing, 0, x.dtype), b.fill(nothing, 0, INT64)
+    table = params.TopK(dtype=runtime_type(x.dtype), largest=largest)
+    results = Result(x.dtype, shape, x.bounds), Result(INT64, shape, (0, last))
+    values, indices = b.native("TopKV2", table, [x, b.value(count)], *results, shape_operands=(1,))
+    return values, indices
+
+
+def _changes(b: Builder, x: Value) -> Value:
+    """Whether each entry along the last axis differs from the one before it. The first does not."""
+    before = b.relu(b.iota(b.dim(x, -1)) - 1)
+    return b.not_equal(x, b.gather(x, before, -1))
+
+
+def _running_count(b: Builder, flags: Value) -> Value:
+    return inside(b, b.cumsum(b.cast(flags, INT64), -1), b.dim(flags, -1))
+
+
+def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
+    """The indices that sort the last axis, with ties in index order.
+
+    Each run of equal values gets a number, and is sorted again by that number joined with a digit of the index.
+    """
+    length, most = b.dim(x, -1), dims.high(x.dims[-1])
+    radix: Size
+    if most <= _THREE_DIGITS or isinstance(length, int):
+        bits = max(most - 1, 1).bit_length()
+        width = max(min(bits, 31 - bits), 1)
+        radix, digits = 1 << width, math.ceil(bits / width)
+    else:
+        radix, digits = b.greatest(b.least(INT32_MAX // b.greatest(length, 1), length), 1), 3
+    keys, order = sort(b, x, largest=largest)
+    for place in reversed(range(digits)):
+        digit = order // b.count([radix] * place) % radix
+        keys, moved = sort(b, _running_count(b, _changes(b, keys)) * radix + digit)
+        order = gather_elements(b, order, moved, axis=-1)
+    return order
+
+
+def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
+    length = b.dim(x, -1)
+    if b.symbol(count) == 1:
+        return b.unsqueeze(b.argmax(x, -1, smallest=not largest), -1)
+    if b.symbol(count) == x.dims[-1]:
+        return stable_order(b, x, largest)
+    # All that beat the last value are taken, then the first of those that equal it.
+    edge = b.reduce("min" if largest else "max", sort(b, x, count, largest)[0], -1, keep=True)
+    beats, loses = (x > edge, x < edge) if largest else (x < edge, x > edge)
+    position = b.iota(length)
+    _, chosen = sort(b, b.where(beats, position - length, b.where(loses, length, position)), count)
+    return gather_elements(b, chosen, stable_order(b, gather_elements(b, x, chosen, axis=-1), largest), axis=-1)
+
+
+def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
+    if x.shape is None:
+        return b.around(x, axis, lambda rows: _top(b, rows, k, 1, largest, indices))
+    rows, count = b.move_axis(x, axis, -1), b.size(k)
+    require(isinstance(count, Value) or 0 <= count <= dims.high(rows.dims[-1]), f"k={count} does not fit the axis")
+    count = b.least(b.greatest(count, 0), b.dim(rows, -1)) if isinstance(count, Value) else count
+    return b.move_axis(_top_indices(b, rows, count, largest) if indices else sort(b, rows, count, largest)[0], -1, axis)
+
+
+@rule("TopK", limits="ties are in index order up to k = 2^23, if k is known only at run time")
+def top_k(b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: Node) -> list[Value]:
+    return [_top(b, x, k, axis, bool(largest), indices) for indices in (False, True)[: 1 + node.wants(1)]]
+
+
+def _ranks(b: Builder, x: Value) -> Value:
+    """For each entry of a vector, the number of distinct smaller ones."""
+    values, order = sort(b, x)
+    return _placed(b, order, _running_count(b, _changes(b, values)), b.dim(x, 0))
+
+
+def _placed(b: Builder, positions: Value, values: Value, length: Size) -> Value:
+    """A vector of zeros with `values` at `positions`. The last write wins."""
+    column = b.scatter_rows(b.fill([length, 1], 0, values.dtype), positions, b.unsqueeze(values, 1))
+    return b.squeeze(column, 1)
+
+
+def _row_ranks(b: Builder, rows: Value) -> Value:
+    """`_ranks` for the rows of a matrix, which are compared from the left."""
+    count = b.dim(rows, 0)
+    if rows.dims[1] == 1:
+        return _ranks(b, b.squeeze(rows, 1))
+
+    def refine(b: Builder, column: Value, going: Value, ranks: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        minor = b.gather(rows, column, 1)
+        order = sort(b, minor)[1]
+        order = b.gather(order, stable_order(b, b.gather(ranks[0], order)))
+        changes = _changes(b, b.gather(ranks[0], order)) | _changes(b, b.gather(minor, order))
+        return None, [_placed(b, order, _running_count(b, changes), count)], []
+
+    (ranks,), _ = b.loop(b.dim(rows, 1), None, [b.fill([count], 0, INT64)], refine)
+    return inside(b, b.assume(ranks, shape=rows.dims[:1]), count)
+
+
+@rule("Unique", 11)
+def unique(b: Builder, x: Value, *, axis: int | None, sorted: int) -> tuple[Value, Value, Value, Value]:
+    x, axis = (b.flatten(x), 0) if axis is None else (x, axis)
+    ranks = _row_ranks(b, b.flatten(b.move_axis(x, axis, 0), 1))
+    length = b.dim(ranks, 0)
+    position = b.iota(length)
+    earliest = b.gather(_placed(b, b.flip(ranks, 0), b.flip(position, 0), length), ranks)
+    first = b.squeeze(true_positions(b, b.equal(earliest, position)), 1)
+    count = b.dim(first, 0)
+    if sorted:
+        first, inverse = _placed(b, b.gather(ranks, first), first, count), ranks
+    else:
+        inverse = b.gather(_placed(b, first, b.iota(count), length), earliest)
+    ordered = sort(b, inverse)[0]
+    ends = _placed(b, ordered, position + 1, count)
+    return b.gather(x, first, axis), first, inverse, ends - _placed(b, b.flip(ordered, 0), b.flip(position, 0), count)
+
+
+def _distinct_scores(b: Builder, scores: Value, threshold: Value | None) -> Value:
+    """Scores in the same order but without ties: positive above the threshold, and 0 elsewhere."""
+    b.needs_float32("the ranks of boxes, which are carried in floats")
+    flat = b.flatten(scores)
+    candidates = b.iota(b.dim(flat, 0))
+    if threshold is not None:
+        candidates = b.squeeze(true_positions(b, flat > b.reshape(threshold, [])), 1)
+    order = b.gather(candidates, stable_order(b, b.gather(flat, candidates), largest=True))
+    ranks = b.cast(b.dim(order, 0) - b.iota(b.dim(order, 0)), FLOAT32)
+    return b.reshape_like(_placed(b, order, ranks, b.dim(flat, 0)), scores)
+
+
+@rule("NonMaxSuppression", 10)
+def non_max_suppression(
+    b: Builder,
+    boxes: Value,
+    scores: Value,
+    limit: Value | None = None,
+    overlap: Value | None = None,
+    threshold: Value | None = None,
+    *,
+    center_point_box: int,
+) -> Value:
+    boxes, scores = b.ranked(boxes, 3), b.ranked(scores, 3)
+    for sizes in zip(boxes.dims, (scores.dims[0], scores.dims[2], 4)):
+        common_size(*sizes)
+    require(center_point_box in (0, 1), "center_point_box must be 0 or 1")
+    most = 0 if limit is None else b.greatest(b.least(b.size(limit), b.dim(scores, 2)), 0)
+    if b.symbol(most) == 0 or 0 in scores.dims:
+        return b.fill([0, 3], 0, INT64)
+    if center_point_box:
+        center, extent = b.split(boxes, 2, [2, 2])
+        half = b.relu(extent) * 0.5  # a box of negative size overlaps nothing
+        boxes = b.concat([center - half, center + half], 2)
+    overlap = b.const(0.0) if overlap is None else b.reshape(overlap, [])
+    operands = [boxes, _distinct_scores(b, scores, threshold), b.value(most), overlap, b.const(0.0)]
+    selected = Result(INT64, (dims.unknown(), 3), (0, INT32_MAX))
+    return b.native("NonMaxSuppressionV2", None, operands, selected, shape_operands=None)[0]

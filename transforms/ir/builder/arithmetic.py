@@ -1,0 +1,207 @@
+"""Elementwise arithmetic. Python's numbers take the type of the value beside them."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.builder.scope import Scope
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64, Bounds, DType
+from onnx2mnn.transforms.ir.graph import Operand, Value
+from onnx2mnn.transforms.ir.ops.elementwise import (
+    BINARY,
+    COMMUTATIVE,
+    COMPARISONS,
+    UNARY,
+    Assume,
+    Binary,
+    Cast,
+    Clip,
+    Relu,
+    Unary,
+    Where,
+)
+from onnx2mnn.transforms.ir.ops.primitive import broadcast_shapes
+from onnx2mnn.transforms.ir.refusal import invalid, require
+
+_UNARY = {name: Unary(name=name) for name in UNARY}
+_BINARY = {name: Binary(name=name) for name in BINARY}
+_ON_INTEGERS = frozenset({"abs", "neg", "square", "sign"})
+_NEVER_WRAP = COMPARISONS | {"minimum", "maximum", "and", "or", "xor", "shift_right", "mod", "fmod"}
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0, "xor": 0, "shift_left": 0, "shift_right": 0}
+
+
+class Arithmetic(Scope):
+    def value(self, x: Operand, dtype: DTypeLike = INT64) -> Value:
+        """`x` itself, or a constant of `dtype` if it is a number."""
+        return x if isinstance(x, Value) else self.const(x, dtype)
+
+    def alike(self, *operands: Operand) -> list[Value]:
+        """The operands as values of one type."""
+        dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
+        if dtype is None:
+            dtype = dtypes.FLOAT32 if any(isinstance(x, float) for x in operands) else INT64
+        values = [self.value(x, dtype) for x in operands]
+        for x in values:
+            if x.dtype != dtype and not _interchangeable(x.dtype, dtype):
+                raise invalid(f"operands of types {dtypes.onnx_name(dtype)} and {dtypes.onnx_name(x.dtype)} are mixed")
+        return values
+
+    def unary(self, name: str, x: Value) -> Value:
+        """A function of `ops.elementwise.UNARY`. On an integer, a real function's result is truncated."""
+        if x.is_float:
+            return self.apply(_UNARY[name], x)
+        if name in ("floor", "ceil", "round") or (name == "abs" and x.bounds[0] >= 0):
+            return x
+        if name == "square":
+            return x * x
+        wide = INT32 if dtypes.is_narrow(x.dtype) else x.dtype if name in _ON_INTEGERS else dtypes.FLOAT32
+        if wide == x.dtype:
+            return self.apply(_UNARY[name], x)
+        return self.cast(self.unary(name, self.cast(x, wide)), x.dtype)
+
+    def binary(self, name: str, first: Operand, second: Operand) -> Value:
+        """A function of `ops.elementwise.BINARY`, with NumPy's broadcasting."""
+        a, b = self.alike(first, second)
+        if a.const and not b.const and name in COMMUTATIVE:
+            a, b = b, a
+        if (same := self._unchanged(name, a, b)) is not None:
+            return same
+        if dtypes.is_narrow(a.dtype) and name not in _NEVER_WRAP:
+            return self.cast(self.binary(name, self.cast(a, INT32), self.cast(b, INT32)), a.dtype)
+        return self.apply(_BINARY[name], a, b)
+
+    def _unchanged(self, name: str, a: Value, b: Value) -> Value | None:
+        """The operand that is the result, as in `x * 1`, or in `min(x, y)` when the bounds decide it."""
+        if name in ("minimum", "maximum"):
+            for x, y in ((a, b), (b, a)):
+                lower, upper = (x, y) if name == "minimum" else (y, x)
+                if lower.bounds[1] <= upper.bounds[0] and (y.const or not y.is_float) and covers(x, y):
+                    return x
+        elif b.const and b.const.size <= 4096:
+            neutral = 1 if (name, a.dtype) == ("and", BOOL) or (name == "floordiv" and not a.is_float) else None
+            neutral = _NEUTRAL.get(name, neutral)
+            if b.bounds == (neutral, neutral) and covers(a, b):
+                return a
+        return None
+
+    def equal(self, a: Operand, b: Operand) -> Value:
+        return self.binary("equal", a, b)
+
+    def not_equal(self, a: Operand, b: Operand) -> Value:
+        return self.binary("not_equal", a, b)
+
+    def minimum(self, a: Operand, b: Operand) -> Value:
+        return self.binary("minimum", a, b)
+
+    def maximum(self, a: Operand, b: Operand) -> Value:
+        return self.binary("maximum", a, b)
+
+    def abs(self, x: Value) -> Value:
+        return self.unary("abs", x)
+
+    def exp(self, x: Value) -> Value:
+        return self.unary("exp", x)
+
+    def log(self, x: Value) -> Value:
+        return self.unary("log", x)
+
+    def sqrt(self, x: Value) -> Value:
+        return self.unary("sqrt", x)
+
+    def square(self, x: Value) -> Value:
+        return self.unary("square", x)
+
+    def tanh(self, x: Value) -> Value:
+        return self.unary("tanh", x)
+
+    def sigmoid(self, x: Value) -> Value:
+        return self.unary("sigmoid", x)
+
+    def floor(self, x: Value) -> Value:
+        return self.unary("floor", x)
+
+    def ceil(self, x: Value) -> Value:
+        return self.unary("ceil", x)
+
+    def round(self, x: Value) -> Value:
+        """Halves go to even."""
+        return self.unary("round", x)
+
+    def relu(self, x: Value, slope: float = 0.0) -> Value:
+        if x.bounds[0] >= 0:
+            return x
+        return self.apply(Relu(slope=slope), x) if x.is_float else self.maximum(x, 0)
+
+    def clip(self, x: Value, low: Operand | None, high: Operand | None) -> Value:
+        """`min(max(x, low), high)`. An absent limit does not apply."""
+        least, most = _number(low, -math.inf), _number(high, math.inf)
+        if x.is_float and least is not None and most is not None and least <= most:
+            if dtypes.within(x.bounds, (least, most)):
+                return x
+            if max(-least, most) <= dtypes.FLOAT32_MAX:
+                return self.apply(Clip(low=least, high=most), x)
+        x = x if low is None else self.maximum(x, low)
+        return x if high is None else self.minimum(x, high)
+
+    def where(self, condition: Value | bool, if_true: Operand, if_false: Operand) -> Value:
+        a, b = self.alike(if_true, if_false)
+        condition = self.value(condition, BOOL)
+        require(condition.dtype == BOOL, "a condition must be bool")
+        if condition.bounds[0] == condition.bounds[1]:
+            chosen, other = (a, b) if condition.bounds[0] else (b, a)
+            if covers(chosen, other) and covers(chosen, condition):
+                return chosen
+        return self.apply(Where(), condition, a, b)
+
+    def cast(self, operand: Operand, to: DTypeLike) -> Value:
+        """Integers wrap, floats truncate, and anything but zero is true."""
+        dtype = np.dtype(to)
+        x = self.value(operand, dtype)
+        if x.dtype == dtype:
+            return x
+        if dtype == BOOL and (x.is_float or not dtypes.within(x.bounds, (0, 1))):
+            return self.not_equal(x, 0)
+        if x.kind == "cast" and _lossless(x.args[0], x.dtype):
+            return self.cast(x.args[0], dtype)
+        return self.apply(Cast(to=dtype), x)
+
+    def assume(self, x: Value, *, shape: dims.Shape | None = None, bounds: Bounds | None = None) -> Value:
+        """`x`, with a shape or bounds that hold in every valid run. A false claim makes a wrong model."""
+        low, high = bounds or x.bounds
+        bounds = max(low, x.bounds[0]), min(high, x.bounds[1])
+        if x.const or (bounds == x.bounds and shape in (None, x.shape)):
+            return x
+        return self.apply(Assume(shape=x.shape if shape is None else shape, bounds=bounds), x)
+
+    def ranked(self, x: Value, rank: int) -> Value:
+        """`x`, whose rank the operator's definition fixes."""
+        if x.shape is None:
+            return self.assume(x, shape=tuple(dims.unknown() for _ in range(rank)))
+        require(x.rank == rank, f"an operand has rank {x.rank}, where rank {rank} is needed")
+        return x
+
+
+def covers(x: Value, other: Value) -> bool:
+    """Whether broadcasting with `other` certainly leaves the shape of `x` as it is."""
+    return other.shape == () or (x.shape is not None and broadcast_shapes(x.shape, other.shape) == x.shape)
+
+
+def _number(limit: Operand | None, absent: float) -> float | None:
+    if isinstance(limit, Value):
+        return limit.scalar if limit.shape == () else None
+    return absent if limit is None else limit
+
+
+def _interchangeable(a: DType, b: DType) -> bool:
+    """Whether the runtime holds and computes both alike."""
+    return not (dtypes.is_float(a) ^ dtypes.is_float(b) or dtypes.is_narrow(a) or dtypes.is_narrow(b))
+
+
+def _lossless(x: Value, to: DType) -> bool:
+    if dtypes.is_float(to):
+        return x.is_float or dtypes.magnitude(x.bounds) <= (2**53 if to == dtypes.FLOAT64 else dtypes.EXACT_IN_FLOAT)
+    return not x.is_float and dtypes.within(x.bounds, dtypes.limits_of(to))

@@ -1,0 +1,162 @@
+"""Branches and loops. Their bodies are Python functions that take the builder of the subgraph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from onnx2mnn import limits
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.builder.algebra import Algebra
+from onnx2mnn.transforms.ir.dims import Shape
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64, Bounds, DType
+from onnx2mnn.transforms.ir.graph import Graph, Size, Value
+from onnx2mnn.transforms.ir.ops.control import If, Loop
+from onnx2mnn.transforms.ir.ops.primitive import Result, union_bounds
+from onnx2mnn.transforms.ir.refusal import Refusal, require
+
+Step = tuple[Value | None, Sequence[Value], Sequence[Value]]
+"""What a loop's body returns: whether to go on (None for always), the carried values, and the values to stack."""
+
+_SUBGRAPH_COST = 10
+
+
+class Control(Algebra):
+    iteration: Value | None = None
+    """In the builder of a loop's body: the iteration's number."""
+
+    def input(self, dtype: DType, shape: Shape | None, bounds: Bounds | None = None) -> Value:
+        """A new input of this graph."""
+        value = Value(dtype, shape, bounds)
+        self.graph.inputs.append(value)
+        for axis, dim in enumerate(shape or ()):
+            if not self._computable(dim) and (atom := dims.as_atom(dim)):
+                atom.origin = value, axis
+        return value
+
+    def subgraph(self) -> Self:
+        if self.context.op_count > limits.MAX_NODES:
+            raise Refusal("limit", f"the model needs more than {limits.MAX_NODES:,} ops", "nest fewer loops")
+        self.context.op_count += _SUBGRAPH_COST  # so that rebuilding nested bodies ends, even if they are empty
+        return type(self)(self.context, Graph(), self)
+
+    def cond(
+        self, condition: Value, then: Callable[[Self], Sequence[Value]], otherwise: Callable[[Self], Sequence[Value]]
+    ) -> Sequence[Value]:
+        """The results of one of two branches. If the condition is known, only that branch is built, in this graph."""
+        if (known := self.decided(condition)) is not None:
+            return (then if known else otherwise)(self)
+        graphs = []
+        for build in (then, otherwise):
+            with self.subgraph() as inner:
+                inner.graph.outputs = list(build(inner))
+            graphs.append(inner.graph)
+        return self.choose(condition, *graphs)
+
+    def decided(self, condition: Value) -> bool | None:
+        """The truth of a condition, if it is known."""
+        require(condition.size in (1, None), "a condition must have one element")
+        return bool(condition.bounds[0]) if condition.bounds[0] == condition.bounds[1] else None
+
+    def choose(self, condition: Value, then: Graph, otherwise: Graph) -> Sequence[Value]:
+        """`cond` for subgraphs that are already built."""
+        require(len(then.outputs) == len(otherwise.outputs), "the branches give different numbers of results")
+        pairs = [self.alike(a, b) for a, b in zip(then.outputs, otherwise.outputs)]
+        results = tuple(Result(a.dtype, _joined(a.shape, b.shape), union_bounds([a, b])) for a, b in pairs)
+        return self.apply_all(If(then=then, otherwise=otherwise, results=results), condition) if results else ()
+
+    def loop(
+        self,
+        trips: Size | None,
+        condition: Value | None,
+        carried: Sequence[Value],
+        body: Callable[[Self, Value, Value, list[Value]], Step],
+        loose: bool = False,
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        """Run `body(builder, iteration, condition, carried)`; returns the last carried values and the stacked ones.
+
+        The body is built again whenever it changes a carried value's shape, so it must have no other effects.
+        With `loose`, every size is taken to change from the start.
+        """
+        trips = INT32_MAX if trips is None else self.least(self.size(trips), INT32_MAX)
+        start = self.const(True) if condition is None else self.reshape(condition, [])
+        varying: set[dims.Dim] = set()
+        # An empty tensor is there to grow, and the body may well be invalid for its first shape.
+        guesses = [x.shape and tuple(dims.unknown() if loose or n == 0 else n for n in x.shape) for x in carried]
+        shapes = [_relaxed(x.shape, guess, varying) for x, guess in zip(carried, guesses)]
+        while True:
+            graph = self._body(trips, carried, shapes, body)
+            after = [_relaxed(old, new.shape, varying) for old, new in zip(shapes, graph.outputs[1:])]
+            if after == shapes:
+                break
+            shapes = after
+        finals = [Result(value.dtype, _without(shape, varying)) for value, shape in zip(carried, shapes)]
+        always = start.scalar and graph.outputs[0].scalar
+        length = self.symbol(self.greatest(trips, 0)) if always else dims.unknown()
+        stacks = [_stacked(length, value, self) for value in graph.outputs[1 + len(carried) :]]
+        results = self._run(Loop(body=graph, results=(*finals, *stacks)), self.value(trips), start, carried)
+        return results[: len(carried)], results[len(carried) :]
+
+    def _body(
+        self,
+        trips: Size,
+        carried: Sequence[Value],
+        shapes: Sequence[Shape | None],
+        body: Callable[[Self, Value, Value, list[Value]], Step],
+    ) -> Graph:
+        with self.subgraph() as inner:
+            last = max(min(self.value(trips).bounds[1], INT32_MAX) - 1, 1)
+            inner.iteration, going = inner.input(INT64, (), (0, last)), inner.input(BOOL, ())
+            inputs = [Value(value.dtype, shape) for value, shape in zip(carried, shapes)]
+            inner.graph.inputs += inputs
+            again, updated, stacked = body(inner, inner.iteration, inner.const(True), inputs)
+            require(len(updated) == len(carried), "the body gives another number of carried values than it takes")
+            for old, new in zip(carried, updated):
+                self.alike(old, new)
+            going = inner.const(True) if again is None else inner.reshape(again, [])
+            inner.graph.outputs = [going, *updated, *stacked]
+        return inner.graph
+
+    def _run(self, loop: Loop, trips: Value, start: Value, carried: Sequence[Value]) -> Sequence[Value]:
+        """The runtime crashes if it has nothing to stack, so a loop that may not run goes in a branch."""
+        stacks = loop.results[len(carried) :]
+        if not stacks:
+            idle = not carried or trips.bounds[1] <= 0 or self.decided(start) is False
+            return carried if idle else self.apply_all(loop, trips, start, *carried)
+
+        def nothing(b: Self) -> list[Value]:
+            shapes = [[b._compute(n) if b._computable(n) else 0 for n in (stack.shape or ())[1:]] for stack in stacks]
+            return [*carried, *(b.fill([0, *shape], 0, stack.dtype) for shape, stack in zip(shapes, stacks))]
+
+        results = self.cond((trips > 0) & start, lambda b: b.apply_all(loop, trips, start, *carried), nothing)
+        return [self.assume(value, shape=result.shape) for value, result in zip(results, loop.results)]
+
+
+def _joined(a: Shape | None, b: Shape | None) -> Shape | None:
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(
+        m if m == n else dims.unknown(max(min(dims.low(m), dims.low(n)), 0), max(dims.high(m), dims.high(n)))
+        for m, n in zip(a, b)
+    )
+
+
+def _relaxed(old: Shape | None, new: Shape | None, varying: set[dims.Dim]) -> Shape | None:
+    """`old`, with a size of its own for each axis that the body changes. Those sizes are added to `varying`."""
+    if old is None or new is None or len(old) != len(new):
+        return None
+    shape = tuple(m if m == n or m in varying else dims.unknown() for m, n in zip(old, new))
+    varying.update(size for size, was in zip(shape, old) if size != was)
+    return shape
+
+
+def _without(shape: Shape | None, varying: set[dims.Dim]) -> Shape | None:
+    """A carried shape as it is after the loop, where the sizes inside it mean nothing."""
+    return None if shape is None else tuple(dims.unknown() if size in varying else size for size in shape)
+
+
+def _stacked(length: dims.Dim, value: Value, outside: Control) -> Result:
+    if value.shape is None:
+        return Result(value.dtype, None)
+    sizes = (size if outside._computable(size) else dims.unknown() for size in value.shape)
+    return Result(value.dtype, (length, *sizes), None if value.is_float else dtypes.runtime_limits(value.dtype))

@@ -1,0 +1,196 @@
+"""Taking parts of tensors and writing into them. Negative indices count from the end, as in ONNX."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.builder.shaping import Shaping
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.ir.graph import Operand, Size, Value
+from onnx2mnn.transforms.ir.ops.indexing import Gather, ScatterRows
+from onnx2mnn.transforms.ir.ops.reducing import Reduce
+from onnx2mnn.transforms.ir.ops.shaping import Pad, Reshape, Slice, Split
+from onnx2mnn.transforms.ir.refusal import require
+
+
+class Indexing(Shaping):
+    def wrap(self, indices: Value, length: Size) -> Value:
+        """Indices into `length` entries, with the negative ones counted from the end. The runtime does not do that."""
+        require(not indices.is_float, "indices must be integers")
+        indices = self.cast(indices, INT64)
+        if indices.const and isinstance(length, int) and indices.size:
+            low, high = indices.bounds
+            require(-length <= low and high < length, f"the index {low if low < -length else high} is out of range")
+        if indices.bounds[0] >= 0:
+            return indices
+        if indices.bounds[1] < 0:
+            return self.assume(indices + length, bounds=(0, INT32_MAX))
+        return indices % self.greatest(length, 1)
+
+    def leading_and_trailing(self, x: Value, axis: int) -> tuple[Size, Size]:
+        """The products of the sizes before `axis` and of the others, whatever the rank."""
+        shape = self.shape(x)
+        return self._product(self.slice(shape, 0, 0, axis)), self._product(self.slice(shape, 0, axis))
+
+    def _product(self, sizes: Value) -> Size:
+        return self.size(
+            self.assume(self.apply(Reduce(name="prod", axes=(0,), keep=False), sizes), bounds=(0, INT32_MAX))
+        )
+
+    def around(self, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
+        """An operation along `axis` at any rank. `apply` maps [outer, length, inner] to [outer, ..., inner]."""
+        shape = self.shape(x)
+        before, after = self.slice(shape, 0, 0, axis), self.vector([]) if axis == -1 else self.slice(shape, 0, axis + 1)
+        y = apply(self.reshape(x, [self._product(before), self.dim(x, axis), self._product(after)]))
+        return self.apply(Reshape(shape=None), y, self.concat([before, self.slice(self.shape(y), 0, 1, -1), after], 0))
+
+    def gather(self, x: Value, indices: Value | int | Sequence[int], axis: int = 0) -> Value:
+        if not isinstance(indices, Value):
+            indices = self.const(np.asarray(indices, np.int64))
+        if x.shape is None and axis < 0:
+            return self.around(x, axis, lambda rows: self.gather(rows, indices, 1))
+        axis = x.any_axis(axis)
+        if indices.bounds[0] < 0 or indices.const:
+            indices = self.wrap(indices, self.dim(x, axis))
+        if indices.shape == () and indices.const and x.shape is not None and (x.rank > 1 or x.is_float):
+            return self.squeeze(self.take(x, axis, indices.scalar, 1), axis)  # a slice merges with other copies
+        return self.apply(Gather(), x, self.cast(indices, INT64), self.const(axis))
+
+    def scatter_rows(self, data: Value, rows: Value, updates: Value, combine: str = "assign") -> Value:
+        """`data[rows] = updates` for data [M, S], rows [N] that are not negative, and updates [N, S].
+
+        `combine` is `assign`, where the last write wins, or on floats `add` or `mul`.
+        """
+        return self.apply(ScatterRows(combine=combine), self.unsqueeze(rows, 1), updates, self.shape(data), data)
+
+    def take(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
+        """`count` entries along `axis`, `step` apart, from `start`. All of them must exist."""
+        if x.shape is None and axis < 0:
+            return self.around(x, axis, lambda rows: self.take(rows, 1, start, count, step))
+        axis = x.any_axis(axis)
+        length = self.symbol(count)
+        shape = None if x.shape is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
+        if shape is not None and shape == x.shape and (step > 0 or length == 1):
+            return x
+        step = 1 if dims.high(length) <= 1 else step
+        if step < 0 or (step > 1 and dims.low(length) < 1):  # the runtime's slice gets both of these wrong
+            return self.gather(x, self.assume(self.iota(count) * step + start, bounds=(0, INT32_MAX)), axis)
+        operands = start, start + (count - 1) * step + 1 if step > 1 else start + count, axis, step
+        return self.apply(Slice(shape=shape), x, *(self.vector([operand]) for operand in operands))
+
+    def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: Size = 1) -> Value:
+        """`x[start:stop:step]` along `axis`, with bounds clamped as ONNX's Slice does."""
+        length = self.dim(x, axis)
+        step = self.size(step)
+        if isinstance(step, Value):
+            return self._slice_by_unknown_step(x, axis, length, start, stop, step)
+        require(step, "a step must not be 0")
+        step = max(-INT32_MAX, min(step, INT32_MAX))
+        if step > 0:
+            first = 0 if start is None else self._clamped(start, length, 0, length)
+            span = (length if stop is None else self._clamped(stop, length, 0, length)) - first
+        else:
+            first = length - 1 if start is None else self._clamped(start, length, 0, length - 1)
+            span = first - (-1 if stop is None else self._clamped(stop, length, -1, length - 1))
+        count = self.greatest(span if abs(step) == 1 else (span - 1) // abs(step) + 1, 0)
+        return self.take(x, axis, self.greatest(first, 0), count, step)
+
+    def _slice_by_unknown_step(
+        self, x: Value, axis: int, length: Size, start: Size | None, stop: Size | None, step: Value
+    ) -> Value:
+        assert start is not None and stop is not None
+        back = self.cast(step < 0, INT64)
+        first = self._clamped(start, length, 0, length - back)
+        span = (self._clamped(stop, length, -back, length - back) - first) * (1 - 2 * back)
+        stride = self.maximum(self.abs(self.maximum(step, -INT32_MAX)), 1)
+        positions = self.iota((span - 1) // stride + 1) * step + first
+        return self.gather(x, self.assume(positions, bounds=(0, INT32_MAX)), axis)
+
+    def _clamped(self, bound: Size, length: Size, low: Size, high: Size) -> Size:
+        """A slice's bound, counted from the front and moved into `low..high`."""
+        bound = self.size(bound)
+        if isinstance(bound, int) and abs(bound) >= INT32_MAX:
+            return high if bound > 0 else self.least(low, high)
+        if isinstance(bound, int):
+            bound = bound + length if bound < 0 else bound
+        elif bound.bounds[0] < 0:
+            bound = self.minimum(self.maximum(bound, -INT32_MAX), high)
+            bound = bound + self.where(bound < 0, length, 0)
+        return self.least(self.greatest(bound, low), high)
+
+    def flip(self, x: Value, axis: int) -> Value:
+        return self.slice(x, axis, step=-1)
+
+    def split(self, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
+        """Consecutive parts, whose sizes add up to that of the axis."""
+        axis = x.any_axis(axis)
+        known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
+        if len(known) == len(sizes) and x.shape is not None:
+            total = x.dims[axis]
+            require(
+                dims.low(total) <= sum(known) <= dims.high(total), f"the parts {list(known)} do not add up to {total}"
+            )
+            if len(known) > 1 and x.const is None and x.size != 0 and (x.is_float or self.entries(x) is None):
+                return list(self.apply_all(Split(axis=axis, sizes=known), x))
+        starts = itertools.accumulate(sizes[:-1], initial=0)
+        return [self.take(x, axis, start, size) for start, size in zip(starts, sizes)]
+
+    def pad(self, x: Value, pads: Sequence[tuple[Size, Size]], mode: str = "constant", filling: Operand = 0) -> Value:
+        """Add (before, after) entries to each axis; negative counts remove them.
+
+        `mode` is `constant`, `edge`, `reflect` or `wrap`.
+        """
+        x = self.ranked(x, len(pads))
+        added = [(self.greatest(before, 0), self.greatest(after, 0)) for before, after in pads]
+        removed = [(ahead - before, behind - after) for (before, after), (ahead, behind) in zip(pads, added)]
+        if mode == "constant":  # more may be removed at one end than there was before the other end grew
+            return self._crop(self._grow(x, added, mode, filling), removed)
+        return self._grow(self._crop(x, removed), added, mode, filling)
+
+    def _crop(self, x: Value, counts: Sequence[tuple[Size, Size]]) -> Value:
+        for axis, (before, after) in enumerate(counts):
+            before, after = self.greatest(before, 0), self.greatest(after, 0)
+            x = self.take(x, axis, before, self.dim(x, axis) - before - after)
+        return x
+
+    def _grow(self, x: Value, added: Sequence[tuple[Size, Size]], mode: str, filling: Operand) -> Value:
+        axes = [axis for axis, pair in enumerate(added) if any(isinstance(count, Value) or count for count in pair)]
+        value = self.reshape(self.value(filling, x.dtype), [])
+        # The runtime pads rightly only what it can see as three axes, after merging neighbours that it leaves alone.
+        runs = len(axes) + sum(axis not in axes and (not axis or axis - 1 in axes) for axis in range(x.rank))
+        for group in [axes] if axes and runs <= 3 else [[axis] for axis in axes]:
+            x = self._pad_axes(x, {axis: added[axis] for axis in group}, mode, value)
+        return x
+
+    def _pad_axes(self, x: Value, pads: dict[int, tuple[Size, Size]], mode: str, filling: Value) -> Value:
+        if not self._pads_natively(x, pads, mode, filling):
+            for axis, counts in pads.items():
+                before, after = (self._margin(x, axis, count, i == 1, mode, filling) for i, count in enumerate(counts))
+                x = self.concat([before, x, after], axis)
+            return x
+        pairs = [pads.get(axis, (0, 0)) for axis in range(x.rank)]
+        shape = tuple(size + self.symbol(before) + self.symbol(after) for size, (before, after) in zip(x.dims, pairs))
+        extra = [filling] if mode == "constant" and filling.scalar != 0 else []
+        return self.apply(Pad(mode=mode, shape=shape), x, self.vector([n for pair in pairs for n in pair]), *extra)
+
+    def _pads_natively(self, x: Value, pads: dict[int, tuple[Size, Size]], mode: str, filling: Value) -> bool:
+        """The runtime fills an empty tensor's padding with zeros, reflects only once, and cannot wrap."""
+        if mode == "constant":
+            return filling.scalar == 0 or all(dims.low(x.dims[axis]) > 0 for axis in pads)
+        once = all(dims.at_most(self.symbol(n) + 1, x.dims[axis]) for axis, pair in pads.items() for n in pair)
+        return mode == "edge" or (mode == "reflect" and once)
+
+    def _margin(self, x: Value, axis: int, count: Size, after: bool, mode: str, filling: Value) -> Value:
+        sizes = self.dims(x)
+        length, sizes[axis] = sizes[axis], count
+        if mode == "constant":
+            return self.fill(sizes, filling)
+        positions = self.iota(count) + (length if after else -count)
+        if mode == "wrap":
+            return self.gather(x, positions % self.greatest(length, 1), axis)
+        folded = length - 1 - self.abs(positions % self.greatest(2 * length - 2, 1) - (length - 1))
+        return self.gather(x, self.assume(folded, bounds=(0, dtypes.INT32_MAX)), axis)

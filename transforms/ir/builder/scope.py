@@ -1,0 +1,243 @@
+"""Adding ops to one graph: inference, constant folding and the merging of equal ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from onnx2mnn import limits
+from onnx2mnn.schema.lazy import Array, Computed, Held, Lazy
+from onnx2mnn.schema.table import Table
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.context import Context, Topic
+from onnx2mnn.transforms.ir.dims import Dim, Expr
+from onnx2mnn.transforms.ir.graph import Graph, Op, Value, active_builder
+from onnx2mnn.transforms.ir.ops.primitive import LayoutNeed, Native, Primitive, Result
+from onnx2mnn.transforms.ir.refusal import Refusal
+
+Rewriter = Callable[[Any, Op], Sequence[Value] | None]
+
+_MAX_TRACED = 32
+_ALWAYS_FOLDED = 4096
+_MAX_RECIPE_STEPS = 48
+
+
+class Scope:
+    """Appends to `graph`. Inside `with`, it is the builder that Python's operators on values use."""
+
+    def __init__(self, context: Context, graph: Graph, parent: Self | None = None) -> None:
+        self.context, self.graph, self.parent = context, graph, parent
+        self.options = context.options
+        self.rewriter: Rewriter | None = parent.rewriter if parent else None
+        self._built: dict[Hashable, Sequence[Value]] = {}
+        self._scalars: dict[Dim, Value] = {}
+
+    def __enter__(self) -> Self:
+        self._token = active_builder.set(self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        active_builder.reset(self._token)
+
+    def note(self, topic: Topic, text: str) -> None:
+        """Tell the user something about the node being converted."""
+        self.context.note(topic, text, self.context.origin.node)
+
+    def needs_float32(self, what: str) -> None:
+        """Declare that the node would go wrong in the runtime's half-precision mode, because of `what`."""
+        self.note("fp32-only", f"run it with Precision_High, not in half precision, because of {what}")
+
+    def const(self, data: Any, dtype: DTypeLike | None = None) -> Value:
+        """A constant from a number, a list, an array or a lazy array. Python's floats become float32."""
+        if type(data) in (int, bool) or (type(data) is float and data):  # 0.0 equals -0.0, so it cannot be a key
+            key: Any = data, type(data), dtype
+            if key not in self.context.constants:
+                self.context.constants[key] = self._array_const(data, dtype)
+            return self.context.constants[key]
+        return self._lazy_const(data, dtype) if isinstance(data, Lazy) else self._array_const(data, dtype)
+
+    def _array_const(self, data: Any, dtype: DTypeLike | None) -> Value:
+        array = np.asarray(data)
+        if dtype is None:
+            plain_floats = array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
+            dtype = dtypes.FLOAT32 if plain_floats else array.dtype
+        with np.errstate(all="ignore"):
+            array = array.astype(dtypes.working(dtypes.supported(np.dtype(dtype))), copy=False)
+        return self._lazy_const(Held(array), dtype)
+
+    def _lazy_const(self, data: Lazy, dtype: DTypeLike | None) -> Value:
+        dtype = dtypes.supported(data.dtype if dtype is None else np.dtype(dtype))
+        key = data.key, dtype
+        value = self.context.constants.get(key)
+        if value is None:
+            value = Value(dtype, data.shape)
+            check_size(value)
+            value.kind, value.const = "const", data.astype(dtypes.working(dtype))
+            self.context.constants[key] = value
+        return value
+
+    def native(
+        self,
+        op_type: str,
+        main: Table | None,
+        inputs: Sequence[Value],
+        *results: Result,
+        layout: LayoutNeed = "plain",
+        shape_operands: tuple[int, ...] | None = (),
+    ) -> Sequence[Value]:
+        """An MNN op as it is. See `Primitive` for `layout` and `shape_operands`."""
+        prim = Native(type=op_type, main=main, results=results, needs=layout, sized_by=shape_operands)
+        return self.apply_all(prim, *inputs)
+
+    def apply(self, prim: Primitive, *inputs: Value) -> Value:
+        return self.apply_all(prim, *inputs)[0]
+
+    def apply_all(self, prim: Primitive, *inputs: Value) -> Sequence[Value]:
+        key = _key(prim, inputs)
+        if prim.pure and (built := self._lookup(key)) is not None:
+            return built
+        inferred = prim.infer(*inputs)
+        outputs = [inferred] if isinstance(inferred, Value) else inferred
+        for output in outputs:
+            check_size(output)
+        if prim.pure and len(outputs) == 1 and (known := self._known(prim, inputs, outputs[0])) is not None:
+            outputs = [known]
+        else:
+            outputs = self._add(Op(prim, list(inputs), outputs, self.context.origin))
+        self._built[key] = outputs
+        return outputs
+
+    def keep(self, op: Op) -> Sequence[Value]:
+        """Take over an op from before a pass. Returns what now stands for its outputs."""
+        key = _key(op.prim, op.inputs)
+        if op.prim.pure and (built := self._lookup(key)) is not None:
+            return built
+        outputs = self._built[key] = self._add(op)
+        return outputs
+
+    def _add(self, op: Op) -> Sequence[Value]:
+        if self.rewriter and (replacements := self.rewriter(self, op)) is not None:
+            return replacements
+        self.context.op_count += 1
+        self.graph.ops.append(op)
+        for output in op.outputs:
+            if output.entries is not None and output.shape == ():
+                self.remember(output.entries.item(), output)
+        return op.outputs
+
+    def _lookup(self, key: Hashable) -> Sequence[Value] | None:
+        built = self._built.get(key)
+        return built if built is not None or self.parent is None else self.parent._lookup(key)
+
+    def remember(self, dim: Dim, scalar: Value) -> None:
+        """Record that `scalar` holds `dim`, so that it is computed once."""
+        if scalar.dtype == dtypes.INT64:
+            self._scalars.setdefault(dim, scalar)
+
+    def recall(self, dim: Dim) -> Value | None:
+        scalar = self._scalars.get(dim)
+        return scalar if scalar is not None or self.parent is None else self.parent.recall(dim)
+
+    def entries(self, x: Value) -> Array | None:
+        """The entries of a small integer tensor as `Dim`s. One that nothing is known about is a new unknown."""
+        if x.entries is None and _traceable(x):
+            assert x.shape is not None
+            if x.const:
+                x.entries = np.array([int(entry) for entry in x.const.read().flat], object).reshape(x.const.shape)
+            else:
+                unknowns = [dims.unknown(*x.bounds, "entry") for _ in range(x.size or 0)]
+                x.entries = np.array(unknowns, object).reshape(dims.static(x.shape) or ())
+                if x.shape == ():
+                    self.remember(unknowns[0], x)
+        return x.entries
+
+    def _known(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:
+        """A value that makes the op needless: a constant, or one that holds the same sizes."""
+        if result.size == 0:
+            return self.const(np.zeros(dims.static(result.shape) or (), "int8"), result.dtype)
+        if inputs and all(x.const for x in inputs):
+            return self._fold(prim, inputs, result)
+        if result.entries is None and _traceable(result) and all(map(_traceable, inputs)):
+            result.entries = prim.trace(*map(self.entries, inputs))
+        if result.entries is None:
+            return None
+        entries = list(result.entries.flat)
+        if Expr not in map(type, entries):
+            return self.const(_wrapped(entries).reshape(result.entries.shape), result.dtype)
+        if not _fits(result, entries):
+            result.entries = None
+            return None
+        return self._same_sizes(prim, result, entries) if result.dtype == dtypes.INT64 else None
+
+    def _same_sizes(self, prim: Primitive, result: Value, entries: list[Dim]) -> Value | None:
+        return self.recall(entries[0]) if result.shape == () else None
+
+    def _fold(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:
+        """Small results are computed now and weights when they are written. A large new tensor is left as an op."""
+        shape, working = dims.static(result.shape), dtypes.working(result.dtype)
+        if shape is None or type(prim).fold is Primitive.fold:
+            return None
+        sources = [x.const for x in inputs if x.const]
+        size, given = result.size or 0, sum(source.size for source in sources)
+
+        def compute() -> Array | None:
+            with np.errstate(all="ignore"):
+                array = prim.fold(*(source.read() for source in sources))
+                return None if array is None else np.asarray(array).astype(working, copy=False)
+
+        if size > max(given, _ALWAYS_FOLDED):
+            return None
+        cost = 1 + sum(x.cost for x in inputs)
+        if max(size, given) > _ALWAYS_FOLDED and cost <= _MAX_RECIPE_STEPS:
+            recipe = prim.defer(result, *sources)
+            if recipe is None and size * working.itemsize > limits.MAX_FOLDED_BYTES:
+                recipe = Computed(shape, working, (repr(prim), *(source.key for source in sources)), compute)  # type: ignore[arg-type]
+            if recipe is not None and (size > _ALWAYS_FOLDED or prim.moves):
+                value = self.const(recipe if size > _ALWAYS_FOLDED else recipe.read(), result.dtype)
+                value.cost = cost if size > _ALWAYS_FOLDED else 1
+                return value
+        array = compute() if size * working.itemsize <= limits.MAX_FOLDED_BYTES else None
+        return None if array is None else self.const(array, result.dtype)
+
+
+def _key(prim: Primitive, inputs: Sequence[Value]) -> Hashable:
+    return type(prim), *prim.__dict__.items(), *inputs
+
+
+def _traceable(x: Value) -> bool:
+    return x.dtype.kind in "biu" and x.shape is not None and len(x.shape) <= 2 and 0 < (x.size or 0) <= _MAX_TRACED
+
+
+def _wrapped(entries: list[Any]) -> Array:
+    return np.array([(int(entry) + 2**63) % 2**64 - 2**63 for entry in entries], np.int64)
+
+
+def _fits(result: Value, entries: list[Dim]) -> bool:
+    """Whether symbolic entries can be trusted not to have wrapped. If so, they tighten the bounds."""
+    least, most = min(map(dims.low, entries)), max(map(dims.high, entries))
+    sizes = result.dtype in (dtypes.INT32, dtypes.INT64) and all(map(dims.is_size, entries))
+    if not sizes and result.dtype != dtypes.INT64 and not dtypes.within((least, most), dtypes.limits_of(result.dtype)):
+        return False
+    low, high = result.bounds
+    if least < 0 and all(dims.at_most(0, entry) for entry in entries):
+        least = 0
+    result._bounds = max(low, min(least, high)), min(high, max(most, low))
+    return True
+
+
+def check_size(value: Value) -> None:
+    if value.shape is None:
+        return
+    if len(value.shape) > limits.MAX_RANK:
+        cause = f"a tensor has rank {len(value.shape)}, and the runtime holds at most rank {limits.MAX_RANK}"
+        raise Refusal("limit", cause, "merge axes with a Reshape before you export")
+    if dims.least_elements(value.shape) > limits.MAX_ELEMENTS or any(
+        isinstance(dim, int) and not 0 <= dim <= limits.MAX_ELEMENTS for dim in value.shape
+    ):
+        if any(isinstance(dim, int) and dim < 0 for dim in value.shape):
+            raise Refusal("invalid", f"a tensor would have the shape {list(value.shape)}", "check the node's operands")
+        cause = f"a tensor of shape {list(value.shape)} is too large: the runtime holds under 2^31 elements"
+        raise Refusal("limit", cause, "split the tensor, or use smaller sizes")

@@ -1,0 +1,154 @@
+"""Sizes at run time: reading them from tensors, and turning symbolic ones into ops."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.builder.arithmetic import Arithmetic
+from onnx2mnn.transforms.ir.dims import Atom, Dim, Expr
+from onnx2mnn.transforms.ir.dtypes import INT64
+from onnx2mnn.transforms.ir.graph import Size, Value
+from onnx2mnn.transforms.ir.ops.indexing import Gather
+from onnx2mnn.transforms.ir.ops.primitive import Primitive
+from onnx2mnn.transforms.ir.ops.shaping import Shape, Squeeze, Stack
+from onnx2mnn.transforms.ir.refusal import FIX_SHAPES, Refusal, require
+
+
+class Sizes(Arithmetic):
+    """A `Size` is an int where it is known and a scalar value where it is not. Python's arithmetic works on both.
+
+    Sizes are computed from the graph's inputs where possible, so that asking for one does not keep a tensor alive.
+    """
+
+    def dim(self, x: Value, axis: int) -> Size:
+        """The size of `x` along `axis`."""
+        if x.shape is None:
+            shape = self.apply(Shape(), x)
+            return self._pick(shape, axis if axis >= 0 else self.value(self.dim(shape, 0) + axis))
+        axis = x.axis(axis)
+        size = x.shape[axis]
+        return self._compute(size) if self._computable(size) else self._pick(self.apply(Shape(), x), axis)
+
+    def dims(self, x: Value) -> list[Size]:
+        return [self.dim(x, axis) for axis in range(x.rank)]
+
+    def count(self, sizes: Sequence[Size]) -> Size:
+        """The product of `sizes`."""
+        return self.size(functools.reduce(operator.mul, sizes, 1))
+
+    def shape(self, x: Value) -> Value:
+        """The sizes of `x` as a vector."""
+        return self.apply(Shape(), x) if x.shape is None else self.vector(self.dims(x))
+
+    def ones_per_axis(self, x: Value) -> Value:
+        """The shape of one element at the rank of `x`."""
+        return self.shape(x) * 0 + 1
+
+    def size(self, x: Size) -> Size:
+        """An integer tensor of one element as a `Size`."""
+        if not isinstance(x, Value):
+            return int(x)
+        require(x.size in (1, None), f"an operand of shape {list(x.shape or ())} must have one element")
+        if x.const:
+            return int(x.scalar)
+        x = self.cast(x, INT64)
+        if x.shape == ():
+            return x
+        if x.entries is not None and self._computable(x.entries.item()):
+            return self._compute(x.entries.item())
+        return self.apply(Squeeze(axes=tuple(range(len(x.shape or ()))), shape=()), x)
+
+    def sizes(self, vector: Value, length: int | None = None) -> list[Size]:
+        """The entries of an integer vector, whose length must be known or given."""
+        if vector.const:
+            return list(vector.ints())
+        if vector.shape == ():
+            return [self.size(vector)]
+        length = length if vector.size is None else vector.size
+        if length is None:
+            raise Refusal("shape", "the length of an operand is known only at run time", FIX_SHAPES)
+        vector = self.cast(self.assume(self.ranked(vector, 1), shape=(length,)), INT64)
+        entries = self.entries(vector)
+        return [
+            self._compute(entries[i]) if entries is not None and self._computable(entries[i]) else self._pick(vector, i)
+            for i in range(length)
+        ]
+
+    def vector(self, sizes: Sequence[Size]) -> Value:
+        if not all(isinstance(size, Value) or -(2**63) <= size < 2**63 for size in sizes):
+            raise Refusal("limit", "a size is too large: the runtime holds under 2^31 elements", "use smaller sizes")
+        if not any(isinstance(size, Value) for size in sizes):
+            return self.const(np.array(sizes, np.int64))
+        return self.apply(Stack(), *(self.value(self.size(size)) for size in sizes))
+
+    def symbol(self, size: Size) -> Dim:
+        """What is known of `size`, to state a result's shape with or to compare by the functions of `dims`."""
+        if not isinstance(size, Value):
+            return int(size)
+        scalar = self.value(self.size(size))
+        entries = self.entries(scalar)
+        assert entries is not None
+        dim: Dim = entries.item()
+        self.remember(dim, scalar)
+        return dim
+
+    def least(self, a: Size, b: Size) -> Size:
+        return self.size(self.minimum(a, b)) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+    def greatest(self, a: Size, b: Size) -> Size:
+        return self.size(self.maximum(a, b)) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+    def _pick(self, vector: Value, index: Size) -> Size:
+        return self.size(self.apply(Gather(), vector, self.value(index), self.const(0)))
+
+    def _same_sizes(self, prim: Primitive, result: Value, entries: list[Dim]) -> Value | None:
+        """Every vector of sizes takes one form, whatever ops the exporter spelled it with."""
+        if len(result.dims) == 1 and not isinstance(prim, Stack | Shape) and all(map(self._computable, entries)):
+            return self.vector([self._compute(entry) for entry in entries])
+        return super()._same_sizes(prim, result, entries)
+
+    def _computable(self, dim: Dim) -> bool:
+        if isinstance(dim, int) or self.recall(dim) is not None:
+            return True
+        return all(
+            atom.origin is not None
+            or self.recall(Expr({(atom,): 1})) is not None
+            or (bool(atom.operands) and all(map(self._computable, atom.operands)))
+            for atom in dims.atoms_of(dim)
+        )
+
+    def _compute(self, dim: Dim) -> Size:
+        if isinstance(dim, int):
+            return dim
+        if (known := self.recall(dim)) is not None:
+            return known
+        total: Size = 0
+        for atoms, factor in sorted(dim.terms.items(), reverse=True):
+            total = total + self.count([self._compute_atom(atom) for atom in atoms]) * factor
+        return self._holding(dim, total)
+
+    def _compute_atom(self, atom: Atom) -> Size:
+        dim = Expr({(atom,): 1})
+        if (known := self.recall(dim)) is not None:
+            return known
+        if atom.origin:
+            return self._pick(self.apply(Shape(), atom.origin[0]), atom.origin[1])
+        combine = {
+            "floordiv": operator.floordiv,
+            "min": self.least,
+            "max": self.greatest,
+            "broadcast": lambda a, b: self.where(self.equal(a, 1), b, a),
+        }[atom.kind]
+        return self._holding(dim, functools.reduce(combine, map(self._compute, atom.operands)))
+
+    def _holding(self, dim: Expr, size: Size) -> Size:
+        if isinstance(size, Value) and not size.const:
+            size.entries = np.array(dim, object)
+            size._bounds = max(size.bounds[0], dim.low), min(size.bounds[1], dim.high)
+            self.remember(dim, size)
+        return size

@@ -1,0 +1,42 @@
+"""What the builders of one conversion share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
+
+from onnx2mnn.transforms.ir.graph import Graph, Origin, Value
+from onnx2mnn.transforms.options import Options
+
+Topic = Literal["module-api", "fp32-only", "random", "weights", "integers", "branches", "provider"]
+
+
+class Note(NamedTuple):
+    """Something that a user should know about a model that converts. `nodes` are those that cause it."""
+
+    topic: Topic
+    text: str
+    nodes: tuple[str, ...] = ()
+
+
+class Context:
+    def __init__(self, options: Options, progress: Callable[[str], None] | None = None) -> None:
+        self.options = options
+        self.progress = progress or (lambda text: None)
+        self.graph = Graph()
+        self.origin = Origin()
+        """The node that new ops are credited to."""
+        self.constants: dict[Hashable, Value] = {}
+        self.op_count = 0
+        self.port_names: set[str] = set()
+        """The names of the model's inputs and outputs."""
+        self.state: dict[type, Any] = {}
+        """What a family of rules keeps from node to node, by its class."""
+        self._notes: dict[tuple[Topic, str], dict[str, None]] = {}
+
+    def note(self, topic: Topic, text: str, node: str = "") -> None:
+        self._notes.setdefault((topic, text), {})[node] = None
+
+    @property
+    def notes(self) -> list[Note]:
+        return [Note(topic, text, tuple(filter(None, nodes))) for (topic, text), nodes in self._notes.items()]

@@ -1,0 +1,96 @@
+"""Element types. A value keeps its ONNX type in the graph; the runtime holds it as float32 or int32."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnx2mnn.transforms.ir.refusal import Refusal
+
+DType: TypeAlias = np.dtype[Any]
+Bounds: TypeAlias = tuple[Any, Any]
+
+BOOL, INT8, UINT8, INT32, INT64 = (np.dtype(name) for name in ("bool", "int8", "uint8", "int32", "int64"))
+FLOAT16, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("float16", "float32", "float64"))
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+EXACT_IN_FLOAT = 2**24
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+UNBOUNDED = (-math.inf, math.inf)
+
+
+@functools.cache
+def from_onnx(code: int) -> DType:
+    """The type with this `TensorProto` number. Refuses the types that the runtime cannot stand in for."""
+    if code not in helper.get_all_tensor_dtypes():
+        raise Refusal("input-type", f"{code} is not an ONNX element type", "export the model again")
+    return supported(helper.tensor_dtype_to_np_dtype(code))
+
+
+def supported(dtype: DType) -> DType:
+    if dtype.kind in "OSU":
+        raise Refusal(
+            "input-type", "MNN has no string tensors", "turn text into integers before the model, in your app"
+        )
+    if dtype.kind == "c":
+        raise Refusal("input-type", "MNN has no complex tensors", "export real and imaginary parts as a last axis of 2")
+    return dtype
+
+
+def to_onnx(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+@functools.cache
+def onnx_name(dtype: DType) -> str:
+    return str(TensorProto.DataType.Name(to_onnx(dtype))).lower()
+
+
+@functools.cache
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name
+
+
+@functools.cache
+def limits_of(dtype: DType) -> Bounds:
+    """The least and greatest value of the type."""
+    if is_float(dtype):
+        return UNBOUNDED
+    if dtype == BOOL:
+        return 0, 1
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(info.min), int(info.max)
+
+
+@functools.cache
+def runtime_limits(dtype: DType) -> Bounds:
+    """The range of a computed value of the type: wide integers are promised only while they fit int32."""
+    low, high = limits_of(dtype)
+    return (low, high) if is_float(dtype) else (max(low, INT32_MIN), min(high, INT32_MAX))
+
+
+@functools.cache
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is an integer type whose arithmetic wraps before int32's does."""
+    return dtype != BOOL and limits_of(dtype)[1] < INT32_MAX
+
+
+@functools.cache
+def working(dtype: DType) -> DType:
+    """The NumPy type in which constants of the type are held and folded."""
+    if is_float(dtype):
+        return FLOAT64 if dtype == FLOAT64 else FLOAT32
+    return dtype if dtype.kind in "biu" else INT8 if limits_of(dtype)[0] else UINT8
+
+
+def within(bounds: Bounds, limits: Bounds) -> bool:
+    return bool(limits[0] <= bounds[0] and bounds[1] <= limits[1])
+
+
+def magnitude(bounds: Bounds) -> Any:
+    return max(-bounds[0], bounds[1])

@@ -1,0 +1,276 @@
+"""The graph of primitives: values in single-assignment form, in ONNX's logical layout.
+
+A subgraph uses the values of the graphs around it directly. They become explicit inputs only when the file is written.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from onnx2mnn.errors import InternalError, printable
+from onnx2mnn.limits import MAX_RANK
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.dims import Shape
+from onnx2mnn.transforms.ir.dtypes import Bounds, DType
+from onnx2mnn.transforms.ir.refusal import FIX_SHAPES, Refusal, invalid
+
+if TYPE_CHECKING:
+    from onnx2mnn.transforms.ir.builder import Builder
+    from onnx2mnn.transforms.ir.ops.primitive import Primitive
+
+Operand: TypeAlias = "Value | float"
+Size: TypeAlias = "Value | int"
+"""An integer that may be known only at run time, where it is a scalar value."""
+
+active_builder: ContextVar[Builder] = ContextVar("active_builder")
+
+
+class Origin(NamedTuple):
+    """The ONNX node that an op comes from."""
+
+    node: str = ""
+    operator: str = ""
+    opset: int | None = None
+
+    def bug(self, error: Exception) -> InternalError:
+        what = f"{type(error).__name__} while converting node {self.node} ({self.operator}): {error}"
+        return InternalError(printable(what))
+
+
+class Value:
+    """A tensor. Python's operators build ops on it, except `==`, which compares identity: use `b.equal`.
+
+    A pattern matches its producer: `case Value("mul", [x, Value("sigmoid", [y])])`.
+    """
+
+    __slots__ = (
+        *("_bounds", "args", "const", "cost", "dtype", "entries", "kind"),
+        *("name", "op", "packed", "replacement", "shape", "uses"),
+    )
+    __match_args__ = ("kind", "args")
+    __array_ufunc__ = None  # so that `array * value` comes to `__rmul__`
+
+    def __init__(self, dtype: DType, shape: Shape | None, bounds: Bounds | None = None) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        """None if not even the rank is known."""
+        self._bounds = bounds
+        self.kind = "input"
+        self.op: Op | None = None
+        self.args: list[Value] = []
+        self.const: Lazy | None = None
+        self.cost = 1
+        """For a constant: the number of steps in its recipe."""
+        self.entries: Array | None = None
+        """For a small integer tensor: its entries, as an object array of `Dim`."""
+        self.name: str | None = None
+        self.uses = 0
+        self.replacement: Value | None = None
+        self.packed = False
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name or ''} {self.dtype}{'[...]' if self.shape is None else list(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value has no truth while converting; compare it with None, or use b.where")
+
+    @property
+    def prim(self) -> Any:
+        return self.op.prim if self.op else None
+
+    @property
+    def is_float(self) -> bool:
+        return dtypes.is_float(self.dtype)
+
+    @property
+    def dims(self) -> Shape:
+        """The shape, for callers that cannot do without the rank."""
+        if self.shape is None:
+            raise Refusal("shape", f"the rank of {self._label} is known only at run time", FIX_SHAPES)
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is known."""
+        shape = dims.static(self.shape)
+        return None if shape is None else math.prod(shape)
+
+    @property
+    def bounds(self) -> Bounds:
+        """No element lies outside these. A NaN is not ruled out."""
+        if self._bounds is None:
+            self._bounds = _bounds_of(self.const) if self.const else dtypes.runtime_limits(self.dtype)
+        return self._bounds
+
+    @property
+    def scalar(self) -> Any:
+        """The number in a constant of one element; otherwise None."""
+        return self.const.read().item() if self.const and self.const.size == 1 else None
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """`axis` counted from the front, among this value's axes and `extra` new ones."""
+        rank = self.rank + extra
+        if not -rank <= axis < rank:
+            raise invalid(f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def any_axis(self, axis: int) -> int:
+        """`axis` counted from the front if the rank is known, and as it is if not."""
+        if self.shape is None and not -MAX_RANK <= axis < MAX_RANK:
+            raise invalid(f"axis {axis} is out of range for any rank")
+        return axis if self.shape is None else self.axis(axis)
+
+    def length(self, axis: int) -> int:
+        """The size along `axis`, for callers that cannot do without it."""
+        dim = self.dims[self.axis(axis)]
+        if not isinstance(dim, int):
+            raise Refusal("shape", f"the size of axis {axis} of {self._label} is known only at run time", FIX_SHAPES)
+        return dim
+
+    def array(self, role: str = "") -> Array:
+        """The contents, for callers that cannot do without them. `role` names the operand in the refusal."""
+        if self.const is None:
+            cause = f"{role or self._label} is computed at run time, and must be a constant"
+            raise Refusal("not-constant", cause, "make it an initializer when you export the model")
+        return self.const.read()
+
+    def ints(self, role: str = "") -> list[int]:
+        return [int(entry) for entry in self.array(role).ravel().tolist()]
+
+    @property
+    def _label(self) -> str:
+        return f"'{self.name}'" if self.name else "an operand"
+
+    def __add__(self, other: Operand) -> Value:
+        return _binary("add", self, other)
+
+    def __radd__(self, other: float) -> Value:
+        return _binary("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return _binary("sub", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return _binary("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return _binary("mul", self, other)
+
+    def __rmul__(self, other: float) -> Value:
+        return _binary("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """ONNX's Div, which truncates integers."""
+        return _binary("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return _binary("div", other, self)
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return _binary("floordiv", self, other)
+
+    def __rfloordiv__(self, other: float) -> Value:
+        return _binary("floordiv", other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        """The remainder with the sign of the divisor, as in Python."""
+        return _binary("mod", self, other)
+
+    def __rmod__(self, other: float) -> Value:
+        return _binary("mod", other, self)
+
+    def __pow__(self, other: Operand) -> Value:
+        return _binary("pow", self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return _binary("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return _binary("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return _binary("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return _binary("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return _binary("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return _binary("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return _binary("xor", self, other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return _binary("shift_left", self, other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return _binary("shift_right", self, other)
+
+    def __invert__(self) -> Value:
+        low, high = dtypes.limits_of(self.dtype)
+        return self ^ (-1 if low else high)
+
+    def __neg__(self) -> Value:
+        return active_builder.get().unary("neg", self)
+
+
+def _binary(kind: str, a: Operand, b: Operand) -> Value:
+    return active_builder.get().binary(kind, a, b)
+
+
+def _bounds_of(const: Lazy) -> Bounds:
+    """Weights are not read for their bounds. Wide integers are, since they must be shown to fit."""
+    if not const.size:
+        return 0, 0
+    if const.size > 4096 and (const.dtype.kind == "f" or const.dtype.itemsize < 4):
+        return dtypes.limits_of(const.dtype)
+    ranges = [(window.min().item(), window.max().item()) for window in const.windows()]
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    return (low + 0, high + 0) if low <= high else dtypes.UNBOUNDED
+
+
+class Op:
+    __slots__ = ("inputs", "origin", "outputs", "prim")
+
+    def __init__(self, prim: Primitive, inputs: list[Value], outputs: Sequence[Value], origin: Origin) -> None:
+        self.prim, self.inputs, self.outputs, self.origin = prim, inputs, outputs, origin
+        for output in outputs:
+            output.op, output.kind, output.args = self, prim.kind, inputs
+
+    def __repr__(self) -> str:
+        return f"{list(self.outputs)} = {self.prim}{self.inputs}"
+
+
+class Graph:
+    """Ops in an order in which they can run. Constants belong to no graph."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Value] = []
+        self.ops: list[Op] = []
+        self.outputs: list[Value] = []
+
+    def walk(self) -> Iterator[Op]:
+        """Every op, those of subgraphs included."""
+        for op in self.ops:
+            for graph in op.prim.graphs:
+                yield from graph.walk()
+            yield op
+
+    def captures(self) -> list[Value]:
+        """The computed values of outer graphs that this one uses, in order of first use."""
+        used: dict[Value, None] = {}
+        for op in self.ops:
+            used.update(dict.fromkeys([*op.inputs, *(v for graph in op.prim.graphs for v in graph.captures())]))
+        own = {*self.inputs, *(output for op in self.ops for output in op.outputs)}
+        return [value for value in used | dict.fromkeys(self.outputs) if value not in own and value.const is None]

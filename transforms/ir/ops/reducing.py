@@ -1,0 +1,150 @@
+"""Primitives that combine the elements along an axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import ReduceKind
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir.dtypes import Bounds, DType
+from onnx2mnn.transforms.ir.graph import Op, Value
+from onnx2mnn.transforms.ir.ops import ranges
+from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
+from onnx2mnn.transforms.ir.ops.primitive import MnnOp, Primitive
+
+_KINDS = {
+    "sum": ReduceKind.SUM,
+    "mean": ReduceKind.MEAN,
+    "prod": ReduceKind.PROD,
+    "max": ReduceKind.MAXIMUM,
+    "min": ReduceKind.MINIMUM,
+}
+
+
+def neutral(name: str, dtype: DType) -> Any:
+    """What `max` or `min` gives for no elements."""
+    return dtypes.limits_of(dtype)[name == "min"]
+
+
+def _sum_bounds(x: Value, count: dims.Dim) -> Bounds | None:
+    if not math.isfinite(dtypes.magnitude(x.bounds)):
+        return None
+    most = dims.high(count)
+    return ranges.fitted((min(x.bounds[0], 0) * most, max(x.bounds[1], 0) * most), x.dtype)
+
+
+class Reduce(Primitive):
+    """`axes` are in order, and are negative only if the rank is unknown. `mean` takes floats."""
+
+    name: str
+    axes: tuple[int, ...]
+    keep: bool
+
+    @property
+    def kind(self) -> str:
+        return f"reduce_{self.name}"
+
+    def infer(self, x: Value) -> Value:
+        if x.shape is None:
+            return Value(x.dtype, None)
+        shape = tuple(1 if i in self.axes else n for i, n in enumerate(x.shape) if self.keep or i not in self.axes)
+        count = dims.product(x.shape[axis] for axis in self.axes)
+        if self.name in ("max", "min"):
+            return Value(x.dtype, shape, x.bounds if dims.low(count) > 0 else None)
+        return Value(x.dtype, shape, _sum_bounds(x, count) if self.name == "sum" else None)
+
+    def fold(self, x: Array) -> Array | None:
+        if self.name == "mean":
+            return np.asarray(x.sum(self.axes, keepdims=self.keep) / math.prod(x.shape[axis] for axis in self.axes))
+        start = {"initial": neutral(self.name, x.dtype)} if self.name in ("max", "min") else {}
+        return np.asarray(getattr(x, self.name)(self.axes, keepdims=self.keep, **start))
+
+    def trace(self, x: Array) -> Array | None:
+        return np.asarray(self.fold(x), object) if self.name in ("sum", "prod") else None
+
+    def emit(self, op: Op) -> MnnOp:
+        return MnnOp("Reduction", reduction_table(self.name, self.axes, self.keep, op.inputs[0].dtype))
+
+
+def reduction_table(name: str, axes: tuple[int, ...], keep: bool, dtype: DType) -> params.Reduction:
+    return params.Reduction(kind=_KINDS[name], axes=axes, keep_dims=keep, dtype=runtime_type(dtype))
+
+
+class ArgMax(Primitive):
+    """On floats. The axis is dropped, and the first of a tie wins."""
+
+    axis: int
+    smallest: bool
+
+    def infer(self, x: Value) -> Value:
+        last = min(dims.high(x.dims[self.axis]), dtypes.INT32_MAX) - 1
+        return Value(dtypes.INT64, (*x.dims[: self.axis], *x.dims[self.axis + 1 :]), (0, max(last, 0)))
+
+    def fold(self, x: Array) -> Array:
+        return np.asarray(x.argmin(self.axis) if self.smallest else x.argmax(self.axis))
+
+    def emit(self, op: Op) -> MnnOp:
+        return MnnOp("ArgMin" if self.smallest else "ArgMax", params.ArgMax(top_k=1, axis=self.axis))
+
+
+class CumSum(Primitive):
+    """Operands: x and the axis."""
+
+    exclusive: bool
+    reverse: bool
+
+    def infer(self, x: Value, axis: Value) -> Value:
+        return Value(x.dtype, x.shape, _sum_bounds(x, x.dims[axis.scalar]))
+
+    def fold(self, x: Array, axis: Array) -> Array:
+        x = np.moveaxis(x, axis.item(), 0)[:: -1 if self.reverse else 1]
+        sums = np.cumulative_sum(x, axis=0, include_initial=True)
+        return np.moveaxis((sums[:-1] if self.exclusive else sums[1:])[:: -1 if self.reverse else 1], 0, axis.item())
+
+    def emit(self, op: Op) -> MnnOp:
+        return MnnOp("CumSum", params.CumSum(exclusive=self.exclusive, reverse=self.reverse))
+
+
+class Softmax(Primitive):
+    axis: int
+
+    def infer(self, x: Value) -> Value:
+        return Value(x.dtype, x.shape, (0, 1))
+
+    def fold(self, x: Array) -> Array:
+        weights = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
+        return np.asarray(weights / weights.sum(self.axis, keepdims=True))
+
+    def emit(self, op: Op) -> MnnOp:
+        return MnnOp("Softmax", params.Axis(axis=self.axis))
+
+
+class LayerNorm(Primitive):
+    """Normalises over the last `count` axes. Operands: x, and constant gamma and beta of that size, or neither."""
+
+    count: int
+    epsilon: float
+    rms: bool = False
+
+    def infer(self, x: Value, *affine: Value) -> Value:
+        return Value(x.dtype, x.shape)
+
+    def fold(self, x: Array, *affine: Array) -> Array | None:
+        axes = tuple(range(-self.count, 0))
+        if not x.size:
+            return x
+        x = x if self.rms else x - x.mean(axes, keepdims=True)
+        x = x / np.sqrt(np.square(x).mean(axes, keepdims=True) + self.epsilon)
+        gamma, beta = (part.reshape(x.shape[-self.count :]) for part in affine) if affine else (1, 0)
+        return np.asarray(x * gamma + beta)
+
+    def emit(self, op: Op) -> MnnOp:
+        x, *affine = op.inputs
+        gamma, beta = (part.const for part in affine) if affine else (None, None)
+        table = params.LayerNorm(axes=range(-self.count, 0), epsilon=self.epsilon, gamma=gamma, beta=beta, rms=self.rms)
+        return MnnOp("LayerNorm", table, [x])

@@ -1,0 +1,97 @@
+"""Recognising activation functions in any exporter's spelling, by what they compute."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.builder.arithmetic import covers
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.elementwise import UNARY
+from onnx2mnn.transforms.ir.rewriting import rewrite, sole
+
+_HEARTS = {"erf": ("gelu",), "tanh": ("gelu_tanh",), "sigmoid": ("silu", "gelu_tanh"), "clip": ("hardswish",)}
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "square", *_HEARTS})
+_REACH = 10
+_FAR = np.geomspace(9, 1e30, 24)
+_PROBES = np.concatenate([-_FAR, np.linspace(-8.1, 8.2, 64), _FAR])
+_ROOT = 1.4140625
+"""The square root of 2 in float16, and in bfloat16."""
+
+
+def _variables(y: Value) -> list[Value] | None:
+    """The operands that are not constants, if `y` is arithmetic whose constants are single numbers."""
+    if y.kind not in _ARITHMETIC or any(x.const and x.size != 1 for x in y.args):
+        return None
+    return [x for x in y.args if not x.const]
+
+
+def _sources(y: Value, reach: int) -> list[Value]:
+    """The values that `y` is an elementwise function of, each alone, nearest first."""
+    operands = _variables(y) if reach else None
+    if not operands:
+        return [y]
+    chains = [_sources(x, reach - 1) for x in operands]
+    return [y, *(x for x in chains[0] if x in chains[-1])]
+
+
+def _evaluate(y: Value, known: dict[Value, Array]) -> Array:
+    if y not in known:
+        known[y] = np.array(float(y.scalar)) if y.const else y.prim.fold(*(_evaluate(x, known) for x in y.args))
+    return known[y]
+
+
+def _has_heart(y: Value, reach: int = 3) -> bool:
+    return y.kind in _HEARTS or (reach > 0 and any(_has_heart(x, reach - 1) for x in _variables(y) or ()))
+
+
+@functools.cache
+def _curve(name: str) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(UNARY[name][1](_PROBES))
+
+
+@rewrite("mul", "add")
+def activation(b: Builder, y: Value) -> Value | None:
+    """A few smooth ops that match a multiple of a known function from -1e30 to 1e30 are that function."""
+    if not y.is_float or y.args[1].const or not _has_heart(y):
+        return None
+    x = next(iter(_sources(y, _REACH)[1:]), None)
+    if x is None:
+        return None
+    known = {x: _PROBES}
+    with np.errstate(all="ignore"):
+        curve = _evaluate(y, known)
+        if not all(covers(x, value) for value in known if value.const):
+            return None
+        scale = float(np.float32(curve[-1] / _PROBES[-1]))
+        for name in (name for value in known if value is not x for name in _HEARTS.get(value.kind, ())):
+            if scale and (abs(curve / scale - _curve(name)) <= 2e-7 * (1 + abs(_PROBES))).all():
+                return b.unary(name, x) * scale
+    return None
+
+
+def _multiple(y: Value) -> tuple[Value, float]:
+    """`y` as a value times a number."""
+    if y.kind in ("mul", "div") and y.args[1].scalar and covers(*y.args):
+        return y.args[0], y.args[1].scalar ** (1 if y.kind == "mul" else -1)
+    return y, 1.0
+
+
+@rewrite("mul")
+def stretched_gelu(b: Builder, y: Value) -> Value | None:
+    """x * (erf(c * x) + 1) is exactly 2 / k * gelu(k * x), for k = c * sqrt(2), which a 16-bit model rounds."""
+    for linear, gate in y.args, y.args[::-1]:
+        match gate:
+            case Value("add", [Value("erf", [inner]) as erf, one]) if one.scalar == 1 and sole(gate, erf):
+                x, slope = _multiple(inner)
+                source, factor = (x, 1.0) if linear is x else _multiple(linear)
+                stretch = slope * math.sqrt(2)
+                rounded = any(math.isclose(slope, known, rel_tol=1e-6) for known in (1 / _ROOT, _ROOT / 2))
+                if source is x and covers(x, one) and y.is_float and rounded:
+                    return b.unary("gelu", x * stretch) * (2 * factor / stretch)
+    return None
