@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from onnx2mnn.converter.io.paths import Place
+from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
@@ -14,7 +14,7 @@ from onnx2mnn.converter.settings import ConvertOptions, options_from
 
 def convert(
     model: Source,
-    output: Place | None = None,
+    output: StrPath | None = None,
     *,
     providers: Sequence[Provider] = (),
     **options: Unpack[ConvertOptions],

@@ -13,11 +13,10 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
-from onnx2mnn.converter.io.paths import Place, as_path
+from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
+from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, declared_dims
 from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.runtime_ref.inputs import declared_dims
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.file import ModelFile, read_model
@@ -35,7 +34,7 @@ _ONNX_TYPES = {"FLOAT": "float32", "DOUBLE": "float64"}
 _LONGEST_VECTOR = 16
 
 
-def inspect(model: Place) -> Facts:
+def inspect(model: StrPath) -> Facts:
     """What `onnx2mnn inspect --json` prints about an ONNX or .mnn file. `docs/verifying.md` lists the keys."""
     path = as_path(model, "the model")
     sniff.require_file(path)

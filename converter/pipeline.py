@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.io.output import check_output, recover, write_output
-from onnx2mnn.converter.io.paths import Place, as_output_file, as_path
+from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.providers.loading import Providers
@@ -30,7 +30,7 @@ from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.passes import finish
 
-Source: TypeAlias = Place | ModelProto
+Source: TypeAlias = StrPath | ModelProto
 Chunk: TypeAlias = bytes | memoryview
 
 
@@ -54,7 +54,7 @@ def check_model(source: Source, options: Options, registry: Registry | None = No
 
 def convert_model(
     source: Source,
-    output: Place | None,
+    output: StrPath | None,
     options: Options,
     providers: Providers | None = None,
     progress: Callable[[str], None] | None = None,
@@ -82,7 +82,7 @@ def _counted(chunks: Iterable[Chunk], size: int, what: str, context: Context) ->
         yield chunk
 
 
-def _output_path(source: Source, output: Place | None) -> Path:
+def _output_path(source: Source, output: StrPath | None) -> Path:
     if output is not None:
         return as_output_file(output)
     if isinstance(source, ModelProto):

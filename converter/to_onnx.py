@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2mnn import limits
 from onnx2mnn.converter.io.output import check_output, recover, write_output
-from onnx2mnn.converter.io.paths import Place, as_output_file, as_path
+from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import KEY, properties_of
@@ -35,7 +35,7 @@ class OnnxConversion:
         return self.files[0]
 
 
-def to_onnx(model: Place, output: Place | None = None, *, opset: int | None = None) -> OnnxConversion:
+def to_onnx(model: StrPath, output: StrPath | None = None, *, opset: int | None = None) -> OnnxConversion:
     """Convert the .mnn file `model` to ONNX, and write it to `output`: by default beside it, if no such file exists.
 
     The opset is by default 21, or a later one if the model needs it. Raises `RefusedError`, with every problem, if the

@@ -16,7 +16,7 @@ from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.verify.data import files_in
+from onnx2mnn.converter.verify.inputs.given import files_in
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 from onnx2mnn.version import VERSION

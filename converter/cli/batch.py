@@ -64,10 +64,10 @@ def batch(
     Example:
       onnx2mnn batch models -o build/mnn --verify --junit report.xml
     """
-    from onnx2mnn.converter.batch import reports
     from onnx2mnn.converter.batch.job import Outcome
     from onnx2mnn.converter.batch.planning import plan
     from onnx2mnn.converter.io.output import write_file
+    from onnx2mnn.converter.reports import batch as reports
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
@@ -114,7 +114,7 @@ def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Res
 
 def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
     """A log gets every model. A terminal gets a bar, and above it the models that have something to say."""
-    from onnx2mnn.converter.batch.reports import log_lines
+    from onnx2mnn.converter.reports.batch import log_lines
 
     with closing(results), closing(StatusLine()) as line:
         if line.live:

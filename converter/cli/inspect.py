@@ -33,7 +33,7 @@ def inspect(model: Path, as_json: bool) -> None:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    from onnx2mnn.converter.verify.text import shape_text, table
+    from onnx2mnn.converter.reports.verify_text import shape_text, table
 
     yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
     about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "runtime_version", "biz_code")}

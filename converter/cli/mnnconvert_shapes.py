@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnx2mnn.converter.load import load
+from onnx2mnn.converter.load.graphs import declared_dims
 from onnx2mnn.errors import UsageError, did_you_mean, printable
-from onnx2mnn.runtime_ref.inputs import declared_dims
 
 _KEYS = ("input_size", "input_names", "input_dims")
 

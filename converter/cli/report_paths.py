@@ -45,6 +45,6 @@ def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
 def _data_files(given: Sequence[Path]) -> list[Path]:
     if not given:
         return []
-    from onnx2mnn.converter.verify.data import files_in
+    from onnx2mnn.converter.verify.inputs.given import files_in
 
     return [file for path in given for file in files_in(path)]

@@ -106,8 +106,8 @@ def run_and_show(
 ) -> Verification:
     """`trace` compares the values inside the model even if its outputs agree. `share` is that of `Settings`."""
     from onnx2mnn.converter.providers.loading import Providers
+    from onnx2mnn.converter.reports.verify_text import lines
     from onnx2mnn.converter.verify.settings import settings_from
-    from onnx2mnn.converter.verify.text import lines
     from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from onnx2mnn.errors import UsageError, printable
 
-Place: TypeAlias = str | os.PathLike[str]
+StrPath: TypeAlias = str | os.PathLike[str]
 
 
 def as_path(given: object, what: str) -> Path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep
@@ -133,3 +133,13 @@ def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers
                 del path[stack[-1]]
                 done[stack.pop()] = None
     return list(done)[1:]
+
+
+def declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
+    """The size or the name of each axis, None where it has neither. None if even the rank is unknown."""
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
+    ]

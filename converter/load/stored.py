@@ -20,7 +20,7 @@ _MAX_BANDS = 4
 _SAMPLES, _SAMPLE_BYTES = 3, 256
 
 
-class Place(NamedTuple):
+class ByteRange(NamedTuple):
     """A run of bytes in a source."""
 
     source: Source
@@ -32,13 +32,13 @@ class Contents:
     """Gives places that hold equal bytes the same number."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Place, int] = {}
-        self._first_with_sample: dict[Hashable, Place] = {}
-        self._hashed: set[Place] = set()
+        self._numbers: dict[ByteRange, int] = {}
+        self._first_with_sample: dict[Hashable, ByteRange] = {}
+        self._hashed: set[ByteRange] = set()
         self._bytes_hashed: Counter[Source] = Counter()
         self._by_digest: dict[bytes, int] = {}
 
-    def number(self, place: Place) -> int:
+    def number(self, place: ByteRange) -> int:
         if place not in self._numbers:
             self._numbers[place] = len(self._numbers)
             first = self._first_with_sample.setdefault(_sample(place), place)
@@ -47,7 +47,7 @@ class Contents:
                 self._settle(place)
         return self._numbers[place]
 
-    def _settle(self, place: Place) -> None:
+    def _settle(self, place: ByteRange) -> None:
         """Places may overlap without end, so stop looking for twins once a source has been read twice over."""
         if place not in self._hashed and self._bytes_hashed[place.source] < 2 * place.source.size:
             self._hashed.add(place)
@@ -55,7 +55,7 @@ class Contents:
             self._numbers[place] = self._by_digest.setdefault(digest(_chunks(place)), self._numbers[place])
 
 
-def _sample(place: Place) -> Hashable:
+def _sample(place: ByteRange) -> Hashable:
     size = min(_SAMPLE_BYTES, place.length)
     offsets = [place.offset + (place.length - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
     data = bytearray(size * _SAMPLES)
@@ -63,7 +63,7 @@ def _sample(place: Place) -> Hashable:
     return place.length, bytes(data)
 
 
-def _chunks(place: Place) -> Iterator[bytearray]:
+def _chunks(place: ByteRange) -> Iterator[bytearray]:
     for at in range(0, place.length, _CHUNK_BYTES):
         yield read(place.source, place.offset + at, min(_CHUNK_BYTES, place.length - at))
 
@@ -92,7 +92,7 @@ class Stored(Lazy):
     """A little-endian, row-major array at `place`. Elements of fewer than 8 `bits` are packed, lowest first."""
 
     def __init__(
-        self, place: Place, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: Bands
+        self, place: ByteRange, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: Bands
     ) -> None:
         super().__init__(shape, dtype, ("stored", contents, dtype, tuple(shape)))
         self._place, self._bits, self._contents, self._bands = place, bits, contents, bands

@@ -18,7 +18,7 @@ from onnx2mnn.converter.load.memory import Borrowed, Densified
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
 from onnx2mnn.converter.load.sources import File, Files, Source, read
-from onnx2mnn.converter.load.stored import Bands, Contents, Place, Stored, decode, digest
+from onnx2mnn.converter.load.stored import Bands, ByteRange, Contents, Stored, decode, digest
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Held, Lazy
 
@@ -159,10 +159,10 @@ class Tensors:
         self._sources[location] = source
         refer(tensor, location, 0, source.size)
 
-    def _place_of(self, tensor: TensorProto) -> Place:
+    def _place_of(self, tensor: TensorProto) -> ByteRange:
         return self._place(tensor, tensor.name, -(-math.prod(tensor.dims) * _element(tensor.data_type)[1] // 8))
 
-    def _place(self, tensor: TensorProto, name: str, needed: int) -> Place:
+    def _place(self, tensor: TensorProto, name: str, needed: int) -> ByteRange:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, numbers = entries.get("location", ""), [entries.get(key) or "0" for key in ("offset", "length")]
         source = self.source(location)
@@ -173,7 +173,7 @@ class Tensors:
             raise _too_short(source, location, f"the tensor {quoted(name)} ends at byte {offset + length:,}")
         if length <= source.size <= SMALL_BYTES and isinstance(source, File) and _is_pointer(source):
             raise _too_short(source, location, "")
-        return Place(source, offset, length)
+        return ByteRange(source, offset, length)
 
 
 def _is_pointer(source: Source) -> bool:

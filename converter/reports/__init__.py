@@ -1,1 +1,1 @@
-"""The report formats that several commands share."""
+"""The results of each command as text, JSON, JUnit XML, Markdown and HTML."""

@@ -7,7 +7,7 @@ from typing import Unpack
 
 from onnx import ModelProto
 
-from onnx2mnn.converter.io.paths import Place
+from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.settings import VerifyOptions, settings_from
@@ -15,7 +15,11 @@ from onnx2mnn.converter.verify.verifier import verify_model
 
 
 def verify(
-    model: Place | ModelProto, converted: Place, *, providers: Sequence[Provider] = (), **options: Unpack[VerifyOptions]
+    model: StrPath | ModelProto,
+    converted: StrPath,
+    *,
+    providers: Sequence[Provider] = (),
+    **options: Unpack[VerifyOptions],
 ) -> Verification:
     """Run `model`, a path or an `onnx.ModelProto`, and the .mnn file `converted` on the same inputs, and compare.
 

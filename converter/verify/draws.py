@@ -10,9 +10,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from onnx2mnn.converter.load.graphs import all_nodes
-from onnx2mnn.converter.verify.engines import Feeds, MnnSide
+from onnx2mnn.converter.verify.distributions import dependent_pair, misfit
 from onnx2mnn.converter.verify.report import Check
-from onnx2mnn.runtime_ref.distributions import dependent_pair, misfit
+from onnx2mnn.converter.verify.sides import Feeds, MnnSide
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.naming import node_label

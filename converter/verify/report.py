@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.converter.verify.compare import Tolerance
 from onnx2mnn.errors import printable
-from onnx2mnn.runtime_ref.compare import Tolerance
 
 FORMAT_VERSION = 1
 
@@ -140,12 +140,12 @@ class Verification:
 
     def to_junit(self) -> str:
         """What `--junit` writes, as UTF-8."""
-        from onnx2mnn.converter.verify.junit import junit_xml
+        from onnx2mnn.converter.reports.verify_junit import junit_xml
 
         return junit_xml(self).decode()
 
     def to_html(self) -> str:
         """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
-        from onnx2mnn.converter.verify.page import html_page
+        from onnx2mnn.converter.reports.verify_html import html_page
 
         return html_page(self).decode()

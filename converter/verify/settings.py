@@ -8,11 +8,11 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
-from onnx2mnn.converter.io.paths import Place, as_path
+from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.settings import need, shapes_from
 from onnx2mnn.errors import UsageError, did_you_mean
 
-Inputs: TypeAlias = Place | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 _CHOICES = {
     "onnx_engine": (None, "reference", "onnxruntime"),
@@ -39,8 +39,8 @@ class VerifyOptions(TypedDict, total=False):
     precision: Literal["fp32", "fp16"]
     timeout: float
     all_nodes: bool
-    save_inputs: Place | None
-    reduce: Place | None
+    save_inputs: StrPath | None
+    reduce: StrPath | None
 
 
 class Settings(NamedTuple):
@@ -57,8 +57,8 @@ class Settings(NamedTuple):
     precision: Literal["fp32", "fp16"] = "fp32"
     timeout: float = 300
     all_nodes: bool = False
-    save_inputs: Place | None = None
-    reduce: Place | None = None
+    save_inputs: StrPath | None = None
+    reduce: StrPath | None = None
     share: float | None = None
     """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
 

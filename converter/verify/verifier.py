@@ -12,24 +12,24 @@ import numpy as np
 from onnx import ModelProto
 
 from onnx2mnn.converter.io.output import check_output
-from onnx2mnn.converter.io.paths import Place, as_path
+from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.verify import draws
-from onnx2mnn.converter.verify.cases import Cases
 from onnx2mnn.converter.verify.child import Child
-from onnx2mnn.converter.verify.data import DataSet, write_data_set, write_npz
-from onnx2mnn.converter.verify.diagnosis import Diagnosis
-from onnx2mnn.converter.verify.engines import Kernels, MnnSide, OnnxSide, cpu_description, start_engine
-from onnx2mnn.converter.verify.reducing import write_reproducer
+from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric
+from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis
+from onnx2mnn.converter.verify.diagnosis.reducing import write_reproducer
+from onnx2mnn.converter.verify.diagnosis.tracing import Subject, trace_values
+from onnx2mnn.converter.verify.inputs.given import DataSet, write_data_set, write_npz
+from onnx2mnn.converter.verify.inputs.samples import Cases
+from onnx2mnn.converter.verify.policy import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
 from onnx2mnn.converter.verify.report import Check, Divergence, Run, Verification
 from onnx2mnn.converter.verify.settings import Settings
-from onnx2mnn.converter.verify.tolerances import FULL, PROBABILITIES, grade_of, softmax_outputs, tolerance_for
-from onnx2mnn.converter.verify.tracing import Subject, trace_values
+from onnx2mnn.converter.verify.sides import Kernels, MnnSide, OnnxSide, cpu_description, start_engine
 from onnx2mnn.converter.verify.weights import altered_node
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
-from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.lazy import Array
@@ -44,8 +44,8 @@ _NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types tha
 
 
 def verify_model(
-    source: Place | ModelProto,
-    converted: Place,
+    source: StrPath | ModelProto,
+    converted: StrPath,
     settings: Settings,
     providers: Providers | None = None,
     *,

@@ -9,8 +9,8 @@ import numpy as np
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.converter.settings import options_from
+from onnx2mnn.converter.verify.compare import Tolerance, compare
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
-from onnx2mnn.runtime_ref.compare import Tolerance, compare
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.metadata import Metadata
 from onnx2mnn.schema.net import Net, Op

@@ -2,8 +2,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnx2mnn.runtime_ref.compare import Tolerance, compare
-from onnx2mnn.runtime_ref.distributions import dependent_pair, misfit
+from onnx2mnn.converter.verify.compare import Tolerance, compare
+from onnx2mnn.converter.verify.distributions import dependent_pair, misfit
 from onnx2mnn.schema.metadata import Draw
 
 NAN, INF = float("nan"), float("inf")

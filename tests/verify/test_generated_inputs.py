@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.runtime_ref.inputs import InputMaker, spec_of
+from onnx2mnn.converter.verify.inputs.generated import InputMaker, spec_of
 from tests.support import model_of
 from tests.verify.models import BUNDLED, converted
 

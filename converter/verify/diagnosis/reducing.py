@@ -6,11 +6,11 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from onnx2mnn.converter.io.output import write_file
+from onnx2mnn.converter.verify.compare import is_numeric
 from onnx2mnn.converter.verify.cutting import cut, described, embedded, reads
-from onnx2mnn.converter.verify.data import DataSet, write_data_set
-from onnx2mnn.converter.verify.tracing import Subject
+from onnx2mnn.converter.verify.diagnosis.tracing import Subject
+from onnx2mnn.converter.verify.inputs.given import DataSet, write_data_set
 from onnx2mnn.errors import CannotVerifyError
-from onnx2mnn.runtime_ref.compare import is_numeric
 from onnx2mnn.version import VERSION
 
 

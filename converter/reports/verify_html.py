@@ -8,7 +8,7 @@ import html
 import math
 from collections.abc import Iterable, Sequence
 
-from onnx2mnn.converter.verify import text
+from onnx2mnn.converter.reports import verify_text as text
 from onnx2mnn.converter.verify.report import NodeError, Verification
 from onnx2mnn.errors import printable
 

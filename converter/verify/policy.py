@@ -9,8 +9,8 @@ import numpy as np
 from onnx import GraphProto, TensorProto
 
 from onnx2mnn.converter.load.graphs import all_graphs
+from onnx2mnn.converter.verify.compare import Tolerance, is_exact
 from onnx2mnn.converter.verify.settings import Settings
-from onnx2mnn.runtime_ref.compare import Tolerance, is_exact
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.file import ModelFile

@@ -9,10 +9,10 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, helper
 
 from onnx2mnn.converter.verify.cutting import needed, reads
-from onnx2mnn.converter.verify.engines import MnnSide
+from onnx2mnn.converter.verify.diagnosis.tracing import Trace
+from onnx2mnn.converter.verify.policy import HALF
 from onnx2mnn.converter.verify.report import Divergence, Kind, Loss, NodeError
-from onnx2mnn.converter.verify.tolerances import HALF
-from onnx2mnn.converter.verify.tracing import Trace
+from onnx2mnn.converter.verify.sides import MnnSide
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Op
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.verify_text import divergence_facts, setting
 from onnx2mnn.converter.verify.report import Verification
-from onnx2mnn.converter.verify.text import divergence_facts, setting
 
 
 def junit_xml(report: Verification) -> bytes:

@@ -18,11 +18,11 @@ from onnx import numpy_helper
 from onnx2mnn.converter.io.output import write_file
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.load.faults import Fault, quoted
-from onnx2mnn.converter.verify.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
+from onnx2mnn.converter.verify.compare import is_exact
+from onnx2mnn.converter.verify.inputs.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
+from onnx2mnn.converter.verify.inputs.sizes import Spec
 from onnx2mnn.converter.verify.settings import Inputs
 from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
-from onnx2mnn.runtime_ref.compare import is_exact
-from onnx2mnn.runtime_ref.sizes import Spec
 from onnx2mnn.schema.lazy import Array
 
 _TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"

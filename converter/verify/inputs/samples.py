@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.converter.settings import shapes_from
-from onnx2mnn.converter.verify.data import DataReader, DataSet, check_shape
-from onnx2mnn.converter.verify.engines import Feeds, MnnSide, OnnxSide
+from onnx2mnn.converter.verify.compare import is_exact
+from onnx2mnn.converter.verify.inputs.generated import InputMaker, spec_of
+from onnx2mnn.converter.verify.inputs.given import DataReader, DataSet, check_shape
+from onnx2mnn.converter.verify.inputs.sizes import Sizes, Spec
 from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.verify.sides import Feeds, MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
-from onnx2mnn.runtime_ref.compare import is_exact
-from onnx2mnn.runtime_ref.inputs import InputMaker, spec_of
-from onnx2mnn.runtime_ref.sizes import Sizes, Spec
 
 _DYNAMIC_RUNS = 3
 

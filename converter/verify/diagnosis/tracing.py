@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
+from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.converter.verify.cutting import cut, needed, reads
 from onnx2mnn.converter.verify.draws import Drawn, Replay
-from onnx2mnn.converter.verify.engines import Feeds, MnnSide, OnnxSide
 from onnx2mnn.converter.verify.report import NodeError
+from onnx2mnn.converter.verify.sides import Feeds, MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError
-from onnx2mnn.runtime_ref.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label, operator_label

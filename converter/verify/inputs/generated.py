@@ -10,10 +10,11 @@ import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper
 
 from onnx2mnn import limits
+from onnx2mnn.converter.load.graphs import declared_dims
+from onnx2mnn.converter.verify.compare import is_exact
+from onnx2mnn.converter.verify.inputs.sizes import Sizes, Spec, shapes_for, tries
+from onnx2mnn.converter.verify.inputs.uses import Use, Uses
 from onnx2mnn.errors import CannotVerifyError, printable
-from onnx2mnn.runtime_ref.compare import is_exact
-from onnx2mnn.runtime_ref.sizes import Sizes, Spec, shapes_for, tries
-from onnx2mnn.runtime_ref.uses import Use, Uses
 from onnx2mnn.schema.lazy import Array
 
 
@@ -26,15 +27,6 @@ def spec_of(info: ValueInfoProto) -> Spec:
     if dtype.kind in "Oc":
         raise CannotVerifyError(printable(f"the input '{info.name}' is not a tensor of real numbers, as MNN needs"))
     return Spec(info.name, dtype, declared_dims(info))
-
-
-def declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
-        return None
-    return [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
-    ]
 
 
 class InputMaker:

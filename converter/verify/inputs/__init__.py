@@ -1,0 +1,1 @@
+"""The inputs of a verification: samples that the user gives, or generated ones."""
