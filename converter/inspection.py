@@ -42,7 +42,7 @@ def inspect(model: StrPath) -> Facts:
 
 
 def _facts(path: Path) -> Facts:
-    """The format is told by the contents, or else by the suffix."""
+    """Describe a model of either format, which is told by its contents, or else by its suffix."""
     if _is_mnn(path):
         file = read_model(path)
         with file.blamed():
@@ -176,7 +176,7 @@ def _mnn_input(net: Net, op: Op) -> Facts:
 
 
 def _as_declared(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:
-    """Our metadata knows the names of dimensions, and the types that the ONNX model had."""
+    """Describe inputs or outputs with the dimension names and ONNX types that our metadata has kept."""
     known = {port.name: {"shape": port.shape, "onnx_type": _onnx_type(port.onnx_type)} for port in declared}
     return [port | known.get(port["name"], {}) for port in ports]
 

@@ -35,7 +35,7 @@ Chunk: TypeAlias = bytes | memoryview
 
 
 class _Plan(NamedTuple):
-    """Everything but the weights' bytes."""
+    """A conversion that is ready to be written: everything but the weights' bytes."""
 
     encoded: Encoded
     weights: WeightFile | None
@@ -115,7 +115,7 @@ def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _P
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """The graph only grows, so the cycle collector would scan it again and again and find nothing."""
+    """Pause the cycle collector, which would scan the growing graph again and again and find nothing."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -62,7 +62,7 @@ def coded_halves(halves: Lazy) -> CodedWeights:
 
 
 def coded_integers(weight: Quantized) -> CodedWeights:
-    """`weight` is as `Quantized.in_rows` gives it, with 4 or 8 bits."""
+    """Encode a `weight` of 4 or 8 bits, laid out as `Quantized.in_rows` gives it."""
     table = CodedWeights(buffer=_Dense(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
     if not weight.is_centred():
         scale, zero = (field.reshape([*field.shape, 1]) for field in (weight.scale, weight.zero))
@@ -72,6 +72,6 @@ def coded_integers(weight: Quantized) -> CodedWeights:
 
 
 def half_blob(halves: Lazy) -> Blob:
-    """The runtime widens float16 at load. bfloat16 needs a Cast."""
+    """A constant of 16-bit floats. The runtime widens float16 at load; bfloat16 needs a Cast."""
     dtype = DataType.HALF if halves.dtype == np.float16 else DataType.BFLOAT16
     return Blob(dims=halves.shape, dtype=dtype, uint8s=_Raw(halves, "u1"))

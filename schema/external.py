@@ -71,5 +71,5 @@ def _vector(table: Table, name: str) -> Lazy:
 
 
 def _changed(table: T, **fields: object) -> T:
-    """A copy, since ops may share a table."""
+    """A changed copy of a table, since ops may share the original."""
     return type(table)(**{**vars(table), **fields})

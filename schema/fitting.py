@@ -45,7 +45,7 @@ def row_powers(weight: Lazy) -> Lazy:
 
 class _Fitted(Quantized):
     def is_centred(self) -> bool:
-        """Asking must not do the work of fitting."""
+        """Whether every zero is in the middle of the codes' range, answered without the work of fitting."""
         return False
 
 

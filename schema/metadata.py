@@ -93,7 +93,7 @@ def metadata_of(net: Net) -> Metadata | None:
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
-    """The shapes are checked, since verification generates inputs from them."""
+    """The conversion's options. The shapes are checked, since verification generates inputs from them."""
     for shape in dict(options.get("input_shapes") or {}).values():
         if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
             raise ValueError("not a shape")

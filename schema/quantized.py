@@ -65,7 +65,7 @@ class Quantized(Lazy):
 
     @classmethod
     def in_blocks(cls, codes: Lazy, scale: Lazy, zero: Lazy, bits: int, low: int, block: Sequence[int]) -> Quantized:
-        """As above, but the last block of an axis may be short, and one entry may stand for a whole axis."""
+        """Make one from blocks. The last block of an axis may be short, and one entry may stand for a whole axis."""
         block = [min(step, size) for step, size in zip(block, codes.shape)]
         tile = [math.gcd(step, size) for step, size in zip(block, codes.shape)]
         shape = [size // step for size, step in zip(codes.shape, tile)]
@@ -108,7 +108,7 @@ class Quantized(Lazy):
         return self._with(*(field.transpose(perm) for field in (self.codes, self.scale, self.zero)))
 
     def reshape(self, shape: Sequence[int]) -> Quantized:
-        """Within each group of axes that is regrouped, what survives of a tile is its longest contiguous run."""
+        """Reshape. In each group of axes that is regrouped, a tile keeps only its longest contiguous run."""
         old_tile: list[int] = []
         new_tile: list[int] = []
         for old, new in _regrouped(self.shape, shape):
@@ -133,16 +133,16 @@ class Quantized(Lazy):
         return self._with(*(Taken(field, axis, positions) for field in (self.codes, finer.scale, finer.zero)))
 
     def times(self, factor: Lazy) -> Quantized:
-        """`factor` has the same rank, and broadcasts to this shape."""
+        """The array times `factor`, which has the same rank and broadcasts to this shape."""
         finer = self.tiled([size // count for size, count in zip(self.shape, factor.shape)])
         return self._with(self.codes, Mapped("times", np.multiply, [finer.scale, factor], np.float32), finer.zero)
 
     def as_matrix(self, cut: int) -> Quantized:
-        """With the axes before `cut` as rows."""
+        """The array as a matrix, with the axes before `cut` as rows."""
         return self.reshape([math.prod(self.shape[:cut]), math.prod(self.shape[cut:])])
 
     def in_rows(self) -> Quantized:
-        """As a matrix whose rows are the first axis, with tiles that lie within a row."""
+        """The array as a matrix whose rows are the first axis, with tiles that lie within a row."""
         return self.as_matrix(1).tiled([1, 0])
 
     def is_centred(self) -> bool:

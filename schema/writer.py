@@ -24,7 +24,7 @@ _SLOT_WRITERS = {
 }
 
 
-class _Mould(NamedTuple):
+class _Template(NamedTuple):
     """How tables with the same slots lie in memory."""
 
     packer: struct.Struct
@@ -38,7 +38,7 @@ class Encoded:
     def __init__(self, root: Table) -> None:
         self._builder = flatbuffers.Builder(1 << 16)
         self._shared: dict[Hashable, int] = {}
-        self._moulds: dict[Hashable, _Mould] = {}
+        self._templates: dict[Hashable, _Template] = {}
         self._appended: list[tuple[int, Lazy]] = []
         self._tail = 0
         self.table_count = 0
@@ -71,16 +71,16 @@ class Encoded:
         return self._once((*slots.items(),), self._stamp, slots)
 
     def _stamp(self, slots: dict[tuple[int, str], Any]) -> int:
-        """The library lays out the first table with these slots. Copying its layout for the rest is twice as fast."""
-        mould = self._moulds.get(shape := (*slots,))
-        if mould is None:
-            self._moulds[shape], offset = self._first_of_its_kind(slots)
+        """Write a table. The library lays out the first with these slots; copying that is twice as fast."""
+        template = self._templates.get(shape := (*slots,))
+        if template is None:
+            self._templates[shape], offset = self._first_of_its_kind(slots)
             return offset
-        offset = self._builder.Offset() + mould.packer.size
-        values = [offset - at - slots[slot] if slot[1] == _OFFSET else slots[slot] for at, slot in mould.places]
-        return self._put(mould.packer.pack(mould.vtable - offset, *values))
+        offset = self._builder.Offset() + template.packer.size
+        values = [offset - at - slots[slot] if slot[1] == _OFFSET else slots[slot] for at, slot in template.places]
+        return self._put(template.packer.pack(template.vtable - offset, *values))
 
-    def _first_of_its_kind(self, slots: dict[tuple[int, str], Any]) -> tuple[_Mould, int]:
+    def _first_of_its_kind(self, slots: dict[tuple[int, str], Any]) -> tuple[_Template, int]:
         builder, start = self._builder, self._builder.Offset()
         builder.StartObject(max([slot for slot, _ in slots], default=-1) + 1)
         ends = {}
@@ -93,10 +93,10 @@ class Encoded:
         packer = struct.Struct(f"<i{offset - start - struct.calcsize('<i' + codes)}x{codes}")
         vtable = offset + struct.unpack_from("<i", builder.Bytes, len(builder.Bytes) - offset)[0]
         builder.Prep(4, 0)
-        return _Mould(packer, places, vtable), offset
+        return _Template(packer, places, vtable), offset
 
     def _put(self, raw: bytes) -> int:
-        """Everything is a multiple of four bytes long, so that what follows is aligned."""
+        """Write bytes, of which there must be a multiple of four so that what follows is aligned."""
         builder = self._builder
         if builder.head < len(raw):
             builder.Prep(4, len(raw))
@@ -124,7 +124,7 @@ class Encoded:
         return self._once(data.reshape([data.size]).key, self._append, data)
 
     def _once(self, key: Hashable, build: Callable[..., int], *arguments: Any) -> int:
-        """Equal strings, vectors and tables are stored once: a flatbuffer may point to one from many places."""
+        """Write a string, vector or table unless an equal one was written: many places may point to one."""
         offset = self._shared.get(key)
         if offset is None:
             offset = self._shared[key] = build(*arguments)

@@ -18,7 +18,7 @@ _this_thread = threading.local()
 
 
 def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
-    """Dask gives the job of a lost worker to another. Outputs are written whole, so doing one twice is harmless."""
+    """Yield each job with its outcome. Dask repeats the job of a lost worker, which does no harm."""
     try:
         distributed: Any = importlib.import_module("distributed")
     except ImportError:

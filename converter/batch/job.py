@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem
+from onnx2mnn.transforms.options import Options
 from onnx2mnn.version import VERSION
-
-if TYPE_CHECKING:
-    from onnx2mnn.converter.verify.settings import Settings
-    from onnx2mnn.transforms.options import Options
 
 Status = Literal[
     "converted", "up-to-date", "refused", "differs", "unverified", "error", "crashed", "timeout", "not-run"
@@ -18,7 +16,7 @@ Status = Literal[
 
 
 class Job(NamedTuple):
-    """Paths are absolute, since a worker may have another working folder."""
+    """One model to convert. Its paths are absolute, since a worker may have another working folder."""
 
     name: str
     """The model's path below the sources' common folder."""
@@ -37,6 +35,15 @@ class Job(NamedTuple):
     def output(self) -> Path:
         return self.folder / self.target
 
+    def to_wire(self) -> dict[str, Any]:
+        verification = self.verification and self.verification._asdict()
+        return self._asdict() | {"options": self.options._asdict(), "verification": verification}
+
+    @classmethod
+    def from_wire(cls, fields: dict[str, Any]) -> Job:
+        verification = fields["verification"] and Settings(**fields["verification"])
+        return cls(**fields)._replace(options=Options(**fields["options"]), verification=verification)
+
 
 class Outcome(NamedTuple):
     status: Status
@@ -47,6 +54,11 @@ class Outcome(NamedTuple):
     verification: dict[str, Any] | None = None
     """What `verify --json` writes, if the model was verified in this run."""
     seconds: float = 0.0
+
+    @classmethod
+    def from_wire(cls, fields: list[Any]) -> Outcome:
+        sent = cls(*fields)
+        return sent._replace(problems=tuple(Problem(*problem) for problem in sent.problems), notes=tuple(sent.notes))
 
     @property
     def verdict(self) -> Literal["pass", "fail", "unverified"]:

@@ -40,7 +40,7 @@ def _common_folder(paths: Sequence[Path]) -> Path:
 
 
 def _models(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Of the entries that cover a model, the closest counts: the file's own, or else the innermost folder's."""
+    """Each model with the closest entry that covers it: the file's own, or else the innermost folder's."""
     paths = {entry.path for entry in entries}
     for entry in entries:
         if not os.path.isdir(entry.path):
@@ -55,7 +55,7 @@ def _models(entries: Sequence[Entry]) -> Iterator[Entry]:
 
 
 def _search(folder: Path) -> Iterator[Path]:
-    """Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
+    """Find a folder's models. Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
 
     def fail(error: OSError) -> NoReturn:
         raise UsageError(printable(f"cannot search {error.filename}: {error.strerror}"))
@@ -66,7 +66,7 @@ def _search(folder: Path) -> Iterator[Path]:
 
 
 def _distinct(jobs: Sequence[Job]) -> list[Job]:
-    """Outputs must differ even where the file system ignores case and the spelling of accents."""
+    """Check that the outputs differ, even where the file system ignores case and the spelling of accents."""
     taken: dict[PurePosixPath, Job] = {}
     for job in jobs:
         path = PurePosixPath(unicodedata.normalize("NFD", job.target).casefold())

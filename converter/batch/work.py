@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
@@ -22,6 +23,16 @@ from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, pr
 from onnx2mnn.version import VERSION
 
 _STATUSES: dict[str, Status] = {"fail": "differs", "unverified": "unverified"}
+
+
+class JobServer:
+    """What a worker process serves to the pool."""
+
+    def start(self) -> None:
+        """Answer once the imports are done, so that they do not count against the first job's time."""
+
+    def perform(self, job: dict[str, Any]) -> Outcome:
+        return perform(Job.from_wire(job))
 
 
 def perform(job: Job) -> Outcome:
@@ -95,7 +106,7 @@ def _engine_versions() -> dict[str, str]:
 
 @contextmanager
 def _unchanging(files: Sequence[Path]) -> Iterator[None]:
-    """A file that changed between being hashed and being used would leave a record that lies."""
+    """Raise if one of `files` changes during the block: its hash would then leave a record that lies."""
     before = list(map(_stamp, files))
     yield
     for path, stamp in zip(files, before):

@@ -83,13 +83,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _spare_the_collector() -> None:
-    """Scanning the imports for cycles, as they load and again at exit, is a fifth of a small conversion."""
+    """Keep the garbage collector from scanning the imports, which is a fifth of a small conversion's time."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 
 def _run(words: list[str], debug: bool) -> object:
-    """A line that starts with a flag, and not with a command, was written for MNNConvert."""
+    """Dispatch a command line. One that starts with a flag, and not with a command, was written for MNNConvert."""
     if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
         from onnx2mnn.converter.cli.mnnconvert import mnnconvert
 
@@ -98,7 +98,7 @@ def _run(words: list[str], debug: bool) -> object:
 
 
 def _status_of(error: Exception, words: Sequence[str]) -> int:
-    """A verification that breaks down has found no difference, and must not read as one."""
+    """The exit status for an error. A verification that breaks down must not read as one that found a difference."""
     if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError | OutputError):
         return error.exit_status
     return 3 if "verify" in words[:1] else 1

@@ -113,7 +113,7 @@ def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Res
 
 
 def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
-    """A log gets every model. A terminal gets a bar, and above it the models that have something to say."""
+    """Show progress. A log gets every model; a terminal gets a bar, and the models that have something to say."""
     from onnx2mnn.converter.reports.batch import log_lines
 
     with closing(results), closing(StatusLine()) as line:

@@ -106,7 +106,7 @@ def _test(model: Path, output: Path, given: Mapping[str, Any], providers: Sequen
 
 
 def _info(path: Path) -> Iterator[str]:
-    """In MNNConvert's form, which scripts parse."""
+    """Describe a .mnn file in MNNConvert's form, which scripts parse."""
     from onnx2mnn.runtime_ref.mnn import MnnExecutor
     from onnx2mnn.schema.enums import Layout, Source
     from onnx2mnn.schema.file import read_model

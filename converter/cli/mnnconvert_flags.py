@@ -13,7 +13,7 @@ _SHORT = {"f": "framework", "h": "help", "v": "version"}
 
 
 class Flag(NamedTuple):
-    """`job` is what it does. With a value that is not among `takes`, it stops and says `instead`.
+    """One of MNNConvert's flags, which does `job`. A value that is not among `takes` stops it, with `instead`.
 
     MNNConvert turns a "switch" on whenever it is there, whatever its value. It reads the value of a "bool".
     """
@@ -148,7 +148,7 @@ def _unbundled(word: str) -> list[str]:
 
 
 def _truth(name: str, text: str, rest: list[str]) -> bool:
-    """Where MNNConvert does the opposite of what the line says, neither reading is safe."""
+    """Read a boolean flag. Where MNNConvert does the opposite of what the line says, neither reading is safe."""
     text = text or (rest.pop() if rest and rest[-1].lower() in _TRUTHS else "1")
     if text.lower() not in _TRUTHS:
         raise UsageError(printable(f"--{name} takes 1 or 0, not '{text}'"))
@@ -173,7 +173,7 @@ def _value(name: str, text: str, rest: list[str]) -> Any:
 
 
 def _check(given: dict[str, Any]) -> None:
-    """Every flag that cannot do its job is named at once."""
+    """Refuse, in one message, every flag that cannot do its job."""
     faults = []
     for name, value in given.items():
         flag = FLAGS[name]

@@ -37,7 +37,7 @@ class StatusLine:
 
 @contextmanager
 def slow_progress() -> Iterator[Callable[[str], None]]:
-    """For one task with many small steps, of which only a few are shown."""
+    """A status line for one task with many small steps, of which only a few are shown."""
     with closing(StatusLine()) as line:
         due = time.monotonic() + (_QUIET_SECONDS if line.live else _LOG_SECONDS)
 

@@ -19,7 +19,7 @@ def check_reports(
     sources: Sequence[Path],
     outputs: Iterable[Path] = (),
 ) -> None:
-    """`models` count with their external data, and `data`, the `inputs` of verifications, with the files in them."""
+    """Refuse a report that would replace an input or an output, external data and the files in `data` included."""
     taken, given = {os.path.realpath(path) for path in outputs}, [path for path in data if isinstance(path, Path)]
     for path in reports:
         check_output(path, [*models, *given, *sources])
@@ -31,7 +31,7 @@ def check_reports(
 
 
 def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
-    """External data stays in its model's folder, so only the models around `report` have to be read."""
+    """The external data that `report` could replace. It stays in its model's folder, so few models are read."""
     files, folders = [], {*Path(os.path.abspath(report)).parents, *report.resolve().parents}
     for model in models:
         if folders & {Path(os.path.abspath(model)).parent, Path(os.path.realpath(model)).parent}:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def echo(text: str, *, nl: bool = True, err: bool = False) -> None:
-    """Neither a narrow encoding nor a reader that has gone, as `head` does, stops a command or changes its status."""
+    """Print text. Neither a narrow encoding nor a closed pipe stops a command or changes its status."""
     stream = sys.stderr if err else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)

@@ -104,7 +104,7 @@ def verify(
 def run_and_show(
     model: Path, converted: Path, options: dict[str, Any], trace: bool = False, share: float | None = None
 ) -> Verification:
-    """`trace` compares the values inside the model even if its outputs agree. `share` is that of `Settings`."""
+    """Verify, and print the report. `trace` compares the values inside the model even if its outputs agree."""
     from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.converter.reports.verify_text import lines
     from onnx2mnn.converter.verify.settings import settings_from

@@ -35,8 +35,8 @@ def locked_folder(folder: Path) -> Iterator[None]:
             folder.rmdir()
 
 
-def patiently(action: Callable[[], T]) -> T:
-    """Windows denies access to a file for a moment while it is being removed, or while a virus scanner reads it."""
+def retry_if_denied(action: Callable[[], T]) -> T:
+    """Retry while Windows denies access, as it does while a file is being removed or a virus scanner reads it."""
     for pause in (0.01, 0.05, 0.2, 1.0) if WINDOWS else ():
         with suppress(PermissionError):
             return action()
@@ -59,7 +59,7 @@ def _open(lock: Path) -> int | None:
 
 def _acquire(lock: Path) -> int:
     while True:
-        descriptor = patiently(lambda: _open(lock))
+        descriptor = retry_if_denied(lambda: _open(lock))
         if descriptor is None:
             continue
         try:
@@ -91,7 +91,7 @@ def _wait_for(descriptor: int) -> None:
 
 
 def _release(descriptor: int, lock: Path) -> None:
-    """POSIX must remove the file while it is locked. Windows removes only a file that nobody has open."""
+    """Unlock and remove a lock file: on POSIX while it is still locked, on Windows once nobody has it open."""
     if WINDOWS:
         os.close(descriptor)
     try:

@@ -166,4 +166,4 @@ def _rename_if_there(source: Path, target: Path) -> None:
 
 
 def _rename(source: Path, target: Path) -> None:
-    locking.patiently(lambda: os.replace(source, target))
+    locking.retry_if_denied(lambda: os.replace(source, target))

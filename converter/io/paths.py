@@ -21,7 +21,7 @@ def as_path(given: object, what: str) -> Path:
 
 
 def as_output_file(given: object, what: str = "the output") -> Path:
-    """`Path` drops a final separator, which would turn the folder that was meant into a file."""
+    """Check the path of an output. `Path` drops a final separator, which would turn a folder into a file."""
     path = as_path(given, what)
     if isinstance(given, str) and given.endswith(("/", os.sep)):
         raise UsageError(printable(f"{what} {given} is a folder; name a file"))

@@ -73,7 +73,7 @@ class _Inliner:
         return _Cost(count, nbytes, depth)
 
     def adopt_opsets(self, function: FunctionProto, nodes: Iterable[NodeProto]) -> None:
-        """A body may import other opsets than the model, as long as its operators mean the same in both."""
+        """Add the opsets that a body imports. They may differ from the model's, if its operators mean the same."""
         imports = imports_of(function.opset_import)
         for node in all_nodes(nodes):
             theirs = imports.get(node.domain)
@@ -106,7 +106,7 @@ class _Inliner:
                 yield node
 
     def spend(self, nodes: int, nbytes: int) -> None:
-        """Attributes and names are multiplied in ways that `measure` does not follow."""
+        """Count bytes against the limit: attributes and names multiply in ways that `measure` does not follow."""
         self.nodes_left, self.bytes_left = self.nodes_left - nodes, self.bytes_left - nbytes
         _check_size(self.nodes_left < 0, self.bytes_left < 0)
 
@@ -172,7 +172,7 @@ class _Call:
                     del node.attribute[index]
 
     def bind_attribute(self, attribute: AttributeProto, scopes: Sequence[Mapping[str, str]]) -> bool:
-        """False if it refers to an attribute that the call does not give and that has no default."""
+        """Resolve a reference to the call's attribute. False if the call does not give it and it has no default."""
         if reference := attribute.ref_attr_name:
             value = self.given.get(reference) or self.defaults.get(reference)
             if value is None:
@@ -194,7 +194,7 @@ class _Call:
 
 
 def _check_body(function: FunctionProto) -> None:
-    """Renaming would hide some faults of a body, so check it first, as a graph."""
+    """Check a function's body as a graph, before renaming can hide its faults."""
     inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
     sort_graph(GraphProto(name=function.name, node=function.node, input=inputs, output=outputs))
 

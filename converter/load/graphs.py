@@ -115,7 +115,7 @@ def _producers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
 
 
 def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers: dict[str, int]) -> list[int]:
-    """Depth first, so that a node moves only when an earlier one needs it."""
+    """Sort the nodes topologically, depth first, so that a node moves only when an earlier one needs it."""
     done = {_GIVEN: None}
     for root in range(len(nodes)):
         path = {} if root in done else {root: iter(needs[root])}

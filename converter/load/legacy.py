@@ -65,7 +65,7 @@ def upgraded(model: ModelProto) -> ModelProto:
 
 
 def _check_arity(node: NodeProto, opset: int) -> None:
-    """onnx's native code takes this for granted. An unknown operator is left for the lowering to name."""
+    """Check the number of inputs and outputs, which onnx's native code takes for granted."""
     if not node.domain and defs.has(node.op_type, opset):
         schema = defs.get_schema(node.op_type, opset)
         for names, least in (node.input, schema.min_input), (node.output, schema.min_output):

@@ -55,7 +55,7 @@ class Densified:
 
 
 def _positions(name: str, shape: Sequence[int], values: Array, indices: Array) -> Array:
-    """Indices come as positions in the flattened tensor, or as one row of coordinates per value."""
+    """A sparse tensor's indices as flat positions. They come as those, or as a row of coordinates per value."""
     if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in (values.shape, (values.size, len(shape))):
         raise Fault(f"the values and indices of the sparse tensor {quoted(name)} do not match")
     bounds = shape if indices.ndim == 2 else [math.prod(shape)]

@@ -37,10 +37,10 @@ class LoadedModel:
     def tensor(self, tensor: TensorProto) -> Lazy:
         return self._tensors.lazy(tensor)
 
-    def whole(self) -> ModelProto:
-        """A copy of `proto` with every weight inside it."""
+    def whole(self, part: ModelProto | None = None) -> ModelProto:
+        """A copy of `proto`, or of a `part` that was cut from it, with every weight inside it."""
         model = ModelProto()
-        model.CopyFrom(self.proto)
+        model.CopyFrom(part or self.proto)
         for tensor, _ in tidy_tensors(model, self._tensors):
             self._tensors.embed(tensor)
         return model

@@ -78,7 +78,7 @@ def _assign(message: Any, field: Any, value: Any) -> None:
 
 
 def as_text(name: str | bytes) -> str:
-    """Protobuf hands back bytes for a string that is not valid UTF-8, as in names from a legacy code page."""
+    """A name as text. Protobuf gives bytes for one that is not valid UTF-8, such as one from a legacy code page."""
     return name if isinstance(name, str) else name.decode("utf-8", "backslashreplace")
 
 

@@ -125,7 +125,7 @@ class _Scanner:
                 self.audit(inner, start, at, depth + 1)
 
     def tensor(self, first: int, end: int) -> bytes:
-        """Anything unusual, such as data in two fields, is kept whole for protobuf and the later checks to judge."""
+        """Cut the data out of a large tensor. An unusual one is kept whole, for protobuf and later checks to judge."""
         at, data_type, payloads = first, 0, []
         for _ in range(_MAX_LEAF_FIELDS):
             if at == end:

@@ -125,5 +125,5 @@ def _confine(model: Path, location: str, what: str) -> Path:
 
 
 def _blob_folders(folder: Path) -> list[Path]:
-    """In a Hugging Face cache, the files of REPO/snapshots/REVISION are links into REPO/blobs."""
+    """The folders that links may lead to. A Hugging Face cache links REPO/snapshots/REVISION into REPO/blobs."""
     return [up.parent / "blobs" for up in folder.parents if up.name == "snapshots" and "--" in up.parent.name]

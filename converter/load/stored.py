@@ -20,7 +20,7 @@ _MAX_BANDS = 4
 _SAMPLES, _SAMPLE_BYTES = 3, 256
 
 
-class ByteRange(NamedTuple):
+class Extent(NamedTuple):
     """A run of bytes in a source."""
 
     source: Source
@@ -28,44 +28,44 @@ class ByteRange(NamedTuple):
     length: int
 
 
-class Contents:
-    """Gives places that hold equal bytes the same number."""
+class ContentIds:
+    """Gives extents that hold equal bytes the same number."""
 
     def __init__(self) -> None:
-        self._numbers: dict[ByteRange, int] = {}
-        self._first_with_sample: dict[Hashable, ByteRange] = {}
-        self._hashed: set[ByteRange] = set()
+        self._numbers: dict[Extent, int] = {}
+        self._first_with_sample: dict[Hashable, Extent] = {}
+        self._hashed: set[Extent] = set()
         self._bytes_hashed: Counter[Source] = Counter()
         self._by_digest: dict[bytes, int] = {}
 
-    def number(self, place: ByteRange) -> int:
-        if place not in self._numbers:
-            self._numbers[place] = len(self._numbers)
-            first = self._first_with_sample.setdefault(_sample(place), place)
-            if first != place:  # digests rather than comparisons, so that many near twins cost one pass each
-                self._settle(first)
-                self._settle(place)
-        return self._numbers[place]
+    def number(self, extent: Extent) -> int:
+        if extent not in self._numbers:
+            self._numbers[extent] = len(self._numbers)
+            first = self._first_with_sample.setdefault(_sample(extent), extent)
+            if first != extent:  # digests rather than comparisons, so that many near twins cost one pass each
+                self._hash(first)
+                self._hash(extent)
+        return self._numbers[extent]
 
-    def _settle(self, place: ByteRange) -> None:
-        """Places may overlap without end, so stop looking for twins once a source has been read twice over."""
-        if place not in self._hashed and self._bytes_hashed[place.source] < 2 * place.source.size:
-            self._hashed.add(place)
-            self._bytes_hashed[place.source] += place.length
-            self._numbers[place] = self._by_digest.setdefault(digest(_chunks(place)), self._numbers[place])
+    def _hash(self, extent: Extent) -> None:
+        """Number an extent by its digest. Extents may overlap without end, so stop once a source was read twice."""
+        if extent not in self._hashed and self._bytes_hashed[extent.source] < 2 * extent.source.size:
+            self._hashed.add(extent)
+            self._bytes_hashed[extent.source] += extent.length
+            self._numbers[extent] = self._by_digest.setdefault(digest(_chunks(extent)), self._numbers[extent])
 
 
-def _sample(place: ByteRange) -> Hashable:
-    size = min(_SAMPLE_BYTES, place.length)
-    offsets = [place.offset + (place.length - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
+def _sample(extent: Extent) -> Hashable:
+    size = min(_SAMPLE_BYTES, extent.length)
+    offsets = [extent.offset + (extent.length - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
     data = bytearray(size * _SAMPLES)
-    place.source.read_into(memoryview(data), offsets, size)
-    return place.length, bytes(data)
+    extent.source.read_into(memoryview(data), offsets, size)
+    return extent.length, bytes(data)
 
 
-def _chunks(place: ByteRange) -> Iterator[bytearray]:
-    for at in range(0, place.length, _CHUNK_BYTES):
-        yield read(place.source, place.offset + at, min(_CHUNK_BYTES, place.length - at))
+def _chunks(extent: Extent) -> Iterator[bytearray]:
+    for at in range(0, extent.length, _CHUNK_BYTES):
+        yield read(extent.source, extent.offset + at, min(_CHUNK_BYTES, extent.length - at))
 
 
 def digest(chunks: Iterable[bytes | bytearray]) -> bytes:
@@ -77,7 +77,7 @@ def digest(chunks: Iterable[bytes | bytearray]) -> bytes:
     return state.digest()
 
 
-class Band(NamedTuple):
+class ReadAhead(NamedTuple):
     """Entries `start:stop` along an axis, read ahead of the windows that will ask for them."""
 
     start: int
@@ -85,20 +85,20 @@ class Band(NamedTuple):
     array: Array
 
 
-Bands = dict[Hashable, Band]
+ReadAheads = dict[Hashable, ReadAhead]
 
 
 class Stored(Lazy):
-    """A little-endian, row-major array at `place`. Elements of fewer than 8 `bits` are packed, lowest first."""
+    """A little-endian, row-major array at `extent`. Elements of fewer than 8 `bits` are packed, lowest first."""
 
     def __init__(
-        self, place: ByteRange, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: Bands
+        self, extent: Extent, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: ReadAheads
     ) -> None:
         super().__init__(shape, dtype, ("stored", contents, dtype, tuple(shape)))
-        self._place, self._bits, self._contents, self._bands = place, bits, contents, bands
+        self._extent, self._bits, self._contents, self._bands = extent, bits, contents, bands
 
     def reshape(self, shape: Sequence[int]) -> Lazy:
-        return Stored(self._place, shape, self.dtype, self._bits, self._contents, self._bands)
+        return Stored(self._extent, shape, self.dtype, self._bits, self._contents, self._bands)
 
     def read(self) -> Array:
         return self._run(0, self.size).reshape(self.shape)
@@ -117,7 +117,7 @@ class Stored(Lazy):
             end = min(length, start + max(1, ahead // (stop - start)) * (stop - start))
             if end == stop:
                 return self._gather(axis, start, stop)
-            band = Band(start, end, self._gather(axis, start, end))
+            band = ReadAhead(start, end, self._gather(axis, start, end))
         if stop < band.stop:
             self._bands[self.key, axis] = band
         return cut(band.array, axis, start - band.start, stop - band.start).copy()  # a view would pin the band
@@ -138,17 +138,18 @@ class Stored(Lazy):
             for at in range(rows):
                 strip[at] = self._run(at * row + first, width)
         else:
-            offset = self._place.offset + first * size
+            offset = self._extent.offset + first * size
             offsets = range(offset, offset + rows * row * size, row * size)
-            self._place.source.read_into(strip.reshape(-1).view(np.uint8).data, offsets, width * size)
+            self._extent.source.read_into(strip.reshape(-1).view(np.uint8).data, offsets, width * size)
         return strip.reshape(shape)
 
     def _run(self, first: int, count: int) -> Array:
         """`count` consecutive elements."""
         skip = first % 8 if self._bits < 8 else 0  # eight elements always end on a byte
         data = np.empty(-(-(skip + count) * self._bits // 8), np.uint8)
+        source, offset, _ = self._extent
         if count:
-            self._place.source.read_into(data.data, (self._place.offset + (first - skip) * self._bits // 8,), data.size)
+            source.read_into(data.data, (offset + (first - skip) * self._bits // 8,), data.size)
         return decode(data, self.dtype, self._bits)[skip : skip + count]
 
 

@@ -18,7 +18,7 @@ from onnx2mnn.converter.load.memory import Borrowed, Densified
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
 from onnx2mnn.converter.load.sources import File, Files, Source, read
-from onnx2mnn.converter.load.stored import Bands, ByteRange, Contents, Stored, decode, digest
+from onnx2mnn.converter.load.stored import ContentIds, Extent, ReadAheads, Stored, decode, digest
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Held, Lazy
 
@@ -53,7 +53,7 @@ class Tensors:
     def __init__(self, path: Path | None, files: Files) -> None:
         self._path, self._files = path, files
         self._sources: dict[str, Source] = {IN_MODEL_FILE: files.add(path)} if path else {}
-        self._contents, self._bands = Contents(), Bands()
+        self._contents, self._bands = ContentIds(), ReadAheads()
         self._copies: dict[Borrowed, bytes] = {}
         self._densified = self.borrowed = 0
         self._embeddable = _MAX_EMBEDDED_BYTES
@@ -98,10 +98,10 @@ class Tensors:
             raise Fault(f"the tensor {quoted(name)} has the unknown element type {tensor.data_type}") from None
         if tensor.HasField("segment"):
             raise Fault(f"the tensor {quoted(name)} is stored in segments", "store it in one piece")
-        needed, unit, place = -(-count * bits // 8), "bytes", None
+        needed, unit, extent = -(-count * bits // 8), "bytes", None
         if tensor.data_location == TensorProto.EXTERNAL:
-            place = self._place(tensor, name, needed)
-            found = place.length
+            extent = self._locate(tensor, name, needed)
+            found = extent.length
         elif not (found := len(tensor.raw_data)):
             found, unit = len(getattr(tensor, field)), "values"
             needed = needed if bits in (2, 4) else count * (2 if dtype.kind == "c" else 1)
@@ -110,7 +110,7 @@ class Tensors:
             raise Fault(f"the string tensor {quoted(name)} is stored as raw data")
         if found != needed:
             raise Fault(f"the tensor {quoted(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}")
-        if place and needed <= min(SMALL_BYTES, self._embeddable):
+        if extent and needed <= min(SMALL_BYTES, self._embeddable):
             self._embeddable -= needed
             self.embed(tensor)
 
@@ -118,8 +118,8 @@ class Tensors:
         dtype, bits, _ = _element(tensor.data_type)
         shape = tensor.dims[:]
         if tensor.data_location == TensorProto.EXTERNAL:
-            place = self._place_of(tensor)
-            return Stored(place, shape, dtype, bits, self._contents.number(place), self._bands)
+            extent = self._extent_of(tensor)
+            return Stored(extent, shape, dtype, bits, self._contents.number(extent), self._bands)
         if dtype.hasobject:
             strings = [as_text(item) for item in tensor.string_data]
             held = Held(np.array(strings, object).reshape(shape))
@@ -137,7 +137,7 @@ class Tensors:
     def embed(self, tensor: TensorProto) -> None:
         """Move the data of `tensor` into it."""
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = bytes(read(*self._place_of(tensor)))
+            data = bytes(read(*self._extent_of(tensor)))
             for field in (*_DATA_FIELDS, "external_data", "data_location"):
                 tensor.ClearField(field)
             tensor.raw_data = data
@@ -159,10 +159,10 @@ class Tensors:
         self._sources[location] = source
         refer(tensor, location, 0, source.size)
 
-    def _place_of(self, tensor: TensorProto) -> ByteRange:
-        return self._place(tensor, tensor.name, -(-math.prod(tensor.dims) * _element(tensor.data_type)[1] // 8))
+    def _extent_of(self, tensor: TensorProto) -> Extent:
+        return self._locate(tensor, tensor.name, -(-math.prod(tensor.dims) * _element(tensor.data_type)[1] // 8))
 
-    def _place(self, tensor: TensorProto, name: str, needed: int) -> ByteRange:
+    def _locate(self, tensor: TensorProto, name: str, needed: int) -> Extent:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, numbers = entries.get("location", ""), [entries.get(key) or "0" for key in ("offset", "length")]
         source = self.source(location)
@@ -173,7 +173,7 @@ class Tensors:
             raise _too_short(source, location, f"the tensor {quoted(name)} ends at byte {offset + length:,}")
         if length <= source.size <= SMALL_BYTES and isinstance(source, File) and _is_pointer(source):
             raise _too_short(source, location, "")
-        return ByteRange(source, offset, length)
+        return Extent(source, offset, length)
 
 
 def _is_pointer(source: Source) -> bool:

@@ -82,7 +82,7 @@ def _takes_draw(function: Callable[..., Any]) -> bool:
 
 
 def _merged(operator: Operator, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` has the node's attributes and, for a standard operator, the defaults of its opset."""
+    """The attributes for a call, from the node's own and a standard operator's defaults, both in `given`."""
     return {name: given.get(name, attribute.default) for name, attribute in operator.attributes.items()}
 
 

@@ -79,7 +79,7 @@ class Providers:
         kept = list(builtin.rules)
         for operator, source in operators.items():
             _check_claim(operator, source, builtin)
-            kept = [part for rule in kept for part in _without(rule, operator)]
+            kept = [part for rule in kept for part in _unreplaced(rule, operator)]
         try:
             return Registry([*kept, *(rule_of(operator, source) for operator, source in operators.items())])
         except UsageError as clash:
@@ -102,7 +102,7 @@ def _check_claim(operator: Operator, source: str, builtin: Registry) -> None:
         raise ProviderError(printable(cause + (hint or "; remove replaces=True")))
 
 
-def _without(rule: Rule, operator: Operator) -> list[Rule]:
+def _unreplaced(rule: Rule, operator: Operator) -> list[Rule]:
     """The parts of `rule` for the opsets that `operator` leaves to it."""
     if (rule.domain, rule.op_type) != (operator.domain, operator.op_type):
         return [rule]
@@ -126,7 +126,7 @@ def _plug_ins() -> Iterator[_Loaded]:
 
 
 def _may_hold_plug_in(place: str) -> bool:
-    """A first look that imports and parses nothing, so that having no plug-in costs under a millisecond."""
+    """Whether a plug-in may be installed. It imports and parses nothing, so it takes under a millisecond."""
     try:
         names = os.listdir(place or ".")
     except OSError:
@@ -169,7 +169,7 @@ def _import(name: str) -> ModuleType | None:
 
 
 def _run_file(path: str) -> ModuleType:
-    """A new module each time, from the source and not from a .pyc, so that an edit always counts."""
+    """Run a provider's file as a new module, from the source and not from a .pyc, so that an edit always counts."""
     module = ModuleType(f"_onnx2mnn_provider_{os.urandom(6).hex()}")
     module.__file__ = os.path.abspath(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up while they are defined
@@ -201,7 +201,7 @@ def _collect(source: str, module: ModuleType) -> _Loaded:
 
 
 def _same(a: _Loaded, b: _Loaded) -> bool:
-    """A provider that is both installed and named by its file is one provider."""
+    """Whether two providers are one, as one that is both installed and named by its file is."""
     alike = [operator.label for operator in a.operators] == [operator.label for operator in b.operators]
     from_files = all(vars(loaded.module).get("__file__") for loaded in (a, b))
     return a.module is b.module or (alike and from_files and _code(a) == _code(b))

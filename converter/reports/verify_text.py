@@ -1,4 +1,4 @@
-"""A verification as lines of text, for the terminal and for the reports that quote it."""
+"""A verification as lines of text, for the terminal, and as JUnit XML, which quotes them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
 from onnx2mnn.converter.verify.report import Check, Divergence, Verification
 from onnx2mnn.errors import printable
 
@@ -129,3 +130,13 @@ def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
             yield printable(f"    {check.problem}")
     if len(shown) < len(checks):
         yield f"  and {len(checks) - len(shown)} more that pass"
+
+
+def junit_xml(report: Verification) -> bytes:
+    found = report.first_divergence
+    facts = [("first divergence", found.node), *divergence_facts(found)] if found else []
+    details = [f"{key}: {text}" for key, text in facts]
+    cases = [Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem, details) for c in report.checks]
+    if report.obstacle or not cases:
+        cases.append(Case("verification", "unverified", report.obstacle, details))
+    return xml_of([Suite(report.model, cases, setting(report), [*report.notes, *report.warnings, report.summary])])

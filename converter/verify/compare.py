@@ -16,7 +16,7 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 1e-3, 1e4  # above that are masks and sentinel
 
 
 class Tolerance(NamedTuple):
-    """A float passes within `atol + rtol * |expected|`. Integers are exact, unless `atol` is given.
+    """What counts as agreement. A float passes within `atol + rtol * |expected|`; an integer only within `atol`.
 
     Without `atol`, the floor is `share` of the tensor's largest value, because MNN's vector kernels approximate exp,
     tanh and erf. With `rel_l2`, only `|got - expected| / |expected|` over the whole tensor counts.
@@ -31,7 +31,7 @@ class Tolerance(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """`problem` is empty exactly when the tensors agree. The figures are None if shapes or types differ."""
+    """How two tensors compare. `problem` is empty if they agree; the figures are None if shapes or types differ."""
 
     problem: str
     max_abs: float | None = None

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
-from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, subgraphs
 from onnx2mnn.schema.lazy import Array
 
@@ -51,15 +50,3 @@ def described(values: Mapping[str, Array]) -> list[ValueInfoProto]:
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in values.items()
     ]
-
-
-def embedded(part: ModelProto, model: LoadedModel) -> ModelProto:
-    """A copy of `part` with its weights, which `model` has left in their files, inside it."""
-    whole = ModelProto()
-    whole.CopyFrom(part)
-    for graph in all_graphs(whole.graph):
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        for tensor in (*graph.initializer, *(t for a in attributes for t in (a.t, *a.tensors))):
-            if tensor.data_location == TensorProto.EXTERNAL:
-                tensor.CopyFrom(numpy_helper.from_array(model.tensor(tensor).read(), tensor.name))
-    return whole

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.converter.verify.compare import Tolerance
+from onnx2mnn.converter.verify.policy import Status, verdict
 from onnx2mnn.errors import printable
 
 FORMAT_VERSION = 1
 
-Status = Literal["pass", "fail", "unverified"]
 Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
 
 
@@ -104,8 +104,7 @@ class Verification:
 
     @property
     def status(self) -> Status:
-        found = {check.status for check in self.checks}
-        return "fail" if "fail" in found else "pass" if found == {"pass"} and not self.obstacle else "unverified"
+        return verdict({check.status for check in self.checks}, self.obstacle)
 
     @property
     def ok(self) -> bool:
@@ -135,12 +134,12 @@ class Verification:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` writes."""
-        verdict = {"status": self.status, "ok": self.ok, "summary": self.summary}
-        return report_of(FORMAT_VERSION, verdict | {f.name: getattr(self, f.name) for f in fields(self)})
+        head = {"status": self.status, "ok": self.ok, "summary": self.summary}
+        return report_of(FORMAT_VERSION, head | {f.name: getattr(self, f.name) for f in fields(self)})
 
     def to_junit(self) -> str:
         """What `--junit` writes, as UTF-8."""
-        from onnx2mnn.converter.reports.verify_junit import junit_xml
+        from onnx2mnn.converter.reports.verify_text import junit_xml
 
         return junit_xml(self).decode()
 

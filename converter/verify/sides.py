@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import platform
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from onnx2mnn import limits
+from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.verify.child import Child, EngineFailure
-from onnx2mnn.converter.verify.cutting import cut, embedded
-from onnx2mnn.converter.verify.report import Engine, Loss
+from onnx2mnn.converter.verify.cutting import cut
+from onnx2mnn.converter.verify.report import Loss
+from onnx2mnn.converter.verify.runners import Feeds, Runner, RunSettings
+from onnx2mnn.converter.verify.runners.bundled import BundledMnn, BundledOnnx, Kernels
 from onnx2mnn.errors import CannotVerifyError, printable
-from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
-from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.runtime_ref.onnx.executor import Draw
-from onnx2mnn.runtime_ref.onnx.registry import Kernel
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.schema.naming import RESHAPED
 from onnx2mnn.schema.net import Net
-from onnx2mnn.version import VERSION
 
-Feeds = dict[str, Array]
-Kernels = Mapping[tuple[str, str], Kernel]
-
-REFERENCE = Engine("reference", VERSION)
-_PACKAGES = {"onnxruntime": "onnxruntime", "mnn": "MNN"}
 _FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
 _BATCH_BYTES = 256 << 20
 
@@ -40,57 +33,32 @@ def cpu_description() -> str:
     return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
 
 
-def start_engine(engine: str, asked: str | None, timeout: float) -> Child | None:
-    """The real `engine`, unless the bundled one was asked for or, with neither asked for, it is not installed."""
-    if asked == "reference":
-        return None
-    if importlib.util.find_spec(_PACKAGES[engine]):
-        return Child(engine, timeout)
-    if asked:
-        raise CannotVerifyError(f'{_PACKAGES[engine]} is not installed; get it with: pip install "onnx2mnn[engines]"')
-    return None
-
-
 class OnnxSide:
-    """Computes `outputs`: on ONNX Runtime while `child` is set, and otherwise on the bundled executor."""
+    """The ONNX model, cut down to `outputs`. The bundled executor runs it until `use` gives it a real engine."""
 
     def __init__(self, model: LoadedModel, outputs: Sequence[str], kernels: Kernels | None) -> None:
-        self.model, self.outputs, self._kernels = model, list(outputs), kernels
-        self.child: Child | None = None
+        self.model, self.outputs, self.bundled = model, list(outputs), BundledOnnx(model, kernels)
         whole = self.outputs == [info.name for info in model.proto.graph.output]
         self.proto = model.proto if whole else cut(model.proto, outputs)
-        self._executor: OnnxExecutor | None = None
+        self.bundled.load(self.proto, RunSettings())
+        self.runner: Runner[Any] = self.bundled
 
-    @property
-    def executor(self) -> OnnxExecutor:
-        self._executor = self._executor or self.executor_for(self.proto)
-        return self._executor
-
-    def executor_for(self, proto: Any) -> OnnxExecutor:
-        return OnnxExecutor(proto, read=lambda tensor: self.model.tensor(tensor).read(), kernels=self._kernels)
-
-    @property
-    def engine(self) -> Engine:
-        return Engine("onnxruntime", self.child.version()) if self.child else REFERENCE
-
-    def use(self, child: Child) -> None:
+    def use(self, runner: Runner[str | bytes]) -> None:
         as_stored = self.model.path and self.proto is self.model.proto
         if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
             raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
         try:
-            child.call(
-                "load", str(self.model.path) if as_stored else embedded(self.proto, self.model).SerializeToString()
-            )
-        except EngineFailure as failure:
+            file = str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
+            runner.load(file, RunSettings())
+        except ChildFailure as failure:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot load the model: {failure}")) from None
-        self.child = child
+        self.runner = runner
 
     def run(self, feeds: Feeds, draw: Draw | None = None) -> dict[str, Any]:
-        if self.child is None:
-            return self.executor.run(feeds, draw=draw)
+        """Compute the outputs. Only the bundled executor can be given the values of random nodes, by `draw`."""
         try:
-            return dict(zip(self.outputs, self.child.call("run", feeds, self.outputs)))
-        except EngineFailure as failure:
+            return self.bundled.executor.run(feeds, draw=draw) if draw else self.runner.run(feeds, self.outputs)
+        except ChildFailure as failure:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot run the model: {failure}")) from None
 
 
@@ -104,40 +72,38 @@ def _restore_names(net: Net) -> set[str]:
 
 
 class MnnSide:
-    """Runs the file: on the real runtime while `child` is set. `RuntimeFault` means that the runtime fails on it."""
+    """The .mnn file, on the bundled executor until `use`. `RuntimeFault` means that the runtime fails on it."""
 
-    def __init__(self, file: ModelFile, precision: Literal["fp32", "fp16"], seed: int) -> None:
-        self.file = file
-        self.child: Child | None = None
-        self.hung = False
+    def __init__(self, file: ModelFile, settings: RunSettings) -> None:
+        self.file, self._settings, self.hung = file, settings, False
         with file.blamed():
             self.metadata = metadata_of(file.net)
         self.is_ours = self.metadata is not None
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
-        self.executor = MnnExecutor(file, precision=precision, seed=seed)
+        bundled = BundledMnn()
+        bundled.load(file, settings)
+        self.runner: Runner[Any] = bundled
+        self.executor, self.is_real = bundled.executor, False
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
-    @property
-    def engine(self) -> Engine:
-        return Engine("mnn", self.child.version()) if self.child else REFERENCE
+    def use(self, runner: Runner[str]) -> None:
+        runner.load(str(self.file.path), self._settings)
+        self.runner, self.is_real = runner, True
 
     def run(self, feeds: Feeds, names: Sequence[str]) -> dict[str, Array]:
-        if self.child is None:
-            return self.executor.run(feeds, names)
-        names = list(dict.fromkeys(names))
-        stored = [RESHAPED + name if name in self.reshaped else name for name in names]
+        stored = {name: RESHAPED + name if self.is_real and name in self.reshaped else name for name in names}
         try:
-            return dict(zip(names, self.child.call("run", str(self.file.path), self.executor.narrowed(feeds), stored)))
-        except EngineFailure as failure:
+            values = self.runner.run(self.executor.narrowed(feeds), list(stored.values()))
+        except ChildFailure as failure:
             self.hung |= failure.hung
-            self.child.stop()  # its heap may be corrupt
             raise RuntimeFault(f"the MNN runtime failed: {failure}") from None
+        return {name: values[key] for name, key in stored.items()}
 
     def values(
         self, feeds: Feeds, names: Sequence[str], sizes: Callable[[], Iterable[int]]
     ) -> Iterator[tuple[str, Array]]:
-        """Each of `names`, with few in memory at a time: the runtime runs once per batch, going by `sizes()`."""
-        if self.child is None:
+        """Yield each of `names`, with few in memory at a time: the runtime runs once per batch, going by `sizes()`."""
+        if not self.is_real:
             wanted = set(names)
             for step in self.executor.steps(feeds, self._ends(wanted)):  # it frees all other values
                 yield from ((name, array) for name, array in step.outputs.items() if name in wanted)
@@ -163,7 +129,7 @@ class MnnSide:
         return ends
 
     def _fetch(self, feeds: Feeds, names: Sequence[str]) -> Iterator[tuple[str, Array]]:
-        """If the runtime fails, close in on the first value that it cannot compute."""
+        """Yield each of `names`. If the runtime fails, close in on the first value that it cannot compute."""
         try:
             values = self.run(feeds, names)
         except RuntimeFault:

@@ -7,19 +7,36 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnx2mnn.converter.load import LoadedModel
+from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.pipeline import build_net
+from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.settings import options_from
 from onnx2mnn.converter.verify.compare import Tolerance, compare
+from onnx2mnn.converter.verify.report import Check, Divergence, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
+from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array, Lazy
-from onnx2mnn.schema.metadata import Metadata
+from onnx2mnn.schema.metadata import Metadata, metadata_of
+from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Net, Op
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.version import VERSION
 
 
-def altered_node(
+def check_weights(model: LoadedModel, file: ModelFile, providers: Providers | None, report: Verification) -> None:
+    """Add a failed check to `report` if the file holds other weights than the model."""
+    metadata, registry = metadata_of(file.net), providers.registry if providers else None
+    name = metadata and _altered_node(model, file.net, metadata, registry, report.tolerance)
+    if name:
+        problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
+        report.checks.append(Check(report.runs[-1].name, name, "weights", "fail", problem))
+        nodes = all_nodes(model.proto.graph.node)
+        operator = next((operator_label(n.domain, n.op_type) for n in nodes if node_label(n) == name), "")
+        report.first_divergence = Divergence("weights", name, operator, {}, "", (name,), (), 0, 0, 0, problem, "")
+
+
+def _altered_node(
     model: LoadedModel, stored: Net, metadata: Metadata, registry: Registry | None, tolerance: Tolerance
 ) -> str | None:
     """The first node whose float32 weights are not those that converting `model` gives.

@@ -32,7 +32,7 @@ def round_half_away(x: Array) -> Array:
 
 
 def maximum(a: Array, b: Any) -> Array:
-    """With a NaN on either side, this gives `b`."""
+    """The runtime's maximum, which gives `b` if either side is NaN."""
     return np.where(a > b, a, b)
 
 
@@ -41,17 +41,17 @@ def minimum(a: Array, b: Any) -> Array:
 
 
 def clamp(x: Array, low: float, high: float) -> Array:
-    """NaN gives the upper bound."""
+    """The runtime's clamp, which takes NaN to the upper bound."""
     return np.asarray(np.fmax(np.fmin(x, high), low))
 
 
 def leaky(x: Array, slope: Any) -> Array:
-    """NaN gives 0, and -inf times a slope of 0 gives NaN."""
+    """The runtime's leaky ReLU. NaN gives 0, and -inf times a slope of 0 gives NaN."""
     return np.asarray(np.fmax(x, 0) + np.fmin(x, 0) * slope)
 
 
 def exp(x: Array) -> Array:
-    """Never 0 or inf. NaN gives the smallest result."""
+    """The runtime's exponential, which is never 0 or inf. NaN gives the smallest result."""
     return np.asarray(np.exp(np.fmin(np.fmax(x, -_EXP_LIMIT), _EXP_LIMIT)))
 
 
@@ -69,7 +69,7 @@ def tanh(x: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
-    """The tanh form, with tanh as a ratio of polynomials (Lambert's continued fraction, to seven terms)."""
+    """The runtime's GELU: the tanh form, with tanh as Lambert's continued fraction to seven terms."""
     inner = np.clip((x * x * x * 0.044715 + x) * 0.79788458, -5, 5)
     square = inner * inner
     above = (((square + 378) * square + 17325) * square + 135135) * inner
@@ -85,7 +85,7 @@ def _erf_tables() -> tuple[Array, Array]:
 
 
 def erf(x: Array) -> Array:
-    """Two Taylor terms from the nearest tabulated point, which is exact to float32."""
+    """The error function, from two Taylor terms at the nearest tabulated point, which is exact to float32."""
     values, slopes = _erf_tables()
     size = np.minimum(np.abs(x), _ERF_RANGE)
     nearest = np.rint(size * _ERF_STEPS)
@@ -96,7 +96,7 @@ def erf(x: Array) -> Array:
 
 
 def softmax(x: Array, axis: int) -> Array:
-    """A row of only -inf gives zeros."""
+    """The runtime's softmax, which gives zeros for a row of only -inf."""
     peak = np.fmax.reduce(x, axis, keepdims=True, initial=np.finfo(np.float32).min)
     powers = np.exp(x - peak)
     return np.asarray(powers / np.maximum(powers.sum(axis, keepdims=True), np.finfo(np.float32).tiny))

@@ -53,7 +53,7 @@ class Tensor(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """`function` takes a `Call` and the input arrays. It returns an array or a `Tensor`, or a list of them."""
+    """An op's implementation: `function` takes a `Call` and arrays, and returns one or more arrays or `Tensor`s."""
 
     function: Callable[..., Any]
     accepts: Accepts

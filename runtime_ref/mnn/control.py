@@ -14,7 +14,7 @@ from onnx2mnn.schema.lazy import Array
 
 
 def _first_word(array: Array) -> int:
-    """A condition or a trip count is read as an int32, whatever its type."""
+    """Read a condition or a trip count as the runtime does: as an int32, whatever its type."""
     require(array.size and array.itemsize == 4, "it would read past a condition or a trip count")
     return int(array.view(np.int32).flat[0])
 

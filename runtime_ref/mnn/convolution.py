@@ -85,7 +85,7 @@ def _forward_axis(dim: int, window: Window, mode: AutoPad) -> tuple[int, int]:
 
 
 def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad) -> Array:
-    """`weight` is [groups, outputs of a group, inputs of a group, *kernel]."""
+    """Convolve `x` with a `weight` of [groups, outputs of a group, inputs of a group, *kernel]."""
     groups, outputs, inputs, *kernel = weight.shape
     sizes, offsets = zip(*(_forward_axis(dim, window, mode) for dim, window in zip(x.shape[2:], windows, strict=True)))
     shape = reserve((len(x), groups * outputs, *sizes))
@@ -123,7 +123,7 @@ def _overlap_add(
 
 
 def _deconvolve(x: Array, weight: Array, windows: Sequence[Window], sizes: Sequence[int]) -> Array:
-    """`weight` is [inputs, outputs, *kernel], or [channels, *kernel] for the depthwise form."""
+    """Transposed convolution. `weight` is [inputs, outputs, *kernel], or [channels, *kernel] if depthwise."""
     taps = np.ascontiguousarray(
         np.moveaxis(weight, range(weight.ndim - len(windows)), range(len(windows), weight.ndim))
     )
@@ -160,7 +160,7 @@ def _finished(y: Array, bias: Array, geometry: Geometry) -> Array:
 
 
 def _as_image(x: Array, windows: Sequence[Window]) -> Array:
-    """The runtime reads missing spatial axes as 1."""
+    """Add the spatial axes that are missing, which the runtime reads as 1."""
     require(2 <= x.ndim <= 2 + len(windows), f"it cannot take a tensor of rank {x.ndim}")
     return x.reshape(x.shape + (1,) * (2 + len(windows) - x.ndim))
 

@@ -48,7 +48,7 @@ def reserve_bytes(size: int) -> None:
         raise Unsupported(f"a tensor of more than {limits.MAX_EXECUTOR_TENSOR_BYTES} bytes")
 
 
-def explained(error: Exception, op: Op, label: str) -> Onnx2MnnError:
+def error_for_op(error: Exception, op: Op, label: str) -> Onnx2MnnError:
     """The error for callers. NumPy's complaints about shapes and indices are the runtime's failures too."""
     if isinstance(error, UsageError):
         return UsageError(printable(error))

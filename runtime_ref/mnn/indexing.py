@@ -71,7 +71,7 @@ def gather_elements(call: Call, x: Array, indices: Array, axis: Array | None = N
 
 @kernel("GatherND", accepts="plain")
 def gather_nd(call: Call, x: Array, indices: Array) -> Array:
-    """Batch axes are merged into the first indexed axis, and nothing adds a batch's offset to its indices."""
+    """GatherND. Batch axes are merged into the first indexed axis, and no batch's offset is added to its indices."""
     if not indices.size:
         return np.zeros((0, x.shape[-1]), x.dtype)
     merged = call.optional_table(params.Axis).axis + 1

@@ -1,4 +1,4 @@
-"""int8 activations: which ops the runtime runs in int8, simulated by snapping their tensors to the int8 grid."""
+"""int8 activations: which ops the runtime runs in int8, simulated by rounding their tensors to the int8 grid."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _has_int8_kernel(node: Node, inputs: Sequence[QuantInfo], output: QuantInfo)
     return kind in _ALWAYS_INT8
 
 
-def snapped(array: Array, grid: QuantInfo | None) -> Array:
+def fake_quantize(array: Array, grid: QuantInfo | None) -> Array:
     """Quantise and dequantise."""
     if grid is None or array.dtype != np.float32:
         return array

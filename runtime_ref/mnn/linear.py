@@ -16,7 +16,7 @@ _ZERO_PIVOT = 1e-6
 
 
 def _for_blas(x: Array) -> Array:
-    """NumPy falls back on plain loops for a matrix that is unaligned or has no axis of adjacent values."""
+    """A matrix as BLAS needs it. NumPy uses plain loops for one that is unaligned or has no contiguous axis."""
     usable = x.flags.aligned and x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0
     return x if usable else x.copy()
 
@@ -45,7 +45,7 @@ def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
 
 @kernel("Attention", accepts="plain", floats=True)
 def attention(call: Call, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    """Without a mask, or with a scalar zero for one, it is causal."""
+    """Fused attention, which is causal without a mask or with a scalar zero for one."""
     (batch, length, heads, width), keys = query.shape, key.shape[1]
     if call.table(params.Attention).kv_cache or batch != 1:
         raise Unsupported("attention with a cache or a batch")

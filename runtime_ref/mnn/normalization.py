@@ -47,7 +47,7 @@ def layer_norm(call: Call, x: Array, residual: Array | None = None) -> Array | l
 
 
 def _packed_norm(call: Call, x: Array, residual: Array | None) -> list[Tensor]:
-    """Tokens on the first axis and features on the second. A second input is added first, and the sum returned."""
+    """Normalise [tokens, features]. A second input is added first, and the sum is returned too."""
     require(math.prod(x.shape[2:]) == 1, "it would take an NC4HW4 input for [tokens, features, 1, 1]")
     for tensor in call.inputs:
         require(is_shuffled(tensor) == (len(x) > 1), "it would read its input as NC4HW4, which it is not")

@@ -45,7 +45,7 @@ def window_sums(x: Array, axis: int, slide: Axis) -> Array:
 
 
 def _averages(x: Array, axis: int, slide: Axis, count_padding: bool) -> Array:
-    """The padding after the values is taken to be as wide as that before them."""
+    """Average pooling, which takes the padding after the values to be as wide as that before them."""
     first, stop = slide.inside()
     if count_padding:
         first = slide.starts()
@@ -54,7 +54,7 @@ def _averages(x: Array, axis: int, slide: Axis, count_padding: bool) -> Array:
 
 
 def _maxima(x: Array, axis: int, slide: Axis) -> Array:
-    """Padding repeats the nearest value, even for a window that lies wholly outside."""
+    """Max pooling, whose padding repeats the nearest value, even for a window that lies wholly outside."""
     reserve((*x.shape[:axis], slide.windows, *x.shape[axis + 1 :]))
     first, last = (np.clip(slide.starts() + reach, 0, slide.size - 1) for reach in (0, slide.kernel - 1))
     if slide.windows == 1:
@@ -72,14 +72,14 @@ def _pooled(x: Array, slides: Sequence[Axis], kind: PoolKind, count_padding: Seq
 
 
 def _int8_maxima(x: Array, slides: Sequence[Axis], grid: QuantInfo) -> Array:
-    """On x86 the bytes, which hold the value plus 128, are compared as signed: any negative step beats all others."""
+    """Max pooling in int8. x86 compares the bytes, which hold the value plus 128, as signed, so negatives win."""
     steps = np.rint(x / grid.scale + grid.zero)
     best = _pooled((steps + 256) % 256, slides, PoolKind.MAX, [False, False])
     return np.asarray(((best + 128) % 256 - 128 - grid.zero) * grid.scale)
 
 
 def _with_indices(x: Array, rows: Axis, columns: Axis) -> list[Array]:
-    """This kernel sees nothing of a window that starts in the padding."""
+    """Max pooling with indices, which sees nothing of a window that starts in the padding."""
     best = np.full(reserve((*x.shape[:2], rows.windows, columns.windows)), _MAX_FLOOR, np.float32)
     indices = np.zeros(best.shape, np.int32)
     top, left, planes = rows.starts()[:, None], columns.starts(), x.reshape(*x.shape[:2], -1)
@@ -138,7 +138,7 @@ def pooling(call: Call, x: Array) -> list[Array]:
 
 @kernel("Pooling3D", floats=True)
 def pooling_3d(call: Call, x: Array) -> Array:
-    """An average counts the padding of rows and columns, and not that of the depth."""
+    """Pool three axes. An average counts the padding of rows and columns, and not that of the depth."""
     table = call.table(params.Pool3D)
     require(x.ndim < 5 or len(x) == 1, "every image of a batch would get the first one's values")
     if call.inputs[0].layout != PACKED:

@@ -60,7 +60,7 @@ def int8_to_float(call: Call, x: Array) -> Array:
 
 @kernel("DynamicQuant", accepts="plain", floats=True)
 def dynamic_quant(call: Call, x: Array) -> list[Array]:
-    """Unlike ONNX's, its range need not include 0."""
+    """Quantise by the tensor's own range, which, unlike ONNX's, need not include 0."""
     span = x.max() - x.min()
     zero = round_half_away(-(x.min() * 255) / span) - 128
     return [_to_bytes(x * (255 / span) + zero, -128, 127), np.array([span / 255]), np.array([zero])]
@@ -68,7 +68,7 @@ def dynamic_quant(call: Call, x: Array) -> list[Array]:
 
 @kernel("ConvInt8", accepts="image")
 def conv_int8(call: Call, x: Array) -> Array:
-    """To floats with the scales in its table, or to int8 with the grids that the file states for its two tensors."""
+    """Convolve int8: to floats with the scales in its table, or to int8 with the grids of its two tensors."""
     table = call.table(params.Conv)
     stored, geometry, grids = table.int8, table.geometry, call.node.grids
     if geometry and stored and stored.output_dtype == DataType.FLOAT and (stored.weight is not None or table.coded):

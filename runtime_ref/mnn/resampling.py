@@ -106,7 +106,7 @@ def _sampled(x: Array, places: Sequence[Array], zeros: bool) -> Array:
 
 @kernel("GridSample", accepts="packed", floats=True)
 def grid_sample(call: Call, x: Array, grid: Array) -> Array:
-    """Reflection acts as clamping, and every mode but nearest as linear."""
+    """GridSample, in which reflection acts as clamping, and every mode but nearest as linear."""
     table, shape = call.table(params.GridSample), reserve((*x.shape[:2], *grid.shape[1:-1]))
     require(x.ndim in (4, 5) and not is_shuffled(call.inputs[1]), "it takes a 2-D or 3-D image and an NCHW grid")
     if 0 in shape:
@@ -140,7 +140,7 @@ def _roi_axis(
 
 @kernel("ROIAlign", accepts="packed", floats=True)
 def roi_align(call: Call, x: Array, boxes: Array, images: Array | None = None) -> Array:
-    """The maximum is over interpolated samples, where ONNX takes it over their four terms."""
+    """RoiAlign. The maximum is over interpolated samples, where ONNX takes it over their four terms."""
     table = call.table(params.Roi)
     y = np.empty(reserve((len(boxes), x.shape[1], table.height, table.width)), np.float32)
     boxes = boxes.reshape(len(boxes), 5 if images is None else 4)

@@ -29,8 +29,8 @@ from onnx2mnn.runtime_ref.mnn import (  # noqa: F401  (these register the kernel
     sources,
 )
 from onnx2mnn.runtime_ref.mnn.call import KERNELS, Call, Tensor
-from onnx2mnn.runtime_ref.mnn.faults import Fault, RuntimeFault, Unsupported, explained, require, reserve
-from onnx2mnn.runtime_ref.mnn.int8 import snapped
+from onnx2mnn.runtime_ref.mnn.faults import Fault, RuntimeFault, Unsupported, error_for_op, require, reserve
+from onnx2mnn.runtime_ref.mnn.int8 import fake_quantize
 from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
 from onnx2mnn.runtime_ref.mnn.precision import Precision
 from onnx2mnn.runtime_ref.mnn.sequences import flattened
@@ -65,7 +65,7 @@ class Session:
                 inputs = [values[index] for index in node.inputs]
             except KeyError:
                 fault = Fault("one of its inputs is left out, or is not computed before it")
-                raise explained(fault, node.op, node.label) from None
+                raise error_for_op(fault, node.op, node.label) from None
             outputs = self._evaluate(node, inputs)
             for index, tensor in zip(node.outputs, outputs):
                 values[index] = tensor
@@ -84,21 +84,21 @@ class Session:
             with np.errstate(all="ignore"):
                 arrays = [tensor.data for tensor in inputs]
                 if node.grids:
-                    arrays = list(map(snapped, arrays, node.grids.inputs))
+                    arrays = list(map(fake_quantize, arrays, node.grids.inputs))
                 outputs = Call(node, inputs, self).evaluate(KERNELS[node.op.type], arrays)
                 require(len(outputs) >= len(node.outputs), "it declares more outputs than it has")
                 for position, (data, layout) in enumerate(outputs):
                     if data.ndim > limits.MAX_RANK:
                         reserve(data.shape)
                     if node.grids or self.precision.half:
-                        data = snapped(data, node.grids.output) if node.grids else data
+                        data = fake_quantize(data, node.grids.output) if node.grids else data
                         outputs[position] = Tensor(self.precision.round(data), layout)
         except (RuntimeFault, CannotVerifyError):  # from an op of a subgraph, which it already names
             raise
         except Exception as error:
             if self._observing:
                 raise
-            raise explained(error, node.op, node.label) from error
+            raise error_for_op(error, node.op, node.label) from error
         return outputs
 
     def subgraph(self, name: str, caller: Graph) -> Graph:
@@ -117,7 +117,7 @@ class Session:
         return [values[index] for index in graph.outputs]
 
     def count_iterations(self, count: int) -> None:
-        """All the loops of a run share one allowance, so that nested ones cannot multiply it."""
+        """Count against the one allowance that all loops of a run share, so that nested ones cannot multiply it."""
         self._iterations += count
         if self._iterations > limits.MAX_LOOP_ITERATIONS:
             raise Unsupported(f"more than {limits.MAX_LOOP_ITERATIONS} loop iterations")

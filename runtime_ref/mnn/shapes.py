@@ -115,7 +115,7 @@ def joined(arrays: Sequence[Array], axis: int) -> Array:
 
 @kernel("Concat")
 def concat(call: Call, *arrays: Array) -> Array:
-    """An input may lack trailing axes of size 1."""
+    """Concatenate inputs, any of which may lack trailing axes of size 1."""
     rank, axis = arrays[0].ndim, axis_of(call.table(params.Axis).axis, arrays[0].ndim)
     return joined([x.reshape(x.shape + (1,) * (rank - x.ndim)) if axis < x.ndim else x for x in arrays], axis)
 

@@ -19,7 +19,7 @@ from onnx2mnn.schema.net import Blob
 
 @kernel("Input")
 def fed(call: Call) -> Tensor:
-    """A module takes the layout of what it is fed, whatever the file declares."""
+    """Give an input its value. A module takes the layout of what it is fed, whatever the file declares."""
     name = call.node.graph.tensors[call.node.outputs[0]]
     if name not in call.session.feeds:
         raise UsageError(f"no value was given for the input {name}")
@@ -58,7 +58,7 @@ def eye_like(call: Call, x: Array, diagonal: Array | None = None) -> Array:
 
 @kernel("Range", accepts="plain")
 def arange(call: Call, start: Array, limit: Array, delta: Array) -> Array:
-    """The length is found in float32, even for integers, and each value is the one before plus `delta`."""
+    """Range. The length is found in float32, even for integers, and each value is the one before plus `delta`."""
     require(start.dtype == limit.dtype == delta.dtype and start.itemsize == 4, "it would misread the type of an input")
     first, last, step = (np.float32(array.flat[0]) for array in (start, limit, delta))
     backwards = last < first if step > 0 else last > first
@@ -76,7 +76,7 @@ def linspace(call: Call, start: Array, stop: Array, count: Array) -> Array:
 
 @kernel("RandomUniform", "RandomNormal")
 def random(call: Call, shape: Array) -> Array:
-    """Every execution restarts one of two streams: that of the seeded ops, or that of the unseeded ones."""
+    """Draw numbers. Every execution restarts one of two streams: the seeded ops', or the unseeded ones'."""
     table, dims = call.table(params.Random), reserve(integers(shape))
     generator = np.random.default_rng([call.session.seed % 2**64, bool(table.seed or table.seed2)])
     if call.op.type == "RandomNormal":

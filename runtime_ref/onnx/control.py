@@ -38,7 +38,7 @@ class _Rows:
 
 
 def _no_rows(declared: Any) -> Array:
-    """After no iteration, only the body's declaration says what a row would have been."""
+    """The scan outputs after no iteration, whose shapes only the body's declaration can tell."""
     tensor = declared.type.tensor_type
     return np.zeros((0, *(max(dim.dim_value, 0) for dim in tensor.shape.dim)), numpy_type(tensor.elem_type or 1))
 

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from onnx2mnn.runtime_ref.onnx.arrays import Array, along, check_size, ints
 from onnx2mnn.runtime_ref.onnx.products import matmul
 from onnx2mnn.runtime_ref.onnx.registry import kernel
-from onnx2mnn.runtime_ref.onnx.window import Slide, overlap_add, padded, slides
+from onnx2mnn.runtime_ref.onnx.window import WindowAxis, overlap_add, padded, slides
 
 _COLUMN_BYTES = 16 << 20  # how much of the unfolded input exists at a time
 
@@ -70,7 +70,7 @@ def conv_transpose(
             excess = full - (output_shape[i - rank] if output_shape else count * stride)
             begin = max(excess // 2 if auto_pad == "SAME_UPPER" else excess - excess // 2, 0)
             end = excess - begin
-        axes.append(Slide(full - begin - end, size, stride, dilation, begin, end, count))
+        axes.append(WindowAxis(full - begin - end, size, stride, dilation, begin, end, count))
     filters = w.reshape(group, len(w) // group, math.prod(w.shape[1:])).swapaxes(1, 2)
     columns = matmul(filters, x.reshape(len(x), group, x.shape[1] // group, math.prod(x.shape[2:])))
     y = overlap_add(columns.reshape(len(x), group * w.shape[1], math.prod(w.shape[2:]), *x.shape[2:]), axes)

@@ -67,7 +67,7 @@ _FLOAT8 = {TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLO
 
 
 def _check_operands(*operands: Array) -> None:
-    """NumPy would promote mixed types, and so run a model that no runtime loads."""
+    """Refuse mixed types, which NumPy would promote, and so run a model that no runtime loads."""
     if any(x.dtype != operands[0].dtype for x in operands):
         raise TypeError(f"its operands have different types: {', '.join(str(x.dtype) for x in operands)}")
     check_broadcast(*operands)

@@ -16,7 +16,7 @@ _CHUNK = 1 << 14  # keeps the temporaries in the cache
 
 @functools.cache
 def _coefficients() -> list[Array]:
-    """By degree. The n-th derivative is (-1)^(n-1) H(n-1, x) 2/sqrt(pi) exp(-x^2), H being Hermite's polynomials."""
+    """The Taylor coefficients of erf, whose n-th derivative is (-1)^(n-1) Hermite(n-1, x) 2/sqrt(pi) exp(-x^2)."""
     x = np.arange(_END * _STEPS + 1) / _STEPS
     rows = [np.array([math.erf(point) for point in x])]
     previous, derivative = 0 * x, 2 / math.sqrt(math.pi) * np.exp(-x * x)

@@ -25,7 +25,7 @@ kernel("DequantizeLinear", domain=MICROSOFT)(dequantize)
 def _through_floats(
     function: Kernel, arity: int, *inputs: Array | None, channels_last: int = 0, **attributes: Any
 ) -> Array:
-    """A QLinear operator takes `arity` triples (tensor, scale, zero point), then the result's scale and zero."""
+    """A QLinear kernel, which takes `arity` triples (tensor, scale, zero point), then the result's scale and zero."""
     *operands, scale, zero = (*inputs, None)[: 3 * arity + 2]
     values = [dequantize(*operands[i : i + 3]) for i in range(0, 3 * arity, 3)]
     if channels_last:
@@ -163,7 +163,7 @@ def gather_block_quantized(
     codes = _unpack(codes, bits) if packed else codes
 
     def expanded(parameter: Array) -> Array:
-        """Only the gathered rows are expanded: the table may be most of the model."""
+        """Dequantise only the gathered rows: the table may be most of the model."""
         if axis != blocked and parameter.shape[axis] > 1:
             parameter = parameter.take(rows, axis)
         places = rows if axis == blocked else np.arange(codes.shape[blocked])

@@ -17,7 +17,7 @@ def domain_of(name: str) -> str:
 
 
 class Context(NamedTuple):
-    """What a node means depends on these: the opsets, and the attributes of the function call that it is inside."""
+    """What a node's meaning depends on: the opsets, and the attributes of the function call that it is inside."""
 
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto]

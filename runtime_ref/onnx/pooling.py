@@ -12,11 +12,11 @@ import numpy as np
 from onnx2mnn.runtime_ref.onnx.arrays import Array, along, check_size, ints, lowest, sliced
 from onnx2mnn.runtime_ref.onnx.reductions import average, total
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, kernel
-from onnx2mnn.runtime_ref.onnx.window import Slide, padded, slides, taps
+from onnx2mnn.runtime_ref.onnx.window import WindowAxis, padded, slides, taps
 
 
-def _pool(function: Kernel, x: Array, axes: Sequence[Slide], fill: Any) -> Array:
-    """Sums and maxima are separable, so this takes one axis at a time."""
+def _pool(function: Kernel, x: Array, axes: Sequence[WindowAxis], fill: Any) -> Array:
+    """Pool one axis at a time, as sums and maxima allow."""
     x = padded(x, axes, fill)
     for i, axis in enumerate(axes, 2):
         x = functools.reduce(function, (sliced(x, i, axis.tap(k)) for k in range(axis.kernel)))

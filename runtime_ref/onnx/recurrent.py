@@ -19,7 +19,7 @@ Cell = Callable[[int, Array, list[Array], Array, list[Kernel], Kernel], list[Arr
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Kernel]:
-    """Only the activations that have an alpha or a beta take one from the lists."""
+    """The activations of a cell. Only those that have an alpha or a beta take one from the lists."""
     supply = {"alpha": list(alphas), "beta": list(betas)}
     result: list[Kernel] = []
     for name in names:
@@ -47,7 +47,7 @@ def _unroll(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> tuple[Array, ...]:
-    """`shape` is that of R, and `project(d, x)` multiplies by the W of direction d."""
+    """Run a cell along a sequence. `shape` is that of R, and `project(d, x)` multiplies by the W of direction d."""
     if layout:
         x, *initial = (None if value is None else value.swapaxes(0, 1) for value in (x, *initial))
     (steps, batch), (directions, gates, hidden) = x.shape[:2], shape

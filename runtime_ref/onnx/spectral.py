@@ -13,7 +13,7 @@ from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
 def _signal(x: Array) -> Array:
-    """The last axis holds a real number, or the two parts of a complex one."""
+    """A signal from a tensor whose last axis holds a real number, or the two parts of a complex one."""
     x = x.astype(np.float64)
     return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
 

@@ -11,7 +11,7 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
 from onnx2mnn.runtime_ref.onnx.shapes import pad
 
 
-class Slide(NamedTuple):
+class WindowAxis(NamedTuple):
     """One axis: the window takes `count` positions over `size` elements and their padding."""
 
     size: int
@@ -41,7 +41,7 @@ def slides(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-) -> list[Slide]:
+) -> list[WindowAxis]:
     rank, result = len(sizes), []
     axes = zip(sizes, kernel_shape, strides or [1] * rank, dilations or [1] * rank, strict=True)
     for i, (size, kernel, stride, dilation) in enumerate(axes):
@@ -59,23 +59,23 @@ def slides(
             count -= 1
         if count < 0:
             raise ValueError(f"a window of {extent} does not fit an axis of {size}")
-        result.append(Slide(size, kernel, stride, dilation, begin, end, count))
+        result.append(WindowAxis(size, kernel, stride, dilation, begin, end, count))
     return result
 
 
-def padded(x: Array, axes: Sequence[Slide], fill: Any) -> Array:
+def padded(x: Array, axes: Sequence[WindowAxis], fill: Any) -> Array:
     """`x` with all the padding that the window touches."""
     pads = [axis.begin for axis in axes] + [max(axis.reach - axis.begin - axis.size, 0) for axis in axes]
     return pad(x, pads, np.array(fill, x.dtype), range(2, x.ndim)) if any(pads) else x
 
 
-def taps(axes: Sequence[Slide]) -> Iterator[tuple[Any, ...]]:
+def taps(axes: Sequence[WindowAxis]) -> Iterator[tuple[Any, ...]]:
     """For each element of the window, in row-major order, the index of what it meets in the padded tensor."""
     for position in np.ndindex(*(axis.kernel for axis in axes)):
         yield (..., *(axis.tap(k) for axis, k in zip(axes, position)))
 
 
-def overlap_add(columns: Array, axes: Sequence[Slide]) -> Array:
+def overlap_add(columns: Array, axes: Sequence[WindowAxis]) -> Array:
     """Sum windows, given as (N, C, window elements, *positions), into an image, and drop its padding."""
     shape = (*columns.shape[:2], *(max(axis.reach, axis.begin + axis.size) for axis in axes))
     check_size(shape, columns.dtype)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from onnx2mnn.converter.inspection import inspect
     from onnx2mnn.converter.results import CheckResult, Conversion
     from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
-    from onnx2mnn.converter.verify.api import verify
+    from onnx2mnn.converter.verify.verifier import verify
     from onnx2mnn.converter.verify.report import Verification
     from onnx2mnn.transforms.ir.context import Note
 
@@ -63,7 +63,7 @@ _HOMES = {
     "convert": "converter.api",
     "inspect": "converter.inspection",
     "to_onnx": "converter.to_onnx",
-    "verify": "converter.verify.api",
+    "verify": "converter.verify.verifier",
 }
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from onnx2mnn.converter.verify.compare import Tolerance, compare
-from onnx2mnn.converter.verify.distributions import dependent_pair, misfit
+from onnx2mnn.converter.verify.draws import dependent_pair, misfit
 from onnx2mnn.schema.metadata import Draw
 
 NAN, INF = float("nan"), float("inf")

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import onnx2mnn
 from onnx2mnn.converter.inspection import inspect
-from onnx2mnn.converter.verify import child
+from onnx2mnn.converter.verify.runners import real
 from tests.support import model_of
 from tests.verify.models import BUNDLED, as_foreign, converted, op_named, rewrite, stack
 
@@ -48,22 +48,22 @@ def test_the_bundled_executor_takes_what_onnxruntime_cannot_load(tmp_path):
 def fake_runtime(tmp_path, monkeypatch, misbehaviour):
     """A runtime that computes sin(x) as `a`, and misbehaves when it is asked for `y`."""
     script = f"""
-import os, runpy, time, numpy
-class Fake:
+import os, time, numpy
+class Mnn:
     def start(self): return "0"
-    def run(self, path, feeds, names):
+    def load(self, path, settings): pass
+    def run(self, feeds, names):
         if "y" in names:
             print("last words", flush=True)
             {misbehaviour}
         return [numpy.sin(feeds["x"])]
-runpy.run_path({str(child.WORKER)!r})["serve"](Fake())
 """
     (tmp_path / "fake.py").write_text(script)
-    monkeypatch.setattr(child, "WORKER", tmp_path / "fake.py")
+    monkeypatch.setattr(real, "ENGINES", tmp_path / "fake.py")
 
 
 def test_a_runtime_that_does_not_start_is_not_the_models_fault(tmp_path, monkeypatch):
-    monkeypatch.setattr(child, "WORKER", tmp_path / "absent.py")
+    monkeypatch.setattr(real, "ENGINES", tmp_path / "absent.py")
     files = converted(tmp_path, TWO)
     report = onnx2mnn.verify(*files)
     assert (report.ok, names(report), len(report.notes)) == (True, ["reference", "reference"], 2)

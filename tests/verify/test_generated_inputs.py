@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.inputs.generated import InputMaker, spec_of
+from onnx2mnn.converter.verify.inputs.generated import InputGenerator, spec_of
 from tests.support import model_of
 from tests.verify.models import BUNDLED, converted
 
 
 def generate(signature, body="", weights=None, shapes=None, ranges=None, seed=0):
     graph = model_of(f"g ({signature}) => (float y) {{ {body} }}", weights=weights).graph
-    maker = InputMaker(graph, [spec_of(info) for info in graph.input], shapes or {}, ranges or {}, seed)
+    maker = InputGenerator(graph, [spec_of(info) for info in graph.input], shapes or {}, ranges or {}, seed)
     return next(maker.candidates(0, None))[1]
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.inputs.given import DataSet, write_data_set
+from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
 from tests.support import model_of
 from tests.verify.models import BUNDLED, as_foreign, converted, rewrite
 
@@ -55,9 +55,9 @@ def test_another_converters_draws_are_found_by_name_or_it_is_never_a_pass(tmp_pa
 
 def test_stored_outputs_count_only_where_the_draws_do_not(tmp_path):
     files, ones = converted(tmp_path, NOISY), np.ones((1, 500), np.float32)
-    write_data_set(tmp_path / "loud", DataSet("", {"x": ones}, {"y": ones}), [])
+    write_data_set(tmp_path / "loud", Sample("", {"x": ones}, {"y": ones}), [])
     report = onnx2mnn.verify(*files, inputs=tmp_path / "loud", **BUNDLED)
     assert report.ok
     assert "other random draws" in report.warnings[0]
-    write_data_set(tmp_path / "quiet", DataSet("", {"x": 0 * ones}, {"y": ones}), [])
+    write_data_set(tmp_path / "quiet", Sample("", {"x": 0 * ones}, {"y": ones}), [])
     assert onnx2mnn.verify(*files, inputs=tmp_path / "quiet", **BUNDLED).status == "fail"

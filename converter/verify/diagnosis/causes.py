@@ -17,20 +17,20 @@ from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Op
 
 _QUANTISERS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-_STEPS = _QUANTISERS | {
+_DISCONTINUOUS = _QUANTISERS | {
     *("ArgMax", "ArgMin", "Bernoulli", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax"),
     *("Less", "LessOrEqual", "MaxPool", "Mod", "Multinomial", "NonMaxSuppression", "NonZero", "Round", "Sign"),
     *("ThresholdedRelu", "TopK", "Unique"),
 }
 """Operators whose result can jump when an operand moves by a hair."""
 _WEIGHTED = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "GRU", "RNN")
-_GLUE = {
+_MINOR = {
     *("Add", "Cast", "Concat", "DequantizeLinear", "Div", "Expand", "Flatten", "Gather", "Identity", "Mul"),
     *("Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
 }
 _GROSS = 50  # times the rounding of a sound node
 _ONE_STEP = 0.02  # of an 8-bit tensor that uses a fifth of its range
-_FADING = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
+_MOST_DECAY = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
 _LONGEST_LIST, _LONGEST_SEARCH = 32, 64
 
 Search = Callable[[Sequence[str], Sequence[str], float], set[str]]
@@ -50,7 +50,7 @@ _EXPLANATIONS: dict[Kind, str] = {
 
 
 class Diagnosis:
-    """`failing` are the outputs that differ. `rounding` is the most that a sound node adds to the error."""
+    """Finds why the `failing` outputs differ. `rounding` is the most that a sound node adds to the error."""
 
     def __init__(self, trace: Trace, mnn: MnnSide, failing: Collection[str], rounding: float) -> None:
         self._trace, self._mnn, self._failing, self._rounding = trace, mnn, failing, rounding
@@ -65,7 +65,7 @@ class Diagnosis:
         labels, names = {node_label(node): node for node in span}, {op.name for op in ops}
         row = next((row for row in self._trace.rows if row.value == value), None)
         suspects = self._suspects(span, ops, row, found_among) if row and kind == "node" else span
-        node = self._main(suspects, names, kind)
+        node = self._main_node(suspects, names, kind)
         explanation = _EXPLANATIONS[kind]
         if (fault := self._trace.fault) and kind == "crash":
             node, explanation = labels.get(fault.op.name if fault.op else "", node), f"{explanation}: {fault}"
@@ -97,9 +97,9 @@ class Diagnosis:
         return next((row for row in self._trace.rows if _GROSS <= self._excess(row) < math.inf), None)
 
     def _find(self) -> tuple[Kind, str] | None:
-        """An approximate kernel is blamed only if nothing worse explains the outputs."""
+        """The kind of cause and its value. An approximate kernel is blamed only if nothing worse explains the miss."""
         trace, reaches = self._trace, self._errors_that_reach_the_outputs()
-        rows = [row for row in trace.rows if reaches.get(row.value, -1) >= min(row.own_error, 1) / _FADING]
+        rows = [row for row in trace.rows if reaches.get(row.value, -1) >= min(row.own_error, 1) / _MOST_DECAY]
         faults = [(row, excess) for row in rows if (excess := self._excess(row)) > 1]
         worst = max((excess for _, excess in faults), default=0)
         if trace.fault and worst < _GROSS:
@@ -127,13 +127,13 @@ class Diagnosis:
 
     def _may_be_winograd(self, node: NodeProto, row: NodeError) -> bool:
         wide = any(max(a.ints, default=1) > 1 for a in node.attribute if a.name == "kernel_shape")
-        return self._mnn.child is not None and node.op_type == "Conv" and wide and row.own_error < 1e-3
+        return self._mnn.is_real and node.op_type == "Conv" and wide and row.own_error < 1e-3
 
     def _is_tie(self, row: NodeError) -> bool:
         before = self._before.get(row.value, 0.0)
         jumps = row.error > max(20 * before, 10 * self._rounding) and before <= 10 * self._rounding
         explained = row.own_error <= self._rounding or self._is_one_step(row)
-        return jumps and explained and any(node.op_type in _STEPS for node in self._span(row.value))
+        return jumps and explained and any(node.op_type in _DISCONTINUOUS for node in self._span(row.value))
 
     def _errors_before(self) -> dict[str, float]:
         """For each value, the largest error among the nearest compared values that it is computed from."""
@@ -170,21 +170,21 @@ class Diagnosis:
 
     def _suspects(self, span: list[NodeProto], ops: list[Op], row: NodeError, found_among: Search) -> list[NodeProto]:
         """The span without the nodes whose results the MNN side has right, if under other names."""
-        if sum(node.op_type not in _GLUE for node in span) < 2 or max(len(span), len(ops)) > _LONGEST_SEARCH:
+        if sum(node.op_type not in _MINOR for node in span) < 2 or max(len(span), len(ops)) > _LONGEST_SEARCH:
             return span
         inner = [name for node in span for name in node.output if name and name != row.value]
         tensors = [self._mnn.file.net.tensors[index] for op in ops for index in op.outputs or ()]
         limit = min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
         return [span[at] for at in needed(span, [row.value], found_among(inner, tensors, limit))]
 
-    def _main(self, span: Sequence[NodeProto], op_names: Collection[str], kind: Kind) -> NodeProto:
+    def _main_node(self, span: Sequence[NodeProto], op_names: Collection[str], kind: Kind) -> NodeProto:
         """The node of a span that does its real work."""
 
         def weight(node: NodeProto) -> tuple[bool, ...]:
             heavy = any(word in node.op_type for word in _WEIGHTED)
-            steps = kind == "near-tie" and node.op_type in _STEPS
+            steps = kind == "near-tie" and node.op_type in _DISCONTINUOUS
             named = node_label(node) in op_names
-            return steps, heavy, named and self._mnn.is_ours, node.op_type not in _GLUE, named
+            return steps, heavy, named and self._mnn.is_ours, node.op_type not in _MINOR, named
 
         best = max(span, key=weight)
         return best if any(weight(best)) else span[-1]

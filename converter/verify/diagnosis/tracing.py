@@ -19,7 +19,8 @@ from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is
 from onnx2mnn.converter.verify.cutting import cut, needed, reads
 from onnx2mnn.converter.verify.draws import Drawn, Replay
 from onnx2mnn.converter.verify.report import NodeError
-from onnx2mnn.converter.verify.sides import Feeds, MnnSide, OnnxSide
+from onnx2mnn.converter.verify.runners import Feeds
+from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
@@ -48,7 +49,7 @@ class Trace:
     stuck_at: str = ""
 
 
-class Subject(NamedTuple):
+class PairedRun(NamedTuple):
     """One run of both sides. `feeds` are the MNN side's, which may have a seed too."""
 
     onnx: OnnxSide
@@ -57,7 +58,7 @@ class Subject(NamedTuple):
     drawn: Drawn
 
     def onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
-        return self.onnx.executor_for(cut(self.onnx.proto, names)).run(self.feeds, draw=Replay(self.drawn))
+        return self.onnx.bundled.executor_for(cut(self.onnx.proto, names)).run(self.feeds, draw=Replay(self.drawn))
 
     def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
         """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
@@ -74,19 +75,19 @@ class Subject(NamedTuple):
         return found
 
 
-def trace_values(subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
-    """Names that turn out to mean something else in the MNN file are left out."""
+def trace_values(run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
+    """Compare every value that both models have, except those whose names mean something else in the MNN file."""
     ignored: set[str] = set()
     for _ in range(_MOST_PASSES):
-        trace = _Tracer(subject, tolerance_for, progress, ignored).run()
-        if subject.mnn.is_ours or not (found := _misnamed(trace).difference(subject.onnx.outputs)):
+        trace = _Tracer(run, tolerance_for, progress, ignored).run()
+        if run.mnn.is_ours or not (found := _misnamed(trace).difference(run.onnx.outputs)):
             break
         ignored |= found
     return trace
 
 
 def _misnamed(trace: Trace) -> set[str]:
-    """MNN's converter leaves some names on other tensors, such as a sum's name on its GELU.
+    """The names that MNN's converter has left on other tensors, such as a sum's name on its GELU.
 
     Such a value is far off, yet the values after it do not follow from it: they follow from the right one.
     """
@@ -108,9 +109,9 @@ def _misnamed(trace: Trace) -> set[str]:
 
 class _Tracer:
     def __init__(
-        self, subject: Subject, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
+        self, run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
     ) -> None:
-        self._onnx, self._mnn, self._feeds, self._drawn = subject
+        self._onnx, self._mnn, self._feeds, self._drawn = run
         self._tolerance_for, self._progress = tolerance_for, progress
         nodes = self._onnx.proto.graph.node[:]
         self._reads = [reads(node) for node in nodes]
@@ -127,7 +128,7 @@ class _Tracer:
 
     def run(self) -> Trace:
         with suppress(_Stuck):
-            self._onnx.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
+            self._onnx.bundled.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
         return self.trace
 
     def _sizes(self) -> list[int]:
@@ -137,11 +138,11 @@ class _Tracer:
         def note(node: NodeProto, _inputs: object, outputs: list[Any]) -> None:
             sizes.update((name, 4 * value.size) for name, value in zip(node.output, outputs) if is_numeric(value))
 
-        self._onnx.executor.run(self._feeds, observe=note, draw=Replay(self._drawn))
+        self._onnx.bundled.executor.run(self._feeds, observe=note, draw=Replay(self._drawn))
         return [sizes.get(name, 0) for name in self.trace.shared]
 
     def _is_shared(self, name: str) -> bool:
-        """A wrong constant is the fault of the node that reads it."""
+        """Whether the file computes `name`. A constant does not count: a wrong one is the fault of its reader."""
         op = self._mnn.producers.get(name) if name else None
         return op is not None and (op.type not in ("Const", "Input") or name in self._onnx.outputs)
 
@@ -154,7 +155,7 @@ class _Tracer:
             operands = [self._own.get(name, value) for name, value in zip(node.input, inputs)]
             captures = {name: self._own[name] for name in names if name in self._own}
             with suppress(CannotVerifyError):  # the MNN side's values may be ones that the node cannot take
-                local = self._onnx.executor.run_node(node, operands, captures=captures, draw=self._replay)
+                local = self._onnx.bundled.executor.run_node(node, operands, captures=captures, draw=self._replay)
         for name, want, own in zip(node.output, outputs, local):
             got = self._pull(name) if name in self.trace.shared else None
             if got is not None and is_numeric(want) and is_numeric(own):
@@ -176,7 +177,7 @@ class _Tracer:
         return self._early.pop(name, None)
 
     def _first_shared_after(self, faulty: Op | None) -> str | None:
-        """The file's order is not the graph's, so the value that was wanted need not be the one that failed."""
+        """The first shared value that depends on the `faulty` op. The file's order is not the graph's."""
         net, lost = self._mnn.file.net, set[int]()
         for op in net.ops:
             if op is faulty or not lost.isdisjoint(op.inputs or ()):
@@ -219,7 +220,7 @@ class _Stuck(Exception):
 
 
 def _compare(got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
-    """Inside a file, a value may differ in its axes of size 1 and in its type, and INT64_MAX is INT32_MAX."""
+    """Compare a value. An `inner` one may differ in its axes of size 1 and in its type, and INT64_MAX is INT32_MAX."""
     if inner:
         if got.squeeze().shape == want.squeeze().shape or got.size == want.size == 0:
             got = got.reshape(want.shape)

@@ -63,7 +63,7 @@ def check_bytes(count: int) -> None:
 
 
 def read_npz(path: Path, admit: Callable[[str, tuple[int, ...], np.dtype[Any]], None]) -> dict[str, Array]:
-    """`admit(name, shape, dtype)` sees each array's header first, and raises if the array is not wanted."""
+    """Read an .npz. `admit(name, shape, dtype)` sees each array's header first, and raises if it is not wanted."""
     arrays = {}
     with opened(path, "a NumPy .npz archive") as file, zipfile.ZipFile(file) as archive:
         check_bytes(sum(member.file_size for member in archive.infolist()))

@@ -12,13 +12,13 @@ from onnx import GraphProto, ValueInfoProto, helper
 from onnx2mnn import limits
 from onnx2mnn.converter.load.graphs import declared_dims
 from onnx2mnn.converter.verify.compare import is_exact
-from onnx2mnn.converter.verify.inputs.sizes import Sizes, Spec, shapes_for, tries
+from onnx2mnn.converter.verify.inputs.sizes import InputSpec, Sizes, shapes_for, tries
 from onnx2mnn.converter.verify.inputs.uses import Use, Uses
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.lazy import Array
 
 
-def spec_of(info: ValueInfoProto) -> Spec:
+def spec_of(info: ValueInfoProto) -> InputSpec:
     tensor = info.type.tensor_type
     try:
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
@@ -26,16 +26,16 @@ def spec_of(info: ValueInfoProto) -> Spec:
         dtype = np.dtype(object)
     if dtype.kind in "Oc":
         raise CannotVerifyError(printable(f"the input '{info.name}' is not a tensor of real numbers, as MNN needs"))
-    return Spec(info.name, dtype, declared_dims(info))
+    return InputSpec(info.name, dtype, declared_dims(info))
 
 
-class InputMaker:
-    """`shapes` and `ranges` are what the user fixed, by input name. Both ends of a range are included."""
+class InputGenerator:
+    """Generates inputs. `shapes` and `ranges`, both ends included, are what the user fixed, by input name."""
 
     def __init__(
         self,
         graph: GraphProto,
-        specs: Sequence[Spec],
+        specs: Sequence[InputSpec],
         shapes: Mapping[str, Sequence[int]],
         ranges: Mapping[str, tuple[float, float]],
         seed: int,
@@ -58,7 +58,7 @@ class InputMaker:
                 rng = np.random.default_rng([self._seed, run])
                 yield sizes, {s.name: self._array(s, shape, sizes, rng) for s, shape in zip(self._specs, shapes)}
 
-    def _array(self, spec: Spec, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Array:
+    def _array(self, spec: InputSpec, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Array:
         if math.prod(filter(None, shape)) * 8 > limits.MAX_DATA_SET_BYTES:
             raise CannotVerifyError(printable(f"the input '{spec.name}' of shape {shape} is too large to generate"))
         use, exact = self._uses.of(spec.name), is_exact(spec.dtype)
@@ -71,7 +71,7 @@ class InputMaker:
         return np.asarray(rng.uniform(low, high, shape)).astype(spec.dtype)
 
 
-def _range(spec: Spec, use: Use, sizes: Sizes) -> tuple[float, float]:
+def _range(spec: InputSpec, use: Use, sizes: Sizes) -> tuple[float, float]:
     name, exact = spec.name.lower(), is_exact(spec.dtype)
     if (fixed := _fixed_value(name, exact, use, sizes)) is not None:
         return fixed, fixed

@@ -20,7 +20,7 @@ from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.load.faults import Fault, quoted
 from onnx2mnn.converter.verify.compare import is_exact
 from onnx2mnn.converter.verify.inputs.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
-from onnx2mnn.converter.verify.inputs.sizes import Spec
+from onnx2mnn.converter.verify.inputs.sizes import InputSpec
 from onnx2mnn.converter.verify.settings import Inputs
 from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
 from onnx2mnn.schema.lazy import Array
@@ -28,7 +28,7 @@ from onnx2mnn.schema.lazy import Array
 _TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
 
 
-class DataSet(NamedTuple):
+class Sample(NamedTuple):
     name: str
     feeds: dict[str, Array]
     expected: dict[str, Array]
@@ -37,15 +37,15 @@ class DataSet(NamedTuple):
 
 
 class DataReader:
-    """`optional` inputs may be left out. `outputs` are the ONNX model's, in order. `files` lists what has been read."""
+    """Reads the user's samples, in which `optional` inputs may be left out. `files` lists what has been read."""
 
-    def __init__(self, required: Sequence[Spec], optional: Sequence[Spec], outputs: Sequence[str]) -> None:
+    def __init__(self, required: Sequence[InputSpec], optional: Sequence[InputSpec], outputs: Sequence[str]) -> None:
         self._specs = {spec.name: spec for spec in (*required, *optional)}
         self._required, self._outputs = [spec.name for spec in required], outputs
         self.files: list[Path] = []
 
-    def read(self, inputs: Inputs) -> Iterator[DataSet]:
-        """One data set at a time, so that only one is in memory."""
+    def read(self, inputs: Inputs) -> Iterator[Sample]:
+        """Yield one sample at a time, so that only one is in memory."""
         if isinstance(inputs, str | os.PathLike):
             yield from self._from_path(as_path(inputs, "inputs"))
             return
@@ -53,15 +53,15 @@ class DataReader:
         if not (isinstance(sets, Sequence) and sets and all(isinstance(given, Mapping) for given in sets)):
             raise UsageError("inputs must be a path, a mapping from names to arrays, or a list of such mappings")
         for number, given in enumerate(sets, 1):
-            yield DataSet(f"run {number}", self._feeds("inputs", {n: _array(n, x) for n, x in given.items()}), {})
+            yield Sample(f"run {number}", self._feeds("inputs", {n: _array(n, x) for n, x in given.items()}), {})
 
-    def _from_path(self, path: Path) -> Iterator[DataSet]:
+    def _from_path(self, path: Path) -> Iterator[Sample]:
         if not os.path.exists(path):
             raise UsageError(printable(f"{path} does not exist; check the path"))
         if not path.is_dir():
             self.files.append(path)
             arrays = read_npz(path, lambda *header: self._admit(path, *header))
-            yield DataSet(path.name, self._feeds(path, arrays), {})
+            yield Sample(path.name, self._feeds(path, arrays), {})
         elif os.path.exists(path / "input.json"):
             yield self._from_testdir(path)
         elif _numbered(path, _TENSOR_FILE):
@@ -71,12 +71,12 @@ class DataReader:
         else:
             raise UsageError(printable(f"{path} has no test_data_set_N folder, no input_N.pb and no input.json"))
 
-    def _from_zoo(self, folder: Path) -> DataSet:
+    def _from_zoo(self, folder: Path) -> Sample:
         feeds = self._feeds(folder, self._tensors(folder, "input", list(self._specs)))
-        return DataSet(folder.name, feeds, self._expected(folder, self._tensors(folder, "output", self._outputs)))
+        return Sample(folder.name, feeds, self._expected(folder, self._tensors(folder, "output", self._outputs)))
 
     def _tensors(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
-        """A tensor without a name is known by the number of its file."""
+        """Read a folder's tensors by name. One without a name is known by the number of its file."""
         found = {}
         for number, path in _numbered(folder, stem + r"_(\d+)\.pb"):
             self.files.append(path)
@@ -87,7 +87,7 @@ class DataReader:
             found[name] = array
         return found
 
-    def _from_testdir(self, folder: Path) -> DataSet:
+    def _from_testdir(self, folder: Path) -> Sample:
         feeds, expected = {}, {}
         with opened(folder / "input.json", "the input.json of MNN's --testdir") as file:
             self.files.append(folder / "input.json")
@@ -103,7 +103,7 @@ class DataReader:
                 feeds[spec.name] = feeds[spec.name] != 0 if spec.dtype.kind == "b" else feeds[spec.name]
             for number, name in enumerate(map(str, index.get("outputs", ()))):
                 expected[name] = self._text(folder, name, str(number))
-        return DataSet(folder.name, self._feeds(folder, feeds), self._expected(folder, expected), flat=True)
+        return Sample(folder.name, self._feeds(folder, feeds), self._expected(folder, expected), flat=True)
 
     def _text(self, folder: Path, *names: str) -> Array:
         """The numbers in the first of `names` that is a file inside `folder`. A name is never a way out of it."""
@@ -121,7 +121,7 @@ class DataReader:
             raise UsageError(printable(f"{where}: the model has no output named {quoted(name)}{hint}"))
         return expected
 
-    def _spec(self, where: object, name: object) -> Spec:
+    def _spec(self, where: object, name: object) -> InputSpec:
         if name not in self._specs:
             hint = did_you_mean(str(name), self._specs) or f"; its inputs are {', '.join(self._required[:20])}"
             raise UsageError(printable(f"{where}: the model has no input named {quoted(str(name))}{hint}"))
@@ -166,7 +166,7 @@ def _array(name: object, given: Any) -> Array:
         raise UsageError(printable(f"inputs: the values of {quoted(str(name))} are not an array: {error}")) from None
 
 
-def check_shape(spec: Spec, shape: Sequence[int], where: str = "") -> None:
+def check_shape(spec: InputSpec, shape: Sequence[int], where: str = "") -> None:
     dims = shape if spec.dims is None else spec.dims
     if len(dims) != len(shape) or any(isinstance(dim, int) and size not in (dim, -1) for dim, size in zip(dims, shape)):
         own = ", ".join("?" if dim is None else str(dim) for dim in dims)
@@ -183,7 +183,7 @@ def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
     return sorted((int(match[1]), path) for match, path in matches if match)
 
 
-def write_data_set(folder: Path, data: DataSet, sources: Sequence[Path]) -> None:
+def write_data_set(folder: Path, data: Sample, sources: Sequence[Path]) -> None:
     """Write `folder` in the model zoo's layout. Tensors that an earlier data set left in it go."""
     written = set()
     for stem, arrays in ("input", data.feeds), ("output", data.expected):
@@ -199,7 +199,7 @@ def write_data_set(folder: Path, data: DataSet, sources: Sequence[Path]) -> None
 
 
 def write_npz(path: Path, feeds: Mapping[str, Array], sources: Sequence[Path]) -> None:
-    """Unlike `np.savez`, this takes any name. Types that NumPy cannot store are widened."""
+    """Write an .npz. Unlike `np.savez`, this takes any name. Types that NumPy cannot store are widened."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in feeds.items():

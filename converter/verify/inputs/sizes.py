@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Spec(NamedTuple):
+class InputSpec(NamedTuple):
     """An input as the model declares it. A dimension is a size, a name, or None."""
 
     name: str
@@ -64,7 +64,7 @@ def tries(run: int, first: Sizes | None) -> Iterator[Sizes]:
 
 
 def shapes_for(
-    specs: Sequence[Spec], sizes: Sizes, fixed: Mapping[str, Sequence[int]]
+    specs: Sequence[InputSpec], sizes: Sizes, fixed: Mapping[str, Sequence[int]]
 ) -> tuple[Sizes, list[list[int]]]:
     """A shape for each input, and `sizes` as the `fixed` shapes change them. Dimensions of one name get one size."""
     cached = any(_is_cache(spec) for spec in specs)
@@ -87,22 +87,22 @@ def shapes_for(
     return sizes, [list(map(size_of, *columns)) for columns in zip(keys, roles, given)]
 
 
-def _rank(spec: Spec, fixed: Mapping[str, Sequence[int]]) -> int:
+def _rank(spec: InputSpec, fixed: Mapping[str, Sequence[int]]) -> int:
     return len(fixed.get(spec.name, (0, 0)) if spec.dims is None else spec.dims)
 
 
-def _key(spec: Spec, axis: int) -> object:
+def _key(spec: InputSpec, axis: int) -> object:
     """A size, or what identifies a dynamic dimension."""
     dim = spec.dims[axis] if spec.dims else None
     return (spec.name, axis) if dim in (None, "?", "None", "-1") else dim
 
 
-def _is_cache(spec: Spec) -> bool:
+def _is_cache(spec: InputSpec) -> bool:
     dynamic = any(not isinstance(dim, int) for dim in (spec.dims or ())[1:])
     return dynamic and bool(re.search(r"past|cache", spec.name, re.IGNORECASE)) and "position" not in spec.name
 
 
-def _role(spec: Spec, axis: int, rank: int, cached: bool) -> str:
+def _role(spec: InputSpec, axis: int, rank: int, cached: bool) -> str:
     dims, name = spec.dims or [None] * rank, spec.name.lower()
     label = str(dims[axis]).lower()
     if "batch" in label or (axis == 0 and label in ("n", "b") and rank > 1):

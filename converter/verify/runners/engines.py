@@ -1,13 +1,11 @@
-"""The program that runs a real engine, in a process of its own. It imports nothing of ours, so that it starts fast.
+"""ONNX Runtime and the MNN runtime, as `io/wire.py` serves them in a child process.
 
-Requests and answers are pickled. They pass only between this process and its parent, over their own pipes.
+This file imports nothing of ours, so that it starts fast and runs wherever NumPy and the engine are installed.
 """
 
 from __future__ import annotations
 
 import ctypes
-import os
-import pickle
 import sys
 from typing import Any
 
@@ -23,7 +21,7 @@ class OnnxRuntime:
 
         return str(onnxruntime.__version__)
 
-    def load(self, model: str | bytes) -> None:
+    def load(self, model: str | bytes, settings: dict[str, Any]) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -37,8 +35,8 @@ class OnnxRuntime:
 
 
 class Mnn:
-    _module: Any = None
-    _loaded: object = None
+    _module: Any
+    _names: list[str] | None
 
     def start(self) -> str:
         import MNN
@@ -48,13 +46,17 @@ class Mnn:
             libc.mallopt(_M_PERTURB, 0xBD)
         return str(MNN.version())
 
-    def run(self, path: str, feeds: dict[str, Any], names: list[str]) -> list[Any]:
-        """One module serves all runs, as in an app: it has to survive a change of shape."""
+    def load(self, path: str, settings: dict[str, Any]) -> None:
+        """Only note the path: a module is made for given outputs, which `run` names."""
+        self._path, self._names = path, None
+
+    def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
+        """Run the one module that serves all runs, as in an app: it has to survive a change of shape."""
         import MNN
 
-        if self._loaded != (path, names):
-            self._module = self._loaded = None
-            self._module, self._loaded = MNN.nn.load_module_from_file(path, list(feeds), names), (path, names)
+        if self._names != names:
+            self._module = self._names = None
+            self._module, self._names = MNN.nn.load_module_from_file(self._path, list(feeds), names), names
         results = self._module.forward([_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
@@ -88,30 +90,3 @@ def _array(variable: Any) -> Any:
         address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(variable.ptr, None)
         return np.frombuffer(ctypes.string_at(address, int(np.prod(shape))), np.int8).reshape(shape)
     return np.array(variable.read()).reshape(shape)
-
-
-def serve(engine: object) -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # MNN prints its errors to standard output
-    while True:
-        try:
-            method, arguments = pickle.load(sys.stdin.buffer)
-        except EOFError:
-            os._exit(0)
-        try:
-            answer = True, getattr(engine, method)(*arguments)
-        except Exception as error:
-            answer = False, str(error) or repr(error)
-        if sys.platform != "win32":
-            ctypes.CDLL(None).fflush(None)
-        pickle.dump(answer, answers, protocol=5)
-        answers.flush()
-        del answer, arguments
-
-
-if __name__ == "__main__":
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    serve({"onnxruntime": OnnxRuntime, "mnn": Mnn}[sys.argv[1]]())

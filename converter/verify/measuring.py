@@ -1,0 +1,101 @@
+"""Measuring: how the outputs and the random draws of one run compare."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.converter.verify import draws
+from onnx2mnn.converter.verify.compare import Comparison, compare, is_exact, is_numeric
+from onnx2mnn.converter.verify.inputs.given import Sample
+from onnx2mnn.converter.verify.report import Check
+from onnx2mnn.converter.verify.running import ModelPair
+from onnx2mnn.errors import CannotVerifyError, UsageError, printable
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.lazy import Array
+
+_REDRAWS = 12  # so many that even one random bit shows
+_MANY = 4096  # so many values that two draws are enough
+
+
+def measure(pair: ModelPair, data: Sample, outputs: dict[str, Any]) -> tuple[list[Check], draws.Drawn]:
+    """Run the file on one sample, and check its outputs against the ONNX side's `outputs` and any stored ones."""
+    missing = [name for name in pair.onnx.outputs if name not in pair.shared_outputs]
+    checks = [Check(data.name, name, "onnx", "fail", "the MNN model has no such output") for name in missing]
+    try:
+        got, drawn = pair.run_mnn(data.feeds)
+    except RuntimeFault as fault:
+        return [*checks, Check(data.name, "MNN run", "run", "fail", str(fault))], []
+    if odd := [name for name in pair.shared_outputs if not is_numeric(outputs[name])]:
+        raise CannotVerifyError(printable(f"the ONNX output {odd[0]} is not a tensor of real numbers"))
+    feeds, replay = pair.samples.for_onnx(data.feeds), draws.Replay(drawn)
+    by_chance = functools.cache(lambda: _outputs_of_chance(pair, feeds, outputs))
+    want = pair.onnx.run(feeds, replay) if drawn else outputs
+    for name in pair.shared_outputs:
+        check = _as_check(data.name, name, "onnx", got[name], _compare(pair, name, got[name], want[name]))
+        unshared = pair.is_random and (replay.improvised or not drawn) and not replay.misshapen
+        if unshared and got[name].shape == want[name].shape and name in by_chance():
+            check = check._replace(status="unverified", problem="it depends on draws that the file does not name")
+        checks.append(check)
+        if name in data.expected:
+            checks += _check_stored(pair, data, name, got[name], want[name], by_chance)
+    checks += draws.check_draws(data.name, drawn, replay.misshapen)
+    if dependent := draws.check_independence(data.name, drawn):
+        if pair.mnn.is_ours or by_chance():
+            checks.append(dependent)
+        else:
+            pair.report.warnings.append(f"{dependent.name}: {dependent.problem}")
+    return checks, drawn
+
+
+def _check_stored(
+    pair: ModelPair, data: Sample, name: str, got: Array, want: Array, by_chance: Callable[[], set[str]]
+) -> Iterator[Check]:
+    stored = data.expected[name]
+    if not is_numeric(stored):
+        raise UsageError(printable(f"{data.name}: the stored output {name} is not a tensor of real numbers"))
+    if data.flat and stored.size == want.size:
+        stored = stored.reshape(want.shape).astype(np.int64 if is_exact(want.dtype) else want.dtype)
+    comparison, theirs = _compare(pair, name, got, stored), _compare(pair, name, want, stored)
+    if (comparison.problem or theirs.problem) and pair.is_random and name in by_chance():
+        pair.report.warnings.append(f"the stored output {name} was made with other random draws, and is not compared")
+        return
+    if theirs.problem and not pair.is_random:
+        cause = f"the ONNX side itself misses the stored output {name}: {theirs.problem}"
+        pair.report.warnings.append(f"{data.name}: {cause}")
+    yield _as_check(data.name, name, "stored", got, comparison)
+
+
+def _outputs_of_chance(pair: ModelPair, feeds: dict[str, Array], outputs: dict[str, Any]) -> set[str]:
+    """The outputs that change with the draws. Noise that is scaled by zero, or a statistic of it, does not."""
+    found: set[str] = set()
+    for seed in range(1, _REDRAWS + 1):
+        again = pair.onnx.run(feeds, draws.Replay([], seed))
+        found.update(name for name in pair.shared_outputs if _compare(pair, name, again[name], outputs[name]).problem)
+        if all(name in found or (seed > 1 and again[name].size > _MANY) for name in pair.shared_outputs):
+            break
+    return found
+
+
+def _compare(pair: ModelPair, name: str, got: Array, want: Array) -> Comparison:
+    return compare(got, want, pair.tolerance_for(name, want.dtype))
+
+
+def _as_check(run: str, name: str, against: Any, got: Array, c: Comparison) -> Check:
+    status: Any = "fail" if c.problem else "pass"
+    return Check(run, name, against, status, c.problem, got.shape, c.max_abs, c.max_rel, c.cosine, c.rel_l2)
+
+
+def uninformative(outputs: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The outputs whose agreement proves little, each with the reason."""
+    for name, array in outputs.items():
+        if is_numeric(array):
+            if not array.size:
+                yield name, "empty"
+            elif (array != array).all():
+                yield name, "all NaN"
+            elif array.size > 1 and (array == array.flat[0]).all():
+                yield name, "constant"

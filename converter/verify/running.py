@@ -1,0 +1,114 @@
+"""Running: the two models of a verification, each on the engine that suits it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.converter.load import LoadedModel
+from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.verify import draws
+from onnx2mnn.converter.verify.compare import Tolerance
+from onnx2mnn.converter.verify.inputs.samples import Samples
+from onnx2mnn.converter.verify.policy import FULL, PROBABILITIES, accuracy_of, softmax_outputs, tolerance_for
+from onnx2mnn.converter.verify.report import Verification
+from onnx2mnn.converter.verify.runners import Feeds, RunSettings
+from onnx2mnn.converter.verify.runners.bundled import Kernels
+from onnx2mnn.converter.verify.runners.real import RealEngine
+from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.naming import weights_of
+
+_NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
+
+
+class ModelPair:
+    """An ONNX model and its conversion, with the report that their verification fills in."""
+
+    def __init__(
+        self, model: LoadedModel, file: ModelFile, settings: Settings, kernels: Kernels | None, report: Verification
+    ) -> None:
+        self.settings, self.report, self.kernels = settings, report, kernels or {}
+        self.mnn = mnn = MnnSide(file, RunSettings(settings.precision, settings.seed))
+        self.onnx = OnnxSide(model, _outputs(model, mnn), kernels)
+        graph = self.onnx.proto.graph
+        self.draws = draws.draws_of(graph, mnn)
+        self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
+        self.accuracy = accuracy_of(graph, file, mnn.metadata.options if mnn.metadata else None, settings.precision)
+        self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
+        self.samples = Samples(self.onnx, mnn, settings, report.notes)
+        self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
+
+    @property
+    def sources(self) -> list[Path]:
+        """The files that have been read, which no output may replace."""
+        return [*self.onnx.model.files, self.mnn.file.path, weights_of(self.mnn.file.path), *self.samples.reader.files]
+
+    def tolerance_for(self, name: str, dtype: np.dtype[Any]) -> Tolerance:
+        tolerance = tolerance_for(self.accuracy, self.settings, dtype)
+        return PROBABILITIES if name in self.probabilities and tolerance is FULL.tolerance else tolerance
+
+    def run_mnn(self, feeds: Feeds) -> tuple[dict[str, Array], draws.Drawn]:
+        """The file's outputs and its random draws. Raises `RuntimeFault` if the runtime fails on it."""
+        if unfed := [info.name for info in self.mnn.executor.inputs if info.name not in feeds]:
+            raise RuntimeFault(f"the MNN model takes the input {unfed[0]}, which the ONNX model does not have")
+        return draws.run_drawing(self.mnn, feeds, self.shared_outputs, self.draws) if self.shared_outputs else ({}, [])
+
+    def choose_engines(self, onnx: RealEngine | None, mnn: RealEngine | None) -> None:
+        """Use the real engines where they can do the job, and note why not where they cannot."""
+        notes, net = self.report.notes, self.mnn.file.net
+        kinds = {op.type for ops in (net.ops, *(graph.ops for graph in net.subgraphs)) for op in ops}
+        foreign = kinds & {"Extra", "Plugin"}
+        if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
+            cause = f"the kernel of the file's {min(foreign)} op is in your app"
+            raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
+        if onnx and (reason := self._why_not_onnxruntime(onnx)):
+            notes.append(f"the bundled ONNX executor ran, because {reason}")
+        if mnn and (reason := self._why_not_mnn(mnn)):
+            notes.append(f"the bundled MNN executor ran, because {reason}")
+        if self.settings.precision == "fp16":
+            notes.append("half precision is simulated, by rounding the weights and the result of every op")
+
+    def _why_not_mnn(self, runner: RealEngine) -> str:
+        if any(draw.graph for draw in self.draws):
+            return "the runtime cannot hand out draws from a subgraph"
+        try:
+            self.mnn.use(runner)
+        except CannotVerifyError as error:
+            if self.settings.mnn_engine:
+                raise
+            return str(error)
+        return ""
+
+    def _why_not_onnxruntime(self, runner: RealEngine) -> str:
+        graph = self.onnx.proto.graph
+        if self.is_random:
+            return "ONNX Runtime cannot be given the MNN side's random draws"
+        if self.kernels and any((node.domain, node.op_type) in self.kernels for node in all_nodes(graph.node)):
+            return "the model has operators from a provider"
+        try:
+            if not {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} <= {0, *_NUMPY_TYPES}:
+                raise CannotVerifyError("ONNX Runtime cannot exchange the model's element types with NumPy")
+            self.onnx.use(runner)
+        except CannotVerifyError as error:
+            if self.settings.onnx_engine:
+                raise
+            return str(error)
+        return ""
+
+
+def _outputs(model: LoadedModel, mnn: MnnSide) -> list[str]:
+    """The outputs that the file must have: the model's, or those that the conversion was told to keep."""
+    graph = model.proto.graph
+    if mnn.metadata and mnn.metadata.options.get("outputs"):
+        known = {name for node in graph.node for name in node.output}
+        known.update(item.name for items in (graph.input, graph.initializer) for item in items)
+        if (kept := [port.name for port in mnn.metadata.outputs]) and known.issuperset(kept):
+            return kept
+    return list(dict.fromkeys(info.name for info in graph.output))

@@ -1,0 +1,85 @@
+"""The wire format, and a child process behind it."""
+
+import io
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnx2mnn.converter.io import wire
+from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
+from onnx2mnn.converter.verify.runners import RunSettings, real
+from tests.verify.models import converted
+
+SERVER = """
+import os, time
+class Server:
+    def echo(self, item):
+        print("noise")
+        return item
+    def fail(self): raise KeyError("why")
+    def die(self): os._exit(7)
+    def hang(self): time.sleep(600)
+"""
+
+
+@pytest.fixture
+def child(tmp_path):
+    (tmp_path / "server.py").write_text(SERVER)
+    started = Child(command_for(tmp_path / "server.py", "Server"))
+    started.start()
+    yield started
+    started.stop()
+
+
+def test_a_message_is_a_line_of_json_and_npy_files():
+    stream = io.BytesIO()
+    wire.send(stream, {"a": np.arange(3), "b": [np.float32([[1.5]])]})
+    stream.seek(0)
+    assert json.loads(stream.readline())["format"] == 1
+    assert [np.load(stream).tolist() for _ in "ab"] == [[0, 1, 2], [[1.5]]]
+
+
+def test_values_cross_unchanged(child):
+    arrays = [np.zeros((0, 3), "f"), np.array(True), np.arange(6, dtype="i1").reshape(2, 3).T, np.arange(1 << 20)]
+    others = {"bytes": b"\0\n", "path": Path("a/\udcff"), "none": None}
+    got, rest = child.call("echo", [arrays, others], timeout=60)
+    assert rest == others
+    for after, before in zip(got, arrays, strict=True):
+        np.testing.assert_array_equal(after, before, strict=True)
+
+
+def test_an_array_of_objects_is_never_unpickled():
+    stream = io.BytesIO()
+    wire.send(stream, np.zeros(1))
+    stream.seek(0)
+    forged = io.BytesIO(stream.readline())
+    forged.seek(0, io.SEEK_END)
+    np.save(forged, np.array([{}]), allow_pickle=True)
+    forged.seek(0)
+    with pytest.raises(ValueError, match="allow_pickle"):
+        wire.receive(forged)
+
+
+@pytest.mark.parametrize(
+    ("method", "timeout", "cause"), [("fail", 60, "why"), ("die", 60, "status 7"), ("hang", 0.1, "no answer in 0.1 s")]
+)
+def test_a_failure_says_its_cause(child, method, timeout, cause):
+    with pytest.raises(ChildFailure, match=cause) as caught:
+        child.call(method, timeout=timeout)
+    assert (caught.value.hung, child.is_running) == (method == "hang", method == "fail")
+
+
+def test_the_far_end_needs_nothing_of_ours(tmp_path):
+    _, file = converted(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg (x) }")
+    copies = [tmp_path / source.name for source in (Path(wire.__file__), real.ENGINES)]
+    copies[0].write_text("import sys; sys.modules['onnx2mnn'] = None\n" + f"exec({Path(wire.__file__).read_text()!r})")
+    copies[1].write_text(real.ENGINES.read_text())
+    runner = real.RealEngine("mnn", [sys.executable, *map(str, copies), "Mnn"], 60)
+    try:
+        runner.load(str(file), RunSettings())
+        assert runner.run({"x": np.float32([1, -2])}, ["y"])["y"].tolist() == [-1, 2]
+    finally:
+        runner.close()
