@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 import onnx2mnn
-from benchmarks import peer
-from benchmarks.judge import read_tensors
-from benchmarks.race import cases_in
-from benchmarks.runtime import run_on_runtime
+from tests.harness import peer
+from tests.harness.folders import cases_in, read_tensors
+from tests.harness.runtime import run_on_runtime
 
 SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "fp16": ({"fp16": True}, ["--fp16"]),

@@ -11,7 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.race import case_bytes, cases_in, time_process
+from benchmarks.race import case_bytes, time_process
+from tests.harness.folders import cases_in
 
 
 def main() -> int:

@@ -1,10 +1,7 @@
 """Judge an ONNX-to-MNN converter: convert each case, run it on the real MNN runtime, compare.
 
-A case is a folder in the ONNX model zoo layout: model.onnx and test_data_set_N/{input,output}_K.pb.
-An optional case.json holds "rtol" and "atol", or "rel_l2" (a limit on |got - expected| / |expected|), "args" (extra
-flags for onnx2mnn), "refusal_ok" (a clear refusal also passes) and "random" (only shapes and finiteness are compared).
-
-The judge shares no code with the converter. It needs onnx, numpy and MNN, and a system with fork.
+`tests/harness/folders.py` describes a case. The judge shares no code with the converter. It needs onnx, numpy and MNN,
+and a system with fork.
 """
 
 from __future__ import annotations
@@ -27,11 +24,9 @@ from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import numpy as np
-import onnx
-from onnx import numpy_helper
 
-from benchmarks.runtime import M_PERTURB, from_variable, to_variable
+from tests.harness.folders import MISMATCH, difference, read_tensors, settings_of
+from tests.harness.runtime import M_PERTURB, from_variable, to_variable
 
 OUTCOMES = {
     "match": "converted, and the MNN runtime gave the expected values",
@@ -41,7 +36,6 @@ OUTCOMES = {
     "crash": "the converter crashed, hung or printed a traceback",
 }
 MEMORY_CAP = 16 << 30
-MISMATCH = 3  # exit status of the run step when values differ
 
 Converter = Callable[[Path, Path, list[str]], int]
 
@@ -98,42 +92,6 @@ def in_child(job: Callable[[], int], log: Path, seconds: int) -> tuple[int, str]
             os._exit(status)
     _, wait_status = os.waitpid(pid, 0)
     return os.waitstatus_to_exitcode(wait_status), log.read_text(errors="replace")
-
-
-def settings_of(case: Path) -> dict:
-    file = case / "case.json"
-    return json.loads(file.read_text()) if file.exists() else {}
-
-
-def read_tensors(folder: Path, stem: str) -> list[tuple[str, np.ndarray]]:
-    count = len(list(folder.glob(f"{stem}_*.pb")))
-    protos = [onnx.load_tensor(str(folder / f"{stem}_{k}.pb")) for k in range(count)]
-    return [(proto.name, numpy_helper.to_array(proto)) for proto in protos]
-
-
-def difference(got: np.ndarray, want: np.ndarray, settings: dict) -> str | None:
-    if got.shape != want.shape:
-        return f"shape {got.shape}, expected {want.shape}"
-    if (got.dtype.kind == "f") != (want.dtype.kind == "f"):
-        return f"type {got.dtype}, expected {want.dtype}"
-    if settings.get("random"):
-        return None if np.isfinite(got).all() else "not finite"
-    if "rel_l2" in settings:
-        error = np.linalg.norm(got - want) / np.linalg.norm(want)
-        return None if error <= settings["rel_l2"] else f"relative L2 error {error:.3g}"
-    exact = want.dtype.kind in "biu"
-    half = want.dtype.itemsize <= 2 and not exact
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    finite = np.abs(want[np.isfinite(want)])
-    scale = min(float(finite.max()), 1e4) if finite.size else 1.0
-    # MNN's vector kernels approximate exp, tanh and erf, so the floor follows the output's scale.
-    rtol = 0 if exact else settings.get("rtol", 1e-2 if half else 1e-3)
-    atol = settings.get("atol", 0 if exact else (2e-3 if half else 2e-4) * max(scale, 1e-3))
-    close = np.isclose(got, want, rtol=rtol, atol=atol, equal_nan=True)
-    if close.all():
-        return None
-    at = tuple(int(i) for i in np.argwhere(~close)[0])
-    return f"{(~close).sum()}/{close.size} differ, first at {at}: {got[at]:.10g}, expected {want[at]:.10g}"
 
 
 def run_and_compare(case: Path, model: Path, settings: dict) -> int:

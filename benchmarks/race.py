@@ -21,14 +21,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import peer
-from benchmarks.peer import EXACT_GELU
+from tests.harness import peer
+from tests.harness.folders import cases_in
+from tests.harness.peer import EXACT_GELU
 
 FIGURES = ("convert", "memory", "size", "latency")
-
-
-def cases_in(folders: list[Path]) -> list[Path]:
-    return sorted(path.parent.resolve() for folder in folders for path in folder.rglob("model.onnx"))
 
 
 def case_bytes(case: Path) -> int:
@@ -46,8 +43,8 @@ def time_process(command: list[str], folder: Path) -> tuple[float, float]:
 def print_latencies(case: Path, models: list[Path]) -> None:
     import MNN
 
-    from benchmarks.judge import read_tensors
-    from benchmarks.runtime import to_variable
+    from tests.harness.folders import read_tensors
+    from tests.harness.runtime import to_variable
 
     feeds = dict(read_tensors(case / "test_data_set_0", "input"))
     outputs = [name for name, _ in read_tensors(case / "test_data_set_0", "output")]

@@ -18,7 +18,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import peer
+from tests.harness import peer
 
 SECONDS = 10
 MEMORY_CAP = 2 << 30

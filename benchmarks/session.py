@@ -15,8 +15,7 @@ import MNN
 import numpy as np
 
 import onnx2mnn
-from benchmarks.judge import difference, read_tensors, settings_of
-from benchmarks.race import cases_in
+from tests.harness.folders import cases_in, difference, read_tensors, settings_of
 
 
 class Session:

@@ -1,20 +1,35 @@
 """State a model in ONNX's text syntax, and assert what must hold of its conversion."""
 
+import re
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
-from benchmarks.runtime import run_on_runtime
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.options import Options
+from tests.harness.onnx_runtime import run_onnxruntime as run_onnxruntime
+from tests.harness.onnx_runtime import try_onnxruntime
+from tests.harness.runtime import run_on_runtime
+
+DIFFERS = "its values differ"
+
+
+class Gap(NamedTuple):
+    """A kind of valid model that ONNX Runtime rejects or gets wrong. `tests/properties/gaps.py` lists them."""
+
+    why: str
+    sign: str
+    """A pattern that fits the failure that `ask_onnxruntime` then reports."""
+    example: dict | None
+    """The arguments of `model_of` for a model that shows it."""
 
 
 def model_of(text, opset=21, weights=None):
@@ -47,19 +62,6 @@ def feeds_for(model, given, seed=0):
     return feeds
 
 
-def run_onnxruntime(model, data_sets):
-    """The outputs for each data set, or None if ONNX Runtime cannot load the model."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    except Exception:
-        return None
-    names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, session.run(None, feeds))) for feeds in data_sets]
-
-
 def assert_close(got, want, label="", rtol=None, atol=None):
     """Integers are exact. Floats get rtol 1e-3 and a floor of 2e-4 of the largest value; halves get ten times that."""
     got, want = np.asarray(got), np.asarray(want)
@@ -73,25 +75,52 @@ def assert_close(got, want, label="", rtol=None, atol=None):
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=True, err_msg=label)
 
 
-def assert_converts(text, *runs, opset=21, weights=None, rtol=None, atol=None, truth="onnxruntime", **options):
+def assert_runs_close(results, expected, engine, rtol=None, atol=None, names=None):
+    """Each of an engine's runs gives the expected values, for `names` or else for every output."""
+    for index, (got, want) in enumerate(zip(results, expected, strict=True)):
+        for name in names or want:
+            assert_close(got[name], want[name], f"{engine}, run {index}, output {name}", rtol, atol)
+
+
+def ask_onnxruntime(model, data_sets, reference, **comparison):
+    """ONNX Runtime's outputs and "", if it runs the model and `reference` agrees. Otherwise None and the failure."""
+    answer = try_onnxruntime(model, data_sets)
+    if isinstance(answer, str):
+        return None, answer
+    try:
+        assert_runs_close(reference, answer, "ONNX executor", **comparison)
+    except AssertionError as difference:
+        return None, f"{DIFFERS}: {difference}"
+    return answer, ""
+
+
+def assert_converts(
+    text, *runs, opset=21, weights=None, rtol=None, atol=None, onnxruntime_fails="", onnxruntime_gaps=(), **options
+):
     """Convert, then require that ONNX Runtime, the MNN runtime and both bundled executors agree. Returns the net.
 
-    Each of `runs` is one data set, as `feeds_for` takes it. Where ONNX Runtime cannot load the model, or with
-    `truth="reference"` where it departs from the standard, the bundled ONNX executor is the truth.
+    Each of `runs` is one data set, as `feeds_for` takes it. ONNX Runtime is always run, and is the truth. Only where
+    it fails and the call says why does the bundled ONNX executor take its place:
+
+    - `onnxruntime_fails` says why it rejects this model or gets it wrong. If it does neither, the test fails.
+    - `onnxruntime_gaps` is for generated models. It lists the `Gap`s that this one may fall into.
     """
     model = model_of(text, opset, weights)
     data_sets = [feeds_for(model, given, seed) for seed, given in enumerate(runs or [{}])]
+    comparison = {"rtol": rtol, "atol": atol, "names": options.get("outputs")}
     reference = [OnnxExecutor(model).run(feeds) for feeds in data_sets]
-    expected = (run_onnxruntime(model, data_sets) if truth == "onnxruntime" else None) or reference
+    expected, failure = ask_onnxruntime(model, data_sets, reference, **comparison)
+    if onnxruntime_fails:
+        assert failure, f"ONNX Runtime agrees, so this no longer holds: {onnxruntime_fails}"
+    elif not any(re.search(gap.sign, failure, re.DOTALL) for gap in onnxruntime_gaps):
+        assert not failure, f"ONNX Runtime fails, and the test gives no reason: {failure}"
     with tempfile.TemporaryDirectory() as folder:
         path = convert_model(model, Path(folder, "model.mnn"), Options(**options)).path
         file = read_model(path)
-        engines = {"ONNX executor": reference, "MNN runtime": run_on_runtime(path, data_sets)}
+        engines = {"MNN runtime": run_on_runtime(path, data_sets)}
         engines["MNN executor"] = [MnnExecutor(file).run(feeds) for feeds in data_sets]
     for engine, results in engines.items():
-        for index, (got, want) in enumerate(zip(results, expected)):
-            for name in options.get("outputs") or want:
-                assert_close(got[name], want[name], f"{engine}, run {index}, output {name}", rtol, atol)
+        assert_runs_close(results, expected or reference, engine, **comparison)
     return file.net
 
 

@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 from tokenizers import Tokenizer
 
-from benchmarks.cases.folders import Tensors
+from tests.harness.folders import Tensors
 
 Axes = Mapping[str, Mapping[int, str]]  # tensor name -> axis -> name of the dynamic dimension
 

@@ -11,7 +11,6 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.cases.folders import Tensors, record
 from benchmarks.cases.model_tools import (
     PHONEMES,
     SENTENCES,
@@ -22,6 +21,7 @@ from benchmarks.cases.model_tools import (
     speech,
     tokens,
 )
+from tests.harness.folders import Tensors, record
 
 
 def pictures(*shapes: tuple[int, int, int]) -> list[Tensors]:

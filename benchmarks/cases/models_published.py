@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 from huggingface_hub import hf_hub_download
 
-from benchmarks.cases.folders import Tensors, record, write_case
 from benchmarks.cases.model_tools import (
     KOKORO,
     LJSPEECH,
@@ -27,6 +26,7 @@ from benchmarks.cases.model_tools import (
     speech,
     tokens,
 )
+from tests.harness.folders import Tensors, record, write_case
 
 
 def minilm_feeds(second: Sequence[str] = SENTENCES) -> list[Tensors]:

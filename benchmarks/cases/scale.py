@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.cases.folders import write_case, write_data
+from tests.harness.folders import write_case, write_data
 
 
 class Builder:

@@ -12,9 +12,9 @@ import pytest
 from onnx import AttributeProto, numpy_helper
 
 import onnx2mnn
-from benchmarks.cases import field
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.frontend.registry import builtin_registry
+from tests.cases import field
 from tests.support import model_of
 
 RUNS = int(os.environ.get("ONNX2MNN_FUZZ_RUNS", 1000))

@@ -13,19 +13,19 @@ from pathlib import Path
 import pytest
 
 import onnx2mnn
-from benchmarks.judge import difference, read_tensors, settings_of
-from benchmarks.race import cases_in
-from benchmarks.runtime import RuntimeFailed, run_on_runtime
 from onnx2mnn.converter.cli import main
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
+from tests.harness.child import ChildFailed
+from tests.harness.folders import cases_in, difference, read_tensors, settings_of
+from tests.harness.runtime import run_on_runtime
 
 REFUSALS = Path(__file__).with_name("refusals.txt")
 OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 
 
 def build(kind, folder):
-    command = [sys.executable, "-m", f"benchmarks.cases.{kind}", str(folder)]
+    command = [sys.executable, "-m", f"tests.cases.{kind}", str(folder)]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     return folder
 
@@ -40,7 +40,7 @@ def fault_in(case, converted, python):
             "runtime": run_on_runtime(converted, feeds, python=python),
             "executor": [executor.run(feed) for feed in feeds],
         }
-    except (RuntimeFailed, onnx2mnn.Onnx2MnnError) as error:
+    except (ChildFailed, onnx2mnn.Onnx2MnnError) as error:
         return str(error)
     for engine, runs in engines.items():
         for data_set, got in zip(data_sets, runs):

@@ -4,11 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.runtime import run_on_runtime
 from onnx2mnn import limits
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.options import Options
+from tests.harness.runtime import run_on_runtime
+from tests.properties.gaps import SATURATED_PRODUCTS
 from tests.support import assert_converts, feeds_for, model_of, op_counts, run_onnxruntime
 
 RNG = np.random.default_rng(0)
@@ -25,7 +26,7 @@ USES = {
         (96, 64),
         """t = ReduceSum <keepdims=0> (x) c = Equal(t, t) y = If(c) <
             then_branch = a () => (float[?, ?] p) { p = MatMul(x, w) },
-            else_branch = b () => (float[?, ?] q) { q = Identity(w) }>""",
+            else_branch = b () => (float[?, ?] r) { r = Identity(w) }>""",
     ),
 }
 
@@ -184,5 +185,5 @@ def test_a_dynamically_quantised_product_runs_in_int8_at_every_size(external):
     text = """g (float[n, 130] x) => (y) {
         q, s, z = DynamicQuantizeLinear(x) m = MatMulInteger(q, w, z) y = Cast <to=1> (m) }"""
     runs = [{"n": n} for n in (1, 17, 300, 0)]
-    options = {"external_weights": external, "truth": "reference", "rtol": 0, "atol": 0}
+    options = {"external_weights": external, "onnxruntime_gaps": [SATURATED_PRODUCTS], "rtol": 0, "atol": 0}
     assert op_counts(assert_converts(text, *runs, weights={"w": codes((130, 37))}, **options))["ConvInt8"] == 1

@@ -21,7 +21,7 @@ def noise(*shape, scale=1.0):
     return (np.random.default_rng([7, *shape]).standard_normal(shape) * scale).astype(np.float32)
 
 
-def check(draw, op, opset, runs, outputs=1, truth="onnxruntime", **attributes):
+def check(draw, op, opset, runs, outputs=1, gaps=(), **attributes):
     """`runs` holds the operands of each run of one loaded model. Only what they all share can be constant or static."""
     runs = runs if draw(flags) else runs[:1]
     inputs, constants, names = [], [], []
@@ -46,4 +46,4 @@ def check(draw, op, opset, runs, outputs=1, truth="onnxruntime", **attributes):
     )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", opset)])
     feeds = [{info.name: run[int(info.name[1:])] for info in inputs} for run in runs]
-    assert_converts(model, *feeds, truth=truth)
+    assert_converts(model, *feeds, onnxruntime_gaps=gaps)

@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
-from tests.support import assert_converts, run_onnxruntime
+from tests.properties.gaps import OPSET_29
+from tests.support import assert_converts
 
 SEEDS = st.integers(0, 2**32)
 MICROSOFT = "com.microsoft"
@@ -47,9 +48,7 @@ class Chance:
         return np.asarray(self.rng.integers(-length * negative, max(length, 1), shape), dtype)
 
 
-def assert_node_converts(
-    chance, op_type, operands, outputs=1, *, opset=21, domain="", truth="onnxruntime", **attributes
-):
+def assert_node_converts(chance, op_type, operands, outputs=1, *, opset=21, domain="", gaps=(), **attributes):
     """`operands()` gives the inputs of one run, with None for an absent one. Some become constants."""
     runs = []
     for _ in range(3 if chance.dynamic else 1):
@@ -77,8 +76,4 @@ def assert_node_converts(
         helper.make_graph(nodes, "g", inputs, infos, constants), opset_imports=imports, ir_version=10
     )
     feeds = [{info.name: run[names.index(info.name)] for info in inputs} for run in runs]
-    if truth == "onnxruntime" and any(x is not None and not x.size for run in runs for x in run) and not domain:
-        truth = "reference"  # ONNX Runtime rejects or crashes on many empty operands
-    if domain:
-        assert run_onnxruntime(model, feeds) is not None, "only ONNX Runtime defines this operator"
-    assert_converts(model, *feeds, truth=truth)
+    assert_converts(model, *feeds, onnxruntime_gaps=[*gaps, OPSET_29] if opset == 29 else gaps)

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from hypothesis import given
 
+from tests.properties import gaps
 from tests.properties.nodes import SEEDS, Chance, assert_node_converts
 
 
@@ -26,7 +27,7 @@ def test_einsum(seed):
             c.data([1 if (i, n) in ones else c.size(n, high=4) for n in names], dtype) for i, names in enumerate(axes)
         ]
 
-    assert_node_converts(c, "Einsum", operands, equation=equation, truth="reference")
+    assert_node_converts(c, "Einsum", operands, equation=equation, gaps=[gaps.EMPTY_EINSUM, gaps.CAPITALS_IN_EINSUM])
 
 
 @given(SEEDS)
@@ -65,7 +66,8 @@ def test_dft(seed):
         return [c.floats(*shape, parts), length, np.array(axis - c.size("wrap", 0, 1) * (rank + 1))][: 3 - old]
 
     attributes = {"opset": 17, "axis": axis} if old else {"opset": 20}
-    assert_node_converts(c, "DFT", operands, inverse=inverse, onesided=onesided, truth="reference", **attributes)
+    known = [gaps.RESIZED_ONE_SIDED_INVERSE] * (inverse and onesided) + [gaps.LONG_TRANSFORMS] * (most > 100)
+    assert_node_converts(c, "DFT", operands, inverse=inverse, onesided=onesided, gaps=known, **attributes)
 
 
 @given(SEEDS)
@@ -79,7 +81,7 @@ def test_stft(seed):
         signal = c.floats(c.size("batch", high=2), n + c.size("more", 0, 2 * most), parts)
         return signal, np.array(step), c.floats(n) if windowed else None, np.array(n) if sized else None
 
-    assert_node_converts(c, "STFT", operands, onesided=onesided, truth="reference")
+    assert_node_converts(c, "STFT", operands, onesided=onesided, gaps=[gaps.LONG_TRANSFORMS] * (most > 100))
 
 
 @given(SEEDS)

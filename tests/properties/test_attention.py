@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import given
 
+from tests.properties import gaps
 from tests.properties.nodes import MICROSOFT, SEEDS, Chance, assert_node_converts
 
 
@@ -55,8 +56,10 @@ def test_attention(seed):
         attributes |= {"left_window_size": c.pick(-1, 0, 2), "right_window_size": c.pick(-1, 0, 1)}
     outputs = ["y", *(["keys", "values"] if cache == "past" else ["", ""]), "scores"]
     mode = c.between(0, 3)
+    known = [gaps.BROADCAST_MASKS, gaps.EMPTY_ATTENTION, gaps.MASKED_SCORES]
+    known += [gaps.ONE_CAUSAL_QUERY] * (attributes["is_causal"] and cache == "past")
     assert_node_converts(
-        c, "Attention", operands, outputs, opset=opset, qk_matmul_output_mode=mode, truth="reference", **attributes
+        c, "Attention", operands, outputs, opset=opset, qk_matmul_output_mode=mode, gaps=known, **attributes
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import gaps
 from tests.support import assert_converts
 
 CONSTANTS = {
@@ -110,7 +111,7 @@ def test_nested_branches_and_loops(data):
     text = (
         f"g (float[N] x, float[2] z, int64 n, bool flag) => ({', '.join(names)}, {visible[-1]}) {{ {body} {copies} }}"
     )
-    assert_converts(text, *runs_of(data.draw), weights=CONSTANTS, truth="reference")
+    assert_converts(text, *runs_of(data.draw), weights=CONSTANTS)
 
 
 @given(st.data())
@@ -127,7 +128,7 @@ def test_scan(data):
             body = g (float[2,3] s, float[2,3] e, float f) => (float[2,3] t, float[2,3] u, float v) {{
                 p = Mul(s, f)  q = Add(p, e)  t = Tanh(q)  u = Add(s, z)  v = Identity(f) }}>
     }}"""
-    assert_converts(text, *runs_of(draw), opset=draw(st.sampled_from([11, 16, 25])), truth="reference")
+    assert_converts(text, *runs_of(draw), opset=draw(st.sampled_from([11, 16, 25])), onnxruntime_gaps=[gaps.EMPTY_SCAN])
 
 
 @given(st.data())
@@ -166,4 +167,4 @@ def test_sequences(data):
         count = SequenceLength({s})  one_of = SequenceAt({s}, {pick("zero", "back", "edge")})
         all = ConcatFromSequence<axis = {pick(1, -2)}>({s}) }}"""
     runs = [run | {"edge": pick(0, -1), "parts": pick([1, 1], [0, 2])} for run in runs_of(data.draw)]
-    assert_converts(text, *runs, weights=CONSTANTS, truth="reference")
+    assert_converts(text, *runs, weights=CONSTANTS, onnxruntime_gaps=[gaps.UNTYPED_MAP])

@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import given
 
+from tests.properties import gaps
 from tests.properties.nodes import SEEDS, Chance, assert_node_converts
 
 TYPES = "float32", "float32", "int64", "int32", "int8", "uint8", "bool"
@@ -31,7 +32,7 @@ def reduction_for(c, dtype):
     return {
         "reduction": reduction,
         "opset": 29 if reduction == "mean" else 18,
-        "truth": "onnxruntime" if dtype != "bool" else "reference",
+        "gaps": [gaps.BOOLEAN_SCATTER],
     }
 
 
@@ -116,13 +117,14 @@ def test_one_hot(seed):
         depth = np.array(c.size("depth", 1), index_type)
         return c.indices(c.shape(rank), 7, index_type), depth, c.data([2], dtype)
 
-    assert_node_converts(c, "OneHot", operands, axis=axis, opset=c.pick(11, 28))
+    assert_node_converts(c, "OneHot", operands, axis=axis, opset=c.pick(11, 28), gaps=[gaps.NO_KERNEL])
 
 
 @given(SEEDS)
 def test_non_zero(seed):
     c, rank, _, dtype = ranked(seed)
-    assert_node_converts(c, "NonZero", lambda: [c.data(c.shape(rank), dtype)], opset=c.pick(9, 13))
+    known = [gaps.NO_KERNEL]
+    assert_node_converts(c, "NonZero", lambda: [c.data(c.shape(rank), dtype)], opset=c.pick(9, 13), gaps=known)
 
 
 @given(SEEDS)

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import gaps
 from tests.properties.images import check, flags, ints, noise, one_of
 
 
@@ -30,7 +31,8 @@ def test_instance_and_group_normalization(data):
     scale = noise(groups if groups and opset == 18 else 6)
     runs = [(x, scale, scale + 1) for x in images(draw, 6, (3, 4, 5))]
     op = "GroupNormalization" if groups else "InstanceNormalization"
-    check(draw, op, opset, runs, truth="reference", num_groups=groups, epsilon=draw(one_of(1e-5, 0.1)))
+    known = [gaps.EMPTY_GROUP_NORMALIZATION]
+    check(draw, op, opset, runs, gaps=known, num_groups=groups, epsilon=draw(one_of(1e-5, 0.1)))
 
 
 @given(st.data())
@@ -55,4 +57,4 @@ def test_norms_without_weights(data):
             ("MeanVarianceNormalization", {"axes": draw(st.lists(axes, min_size=1, unique=True))}),
         )
     )
-    check(draw, op, draw(one_of(13, 22)), runs, truth="reference", **attributes)
+    check(draw, op, draw(one_of(13, 22)), runs, gaps=[gaps.OTHER_LRN], **attributes)

@@ -3,6 +3,7 @@
 import numpy as np
 from hypothesis import given
 
+from tests.properties import gaps
 from tests.properties.nodes import MICROSOFT, SEEDS, Chance, assert_node_converts
 
 
@@ -81,7 +82,7 @@ def test_matmul_integer(seed):
         x, w = matrices(c, dtype, dtype)
         return x, w, codes(c, (), dtype), codes(c, w.shape[-1:] if by_column else (), dtype)
 
-    assert_node_converts(c, "MatMulInteger", operands, truth="reference")
+    assert_node_converts(c, "MatMulInteger", operands, gaps=[gaps.SATURATED_PRODUCTS])
 
 
 @given(SEEDS)
@@ -94,7 +95,7 @@ def test_qlinear_matmul(seed):
         y_scale = scales(c) * np.float32(37.3)
         return x, scales(c), codes(c, (), dtype), w, scales(c, shape), codes(c, shape, dtype), y_scale, x.flat[0]
 
-    assert_node_converts(c, "QLinearMatMul", operands, truth="reference")
+    assert_node_converts(c, "QLinearMatMul", operands, gaps=[gaps.SATURATED_PRODUCTS])
 
 
 @given(SEEDS)
@@ -113,7 +114,8 @@ def test_integer_convolutions(seed):
         return x, scales(c), zero, w, w_scale, w_zero, scales(c) * np.float32(37.3), zero, bias
 
     pads, strides = [c.between(0, 1) for _ in range(2 * rank)], [c.pick(1, 1, 2)] * rank
-    assert_node_converts(c, name, operands, truth="reference", group=group, pads=pads, strides=strides)
+    known = [gaps.ZERO_POINTS_BY_FILTER, gaps.SATURATED_PRODUCTS]
+    assert_node_converts(c, name, operands, gaps=known, group=group, pads=pads, strides=strides)
 
 
 @given(SEEDS)

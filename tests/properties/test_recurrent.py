@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import gaps
 from tests.support import assert_converts
 
 KINDS = {"RNN": (1, 1), "GRU": (3, 2), "LSTM": (4, 3)}
@@ -60,6 +61,6 @@ def test_recurrent_operators(data):
     operands = ", ".join(name if name in shapes else '""' for name in ["x", "w", "r", *optional])
     listed = ", ".join(f"{name} = {value}" for name, value in (attributes | options).items())
     text = f"g ({', '.join(inputs)}) => ({', '.join(wanted)}) {{ {', '.join(results)} = {op} <{listed}> ({operands}) }}"
-    # ONNX Runtime cannot run empty inputs or layout 1, and shares one list of alphas among activations in its own way.
-    comparable = "activations" not in options and not layout and all(run["T"] and run["N"] for run in runs)
-    assert_converts(text, *runs, opset=opset, weights=weights, truth="onnxruntime" if comparable else "reference")
+    known = [gaps.BATCH_FIRST]
+    known += [gaps.EMPTY_RECURRENCE] * (not all(run["T"] and run["N"] for run in runs))
+    assert_converts(text, *runs, opset=opset, weights=weights, onnxruntime_gaps=known)

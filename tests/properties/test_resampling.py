@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import gaps
 from tests.properties.images import check, flags, ints, noise, one_of
 
 COORDINATES = "half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric"
@@ -18,7 +19,6 @@ def shapes_and_axes(draw):
 
 @given(st.data())
 def test_resize(data):
-    """ONNX Runtime resizes only some axes, and copies whatever keeps its shape, so the reference is the truth."""
     draw = data.draw
     shapes, axes = shapes_and_axes(draw)
     mode, coordinates = draw(one_of("nearest", "linear", "cubic")), draw(one_of(*COORDINATES, "tf_crop_and_resize"))
@@ -37,7 +37,10 @@ def test_resize(data):
         roi = np.float32([draw(one_of(0, 0.25, -0.3)) for _ in axes] + [draw(one_of(1, 0.7, 1.2)) for _ in axes])
     dtype = draw(one_of(np.float32, np.float32, np.int32)) if mode == "nearest" else np.float32
     runs = [(noise(*shape, scale=9).astype(dtype), roi, scales, sizes) for shape in shapes]
-    check(draw, "Resize", 19, runs, truth="reference", **attributes)
+    moved = roi is not None or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    moved |= scales is not None and np.float32(1.1) in scales  # a small axis keeps its size at this scale
+    known = [gaps.OTHER_RESIZED_AXES, gaps.LINEAR_EXCLUDING_OUTSIDE, *[gaps.RESIZE_TO_THE_SAME_SIZE] * moved]
+    check(draw, "Resize", 19, runs, gaps=known, **attributes)
 
 
 @given(st.data())
@@ -51,7 +54,16 @@ def test_resize_of_images(data):
     sizes, empty = draw(st.none() | ints(2, 1, 20)), np.float32([])
     runs = [(x, empty, empty, np.array([*x.shape[:2], *sizes])) if sizes else (x, empty, scales) for x in images]
     coordinates, rounding = draw(one_of(*COORDINATES[:4])), draw(one_of(*ROUNDINGS))
-    check(draw, "Resize", opset, runs, mode=mode, coordinate_transformation_mode=coordinates, nearest_mode=rounding)
+    check(
+        draw,
+        "Resize",
+        opset,
+        runs,
+        gaps=[gaps.EMPTY_SCALES],
+        mode=mode,
+        coordinate_transformation_mode=coordinates,
+        nearest_mode=rounding,
+    )
 
 
 @given(st.data())
@@ -61,9 +73,9 @@ def test_grid_sample(data):
     for batch in draw(ints(2, 1, 3)):
         grid = noise(batch, *draw(ints(rank, 1, 4)), rank, scale=1.5)
         runs.append((noise(batch, draw(one_of(1, 9)), *draw(ints(rank, 2, 5))), grid))
-    truth = "onnxruntime" if rank == 2 or (rank == 3 and mode != "cubic") else "reference"
+    known = [gaps.OTHER_GRIDS]
     padding = draw(one_of("zeros", "border", "reflection"))
-    check(draw, "GridSample", 20, runs, truth=truth, mode=mode, padding_mode=padding, align_corners=draw(flags))
+    check(draw, "GridSample", 20, runs, gaps=known, mode=mode, padding_mode=padding, align_corners=draw(flags))
 
 
 @given(st.data())

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.properties import gaps
 from tests.properties.images import check, flags, ints, noise, one_of
 
 AUTO_PADS = "NOTSET", "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
@@ -25,9 +26,8 @@ def geometry(draw, ranks=(1, 2, 2, 3, 4), auto_pads=AUTO_PADS, dilated=True):
     return window, [np.add(reach, draw(ints(rank, 0, most**2))).tolist() for _ in range(2)]
 
 
-def truth_for(window):
-    """ONNX Runtime leaves the dilation out of SAME padding, and lets that padding be negative."""
-    return "reference" if window["auto_pad"].startswith("SAME") else "onnxruntime"
+def gaps_for(window):
+    return [gaps.SAME_PADDING] * window["auto_pad"].startswith("SAME")
 
 
 @given(st.data())
@@ -40,7 +40,7 @@ def test_conv(data):
     if window.get("pads") and draw(flags):
         window["pads"] = draw(ints(len(window["pads"]), 0, 5))
     window["kernel_shape"] = draw(one_of(None, window["kernel_shape"]))
-    check(draw, "Conv", draw(one_of(7, 11, 22)), runs, truth=truth_for(window), group=group, **window)
+    check(draw, "Conv", draw(one_of(7, 11, 22)), runs, gaps=gaps_for(window), group=group, **window)
 
 
 @given(st.data())
@@ -50,12 +50,13 @@ def test_conv_transpose(data):
     group, inputs, outputs = draw(one_of(1, 1, 2, 9)), draw(one_of(1, 1, 3, 16)), draw(one_of(1, 1, 2, 16))
     w, bias = noise(group * inputs, outputs, *window["kernel_shape"]), draw(one_of(None, noise(group * outputs)))
     runs = [(noise(draw(one_of(1, 2, 3, 0)), group * inputs, *sizes), w, bias) for sizes in images]
-    strides, truth = window["strides"] or [1] * len(images[0]), truth_for(window)
+    strides, known = window["strides"] or [1] * len(images[0]), gaps_for(window)
     window["output_padding"] = draw(st.none() | st.tuples(*(st.integers(0, stride - 1) for stride in strides)))
     if draw(one_of(False, False, True)):
-        window["output_shape"], truth = np.multiply(images[0], strides).tolist(), "reference"
+        window["output_shape"] = np.multiply(images[0], strides).tolist()
+        known.append(gaps.TRANSPOSED_OUTPUT_SHAPE)
     window["kernel_shape"] = draw(one_of(None, window["kernel_shape"]))
-    check(draw, "ConvTranspose", draw(one_of(11, 22)), runs, truth=truth, group=group, **window)
+    check(draw, "ConvTranspose", draw(one_of(11, 22)), runs, gaps=known, group=group, **window)
 
 
 @given(st.data())
@@ -64,7 +65,16 @@ def test_causal_conv(data):
     channels, kernel, dilation = draw(one_of(1, 3, 9)), draw(st.integers(1, 4)), draw(st.integers(1, 3))
     bias, past = draw(one_of(None, noise(channels))), draw(one_of(None, noise(2, channels, (kernel - 1) * dilation)))
     runs = [(noise(2, channels, length), noise(channels, 1, kernel), bias, past) for length in draw(ints(2, 0, 6))]
-    check(draw, "CausalConvWithState", 29, runs, 2, dilation=dilation, activation=draw(one_of("none", "silu")))
+    check(
+        draw,
+        "CausalConvWithState",
+        29,
+        runs,
+        2,
+        [gaps.OPSET_29],
+        dilation=dilation,
+        activation=draw(one_of("none", "silu")),
+    )
 
 
 def counts_of(window, sizes):
@@ -78,11 +88,11 @@ def counts_of(window, sizes):
 def test_col2im(data):
     draw = data.draw
     window, images = geometry(draw, auto_pads=["NOTSET"])
-    truth = "onnxruntime" if len(images[0]) == 2 else "reference"  # it misplaces dilated blocks at other ranks
+    known = [gaps.OTHER_COL2IM_RANKS] * (len(images[0]) != 2)
     kernel, channels = window["kernel_shape"], draw(st.integers(1, 3))
     columns = [noise(2, channels * math.prod(kernel), math.prod(counts_of(window, sizes))) for sizes in images]
     runs = [(x, np.array(sizes), np.array(kernel)) for x, sizes in zip(columns, images)]
-    check(draw, "Col2Im", 18, runs, truth=truth, **window | {"kernel_shape": None, "auto_pad": None})
+    check(draw, "Col2Im", 18, runs, gaps=known, **window | {"kernel_shape": None, "auto_pad": None})
 
 
 @given(st.data())
@@ -95,8 +105,8 @@ def test_deform_conv(data):
         taps, counts = parts * math.prod(kernel), counts_of(window, sizes)
         offset, mask = noise(batch, taps * len(kernel), *counts), noise(batch, taps, *counts) if masked else None
         runs.append((noise(batch, 4, *sizes), noise(6, 4 // group, *kernel), offset, noise(6), mask))
-    truth = "onnxruntime" if len(kernel) == 2 else "reference"
-    check(draw, "DeformConv", 22, runs, truth=truth, group=group, offset_group=parts, **window | {"auto_pad": None})
+    known = [gaps.OTHER_DEFORM_RANKS]
+    check(draw, "DeformConv", 22, runs, gaps=known, group=group, offset_group=parts, **window | {"auto_pad": None})
 
 
 @given(st.data())
@@ -107,7 +117,7 @@ def test_pools(data):
     window["ceil_mode"] = draw(flags) if opset > 8 and window["auto_pad"] == "NOTSET" else None
     channels, outputs = draw(one_of(1, 3, 9)), 1
     runs = [(noise(draw(one_of(1, 2, 3, 0)), channels, *sizes),) for sizes in images]
-    truth = truth_for(window) if len(images[0]) < 4 else "reference"
+    known = [*gaps_for(window), gaps.POOLS_OF_FOUR_AXES]
     if op == "MaxPool":
         outputs, window["storage_order"] = draw(st.integers(1, 2)), draw(flags)
         if opset > 8 and draw(flags):
@@ -117,8 +127,8 @@ def test_pools(data):
     else:
         window["count_include_pad"] = draw(flags)
         if window["count_include_pad"] and window["ceil_mode"] and window["dilations"]:
-            truth = "reference"  # ONNX Runtime departs from the standard's tests
-    check(draw, op, opset, runs, outputs, truth, **window)
+            known.append(gaps.DILATED_AVERAGE)
+    check(draw, op, opset, runs, outputs, known, **window)
 
 
 @given(st.data())
@@ -126,7 +136,8 @@ def test_global_pools(data):
     draw = data.draw
     rank = draw(st.integers(1, 4))
     runs = [(noise(draw(one_of(1, 2, 0)), draw(one_of(1, 9)), *draw(ints(rank, 1, 5))),) for _ in range(2)]
-    check(draw, draw(one_of("GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool")), 22, runs, truth="reference")
+    known = [gaps.POOLS_OF_FOUR_AXES, gaps.NO_KERNEL]
+    check(draw, draw(one_of("GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool")), 22, runs, gaps=known)
 
 
 @given(st.data())

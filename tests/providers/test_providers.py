@@ -14,10 +14,10 @@ import onnx
 import pytest
 
 import onnx2mnn
-from benchmarks.runtime import run_on_runtime
 from onnx2mnn.converter.cli import main
 from onnx2mnn.provider import Builder, Value, extra_op, operator, plugin_op, random_normal, random_uniform, refuse
 from onnx2mnn.schema.file import read_model
+from tests.harness.runtime import run_on_runtime
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/noisy_relu/noisy_relu.py"

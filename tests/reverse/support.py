@@ -5,8 +5,8 @@ from collections import Counter
 import onnx
 
 import onnx2mnn
-from benchmarks import peer
 from onnx2mnn.converter.load.graphs import all_nodes
+from tests.harness import peer
 from tests.support import assert_close, feeds_for, model_of, run_onnxruntime
 
 

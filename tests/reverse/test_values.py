@@ -10,9 +10,9 @@ import onnxruntime
 import pytest
 
 import onnx2mnn
-from benchmarks.judge import settings_of
-from benchmarks.round_trip import UNLOADABLE, come_back
-from benchmarks.runtime import run_on_runtime
+from tests.harness.folders import settings_of
+from tests.harness.round_trip import UNLOADABLE, come_back
+from tests.harness.runtime import run_on_runtime
 from tests.reverse.support import operators, round_trip
 from tests.support import model_of, run_onnxruntime
 
@@ -32,7 +32,7 @@ BRANCH = """g (bool c, float[n] x) => (float[m] y) {
 
 @pytest.mark.parametrize(("kind", "count"), [("node", 200), ("field", 30)])
 def test_a_seeded_sample_of_the_cases_survives(kind, count, tmp_path):
-    command = [sys.executable, "-m", f"benchmarks.cases.{kind}", str(tmp_path / "cases")]
+    command = [sys.executable, "-m", f"tests.cases.{kind}", str(tmp_path / "cases")]
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     cases, statuses = sorted(path.parent for path in tmp_path.rglob("model.onnx")), {}
     for case in random.Random(0).sample(cases, count):

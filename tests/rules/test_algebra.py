@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from benchmarks.runtime import run_on_runtime
+from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, assert_refused, model_of, op_counts
 
 
@@ -30,7 +30,8 @@ def test_det_keeps_the_sign_and_small_pivots():
 @pytest.mark.parametrize(("declared", "length"), [("48000", 48000), ("50021", 50021), ("n", 50021)])
 def test_a_long_dft_is_accurate(declared, length):
     text = f"g (float[1,{declared},1] x) => (float[1,m,2] y) {{ y = DFT(x) }}"
-    assert_converts(text, {"n": length}, truth="reference", rtol=0, atol=1e-5 * length**0.5)
+    why = "Its long transforms are less accurate than this."
+    assert_converts(text, {"n": length}, onnxruntime_fails=why, rtol=0, atol=1e-5 * length**0.5)
 
 
 @pytest.mark.parametrize("length", [0, -4, 2**40])

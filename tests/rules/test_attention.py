@@ -3,14 +3,7 @@ import pytest
 
 from onnx2mnn.converter.pipeline import check_model
 from onnx2mnn.transforms.options import Options
-from tests.support import assert_converts, assert_refused, feeds_for, model_of, op_counts, run_onnxruntime
-
-
-def assert_as_onnxruntime(text, *runs, weights=None):
-    """Only ONNX Runtime defines Microsoft's operators, so it must not be left out for failing to load the model."""
-    model = model_of(text, weights=weights)
-    assert run_onnxruntime(model, [feeds_for(model, {} if not runs else runs[0])])
-    return assert_converts(model, *runs)
+from tests.support import assert_converts, assert_refused, model_of, op_counts
 
 
 def test_layers_share_one_mask_and_do_not_repeat_grouped_heads():
@@ -18,7 +11,7 @@ def test_layers_share_one_mask_and_do_not_repeat_grouped_heads():
         h = Attention <is_causal = 1> (q, k, k, mask)
         y = Attention <is_causal = 1> (h, k, k, mask) }"""
     one = text.replace("h = Attention <is_causal = 1> (q, k, k, mask)", "h = Identity(q)")
-    counts = [op_counts(assert_converts(model, opset=23, truth="reference")) for model in (one, text)]
+    counts = [op_counts(assert_converts(model, opset=23)) for model in (one, text)]
     assert counts[1]["MatMul"] == 4
     assert all(counts[0][op] == counts[1][op] for op in ("Select", "BroadcastTo", "Tile", "Concat"))
 
@@ -46,23 +39,22 @@ def test_flex_attention_runs_its_modifiers():
             score_mod = s (float[1,4,n,5] a) => (float[1,4,n,5] b) { b = Tanh(a) },
             prob_mod = p (float[1,4,n,5] c) => (float[1,4,n,5] d) { d = Sqrt(c) }> (q, k, k) }""")
     model.opset_import.add(domain="ai.onnx.preview", version=1)
-    assert_converts(model, {"n": 1}, {"n": 3})
+    assert_converts(model, {"n": 1}, {"n": 3}, onnxruntime_fails="It has no FlexAttention.")
 
 
 def test_multi_head_attention_follows_beams_through_a_cache_of_fixed_size():
     text = """g (float[4,1,8] q, float[4,1,8] k, float[4,1,8] v, float[4,2,6,4] pk, float[4,2,6,4] pv, int32[1] n,
         int32[2,2,6] beams) => (float[4,1,8] y) {
         y, keys, values = com.microsoft.MultiHeadAttention <num_heads = 2> (q, k, v, "", "", "", pk, pv, n, beams) }"""
-    # Without a shared buffer ONNX Runtime refuses these inputs, so the bundled executor is the truth.
     beams = np.random.default_rng(0).integers(0, 2, (2, 2, 6))
-    assert_converts(text, {"n": [3], "beams": beams}, {"n": [5], "beams": beams}, truth="reference")
+    assert_converts(text, {"n": [3], "beams": beams}, {"n": [5], "beams": beams})
 
 
 @pytest.mark.parametrize("inputs", ["qkv", "q, kv"])
 def test_multi_head_attention_takes_packed_operands(inputs):
     text = f"""g (float[2,3,2,3,4] qkv, float[2,3,8] q, float[2,5,2,2,4] kv) => (float[2,3,8] y) {{
         y = com.microsoft.MultiHeadAttention <num_heads = 2> ({inputs}) }}"""
-    assert_converts(text, truth="reference")  # ONNX Runtime has them only on GPUs
+    assert_converts(text, onnxruntime_fails="It takes packed operands only on GPUs.")
 
 
 def group_query(attributes="", inputs="", declared="", outputs="", cache="float[2,1,p,16]"):
@@ -77,29 +69,35 @@ PROMPT, TOKEN = {"s": 4, "p": 6, "last": [3, 1], "total": 4}, {"s": 1, "p": 6, "
 
 @pytest.mark.parametrize("attributes", ["", ", causal = 0", ", local_window_size = 2"])
 def test_group_query_attention_takes_a_padded_prompt_and_then_a_token(attributes):
-    assert_as_onnxruntime(group_query(attributes), PROMPT, TOKEN)
+    assert_converts(group_query(attributes), PROMPT, TOKEN)
 
 
 @pytest.mark.parametrize("mode", [1, 2])
 def test_group_query_attention_gives_its_scores(mode):
-    assert_as_onnxruntime(group_query(f", qk_output = {mode}", outputs=", qk"), PROMPT | {"last": [3, 3]}, TOKEN)
+    assert_converts(group_query(f", qk_output = {mode}", outputs=", qk"), PROMPT | {"last": [3, 3]}, TOKEN)
 
 
 @pytest.mark.parametrize(("bits", "cache"), [(8, "int8[2,1,p,16]"), (4, "uint8[2,1,p,8]")])
 def test_group_query_attention_keeps_a_quantised_cache(bits, cache):
     attributes = f', kv_cache_bit_width = {bits}, k_quant_type = "PER_TENSOR", v_quant_type = "PER_TENSOR"'
     text = group_query(attributes, ', "", "", "", "", "", scale, scale', cache=cache)
-    assert_as_onnxruntime(text, PROMPT, TOKEN, weights={"scale": np.float32([0.25])})
+    assert_converts(text, PROMPT, TOKEN, weights={"scale": np.float32([0.25])})
 
 
 def test_group_query_attention_normalises_queries_and_keys():
     text = group_query(inputs=', "", "", "", "", "", "", "", qn, kn')
-    assert_converts(text, PROMPT, TOKEN, weights={"qn": (16,), "kn": (16,)}, truth="reference")
+    assert_converts(
+        text, PROMPT, TOKEN, weights={"qn": (16,), "kn": (16,)}, onnxruntime_fails="It normalises only on GPUs."
+    )
 
 
 def test_group_query_attention_takes_a_count_of_queries_for_each_entry():
     text = group_query(inputs=', ""' * 9 + ", counts", declared=", int32[2] counts")
-    assert_converts(text, {"s": 3, "p": 6, "last": [4, 2], "total": 5, "counts": [3, 1]}, truth="reference")
+    assert_converts(
+        text,
+        {"s": 3, "p": 6, "last": [4, 2], "total": 5, "counts": [3, 1]},
+        onnxruntime_fails="Its CPU kernel gives other values with counts.",
+    )
 
 
 def test_group_query_attention_runs_in_a_session_if_its_total_is_a_size():
@@ -143,7 +141,9 @@ def test_heads_that_do_not_fit_are_refused(heads):
     ],
 )
 def test_fused_activations_and_norms(node):
-    assert_converts(f"g (float[2,n,8] x) => (float[a,b,c] y) {{ {node} }}", {"n": 3}, {"n": 1}, weights={"bias": (8,)})
+    text = f"g (float[2,n,8] x) => (float[a,b,c] y) {{ {node} }}"
+    why = "It has this operator only on GPUs." if "BiasAdd" in node or "BiasSplitGelu" in node else ""
+    assert_converts(text, {"n": 3}, {"n": 1}, weights={"bias": (8,)}, onnxruntime_fails=why)
 
 
 @pytest.mark.parametrize(
@@ -159,4 +159,4 @@ def test_fused_activations_and_norms(node):
 def test_fused_gemm(activation):
     text = f"""g (float[n,4] x) => (float[n,5] y) {{
         y = com.microsoft.FusedGemm <transB = 1, alpha = 0.5, activation = {activation}> (x, w, c) }}"""
-    assert_as_onnxruntime(text, weights={"w": (5, 4), "c": (5,)})
+    assert_converts(text, weights={"w": (5, 4), "c": (5,)})

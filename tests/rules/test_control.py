@@ -35,7 +35,7 @@ def test_a_known_condition_leaves_one_branch_and_ignores_the_other():
     text = """g (float[N,2] x) => (y) { rank = Shape (x)  n = Size (rank)  c = Equal (n, two)
         y = If (c) <then_branch = a () => (r) { r = Neg (x) },
                     else_branch = z () => (r) { r = Transpose <perm = [2,1,0]> (x) }> }"""
-    assert not converts(text, truth="reference")["If"]
+    assert not converts(text, onnxruntime_fails="It checks the shapes of the branch that never runs.")["If"]
 
 
 def test_packed_tensors_cross_the_edges_of_subgraphs():
@@ -67,7 +67,7 @@ def test_carried_values_change_shape_and_rank_and_trade_places():
         grown, deep, p, q = Loop (n, yes, none, x, x, z) <
             body = g (int64 i, bool c, s, t, a, b) => (bool c, u, v, b, a) {
             u = Concat <axis = 0> (s, x)  v = Unsqueeze (t, first) }> }"""
-    converts(text, *TRIPS, truth="reference")
+    converts(text, *TRIPS)
 
 
 def test_the_iteration_number_survives_a_branch_that_returns_it():
@@ -75,7 +75,11 @@ def test_the_iteration_number_survives_a_branch_that_returns_it():
         last, before, rows = Loop (n, yes, many, many) <
             body = g (int64 i, bool c, int64 a, int64 b) => (c, r, a, int64 r) {
             r = If (flag) <then_branch = a () => (i) {}, else_branch = z () => (a) {}> }> }"""
-    converts(text, *(run | {"flag": True} for run in TRIPS), truth="reference")
+    converts(
+        text,
+        *(run | {"flag": True} for run in TRIPS),
+        onnxruntime_fails="It lets no branch return an outer value directly.",
+    )
 
 
 def test_the_body_decides_whether_the_iteration_number_is_a_vector():
@@ -119,7 +123,7 @@ def test_a_body_may_read_the_sequence_that_it_fills():
                             else_branch = z () => (r) { r = Neg (x) }>
             r = SequenceInsert (a, e) }>
         y = ConcatFromSequence <axis = 1> (s) }"""
-    converts(text, {"n": 3}, {"n": 1, "N": 1}, truth="reference")
+    converts(text, {"n": 3}, {"n": 1, "N": 1})
 
 
 def test_a_sequence_may_mix_ranks():
@@ -142,7 +146,7 @@ def test_a_branch_chooses_whether_an_optional_has_an_element():
         has = OptionalHasElement (o)
         y = If (has) <then_branch = a () => (r) { e = OptionalGetElement (o)  r = Transpose (e) },
                       else_branch = z () => (r) { r = Neg (x) }> }"""
-    converts(text, *BOTH, truth="reference")
+    converts(text, *BOTH)
 
 
 def test_a_loop_fills_an_optional():
@@ -152,7 +156,7 @@ def test_a_loop_fills_an_optional():
                           else_branch = z () => (r) { r = Neg (x) }>
             r = Optional (e) }>
         y = OptionalGetElement (o) }"""
-    converts(text, {"n": 3}, {"n": 1, "N": 1}, truth="reference")
+    converts(text, {"n": 3}, {"n": 1, "N": 1})
 
 
 @pytest.mark.parametrize(
@@ -181,7 +185,7 @@ def test_invalid_nodes_are_refused(nodes):
 @pytest.mark.parametrize("view", ["v = Unsqueeze (x, first)", "s = Squeeze (x)  t = Neg (s)  v = Unsqueeze (t, first)"])
 def test_a_view_survives_shrinking_to_one_element(view):
     """Sizes change from one iteration or call to the next, and the runtime patches some ops instead of redoing them."""
-    converts(f"g (float[N] x) => (y) {{ {view}  y = Concat <axis = 0> (v, v) }}", {"N": 3}, {"N": 1}, truth="reference")
+    converts(f"g (float[N] x) => (y) {{ {view}  y = Concat <axis = 0> (v, v) }}", {"N": 3}, {"N": 1})
 
 
 def test_a_value_of_unknown_rank_is_split_and_multiplied():
@@ -189,7 +193,7 @@ def test_a_value_of_unknown_rank_is_split_and_multiplied():
         r = If (flag) <then_branch = a () => (r) { r = Unsqueeze (x, first) },
                        else_branch = z () => (r) { r = ReduceSum <keepdims = 0> (x, first) }>
         p = Unsqueeze (r, first)  z, rest = Split <axis = 0> (p, parts)  y = MatMul (r, m) }"""
-    assert_converts(text, *BOTH, weights=CONSTANTS | {"m": (4, 3), "parts": [1, 0]}, truth="reference")
+    assert_converts(text, *BOTH, weights=CONSTANTS | {"m": (4, 3), "parts": [1, 0]})
 
 
 @pytest.mark.parametrize("trips", ["one", "n"])
@@ -198,7 +202,7 @@ def test_deeply_nested_loops_that_change_shapes_convert(trips):
     for d in reversed(range(20)):
         graph = f"g (int64 i{d}, bool c{d}, s{d + 1}) => (c{d}, r{d + 1}) {{ {body} }}"
         body = f"r{d} = Loop ({trips}, yes, s{d}) <body = {graph}>"
-    converts(f"g (float[2] x, int64 n) => (r0) {{ s0 = Neg (x) {body} }}", {"n": 1}, {"n": 0}, truth="reference")
+    converts(f"g (float[2] x, int64 n) => (r0) {{ s0 = Neg (x) {body} }}", {"n": 1}, {"n": 0})
 
 
 _SQUEEZING = "a () => (r) { r = Squeeze(x, axes) }"
@@ -210,7 +214,8 @@ _NEGATING = "b () => (s) { s = Neg(x) }"
 )
 def test_a_branch_that_cannot_run_is_left_out(then, otherwise, taken):
     text = f"g (float[n,4] x, bool c) => (y) {{ y = If(c) <then_branch = {then}, else_branch = {otherwise}> }}"
-    net = assert_converts(text, {"c": taken}, weights={"axes": [1]}, truth="reference")
+    why = "It checks the shapes of the branch that never runs."
+    net = assert_converts(text, {"c": taken}, weights={"axes": [1]}, onnxruntime_fails=why)
     assert not net.subgraphs
 
 

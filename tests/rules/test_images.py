@@ -57,7 +57,7 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
 
 def test_max_pool_indices_never_point_into_the_padding():
     text = """g (float[1,1,4] x) => (int64[1,1,4] i) { y, i = MaxPool <kernel_shape = [3], pads = [1, 1]> (x) }"""
-    assert_converts(text, {"x": [[[-np.inf, -np.inf, 1, 1]]]}, truth="reference")
+    assert_converts(text, {"x": [[[-np.inf, -np.inf, 1, 1]]]})
 
 
 def test_nearest_repeats_each_element_whatever_the_rounding_of_the_scale():
@@ -73,15 +73,15 @@ def test_grid_sample_on_ties_and_far_outside(mode, padding, align):
     node = f'y = GridSample <mode = "{mode}", padding_mode = "{padding}", align_corners = {align}> (x, at)'
     points = np.r_[np.arange(-4, 4, 0.125), (0, 0) if padding == "reflection" else (1e10, -1e10)]
     grid = np.stack([points, np.roll(points, 5)], -1)[None, None]
-    truth = "reference" if padding == "border" else "onnxruntime"  # whose weights cancel that far out
-    assert_converts(image(node, "1,2,5,4", ", float[1,1,66,2] at"), {"at": grid}, truth=truth)
+    why = "Its weights cancel that far out." if (padding, mode) == ("border", "linear") else ""
+    assert_converts(image(node, "1,2,5,4", ", float[1,1,66,2] at"), {"at": grid}, onnxruntime_fails=why)
 
 
 @pytest.mark.parametrize("mode", ["avg", "max"])
 def test_roi_align_gives_zeros_for_a_box_without_samples(mode):
     text = image(f'y = RoiAlign <mode = "{mode}"> (x, boxes, owners)', extra=", float[3,4] boxes")
     boxes = [[1, 1, 1, 3], [4, 4, 1, 1], [0, 1, 3, 4]]
-    assert_converts(text, {"boxes": boxes}, weights={"owners": [0, 0, 0]}, truth="reference")
+    assert_converts(text, {"boxes": boxes}, weights={"owners": [0, 0, 0]})
 
 
 @pytest.mark.parametrize(
@@ -95,9 +95,10 @@ def test_fused_conv(activation):
 
 
 def test_operators_with_channels_last():
-    assert_converts(image("y = com.microsoft.NhwcConv (x, w)", "2,5,5,4"), weights={"w": (3, 2, 2, 4)})
+    why, node = "It has these operators only on GPUs.", "y = com.microsoft.NhwcConv (x, w)"
+    assert_converts(image(node, "2,5,5,4"), weights={"w": (3, 2, 2, 4)}, onnxruntime_fails=why)
     node = "y = com.microsoft.GroupNorm <groups = 2, activation = 1> (x, s, t)"
-    assert_converts(image(node, "2,5,5,4"), weights={"s": (4,), "t": (4,)})
+    assert_converts(image(node, "2,5,5,4"), weights={"s": (4,), "t": (4,)}, onnxruntime_fails=why)
 
 
 @pytest.mark.parametrize(
@@ -128,4 +129,4 @@ def test_invalid_nodes_are_refused(node, word):
 
 def test_col2im_sums_integers():
     text = "g (int32[1,4,4] x) => (y) { y = Col2Im(x, image, block) }"
-    assert_converts(text, weights={"image": [3, 3], "block": [2, 2]}, truth="reference")
+    assert_converts(text, weights={"image": [3, 3], "block": [2, 2]}, onnxruntime_fails="Its Col2Im takes only floats.")

@@ -3,6 +3,7 @@ import pytest
 
 from onnx2mnn.converter.pipeline import check_model
 from onnx2mnn.transforms.options import Options
+from tests.properties.gaps import OPSET_29
 from tests.support import assert_converts, assert_refused, model_of, op_counts
 
 
@@ -23,7 +24,9 @@ def test_scatter_before_opset_11():
 def test_integer_scatter_is_exact_beyond_float32(reduction):
     text = f"""g (int32[2] x, int64[4] i, int32[4] u) => (int32[2] y) {{
         y = ScatterElements <reduction = "{reduction}"> (x, i, u) }}"""
-    assert_converts(text, {"x": [3, -16777217], "i": [0, 1, 0, 0], "u": [16777217, 7, -5, 3]}, opset=29)
+    run = {"x": [3, -16777217], "i": [0, 1, 0, 0], "u": [16777217, 7, -5, 3]}
+    since_29 = {"opset": 29, "onnxruntime_fails": OPSET_29.why} if reduction == "mean" else {}
+    assert_converts(text, run, **since_29)
 
 
 def test_a_nan_update_does_not_disturb_other_maxima():
@@ -41,7 +44,8 @@ def test_a_long_sort_keeps_ties_in_index_order(length):
 
 def test_top_k_sorts_once_if_only_the_values_are_wanted():
     text = 'g (float[2,9] x) => (float[2,3] v) { v, "" = TopK(x, k) }'
-    assert op_counts(assert_converts(text, weights={"k": [3]}, truth="reference"))["TopKV2"] == 1
+    why = "It lets no output of TopK be left out."
+    assert op_counts(assert_converts(text, weights={"k": [3]}, onnxruntime_fails=why))["TopKV2"] == 1
 
 
 def test_top_k_takes_k_as_an_attribute_before_opset_10():

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
 
+from tests.properties.gaps import OPSET_29
 from tests.support import assert_converts, assert_refused
 
 RNG = np.random.default_rng(0)
@@ -51,7 +52,12 @@ def test_a_cast_to_a_narrow_float_rounds_every_tie_to_even(name, saturate):
     x = np.append(around_the_ties(name), [np.inf, -np.inf, 3e38, -1e9] + [np.nan] * ("8" in name or "16" in name))
     cast = f"Cast <to={code_of(name)}, saturate={saturate}>"
     text = f"g (float[n] x) => (float[n] y) {{ t = {cast} (x) y = Cast <to=1> (t) }}"
-    assert_converts(text, {"x": x}, opset=28, truth="reference", **EXACT)
+    why = "It cannot cast to floats of under 8 bits." if name.startswith(("FLOAT4", "FLOAT6")) else ""
+    if not saturate and name == "BFLOAT16":
+        why = "It takes saturate=0 only for 8-bit floats."
+    if not saturate and name in ("FLOAT8E4M3FN", "FLOAT8E5M2"):
+        why = "Without saturation, it disagrees on which values past the largest become NaN."
+    assert_converts(text, {"x": x}, opset=28, onnxruntime_fails=why, **EXACT)
 
 
 @pytest.mark.parametrize("saturate", [0, 1])
@@ -60,12 +66,12 @@ def test_a_cast_to_powers_of_two(mode, saturate):
     x = np.append(np.outer(2.0 ** np.arange(-126, 127), [1, 1.01, 1.49, 1.5, 1.99]), [np.nan, np.inf, 0])
     cast = f'Cast <to={code_of("FLOAT8E8M0")}, saturate={saturate}, round_mode="{mode}">'
     text = f"g (float[n] x) => (float[n] y) {{ t = {cast} (x) y = Cast <to=1> (t) }}"
-    assert_converts(text, {"x": x}, opset=28, truth="reference", **EXACT)
+    assert_converts(text, {"x": x}, opset=28, **EXACT)
 
 
 def test_a_constant_that_is_cast_to_float16_is_rounded():
     text = "g (float[2] x) => (float[2] y) { h = Cast <to=10> (c) f = Cast <to=1> (h) y = Add(x, f) }"
-    assert_converts(text, {"x": [0, 0]}, weights={"c": np.float32([0.1, 2049])}, truth="reference", **EXACT)
+    assert_converts(text, {"x": [0, 0]}, weights={"c": np.float32([0.1, 2049])}, **EXACT)
 
 
 @pytest.mark.parametrize("name", ["FLOAT16", *NARROW[:6], "FLOAT8E8M0"])
@@ -75,13 +81,14 @@ def test_bit_patterns_of_narrow_floats(name):
     text = f"""g (int32[n] x) => (float[n] f, int32[n] y) {{
         w = Cast <to={word}> (x) t = BitCast <to={code_of(name)}> (w) f = Cast <to=1> (t)
         v = BitCast <to={word}> (t) y = Cast <to=6> (v) }}"""
-    assert_converts(text, {"x": np.flatnonzero(~np.isnan(values))}, opset=26, truth="reference", **EXACT)
+    why = "Its BitCast takes no float of 8 bits or fewer." if "16" not in name else ""
+    assert_converts(text, {"x": np.flatnonzero(~np.isnan(values))}, opset=26, onnxruntime_fails=why, **EXACT)
 
 
 def test_bit_patterns_of_float32_at_any_size():
     text = "g (int32[n, 2] x) => (int32[n, 2] y) { f = BitCast <to=1> (x) y = BitCast <to=6> (f) }"
     runs = [{"x": RNG.integers(-(2**31), 2**31, (n, 2))} for n in (500, 1, 0)]
-    assert_converts(text, *runs, opset=26, truth="reference")
+    assert_converts(text, *runs, opset=26)
     assert_refused("g (double[2] x) => (int64[2] y) { y = BitCast <to=7> (x) }", "64-bit", opset=26)
 
 
@@ -91,12 +98,13 @@ def test_quantising_to_types_below_a_byte_and_to_floats(name):
         q = QuantizeLinear <axis=0> (x, s, z) y = DequantizeLinear <axis=0> (q, s, z) }}"""
     weights = {"s": np.float32([0.25, 0.5, 0.001]), "zero": np.float32([0, 1, 1] if "INT" in name else [0, 0, 0])}
     x = np.tile(np.arange(-40, 40) / 8, (3, 1))
-    assert_converts(text, {"x": x}, weights=weights, opset=25, truth="reference", **EXACT)
+    why = "It cannot cast to 4-bit floats." if name == "FLOAT4E2M1" else ""
+    assert_converts(text, {"x": x}, weights=weights, opset=25, onnxruntime_fails=why, **EXACT)
 
 
 def test_the_precision_of_the_division_is_kept():
     text = "g (float[400] x) => (int16[400] y) { y = QuantizeLinear <precision=10, output_dtype=5> (x, s) }"
-    assert_converts(text, weights={"s": np.float32(1e-4)}, opset=23, truth="reference")
+    assert_converts(text, weights={"s": np.float32(1e-4)}, opset=23)
 
 
 def test_a_round_trip_through_codes_takes_halves_to_even():
@@ -118,7 +126,7 @@ def test_gguf_blocks(name):
     length, size = GGUF_BLOCK_SIZES[GGUF_FORMATS[name]]
     data = random_bytes(160 * size) & 0x3B | 0x10 * (name != "gguf:mxfp4")  # every scale is finite
     node = f'y = DequantizePacked <format="{name}", shape=[80, {2 * length}]> (x)'
-    options = {"opset": 29, "truth": "reference"}
+    options = {"opset": 29, "onnxruntime_fails": OPSET_29.why}
     assert_converts(f"g () => (float[?, ?] y) {{ {node} }}", weights={"x": data}, **options)
     computed = f"g (uint8[{data.size}] x) => (float[?, ?] y) {{ {node} }}"
     if length == 32:
@@ -129,7 +137,7 @@ def test_gguf_blocks(name):
 
 def test_words_that_may_not_fit_int32_are_refused():
     text = "g (uint8[{}] x) => (uint32[?] y) {{ y = Pack <bits=5, output_type=12> (x) }}"
-    assert_converts(text.format(6), opset=29, truth="reference")
+    assert_converts(text.format(6), opset=29, onnxruntime_fails=OPSET_29.why)
     assert_refused(text.format(7), "int32", opset=29)
 
 

@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.runtime import run_on_runtime
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.transforms.frontend.lib.noise import threefry
 from onnx2mnn.transforms.options import Options
+from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, assert_refused, feeds_for, model_of, op_counts
 
 N = 20000
@@ -185,7 +185,8 @@ def test_dropout_with_computed_flags(sample, mode):
 def test_dropout_that_drops_nothing_draws_nothing(node, opset):
     weights = {"half": np.float32(0.5), "zero": np.float32(0), "yes": np.True_, "no": np.False_}
     text = f"g (float[N,2] x) => (y, mask) {{ y, mask = {node} }}"
-    assert not metadata_of(assert_converts(text, opset=opset, weights=weights, truth="reference")).draws
+    why = "Before opset 12, its mask says that nothing was kept." if opset < 12 else ""
+    assert not metadata_of(assert_converts(text, opset=opset, weights=weights, onnxruntime_fails=why)).draws
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def test_sequence_lengths_keep_the_kernel_and_the_session_api(op):
 @pytest.mark.parametrize("op", KERNELS)
 def test_sizes_may_shrink_to_one_element_and_to_nothing(op):
     runs = {"T": 3, "N": 2}, {"T": 1, "N": 1}, {"T": 0, "N": 2}, {"T": 2, "N": 0}, {"T": 2, "N": 1}
-    assert_converts(recurrent(op, hidden=1), *runs, truth="reference")
+    why = "It crashes on an empty batch." if op != "RNN" else ""
+    assert_converts(recurrent(op, hidden=1), *runs, onnxruntime_fails=why)
 
 
 @pytest.mark.parametrize(("steps", "loops"), [("4", 0), ("T", 2)])

@@ -73,7 +73,7 @@ def test_a_squeeze_without_axes_hides_the_rank():
 def test_reductions_over_an_empty_axis(body):
     runs = _runs([(2, 3), (2, 0), (3, 2, 0), (3, 2, 4)])
     weights = {"last": np.array([-1]), "ends": np.array([0, -1])}
-    assert_converts(f"g (float[] x) => (y) {{ y = {body} }}", *runs, weights=weights, truth="reference")
+    assert_converts(f"g (float[] x) => (y) {{ y = {body} }}", *runs, weights=weights)
 
 
 def test_a_constant_of_higher_rank_is_not_absorbed_by_an_activation():

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.runtime import RuntimeFailed, run_on_runtime
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout, Source
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.net import Blob, Net, Op, QuantInfo, Subgraph, TensorInfo
 from onnx2mnn.schema.writer import to_bytes
+from tests.harness.child import ChildFailed
+from tests.harness.runtime import run_on_runtime
 
 x86_only = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the executor models the x86-64 Linux wheel here"
@@ -131,7 +132,7 @@ class Graph:
         with self.saved(outputs) as path:
             try:
                 results = run_on_runtime(path, [self.feeds] * calls)[-1]
-            except RuntimeFailed:
+            except ChildFailed:
                 return None
         return [results[name] for name in outputs]
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from benchmarks.runtime import run_on_runtime
 from onnx2mnn.provider import Builder, Value, operator, random_normal, random_uniform
+from tests.harness.runtime import run_on_runtime
 from tests.support import assert_close, model_of
 from tests.surface import assert_still_takes
 

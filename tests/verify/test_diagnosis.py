@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 import onnx2mnn
-from benchmarks.cases.folders import record
 from onnx2mnn.schema.enums import UnaryKind
+from tests.harness.folders import record
 from tests.support import model_of
 from tests.verify.models import BUNDLED, REAL, alter_weight, as_foreign, converted, op_named, rewrite, stack
 

@@ -1,6 +1,6 @@
 """Write the unusual and the damaged files that users end up with.
 
-OUT/ordinary holds cases for judge.py: each must convert and match.
+OUT/ordinary holds cases for benchmarks/judge.py: each must convert and match.
 OUT/bad holds cases for refusals.py: model.onnx, and expect.json with "says" (the error message must
 have a word that begins with one of these) and "guard" (the file is hostile rather than damaged).
 Both folders are replaced. One case holds an absolute path, so write them again rather than move them.
@@ -28,7 +28,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnx.helper import make_node, make_opsetid, make_tensor_value_info
 from onnx.numpy_helper import from_array, to_array
 
-from benchmarks.cases.folders import Tensors, record, write_case
+from tests.harness.folders import Tensors, record, write_case
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.cases.folders import write_case
+from tests.harness.folders import write_case
 
 INT64_MAX = 2**63 - 1
 CASES: dict[str, tuple] = {}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.cases.field_spec import INT64_MAX, batch_norm, case, integers, uniform
+from tests.cases.field_spec import INT64_MAX, batch_norm, case, integers, uniform
 
 # fmt: off
 # ---- Convolutions

@@ -7,8 +7,8 @@ Cases with random operators are built so that their outputs do not depend on the
 import sys
 from pathlib import Path
 
-from benchmarks.cases import field_graphs, field_layers  # noqa: F401  (they register their cases)
-from benchmarks.cases.field_spec import CASES, write
+from tests.cases import field_graphs, field_layers  # noqa: F401  (they register their cases)
+from tests.cases.field_spec import CASES, write
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1].startswith("-"):

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from benchmarks.cases.field_spec import INT64_MAX, case, integers, uniform
+from tests.cases.field_spec import INT64_MAX, case, integers, uniform
 
 # fmt: off
 # ---- Recurrent layers and control flow

@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: the real engines, and case folders."""
