@@ -1,15 +1,29 @@
 """`onnx2mnn.convert` and `onnx2mnn.check`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Unpack
+from typing import Literal, TypedDict, Unpack
 
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
-from onnx2mnn.converter.settings import ConvertOptions, options_from
+from onnx2mnn.option import Shapes
+from onnx2mnn.transforms.options import options_from
+
+
+class ConvertOptions(TypedDict, total=False):
+    """The keywords of `convert` and `check`. It repeats `Options` for type checkers, which cannot derive it."""
+
+    input_shapes: Shapes | None
+    outputs: Sequence[str] | None
+    random: Literal["native", "seed-input"]
+    fast_math: bool
+    fp16: bool
+    weight_bits: int | None
+    weight_block: int | None
+    external_weights: bool
+    target_version: str | None
+    biz_code: str | None
 
 
 def convert(

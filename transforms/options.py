@@ -1,29 +1,55 @@
 """The options that decide what a conversion writes."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from onnx2mnn.limits import MAX_ELEMENTS
+from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
+
+_NAMES = "a non-empty list of names", lambda x: isinstance(x, list | tuple) and x and all(isinstance(n, str) for n in x)
+_BITS = "8 or 4", lambda n: type(n) is int and n in (4, 8)
+_BLOCK = "a positive multiple of 16, below 2**31", lambda n: type(n) is int and 0 < n <= MAX_ELEMENTS and n % 16 == 0
+_RELEASE = "text like 3.0", lambda x: isinstance(x, str) and re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", x)
 
 
 class Options(NamedTuple):
     """Each field is a keyword of `onnx2mnn.convert` and a flag of `onnx2mnn convert`; `docs/converting.md` has them."""
 
-    input_shapes: Mapping[str, Sequence[int]] | None = None
-    outputs: Sequence[str] | None = None
-    random: Literal["native", "seed-input"] = "native"
-    fast_math: bool = False
-    fp16: bool = False
-    weight_bits: int | None = None
-    weight_block: int | None = None
-    external_weights: bool = False
-    target_version: str | None = None
-    biz_code: str | None = None
+    input_shapes: Annotated[
+        Shapes | None,
+        Option("Fix an input's dynamic dimensions, and fold what follows.", normalise=shapes_from, flag="input-shape"),
+    ] = None
+    outputs: Annotated[
+        Sequence[str] | None,
+        Option("Keep only these outputs or intermediate values.", "A,B", _NAMES, lambda names: names and list(names)),
+    ] = None
+    random: Annotated[
+        Literal["native", "seed-input"],
+        Option("Random ops repeat their draws on every call (native, the default), or draw from a new input 'seed'."),
+    ] = "native"
+    fast_math: Annotated[bool, Option("Allow the runtime's coarser GELU, which is off by up to 5e-4.")] = False
+    fp16: Annotated[bool, Option("Store weights in half precision.")] = False
+    weight_bits: Annotated[int | None, Option("Store weights as integers of this many bits.", "8|4", _BITS)] = None
+    weight_block: Annotated[int | None, Option("Give every N weights a scale, not every channel.", "N", _BLOCK)] = None
+    external_weights: Annotated[bool, Option("Put the weights in OUT.mnn.weight. Automatic past 2 GiB.")] = False
+    target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
+    biz_code: Annotated[str | None, Option("The label that the runtime reports as the bizCode.", "TEXT")] = None
 
     @property
     def old_runtime(self) -> bool:
         """Whether the file is for a runtime before 3.6. All of those get the compositions that 3.0 needs."""
         return self.target_version is not None and release_of(self.target_version) < (3, 6)
+
+
+def options_from(given: Mapping[str, Any]) -> Options:
+    """Options in one form, so that equal requests give equal files."""
+    options = Options(**checked(Options, given))
+    bits = options.weight_bits
+    need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
+    need(bits or not options.weight_block, "weight_block needs weight_bits")
+    need(release_of(options.target_version or "3.0") >= (3, 0), "the oldest target_version is 3.0; upgrade the runtime")
+    return options
 
 
 def release_of(version: str) -> tuple[int, ...]:

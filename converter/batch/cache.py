@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnx2mnn.converter.batch.job import Job
 from onnx2mnn.converter.io import locking
@@ -21,6 +21,9 @@ from onnx2mnn.schema.naming import weights_of
 
 FORMAT_VERSION = 1
 FOLDER = ".onnx2mnn-cache"
+_FIRST_OPTIONS = """input_shapes outputs random fast_math fp16 weight_bits weight_block external_weights target_version
+    biz_code inputs input_ranges seed runs rtol atol rel_l2 onnx_engine mnn_engine precision timeout all_nodes
+    save_inputs reduce share"""
 
 
 class Record(NamedTuple):
@@ -35,6 +38,12 @@ class Record(NamedTuple):
 
 def key_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def keyed(options: Any) -> dict[str, Any]:
+    """The options that go into a key. One that is newer than the format counts only if set, so old keys stay good."""
+    first, defaults = _FIRST_OPTIONS.split(), options._field_defaults
+    return {name: value for name, value in options._asdict().items() if name in first or value != defaults[name]}
 
 
 def digests(files: Iterable[Path]) -> list[str]:

@@ -9,17 +9,14 @@ from typing import Any, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
-from onnx2mnn.converter.settings import options_from
 from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
-from onnx2mnn.transforms.options import Options
+from onnx2mnn.option import fields_of
+from onnx2mnn.transforms.options import Options, options_from
 
 DEFAULT_TIMEOUT = 1800
-_FOR_VERIFYING = {
-    "verify_shapes": "input_shapes",
-    **{key: key for key in ("inputs", "input_ranges", "seed", "runs", "rtol", "atol", "rel_l2", "precision")},
-    **{key: key for key in ("onnx_engine", "mnn_engine", "timeout")},
-}
+_FOR_VERIFYING = {name: name for name, option in fields_of(Settings).items() if option.reach != "command"}
+_FOR_VERIFYING["verify_shapes"] = _FOR_VERIFYING.pop("input_shapes")  # that key is the conversion's
 KEYS = (*Options._fields, "providers", "verify", *_FOR_VERIFYING)
 
 
@@ -32,9 +29,7 @@ class Choices(NamedTuple):
 
 def choices_from(given: Mapping[str, Any]) -> Choices:
     """TOML has no null, so `false` takes back a value that would be inherited."""
-    kept: dict[str, Any] = {"timeout": DEFAULT_TIMEOUT} | {
-        key: value for key, value in given.items() if value is not False
-    }
+    kept: dict[str, Any] = {"timeout": DEFAULT_TIMEOUT} | {key: x for key, x in given.items() if x is not False}
     if kept.get("verify", True) is not True:
         raise UsageError("verify must be true or false")
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})

@@ -52,7 +52,7 @@ def _perform(job: Job) -> Outcome:
     providers = Providers(job.providers)
     with _unchanging([job.model]), _unchanging(files := model_files(job.model)):
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
-        key = cache.key_of(VERSION, cache.digests(files), job.options._asdict(), code)
+        key = cache.key_of(VERSION, cache.digests(files), cache.keyed(job.options), code)
         known = cache.recall(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -69,7 +69,7 @@ def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
 
 def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Record, outcome: Outcome) -> Outcome:
     data = _data_files(settings.inputs)
-    asked = settings._replace(inputs=None, timeout=0)._asdict()
+    asked = cache.keyed(settings._replace(inputs=None, timeout=0))
     key = cache.key_of(record.key, asked, list(data), cache.digests(data.values()), _engine_versions())
     if record.verified == key:
         return outcome._replace(message="verified in an earlier run")

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from onnx2mnn.converter.cli.flags import PATH, comparison_flags, conversion_flags, flag, output_file
+from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, flags_of, output_file
 from onnx2mnn.converter.cli.progress import StatusLine
 from onnx2mnn.converter.cli.terminal import echo
+from onnx2mnn.converter.verify.settings import Settings
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.batch.job import Job, Outcome
@@ -41,7 +42,7 @@ def _parse_shard(_context: object, _flag: object, text: str) -> slice:
 @flag("--markdown", callback=output_file, metavar="FILE", help="Write a summary for a CI job's page.")
 @conversion_flags
 @flag("--verify/--no-verify", help="Also run each pair of models, and compare them.")
-@comparison_flags
+@flags_of(Settings, [name for name in COMPARING if name != "timeout"])
 @click.pass_context
 def batch(
     context: click.Context,

@@ -11,7 +11,7 @@ import click
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags, output_file, take_verification, verify_flags
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import show_conversion
-from onnx2mnn.converter.cli.verify import run_and_show
+from onnx2mnn.transforms.options import options_from
 
 
 @click.command()
@@ -32,10 +32,13 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     """
     from onnx2mnn.converter.pipeline import convert_model
     from onnx2mnn.converter.providers.loading import Providers
-    from onnx2mnn.converter.settings import options_from
 
     verification = take_verification(options)
     with slow_progress() as progress:
         done = convert_model(model, output, options_from(options), Providers(providers), progress)
     show_conversion(done)
-    return run_and_show(model, done.path, verification | {"providers": providers}).exit_status if verification else 0
+    if not verification:
+        return 0
+    from onnx2mnn.converter.cli.verify import run_and_show
+
+    return run_and_show(model, done.path, verification | {"providers": providers}).exit_status

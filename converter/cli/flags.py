@@ -1,21 +1,24 @@
-"""Flags that several commands share. Each can also be set by the environment variable ONNX2MNN_<FLAG>."""
+"""The flags of the declared options, and others that several commands share."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from click.core import ParameterSource
 
 from onnx2mnn.converter.io.paths import as_output_file
+from onnx2mnn.converter.verify.settings import Ranges, Settings, settings_from
 from onnx2mnn.errors import UsageError
+from onnx2mnn.option import Option, Shapes, fields_of
+from onnx2mnn.transforms.options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)  # our readers and writers say what is wrong with a file
-_COMPARISON = ("seed", "rtol", "atol", "rel_l2", "onnx_engine", "mnn_engine", "precision", "timeout")
+COMPARING = [name for name, option in fields_of(Settings).items() if option.reach == "everywhere"]
 
 
 def output_file(_context: object, flag: click.Parameter, text: str | None) -> Path | None:
@@ -23,37 +26,73 @@ def output_file(_context: object, flag: click.Parameter, text: str | None) -> Pa
 
 
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
-    """`click.option`, with its environment variable."""
+    """`click.option`, with the environment variable ONNX2MNN_<FLAG>."""
     long = next(name for name in names if name.startswith("--")).partition("/")[0]
     return click.option(*names, envvar="ONNX2MNN_" + long[2:].upper().replace("-", "_"), **settings)
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(command: F) -> F:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return decorate
+    """One decorator that applies `decorators` as if they were stacked in this order."""
+    return lambda command: reduce(lambda inner, decorator: decorator(inner), reversed(decorators), command)
 
 
-def parse_shapes(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, list[int]] | None:
-    shapes: dict[str, list[int]] = {}
+def _shape(text: str) -> list[int]:
+    return [int(size) for size in text.replace("x", ",").split(",")] if text else []
+
+
+def _range(text: str) -> tuple[float, float]:
+    low, comma, high = text.partition(",")
+    return float(low), float(high if comma else low)
+
+
+_BY_INPUT: dict[object, tuple[str, str, Callable[[str], object]]] = {
+    Shapes: ("NAME=D1,D2,...", "NAME=1,3,224,224", _shape),
+    Ranges: ("NAME=LOW,HIGH", "NAME=LOW,HIGH or NAME=VALUE", _range),
+}
+"""For each type that maps inputs to values: the flag's metavar, its form in a message, and the parser of a value."""
+
+
+def _parse_by_input(
+    form: str, parse: Callable[[str], object], _context: object, _flag: object, texts: Sequence[str]
+) -> dict[str, object] | None:
+    values: dict[str, object] = {}
     for text in texts:
-        name, _, sizes = text.rpartition("=")
-        if name in shapes:
+        name, _, value = text.rpartition("=")
+        if name in values:
             raise click.BadParameter(f"the input {name!r} is given twice")
         try:
-            shapes[name] = [int(size) for size in sizes.replace("x", ",").split(",")] if sizes else []
+            values[name] = parse(value)
         except ValueError:
             name = ""
         if not name:
-            raise click.BadParameter(f"{text!r} is not of the form NAME=1,3,224,224")
-    return shapes or None
+            raise click.BadParameter(f"{text!r} is not of the form {form}")
+    return values or None
 
 
 def _parse_names(_context: object, _flag: object, texts: Sequence[str]) -> list[str] | None:
     return [name for text in texts for name in text.split(",")] or None
+
+
+def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]:
+    kind, form = option.type, dict[str, Any](help=option.help, metavar=option.metavar)
+    if kind in _BY_INPUT:
+        metavar, example, parse = _BY_INPUT[kind]
+        form = {"help": f"{option.help} Repeat it for each input.", "metavar": metavar}
+        form |= {"multiple": True, "callback": partial(_parse_by_input, example, parse)}
+    elif kind == Sequence[str]:
+        form |= {"multiple": True, "callback": _parse_names}
+    elif get_origin(kind) is Literal:
+        form |= {"type": click.Choice(get_args(kind)), "default": default}
+    else:
+        form |= {"type": PATH if kind is os.PathLike else kind, "default": default, "is_flag": kind is bool}
+    declare = flag if option.reach == "everywhere" else click.option
+    return declare("--" + (option.flag or name.replace("_", "-")), name, **form)
+
+
+def flags_of(declaration: Any, names: Iterable[str] | None = None) -> Callable[[F], F]:
+    """The flags of the options that `declaration` has, or of those among `names`."""
+    fields = fields_of(declaration)
+    return together(*(_flag_of(name, fields[name], declaration._field_defaults[name]) for name in names or fields))
 
 
 provider_flag: Callable[[Any], Any] = flag(
@@ -65,69 +104,17 @@ provider_flag: Callable[[Any], Any] = flag(
     help="Add the operators of this provider. Repeat it for each.",
 )
 
-conversion_flags: Callable[[Any], Any] = together(
-    flag(
-        "--input-shape",
-        "input_shapes",
-        multiple=True,
-        metavar="NAME=D1,D2,...",
-        callback=parse_shapes,
-        help="Fix an input's dynamic dimensions, and fold what follows. Repeat it for each input.",
-    ),
-    flag(
-        "--outputs",
-        multiple=True,
-        metavar="A,B",
-        callback=_parse_names,
-        help="Keep only these outputs or intermediate values.",
-    ),
-    flag(
-        "--random",
-        type=click.Choice(["native", "seed-input"]),
-        default="native",
-        help="Random ops repeat their draws on every call (native, the default), or draw from a new input 'seed'.",
-    ),
-    flag("--fast-math", is_flag=True, help="Allow the runtime's coarser GELU, which is off by up to 5e-4."),
-    flag("--fp16", is_flag=True, help="Store weights in half precision."),
-    flag("--weight-bits", type=int, metavar="8|4", help="Store weights as integers of this many bits."),
-    flag("--weight-block", type=int, metavar="N", help="Give every N weights their own scale, not every channel."),
-    flag("--external-weights", is_flag=True, help="Put the weights in OUT.mnn.weight. Automatic past 2 GiB."),
-    flag("--target-version", metavar="X.Y", help="Write a file for this older release of the runtime."),
-    flag("--biz-code", metavar="TEXT", help="The label that the runtime reports as the model's bizCode."),
-    provider_flag,
-)
-
-comparison_flags: Callable[[Any], Any] = together(
-    flag("--seed", type=int, default=0, help="The seed of generated inputs and of random draws."),
-    flag("--rtol", type=float, help="The relative tolerance. By default 1e-3, or more for fewer bits."),
-    flag("--atol", type=float, help="The absolute tolerance. By default 2e-4 of an output's largest value, or more."),
-    flag("--rel-l2", type=float, help="Judge each output by its relative L2 error alone, up to this limit."),
-    flag(
-        "--onnx-engine", type=click.Choice(["reference", "onnxruntime"]), help="By default the real one, if installed."
-    ),
-    flag("--mnn-engine", type=click.Choice(["reference", "mnn"]), help="By default the real one, if installed."),
-    flag(
-        "--precision", type=click.Choice(["fp32", "fp16"]), default="fp32", help="fp16 simulates a phone's arithmetic."
-    ),
-)
-
-engine_timeout_flag: Callable[[Any], Any] = flag(
-    "--timeout", type=float, default=300, metavar="SECONDS", help="How long one run on a real engine may take."
-)
-
+conversion_flags: Callable[[Any], Any] = together(flags_of(Options), provider_flag)
 verify_flags: Callable[[Any], Any] = together(
     flag("--verify/--no-verify", help="Then run both models on generated inputs, and compare them."),
-    comparison_flags,
-    engine_timeout_flag,
+    flags_of(Settings, COMPARING),
 )
 
 
 def take_verification(options: dict[str, Any]) -> dict[str, Any] | None:
     """Take the values of `verify_flags` out of `options`, and check them before anything is written."""
-    taken = {name: options.pop(name) for name in _COMPARISON}
+    taken = {name: options.pop(name) for name in COMPARING}
     if options.pop("verify"):
-        from onnx2mnn.converter.verify.settings import settings_from
-
         settings_from(taken)
         return taken
     for name in taken:

@@ -2,72 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import (
-    PATH,
-    comparison_flags,
-    engine_timeout_flag,
-    output_file,
-    parse_shapes,
-    provider_flag,
-)
+from onnx2mnn.converter.cli.flags import PATH, flags_of, output_file, provider_flag
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.converter.reports.json_report import json_text
+from onnx2mnn.converter.verify.settings import Settings, settings_from
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verify.report import Verification
 
 
-def _parse_ranges(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, tuple[float, float]]:
-    ranges: dict[str, tuple[float, float]] = {}
-    for text in texts:
-        name, _, ends = text.rpartition("=")
-        if name in ranges:
-            raise click.BadParameter(f"the input {name!r} is given twice")
-        low, comma, high = ends.partition(",")
-        try:
-            ranges[name] = float(low), float(high if comma else low)
-        except ValueError:
-            name = ""
-        if not name:
-            raise click.BadParameter(f"{text!r} is not of the form NAME=LOW,HIGH or NAME=VALUE")
-    return ranges
-
-
 @click.command()
 @click.argument("model", type=PATH)
 @click.argument("converted", type=PATH)
-@click.option("--inputs", type=PATH, help="An .npz, a test_data_set_N folder, a folder of those, or an MNN --testdir.")
-@click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    metavar="NAME=D1,D2,...",
-    callback=parse_shapes,
-    help="The shape of a generated input. Repeat it for each input.",
-)
-@click.option(
-    "--input-range",
-    "input_ranges",
-    multiple=True,
-    metavar="NAME=LOW,HIGH",
-    callback=_parse_ranges,
-    help="The values of a generated input, both ends included. Repeat it for each input.",
-)
-@click.option(
-    "--runs", type=int, help="How many sets of inputs to generate: by default 3 if sizes are dynamic, else 1."
-)
-@click.option("--save-inputs", type=PATH, help="Keep the inputs: all in a folder, or the first that fail in an .npz.")
-@comparison_flags
-@engine_timeout_flag
-@click.option("--all-nodes", is_flag=True, help="Print the error of every value that both models have.")
-@click.option("--reduce", type=PATH, metavar="DIR", help="Write the faulty part as a small model, with its data.")
+@flags_of(Settings)
 @click.option("--json", "json_file", callback=output_file, metavar="FILE", help="Write the report as JSON.")
 @click.option("--junit", callback=output_file, metavar="FILE", help="Write the report as JUnit XML.")
 @click.option("--html", callback=output_file, metavar="FILE", help="Write the report as one page, with a plot.")
@@ -107,7 +60,6 @@ def run_and_show(
     """Verify, and print the report. `trace` compares the values inside the model even if its outputs agree."""
     from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.converter.reports.verify_text import lines
-    from onnx2mnn.converter.verify.settings import settings_from
     from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +15,8 @@ def report_of(format_version: int, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def json_text(report: Mapping[str, Any]) -> str:
+    import json  # `--help` imports this module
+
     return json.dumps(report, indent=2) + "\n"
 
 

@@ -1,34 +1,77 @@
 """The options of a verification, and their checks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from numbers import Real
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
-from onnx2mnn.converter.settings import need, shapes_from
-from onnx2mnn.errors import UsageError, did_you_mean
+from onnx2mnn.errors import UsageError
+from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
 
 Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 
-_CHOICES = {
-    "onnx_engine": (None, "reference", "onnxruntime"),
-    "mnn_engine": (None, "reference", "mnn"),
-    "precision": ("fp32", "fp16"),
-    "all_nodes": (False, True),
-}
 _LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
+_SEED = "an integer from 0 to 2147483647", lambda n: type(n) is int and 0 <= n < 2**31
+_COUNT = "a positive integer", lambda n: type(n) is int and n > 0
+_SECONDS = "a positive number of seconds", lambda x: x > 0
+_TRUTH = "true or false", lambda x: x in (False, True)
+_ENGINE = Option("By default the real one, if installed.")
+_for_inputs = partial(Option, reach="manifest")
+_for_command = partial(Option, reach="command")
+
+
+def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
+    try:
+        ends = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError("input_ranges must map input names to pairs of numbers") from None
+    for name, (low, high) in ends.items():
+        need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
+    return ends
+
+
+class Settings(NamedTuple):
+    """Each field is a keyword of `onnx2mnn.verify` and a flag of `onnx2mnn verify`; `docs/verifying.md` has them."""
+
+    inputs: Annotated[
+        Inputs | None, _for_inputs("An .npz, a test_data_set_N folder, a folder of those, or an MNN --testdir.")
+    ] = None
+    input_shapes: Annotated[
+        Shapes | None, _for_inputs("The shape of a generated input.", normalise=shapes_from, flag="input-shape")
+    ] = None
+    input_ranges: Annotated[
+        Ranges | None, _for_inputs("A generated input's values, ends included.", normalise=_ranges, flag="input-range")
+    ] = None
+    seed: Annotated[int, Option("The seed of generated inputs and of random draws.", must_be=_SEED)] = 0
+    runs: Annotated[
+        int | None, _for_inputs("Sets of inputs to generate: by default 3 if sizes are dynamic, else 1.", "N", _COUNT)
+    ] = None
+    rtol: Annotated[float | None, Option("The relative tolerance. By default 1e-3, or more for fewer bits.")] = None
+    atol: Annotated[float | None, Option("The absolute tolerance. By default 2e-4 of the peak, or more.")] = None
+    rel_l2: Annotated[float | None, Option("Judge each output by its relative L2 error alone, up to this.")] = None
+    onnx_engine: Annotated[Literal["reference", "onnxruntime"] | None, _ENGINE] = None
+    mnn_engine: Annotated[Literal["reference", "mnn"] | None, _ENGINE] = None
+    precision: Annotated[Literal["fp32", "fp16"], Option("fp16 simulates a phone's arithmetic.")] = "fp32"
+    timeout: Annotated[
+        float, Option("How long one run on a real engine may take.", "SECONDS", _SECONDS, partial(min, _LONGEST_WAIT))
+    ] = 300
+    all_nodes: Annotated[bool, _for_command("Print the error of each value of both models.", must_be=_TRUTH)] = False
+    save_inputs: Annotated[
+        StrPath | None, _for_command("Keep the inputs: all in a folder, or the first that fail in an .npz.")
+    ] = None
+    reduce: Annotated[StrPath | None, _for_command("Write the faulty part as a model, with its data.", "DIR")] = None
+    share: float | None = None
+    """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
 
 
 class VerifyOptions(TypedDict, total=False):
-    """The keywords of `verify`. `docs/verifying.md` describes each."""
+    """The keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
 
     inputs: Inputs | None
-    input_shapes: Mapping[str, Sequence[int]] | None
-    input_ranges: Mapping[str, tuple[float, float]] | None
+    input_shapes: Shapes | None
+    input_ranges: Ranges | None
     seed: int
     runs: int | None
     rtol: float | None
@@ -43,67 +86,13 @@ class VerifyOptions(TypedDict, total=False):
     reduce: StrPath | None
 
 
-class Settings(NamedTuple):
-    inputs: Inputs | None = None
-    input_shapes: Mapping[str, Sequence[int]] | None = None
-    input_ranges: Mapping[str, tuple[float, float]] | None = None
-    seed: int = 0
-    runs: int | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    rel_l2: float | None = None
-    onnx_engine: Literal["reference", "onnxruntime"] | None = None
-    mnn_engine: Literal["reference", "mnn"] | None = None
-    precision: Literal["fp32", "fp16"] = "fp32"
-    timeout: float = 300
-    all_nodes: bool = False
-    save_inputs: StrPath | None = None
-    reduce: StrPath | None = None
-    share: float | None = None
-    """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
-
-
 def settings_from(given: Mapping[str, Any]) -> Settings:
-    known = VerifyOptions.__optional_keys__
-    for name in given:
-        need(name in known, f"there is no option '{name}'{did_you_mean(name, known)}")
-    s = Settings(**given)
-    for name, choices in _CHOICES.items():
-        need(getattr(s, name) in choices, f"{name} must be one of {[c for c in choices if c is not None]}")
-    for name in ("rtol", "atol", "rel_l2"):
-        if getattr(s, name) is not None:
-            changed: dict[str, Any] = {name: _number(getattr(s, name))}
-            need(changed[name] >= 0, f"{name} must be a number, 0 or more")
-            s = s._replace(**changed)
+    s = Settings(**checked(Settings, given))
     for name in ("save_inputs", "reduce"):
         if getattr(s, name) is not None:
             as_path(getattr(s, name), name)
-    need(type(s.seed) is int and 0 <= s.seed < 2**31, "seed must be an integer from 0 to 2147483647")
-    need(s.runs is None or (type(s.runs) is int and s.runs > 0), "runs must be a positive integer")
-    need(_number(s.timeout) > 0, "timeout must be a positive number of seconds")
-    need(
-        s.rel_l2 is None or (s.rtol is None and s.atol is None), "rel_l2 replaces rtol and atol; give one or the other"
-    )
+    need(s.rel_l2 is None or s.rtol is s.atol is None, "rel_l2 replaces rtol and atol; give one or the other")
     need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
     generating = s.input_shapes or s.input_ranges or s.runs
     need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
-    timeout = min(float(s.timeout), _LONGEST_WAIT)
-    return s._replace(input_shapes=shapes_from(s.input_shapes), input_ranges=_ranges(s.input_ranges), timeout=timeout)
-
-
-def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
-    try:
-        checked = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
-    except (TypeError, ValueError, OverflowError):
-        raise UsageError("input_ranges must map input names to pairs of numbers") from None
-    for name, (low, high) in checked.items():
-        need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
-    return checked
-
-
-def _number(value: Any) -> float:
-    """A plain float, or NaN for anything that is not a finite number."""
-    with suppress(OverflowError):
-        if isinstance(value, Real) and math.isfinite(value):
-            return float(value)
-    return math.nan
+    return s

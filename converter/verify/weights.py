@@ -10,7 +10,6 @@ from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.settings import options_from
 from onnx2mnn.converter.verify.compare import Tolerance, compare
 from onnx2mnn.converter.verify.report import Check, Divergence, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
@@ -21,6 +20,7 @@ from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Net, Op
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.options import options_from
 from onnx2mnn.version import VERSION
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.converter.settings import shapes_from
 from onnx2mnn.converter.verify.compare import is_exact
 from onnx2mnn.converter.verify.inputs.generated import InputGenerator, spec_of
 from onnx2mnn.converter.verify.inputs.given import DataReader, Sample, check_shape
@@ -17,6 +16,7 @@ from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
+from onnx2mnn.option import shapes_from
 
 _DYNAMIC_RUNS = 3
 Case = tuple[Sample, dict[str, Any]]  # a sample, and the ONNX side's outputs for it
