@@ -28,7 +28,7 @@ from onnx2mnn.transforms.frontend.interface import lower_model
 from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.transforms.passes import finish
+from onnx2mnn.transforms.pipeline import Pipeline
 
 Source: TypeAlias = StrPath | ModelProto
 Chunk: TypeAlias = bytes | memoryview
@@ -58,13 +58,14 @@ def convert_model(
     options: Options,
     providers: Providers | None = None,
     progress: Callable[[str], None] | None = None,
+    pipeline: Pipeline | None = None,
 ) -> Conversion:
     path = _output_path(source, output)
     recover(path)
     context = Context(options, progress)
     with load(source) as model:
         check_output(path, [*model.files, *(providers.files() if providers else ())])
-        plan = _plan(model, context, providers.registry if providers else None)
+        plan = _plan(model, context, providers.registry if providers else None, pipeline)
         chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
         weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
@@ -90,17 +91,19 @@ def _output_path(source: Source, output: StrPath | None) -> Path:
     return Path(os.path.splitext(as_path(source, "the model"))[0] + ".mnn")
 
 
-def build_net(model: LoadedModel, context: Context, registry: Registry | None) -> Net:
+def build_net(model: LoadedModel, context: Context, registry: Registry | None, pipeline: Pipeline | None = None) -> Net:
     """The tables of the converted model, with its weights still unread."""
+    pipeline = pipeline or Pipeline()
+    pipeline.prepare(context)
     interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
-    if problems := problems or finish(context):
+    if problems := problems or pipeline.run(context):
         raise RefusedError(model.name, problems)
-    return emit(context, interface, {item.key: item.value for item in model.proto.metadata_props})
+    return emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
 
 
-def _plan(model: LoadedModel, context: Context, registry: Registry | None) -> _Plan:
+def _plan(model: LoadedModel, context: Context, registry: Registry | None, pipeline: Pipeline | None = None) -> _Plan:
     with _collector_paused():
-        net = build_net(model, context, registry)
+        net = build_net(model, context, registry, pipeline)
         weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
         if weights is None and encoded.size > limits.MAX_FILE_BYTES:

@@ -4,6 +4,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+os.environ["ONNX2MNN_CHECK_IR"] = "1"  # child processes check the graph after every pass too
+
 settings.register_profile(
     "onnx2mnn",
     max_examples=int(os.environ.get("ONNX2MNN_EXAMPLES", 15)),

@@ -36,11 +36,6 @@ class Options(NamedTuple):
     target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
     biz_code: Annotated[str | None, Option("The label that the runtime reports as the bizCode.", "TEXT")] = None
 
-    @property
-    def old_runtime(self) -> bool:
-        """Whether the file is for a runtime before 3.6. All of those get the compositions that 3.0 needs."""
-        return self.target_version is not None and release_of(self.target_version) < (3, 6)
-
 
 def options_from(given: Mapping[str, Any]) -> Options:
     """Options in one form, so that equal requests give equal files."""

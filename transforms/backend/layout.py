@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnx2mnn.schema.enums import Layout
-from onnx2mnn.transforms.ir.graph import Graph, Op, Value
-from onnx2mnn.transforms.ir.ops.shaping import Relayout
+from onnx2mnn.transforms.ir import Graph, Op, Value
+from onnx2mnn.transforms.ir.ops import Relayout, Shape
 
 
 def lay_out(graph: Graph) -> None:
@@ -25,7 +25,7 @@ class _Layout:
                 _Layout(inner, self).run()
             if op.prim.layout == "packed":
                 packed = [i == 0 for i in range(len(op.inputs))]
-            elif op.prim.kind == "shape":
+            elif isinstance(op.prim, Shape):
                 packed = [self._visible(op.inputs[0]).packed]
             elif op.prim.layout == "either" and self._stays_packed(op):
                 packed = [value.rank == 4 for value in op.inputs]
@@ -33,7 +33,7 @@ class _Layout:
                 packed = [False] * len(op.inputs)
             op.inputs[:] = [self._as(value, wanted, op) for value, wanted in zip(op.inputs, packed)]
             for output in op.outputs:
-                output.packed = any(packed) and op.prim.kind != "shape"
+                output.packed = any(packed) and not isinstance(op.prim, Shape)
             self.ops.append(op)
         self.graph.outputs = [self._as(value, False, value.op) for value in self.graph.outputs]
         self.graph.ops = self.ops

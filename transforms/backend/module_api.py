@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.ir.context import Context
-from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir import Context, Value
+from onnx2mnn.transforms.ir.ops import Shape
 
 _LOAD = "load it with the Module API; the Session API cannot run"
 
@@ -17,5 +17,5 @@ def note_module_api(context: Context) -> None:
             context.note("module-api", f"{_LOAD} control flow", op.origin.node)
         elif sizing is None or any(value in from_data for i, value in enumerate(op.inputs) if i in sizing):
             context.note("module-api", f"{_LOAD} a shape that depends on data", op.origin.node)
-        if op.prim.kind != "shape" and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
+        if not isinstance(op.prim, Shape) and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
             from_data.update(op.outputs)

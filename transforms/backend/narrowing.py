@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.errors import Problem
-from onnx2mnn.transforms.ir import dtypes
+from onnx2mnn.transforms.ir import Context, Op, Value, dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX, FLOAT64, INT32_MAX, INT32_MIN
-from onnx2mnn.transforms.ir.graph import Graph, Op, Value
-from onnx2mnn.transforms.ir.ops.elementwise import COMPARISONS
+from onnx2mnn.transforms.ir.ops import Comparison, If, Loop, Maximum, Minimum, ReduceMax, ReduceMin, Shape, Split
 
 KEEP_NARROW = "the runtime has no wider types; keep the model's numbers within int32 and float32"
 
@@ -30,16 +29,18 @@ def _survives_clamping(op: Op) -> bool:
     prim, wide = op.prim, [i for i, value in enumerate(op.inputs) if _too_wide(value)]
     if prim.moves is not None:
         return set(wide) <= set(range(len(op.inputs))[prim.moves])
-    if prim.kind in COMPARISONS:
+    if isinstance(prim, Comparison):
         return len(wide) == 1
-    return prim.kind in ("minimum", "maximum", "reduce_min", "reduce_max", "split", "shape", "if")
+    return isinstance(prim, Minimum | Maximum | ReduceMin | ReduceMax | Split | Shape | If)
 
 
-def wide_constants(graph: Graph) -> list[Problem]:
+def wide_constants(context: Context) -> list[Problem]:
     """Only constants have bounds beyond int32, and values that are selected from them. A double becomes infinite."""
-    problems = [Problem("limit", f"an output holds {_cause(x)}", KEEP_NARROW) for x in graph.outputs if _too_wide(x)]
-    for op in graph.walk():
-        carried = [value for body in op.prim.graphs for value in body.outputs] if op.prim.kind == "loop" else []
+    problems = [
+        Problem("limit", f"an output holds {_cause(x)}", KEEP_NARROW) for x in context.graph.outputs if _too_wide(x)
+    ]
+    for op in context.graph.walk():
+        carried = [value for body in op.prim.graphs for value in body.outputs] if isinstance(op.prim, Loop) else []
         wide = next(filter(_too_wide, [*op.inputs, *carried]), None)
         if wide is not None and (carried or not _survives_clamping(op)):
             problems.append(Problem("limit", _cause(wide), KEEP_NARROW, *op.origin))

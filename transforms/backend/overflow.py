@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms.backend.narrowing import KEEP_NARROW
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.ir import Context, Op, Origin, Value, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
-from onnx2mnn.transforms.ir.graph import Op, Origin, Value
-from onnx2mnn.transforms.ir.ops import ranges
 
 # Only the model's own arithmetic counts: the offsets that rules compute fit, since the tensors do.
 _MAKERS = frozenset({"Mul", "BitShift", "Pow", "ReduceProd", "CumProd", "MatMul", "Einsum", "Sub", "Cast", "CastLike"})
@@ -21,8 +18,23 @@ _READERS = frozenset(
     {"Div", "Mod", "BitShift", "Cast", "CastLike", "Min", "Max", "Clip", "Abs", "Sign", "ReduceMin", "ReduceMax"}
     | {"ReduceMean", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 )
-_WRAPPING = frozenset({"add", "sub", "neg", "mul", "shift_left", "and", "or", "xor", "split", "cast", "if", "loop"})
-_WRAPPING |= {"reduce_sum", "reduce_prod", "cumsum"}
+_WRAPPING = (
+    ops.Add,
+    ops.Sub,
+    ops.Neg,
+    ops.Mul,
+    ops.ShiftLeft,
+    ops.And,
+    ops.Or,
+    ops.Xor,
+    ops.Split,
+    ops.Cast,
+    ops.If,
+    ops.Loop,
+    ops.ReduceSum,
+    ops.ReduceProd,
+    ops.CumSum,
+)
 _LARGE_FACTOR = 1 << 12
 """Sizes and positions are taken to fit until they are multiplied by this much."""
 
@@ -42,7 +54,7 @@ def overflows(context: Context) -> list[Problem]:
     problems = []
     for op in context.graph.walk():
         operands = [*op.inputs, *(value for graph in op.prim.graphs for value in graph.outputs)]
-        if from_data := op.prim.kind != "shape" and not data.isdisjoint(operands):
+        if from_data := not isinstance(op.prim, ops.Shape) and not data.isdisjoint(operands):
             data.update(op.outputs)
         worst = max((grown[x] for x in operands if x in grown), key=lambda growth: growth.factor, default=None)
         if worst and _needs_high_bits(op):
@@ -69,32 +81,36 @@ def _may_leave(op: Op) -> bool:
     y = op.outputs[0]
     if not _is_wide(y) or op.origin.operator not in _MAKERS:
         return False
-    if y.dtype.kind == "u" and y.kind in ("cast", "sub"):
-        return bool(y.args[0].bounds[0] < (y.args[1].bounds[1] if y.kind == "sub" else 0))
-    if y.kind not in ("mul", "shift_left"):
-        return y.kind == "reduce_prod"
-    exact = ranges.exact(y.kind, y.args[0].bounds, y.args[1].bounds)
+    if y.dtype.kind == "u" and isinstance(y.prim, ops.Cast | ops.Sub):
+        return bool(y.args[0].bounds[0] < (y.args[1].bounds[1] if isinstance(y.prim, ops.Sub) else 0))
+    if not isinstance(y.prim, ops.Mul | ops.ShiftLeft):
+        return isinstance(y.prim, ops.ReduceProd)
+    exact = y.prim.exact_bounds(y.args[0].bounds, y.args[1].bounds)
     return exact is None or not dtypes.within(exact, dtypes.runtime_limits(y.dtype))
 
 
 def _factor(op: Op) -> int:
-    if op.prim.kind not in ("mul", "shift_left") or not op.inputs[1].const:
+    if not isinstance(op.prim, ops.Mul | ops.ShiftLeft) or not op.inputs[1].const:
         return 1
     size: int = dtypes.magnitude(op.inputs[1].bounds)
-    return max(size, 1) if op.prim.kind == "mul" else 1 << min(size, 64)
+    return max(size, 1) if isinstance(op.prim, ops.Mul) else 1 << min(size, 64)
 
 
 def _wraps(op: Op) -> bool:
-    return op.prim.moves is not None or op.prim.kind in _WRAPPING
+    return op.prim.moves is not None or isinstance(op.prim, _WRAPPING)
 
 
 def _needs_high_bits(op: Op) -> bool:
     y = op.outputs[0]
-    by_power_of_two = y.kind == "mod" and (divisor := y.args[1].scalar or 0) > 0 and divisor.bit_count() == 1
-    reads = (y.kind == "cast" and y.is_float) or not (_wraps(op) or by_power_of_two or y.kind == "shape")
+    by_power_of_two = (
+        isinstance(y.prim, ops.Mod) and (divisor := y.args[1].scalar or 0) > 0 and divisor.bit_count() == 1
+    )
+    reads = (isinstance(y.prim, ops.Cast) and y.is_float) or not (
+        _wraps(op) or by_power_of_two or isinstance(y.prim, ops.Shape)
+    )
     return reads and op.origin.operator in _READERS
 
 
 def _keeps_high_bits(op: Op) -> bool:
-    masked = op.prim.kind == "and" and op.inputs[1].const and op.inputs[1].bounds[0] >= 0
+    masked = isinstance(op.prim, ops.And) and op.inputs[1].const and op.inputs[1].bounds[0] >= 0
     return _wraps(op) and not masked

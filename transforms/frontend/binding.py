@@ -11,9 +11,7 @@ import onnx
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
 
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import Refusal, invalid
+from onnx2mnn.transforms.ir import Refusal, Value, dtypes, invalid, unsupported
 
 _EMPTY = inspect.Parameter.empty
 
@@ -84,6 +82,13 @@ def attributes_of(node: NodeProto, signature: Signature, standard: Standard | No
     if missing := standard.required - given.keys():
         raise invalid(f"the attribute {min(missing)} is missing")
     return standard.defaults | given
+
+
+def only(attributes: dict[str, Any], known: str) -> dict[str, Any]:
+    """The attributes of a rule that takes them as a whole. One that is not among the words of `known` is refused."""
+    for name in sorted(attributes.keys() - known.split()):
+        raise unsupported(name, attributes[name], "export the model without it")
+    return attributes
 
 
 def check_inputs(inputs: Sequence[Any], signature: Signature, standard: Standard | None) -> None:

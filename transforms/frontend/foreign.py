@@ -8,14 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Held
-from onnx2mnn.schema.net import Attribute, Extra, ListValue, Plugin
-from onnx2mnn.transforms.backend.emit.constants import blob_of
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.refusal import Refusal
+from onnx2mnn.schema.net import Attribute, Blob, Extra, ListValue, Plugin
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dims, dtypes
+from onnx2mnn.transforms.ir.ops import Result
 
 Output: TypeAlias = "Value | tuple[Any, Sequence[Size | None]]"
 """A value whose type and shape the output has, or a type and sizes. A size of None is known only to the kernel."""
@@ -76,8 +73,9 @@ def _fields(key: str, value: Any) -> dict[str, Any]:
         case Real():
             return {"f": float(value)}
         case np.ndarray():
-            exact = value.dtype.kind in "biu"
-            return {"tensor": blob_of(Held(_int32(key, value) if exact else value.astype(np.float32)))}
+            if value.dtype.kind in "biu":
+                return {"tensor": Blob(dims=value.shape, dtype=DataType.INT32, int32s=Held(_int32(key, value)))}
+            return {"tensor": Blob(dims=value.shape, float32s=Held(value.astype(np.float32)))}
         case []:
             return {"items": ListValue(strings=[], ints=[], floats=np.zeros(0, np.float32))}
         case [*items] if all(isinstance(item, str) for item in items):

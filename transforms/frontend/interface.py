@@ -13,12 +13,8 @@ from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.frontend.lowering import FAILED, Lowering, Names
 from onnx2mnn.transforms.frontend.registry import Registry
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes
 from onnx2mnn.transforms.ir.builder.scope import check_size
-from onnx2mnn.transforms.ir.context import Context
-from onnx2mnn.transforms.ir.graph import Origin, Value
-from onnx2mnn.transforms.ir.refusal import Refusal
 
 _TENSORS_ONLY = "MNN takes and gives only tensors; export the model with tensors in its place"
 

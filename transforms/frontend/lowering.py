@@ -13,10 +13,8 @@ from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.transforms.frontend import binding
 from onnx2mnn.transforms.frontend.registry import Registry, Rule
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.context import Context
-from onnx2mnn.transforms.ir.graph import Origin, Value
-from onnx2mnn.transforms.ir.refusal import Refusal, invalid, require
+from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, invalid, require
+from onnx2mnn.transforms.ir.primitive import Input
 
 Names = MutableMapping[str, Any]
 """What each ONNX name stands for: a value, a rule's object for a sequence or an optional, or an unread tensor."""
@@ -207,7 +205,12 @@ class Lowering:
             result = results[index] if index < len(results) else None
             if result is None:
                 raise Refusal("attribute", f"its output {index} is not supported", "export the model without it")
-            if isinstance(result, Value) and result.name is None and result.kind != "input" and not self._expanding:
+            if (
+                isinstance(result, Value)
+                and result.name is None
+                and not isinstance(result.prim, Input)
+                and not self._expanding
+            ):
                 result.name = name
             names[name] = result
 

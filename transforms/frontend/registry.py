@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -93,8 +94,6 @@ class _Builtin(Registry):
 
     @functools.cached_property
     def _whole(self) -> Registry:
-        import pkgutil
-
         return _registry_of(module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
 
     @property
@@ -106,11 +105,8 @@ class _Builtin(Registry):
 
 
 def _registry_of(modules: Iterable[str]) -> Registry:
-    return Registry(
-        claim for name in sorted(modules) for claim in rules_in(importlib.import_module(f"{_RULES}.{name}"))
-    )
+    imported = [importlib.import_module(f"{_RULES}.{name}") for name in sorted(modules)]
+    return Registry(claim for module in imported for claim in rules_in(module))
 
 
-@functools.cache
-def builtin_registry() -> Registry:
-    return _Builtin()
+builtin_registry: Callable[[], Registry] = functools.cache(_Builtin)

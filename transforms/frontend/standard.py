@@ -9,8 +9,7 @@ import onnx
 from onnx import NodeProto, TypeProto, helper, numpy_helper
 
 from onnx2mnn.transforms.frontend import binding
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir import Value, dtypes
 
 
 def _type_of(value: Value | None) -> TypeProto:

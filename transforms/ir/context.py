@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from onnx2mnn.transforms.ir.graph import Graph, Origin, Value
+from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.options import Options
 
+T = TypeVar("T")
 Topic = Literal["module-api", "fp32-only", "random", "weights", "integers", "branches", "provider"]
 
 
@@ -25,14 +27,22 @@ class Context:
         self.progress = progress or (lambda text: None)
         self.graph = Graph()
         self.origin = Origin()
-        """The node that new ops are credited to."""
+        """The node that new ops are attributed to."""
         self.constants: dict[Hashable, Value] = {}
         self.op_count = 0
         self.port_names: set[str] = set()
         """The names of the model's inputs and outputs."""
         self.state: dict[type, Any] = {}
-        """What a family of rules keeps from node to node, by its class."""
+        """What a family of rules or passes keeps from node to node, by its class."""
+        self.withheld: frozenset[type[Primitive]] = frozenset()
+        """The primitives that the back end cannot write for this conversion."""
+        self.rewrite_name = ""
+        """The rewrite that is running."""
         self._notes: dict[tuple[Topic, str], dict[str, None]] = {}
+
+    def shared(self, kind: type[T]) -> T:
+        """This conversion's one object of a class, which is made on first use unless `state` has it."""
+        return cast(T, self.state[kind] if kind in self.state else self.state.setdefault(kind, kind()))
 
     def note(self, topic: Topic, text: str, node: str = "") -> None:
         self._notes.setdefault((topic, text), {})[node] = None

@@ -6,9 +6,9 @@ A subgraph uses the values of the graphs around it directly. They become explici
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from onnx2mnn.errors import InternalError, printable
 from onnx2mnn.limits import MAX_RANK
@@ -16,16 +16,20 @@ from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.dims import Shape
 from onnx2mnn.transforms.ir.dtypes import Bounds, DType
+from onnx2mnn.transforms.ir.primitive import Input, Primitive
 from onnx2mnn.transforms.ir.refusal import FIX_SHAPES, Refusal, invalid
 
 if TYPE_CHECKING:
     from onnx2mnn.transforms.ir.builder import Builder
-    from onnx2mnn.transforms.ir.ops.primitive import Primitive
 
 Operand: TypeAlias = "Value | float"
 Size: TypeAlias = "Value | int"
 """An integer that may be known only at run time, where it is a scalar value."""
 
+Symbol = Literal["+", "-", "*", "/", "//", "%", "**", "<", "<=", "&", "|", "^", "<<", ">>"]
+P = TypeVar("P", bound=Primitive)
+
+_INPUT = Input()
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
@@ -41,17 +45,21 @@ class Origin(NamedTuple):
         return InternalError(printable(what))
 
 
+def _operator(symbol: Symbol, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: active_builder.get().operator(symbol, *((other, self) if reflected else (self, other)))
+
+
 class Value:
     """A tensor. Python's operators build ops on it, except `==`, which compares identity: use `b.equal`.
 
-    A pattern matches its producer: `case Value("mul", [x, Value("sigmoid", [y])])`.
+    A pattern matches its producer: `case Value(Mul(), [x, Value(Sigmoid(), [z])])`.
     """
 
     __slots__ = (
-        *("_bounds", "args", "const", "cost", "dtype", "entries", "kind"),
+        *("_bounds", "args", "const", "cost", "dtype", "entries", "prim"),
         *("name", "op", "packed", "replacement", "shape", "uses"),
     )
-    __match_args__ = ("kind", "args")
+    __match_args__ = ("prim", "args")
     __array_ufunc__ = None  # so that `array * value` comes to `__rmul__`
 
     def __init__(self, dtype: DType, shape: Shape | None, bounds: Bounds | None = None) -> None:
@@ -59,7 +67,7 @@ class Value:
         self.shape = shape
         """None if not even the rank is known."""
         self._bounds = bounds
-        self.kind = "input"
+        self.prim: Primitive = _INPUT
         self.op: Op | None = None
         self.args: list[Value] = []
         self.const: Lazy | None = None
@@ -73,14 +81,16 @@ class Value:
         self.packed = False
 
     def __repr__(self) -> str:
-        return f"<{self.kind} {self.name or ''} {self.dtype}{'[...]' if self.shape is None else list(self.shape)}>"
+        shape = "[...]" if self.shape is None else list(self.shape)
+        return f"<{type(self.prim).__name__} {self.name or ''} {self.dtype}{shape}>"
 
     def __bool__(self) -> bool:
         raise TypeError("a Value has no truth while converting; compare it with None, or use b.where")
 
-    @property
-    def prim(self) -> Any:
-        return self.op.prim if self.op else None
+    def prim_as(self, kind: type[P]) -> P:
+        """The producer's primitive, for a caller that knows its class."""
+        assert isinstance(self.prim, kind)
+        return self.prim
 
     @property
     def is_float(self) -> bool:
@@ -149,84 +159,23 @@ class Value:
     def _label(self) -> str:
         return f"'{self.name}'" if self.name else "an operand"
 
-    def __add__(self, other: Operand) -> Value:
-        return _binary("add", self, other)
-
-    def __radd__(self, other: float) -> Value:
-        return _binary("add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return _binary("sub", self, other)
-
-    def __rsub__(self, other: float) -> Value:
-        return _binary("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return _binary("mul", self, other)
-
-    def __rmul__(self, other: float) -> Value:
-        return _binary("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        """ONNX's Div, which truncates integers."""
-        return _binary("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Value:
-        return _binary("div", other, self)
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return _binary("floordiv", self, other)
-
-    def __rfloordiv__(self, other: float) -> Value:
-        return _binary("floordiv", other, self)
-
-    def __mod__(self, other: Operand) -> Value:
-        """The remainder with the sign of the divisor, as in Python."""
-        return _binary("mod", self, other)
-
-    def __rmod__(self, other: float) -> Value:
-        return _binary("mod", other, self)
-
-    def __pow__(self, other: Operand) -> Value:
-        return _binary("pow", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return _binary("less", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return _binary("less_equal", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return _binary("less", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return _binary("less_equal", other, self)
-
-    def __and__(self, other: Operand) -> Value:
-        return _binary("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return _binary("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return _binary("xor", self, other)
-
-    def __lshift__(self, other: Operand) -> Value:
-        return _binary("shift_left", self, other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return _binary("shift_right", self, other)
+    __add__, __radd__ = _operator("+"), _operator("+")
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*")
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)  # it truncates integers, as ONNX does
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)  # it has the sign of the divisor, as in Python
+    __lt__, __gt__ = _operator("<"), _operator("<", reflected=True)
+    __le__, __ge__ = _operator("<="), _operator("<=", reflected=True)
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __pow__, __lshift__, __rshift__ = _operator("**"), _operator("<<"), _operator(">>")
 
     def __invert__(self) -> Value:
         low, high = dtypes.limits_of(self.dtype)
         return self ^ (-1 if low else high)
 
     def __neg__(self) -> Value:
-        return active_builder.get().unary("neg", self)
-
-
-def _binary(kind: str, a: Operand, b: Operand) -> Value:
-    return active_builder.get().binary(kind, a, b)
+        return active_builder.get().negative(self)
 
 
 def _bounds_of(const: Lazy) -> Bounds:
@@ -241,12 +190,14 @@ def _bounds_of(const: Lazy) -> Bounds:
 
 
 class Op:
+    """A primitive that is applied to some values."""
+
     __slots__ = ("inputs", "origin", "outputs", "prim")
 
     def __init__(self, prim: Primitive, inputs: list[Value], outputs: Sequence[Value], origin: Origin) -> None:
         self.prim, self.inputs, self.outputs, self.origin = prim, inputs, outputs, origin
         for output in outputs:
-            output.op, output.kind, output.args = self, prim.kind, inputs
+            output.op, output.prim, output.args = self, prim, inputs
 
     def __repr__(self) -> str:
         return f"{list(self.outputs)} = {self.prim}{self.inputs}"

@@ -2,40 +2,50 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
-from typing import TypeVar
 
 from onnx2mnn.schema.naming import RESHAPED
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.ir.graph import Graph, Op, Value
-from onnx2mnn.transforms.ir.ops.shaping import View
+from onnx2mnn.transforms.ir.ops import View
+from onnx2mnn.transforms.ir.primitive import Input, Primitive
 
-Rewrite = Callable[[Builder, Value], Value | None]
-R = TypeVar("R", bound=Rewrite)
+RewriteFunction = Callable[[Builder, Value], Value | Sequence[Value] | None]
+Kinds = type[Primitive] | tuple[type[Primitive], ...]
 
 
-def rewrite(*kinds: str) -> Callable[[R], R]:
-    """Mark a function that is shown the result of each op of these kinds, and returns an equal value or None.
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    name: str
+    kinds: Kinds
+    function: RewriteFunction
+
+
+def rewrite(kinds: Kinds) -> Callable[[RewriteFunction], Rewrite]:
+    """Mark a function that is shown the first result of each op of these kinds, and returns equal results or None.
 
     The ops that it builds are offered to the sweep's rewrites in turn, so it must make progress.
     """
-
-    def mark(function: R) -> R:
-        function.__dict__["kinds"] = kinds
-        return function
-
-    return mark
+    return lambda function: Rewrite(function.__name__.replace("_", "-"), kinds, function)
 
 
-def sole(*values: Value) -> bool:
+def rewrites_in(*modules: ModuleType) -> list[Rewrite]:
+    """The rewrites of some modules, in the order of their definition."""
+    return [item for module in modules for item in vars(module).values() if isinstance(item, Rewrite)]
+
+
+def has_one_use(*values: Value) -> bool:
     """Whether each has one user, so that absorbing it saves its op."""
     return all(value.uses <= 1 for value in values)
 
 
-def credit(b: Builder, value: Value) -> None:
-    """Name what this rewrite builds after the node of `value`, the heart of the pattern."""
+def attribute_to(b: Builder, value: Value) -> None:
+    """Name what this rewrite builds after the node of `value`, the main op of the pattern."""
     if value.op:
         b.context.origin = value.op.origin
 
@@ -62,37 +72,42 @@ def _mark(graph: Graph, weight: int) -> None:
             for inner in op.prim.graphs:
                 _mark(inner, 2)
         elif isinstance(op.prim, View):
-            _bequeath_name(op.outputs[0], op.inputs[0])
+            _pass_on_name(op.outputs[0], op.inputs[0])
     graph.ops = live[::-1]
 
 
-def _bequeath_name(view: Value, source: Value) -> None:
+def _pass_on_name(view: Value, source: Value) -> None:
     """The tensor under a view that is dropped stands in for it, so that `verify` can still compare the value."""
     if view.name and view.replacement is None and source.name is None and source.op and source.is_float:
         source.name = RESHAPED + view.name.removeprefix(RESHAPED)
 
 
 class Sweep:
-    """The rewrites of some modules, each tried in the order of its definition."""
+    """Tries rewrites on every op, in their order, and counts how often each fires.
 
-    def __init__(self, *modules: ModuleType) -> None:
-        self._by_kind: dict[str, list[Rewrite]] = {}
-        for module in modules:
-            for function in vars(module).values():
-                if getattr(function, "__module__", None) == module.__name__:
-                    for kind in getattr(function, "kinds", ()):
-                        self._by_kind.setdefault(kind, []).append(function)
+    If it `continues_lowering`, unused ops stay and sizes are still known, as if the rules had built what it builds.
+    """
+
+    def __init__(self, rewrites: Sequence[Rewrite], fired: Counter[str], continues_lowering: bool = False) -> None:
+        self.fired, self.continues_lowering = fired, continues_lowering
+        self._for_kind: Callable[[type], list[Rewrite]] = functools.cache(
+            lambda kind: [item for item in rewrites if issubclass(kind, item.kinds)]
+        )
 
     def __call__(self, context: Context) -> None:
         context.progress(f"optimising {len(context.graph.ops):,} ops")
-        prune(context.graph)
-        if any(op.prim.kind in self._by_kind for op in context.graph.walk()):
+        if not self.continues_lowering:
+            prune(context.graph)
+        if any(self._for_kind(type(op.prim)) for op in context.graph.walk()):
             builder = Builder(context, context.graph)
             builder.rewriter = self._rewrite
             self._rebuild(builder)
 
     def _rebuild(self, b: Builder) -> None:
         ops, b.graph.ops = b.graph.ops, []
+        for x in b.graph.inputs if self.continues_lowering else ():
+            if x.entries is not None and x.shape == ():
+                b.remember(x.entries.item(), x)
         with b:
             for op in ops:
                 op.inputs[:] = _current(op.inputs)
@@ -106,11 +121,16 @@ class Sweep:
         b.graph.outputs = _current(b.graph.outputs)
 
     def _rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
-        for function in self._by_kind.get(op.prim.kind, ()):
-            origin, result = b.context.origin, function(b, op.outputs[0])
-            b.context.origin = origin
-            if result is not None:
-                return [_informed(result, op.outputs[0])]
+        context = b.context
+        for item in self._for_kind(type(op.prim)):
+            if item.name in op.prim.guarded:
+                continue
+            outer, context.rewrite_name = (context.origin, context.rewrite_name), item.name
+            results = item.function(b, op.outputs[0])
+            context.origin, context.rewrite_name = outer
+            if results is not None:
+                self.fired[item.name] += 1
+                return list(map(_with_facts_of, [results] if isinstance(results, Value) else results, op.outputs))
         return None
 
 
@@ -118,7 +138,7 @@ def _current(values: Iterable[Value]) -> list[Value]:
     return [value if value.replacement is None else value.replacement for value in values]
 
 
-def _informed(new: Value, old: Value) -> Value:
+def _with_facts_of(new: Value, old: Value) -> Value:
     """A value that a rewrite has just built knows what was known of the one that it replaces."""
     if new.op and not new.uses:
         new.shape = old.shape
@@ -131,5 +151,5 @@ def _replace(old: Value, new: Value) -> None:
     if new is not old:
         old.replacement = new
         new.uses += old.uses
-        if new.name is None and new.kind != "input":
+        if new.name is None and not isinstance(new.prim, Input):
             new.name = old.name

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
 from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import Reshape
+from onnx2mnn.transforms.ir.ops import Reshape
 from onnx2mnn.transforms.ir.refusal import require, unsupported
 
 Ints: TypeAlias = Sequence[int] | None
@@ -17,7 +17,7 @@ ROW_AXIS = 2
 """The axis of size 1 that makes an image of a 1-D signal. The runtime's kernels are fastest along a row."""
 
 
-class Slide(NamedTuple):
+class Window(NamedTuple):
     """The window along one axis, and the padding at each end of it."""
 
     kernel: Size = 1
@@ -43,7 +43,7 @@ class Slide(NamedTuple):
         """[kernel, positions]: the index in the padded axis that each element of the window meets."""
         return b.unsqueeze(b.iota(self.kernel) * self.dilation, 1) + b.iota(self.positions(b, size)) * self.stride
 
-    def unpadded(self) -> Slide:
+    def unpadded(self) -> Window:
         return self._replace(before=0, after=0)
 
 
@@ -60,24 +60,24 @@ def spatial(b: Builder, x: Value) -> list[Size]:
     return b.dims(x)[2:]
 
 
-def explicit_slides(kernel: Sequence[Size], auto_pad: str, dilations: Ints, pads: Ints, strides: Ints) -> list[Slide]:
+def explicit_windows(kernel: Sequence[Size], auto_pad: str, dilations: Ints, pads: Ints, strides: Ints) -> list[Window]:
     """The attributes, checked. The padding that `auto_pad` asks for is left out."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise unsupported("auto_pad", auto_pad)
     rank = len(kernel)
     margins = listed("pads", pads if auto_pad in ("NOTSET", "") else None, 2 * rank, 0)
     steps = listed("strides", strides, rank, 1), listed("dilations", dilations, rank, 1)
-    slides = [Slide(*row) for row in zip(kernel, *steps, margins[:rank], margins[rank:])]
+    slides = [Window(*row) for row in zip(kernel, *steps, margins[:rank], margins[rank:])]
     reaches = [slide.reach for slide in slides if slide.is_static]
     require(all(0 < reach <= INT32_MAX for reach in reaches), "the kernel's size is out of range")
     return slides
 
 
-def slides_over(
+def windows_over(
     b: Builder, sizes: Sequence[Size], kernel: Sequence[Size], auto_pad: str, dilations: Ints, pads: Ints, strides: Ints
-) -> list[Slide]:
+) -> list[Window]:
     require(len(kernel) == len(sizes), "the kernel must have one size for each spatial axis")
-    slides = explicit_slides(kernel, auto_pad, dilations, pads, strides)
+    slides = explicit_windows(kernel, auto_pad, dilations, pads, strides)
     if not auto_pad.startswith("SAME"):
         return slides
     return [
@@ -90,21 +90,21 @@ def _remainder(size: Size, stride: int) -> Size:
     return size - size // stride * stride
 
 
-def share(b: Builder, slide: Slide, total: Size, auto_pad: str) -> Slide:
+def share(b: Builder, slide: Window, total: Size, auto_pad: str) -> Window:
     """`slide`, with `total` padding split between its ends. A negative total all goes to the far end."""
     before = b.greatest(total // 2 if auto_pad == "SAME_UPPER" else (total + 1) // 2, 0)
     return slide._replace(before=before, after=b.size(total - before))
 
 
-def padded(b: Builder, x: Value, slides: Sequence[Slide], filling: float = 0) -> Value:
+def padded(b: Builder, x: Value, slides: Sequence[Window], filling: float = 0) -> Value:
     """`x`, with the padding of `slides` added to its last axes."""
     margins = [(slide.before, slide.after) for slide in slides]
     return b.pad(x, [*[(0, 0)] * (x.rank - len(slides)), *margins], filling=filling)
 
 
-def unfold_axis(b: Builder, x: Value, axis: int, slide: Slide, filling: float = 0) -> Value:
+def unfold_axis(b: Builder, x: Value, axis: int, slide: Window, filling: float = 0) -> Value:
     """`x`, with `axis` replaced by two: the window's elements, and its positions."""
-    frame = padded(b, x, [slide, *[Slide()] * (x.rank - 1 - axis)], filling)
+    frame = padded(b, x, [slide, *[Window()] * (x.rank - 1 - axis)], filling)
     return b.gather(frame, indices(b, slide.taps(b, b.dim(x, axis))), axis)
 
 
@@ -113,7 +113,7 @@ def indices(b: Builder, places: Value) -> Value:
     return b.assume(places, bounds=(0, INT32_MAX))
 
 
-def places(b: Builder, sizes: Sequence[Size], slides: Sequence[Slide]) -> Value:
+def places(b: Builder, sizes: Sequence[Size], slides: Sequence[Window]) -> Value:
     """[window elements, positions]: the indices in the flattened, padded image that the window meets."""
     table = b.const([[0]], "int64")
     for size, slide in zip(sizes, slides):
@@ -122,12 +122,12 @@ def places(b: Builder, sizes: Sequence[Size], slides: Sequence[Slide]) -> Value:
     return indices(b, table)
 
 
-def unfold(b: Builder, x: Value, slides: Sequence[Slide], filling: float = 0) -> Value:
+def unfold(b: Builder, x: Value, slides: Sequence[Window], filling: float = 0) -> Value:
     """Every window, as [N, C, window elements, positions]."""
     return b.gather(b.flatten(padded(b, x, slides, filling), 1, 2), places(b, spatial(b, x), slides), 2)
 
 
-def positions(b: Builder, x: Value, slides: Sequence[Slide]) -> list[Size]:
+def positions(b: Builder, x: Value, slides: Sequence[Window]) -> list[Size]:
     return [slide.positions(b, size) for slide, size in zip(slides, spatial(b, x))]
 
 
@@ -138,17 +138,17 @@ def per_channel(b: Builder, vector: Value, like: Value) -> Value:
     return b.along(b.ranked(vector, 1), 1, like.rank)
 
 
-def pair(slides: Sequence[Slide], field: str) -> tuple[int, int]:
+def pair(slides: Sequence[Window], field: str) -> tuple[int, int]:
     """A field of the static slides of an image's rows and columns."""
     rows, columns = (getattr(slide, field) for slide in slides)
     return rows, columns
 
 
-def as_plane(slides: Sequence[Slide]) -> list[Slide]:
+def as_plane(slides: Sequence[Window]) -> list[Window]:
     """The slides of an image, for those of an image or of a signal."""
     plane = list(slides)
     if len(plane) == 1:
-        plane.insert(ROW_AXIS - 2, Slide())
+        plane.insert(ROW_AXIS - 2, Window())
     return plane
 
 

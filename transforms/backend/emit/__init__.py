@@ -8,20 +8,22 @@ from onnx2mnn.schema import metadata
 from onnx2mnn.schema.enums import Source
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.backend.emit.graphs import GraphEmitter
-from onnx2mnn.transforms.frontend.interface import Interface
-from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.backend.target import Target
+from onnx2mnn.transforms.ir import Context
 from onnx2mnn.version import VERSION
 
 RUNTIME_VERSION = "3.6.1"
 
 
-def emit(context: Context, interface: Interface, properties: Mapping[str, str]) -> Net:
+def emit(
+    context: Context, inputs: list[metadata.Port], outputs: list[metadata.Port], properties: Mapping[str, str]
+) -> Net:
     """`properties` are the model's own metadata, which the file keeps."""
-    options, names = context.options, [port.name for port in interface.outputs]
-    emitter = GraphEmitter(old_runtime=options.old_runtime)
+    options, names = context.options, [port.name for port in outputs]
+    emitter = GraphEmitter(context.shared(Target))
     emitter.main(context.graph, names)
     changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
-    block = metadata.Metadata(VERSION, changed, interface.inputs, interface.outputs, emitter.draws)
+    block = metadata.Metadata(VERSION, changed, inputs, outputs, emitter.draws)
     return Net(
         biz_code=options.biz_code or "MNN",
         extra_info=metadata.pack(block, properties, options.target_version or RUNTIME_VERSION),

@@ -9,22 +9,44 @@ from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.emit.constants import blob_of
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.graph import Graph, Op, Value
-from onnx2mnn.transforms.ir.ops.control import If, Loop
-from onnx2mnn.transforms.ir.ops.draws import Drawn
-from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
-from onnx2mnn.transforms.ir.ops.quantized import Int8Result
+from onnx2mnn.transforms.backend.emit.ops import mnn_op, runtime_type
+from onnx2mnn.transforms.backend.target import Quirk, Target, before_3_6
+from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
+from onnx2mnn.transforms.ir.ops import Assume, Cast, Gather, If, Int8Result, Loop, RandomDraw, Squeeze, Unsqueeze
+from onnx2mnn.transforms.ir.primitive import Input
 
 _BYTE_TYPES = {dtypes.INT8: DataType.INT8, dtypes.UINT8: DataType.UINT8}
+
+_STALE_STRIDES = Quirk(
+    "squeeze-stale-strides",
+    "When sizes change, a `Squeeze` or `Unsqueeze` keeps its old strides, and a copy of it loses a lone element.",
+    shown_by="(float[N] x) => (y) <int64[1] a = {0}> { u = Unsqueeze(x, a) y = Concat<axis=0>(u, u) }",
+    at=[{"N": 3}, {"N": 1}],
+    way_round="Reshape its operand to its own shape first.",
+)
+_ITERATION_OVERWRITTEN = Quirk(
+    "loop-overwrites-iteration",
+    "`While` overwrites the tensor of the iteration's number in place.",
+    shown_by="""(int64 n) => (y) {
+        y = Loop(n, "") <body = b (int64 i, bool c) => (bool g, int64 r) { g = Identity(c) r = Identity(i) }> }""",
+    at=[{"n": 3}],
+    way_round="Let only a copy leave the body.",
+)
+_REPEATED_OUTPUT = Quirk(
+    "subgraph-repeats-output",
+    "A subgraph crashes if it returns one tensor twice.",
+    shown_by="""(bool c, float[2] x) => (y, z) { y, z = If(c) <then_branch = t () => (p, q) { p = Neg(x) q = Abs(x) },
+        else_branch = e () => (r, s) { r = Abs(x) s = Identity(r) }> }""",
+    on=before_3_6,
+    way_round="Return copies.",
+)
 
 
 class GraphEmitter:
     """Inside a graph every tensor is float32 or int32. Bytes appear only in inputs, outputs and large constants."""
 
-    def __init__(self, name: str = "", outer: GraphEmitter | None = None, old_runtime: bool = False) -> None:
-        self.name = name
-        self.old_runtime: bool = outer.old_runtime if outer else old_runtime
+    def __init__(self, target: Target, name: str = "", outer: GraphEmitter | None = None) -> None:
+        self.target, self.name = target, name
         self.subgraphs: list[net.Subgraph] = outer.subgraphs if outer else []
         self.draws: list[Draw] = outer.draws if outer else []
         self.ops: list[net.Op] = []
@@ -53,15 +75,14 @@ class GraphEmitter:
                 self._add(op_type, table, [self._wide(value)], [name], value.op.origin.node if value.op else "")
 
     def _subgraph(self, graph: Graph, captures: Sequence[Value], returns_captures: bool) -> net.Subgraph:
-        inner = GraphEmitter(f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
+        inner = GraphEmitter(self.target, f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
         inputs = [inner._input(value, inner._name(None)) for value in [*graph.inputs, *captures]]
         inner.index.update({_stored(value): inner.index[value] for value in captures})
-        if returns_captures and _may_return(graph, graph.inputs[0]):
-            # The runtime overwrites the iteration's tensor in place, so only a copy may leave the body.
+        if returns_captures and _may_return(graph, graph.inputs[0]) and self.target.has(_ITERATION_OVERWRITTEN):
             (inner.index[graph.inputs[0]],) = inner._add("Identity", None, inputs[:1], [inner._name(None)])
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
-        if self.old_runtime:  # it loses a subgraph's output that another op also reads
+        if self.target.has(_REPEATED_OUTPUT):
             outputs = [inner._add("Identity", None, [index], [inner._name(None)])[0] for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
@@ -92,34 +113,36 @@ class GraphEmitter:
         """An unnamed tensor takes the name of a value that is only another view of it."""
         source = _stored(alias)
         index = self.index.get(source)
-        if index is None or source.kind in ("input", "drawn") or source in self._ports or self.name:
+        if index is None or isinstance(source.prim, Input | RandomDraw) or source in self._ports or self.name:
             return
         if alias.name and alias.name not in self._taken and self.tensors[index].startswith("~"):
             self.tensors[index] = self._name(alias.name)
 
     def _op(self, op: Op) -> None:
-        op_type, table, operands = op.prim.emit(op)
+        op_type, table, operands = mnn_op(op, self.target)
         operands = op.inputs if operands is None else operands
-        narrow = self._narrow(operands[0]) if op.prim.reads_bytes else None
+        narrow = self._narrow(operands[0]) if isinstance(op.prim, Cast | Gather) else None
         inputs = [narrow if i == 0 and narrow is not None else self._wide(x) for i, x in enumerate(operands)]
         if narrow is not None and op.prim.moves:
             (self._bytes[op.outputs[0]],) = self._add(op_type, table, inputs, [self._name(None)], op.origin.node)
             return
-        if op_type in ("Squeeze", "Unsqueeze") and _may_shrink_to_one(operands[0]):
+        if (
+            isinstance(op.prim, Squeeze | Unsqueeze)
+            and _may_shrink_to_one(operands[0])
+            and self.target.has(_STALE_STRIDES)
+        ):
             inputs = self._viewed(operands[0], inputs[0], op.origin.node)
         outputs = self._results(op, op_type, table, inputs, op.outputs)
         if isinstance(op.prim, Int8Result):
-            self.tensor_infos.append(net.TensorInfo(index=outputs[0], quant=op.prim.grid.info))
-        if isinstance(prim := op.prim, Drawn):
+            scale, zero, low, high = op.prim.grid
+            info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)
+            self.tensor_infos.append(net.TensorInfo(index=outputs[0], quant=info))
+        if isinstance(prim := op.prim, RandomDraw):
             tensor = self.tensors[outputs[0]]
             self.draws.append(Draw(tensor, self.name, op.origin.node, prim.output, prim.distribution, prim.a, prim.b))
 
     def _viewed(self, value: Value, index: int, node: str) -> list[int]:
-        """The tensor, reshaped to its own shape, which the runtime merges into the next copy.
-
-        When sizes change, a Squeeze or an Unsqueeze of a stored tensor keeps its old strides, and a copy that reads it
-        then loses the element if only one is left. That of a view is worked out anew.
-        """
+        """The tensor, reshaped to its own shape, which the runtime merges into the next copy."""
         sizes = self._add("Shape", None, [index], [self._name(None)], node) if value.shape is None else []
         table = params.Reshape(dims=None if sizes else [0] * value.rank, layout=Layout.NCHW)
         return self._add("Reshape", table, [index, *sizes], [self._name(None)], node)
@@ -202,6 +225,6 @@ def _may_return(graph: Graph, value: Value) -> bool:
 
 def _stored(value: Value) -> Value:
     """The value whose tensor holds `value`: assumptions, and casts that leave the bits alone, have no op."""
-    while value.kind == "assume" or (value.kind == "cast" and value.is_float == value.args[0].is_float):
+    while isinstance(value.prim, Assume) or (isinstance(value.prim, Cast) and value.is_float == value.args[0].is_float):
         value = value.args[0]
     return value

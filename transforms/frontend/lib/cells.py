@@ -1,4 +1,4 @@
-"""One direction of an RNN, a GRU or an LSTM: as the runtime's kernel, and as a step that is built from primitives."""
+"""One direction of an RNN, a GRU or an LSTM: as one primitive, and as a step that is built from simpler ones."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from onnx2mnn.schema import params
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.ops import Gru, Lstm, Recurrent, Rnn
 
 Function = Callable[[Builder, Value], Value]
 
@@ -25,6 +23,7 @@ class Cell:
 
     activations: ClassVar[tuple[str, ...]]
     gates: ClassVar[int]
+    primitive: ClassVar[type[Recurrent]]
 
     w: Value
     r: Value
@@ -39,7 +38,7 @@ class Cell:
 
     @property
     def plain(self) -> bool:
-        """Whether the kernel computes it, given the default activations."""
+        """Whether the primitive computes it, given the default activations."""
         return self.clip is None
 
     def project(self, b: Builder, x: Value) -> Value:
@@ -56,16 +55,11 @@ class Cell:
     def _activate(self, b: Builder, which: int, x: Value) -> Value:
         return self.functions[which](b, x if self.clip is None else b.clip(x, -self.clip, self.clip))
 
-    def _results(self, x: Value, states: int) -> list[Result]:
-        steps, batch, _ = x.dims
-        return [Result(x.dtype, (steps, 1, batch, self.hidden)), *[Result(x.dtype, (1, batch, self.hidden))] * states]
-
-    def _run_natively(self, b: Builder, op_type: str, x: Value, w: Value, states: list[Value]) -> list[Value]:
-        """Without initial states the kernel starts from zeros, and saves a product."""
+    def _run_whole(self, b: Builder, x: Value, w: Value, states: list[Value]) -> list[Value]:
+        """Without initial states the primitive starts from zeros, and saves a product."""
         given = [] if all(state.bounds == (0, 0) for state in states) else states
         operands = [b.unsqueeze(operand, 0) for operand in (w, self.r, self.w_bias + self.r_bias, *given)]
-        table = params.Lstm(hidden_size=self.hidden)
-        return list(b.native(op_type, table, [x, *operands], *self._results(x, len(states))))
+        return list(b.apply_all(self.primitive(hidden=self.hidden), x, *operands))
 
 
 def _linear(b: Builder, x: Value, weights: Value) -> Value:
@@ -74,19 +68,19 @@ def _linear(b: Builder, x: Value, weights: Value) -> Value:
 
 class RnnCell(Cell):
     activations = ("tanh",)
-    gates = 1
+    gates, primitive = 1, Rnn
 
     def step(self, b: Builder, projected: Value, states: list[Value]) -> list[Value]:
         return [self._activate(b, 0, projected + _linear(b, states[0], self.r))]
 
     def kernel(self, b: Builder, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
-        return self._run_natively(b, "RNN", x, self.w, states)[:1]
+        return self._run_whole(b, x, self.w, states)[:1]
 
 
 @dataclass
 class GruCell(Cell):
     activations = ("sigmoid", "tanh")
-    gates = 3
+    gates, primitive = 3, Gru
 
     linear_before_reset: bool
 
@@ -108,20 +102,18 @@ class GruCell(Cell):
         return [new + keep * (old - new)]
 
     def kernel(self, b: Builder, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
-        """The kernel overwrites the second size of the last bias, which does no harm to a vector."""
         pairs = zip(self._parts(b, self.w), self._parts(b, self.r))
         gates, new = (b.concat([b.transpose(part, [1, 0]) for part in pair], 0) for pair in pairs)
         gates_bias, new_bias = self._parts(b, self.w_bias)
         given = [] if states[0].bounds == (0, 0) else [b.unsqueeze(states[0], 0)]
-        table = params.Gru(hidden_size=self.hidden, linear_before_reset=self.linear_before_reset, keep_all_outputs=True)
-        operands = [x, gates, gates_bias, new, new_bias, self.r_bias, *given]
-        return [b.native("RNNSequenceGRU", table, operands, *self._results(x, 1))[0]]
+        prim = Gru(hidden=self.hidden, linear_before_reset=self.linear_before_reset)
+        return [b.apply(prim, x, gates, gates_bias, new, new_bias, self.r_bias, *given)]
 
 
 @dataclass
 class LstmCell(Cell):
     activations = ("sigmoid", "tanh", "tanh")
-    gates = 4
+    gates, primitive = 4, Lstm
 
     peepholes: Value | None
     input_forget: bool
@@ -152,5 +144,5 @@ class LstmCell(Cell):
         if alive is not None:  # one more feature, set after a sequence's end, shuts the input gate and keeps the memory
             x = b.concat([b.where(alive, x, 0), b.cast(~alive, x.dtype)], 2)
             w = b.concat([w, b.const(np.repeat([[-_SATURATING], [0], [_SATURATING], [0]], self.hidden, 0), w.dtype)], 1)
-        y, _, memory = self._run_natively(b, "LSTM", x, w, states)
+        y, _, memory = self._run_whole(b, x, w, states)
         return [y, b.squeeze(memory, 0)]

@@ -13,14 +13,11 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from onnx2mnn.limits import MAX_RANK
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, invalid, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64, DType
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import Reshape
-from onnx2mnn.transforms.ir.refusal import invalid, require
+from onnx2mnn.transforms.ir.ops import Reshape
 
-Outline: TypeAlias = tuple[int | None, ...] | Literal["any", "nothing"]
+ShapePattern: TypeAlias = tuple[int | None, ...] | Literal["any", "nothing"]
 """What the shapes of some tensors have in common: `any` if not even the rank, and `nothing` if there is no tensor."""
 
 
@@ -38,7 +35,7 @@ class Packed:
 
     data: Value
     shapes: Value
-    outline: Outline
+    outline: ShapePattern
 
 
 Tensors: TypeAlias = Listed | Packed
@@ -77,11 +74,11 @@ def _common_type(a: DType | None, z: DType | None) -> DType | None:
     return z if a is None else a
 
 
-def outline_of(x: Value) -> Outline:
+def outline_of(x: Value) -> ShapePattern:
     return "any" if x.shape is None else tuple(size if isinstance(size, int) else None for size in x.shape)
 
 
-def _common_outline(a: Outline, z: Outline) -> Outline:
+def _common_outline(a: ShapePattern, z: ShapePattern) -> ShapePattern:
     if "nothing" in (a, z):
         return z if a == "nothing" else a
     if isinstance(a, str) or isinstance(z, str) or len(a) != len(z):
@@ -160,7 +157,7 @@ class Form(NamedTuple):
 
     kind: Literal["tensor", "listed", "packed"]
     dtype: DType | None
-    outline: Outline
+    outline: ShapePattern
     length: int = 0
     optional: bool = False
 
@@ -173,7 +170,7 @@ class Form(NamedTuple):
             return Form("tensor", item.dtype, outline_of(item))
         if isinstance(item, Packed):
             return Form("packed", item.data.dtype, item.outline)
-        outline: Outline = "nothing"
+        outline: ShapePattern = "nothing"
         for x in item.items:
             outline = _common_outline(outline, outline_of(x))
         return Form("listed", item.dtype, outline, len(item.items))

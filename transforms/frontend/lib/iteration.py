@@ -7,9 +7,9 @@ from typing import Any
 
 from onnx2mnn import limits
 from onnx2mnn.transforms.frontend.lib.containers import Form, assembled, disassembled, tensor
-from onnx2mnn.transforms.ir.builder import Builder, control
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir import Builder, Size, Value, require
+from onnx2mnn.transforms.ir.builder import control
+from onnx2mnn.transforms.ir.ops import RandomDraw
 
 Step = Callable[[Builder, Value, list[Any]], tuple[Value | None, Sequence[Any], Sequence[Any]]]
 """From the iteration's number and the carried items: whether to go on, the next items, and the tensors to stack."""
@@ -49,9 +49,9 @@ def _worth_unrolling(b: Builder, trips: int, carried: Sequence[Any], step: Step)
         return False
     with b.subgraph() as trial:
         again, _, _ = step(trial, b.const(0), list(carried))
-    kinds = [op.prim.kind for op in trial.graph.walk()]
+    kinds = [type(op.prim) for op in trial.graph.walk()]
     known = again is None or again.scalar is not None
-    return known and "drawn" not in kinds and len(kinds) * trips <= limits.MAX_UNROLLED_OPS
+    return known and RandomDraw not in kinds and len(kinds) * trips <= limits.MAX_UNROLLED_OPS
 
 
 def _unrolled(b: Builder, trips: int, carried: list[Any], step: Step) -> Outcome | None:

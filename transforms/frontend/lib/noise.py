@@ -1,4 +1,4 @@
-"""Independent random numbers on a runtime whose random ops all restart one of two fixed streams at every execution.
+"""Independent random numbers, made from the two fixed streams of `RandomStream` and from integer arithmetic.
 
 The first few draws of the main graph take consecutive windows of a native stream. Every other draw hashes a counter:
 one in a subgraph, one that follows the `seed` input, and those for which skipping the earlier windows would cost much.
@@ -15,15 +15,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from onnx2mnn.schema import params
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.draws import Drawn
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.ops.shaping import Reshape
-from onnx2mnn.transforms.ir.refusal import Refusal, require
+from onnx2mnn.transforms.ir.ops import RandomDraw, RandomStream, Reshape
 
 Distribution = Literal["uniform", "normal"]
 Sizes: TypeAlias = "Sequence[Size] | Value"
@@ -62,7 +57,7 @@ def _draw(
     b: Builder, kind: Distribution, sizes: Sizes, first: float, second: float, seed: float | None, node: Node
 ) -> Value:
     require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
-    noise: _Noise = b.context.state.setdefault(_Noise, _Noise())
+    noise = b.context.shared(_Noise)
     noise.draws += 1
     count, native = _count(b, sizes), b.options.random == "native"
     if native:
@@ -73,7 +68,7 @@ def _draw(
     else:
         key = b.const(0, INT32) if native else _seed_input(b, noise), b.const(_node_key(noise.draws, seed), INT32)
         numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
-    mark = Drawn(output=node.proto.output[0], distribution=kind, a=first, b=second)
+    mark = RandomDraw(output=node.proto.output[0], distribution=kind, a=first, b=second)
     shaped = b.apply(Reshape(shape=None), numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
     drawn = b.apply(mark, shaped)
     if not node.proto.op_type.startswith("Random"):  # named, so that a model that comes back to ONNX can be verified
@@ -100,14 +95,14 @@ def _window(
     seeded_stream = next(iter(noise.window_ends)) == kind
     start = (ends[-1] if ends else 0 if seeded_stream else _WARM_UP) + _seed_offset(seed)
     ends.append(start + count)
-    table = params.Random(seed=(_seed_offset(seed) or 1) if seeded_stream else 0, low=first, high=second)
-    result = Result(FLOAT32, (b.symbol(ends[-1]),))
-    (stream,) = b.native(f"Random{kind.title()}", table, [b.vector(ends[-1:])], result, shape_operands=(0,))
+    stream_seed = (_seed_offset(seed) or 1) if seeded_stream else 0
+    prim = RandomStream(distribution=kind, seed=stream_seed, a=first, b=second, length=b.symbol(ends[-1]))
+    stream = b.apply(prim, b.vector(ends[-1:]))
     return b.take(stream, 0, start, count)
 
 
 def _seed_offset(seed: float | None) -> int:
-    """The runtime ignores a seed's value, so the seed moves the window instead."""
+    """There are only two streams, so a seed's value moves the window instead."""
     if seed is None:
         return 0
     return 1 + (int(seed) if float(seed).is_integer() else zlib.crc32(struct.pack("<d", seed))) % _SEED_OFFSETS
@@ -151,7 +146,7 @@ def _iterations(b: Builder) -> list[Value]:
 
 
 def threefry(key: Words, counter: Words) -> Words:
-    """Threefry-2x32-13 (Salmon et al., 2011), which needs no product: the runtime's int32 products are inexact."""
+    """Threefry-2x32-13 (Salmon et al., 2011), which needs only sums, shifts and exclusive or."""
     keys = *key, key[0] ^ key[1] ^ _KEY_PARITY
     x, y = counter[0] + keys[0], counter[1] + keys[1]
     for done in range(1, _ROUNDS + 1):

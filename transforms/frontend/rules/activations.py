@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.schema import params
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.linear import ChannelRelu
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, require, unsupported
+from onnx2mnn.transforms.ir.ops import ChannelRelu, Elu, Expm1, Gelu, GeluTanh, HardSwish, Silu
 
 
 @rule("Relu", 6)
@@ -41,8 +37,8 @@ def thresholded_relu(b: Builder, x: Value, *, alpha: float) -> Value:
 @rule("Elu", 6)
 def elu(b: Builder, x: Value, *, alpha: float) -> Value:
     if x.const:
-        return b.where(x < 0, b.unary("expm1", x) * alpha, x)
-    return b.native("ELU", params.Elu(alpha=alpha), [x], Result(x.dtype, x.shape))[0]
+        return b.where(x < 0, b.unary(Expm1, x) * alpha, x)
+    return b.apply(Elu(alpha=alpha), x)
 
 
 @rule("Selu", 6)
@@ -63,7 +59,7 @@ def hard_sigmoid(b: Builder, x: Value, *, alpha: float, beta: float) -> Value:
 
 @rule("HardSwish", 14)
 def hard_swish(b: Builder, x: Value) -> Value:
-    return b.unary("hardswish", x)
+    return b.unary(HardSwish, x)
 
 
 @rule("Softplus")
@@ -96,12 +92,12 @@ def shrink(b: Builder, x: Value, *, bias: float, lambd: float) -> Value:
 def gelu(b: Builder, x: Value, *, approximate: str) -> Value:
     if approximate not in ("none", "tanh"):
         raise unsupported("approximate", approximate)
-    return b.unary("gelu" if approximate == "none" else "gelu_tanh", x)
+    return b.unary(Gelu if approximate == "none" else GeluTanh, x)
 
 
 @rule("Swish", 24)
 def swish(b: Builder, x: Value, *, alpha: float) -> Value:
-    return b.unary("silu", x) if math.isclose(alpha, 1) else x * b.sigmoid(x * alpha)
+    return b.unary(Silu, x) if math.isclose(alpha, 1) else x * b.sigmoid(x * alpha)
 
 
 @rule("GeGLU", 29)

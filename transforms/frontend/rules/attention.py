@@ -8,11 +8,9 @@ from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.heads import default_scale, grouped_product, per_head, similarities
 
 
 def _additive(b: Builder, mask: Value, keys: Size, like: Value) -> Value:
@@ -84,8 +82,8 @@ def flex_attention(
         return b.assume(b.ranked(results[0], 4), shape=x.shape)
 
     q, k, v = (b.ranked(x, 4) for x in (q, k, v))
-    weights = modified(b.softmax(modified(heads.similarities(b, q, k, scale), score_mod)), prob_mod)
-    return b.cast(heads.grouped_product(b, weights, v), q.dtype)
+    weights = modified(b.softmax(modified(similarities(b, q, k, scale), score_mod)), prob_mod)
+    return b.cast(grouped_product(b, weights, v), q.dtype)
 
 
 @rule("RotaryEmbedding", 23)
@@ -133,8 +131,8 @@ def linear_attention(
     q, k, v = (heads.split_heads(b, b.ranked(x, 3), n) for x, n in ((q, q_num_heads), (k, kv_num_heads), (v, count)))
     if v_num_heads:
         require(q_num_heads == kv_num_heads, "with v_num_heads, queries and keys must have equally many heads")
-        q, k = (b.gather(x, b.iota(count) // heads.per_head(b, count, kv_num_heads), 1) for x in (q, k))
-    q = q * (scale or heads.default_scale(b, q))
+        q, k = (b.gather(x, b.iota(count) // per_head(b, count, kv_num_heads), 1) for x in (q, k))
+    q = q * (scale or default_scale(b, q))
     batch, _, steps, depth = b.dims(k)
     shape = [batch, count, depth, b.dim(v, 3)]
     gates = None if decay is None else b.exp(heads.split_heads(b, decay, count))
@@ -147,7 +145,7 @@ def linear_attention(
         state = carried[0] if gates is None else carried[0] * b.move_axis(now(gates), 3, 2)
         update = now(v) if rates is None else (now(v) - b.matmul(now(k), state)) * now(rates)
         state = b.assume(state + b.move_axis(now(k), 3, 2) * update, shape=carried[0].shape)
-        y = b.flatten(heads.grouped_product(b, now(q), state), 1)
+        y = b.flatten(grouped_product(b, now(q), state), 1)
         return None, [state], [y, state] if node.wants(2) else [y]
 
     start = b.fill(shape, 0, q.dtype) if past is None else b.reshape(past, shape)

@@ -5,16 +5,11 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Mapped
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.ops.quantized import POWERS_OF_TWO, Narrow
-from onnx2mnn.transforms.ir.refusal import Refusal, require, unsupported
+from onnx2mnn.transforms.ir.ops import POWERS_OF_TWO, Reinterpret, RoundToFloat
 
 
 @rule("Cast", 6, limits="no strings")
@@ -24,7 +19,7 @@ def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = 
     if dtype == x.dtype or not dtypes.is_float(dtype):
         return b.cast(x, dtype)
     if dtype in (FLOAT32, FLOAT64) or (dtype == FLOAT16 and not x.const):
-        return b.cast(_float_twins(b).get(x, x), dtype)
+        return b.cast(b.context.shared(_FloatTwins).get(x, x), dtype)
     if round_mode not in ("up", "down", "nearest"):
         raise unsupported("round_mode", round_mode)
     return narrowed(b, x, dtype, bool(saturate) and dtype.name.startswith("float8"), round_mode)
@@ -40,21 +35,16 @@ def narrowed(b: Builder, x: Value, to: DType, saturate: bool = False, mode: str 
     if x.const and to.itemsize == 2:  # as a recipe, so that it can be stored that small
         return b.const(x.const.astype(to), to)
     finite = _bits(to) < 8
-    return b.cast(b.apply(Narrow(to=to, saturate=saturate or finite, mode=mode), b.cast(x, FLOAT32)), to)
+    return b.cast(b.apply(RoundToFloat(to=to, saturate=saturate or finite, mode=mode), b.cast(x, FLOAT32)), to)
 
 
 class _FloatTwins(dict[Value, Value]):
     """For an integer result, a faster way to its value as a float."""
 
 
-def _float_twins(b: Builder) -> _FloatTwins:
-    twins: _FloatTwins = b.context.state.setdefault(_FloatTwins, _FloatTwins())
-    return twins
-
-
 def with_float_twin(b: Builder, exact: Value, twin: Value) -> Value:
     """`exact`, whose casts to float will take `twin` instead. Whichever goes unused is dropped."""
-    _float_twins(b)[exact] = twin
+    b.context.shared(_FloatTwins)[exact] = twin
     return exact
 
 
@@ -78,7 +68,7 @@ def bit_cast(b: Builder, x: Value, *, to: int) -> Value:
         raise Refusal("input-type", "MNN has no 64-bit tensors to reinterpret", "use 32-bit types")
     b.needs_float32("reinterpreted bits")
     if _bits(dtype) == 32:
-        return b.cast(_reinterpreted(b, x, INT32 if x.is_float else FLOAT32), dtype)
+        return b.cast(b.apply(Reinterpret(to=INT32 if x.is_float else FLOAT32), x), dtype)
     bits = _bits_of(b, x) if x.is_float else b.cast(x, INT32)
     return from_bits(b, bits, dtype) if dtypes.is_float(dtype) else b.cast(bits, dtype)
 
@@ -91,21 +81,12 @@ def from_bits(b: Builder, bits: Value, dtype: DType) -> Value:
         return b.gather(b.const(table.astype(np.float32), dtype), bits & count - 1)
 
 
-def _reinterpreted(b: Builder, x: Value, dtype: DType) -> Value:
-    """The runtime's Concat copies bytes, and gives them the type of its last operand."""
-    flat = b.flatten(x)
-    count = b.dim(flat, 0)
-    result = Result(dtype, (b.symbol(count) + 1,))
-    (joined,) = b.native("Concat", params.Axis(axis=0), [flat, b.const([0], dtype)], result)
-    return b.reshape_like(b.take(joined, 0, 0, count), x)
-
-
 def _bits_of(b: Builder, x: Value) -> Value:
     """The bits of a narrow float, from those of the float32 that holds it. Every NaN becomes the type's usual one."""
     info, word = ml_dtypes.finfo(x.dtype), f"u{x.dtype.itemsize}"  # type: ignore[no-untyped-call]
     smallest = float(info.smallest_normal)
     rounded = b.cast(narrowed(b, x, x.dtype) if x.dtype == FLOAT16 else x, FLOAT32)
-    size, wide = b.abs(rounded), _reinterpreted(b, rounded, INT32)
+    size, wide = b.abs(rounded), b.apply(Reinterpret(to=INT32), rounded)
     bits = (wide & 0x7FFFFFFF) >> 23 - info.nmant
     if x.dtype != POWERS_OF_TWO:
         if info.nexp < 8:

@@ -6,12 +6,9 @@ from typing import Any
 
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.shapes import extents
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.shaping import Expand
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import Expand
 
 
 @rule("Constant", limits="no strings")

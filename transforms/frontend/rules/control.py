@@ -9,9 +9,7 @@ from onnx2mnn.transforms.frontend.lib.containers import Form, Item, assembled, d
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir import Builder, Value, require
 
 
 @rule("If")

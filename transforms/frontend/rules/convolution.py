@@ -1,19 +1,14 @@
-"""Convolutions of any rank and grouping, on the runtime's 2-D kernels wherever those are right."""
+"""Convolutions of any rank and grouping, on the 2-D primitive wherever they fit it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims, windows
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.linear import Conv
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require, unsupported
-from onnx2mnn.transforms.ir.windows import Ints, Slide
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported, windows
+from onnx2mnn.transforms.ir.convolutions import biased, planar
+from onnx2mnn.transforms.ir.ops import Conv, common_size
+from onnx2mnn.transforms.ir.windows import Ints, Window
 
 
 @rule("Conv")
@@ -32,7 +27,7 @@ def convolve(
 ) -> Value:
     x, w = operands(b, x, w, group, kernel_shape)
     common_size(x.dims[1], w.dims[1] * group)
-    slides = windows.slides_over(b, windows.spatial(b, x), b.dims(w)[2:], auto_pad, dilations, pads, strides)
+    slides = windows.windows_over(b, windows.spatial(b, x), b.dims(w)[2:], auto_pad, dilations, pads, strides)
     return correlate(b, x, w, bias, slides, group)
 
 
@@ -48,8 +43,8 @@ def operands(b: Builder, x: Value, w: Value, group: int, kernel_shape: Ints) -> 
     return x, w
 
 
-def correlate(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], group: int) -> Value:
-    def sizes() -> list[Size]:  # the kernel itself needs none, and dynamic ones take time to build
+def correlate(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int) -> Value:
+    def sizes() -> list[Size]:  # the primitive itself needs none, and dynamic ones take time to build
         return [b.dim(x, 0), b.dim(w, 0), *windows.positions(b, x, slides)]
 
     known = [slide.positions(b, size) for slide, size in zip(slides, x.dims[2:]) if isinstance(size, int)]
@@ -57,10 +52,10 @@ def correlate(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequen
         return biased(b, b.fill(sizes(), 0, x.dtype), bias)
     if w.size is not None and len(slides) > 2:
         return b.move_axis(b.reshape(_slices(b, x, w, bias, slides, group), _swapped(sizes())), 1, 2)
-    if w.size is None or (group > 1 and not w.const and w.dims[1] != 1):  # the grouped kernel needs stored weights
+    if w.size is None or (group > 1 and not w.const and w.dims[1] != 1):  # groups of `Conv` need a constant weight
         return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
     filters, inputs = w.length(0), w.length(1)
-    if group > 1 and inputs == 1:  # the depthwise kernel has no channel multiplier
+    if group > 1 and inputs == 1:  # a depthwise `Conv` has no channel multiplier
         x, group = x if filters == group else b.gather(x, b.iota(filters) // (filters // group), 1), filters
     elif 1 < group == filters:  # and is far faster than many groups of one filter
         y = correlate(b, x, b.unsqueeze(b.flatten(w, *range(2, w.rank)), 1), None, slides, group * inputs)
@@ -74,26 +69,11 @@ def _swapped(sizes: Sequence[Size]) -> list[Size]:
     return [sizes[0], sizes[2], sizes[1], *sizes[3:]]
 
 
-def _slices(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], group: int) -> Value:
+def _slices(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int) -> Value:
     """A convolution of one axis less: the window's positions on the first join the batch, its elements the channels."""
     depth = b.transpose(windows.unfold_axis(b, b.flatten(x, 1, 2, 3), 2, slides[0]), (0, 3, 1, 2, 4))
     x = b.reshape(depth, [b.count(b.dims(depth)[:2]), b.count(b.dims(depth)[2:4]), *b.dims(x)[3:]])
     return correlate(b, x, b.flatten(w, 1, *range(3, w.rank)), bias, slides[1:], group)
-
-
-def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Slide], prim: Conv) -> Value:
-    """The 1-D or 2-D convolution `prim`, with static `slides`."""
-    plane = windows.as_plane(slides)
-    pads = *windows.pair(plane, "before"), *windows.pair(plane, "after")
-    prim = prim.replace(strides=windows.pair(plane, "stride"), dilations=windows.pair(plane, "dilation"), pads=pads)
-    stored = bias is not None and bias.const is not None
-    start = (
-        b.ranked(bias, 1)
-        if bias is not None and stored
-        else b.const(np.broadcast_to(np.float32(0), prim.channels(w)[1]))
-    )
-    y = windows.from_image(b, b.apply(prim, windows.as_image(b, x), windows.as_image(b, w), start), x.rank)
-    return y if stored else biased(b, y, bias)
 
 
 def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
@@ -101,10 +81,6 @@ def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
     depth = b.count(b.dims(w)[1:])
     columns = b.reshape(columns, [b.dim(columns, 0), group, depth, b.dim(columns, 3)])
     return b.matmul(b.reshape(w, [group, b.dim(w, 0) // group, depth]), columns)
-
-
-def biased(b: Builder, y: Value, bias: Value | None) -> Value:
-    return y if bias is None else y + windows.per_channel(b, bias, y)
 
 
 @rule("CausalConvWithState", 27)
@@ -121,10 +97,10 @@ def causal_conv(
     if activation not in ("none", "silu", "swish"):
         raise unsupported("activation", activation)
     x, w = b.ranked(x, 3), b.ranked(w, 3)
-    (slide,) = windows.explicit_slides([b.dim(w, 2)], "", [dilation], None, None)
+    (slide,) = windows.explicit_windows([b.dim(w, 2)], "", [dilation], None, None)
     history, length = slide.reach - 1, b.dim(x, 2)
     if past is None:
-        signal = windows.padded(b, x, [Slide(before=history)])
+        signal = windows.padded(b, x, [Window(before=history)])
     else:
         common_size(b.ranked(past, 3).dims[2], b.symbol(history))
         signal = b.concat([past, x], 2)

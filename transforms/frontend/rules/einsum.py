@@ -9,11 +9,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
+from onnx2mnn.transforms.ir.ops import common_size
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _ELLIPSIS = "012345678"

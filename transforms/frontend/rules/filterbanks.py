@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT64
-from onnx2mnn.transforms.ir.graph import Value
 
 
 def _cosine_sum(b: Builder, size: Value, periodic: int, datatype: int, first: float, *others: float) -> Value:

@@ -12,12 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import common_size
 
 _LONGEST_DIRECT = 1024
 _LONGEST_STORED = 4096

@@ -1,7 +1,4 @@
-"""Operators that read at computed positions.
-
-The runtime's GatherElements and GatherND work out offsets in floats, so everything here is a plain gather of rows.
-"""
+"""Operators that read at computed positions. Each comes down to a gather of rows."""
 
 from __future__ import annotations
 
@@ -10,13 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.indexing import TruePositions
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import NonZero, common_size
 
 TUPLE_LIMIT = "the last size of the indices must be known"
 
@@ -65,7 +58,7 @@ def true_positions(b: Builder, mask: Value) -> Value:
     """The coordinates of the true entries, as [count, rank]."""
     if mask.const:
         return b.const(np.argwhere(mask.array()))
-    return b.apply(TruePositions(), mask)
+    return b.apply(NonZero(), mask)
 
 
 @rule("Gather")

@@ -5,11 +5,8 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather_elements
 from onnx2mnn.transforms.frontend.rules.reductions import log_softmax_along
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import unsupported
 
 
 @rule("NegativeLogLikelihoodLoss", 12)

@@ -5,17 +5,14 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import inside
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import common_size
 
 
 @rule("Det", 11)
 def det(b: Builder, x: Value) -> Value:
-    """Gaussian elimination with pivoting. The runtime's own kernel loses the sign, and rounds small pivots to 0."""
+    """Gaussian elimination with pivoting."""
     require(x.rank >= 2, "it takes square matrices")
     outer, n = b.dims(x)[:-2], b.dim(x, -1 if common_size(*x.dims[-2:]) == x.dims[-1] else -2)
     count, position = b.count(outer), b.iota(n)

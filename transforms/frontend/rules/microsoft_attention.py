@@ -11,11 +11,9 @@ from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.attention import rotary_embedding
 from onnx2mnn.transforms.frontend.rules.gathering import inside
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import Refusal, require, unsupported
+from onnx2mnn.transforms.ir.heads import per_head
 
 _LOWEST = float(np.finfo(np.float32).min)
 _FILTER = -10000.0
@@ -106,7 +104,7 @@ def attention(
     mask_filter_value: float = _FILTER,
     unidirectional: int = 0,
 ) -> tuple[Value, Value | None]:
-    widths: Sequence[Size] = qkv_hidden_sizes or [heads.per_head(b, b.dim(b.ranked(weights, 2), 1), 3)] * 3
+    widths: Sequence[Size] = qkv_hidden_sizes or [per_head(b, b.dim(b.ranked(weights, 2), 1), 3)] * 3
     require(len(widths) == 3 and min(qkv_hidden_sizes or [1]) > 0, "qkv_hidden_sizes must be three sizes")
     projected = b.matmul(b.ranked(x, 3), weights)
     return self_attention(

@@ -8,10 +8,9 @@ from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import gelu, swish
 from onnx2mnn.transforms.frontend.rules.products import gemm
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, present, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import present, unsupported
+from onnx2mnn.transforms.ir.ops import Rsqrt
 
 _GEMM_ACTIVATIONS = {
     *("Celu", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu"),
@@ -54,7 +53,7 @@ def _statistics(b: Builder, x: Value, count: int, epsilon: float, rms: bool) -> 
     """The mean and the inverse deviation over the last `count` axes."""
     x, axes = b.cast(x, FLOAT32), range(x.rank - count, x.rank)
     mean = b.reduce("mean", x, axes, keep=True)
-    inverse = b.unary("rsqrt", b.reduce("mean", b.square(x if rms else x - mean), axes, keep=True) + epsilon)
+    inverse = b.unary(Rsqrt, b.reduce("mean", b.square(x if rms else x - mean), axes, keep=True) + epsilon)
     return b.fill(b.dims(mean), 0.0) if rms else mean, inverse
 
 

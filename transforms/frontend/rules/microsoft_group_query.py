@@ -7,10 +7,8 @@ from typing import NamedTuple
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.gathering import inside
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT8, INT32, INT64, UINT8
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import present, require, unsupported
 
 
 class _Span(NamedTuple):

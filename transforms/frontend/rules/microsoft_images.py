@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+from onnx2mnn.transforms.frontend.binding import only
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import hard_sigmoid, hard_swish
 from onnx2mnn.transforms.frontend.rules.convolution import convolve
 from onnx2mnn.transforms.frontend.rules.normalization import group_normalization
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import require, unsupported
-from onnx2mnn.transforms.ir.windows import Ints
+from onnx2mnn.transforms.ir import Builder, Value, require, unsupported
+
+_CONV_ATTRIBUTES = "auto_pad dilations group kernel_shape pads strides"
 
 
 @rule("FusedConv", domain=MICROSOFT)
@@ -24,25 +25,9 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints,
-    group: int = 1,
-    kernel_shape: Ints,
-    pads: Ints,
-    strides: Ints,
+    **attributes: Any,
 ) -> Value:
-    y = convolve(
-        b,
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = convolve(b, x, w, bias, **only(attributes, _CONV_ATTRIBUTES))
     y = y if residual is None else y + residual
     match activation, *activation_params:
         case "", *_:
@@ -50,7 +35,7 @@ def fused_conv(
         case "Relu", *_:
             return b.relu(y)
         case "Tanh" | "Sigmoid", *_:
-            return b.unary(activation.lower(), y)
+            return b.tanh(y) if activation == "Tanh" else b.sigmoid(y)
         case "HardSwish", *_:
             return hard_swish(b, y)
         case "LeakyRelu", float(slope), *_:
@@ -63,32 +48,8 @@ def fused_conv(
 
 
 @rule("NhwcConv", domain=MICROSOFT)
-def nhwc_conv(
-    b: Builder,
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints,
-    group: int = 1,
-    kernel_shape: Ints,
-    pads: Ints,
-    strides: Ints,
-) -> Value:
-    x, w = b.move_axis(x, -1, 1), b.move_axis(w, -1, 1)
-    y = convolve(
-        b,
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+def nhwc_conv(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    y = convolve(b, b.move_axis(x, -1, 1), b.move_axis(w, -1, 1), bias, **only(attributes, _CONV_ATTRIBUTES))
     return b.move_axis(y, 1, -1)
 
 

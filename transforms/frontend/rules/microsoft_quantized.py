@@ -6,18 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from onnx2mnn.schema.quantized import Unpacked
-from onnx2mnn.transforms.frontend.lib import heads
+from onnx2mnn.transforms.frontend.binding import only
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules import pooling, recurrent
 from onnx2mnn.transforms.frontend.rules.microsoft_attention import self_attention
 from onnx2mnn.transforms.frontend.rules.packing import UINT4
 from onnx2mnn.transforms.frontend.rules.quantization import centred, dequantize, dynamic_quantize, quantize
 from onnx2mnn.transforms.frontend.rules.quantized_products import matmul_integer_to_float
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, UINT8
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import require, unsupported
-from onnx2mnn.transforms.ir.windows import Ints
+from onnx2mnn.transforms.ir.heads import per_head
+from onnx2mnn.transforms.ir.ops import Add, Binary, Mul
 
 
 def _unpacked(b: Builder, packed: Value, bits: int, length: Size | None = None) -> Value:
@@ -105,42 +104,20 @@ def quantized_attention(
     past: Value | None = None,
     **attributes: Any,
 ) -> tuple[Value, Value | None]:
-    _only(
-        attributes,
-        "num_heads",
-        "do_rotary",
-        "past_present_share_buffer",
-        "scale",
-        "mask_filter_value",
-        "unidirectional",
-    )
+    only(attributes, "num_heads do_rotary past_present_share_buffer scale mask_filter_value unidirectional")
     require("num_heads" in attributes, "the attribute num_heads is missing")
     projected = matmul_integer_to_float(b, b.ranked(x, 3), b.ranked(w, 2), x_scale, w_scale, x_zero, w_zero, bias)
-    parts = b.split(projected, 2, [heads.per_head(b, b.dim(projected, 2), 3)] * 3)
+    parts = b.split(projected, 2, [per_head(b, b.dim(projected, 2), 3)] * 3)
     return self_attention(b, parts, mask, past, **attributes)
 
 
 @rule("DynamicQuantizeLSTM", domain=MICROSOFT)
 def dynamic_quantize_lstm(b: Builder, x: Value, w: Value, r: Value, *rest: Any, **attributes: Any) -> list[Value]:
     """An LSTM whose input, and whose state at each step, are quantised before they meet the weights."""
-    _only(
-        attributes,
-        "activation_alpha",
-        "activation_beta",
-        "activations",
-        "clip",
-        "direction",
-        "hidden_size",
-        "input_forget",
-    )
+    only(attributes, "activation_alpha activation_beta activations clip direction hidden_size input_forget")
     require(len(rest) == 9 and all(item is not None for item in rest[5:]), "a scale or zero point is missing")
     w, r = _gate_weights(b, w, *rest[5:7]), _gate_weights(b, r, *rest[7:])
     return recurrent.lstm(b, _coarsened(b, x), w, r, *rest[:5], before_product=_coarsened, **attributes)
-
-
-def _only(attributes: dict[str, Any], *known: str) -> None:
-    for name in attributes.keys() - known:
-        raise unsupported(name, attributes[name], "export the model without it")
 
 
 def _gate_weights(b: Builder, codes: Value, scale: Value, zero: Value) -> Value:
@@ -165,16 +142,16 @@ def _through_floats(b: Builder, function: Callable[..., Value], *inputs: Any) ->
     return quantize(b, function(*values), scale, b.const(0, triples[0].dtype) if zero is None else zero)
 
 
-def _binary(name: str) -> Callable[..., Value]:
-    @rule(f"QLinear{name.title()}", domain=MICROSOFT)
+def _binary(kind: type[Binary]) -> Callable[..., Value]:
+    @rule(f"QLinear{kind.__name__}", domain=MICROSOFT)
     def transform(b: Builder, *inputs: Any) -> Value:
         require(len(inputs) in (7, 8), "it must have two operands")
-        return _through_floats(b, lambda x, y: b.binary(name, x, y), *(*inputs, None)[:8])
+        return _through_floats(b, lambda x, y: b.binary(kind, x, y), *(*inputs, None)[:8])
 
     return transform
 
 
-TABLE = [_binary("add"), _binary("mul")]
+TABLE = [_binary(Add), _binary(Mul)]
 
 
 def _unary(b: Builder, function: Callable[[Value], Value], inputs: tuple[Any, ...], channels_last: int = 0) -> Value:
@@ -207,20 +184,9 @@ def qlinear_global_average_pool(b: Builder, *inputs: Any, channels_last: int = 0
 
 
 @rule("QLinearAveragePool", domain=MICROSOFT)
-def qlinear_average_pool(
-    b: Builder,
-    *inputs: Any,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    require(kernel_shape, "the attribute kernel_shape is missing")
-    window: dict[str, Any] = {"kernel_shape": kernel_shape, "auto_pad": auto_pad, "pads": pads, "strides": strides}
-    window.update(ceil_mode=ceil_mode, count_include_pad=count_include_pad, dilations=None)
+def qlinear_average_pool(b: Builder, *inputs: Any, channels_last: int = 0, **window: Any) -> Value:
+    only(window, "kernel_shape auto_pad ceil_mode count_include_pad pads strides")
+    require(window.get("kernel_shape"), "the attribute kernel_shape is missing")
     return _unary(b, lambda x: pooling.average_pool(b, x, **window), inputs, channels_last)
 
 

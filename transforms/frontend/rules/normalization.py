@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.pooling import lp_norm
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import require
-from onnx2mnn.transforms.ir.windows import Slide, listed, per_channel, unfold_axis
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
+from onnx2mnn.transforms.ir.windows import Window, listed, per_channel, unfold_axis
 
 
 def _moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
@@ -128,6 +125,6 @@ def lp_normalization(b: Builder, x: Value, *, axis: int, p: int) -> Value:
 @rule("LRN")
 def lrn(b: Builder, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
     listed("size", [size], 1, 1)
-    squares = unfold_axis(b, b.square(x), x.axis(1), Slide(size, before=(size - 1) // 2, after=size // 2))
+    squares = unfold_axis(b, b.square(x), x.axis(1), Window(size, before=(size - 1) // 2, after=size // 2))
     base = b.reduce("sum", squares, 1) * (alpha / size) + bias
-    return x / (b.sqrt(base * b.sqrt(base)) if beta == 0.75 else base**beta)  # the runtime's power is slow
+    return x / (b.sqrt(base * b.sqrt(base)) if beta == 0.75 else base**beta)  # two roots cost less than a power

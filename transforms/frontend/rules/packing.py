@@ -12,12 +12,9 @@ from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.casting import from_bits
 from onnx2mnn.transforms.frontend.rules.quantization import dequantize
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import Refusal, require, unsupported
+from onnx2mnn.transforms.ir.ops import common_size
 
 UINT4, UINT32 = dtypes.from_onnx(TensorProto.UINT4), np.dtype(np.uint32)
 

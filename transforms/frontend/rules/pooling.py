@@ -1,63 +1,32 @@
-"""Pooling of any rank. Maxima and averages are separable, so what the 2-D kernel cannot do goes an axis at a time."""
+"""Pooling of any rank. Maxima and averages are separable, so what the 2-D `Pool` cannot do goes an axis at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims, windows
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.images import Pool
-from onnx2mnn.transforms.ir.ops.shaping import Reshape
-from onnx2mnn.transforms.ir.refusal import require
-from onnx2mnn.transforms.ir.windows import Ints, Slide
+from onnx2mnn.transforms.ir.ops import Pool, Reshape
+from onnx2mnn.transforms.ir.windows import Ints, Window
 
 Name: TypeAlias = Literal["max", "average"]
 
 
 @rule("MaxPool")
-def max_pool(
-    b: Builder,
-    x: Value,
-    *,
-    auto_pad: str,
-    ceil_mode: int = 0,
-    dilations: Ints,
-    kernel_shape: list[int],
-    pads: Ints,
-    storage_order: int = 0,
-    strides: Ints,
-    node: Node,
-) -> tuple[Value, Value | None]:
-    image = b.ranked(x if x.is_float else b.cast(x, FLOAT32), len(kernel_shape) + 2)
-    slides = windows.slides_over(b, windows.spatial(b, image), kernel_shape, auto_pad, dilations, pads, strides)
-    slides = _ceiled(b, slides, ceil_mode, auto_pad)
+def max_pool(b: Builder, x: Value, *, storage_order: int = 0, node: Node, **window: Any) -> tuple[Value, Value | None]:
+    image, _, slides = _placed(b, x if x.is_float else b.cast(x, FLOAT32), **window)
     y = pool(b, "max", image, slides)
     y = y if x.is_float else b.cast(b.assume(y, bounds=x.bounds), x.dtype)
     return y, _max_indices(b, image, slides, storage_order) if node.wants(1) else None
 
 
 @rule("AveragePool")
-def average_pool(
-    b: Builder,
-    x: Value,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    kernel_shape: list[int],
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    x = b.ranked(x, len(kernel_shape) + 2)
-    given = windows.slides_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
-    slides = _ceiled(b, given, ceil_mode, auto_pad)
+def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
+    x, given, slides = _placed(b, x, **window)
     if not count_include_pad:
         return pool(b, "average", x, slides)
     if any(slide.dilation > 1 for slide in slides):  # the standard's tests count what ceil_mode overhangs here
@@ -69,22 +38,10 @@ def average_pool(
 
 
 @rule("LpPool", 2)
-def lp_pool(
-    b: Builder,
-    x: Value,
-    *,
-    auto_pad: str,
-    ceil_mode: int = 0,
-    dilations: Ints,
-    kernel_shape: list[int],
-    p: int,
-    pads: Ints,
-    strides: Ints,
-) -> Value:
-    x = b.ranked(x, len(kernel_shape) + 2)
-    slides = windows.slides_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
-    powers = windows.padded(b, _power(b, x, p), _ceiled(b, slides, ceil_mode, auto_pad))
-    return _root(b, pool(b, "average", powers, [s.unpadded() for s in slides]) * float(math.prod(kernel_shape)), p)
+def lp_pool(b: Builder, x: Value, *, p: int, **window: Any) -> Value:
+    x, _, slides = _placed(b, x, **window)
+    powers, area = windows.padded(b, _power(b, x, p), slides), float(math.prod(window["kernel_shape"]))
+    return _root(b, pool(b, "average", powers, [s.unpadded() for s in slides]) * area, p)
 
 
 @rule("GlobalAveragePool")
@@ -125,46 +82,61 @@ def _global(b: Builder, name: Name, x: Value) -> Value:
     return b.reduce("max" if name == "max" else "mean", x, range(2, x.rank), keep=True)
 
 
-def _ceiled(b: Builder, slides: Sequence[Slide], ceil_mode: int, auto_pad: str) -> list[Slide]:
-    """Rounding the count of windows up is more padding at the end, though never so much that a window starts in it."""
+def _placed(
+    b: Builder,
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> tuple[Value, list[Window], list[Window]]:
+    """`x` at the kernel's rank, its windows as the attributes give them, and those windows after `ceil_mode`.
+
+    Rounding the count of windows up is more padding at the end, though never so much that a window starts in it.
+    """
+    x = b.ranked(x, len(kernel_shape) + 2)
+    given = windows.windows_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
     if not ceil_mode or auto_pad.startswith("SAME"):
-        return list(slides)
-    return [slide._replace(after=b.least(slide.after + slide.stride, slide.reach) - 1) for slide in slides]
+        return x, given, given
+    return x, given, [slide._replace(after=b.least(slide.after + slide.stride, slide.reach) - 1) for slide in given]
 
 
-def pool(b: Builder, name: Name, x: Value, slides: Sequence[Slide], counts_padding: bool = False) -> Value:
+def pool(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool = False) -> Value:
     sizes = [*b.dims(x)[:2], *windows.positions(b, x, slides)]
     if 0 in sizes or x.size == 0:
         return b.fill(sizes, 0, x.dtype)
-    if len(slides) <= 2 and all(_is_native(name, slide) for slide in slides):
+    if len(slides) <= 2 and all(_fits_pool(name, slide) for slide in slides):
         return windows.from_image(
             b, _planar(b, name, windows.as_image(b, x), windows.as_plane(slides), counts_padding), x.rank
         )
     for axis, slide in enumerate(slides, 2):
-        if slide != Slide():
+        if slide != Window():
             lines = b.flatten(x, 1, axis, axis + 1)
-            if _is_native(name, slide):
-                lines = _planar(b, name, lines, [slide, Slide()], counts_padding)
+            if _fits_pool(name, slide):
+                lines = _planar(b, name, lines, [slide, Window()], counts_padding)
             else:
                 lines = _by_taps(b, name, lines, slide)
             x = b.reshape(lines, [*sizes[: axis + 1], *b.dims(x)[axis + 1 :]])
     return x
 
 
-def _is_native(name: Name, slide: Slide) -> bool:
-    """The kernel pads a maximum by repeating the edge, which shows if a window holds nothing else."""
+def _fits_pool(name: Name, slide: Window) -> bool:
+    """Whether `Pool` can take the window."""
     if not slide.is_static or (slide.dilation > 1 and slide.kernel != 1):
         return False
     return name == "average" or bool(max(slide.before, slide.after) < slide.kernel)
 
 
-def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Slide], counts_padding: bool) -> Value:
+def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool) -> Value:
     kernel, strides = windows.pair(slides, "kernel"), windows.pair(slides, "stride")
     pads = *windows.pair(slides, "before"), *windows.pair(slides, "after")
     return b.apply(Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding), x)
 
 
-def _by_taps(b: Builder, name: Name, x: Value, slide: Slide) -> Value:
+def _by_taps(b: Builder, name: Name, x: Value, slide: Window) -> Value:
     """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
     if name == "max":
         return b.reduce("max", windows.unfold_axis(b, x, 2, slide, -math.inf), 2)
@@ -173,8 +145,8 @@ def _by_taps(b: Builder, name: Name, x: Value, slide: Slide) -> Value:
     return b.reduce("sum", windows.unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)
 
 
-def _max_indices(b: Builder, x: Value, slides: Sequence[Slide], column_major: int) -> Value:
-    """Where in the flattened `x` each window's first maximum lies. The runtime's own indices miss padded windows."""
+def _max_indices(b: Builder, x: Value, slides: Sequence[Window], column_major: int) -> Value:
+    """Where in the flattened `x` each window's first maximum lies."""
     sizes, counts = windows.spatial(b, x), windows.positions(b, x, slides)
     tap = b.reshape(b.argmax(windows.unfold(b, x, slides, -math.inf), 2), [*b.dims(x)[:2], *counts])
     index = b.reshape(b.iota(b.count(b.dims(x)[:2])) * b.count(sizes), [*b.dims(x)[:2], *[1] * len(sizes)])
@@ -198,7 +170,7 @@ def max_unpool(
     strides: Ints,
 ) -> Value:
     x = b.ranked(x, len(kernel_shape) + 2)
-    axes = zip(windows.spatial(b, x), windows.explicit_slides(kernel_shape, "", None, pads, strides))
+    axes = zip(windows.spatial(b, x), windows.explicit_windows(kernel_shape, "", None, pads, strides))
     sizes: list[Size] = [*b.dims(x)[:2], *((n - 1) * s.stride + s.kernel - s.before - s.after for n, s in axes)]
     sizes = sizes if output_shape is None else b.sizes(output_shape, x.rank)
     require(all(dims.high(b.symbol(size)) >= 0 for size in sizes), "the output would have a negative size")

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.graph import Value
 
 
 @rule("MatMul")

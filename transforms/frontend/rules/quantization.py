@@ -10,13 +10,9 @@ import numpy as np
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.casting import narrowed
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, UINT8, DType
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.quantized import Grid, Snap, Steps
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import Refusal, require
+from onnx2mnn.transforms.ir.ops import CentredCodes, FakeQuantize, Grid, common_size
 
 
 class _Source(NamedTuple):
@@ -30,11 +26,6 @@ class _Source(NamedTuple):
 
 class _Sources(dict[Value, _Source]):
     """Codes are mostly turned straight back into floats, which then need no integer tensor between them."""
-
-
-def _sources(b: Builder) -> _Sources:
-    sources: _Sources = b.context.state.setdefault(_Sources, _Sources())
-    return sources
 
 
 @rule("QuantizeLinear", 10)
@@ -73,9 +64,9 @@ def to_codes(b: Builder, ratio: Value, dtype: DType, zero: Value | None, real: V
         raise Refusal("input-type", f"it quantises to {dtypes.onnx_name(dtype)}", "use codes of at most 16 bits")
     low, high = dtypes.limits_of(dtype)
     shift = b.const(0.0) if zero is None else zero
-    steps = b.apply(Steps(low=low, high=high), ratio, shift)
+    steps = b.apply(CentredCodes(low=low, high=high), ratio, shift)
     codes = b.cast(b.assume(steps + shift, bounds=(low, high)), dtype)
-    _sources(b)[codes] = _Source(real, scale, shift, steps)
+    b.context.shared(_Sources)[codes] = _Source(real, scale, shift, steps)
     return codes
 
 
@@ -97,16 +88,16 @@ def dequantize(
     if (weight := _as_weight(b, x, scale, shift, axis, block_size)) is not None:
         return b.const(weight, dtype)
     step, shift = (_spread(b, parameter, x, axis, block_size) for parameter in (scale, shift))
-    grid, source = _grid(x.dtype, step, shift), _sources(b).get(x)
+    grid, source = _grid(x.dtype, step, shift), b.context.shared(_Sources).get(x)
     if grid and source and grid == _grid(x.dtype, source.scale, source.zero):
-        return b.cast(b.apply(Snap(grid=grid), source.real), dtype)
+        return b.cast(b.apply(FakeQuantize(grid=grid), source.real), dtype)
     y = centred(b, x, shift) * step
-    return b.cast(b.apply(Snap(grid=grid, exact=True), y) if grid else y, dtype)
+    return b.cast(b.apply(FakeQuantize(grid=grid, exact=True), y) if grid else y, dtype)
 
 
 def centred(b: Builder, codes: Value, zero: Value | None) -> Value:
     """`codes - zero` as floats, for a `zero` that broadcasts."""
-    shift, source = b.cast(0.0 if zero is None else zero, FLOAT32), _sources(b).get(codes)
+    shift, source = b.cast(0.0 if zero is None else zero, FLOAT32), b.context.shared(_Sources).get(codes)
     return source.steps if source and source.zero is shift else b.cast(codes, FLOAT32) - shift
 
 

@@ -1,6 +1,6 @@
 """Products and convolutions of codes.
 
-The runtime multiplies only floats, which sum integers exactly up to 2^24, so a longer sum is taken in pieces. Where the
+Products are of floats, which sum integers exactly up to 2^24, so a longer sum is taken in pieces. Where the
 result goes straight back to floats, the plain float product stands in for it.
 """
 
@@ -15,12 +15,9 @@ from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.casting import with_float_twin
 from onnx2mnn.transforms.frontend.rules.convolution import convolve
 from onnx2mnn.transforms.frontend.rules.quantization import centred, dequantize, dynamic_quantize, quantize, to_codes
-from onnx2mnn.transforms.ir import dims, windows
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, FLOAT32, INT32
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.refusal import Refusal, require
+from onnx2mnn.transforms.ir.ops import Opaque
 
 _REACH = 255
 """No byte is further from its zero point."""
@@ -175,8 +172,8 @@ def _exact_convolution(b: Builder, x: Value, w: Value, attributes: dict[str, Any
     width = int(math.log2(EXACT_IN_FLOAT // (_REACH * max(depth, 1)) + 1))
     if width < 1:
         raise Refusal("limit", f"its sums of {depth} products cannot be exact", "export the model with floats")
-    if w.const and w.dims[1] != 1:  # with a stored weight the runtime would choose Winograd's method, which rounds
-        (w,) = b.native("Identity", None, [w], Result(w.dtype, w.shape))
+    if w.const and w.dims[1] != 1:  # only a convolution by a computed weight is a plain sum of products
+        w = b.apply(Opaque(), w)
     terms = []
     for shift in range(0, 8, width):
         rest = b.floor(x * 2.0**-width) if shift + width < 8 else None

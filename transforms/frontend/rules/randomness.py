@@ -5,11 +5,8 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.lib.noise import random_normal, random_uniform, sizes_of
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT32_MAX, INT64, DType
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import require
 
 _FEW_COMPARISONS = 1 << 20
 

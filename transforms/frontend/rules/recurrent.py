@@ -10,11 +10,8 @@ from onnx2mnn.transforms.frontend.lib.cells import Cell, Function, GruCell, Lstm
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules import activations
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import require, unsupported
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float | None]]] = {
@@ -130,7 +127,7 @@ def _recurrent(
         cell = kind(b.gather(w, d), b.gather(r, d), biases[0], biases[1], functions[own], clip, *extras(d))
         states = [b.fill([batch, hidden], 0, x.dtype) if s is None else b.gather(s, d) for s in given]
         native = cell.plain and tuple(names[own]) == kind.activations and x.size != 0 and b.symbol(steps) != 1
-        native = native and not (b.options.old_runtime and kind is GruCell)  # that kernel mixes up a batch before 3.6
+        native = native and b.offers(kind.primitive)
         y, *finals = _forwards(b, cell, native, _reversed(b, x, lengths) if backwards else x, states, lengths)
         results.append([_reversed(b, y, lengths) if backwards else y, *finals])
     y, *finals = (b.stack(column, int(k == 0)) for k, column in enumerate(zip(*results)))

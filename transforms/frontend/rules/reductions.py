@@ -9,12 +9,9 @@ from typing import Any
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.shapes import marked, squeeze
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.reducing import neutral
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import ReduceName, neutral
 
 Reducer = Callable[..., Value]
 """`reduce(name, x, keep=None)` over a node's axes. `keep` overrides the node's `keepdims`."""
@@ -24,7 +21,7 @@ def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[
     def transform(
         b: Builder, x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Value:
-        def reduce(name: str, y: Value, keep: bool = bool(keepdims)) -> Value:
+        def reduce(name: ReduceName, y: Value, keep: bool = bool(keepdims)) -> Value:
             if axes is None or axes.size == 0:
                 return b.reduce(name, y, [] if noop_with_empty_axes else None, keep)
             return b.reduce(name, y, axes.ints(), keep) if axes.const else _over_unknown_axes(b, name, y, axes, keep)
@@ -34,7 +31,7 @@ def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[
     return transform
 
 
-def _over_unknown_axes(b: Builder, name: str, x: Value, axes: Value, keep: bool) -> Value:
+def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep: bool) -> Value:
     """Each axis in turn is split in two, of which the first is reduced. It has size 1 if the axis is not listed."""
     listed = b.sizes(b.cast(marked(b, axes, x.rank), INT64))
     total: Size = 1
@@ -58,7 +55,7 @@ def _finite_or_zero(b: Builder, x: Value) -> Value:
 
 
 def _log_sum_exp(b: Builder, x: Value, reduce: Reducer) -> Value:
-    """The runtime's exponential is never 0 or infinite, so an infinite maximum is passed on directly."""
+    """An infinite maximum cannot be subtracted, so it is passed on directly."""
     x = _real(b, x)
     top = reduce("max", x, True)
     total = reduce("sum", b.exp(x - _finite_or_zero(b, top)))

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx2mnn.schema import params
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.resizing import clamped_index, counting, real
-from onnx2mnn.transforms.ir import windows
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, require, unsupported, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require, unsupported
-
-_OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
+from onnx2mnn.transforms.ir.ops import RoiAlign, Sign, common_size
 
 Taps = Callable[[int, Value], tuple[Value, Value]]
 """From a side (0 for x, 1 for y) and the image's length along it: places and their weights, as [taps, boxes, bins]."""
@@ -23,11 +16,10 @@ Taps = Callable[[int, Value], tuple[Value, Value]]
 
 @rule("MaxRoiPool")
 def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float) -> Value:
-    """The runtime's ROIPooling finds a bin's edges by repeated addition, whose rounding moves some of them."""
     bins = windows.listed("pooled_shape", pooled_shape, 2, 1)[::-1]
     common_size(b.ranked(rois, 2).dims[1], 5)
     corners = b.take(rois, 1, 1, 4) * spatial_scale
-    corners = b.floor(b.abs(corners) + 0.5) * b.unary("sign", corners)
+    corners = b.floor(b.abs(corners) + 0.5) * b.unary(Sign, corners)
 
     def taps(side: int, length: Value) -> tuple[Value, Value]:
         first, last = b.take(corners, 1, side, 1), b.take(corners, 1, side + 2, 1)
@@ -62,16 +54,11 @@ def roi_align(
     x, boxes, images = b.ranked(x, 4), b.ranked(rois, 2) * spatial_scale, b.ranked(images, 1)
     common_size(boxes.dims[1], 4)
     aligned = coordinate_transformation_mode == "half_pixel"
+    if mode == "avg":
+        prim = RoiAlign(height=output_height, width=output_width, sampling_ratio=sampling_ratio, aligned=aligned)
+        return b.apply(prim, x, boxes, images)
     starts, ends = b.split(boxes - 0.5 * aligned, 1, [2, 2])
     extents = ends - starts if aligned else b.maximum(ends - starts, 1)
-    if mode == "avg":
-        if aligned and not sampling_ratio:  # a box without samples crashes the kernel, so it moves off the image
-            boxes = b.where(b.reduce("min", extents, 1, keep=True) > 0, boxes, b.const(_OUTSIDE))
-        table = params.Roi(
-            width=bins[0], height=bins[1], spatial_scale=1.0, sampling_ratio=sampling_ratio, aligned=aligned
-        )
-        result = Result(x.dtype, (boxes.dims[0], x.dims[1], output_height, output_width))
-        return b.native("ROIAlign", table, [x, boxes, images], result, layout="packed")[0]
 
     def taps(side: int, length: Value) -> tuple[Value, Value]:
         """The standard's maximum is of a sample's four weighted neighbours, not of their sum."""

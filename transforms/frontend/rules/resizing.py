@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 from onnx2mnn.schema.enums import Coordinates
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims, dtypes, windows
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Operand, Size, Value, dims, dtypes, require, unsupported, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.ir.graph import Operand, Size, Value
-from onnx2mnn.transforms.ir.ops.images import Interp
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.ops import Concat, Interp
 
 _TIE = 1e-6  # a coordinate this close to a half is a half that float32 has missed
 _NATIVE = {
@@ -27,7 +24,7 @@ _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _OLD_ROUNDING = "floor, or ceil when shrinking"
 
 
-class Stretch(NamedTuple):
+class AxisResize(NamedTuple):
     """What becomes of one axis. `scale`, `start` and `end` are float scalars."""
 
     size: Size
@@ -117,14 +114,14 @@ def counting(b: Builder, count: Size) -> Value:
 def _scalars(b: Builder, vector: Value, count: int) -> list[Value]:
     """The entries of a float vector. Those that were joined from constants are constants."""
     require(vector.size in (count, None), f"an operand must have {count} entries")
-    if vector.kind == "concat" and all(part.size for part in vector.args):
+    if isinstance(vector.prim, Concat) and all(part.size for part in vector.args):
         return [entry for part in vector.args for entry in _scalars(b, part, part.size or 0)]
     vector = b.cast(b.reshape(vector, [count]), FLOAT32)
     return [b.gather(vector, i) for i in range(count)]
 
 
-def _stretch(b: Builder, size: Size, new_size: Size, scale: Value) -> Stretch:
-    return Stretch(size, new_size, scale, b.const(0.0), b.const(1.0))
+def _stretch(b: Builder, size: Size, new_size: Size, scale: Value) -> AxisResize:
+    return AxisResize(size, new_size, scale, b.const(0.0), b.const(1.0))
 
 
 def _floored(b: Builder, length: Value) -> Size:
@@ -132,7 +129,7 @@ def _floored(b: Builder, length: Value) -> Size:
     return b.size(b.assume(b.cast(length, INT64), bounds=(0, dtypes.INT32_MAX)))
 
 
-def _by_scales(b: Builder, sizes: Sequence[Size], scales: Value) -> list[Stretch]:
+def _by_scales(b: Builder, sizes: Sequence[Size], scales: Value) -> list[AxisResize]:
     stretches = []
     for size, scale in zip(sizes, _scalars(b, scales, len(sizes))):
         require(not scale.const or 0 < scale.scalar < 2**31, "a scale is out of range")
@@ -143,7 +140,7 @@ def _by_scales(b: Builder, sizes: Sequence[Size], scales: Value) -> list[Stretch
     return stretches
 
 
-def _by_sizes(b: Builder, sizes: Sequence[Size], target: Value, policy: str) -> list[Stretch]:
+def _by_sizes(b: Builder, sizes: Sequence[Size], target: Value, policy: str) -> list[AxisResize]:
     wanted = b.sizes(target, len(sizes))
     require(len(wanted) == len(sizes), "sizes must have one entry for each axis")
     require(all(isinstance(new, Value) or 0 <= new < 2**31 for new in wanted), "a size is out of range")
@@ -161,7 +158,7 @@ def _ratio(b: Builder, new: Size, old: Size) -> Value:
     return real(b, times) if isinstance(times, int) else real(b, new) / real(b, b.greatest(old, 1))
 
 
-def _resized(b: Builder, x: Value, stretches: dict[int, Stretch], how: Filter) -> Value:
+def _resized(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter) -> Value:
     if how.mode not in ("nearest", "linear", "cubic"):
         raise unsupported("mode", how.mode)
     stretches = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_idle}
@@ -187,7 +184,7 @@ def _resized(b: Builder, x: Value, stretches: dict[int, Stretch], how: Filter) -
     return b.where(outside, b.cast(b.const(how.extrapolation), x.dtype), y)
 
 
-def _coordinates(b: Builder, stretch: Stretch, mode: str) -> Value:
+def _coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
     """Where each output lies in the input."""
     size, count, scale, start, end = stretch
     i, last, steps = counting(b, count), real(b, size - 1), real(b, b.greatest(count - 1, 1))
@@ -216,7 +213,7 @@ def clamped_index(b: Builder, place: Value, size: Size) -> Value:
     return b.minimum(index, b.greatest(size - 1, 0))
 
 
-def _nearest(b: Builder, at: Value, stretch: Stretch, how: Filter) -> Value:
+def _nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Value:
     below = b.floor(at)
     threshold: Operand = {"round_prefer_floor": 0.5 + _TIE, "round_prefer_ceil": 0.5 - _TIE, "ceil": 0.0}.get(
         how.rounding, 1.0
@@ -232,7 +229,7 @@ def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
     return b.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 
 
-def _filtered(b: Builder, x: Value, axis: int, at: Value, stretch: Stretch, how: Filter) -> Value:
+def _filtered(b: Builder, x: Value, axis: int, at: Value, stretch: AxisResize, how: Filter) -> Value:
     """A linear or cubic filter along `axis`, widened against aliasing when it shrinks."""
     shrink = b.minimum(stretch.scale, 1) if how.antialias else b.const(1.0)
     radius = _floored(b, b.ceil((2 if how.mode == "cubic" else 1) / b.maximum(shrink, 1e-9)))
@@ -248,8 +245,8 @@ def _filtered(b: Builder, x: Value, axis: int, at: Value, stretch: Stretch, how:
     return b.reduce("sum", taps * b.unsqueeze(weights, *range(2, x.rank - axis + 1)), axis)
 
 
-def _by_kernel(b: Builder, x: Value, stretches: dict[int, Stretch], how: Filter) -> Value | None:
-    """The result from the runtime's Interp, where that is right: its cubic is not, nor is its rounding of ties."""
+def _by_kernel(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter) -> Value | None:
+    """The result from `Interp`, where the filter is linear, or repeats each element a whole number of times."""
     if x.rank not in (3, 4) or min(stretches) < 2 or not x.is_float or x.const:
         return None
     scales = [stretches[axis].scale.scalar if axis in stretches else 1.0 for axis in range(x.rank)]
@@ -283,14 +280,14 @@ def _whole(scales: Sequence[float | None]) -> bool:
     return all(scale is not None and scale.is_integer() for scale in scales)
 
 
-def _same_size(b: Builder, stretch: Stretch) -> bool:
+def _same_size(b: Builder, stretch: AxisResize) -> bool:
     """Whether the new size is the one that the scale gives, rounded down."""
     return _whole([stretch.scale.scalar]) or b.symbol(stretch.new_size) == b.symbol(
         _floored(b, real(b, stretch.size) * stretch.scale)
     )
 
 
-def _repeats(stretch: Stretch, how: Filter) -> bool:
+def _repeats(stretch: AxisResize, how: Filter) -> bool:
     """Whether the nearest elements are each element in turn, a whole number of times."""
     if not _whole([stretch.scale.scalar]) or how.coordinates == "tf_crop_and_resize":
         return False

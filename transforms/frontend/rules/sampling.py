@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BorderMode
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.convolution import biased, filtered, operands
+from onnx2mnn.transforms.frontend.rules.convolution import filtered, operands
 from onnx2mnn.transforms.frontend.rules.resizing import clamped_index, counting, cubic_weight, real
-from onnx2mnn.transforms.ir import dtypes, windows
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, unsupported, windows
+from onnx2mnn.transforms.ir.convolutions import biased
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.ops import GridSample, common_size
 from onnx2mnn.transforms.ir.windows import Ints
 
 _TAPS = {"nearest": [0.0], "linear": [0.0, 1.0], "cubic": [-1.0, 0.0, 1.0, 2.0]}
@@ -40,14 +35,10 @@ def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: 
 
 
 def _by_kernel(b: Builder, x: Value, grid: Value, padding: str, align_corners: bool) -> Value:
-    """Only the linear kernel is right: the nearest rounds ties up, and neither reflects."""
+    """Linear sampling by the primitive, which does not reflect."""
     if padding == "reflection":
         grid = 1 - b.abs(_wrapped(b, grid + 1, 4.0) - 2)
-    grid = b.clip(grid, -1e6, 1e6)  # beyond int32, the kernel takes the wrong edge
-    border = BorderMode.ZEROS if padding == "zeros" else BorderMode.CLAMP
-    result = Result(x.dtype, (common_size(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]))
-    table = params.GridSample(border=border, align_corners=align_corners)
-    return b.native("GridSample", table, [x, grid], result, layout="packed")[0]
+    return b.apply(GridSample(zeros=padding == "zeros", align_corners=align_corners), x, grid)
 
 
 def _wrapped(b: Builder, x: Value, period: Value | float) -> Value:
@@ -123,7 +114,7 @@ def deform_conv(
     require(0 < offset_group <= dtypes.INT32_MAX, "offset_group is out of range")
     b.needs_float32("coordinates that are computed in floats")
     sizes, kernel = windows.spatial(b, x), b.dims(w)[2:]
-    slides = windows.slides_over(b, sizes, kernel, "", dilations, pads, strides)
+    slides = windows.windows_over(b, sizes, kernel, "", dilations, pads, strides)
     counts, images = windows.positions(b, x, slides), b.dim(x, 0) * offset_group
     elements, spots = b.count(kernel), b.count(counts)
     offset = b.reshape(offset, [images, elements, len(sizes), spots])

@@ -1,6 +1,6 @@
 """Operators that write at computed positions. Each comes down to combining rows of a matrix.
 
-The runtime can assign rows, the last write winning, and add or multiply floats. The rest is done by sorting.
+`ScatterRows` can assign rows, the last write winning, and add or multiply floats. The rest is done by sorting.
 """
 
 from __future__ import annotations
@@ -10,12 +10,9 @@ import math
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import TUPLE_LIMIT, element_offsets, inside, tuple_offsets
 from onnx2mnn.transforms.frontend.rules.sorting import sort
-from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.ops import common_size
 
 _ON_BOOL = {"add": "max", "mul": "min"}
 
@@ -29,7 +26,9 @@ def scatter(b: Builder, data: Value, rows: Value, updates: Value, reduction: str
         return data
     reduction = _ON_BOOL.get(reduction, reduction) if data.dtype == BOOL else reduction
     if reduction == "none" or (data.is_float and reduction in ("add", "mul")):
-        return b.scatter_rows(data, rows, updates, "assign" if reduction == "none" else reduction)
+        return b.scatter_rows(
+            data, rows, updates, "assign" if reduction == "none" else "add" if reduction == "add" else "mul"
+        )
     if reduction in ("max", "min"):
         return _extreme(b, data, rows, updates, reduction == "max")
     require(data.dtype != BOOL, "bool has no mean")

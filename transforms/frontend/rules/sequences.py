@@ -7,37 +7,19 @@ from collections.abc import Callable, Sequence
 from onnx import TypeProto
 
 from onnx2mnn import limits
-from onnx2mnn.transforms.frontend.lib.containers import (
-    Item,
-    Listed,
-    Maybe,
-    Packed,
-    Tensors,
-    element,
-    first_sizes,
-    joined,
-    length,
-    listed,
-    outline_of,
-    packed,
-    section,
-    shape_row,
-    tensor,
-    tensors,
-)
+from onnx2mnn.transforms.frontend.lib import containers
+from onnx2mnn.transforms.frontend.lib.containers import Item, Listed, Maybe, Packed, Tensors, listed, tensors
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dtypes, invalid, require
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import FIX_SHAPES, Refusal, invalid, require
+from onnx2mnn.transforms.ir.refusal import FIX_SHAPES
 
 
 def _position(b: Builder, sequence: Tensors, given: Size, beyond: int = 0) -> Size:
     """A position counted from the front. `beyond` is 1 if it may be the end."""
-    position, count = b.size(given), length(b, sequence)
+    position, count = b.size(given), containers.length(b, sequence)
     if isinstance(position, int) and isinstance(count, int):
         require(-count <= position < count + beyond, f"position {position} is outside a sequence of {count}")
     if isinstance(position, int) and position >= 0:
@@ -49,9 +31,9 @@ def _position(b: Builder, sequence: Tensors, given: Size, beyond: int = 0) -> Si
 def _spliced(b: Builder, sequence: Tensors, at: Size, removed: int, added: Sequence[Value]) -> Tensors:
     if isinstance(sequence, Listed) and isinstance(at, int):
         return listed([*sequence.items[:at], *added, *sequence.items[at + removed :]], sequence.dtype)
-    whole = packed(b, sequence)
-    after = section(b, whole, at + removed, length(b, whole) - at - removed)
-    return joined(b, [section(b, whole, 0, at), packed(b, listed(added)), after])
+    whole = containers.packed(b, sequence)
+    after = containers.section(b, whole, at + removed, containers.length(b, whole) - at - removed)
+    return containers.joined(b, [containers.section(b, whole, 0, at), containers.packed(b, listed(added)), after])
 
 
 @rule("SequenceEmpty", 11)
@@ -66,12 +48,12 @@ def sequence_construct(b: Builder, *items: Value) -> Listed:
 
 @rule("SequenceLength", 11)
 def sequence_length(b: Builder, sequence: Item) -> Value:
-    return b.value(length(b, tensors(sequence)))
+    return b.value(containers.length(b, tensors(sequence)))
 
 
 @rule("SequenceAt", 11)
 def sequence_at(b: Builder, sequence: Item, position: Value) -> Value:
-    return element(b, tensors(sequence), _position(b, tensors(sequence), position))
+    return containers.element(b, tensors(sequence), _position(b, tensors(sequence), position))
 
 
 @rule("SequenceInsert", 11)
@@ -82,8 +64,8 @@ def sequence_insert(b: Builder, sequence: Item, x: Value, position: Value | None
     if isinstance(sequence, Listed):
         return listed([*sequence.items, x], sequence.dtype)
     if sequence.outline == "nothing":
-        return packed(b, listed([x]))
-    return joined(b, [sequence, packed(b, listed([x]))])
+        return containers.packed(b, listed([x]))
+    return containers.joined(b, [sequence, containers.packed(b, listed([x]))])
 
 
 @rule("SequenceErase", 11)
@@ -98,7 +80,7 @@ def concat_from_sequence(b: Builder, sequence: Item, *, axis: int, new_axis: int
     if isinstance(whole, Listed):
         require(whole.items, "the sequence is empty")
         return b.stack(whole.items, axis) if new_axis else b.concat(whole.items, axis)
-    count, sizes = length(b, whole), first_sizes(b, whole)
+    count, sizes = containers.length(b, whole), containers.first_sizes(b, whole)
     if sizes is None:
         raise Refusal("shape", "the rank of the sequence's tensors is known only at run time", FIX_SHAPES)
     if new_axis:
@@ -113,9 +95,9 @@ def concat_from_sequence(b: Builder, sequence: Item, *, axis: int, new_axis: int
         return b.reshape(b.move_axis(b.reshape(whole.data, [count, *sizes]), 0, axis), result)
 
     def step(b: Builder, i: Value, so_far: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        return None, [b.concat([*so_far, element(b, whole, b.size(i + 1))], axis)], []
+        return None, [b.concat([*so_far, containers.element(b, whole, b.size(i + 1))], axis)], []
 
-    concatenated: Value = iterate(b, count - 1, None, [element(b, whole, 0)], step)[0][0]
+    concatenated: Value = iterate(b, count - 1, None, [containers.element(b, whole, 0)], step)[0][0]
     return concatenated
 
 
@@ -126,7 +108,11 @@ def _generated(b: Builder, count: Size, width: int, make: Callable[[Builder, Siz
         return [listed(row[k] for row in rows) for k in range(width)]
 
     def step(b: Builder, i: Value, sequences: list[Item]) -> tuple[None, list[Item], list[Value]]:
-        return None, [sequence_insert(b, so_far, x) for so_far, x in zip(sequences, map(tensor, make(b, i)))], []
+        return (
+            None,
+            [sequence_insert(b, so_far, x) for so_far, x in zip(sequences, map(containers.tensor, make(b, i)))],
+            [],
+        )
 
     return iterate(b, count, None, [listed([])] * width, step)[0]
 
@@ -161,19 +147,19 @@ def _slices(b: Builder, x: Value, axis: int, keep: bool) -> Packed:
     """A tensor for each position along `axis`."""
     sizes = b.dims(x)
     like = b.fill([*sizes[:axis], *[1] * keep, *sizes[axis + 1 :]], 0)
-    shapes = b.expand(shape_row(b, like), [sizes[axis], 1])
-    return Packed(b.flatten(b.move_axis(x, axis, 0)), shapes, outline_of(like))
+    shapes = b.expand(containers.shape_row(b, like), [sizes[axis], 1])
+    return Packed(b.flatten(b.move_axis(x, axis, 0)), shapes, containers.outline_of(like))
 
 
 @rule("SequenceMap", 17)
 def sequence_map(b: Builder, sequence: Item, *others: Item, body: Body) -> list[Tensors]:
     operands = [tensors(sequence), *(x if isinstance(x, Value) else tensors(x) for x in others)]
-    counts = [length(b, x) for x in operands if not isinstance(x, Value)]
+    counts = [containers.length(b, x) for x in operands if not isinstance(x, Value)]
     known = {count for count in counts if isinstance(count, int)}
     require(len(known) <= 1, "the sequences differ in length")
 
     def results(b: Builder, i: Size) -> list[Item]:
-        return body(b, *(x if isinstance(x, Value) else element(b, x, i) for x in operands))
+        return body(b, *(x if isinstance(x, Value) else containers.element(b, x, i) for x in operands))
 
     return _generated(b, known.pop() if known else counts[0], len(body.proto.output), results)
 

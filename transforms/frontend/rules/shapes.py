@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.shaping import Expand, Reshape, Squeeze
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.ops import Expand, Reshape, Squeeze
 
 
 @rule("Identity")

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.ops import PadMode
 
 
 def per_axis(b: Builder, axes: Value, rank: int, entries: list[Size], default: int) -> list[Size]:
@@ -41,7 +40,7 @@ def slice_(
 
 @rule("Pad", 2)
 def pad(
-    b: Builder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: str
+    b: Builder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: PadMode
 ) -> Value:
     if mode not in ("constant", "edge", "reflect", "wrap"):
         raise unsupported("mode", mode)

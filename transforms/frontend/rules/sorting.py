@@ -1,24 +1,18 @@
 """Operators that order their operand: TopK, Unique and NonMaxSuppression.
 
-The runtime's kernels leave ties in the order of a heap, where ONNX wants the order of the indices.
+The primitives leave ties in any order, where ONNX wants the order of the indices.
 """
 
 from __future__ import annotations
 
 import math
 
-from onnx2mnn.schema import params
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather_elements, inside, true_positions
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
-from onnx2mnn.transforms.ir.ops.primitive import Result
-from onnx2mnn.transforms.ir.ops.shaping import common_size
-from onnx2mnn.transforms.ir.refusal import require
+from onnx2mnn.transforms.ir.ops import NonMaxSuppression, Sort, common_size
 
 _THREE_DIGITS = 2**23
 """The longest row whose indices are three digits that each fit into int32 beside a position in the row."""
@@ -27,13 +21,10 @@ _THREE_DIGITS = 2**23
 def sort(b: Builder, x: Value, count: Size | None = None, largest: bool = False) -> tuple[Value, Value]:
     """The first `count` values in order along the last axis, and their indices. Ties are in any order."""
     count = b.dim(x, -1) if count is None else count
-    shape, last = (*x.dims[:-1], b.symbol(count)), max(min(dims.high(x.dims[-1]), INT32_MAX) - 1, 0)
-    if 0 in shape:
+    if 0 in (*x.dims[:-1], b.symbol(count)):
         nothing = [*b.dims(x)[:-1], count]
         return b.fill(nothing, 0, x.dtype), b.fill(nothing, 0, INT64)
-    table = params.TopK(dtype=runtime_type(x.dtype), largest=largest)
-    results = Result(x.dtype, shape, x.bounds), Result(INT64, shape, (0, last))
-    values, indices = b.native("TopKV2", table, [x, b.value(count)], *results, shape_operands=(1,))
+    values, indices = b.apply_all(Sort(largest=largest, length=b.symbol(count), call=object()), x, b.value(count))
     return values, indices
 
 
@@ -178,6 +169,6 @@ def non_max_suppression(
         half = b.relu(extent) * 0.5  # a box of negative size overlaps nothing
         boxes = b.concat([center - half, center + half], 2)
     overlap = b.const(0.0) if overlap is None else b.reshape(overlap, [])
-    operands = [boxes, _distinct_scores(b, scores, threshold), b.value(most), overlap, b.const(0.0)]
-    selected = Result(INT64, (dims.unknown(), 3), (0, INT32_MAX))
-    return b.native("NonMaxSuppressionV2", None, operands, selected, shape_operands=None)[0]
+    return b.apply(
+        NonMaxSuppression(), boxes, _distinct_scores(b, scores, threshold), b.value(most), overlap, b.const(0.0)
+    )

@@ -10,10 +10,8 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.refusal import Refusal, require, unsupported
 
 _NO_STRINGS = "MNN has no string tensors", "handle text in your app, and export the model from the token ids on"
 _NO_DECODER = "MNN has no op that decodes image files", "decode the image in your app, and feed the model its pixels"

@@ -1,7 +1,7 @@
 """The builder that rules and passes write graphs with.
 
 Each module adds one group of methods: `scope` (constants and ops), `arithmetic`, `sizes`, `shaping`, `indexing`,
-`algebra` and `control`. Every method gives NumPy's values on the runtime, whatever the sizes turn out to be.
+`algebra` and `control`. Every method gives NumPy's values, whatever the sizes turn out to be.
 """
 
 from __future__ import annotations

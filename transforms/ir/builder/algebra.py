@@ -8,14 +8,12 @@ from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.builder.indexing import Indexing
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, magnitude
 from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.linear import MatMul
-from onnx2mnn.transforms.ir.ops.reducing import ArgMax, CumSum, LayerNorm, Reduce, Softmax
-from onnx2mnn.transforms.ir.ops.shaping import Reshape
+from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Reshape, Softmax
 from onnx2mnn.transforms.ir.refusal import require
 
 
 class Algebra(Indexing):
-    def reduce(self, name: str, x: Value, axes: int | Iterable[int] | None = None, keep: bool = False) -> Value:
+    def reduce(self, name: ReduceName, x: Value, axes: int | Iterable[int] | None = None, keep: bool = False) -> Value:
         """`sum`, `mean`, `prod`, `max` or `min` over `axes`, or over all of them. An integer mean is truncated."""
         if axes is None and x.shape is None:
             total = self.reduce(name, self.flatten(x))
@@ -31,7 +29,7 @@ class Algebra(Indexing):
             if name == "mean":
                 count = self.greatest(self.count([self.dim(x, axis) for axis in chosen]), 1)
                 return self.reduce("sum", x, chosen, keep) / count
-        return self.apply(Reduce(name=name, axes=chosen, keep=keep), x)
+        return self.apply(REDUCTIONS[name](axes=chosen, keep=keep), x)
 
     def argmax(self, x: Value, axis: int, smallest: bool = False) -> Value:
         """The position of the first greatest, or least, entry along `axis`, which is dropped."""
@@ -49,7 +47,6 @@ class Algebra(Indexing):
         return self.apply(CumSum(exclusive=exclusive, reverse=reverse), x, self.const(x.axis(axis)))
 
     def softmax(self, x: Value, axis: int = -1) -> Value:
-        """A row that is all -inf gives zeros on the runtime, where ONNX has NaN."""
         return self.apply(Softmax(axis=x.any_axis(axis)), x)
 
     def layer_norm(

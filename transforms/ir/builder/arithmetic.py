@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir import dims, dtypes, ops
 from onnx2mnn.transforms.ir.builder.scope import Scope
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64, Bounds, DType
-from onnx2mnn.transforms.ir.graph import Operand, Value
-from onnx2mnn.transforms.ir.ops.elementwise import (
-    BINARY,
-    COMMUTATIVE,
-    COMPARISONS,
-    UNARY,
-    Assume,
-    Binary,
-    Cast,
-    Clip,
-    Relu,
-    Unary,
-    Where,
-)
-from onnx2mnn.transforms.ir.ops.primitive import broadcast_shapes
+from onnx2mnn.transforms.ir.graph import Operand, Symbol, Value
 from onnx2mnn.transforms.ir.refusal import invalid, require
 
-_UNARY = {name: Unary(name=name) for name in UNARY}
-_BINARY = {name: Binary(name=name) for name in BINARY}
-_ON_INTEGERS = frozenset({"abs", "neg", "square", "sign"})
-_NEVER_WRAP = COMPARISONS | {"minimum", "maximum", "and", "or", "xor", "shift_right", "mod", "fmod"}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "or": 0, "xor": 0, "shift_left": 0, "shift_right": 0}
+_OPERATORS: dict[Symbol, type[ops.Binary]] = {
+    "+": ops.Add,
+    "-": ops.Sub,
+    "*": ops.Mul,
+    "/": ops.Div,
+    "//": ops.FloorDiv,
+    "%": ops.Mod,
+    "**": ops.Pow,
+    "<": ops.Less,
+    "<=": ops.LessEqual,
+    "&": ops.And,
+    "|": ops.Or,
+    "^": ops.Xor,
+    "<<": ops.ShiftLeft,
+    ">>": ops.ShiftRight,
+}
+_COMMUTATIVE = {ops.Add, ops.Mul, ops.Minimum, ops.Maximum, ops.Equal, ops.NotEqual, ops.And, ops.Or, ops.Xor}
+_NEVER_WRAP = ops.Comparison, ops.Minimum, ops.Maximum, ops.And, ops.Or, ops.Xor, ops.ShiftRight, ops.Mod, ops.Fmod
+_NEUTRAL = {
+    ops.Add: 0,
+    ops.Sub: 0,
+    ops.Mul: 1,
+    ops.Div: 1,
+    ops.Pow: 1,
+    ops.Or: 0,
+    ops.Xor: 0,
+    ops.ShiftLeft: 0,
+    ops.ShiftRight: 0,
+}
 
 
 class Arithmetic(Scope):
@@ -50,91 +61,100 @@ class Arithmetic(Scope):
                 raise invalid(f"operands of types {dtypes.onnx_name(dtype)} and {dtypes.onnx_name(x.dtype)} are mixed")
         return values
 
-    def unary(self, name: str, x: Value) -> Value:
-        """A function of `ops.elementwise.UNARY`. On an integer, a real function's result is truncated."""
+    def unary(self, name: type[ops.Unary] | Literal["sin", "cos", "erf"], x: Value) -> Value:
+        """A function of `ops.unary`. On an integer, a real function's result is truncated."""
+        kind = ops.UNARY_BY_NAME[name] if isinstance(name, str) else name
         if x.is_float:
-            return self.apply(_UNARY[name], x)
-        if name in ("floor", "ceil", "round") or (name == "abs" and x.bounds[0] >= 0):
+            return self.apply(kind(), x)
+        if kind in (ops.Floor, ops.Ceil, ops.Round) or (kind is ops.Abs and x.bounds[0] >= 0):
             return x
-        if name == "square":
+        if kind is ops.Square:
             return x * x
-        wide = INT32 if dtypes.is_narrow(x.dtype) else x.dtype if name in _ON_INTEGERS else dtypes.FLOAT32
+        wide = (
+            INT32 if dtypes.is_narrow(x.dtype) else x.dtype if kind in (ops.Abs, ops.Neg, ops.Sign) else dtypes.FLOAT32
+        )
         if wide == x.dtype:
-            return self.apply(_UNARY[name], x)
-        return self.cast(self.unary(name, self.cast(x, wide)), x.dtype)
+            return self.apply(kind(), x)
+        return self.cast(self.unary(kind, self.cast(x, wide)), x.dtype)
 
-    def binary(self, name: str, first: Operand, second: Operand) -> Value:
-        """A function of `ops.elementwise.BINARY`, with NumPy's broadcasting."""
+    def binary(self, kind: type[ops.Binary], first: Operand, second: Operand) -> Value:
+        """A function of `ops.binary`, with NumPy's broadcasting."""
         a, b = self.alike(first, second)
-        if a.const and not b.const and name in COMMUTATIVE:
+        if a.const and not b.const and kind in _COMMUTATIVE:
             a, b = b, a
-        if (same := self._unchanged(name, a, b)) is not None:
+        if (same := self._unchanged(kind, a, b)) is not None:
             return same
-        if dtypes.is_narrow(a.dtype) and name not in _NEVER_WRAP:
-            return self.cast(self.binary(name, self.cast(a, INT32), self.cast(b, INT32)), a.dtype)
-        return self.apply(_BINARY[name], a, b)
+        if dtypes.is_narrow(a.dtype) and not issubclass(kind, _NEVER_WRAP):
+            return self.cast(self.binary(kind, self.cast(a, INT32), self.cast(b, INT32)), a.dtype)
+        return self.apply(kind(), a, b)
 
-    def _unchanged(self, name: str, a: Value, b: Value) -> Value | None:
+    def operator(self, symbol: Symbol, a: Operand, b: Operand) -> Value:
+        return self.binary(_OPERATORS[symbol], a, b)
+
+    def negative(self, x: Value) -> Value:
+        return self.unary(ops.Neg, x)
+
+    def _unchanged(self, kind: type[ops.Binary], a: Value, b: Value) -> Value | None:
         """The operand that is the result, as in `x * 1`, or in `min(x, y)` when the bounds decide it."""
-        if name in ("minimum", "maximum"):
+        if kind in (ops.Minimum, ops.Maximum):
             for x, y in ((a, b), (b, a)):
-                lower, upper = (x, y) if name == "minimum" else (y, x)
+                lower, upper = (x, y) if kind is ops.Minimum else (y, x)
                 if lower.bounds[1] <= upper.bounds[0] and (y.const or not y.is_float) and covers(x, y):
                     return x
         elif b.const and b.const.size <= 4096:
-            neutral = 1 if (name, a.dtype) == ("and", BOOL) or (name == "floordiv" and not a.is_float) else None
-            neutral = _NEUTRAL.get(name, neutral)
+            neutral = 1 if (kind is ops.And and a.dtype == BOOL) or (kind is ops.FloorDiv and not a.is_float) else None
+            neutral = _NEUTRAL.get(kind, neutral)
             if b.bounds == (neutral, neutral) and covers(a, b):
                 return a
         return None
 
     def equal(self, a: Operand, b: Operand) -> Value:
-        return self.binary("equal", a, b)
+        return self.binary(ops.Equal, a, b)
 
     def not_equal(self, a: Operand, b: Operand) -> Value:
-        return self.binary("not_equal", a, b)
+        return self.binary(ops.NotEqual, a, b)
 
     def minimum(self, a: Operand, b: Operand) -> Value:
-        return self.binary("minimum", a, b)
+        return self.binary(ops.Minimum, a, b)
 
     def maximum(self, a: Operand, b: Operand) -> Value:
-        return self.binary("maximum", a, b)
+        return self.binary(ops.Maximum, a, b)
 
     def abs(self, x: Value) -> Value:
-        return self.unary("abs", x)
+        return self.unary(ops.Abs, x)
 
     def exp(self, x: Value) -> Value:
-        return self.unary("exp", x)
+        return self.unary(ops.Exp, x)
 
     def log(self, x: Value) -> Value:
-        return self.unary("log", x)
+        return self.unary(ops.Log, x)
 
     def sqrt(self, x: Value) -> Value:
-        return self.unary("sqrt", x)
+        return self.unary(ops.Sqrt, x)
 
     def square(self, x: Value) -> Value:
-        return self.unary("square", x)
+        return self.unary(ops.Square, x)
 
     def tanh(self, x: Value) -> Value:
-        return self.unary("tanh", x)
+        return self.unary(ops.Tanh, x)
 
     def sigmoid(self, x: Value) -> Value:
-        return self.unary("sigmoid", x)
+        return self.unary(ops.Sigmoid, x)
 
     def floor(self, x: Value) -> Value:
-        return self.unary("floor", x)
+        return self.unary(ops.Floor, x)
 
     def ceil(self, x: Value) -> Value:
-        return self.unary("ceil", x)
+        return self.unary(ops.Ceil, x)
 
     def round(self, x: Value) -> Value:
         """Halves go to even."""
-        return self.unary("round", x)
+        return self.unary(ops.Round, x)
 
     def relu(self, x: Value, slope: float = 0.0) -> Value:
         if x.bounds[0] >= 0:
             return x
-        return self.apply(Relu(slope=slope), x) if x.is_float else self.maximum(x, 0)
+        return self.apply(ops.Relu(slope=slope), x) if x.is_float else self.maximum(x, 0)
 
     def clip(self, x: Value, low: Operand | None, high: Operand | None) -> Value:
         """`min(max(x, low), high)`. An absent limit does not apply."""
@@ -143,7 +163,7 @@ class Arithmetic(Scope):
             if dtypes.within(x.bounds, (least, most)):
                 return x
             if max(-least, most) <= dtypes.FLOAT32_MAX:
-                return self.apply(Clip(low=least, high=most), x)
+                return self.apply(ops.Clip(low=least, high=most), x)
         x = x if low is None else self.maximum(x, low)
         return x if high is None else self.minimum(x, high)
 
@@ -155,7 +175,7 @@ class Arithmetic(Scope):
             chosen, other = (a, b) if condition.bounds[0] else (b, a)
             if covers(chosen, other) and covers(chosen, condition):
                 return chosen
-        return self.apply(Where(), condition, a, b)
+        return self.apply(ops.Where(), condition, a, b)
 
     def cast(self, operand: Operand, to: DTypeLike) -> Value:
         """Integers wrap, floats truncate, and anything but zero is true."""
@@ -165,9 +185,9 @@ class Arithmetic(Scope):
             return x
         if dtype == BOOL and (x.is_float or not dtypes.within(x.bounds, (0, 1))):
             return self.not_equal(x, 0)
-        if x.kind == "cast" and _lossless(x.args[0], x.dtype):
+        if isinstance(x.prim, ops.Cast) and _lossless(x.args[0], x.dtype):
             return self.cast(x.args[0], dtype)
-        return self.apply(Cast(to=dtype), x)
+        return self.apply(ops.Cast(to=dtype), x)
 
     def assume(self, x: Value, *, shape: dims.Shape | None = None, bounds: Bounds | None = None) -> Value:
         """`x`, with a shape or bounds that hold in every valid run. A false claim makes a wrong model."""
@@ -175,7 +195,7 @@ class Arithmetic(Scope):
         bounds = max(low, x.bounds[0]), min(high, x.bounds[1])
         if x.const or (bounds == x.bounds and shape in (None, x.shape)):
             return x
-        return self.apply(Assume(shape=x.shape if shape is None else shape, bounds=bounds), x)
+        return self.apply(ops.Assume(shape=x.shape if shape is None else shape, bounds=bounds), x)
 
     def ranked(self, x: Value, rank: int) -> Value:
         """`x`, whose rank the operator's definition fixes."""
@@ -187,7 +207,7 @@ class Arithmetic(Scope):
 
 def covers(x: Value, other: Value) -> bool:
     """Whether broadcasting with `other` certainly leaves the shape of `x` as it is."""
-    return other.shape == () or (x.shape is not None and broadcast_shapes(x.shape, other.shape) == x.shape)
+    return other.shape == () or (x.shape is not None and ops.broadcast_shapes(x.shape, other.shape) == x.shape)
 
 
 def _number(limit: Operand | None, absent: float) -> float | None:
@@ -197,7 +217,7 @@ def _number(limit: Operand | None, absent: float) -> float | None:
 
 
 def _interchangeable(a: DType, b: DType) -> bool:
-    """Whether the runtime holds and computes both alike."""
+    """Whether both are held and computed alike."""
     return not (dtypes.is_float(a) ^ dtypes.is_float(b) or dtypes.is_narrow(a) or dtypes.is_narrow(b))
 
 

@@ -11,8 +11,7 @@ from onnx2mnn.transforms.ir.builder.algebra import Algebra
 from onnx2mnn.transforms.ir.dims import Shape
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64, Bounds, DType
 from onnx2mnn.transforms.ir.graph import Graph, Size, Value
-from onnx2mnn.transforms.ir.ops.control import If, Loop
-from onnx2mnn.transforms.ir.ops.primitive import Result, union_bounds
+from onnx2mnn.transforms.ir.ops import If, Loop, Result, union_bounds
 from onnx2mnn.transforms.ir.refusal import Refusal, require
 
 Step = tuple[Value | None, Sequence[Value], Sequence[Value]]
@@ -118,18 +117,18 @@ class Control(Algebra):
         return inner.graph
 
     def _run(self, loop: Loop, trips: Value, start: Value, carried: Sequence[Value]) -> Sequence[Value]:
-        """The runtime crashes if it has nothing to stack, so a loop that may not run goes in a branch."""
-        stacks = loop.results[len(carried) :]
-        if not stacks:
+        if len(loop.results) == len(carried):
             idle = not carried or trips.bounds[1] <= 0 or self.decided(start) is False
             return carried if idle else self.apply_all(loop, trips, start, *carried)
+        if self.decided((trips > 0) & start) is False:
+            return [self.assume(x, shape=y.shape) for x, y in zip(self.without_trips(loop, carried), loop.results)]
+        return self.apply_all(loop, trips, start, *carried)
 
-        def nothing(b: Self) -> list[Value]:
-            shapes = [[b._compute(n) if b._computable(n) else 0 for n in (stack.shape or ())[1:]] for stack in stacks]
-            return [*carried, *(b.fill([0, *shape], 0, stack.dtype) for shape, stack in zip(shapes, stacks))]
-
-        results = self.cond((trips > 0) & start, lambda b: b.apply_all(loop, trips, start, *carried), nothing)
-        return [self.assume(value, shape=result.shape) for value, result in zip(results, loop.results)]
+    def without_trips(self, loop: Loop, carried: Sequence[Value]) -> list[Value]:
+        """The results of a loop that does not run: the carried values as they came, and empty stacks."""
+        stacks = loop.results[len(carried) :]
+        shapes = [[self._compute(n) if self._computable(n) else 0 for n in (y.shape or ())[1:]] for y in stacks]
+        return [*carried, *(self.fill([0, *shape], 0, y.dtype) for shape, y in zip(shapes, stacks))]
 
 
 def _joined(a: Shape | None, b: Shape | None) -> Shape | None:

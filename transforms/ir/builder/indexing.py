@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import numpy as np
 
-from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.builder.shaping import Shaping
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
-from onnx2mnn.transforms.ir.ops.indexing import Gather, ScatterRows
-from onnx2mnn.transforms.ir.ops.reducing import Reduce
-from onnx2mnn.transforms.ir.ops.shaping import Pad, Reshape, Slice, Split
+from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, Reshape, ScatterRows, Slice, Split, Stride
 from onnx2mnn.transforms.ir.refusal import require
 
 
 class Indexing(Shaping):
     def wrap(self, indices: Value, length: Size) -> Value:
-        """Indices into `length` entries, with the negative ones counted from the end. The runtime does not do that."""
+        """Indices into `length` entries, with the negative ones counted from the end."""
         require(not indices.is_float, "indices must be integers")
         indices = self.cast(indices, INT64)
         if indices.const and isinstance(length, int) and indices.size:
@@ -37,9 +36,7 @@ class Indexing(Shaping):
         return self._product(self.slice(shape, 0, 0, axis)), self._product(self.slice(shape, 0, axis))
 
     def _product(self, sizes: Value) -> Size:
-        return self.size(
-            self.assume(self.apply(Reduce(name="prod", axes=(0,), keep=False), sizes), bounds=(0, INT32_MAX))
-        )
+        return self.size(self.assume(self.apply(ReduceProd(axes=(0,), keep=False), sizes), bounds=(0, INT32_MAX)))
 
     def around(self, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
         """An operation along `axis` at any rank. `apply` maps [outer, length, inner] to [outer, ..., inner]."""
@@ -54,13 +51,17 @@ class Indexing(Shaping):
         if x.shape is None and axis < 0:
             return self.around(x, axis, lambda rows: self.gather(rows, indices, 1))
         axis = x.any_axis(axis)
-        if indices.bounds[0] < 0 or indices.const:
+        require(not indices.is_float, "indices must be integers")
+        wraps = not indices.const and indices.bounds[0] < 0
+        if indices.const:
             indices = self.wrap(indices, self.dim(x, axis))
         if indices.shape == () and indices.const and x.shape is not None and (x.rank > 1 or x.is_float):
             return self.squeeze(self.take(x, axis, indices.scalar, 1), axis)  # a slice merges with other copies
-        return self.apply(Gather(), x, self.cast(indices, INT64), self.const(axis))
+        return self.apply(Gather(wraps=wraps), x, self.cast(indices, INT64), self.const(axis))
 
-    def scatter_rows(self, data: Value, rows: Value, updates: Value, combine: str = "assign") -> Value:
+    def scatter_rows(
+        self, data: Value, rows: Value, updates: Value, combine: Literal["assign", "add", "mul"] = "assign"
+    ) -> Value:
         """`data[rows] = updates` for data [M, S], rows [N] that are not negative, and updates [N, S].
 
         `combine` is `assign`, where the last write wins, or on floats `add` or `mul`.
@@ -76,11 +77,9 @@ class Indexing(Shaping):
         shape = None if x.shape is None else (*x.shape[:axis], length, *x.shape[axis + 1 :])
         if shape is not None and shape == x.shape and (step > 0 or length == 1):
             return x
-        step = 1 if dims.high(length) <= 1 else step
-        if step < 0 or (step > 1 and dims.low(length) < 1):  # the runtime's slice gets both of these wrong
-            return self.gather(x, self.assume(self.iota(count) * step + start, bounds=(0, INT32_MAX)), axis)
-        operands = start, start + (count - 1) * step + 1 if step > 1 else start + count, axis, step
-        return self.apply(Slice(shape=shape), x, *(self.vector([operand]) for operand in operands))
+        if step != 1 and dims.high(length) > 1:
+            return self.apply(Stride(axis=axis, step=step, shape=shape), x, self.value(start), self.value(count))
+        return self.apply(Slice(shape=shape), x, *(self.vector([n]) for n in (start, start + count, axis, 1)))
 
     def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: Size = 1) -> Value:
         """`x[start:stop:step]` along `axis`, with bounds clamped as ONNX's Slice does."""
@@ -139,17 +138,16 @@ class Indexing(Shaping):
         starts = itertools.accumulate(sizes[:-1], initial=0)
         return [self.take(x, axis, start, size) for start, size in zip(starts, sizes)]
 
-    def pad(self, x: Value, pads: Sequence[tuple[Size, Size]], mode: str = "constant", filling: Operand = 0) -> Value:
-        """Add (before, after) entries to each axis; negative counts remove them.
-
-        `mode` is `constant`, `edge`, `reflect` or `wrap`.
-        """
+    def pad(
+        self, x: Value, pads: Sequence[tuple[Size, Size]], mode: PadMode = "constant", filling: Operand = 0
+    ) -> Value:
+        """Add (before, after) entries to each axis; negative counts remove them."""
         x = self.ranked(x, len(pads))
         added = [(self.greatest(before, 0), self.greatest(after, 0)) for before, after in pads]
         removed = [(ahead - before, behind - after) for (before, after), (ahead, behind) in zip(pads, added)]
         if mode == "constant":  # more may be removed at one end than there was before the other end grew
-            return self._crop(self._grow(x, added, mode, filling), removed)
-        return self._grow(self._crop(x, removed), added, mode, filling)
+            return self._crop(self.grow(x, added, mode, filling), removed)
+        return self.grow(self._crop(x, removed), added, mode, filling)
 
     def _crop(self, x: Value, counts: Sequence[tuple[Size, Size]]) -> Value:
         for axis, (before, after) in enumerate(counts):
@@ -157,40 +155,12 @@ class Indexing(Shaping):
             x = self.take(x, axis, before, self.dim(x, axis) - before - after)
         return x
 
-    def _grow(self, x: Value, added: Sequence[tuple[Size, Size]], mode: str, filling: Operand) -> Value:
-        axes = [axis for axis, pair in enumerate(added) if any(isinstance(count, Value) or count for count in pair)]
+    def grow(self, x: Value, added: Sequence[tuple[Size, Size]], mode: PadMode, filling: Operand = 0) -> Value:
+        """`pad` for counts that are not negative."""
         value = self.reshape(self.value(filling, x.dtype), [])
-        # The runtime pads rightly only what it can see as three axes, after merging neighbours that it leaves alone.
-        runs = len(axes) + sum(axis not in axes and (not axis or axis - 1 in axes) for axis in range(x.rank))
-        for group in [axes] if axes and runs <= 3 else [[axis] for axis in axes]:
-            x = self._pad_axes(x, {axis: added[axis] for axis in group}, mode, value)
-        return x
-
-    def _pad_axes(self, x: Value, pads: dict[int, tuple[Size, Size]], mode: str, filling: Value) -> Value:
-        if not self._pads_natively(x, pads, mode, filling):
-            for axis, counts in pads.items():
-                before, after = (self._margin(x, axis, count, i == 1, mode, filling) for i, count in enumerate(counts))
-                x = self.concat([before, x, after], axis)
+        counts = [count for pair in added for count in pair]
+        if not any(isinstance(count, Value) or count for count in counts):
             return x
-        pairs = [pads.get(axis, (0, 0)) for axis in range(x.rank)]
-        shape = tuple(size + self.symbol(before) + self.symbol(after) for size, (before, after) in zip(x.dims, pairs))
-        extra = [filling] if mode == "constant" and filling.scalar != 0 else []
-        return self.apply(Pad(mode=mode, shape=shape), x, self.vector([n for pair in pairs for n in pair]), *extra)
-
-    def _pads_natively(self, x: Value, pads: dict[int, tuple[Size, Size]], mode: str, filling: Value) -> bool:
-        """The runtime fills an empty tensor's padding with zeros, reflects only once, and cannot wrap."""
-        if mode == "constant":
-            return filling.scalar == 0 or all(dims.low(x.dims[axis]) > 0 for axis in pads)
-        once = all(dims.at_most(self.symbol(n) + 1, x.dims[axis]) for axis, pair in pads.items() for n in pair)
-        return mode == "edge" or (mode == "reflect" and once)
-
-    def _margin(self, x: Value, axis: int, count: Size, after: bool, mode: str, filling: Value) -> Value:
-        sizes = self.dims(x)
-        length, sizes[axis] = sizes[axis], count
-        if mode == "constant":
-            return self.fill(sizes, filling)
-        positions = self.iota(count) + (length if after else -count)
-        if mode == "wrap":
-            return self.gather(x, positions % self.greatest(length, 1), axis)
-        folded = length - 1 - self.abs(positions % self.greatest(2 * length - 2, 1) - (length - 1))
-        return self.gather(x, self.assume(folded, bounds=(0, dtypes.INT32_MAX)), axis)
+        shape = tuple(size + self.symbol(before) + self.symbol(after) for size, (before, after) in zip(x.dims, added))
+        extra = [value] if mode == "constant" and value.scalar != 0 else []
+        return self.apply(Pad(mode=mode, shape=shape), x, self.vector(counts), *extra)

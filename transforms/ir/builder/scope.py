@@ -15,11 +15,13 @@ from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.context import Context, Topic
 from onnx2mnn.transforms.ir.dims import Dim, Expr
 from onnx2mnn.transforms.ir.graph import Graph, Op, Value, active_builder
-from onnx2mnn.transforms.ir.ops.primitive import LayoutNeed, Native, Primitive, Result
+from onnx2mnn.transforms.ir.ops import Native, Result
+from onnx2mnn.transforms.ir.primitive import Constant, Primitive
 from onnx2mnn.transforms.ir.refusal import Refusal
 
 Rewriter = Callable[[Any, Op], Sequence[Value] | None]
 
+_CONSTANT = Constant()
 _MAX_TRACED = 32
 _ALWAYS_FOLDED = 4096
 _MAX_RECIPE_STEPS = 48
@@ -75,22 +77,17 @@ class Scope:
         if value is None:
             value = Value(dtype, data.shape)
             check_size(value)
-            value.kind, value.const = "const", data.astype(dtypes.working(dtype))
+            value.prim, value.const = _CONSTANT, data.astype(dtypes.working(dtype))
             self.context.constants[key] = value
         return value
 
-    def native(
-        self,
-        op_type: str,
-        main: Table | None,
-        inputs: Sequence[Value],
-        *results: Result,
-        layout: LayoutNeed = "plain",
-        shape_operands: tuple[int, ...] | None = (),
-    ) -> Sequence[Value]:
-        """An MNN op as it is. See `Primitive` for `layout` and `shape_operands`."""
-        prim = Native(type=op_type, main=main, results=results, needs=layout, sized_by=shape_operands)
-        return self.apply_all(prim, *inputs)
+    def native(self, op_type: str, main: Table | None, inputs: Sequence[Value], *results: Result) -> Sequence[Value]:
+        """An MNN op as it is."""
+        return self.apply_all(Native(op_type=op_type, main=main, results=results), *inputs)
+
+    def offers(self, kind: type[Primitive]) -> bool:
+        """Whether the back end can write this primitive. If not, a rule composes it from others."""
+        return kind not in self.context.withheld
 
     def apply(self, prim: Primitive, *inputs: Value) -> Value:
         return self.apply_all(prim, *inputs)[0]
@@ -203,8 +200,8 @@ class Scope:
         return None if array is None else self.const(array, result.dtype)
 
 
-def _key(prim: Primitive, inputs: Sequence[Value]) -> Hashable:
-    return type(prim), *prim.__dict__.items(), *inputs
+def _key(prim: Primitive, inputs: Sequence[Value]) -> tuple[object, ...]:
+    return type(prim), *vars(prim).values(), *inputs
 
 
 def _traceable(x: Value) -> bool:

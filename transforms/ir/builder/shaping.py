@@ -8,23 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir import dims, ops
 from onnx2mnn.transforms.ir.builder.sizes import Sizes
 from onnx2mnn.transforms.ir.dims import Dim
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
-from onnx2mnn.transforms.ir.ops.primitive import broadcast_shapes
-from onnx2mnn.transforms.ir.ops.shaping import (
-    Concat,
-    Expand,
-    Iota,
-    Reshape,
-    Squeeze,
-    Stack,
-    Tile,
-    Transpose,
-    Unsqueeze,
-    View,
-)
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -48,11 +35,11 @@ class Shaping(Sizes):
         if tuple(shape) == x.shape:
             return x
         x = source_of_view(x)
-        return x if tuple(shape) == x.shape else self.apply(Reshape(shape=tuple(shape)), x, self.vector(sizes))
+        return x if tuple(shape) == x.shape else self.apply(ops.Reshape(shape=tuple(shape)), x, self.vector(sizes))
 
     def reshape_like(self, x: Value, other: Value) -> Value:
         if other.shape is None:
-            return self.apply(Reshape(shape=None), x, self.shape(other))
+            return self.apply(ops.Reshape(shape=None), x, self.shape(other))
         return self.reshape(x, self.dims(other))
 
     def flatten(self, x: Value, *cuts: int) -> Value:
@@ -65,23 +52,23 @@ class Shaping(Sizes):
     def unsqueeze(self, x: Value, *axes: int) -> Value:
         """`axes` are positions in the result."""
         if x.shape is None:
-            return self.apply(Unsqueeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
+            return self.apply(ops.Unsqueeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis, len(axes)) for axis in axes}))
         shape = list(x.shape)
         for axis in axes:
             shape.insert(axis, 1)
-        return self._view(Unsqueeze(axes=axes, shape=tuple(shape)), x)
+        return self._view(ops.Unsqueeze(axes=axes, shape=tuple(shape)), x)
 
     def squeeze(self, x: Value, *axes: int) -> Value:
         if x.shape is None:
-            return self.apply(Squeeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
+            return self.apply(ops.Squeeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis) for axis in axes}))
         require(
             all(dims.low(x.shape[i]) <= 1 <= dims.high(x.shape[i]) for i in axes), "a squeezed axis must have size 1"
         )
-        return self._view(Squeeze(axes=axes, shape=tuple(n for i, n in enumerate(x.shape) if i not in axes)), x)
+        return self._view(ops.Squeeze(axes=axes, shape=tuple(n for i, n in enumerate(x.shape) if i not in axes)), x)
 
-    def _view(self, prim: View, x: Value) -> Value:
+    def _view(self, prim: ops.View, x: Value) -> Value:
         if prim.shape == x.shape:
             return x
         source = source_of_view(x)
@@ -95,12 +82,12 @@ class Shaping(Sizes):
         x = self.ranked(x, len(perm))
         order = tuple(x.axis(axis) for axis in perm)
         require(len(set(order)) == x.rank, f"{list(perm)} is not a permutation")
-        if x.kind == "transpose":
-            x, order = x.args[0], tuple(x.prim.perm[axis] for axis in order)
+        if isinstance(inner := x.prim, ops.Transpose):
+            x, order = x.args[0], tuple(inner.perm[axis] for axis in order)
         moved = [axis for axis in order if x.dims[axis] != 1]
         if moved == sorted(moved):
             return x if list(order) == sorted(order) else self.reshape(x, [self.dim(x, axis) for axis in order])
-        return self.apply(Transpose(perm=order), x)
+        return self.apply(ops.Transpose(perm=order), x)
 
     def move_axis(self, x: Value, source: int, target: int) -> Value:
         order = [axis for axis in range(x.rank) if axis != x.axis(source)]
@@ -117,26 +104,26 @@ class Shaping(Sizes):
             rank = next((part.rank for part in values if part.shape is not None), known.rank)
             values = [self.ranked(part, rank) for part in values]
             values = [part for part in values if part.dims[axis] != 0] or values[:1]
-        return values[0] if len(values) == 1 else self.apply(Concat(axis=values[0].any_axis(axis)), *values)
+        return values[0] if len(values) == 1 else self.apply(ops.Concat(axis=values[0].any_axis(axis)), *values)
 
     def stack(self, parts: Sequence[Value], axis: int = 0) -> Value:
         """Join equal shapes along a new axis."""
         if axis == 0 and all(part.shape == () for part in parts):
-            return self.apply(Stack(), *self.alike(*parts))
+            return self.apply(ops.Stack(), *self.alike(*parts))
         return self.concat([self.unsqueeze(part, axis) for part in parts], axis)
 
     def expand(self, x: Value, sizes: Sequence[Size]) -> Value:
         """Broadcast `x` and `sizes` against each other, as ONNX's Expand does."""
-        shape = broadcast_shapes(x.shape, tuple(map(self.symbol, sizes)))
+        shape = ops.broadcast_shapes(x.shape, tuple(map(self.symbol, sizes)))
         if shape is not None and shape == x.shape:
             return x
         if shape is not None and x.shape is not None and shape == (1,) * (len(shape) - x.rank) + x.shape:
             return self.unsqueeze(x, *range(len(shape) - x.rank))
-        return self.apply(Expand(shape=shape), x, self.vector(sizes)) if sizes else x
+        return self.apply(ops.Expand(shape=shape), x, self.vector(sizes)) if sizes else x
 
     def expand_like(self, x: Value, other: Value) -> Value:
         if other.shape is None:
-            return self.apply(Expand(shape=None), x, self.shape(other))
+            return self.apply(ops.Expand(shape=None), x, self.shape(other))
         return self.expand(x, self.dims(other))
 
     def fill(self, sizes: Sequence[Size], filling: Operand, dtype: DTypeLike = np.float32) -> Value:
@@ -149,13 +136,13 @@ class Shaping(Sizes):
         if all(size == 1 or count == 1 for size, count in zip(x.dims, counts)):
             return self.expand(x, repeats)
         shape = tuple(size * count for size, count in zip(x.dims, counts))
-        return self.apply(Tile(shape=shape), x, self.vector(repeats))
+        return self.apply(ops.Tile(shape=shape), x, self.vector(repeats))
 
     def iota(self, count: Size) -> Value:
         """The int64 vector 0, 1, ... `count` - 1."""
         count = self.greatest(count, 0)
         length: Dim = self.symbol(count)
-        return self.apply(Iota(length=length), self.const(0), self.value(count), self.const(1))
+        return self.apply(ops.Iota(length=length), self.const(0), self.value(count), self.const(1))
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector shaped to broadcast along `axis` of a tensor of `rank`."""
@@ -164,6 +151,6 @@ class Shaping(Sizes):
 
 def source_of_view(x: Value) -> Value:
     """The tensor that `x` is a reshaping of."""
-    while x.op and isinstance(x.op.prim, View):
+    while isinstance(x.prim, ops.View):
         x = x.args[0]
     return x

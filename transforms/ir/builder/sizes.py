@@ -13,9 +13,8 @@ from onnx2mnn.transforms.ir.builder.arithmetic import Arithmetic
 from onnx2mnn.transforms.ir.dims import Atom, Dim, Expr
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops.indexing import Gather
-from onnx2mnn.transforms.ir.ops.primitive import Primitive
-from onnx2mnn.transforms.ir.ops.shaping import Shape, Squeeze, Stack
+from onnx2mnn.transforms.ir.ops import Gather, Shape, Squeeze, Stack
+from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.ir.refusal import FIX_SHAPES, Refusal, require
 
 

@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
-from onnx2mnn.transforms.ir.graph import Graph, Value
-from onnx2mnn.transforms.ir.ops.primitive import Primitive, Result
+from onnx2mnn.transforms.ir.graph import Graph
+from onnx2mnn.transforms.ir.ops.inference import Declared
 
 
-class Control(Primitive):
-    pure: ClassVar[bool] = False
-    results: tuple[Result, ...]
-
-    @property
-    def shape_operands(self) -> None:
-        return None
-
-    def infer(self, *inputs: Value) -> list[Value]:
-        return [Value(*result) for result in self.results]
+class Control(Declared):
+    pure = False
+    shape_operands = None
 
 
 class If(Control):
@@ -35,7 +26,7 @@ class Loop(Control):
     """Operands: trip count, condition, carried values. Results: the final carried values, then the stacked ones.
 
     The body takes the iteration, the condition and the carried values. It gives the next condition, the next carried
-    values and the values to stack. With values to stack it must run at least once.
+    values and the values to stack.
     """
 
     body: Graph

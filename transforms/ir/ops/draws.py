@@ -1,24 +1,35 @@
-"""The mark that makes a tensor of random numbers visible to verification."""
+"""Primitives for random numbers."""
 
 from __future__ import annotations
 
-from typing import ClassVar, Literal
+from typing import Literal
 
-from onnx2mnn.transforms.ir.graph import Op, Value
-from onnx2mnn.transforms.ir.ops.primitive import MnnOp, Primitive
+from onnx2mnn.transforms.ir.dims import Dim
+from onnx2mnn.transforms.ir.dtypes import FLOAT32
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.inference import SameShape
+from onnx2mnn.transforms.ir.primitive import Primitive
 
 
-class Drawn(Primitive):
-    """A copy of its operand that no pass merges or sees through. The fields are those of `metadata.Draw`."""
+class RandomDraw(SameShape):
+    """A copy of random numbers that no pass sees through, so that `verify` finds them. See `metadata.Draw`."""
 
-    pure: ClassVar[bool] = False
+    pure = False
     output: str
     distribution: Literal["uniform", "normal"]
     a: float
     b: float
 
-    def infer(self, x: Value) -> Value:
-        return Value(x.dtype, x.shape)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Identity")
+class RandomStream(Primitive):
+    """The first numbers of a fixed stream: one if `seed` is 0, and another if not. Operand: a vector of their count."""
+
+    shape_operands = (0,)
+    distribution: Literal["uniform", "normal"]
+    seed: int
+    a: float
+    b: float
+    length: Dim
+
+    def infer(self, count: Value) -> Value:
+        return Value(FLOAT32, (self.length,))

@@ -1,15 +1,14 @@
-"""The runtime's kernels that pool and resize [N, C, H, W] images of floats."""
+"""Primitives that pool, resize and sample [N, C, H, W] images of floats."""
 
 from __future__ import annotations
 
 from typing import Literal
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import Coordinates, PoolCount, PoolKind
+from onnx2mnn.schema.enums import Coordinates
 from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.graph import Op, Value
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.inference import common_size
 from onnx2mnn.transforms.ir.ops.linear import Packed
-from onnx2mnn.transforms.ir.ops.primitive import MnnOp
 
 
 class Pool(Packed):
@@ -34,23 +33,6 @@ class Pool(Packed):
         ]
         return Value(x.dtype, (*x.dims[:2], *sizes), x.bounds if self.name == "max" else None)
 
-    def emit(self, op: Op) -> MnnOp:
-        kernel = self.kernel or (1, 1)
-        table = params.Pool(
-            kind=PoolKind[self.name.upper()],
-            is_global=self.kernel is None,
-            kernel_y=kernel[0],
-            kernel_x=kernel[1],
-            stride_y=self.strides[0],
-            stride_x=self.strides[1],
-            pad_y=self.pads[0],
-            pad_x=self.pads[1],
-            pads=None if self.pads[:2] == self.pads[2:] else self.pads,
-            ceil=False,
-            count=PoolCount.INCLUDE_PADDING if self.counts_padding else PoolCount.EXCLUDE_PADDING,
-        )
-        return MnnOp("Pooling", table)
-
 
 class Interp(Packed):
     """Operands: x, and the result's four sizes, or four float scales. `nearest` rounds positions down."""
@@ -58,15 +40,29 @@ class Interp(Packed):
     mode: Literal["nearest", "linear"]
     coordinates: Coordinates
     sizes: dims.Shape
-
-    @property
-    def shape_operands(self) -> tuple[int, ...]:
-        return (1,)
+    shape_operands = (1,)
 
     def infer(self, x: Value, target: Value) -> Value:
         return Value(x.dtype, (*x.dims[:2], *self.sizes), x.bounds if self.mode == "nearest" else None)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp(
-            "Interp", params.Interp(resize_type=1 if self.mode == "nearest" else 2, coordinates=self.coordinates)
-        )
+
+class GridSample(Packed):
+    """Linear sampling in two or three dimensions. Operands: x and the grid. Outside it gives zeros, or the border."""
+
+    zeros: bool
+    align_corners: bool
+
+    def infer(self, x: Value, grid: Value) -> Value:
+        return Value(x.dtype, (common_size(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]))
+
+
+class RoiAlign(Packed):
+    """ONNX's operator in its averaging mode. Operands: x, boxes that are scaled already, and their images."""
+
+    height: int
+    width: int
+    sampling_ratio: int
+    aligned: bool
+
+    def infer(self, x: Value, boxes: Value, images: Value) -> Value:
+        return Value(x.dtype, (boxes.dims[0], x.dims[1], self.height, self.width))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Literal
 
 import numpy as np
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BinaryKind
 from onnx2mnn.schema.lazy import Array, Lazy, Taken
-from onnx2mnn.schema.net import Extra
 from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir.dims import Dim
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
-from onnx2mnn.transforms.ir.graph import Op, Value
-from onnx2mnn.transforms.ir.ops.primitive import MnnOp, Primitive, union_bounds
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.inference import union_bounds
+from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -22,10 +21,10 @@ def _check(indices: Array, length: int) -> None:
 
 
 class Gather(Primitive):
-    """Operands: x, indices that are not negative, and the axis."""
+    """Operands: x, indices and the axis. If it `wraps`, negative indices count from the end; if not, there are none."""
 
-    moves: ClassVar[slice | None] = slice(1)
-    reads_bytes: ClassVar[bool] = True
+    moves = slice(1)
+    wraps: bool = False
 
     def infer(self, x: Value, indices: Value, axis: Value) -> Value:
         if x.shape is None or indices.shape is None:
@@ -41,9 +40,6 @@ class Gather(Primitive):
         _check(positions, x.shape[at])
         return Taken(x, at, positions.ravel()).reshape([*x.shape[:at], *positions.shape, *x.shape[at + 1 :]])
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("GatherV2")
-
 
 class ScatterRows(Primitive):
     """Operands: rows [N, 1] that are not negative, updates [N, S], the shape of data, and data [M, S].
@@ -51,11 +47,8 @@ class ScatterRows(Primitive):
     `combine` is `assign`, where the last write wins, or on floats `add` or `mul`.
     """
 
-    combine: str
-
-    @property
-    def shape_operands(self) -> tuple[int, ...]:
-        return (2,)
+    combine: Literal["assign", "add", "mul"]
+    shape_operands = (2,)
 
     def infer(self, rows: Value, updates: Value, shape: Value, data: Value) -> Value:
         return Value(data.dtype, data.shape, union_bounds([data, updates]) if self.combine == "assign" else None)
@@ -69,24 +62,34 @@ class ScatterRows(Primitive):
             (np.add if self.combine == "add" else np.multiply).at(result, rows.ravel(), updates)
         return result
 
-    @property
-    def table(self) -> params.Binary | None:
-        return None if self.combine == "assign" else params.Binary(kind=BinaryKind[self.combine.upper()])
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("ScatterNd", self.table)
+class Sort(Primitive):
+    """Operands: x and a count. The first values in order along the last axis, ties in any order, and indices."""
+
+    shape_operands = (1,)
+    largest: bool
+    length: Dim
+    call: object
+
+    def infer(self, x: Value, count: Value) -> list[Value]:
+        shape, last = (*x.dims[:-1], self.length), max(min(dims.high(x.dims[-1]), INT32_MAX) - 1, 0)
+        return [Value(x.dtype, shape, x.bounds), Value(INT64, shape, (0, last))]
 
 
-class TruePositions(Primitive):
+class NonMaxSuppression(Primitive):
+    """ONNX's operator, with all its operands, on boxes given by their corners. Tied scores are in any order."""
+
+    shape_operands = None
+
+    def infer(self, *operands: Value) -> Value:
+        return Value(INT64, (dims.unknown(), 3), (0, INT32_MAX))
+
+
+class NonZero(Primitive):
     """The coordinates of a mask's true entries, as [count, rank]."""
 
-    @property
-    def shape_operands(self) -> None:
-        return None
+    shape_operands = None
 
     def infer(self, mask: Value) -> Value:
         count = dims.unknown(0, min(dims.high(dims.product(mask.dims)), INT32_MAX))
         return Value(INT64, (count, mask.rank), (0, min(max(map(dims.high, mask.dims)), INT32_MAX) - 1))
-
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Where", Extra())  # without a table, the result is padded to the mask's size

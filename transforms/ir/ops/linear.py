@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.dims import Dim
-from onnx2mnn.transforms.ir.graph import Op, Value
-from onnx2mnn.transforms.ir.ops.primitive import LayoutNeed, MnnOp, Primitive, broadcast_shapes
-from onnx2mnn.transforms.ir.ops.shaping import common_size
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.inference import SameShape, broadcast_shapes, common_size
+from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.ir.refusal import require
 
 Activation = Literal["", "relu", "relu6"]
@@ -35,14 +34,11 @@ class MatMul(Primitive):
     def fold(self, a: Array, b: Array) -> Array:
         return np.asarray((a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b))
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("MatMul", params.MatMul(transpose_a=self.transpose_a, transpose_b=self.transpose_b))
-
 
 class Packed(Primitive):
-    @property
-    def layout(self) -> LayoutNeed:
-        return "packed"
+    """A primitive on images, whose kernel works in the packed layout."""
+
+    layout = "packed"
 
 
 class Conv(Packed):
@@ -81,50 +77,41 @@ class Conv(Packed):
             return (size - 1) * self.strides[axis] + reach + self.output_pads[axis]
         return (size + (self.strides[axis] - reach)) // self.strides[axis]
 
-    def emit(self, op: Op) -> MnnOp:
-        x, weight, bias = op.inputs
-        inputs, outputs = self.channels(weight)
-        geometry = params.ConvGeometry(
-            kernel_y=weight.length(2),
-            kernel_x=weight.length(3),
-            stride_y=self.strides[0],
-            stride_x=self.strides[1],
-            dilate_y=self.dilations[0],
-            dilate_x=self.dilations[1],
-            group=self.group,
-            input_count=inputs,
-            output_count=outputs,
-            relu=self.activation == "relu",
-            relu6=self.activation == "relu6",
-            pad_y=self.pads[0],
-            pad_x=self.pads[1],
-            pads=None if self.pads[:2] == self.pads[2:] else self.pads,
-            out_pads=self.output_pads if any(self.output_pads) else None,
-        )
-        depthwise = "Depthwise" if 1 < self.group == inputs == outputs else ""
-        name = ("Deconvolution" if self.transposed else "Convolution") + depthwise
-        if weight.const is None or bias.const is None:
-            return MnnOp(name, params.Conv(geometry=geometry))
-        return MnnOp(name, params.Conv(geometry=geometry, weight=weight.const, bias=bias.const), [x])
 
-
-class ChannelAffine(Packed):
+class ChannelAffine(SameShape, Packed):
     """x * scale + bias along axis 1 of a 4-D tensor. Operands: x, and constant scale [C] and bias [C]."""
 
-    def infer(self, x: Value, scale: Value, bias: Value) -> Value:
-        return Value(x.dtype, x.shape)
 
-    def emit(self, op: Op) -> MnnOp:
-        x, scale, bias = op.inputs
-        return MnnOp("Scale", params.Scale(channels=scale.length(0), scale=scale.const, bias=bias.const), [x])
-
-
-class ChannelRelu(Packed):
+class ChannelRelu(SameShape, Packed):
     """A leaky ReLU along axis 1 of a 4-D tensor. Operands: x, and constant slopes [C]."""
 
-    def infer(self, x: Value, slopes: Value) -> Value:
-        return Value(x.dtype, x.shape)
 
-    def emit(self, op: Op) -> MnnOp:
-        x, slopes = op.inputs
-        return MnnOp("PReLU", params.PRelu(count=slopes.length(0), slope=slopes.const), [x])
+class Recurrent(Primitive):
+    """One forward direction of a recurrent layer with the default activations, on x [steps, batch, features].
+
+    It gives every hidden state, and then the last states. Initial states are the last operands, and default to zeros.
+    """
+
+    states: ClassVar[int] = 1
+    hidden: int
+
+    def infer(self, x: Value, *operands: Value) -> list[Value]:
+        steps, batch, _ = x.dims
+        shapes = [(steps, 1, batch, self.hidden), *[(1, batch, self.hidden)] * self.states]
+        return [Value(x.dtype, shape) for shape in shapes]
+
+
+class Rnn(Recurrent):
+    """Operands after x: ONNX's W and R, and the sum of its two biases."""
+
+
+class Lstm(Recurrent):
+    """Operands after x: ONNX's W and R, and the sum of its two biases."""
+
+    states = 2
+
+
+class Gru(Recurrent):
+    """Operands after x: the weights [features + hidden, N] and bias of the gates, those of the candidate, and Rb."""
+
+    linear_before_reset: bool

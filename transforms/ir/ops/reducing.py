@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import ReduceKind
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.dtypes import Bounds, DType
-from onnx2mnn.transforms.ir.graph import Op, Value
+from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.ops import ranges
-from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
-from onnx2mnn.transforms.ir.ops.primitive import MnnOp, Primitive
+from onnx2mnn.transforms.ir.ops.inference import SameShape
+from onnx2mnn.transforms.ir.primitive import Primitive
 
-_KINDS = {
-    "sum": ReduceKind.SUM,
-    "mean": ReduceKind.MEAN,
-    "prod": ReduceKind.PROD,
-    "max": ReduceKind.MAXIMUM,
-    "min": ReduceKind.MINIMUM,
-}
+ReduceName = Literal["sum", "mean", "prod", "max", "min"]
 
 
-def neutral(name: str, dtype: DType) -> Any:
+def neutral(name: ReduceName, dtype: DType) -> Any:
     """What `max` or `min` gives for no elements."""
     return dtypes.limits_of(dtype)[name == "min"]
 
@@ -41,13 +33,9 @@ def _sum_bounds(x: Value, count: dims.Dim) -> Bounds | None:
 class Reduce(Primitive):
     """`axes` are in order, and are negative only if the rank is unknown. `mean` takes floats."""
 
-    name: str
+    name: ClassVar[ReduceName]
     axes: tuple[int, ...]
     keep: bool
-
-    @property
-    def kind(self) -> str:
-        return f"reduce_{self.name}"
 
     def infer(self, x: Value) -> Value:
         if x.shape is None:
@@ -67,12 +55,17 @@ class Reduce(Primitive):
     def trace(self, x: Array) -> Array | None:
         return np.asarray(self.fold(x), object) if self.name in ("sum", "prod") else None
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Reduction", reduction_table(self.name, self.axes, self.keep, op.inputs[0].dtype))
+
+# fmt: off
+class ReduceSum(Reduce): name = "sum"
+class ReduceMean(Reduce): name = "mean"
+class ReduceProd(Reduce): name = "prod"
+class ReduceMax(Reduce): name = "max"
+class ReduceMin(Reduce): name = "min"
+# fmt: on
 
 
-def reduction_table(name: str, axes: tuple[int, ...], keep: bool, dtype: DType) -> params.Reduction:
-    return params.Reduction(kind=_KINDS[name], axes=axes, keep_dims=keep, dtype=runtime_type(dtype))
+REDUCTIONS = {kind.name: kind for kind in Reduce.__subclasses__()}
 
 
 class ArgMax(Primitive):
@@ -87,9 +80,6 @@ class ArgMax(Primitive):
 
     def fold(self, x: Array) -> Array:
         return np.asarray(x.argmin(self.axis) if self.smallest else x.argmax(self.axis))
-
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("ArgMin" if self.smallest else "ArgMax", params.ArgMax(top_k=1, axis=self.axis))
 
 
 class CumSum(Primitive):
@@ -106,9 +96,6 @@ class CumSum(Primitive):
         sums = np.cumulative_sum(x, axis=0, include_initial=True)
         return np.moveaxis((sums[:-1] if self.exclusive else sums[1:])[:: -1 if self.reverse else 1], 0, axis.item())
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("CumSum", params.CumSum(exclusive=self.exclusive, reverse=self.reverse))
-
 
 class Softmax(Primitive):
     axis: int
@@ -120,19 +107,13 @@ class Softmax(Primitive):
         weights = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
         return np.asarray(weights / weights.sum(self.axis, keepdims=True))
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Softmax", params.Axis(axis=self.axis))
 
-
-class LayerNorm(Primitive):
+class LayerNorm(SameShape):
     """Normalises over the last `count` axes. Operands: x, and constant gamma and beta of that size, or neither."""
 
     count: int
     epsilon: float
     rms: bool = False
-
-    def infer(self, x: Value, *affine: Value) -> Value:
-        return Value(x.dtype, x.shape)
 
     def fold(self, x: Array, *affine: Array) -> Array | None:
         axes = tuple(range(-self.count, 0))
@@ -142,9 +123,3 @@ class LayerNorm(Primitive):
         x = x / np.sqrt(np.square(x).mean(axes, keepdims=True) + self.epsilon)
         gamma, beta = (part.reshape(x.shape[-self.count :]) for part in affine) if affine else (1, 0)
         return np.asarray(x * gamma + beta)
-
-    def emit(self, op: Op) -> MnnOp:
-        x, *affine = op.inputs
-        gamma, beta = (part.const for part in affine) if affine else (None, None)
-        table = params.LayerNorm(axes=range(-self.count, 0), epsilon=self.epsilon, gamma=gamma, beta=beta, rms=self.rms)
-        return MnnOp("LayerNorm", table, [x])

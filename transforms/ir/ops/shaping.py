@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import Layout, PadMode, Source
-from onnx2mnn.schema.lazy import Array, Joined, Lazy, Sliced
+from onnx2mnn.schema.enums import Layout
+from onnx2mnn.schema.lazy import Array, Joined, Lazy, Sliced, Taken
 from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.dims import Dim
-from onnx2mnn.transforms.ir.graph import Op, Value
-from onnx2mnn.transforms.ir.ops.primitive import LayoutNeed, MnnOp, Primitive, broadcast_shapes, union_bounds
+from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops.inference import broadcast_shapes, common_size, union_bounds
+from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.ir.refusal import require
+
+PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 class Shape(Primitive):
-    @property
-    def layout(self) -> LayoutNeed:
-        return "either"
+    layout = "either"
 
     def infer(self, x: Value) -> Value:
         result = Value(dtypes.INT64, (dims.unknown(0, 9) if x.shape is None else x.rank,), (0, dtypes.INT32_MAX))
@@ -27,25 +27,19 @@ class Shape(Primitive):
             result.entries = np.array(x.shape, object)
         return result
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Shape")
 
-
-class Sized(Primitive):
+class Rearrangement(Primitive):
     """A rearrangement whose operands after the first decide its shape, which the builder has worked out."""
 
-    moves: ClassVar[slice | None] = slice(1)
+    moves = slice(1)
     shape: dims.Shape | None
-
-    @property
-    def shape_operands(self) -> tuple[int, ...]:
-        return 1, 2, 3, 4
+    shape_operands: ClassVar[tuple[int, ...]] = 1, 2, 3, 4
 
     def infer(self, x: Value, *sizes: Value) -> Value:
         return Value(x.dtype, self.shape, x.bounds)
 
 
-class View(Sized):
+class View(Rearrangement):
     """The same elements in the same order."""
 
     def fold(self, x: Array, *sizes: Array) -> Array | None:
@@ -61,29 +55,17 @@ class Reshape(View):
 
     zero_copies: bool = False
 
-    def emit(self, op: Op) -> MnnOp:
-        x, target = op.inputs
-        if self.zero_copies and target.const:
-            return MnnOp("Reshape", params.Reshape(dims=target.ints(), layout=Layout.NCHW), [x])
-        return MnnOp("Reshape", params.Reshape(layout=Layout.NCHW))
-
 
 class Squeeze(View):
     axes: tuple[int, ...]
-
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Squeeze", params.Squeeze(axes=self.axes or None))
 
 
 class Unsqueeze(View):
     axes: tuple[int, ...]
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Unsqueeze", params.Squeeze(axes=self.axes))
 
-
-class Slice(Sized):
-    """Operands: x, start, stop, axis, step. No bound is negative, and a step above 1 selects something."""
+class Slice(Rearrangement):
+    """Operands: x, start, stop, axis, step. No bound is negative. Only the back end gives it a step other than 1."""
 
     def fold(self, x: Array, start: Array, stop: Array, axis: Array, step: Array) -> Array:
         return np.take(x, np.arange(start.item(), min(stop.item(), x.shape[axis.item()]), step.item()), axis.item())
@@ -92,35 +74,41 @@ class Slice(Sized):
         start, _, axis, step = (operand.read().item() for operand in operands)
         return Sliced(x, axis, start, start + result.length(axis)) if step == 1 else None
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("StridedSlice", params.StridedSlice(from_type=1))
+
+class Stride(Primitive):
+    """Operands: x, and the scalars start and count. It takes `count` entries along `axis`, `step` apart."""
+
+    moves = slice(1)
+    axis: int
+    step: int
+    shape: dims.Shape | None
+
+    def infer(self, x: Value, start: Value, count: Value) -> Value:
+        return Value(x.dtype, self.shape, x.bounds)
+
+    def fold(self, x: Array, start: Array, count: Array) -> Array:
+        return np.asarray(x.take(np.arange(count.item()) * self.step + start.item(), self.axis))
+
+    def defer(self, result: Value, x: Lazy, start: Lazy, count: Lazy) -> Lazy:
+        return Taken(x, self.axis, np.arange(count.read().item()) * self.step + start.read().item())
 
 
-class Expand(Sized):
+class Expand(Rearrangement):
     def fold(self, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape)))
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("BroadcastTo")
 
-
-class Tile(Sized):
+class Tile(Rearrangement):
     def fold(self, x: Array, repeats: Array) -> Array:
         return np.tile(x, repeats)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Tile")
 
-
-class Pad(Sized):
+class Pad(Rearrangement):
     """Operands: x, a (before, after) pair per axis, none negative, and for `constant` a filling other than 0."""
 
-    moves: ClassVar[slice | None] = slice(0, None, 2)
-    mode: str
-
-    @property
-    def shape_operands(self) -> tuple[int, ...]:
-        return (1,)
+    moves = slice(0, None, 2)
+    mode: PadMode
+    shape_operands = (1,)
 
     def infer(self, x: Value, pads: Value, *filling: Value) -> Value:  # type: ignore[override]
         low, high = union_bounds([x, *filling])
@@ -130,17 +118,14 @@ class Pad(Sized):
     def fold(self, x: Array, pads: Array, *filling: Array) -> Array | None:
         if self.mode == "constant":
             return np.pad(x, pads.reshape(-1, 2), constant_values=filling[0].item() if filling else 0)
-        return np.pad(x, pads.reshape(-1, 2), "edge" if self.mode == "edge" else "reflect") if x.size else None
+        return np.pad(x, pads.reshape(-1, 2), self.mode) if x.size else None
 
     def trace(self, *entries: Array) -> None:
         return None
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Padding", params.Pad(mode=PadMode[self.mode.upper()]))
-
 
 class Transpose(Primitive):
-    moves: ClassVar[slice | None] = slice(1)
+    moves = slice(1)
     perm: tuple[int, ...]
 
     def infer(self, x: Value) -> Value:
@@ -152,17 +137,11 @@ class Transpose(Primitive):
     def defer(self, result: Value, x: Lazy) -> Lazy:
         return x.transpose(self.perm)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Permute", params.Permute(dims=self.perm))
-
 
 class Concat(Primitive):
-    moves: ClassVar[slice | None] = slice(None)
+    moves = slice(None)
     axis: int
-
-    @property
-    def layout(self) -> LayoutNeed:
-        return "either"
+    layout = "either"
 
     def infer(self, *parts: Value) -> Value:
         if any(part.shape is None for part in parts):
@@ -178,21 +157,11 @@ class Concat(Primitive):
     def defer(self, result: Value, *parts: Lazy) -> Lazy:
         return Joined(parts, self.axis)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Concat", params.Axis(axis=self.axis))
-
-
-def common_size(*sizes: Dim) -> Dim:
-    """The one size that a valid model gives all of `sizes`. The last wins: a cache comes before what is new."""
-    known = {size for size in sizes if isinstance(size, int)}
-    require(len(known) <= 1, f"the sizes {sorted(known)} must be equal")
-    return known.pop() if known else sizes[-1]
-
 
 class Stack(Primitive):
     """Equal shapes along a new first axis."""
 
-    moves: ClassVar[slice | None] = slice(None)
+    moves = slice(None)
 
     def infer(self, *parts: Value) -> Value:
         shape = broadcast_shapes(*(part.shape for part in parts))
@@ -201,44 +170,29 @@ class Stack(Primitive):
     def fold(self, *parts: Array) -> Array:
         return np.stack(parts)
 
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Pack", params.Pack())
-
 
 class Split(Primitive):
     """Two or more parts of known, positive sizes."""
 
     axis: int
     sizes: tuple[int, ...]
-
-    @property
-    def layout(self) -> LayoutNeed:
-        return "either"
+    layout = "either"
 
     def infer(self, x: Value) -> list[Value]:
         return [Value(x.dtype, (*x.dims[: self.axis], n, *x.dims[self.axis + 1 :]), x.bounds) for n in self.sizes]
-
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Slice", params.Split(axis=self.axis, points=self.sizes, source=Source.ONNX))
 
 
 class Iota(Primitive):
     """0, 1, ... up to the operand."""
 
     length: Dim
-
-    @property
-    def shape_operands(self) -> tuple[int, ...]:
-        return 0, 1, 2
+    shape_operands = 0, 1, 2
 
     def infer(self, zero: Value, count: Value, one: Value) -> Value:
         return Value(dtypes.INT64, (self.length,), (0, max(min(count.bounds[1], dtypes.INT32_MAX) - 1, 0)))
 
     def fold(self, zero: Array, count: Array, one: Array) -> Array:
         return np.arange(count.item())
-
-    def emit(self, op: Op) -> MnnOp:
-        return MnnOp("Range")
 
 
 class Relayout(Primitive):
@@ -250,7 +204,3 @@ class Relayout(Primitive):
         result = Value(x.dtype, x.shape, x.bounds)
         result.packed = self.to == Layout.NC4HW4
         return result
-
-    def emit(self, op: Op) -> MnnOp:
-        source = Layout.NC4HW4 if op.inputs[0].packed else Layout.NCHW
-        return MnnOp("ConvertTensor", params.ConvertLayout(source=source, target=self.to))

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.builder.arithmetic import covers
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.elementwise import UNARY
-from onnx2mnn.transforms.ir.rewriting import rewrite, sole
+from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, has_one_use, ops, rewrite
 
-_HEARTS = {"erf": ("gelu",), "tanh": ("gelu_tanh",), "sigmoid": ("silu", "gelu_tanh"), "clip": ("hardswish",)}
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "square", *_HEARTS})
+_CANDIDATES: dict[type[Primitive], tuple[type[ops.Unary], ...]] = {
+    ops.Erf: (ops.Gelu,),
+    ops.Tanh: (ops.GeluTanh,),
+    ops.Sigmoid: (ops.Silu, ops.GeluTanh),
+    ops.Clip: (ops.HardSwish,),
+}
+"""For each nonlinear op, the activations that may be spelled with it."""
+_ARITHMETIC: tuple[type[Primitive], ...] = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Square, *_CANDIDATES
 _REACH = 10
 _FAR = np.geomspace(9, 1e30, 24)
 _PROBES = np.concatenate([-_FAR, np.linspace(-8.1, 8.2, 64), _FAR])
@@ -25,7 +29,7 @@ _ROOT = 1.4140625
 
 def _variables(y: Value) -> list[Value] | None:
     """The operands that are not constants, if `y` is arithmetic whose constants are single numbers."""
-    if y.kind not in _ARITHMETIC or any(x.const and x.size != 1 for x in y.args):
+    if not isinstance(y.prim, _ARITHMETIC) or any(x.const and x.size != 1 for x in y.args):
         return None
     return [x for x in y.args if not x.const]
 
@@ -41,24 +45,24 @@ def _sources(y: Value, reach: int) -> list[Value]:
 
 def _evaluate(y: Value, known: dict[Value, Array]) -> Array:
     if y not in known:
-        known[y] = np.array(float(y.scalar)) if y.const else y.prim.fold(*(_evaluate(x, known) for x in y.args))
+        known[y] = np.asarray(float(y.scalar) if y.const else y.prim.fold(*(_evaluate(x, known) for x in y.args)))
     return known[y]
 
 
-def _has_heart(y: Value, reach: int = 3) -> bool:
-    return y.kind in _HEARTS or (reach > 0 and any(_has_heart(x, reach - 1) for x in _variables(y) or ()))
+def _is_nonlinear(y: Value, reach: int = 3) -> bool:
+    return type(y.prim) in _CANDIDATES or (reach > 0 and any(_is_nonlinear(x, reach - 1) for x in _variables(y) or ()))
 
 
 @functools.cache
-def _curve(name: str) -> Array:
+def _curve(function: Callable[[Array], Any]) -> Array:
     with np.errstate(all="ignore"):
-        return np.asarray(UNARY[name][1](_PROBES))
+        return np.asarray(function(_PROBES))
 
 
-@rewrite("mul", "add")
+@rewrite((ops.Mul, ops.Add))
 def activation(b: Builder, y: Value) -> Value | None:
     """A few smooth ops that match a multiple of a known function from -1e30 to 1e30 are that function."""
-    if not y.is_float or y.args[1].const or not _has_heart(y):
+    if not y.is_float or y.args[1].const or not _is_nonlinear(y):
         return None
     x = next(iter(_sources(y, _REACH)[1:]), None)
     if x is None:
@@ -69,29 +73,31 @@ def activation(b: Builder, y: Value) -> Value | None:
         if not all(covers(x, value) for value in known if value.const):
             return None
         scale = float(np.float32(curve[-1] / _PROBES[-1]))
-        for name in (name for value in known if value is not x for name in _HEARTS.get(value.kind, ())):
-            if scale and (abs(curve / scale - _curve(name)) <= 2e-7 * (1 + abs(_PROBES))).all():
-                return b.unary(name, x) * scale
+        for kind in (kind for value in known if value is not x for kind in _CANDIDATES.get(type(value.prim), ())):
+            if scale and (abs(curve / scale - _curve(kind.function)) <= 2e-7 * (1 + abs(_PROBES))).all():
+                return b.unary(kind, x) * scale
     return None
 
 
 def _multiple(y: Value) -> tuple[Value, float]:
     """`y` as a value times a number."""
-    if y.kind in ("mul", "div") and y.args[1].scalar and covers(*y.args):
-        return y.args[0], y.args[1].scalar ** (1 if y.kind == "mul" else -1)
+    if isinstance(y.prim, ops.Mul | ops.Div) and y.args[1].scalar and covers(*y.args):
+        return y.args[0], y.args[1].scalar ** (1 if isinstance(y.prim, ops.Mul) else -1)
     return y, 1.0
 
 
-@rewrite("mul")
+@rewrite(ops.Mul)
 def stretched_gelu(b: Builder, y: Value) -> Value | None:
     """x * (erf(c * x) + 1) is exactly 2 / k * gelu(k * x), for k = c * sqrt(2), which a 16-bit model rounds."""
     for linear, gate in y.args, y.args[::-1]:
         match gate:
-            case Value("add", [Value("erf", [inner]) as erf, one]) if one.scalar == 1 and sole(gate, erf):
+            case Value(ops.Add(), [Value(ops.Erf(), [inner]) as erf, one]) if one.scalar == 1 and has_one_use(
+                gate, erf
+            ):
                 x, slope = _multiple(inner)
                 source, factor = (x, 1.0) if linear is x else _multiple(linear)
                 stretch = slope * math.sqrt(2)
                 rounded = any(math.isclose(slope, known, rel_tol=1e-6) for known in (1 / _ROOT, _ROOT / 2))
                 if source is x and covers(x, one) and y.is_float and rounded:
-                    return b.unary("gelu", x * stretch) * (2 * factor / stretch)
+                    return b.unary(ops.Gelu, x * stretch) * (2 * factor / stretch)
     return None

@@ -2,43 +2,36 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use, rewrite
+from onnx2mnn.transforms.ir.analysis import channel_vector
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.linear import Conv
-from onnx2mnn.transforms.ir.rewriting import credit, rewrite, sole
+from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, MatMul, Mul, Pad, Relu
 
 
-def per_channel(b: Builder, const: Value, x: Value, axis: int = 1) -> Value | None:
-    """`const` as a vector, if it is finite and, broadcast against `x`, varies only along `axis`."""
-    if const.const is None or x.shape is None or const.rank > x.rank or not isinstance(count := x.shape[axis], int):
-        return None
-    sizes = (1,) * (x.rank - const.rank) + const.dims
-    if const.size not in (1, count) or sizes[axis] != const.size or not np.isfinite(const.array()).all():
-        return None
-    return b.const(np.broadcast_to(const.array().ravel(), count), x.dtype)
-
-
-def _open(conv: Value) -> bool:
+def _takes_affine(conv: Value) -> bool:
     """Whether an affine map of the result can go into the weights."""
-    return conv.kind == "conv" and not conv.prim.activation and _stored(conv) and sole(conv)
+    return (
+        isinstance(conv.prim, Conv) and not conv.prim.activation and _has_constant_weights(conv) and has_one_use(conv)
+    )
 
 
-def _stored(conv: Value) -> bool:
+def _has_constant_weights(conv: Value) -> bool:
     return all(x.const for x in conv.args[1:])
 
 
-def _again(b: Builder, conv: Value, *operands: Value, **changes: object) -> Value:
-    credit(b, conv)
-    return b.apply(conv.prim.replace(**changes), *operands, *conv.args[len(operands) :])
+def _rebuilt(b: Builder, conv: Value, *operands: Value, prim: Conv | None = None) -> Value:
+    """The convolution with other first operands, or with other attributes."""
+    attribute_to(b, conv)
+    return b.apply(prim or conv.prim, *operands, *conv.args[len(operands) :])
 
 
 def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | None:
     """The weight, with each output channel or each input channel multiplied by its factor."""
-    weight, prim = conv.args[1], conv.prim
+    weight, prim = conv.args[1], conv.prim_as(Conv)
     scaled: Value | None
     if factors.bounds[0] == factors.bounds[1]:
         scaled = weight * b.const(factors.array()[0], weight.dtype)
@@ -49,15 +42,16 @@ def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | N
     return scaled if scaled is not None and scaled.const else None
 
 
-@rewrite("matmul")
+@rewrite(MatMul)
 def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
     """A one-hot row picks a row of the table, and a row without a 1 gives zeros."""
     match y.args:
-        case [Value("cast", [Value("equal", [ids, classes])]), table] if (
+        case [Value(Cast(), [Value(Equal(), [ids, classes])]), table] if (
             table.const and classes.const and table.rank == 2
         ):
             count = table.length(0)
-            plain = not (ids.is_float or y.prim.transpose_a or y.prim.transpose_b) and (table.size or 0) <= 1 << 18
+            prim = y.prim_as(MatMul)
+            plain = not (ids.is_float or prim.transpose_a or prim.transpose_b) and (table.size or 0) <= 1 << 18
             listed = plain and classes.dims[-1:] == (count,) and classes.ints() == list(range(count))
             if listed and ids.shape is not None and ids.shape == (*y.dims[:-1], 1):
                 ids = b.cast(b.squeeze(ids, -1), INT64)
@@ -66,81 +60,77 @@ def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
     return None
 
 
-@rewrite("matmul")
-def dense_as_convolution(b: Builder, y: Value) -> Value | None:
-    """The runtime packs a convolution's weight once, and a MatMul's on every call."""
-    x, weight = y.args
-    if not weight.const or not weight.size or x.shape is None or any(size != 1 for size in weight.dims[:-2]):
-        return None
-    matrix = b.reshape(weight, b.dims(weight)[-2:])
-    kernel = b.unsqueeze(matrix if y.prim.transpose_b else b.transpose(matrix, [1, 0]), 2, 3)
-    if not kernel.const:
-        return None
-    x = b.move_axis(x, -1, -2) if y.prim.transpose_a else x
-    outputs, inputs = kernel.length(0), kernel.length(1)
-    rows = b.apply(Conv(), b.reshape(x, [-1, inputs, 1, 1]), kernel, b.const(np.zeros(outputs, np.float32)))
-    return b.reshape(rows, [*[1] * (y.rank - x.rank), *b.dims(x)[:-1], outputs])
-
-
-@rewrite("add", "mul")
+@rewrite((Add, Mul))
 def affine_after_convolution(b: Builder, y: Value) -> Value | None:
     conv, const = y.args
-    if not _open(conv) or (vector := per_channel(b, const, conv)) is None:
+    if not _takes_affine(conv) or (vector := channel_vector(b, const, conv)) is None:
         return None
     x, weight, bias = conv.args
-    if y.kind == "add":
-        return _again(b, conv, x, weight, bias + vector) if (bias + vector).const else None
+    if isinstance(y.prim, Add):
+        return _rebuilt(b, conv, x, weight, bias + vector) if (bias + vector).const else None
     scaled = _scaled(b, conv, vector, outputs=True)
-    return None if scaled is None else _again(b, conv, x, scaled, bias * vector)
+    return None if scaled is None else _rebuilt(b, conv, x, scaled, bias * vector)
 
 
-@rewrite("relu", "clip")
+@rewrite((Relu, Clip))
 def activation_after_convolution(b: Builder, y: Value) -> Value | None:
-    (conv,) = y.args
-    name = "relu" if y.kind == "relu" else "relu6"
-    plain = not y.prim.slope if y.kind == "relu" else (y.prim.low, y.prim.high) == (0, 6)
-    return _again(b, conv, activation=name) if plain and _open(conv) else None
-
-
-@rewrite("conv")
-def pad_before_convolution(b: Builder, y: Value) -> Value | None:
-    match y.args[0]:
-        case Value("pad", [x, pads]) as padded if padded.prim.mode == "constant" and pads.const and sole(padded):
-            *outer, top, bottom, left, right = pads.ints()
-            total = tuple(own + more for own, more in zip(y.prim.pads, (top, left, bottom, right)))
-            reach = [(y.args[1].length(2 + axis) - 1) * y.prim.dilations[axis] for axis in (0, 1, 0, 1)]
-            if not any(outer) and not y.prim.transposed and all(pad <= most for pad, most in zip(total, reach)):
-                return _again(b, y, x, pads=total)
+    match y:
+        case Value(Relu(slope=0) | Clip(low=0, high=6), [Value(Conv() as prim) as conv]) if _takes_affine(conv):
+            return _rebuilt(b, conv, prim=replace(prim, activation="relu" if isinstance(y.prim, Relu) else "relu6"))
     return None
 
 
-@rewrite("conv")
+@rewrite(Conv)
+def pad_before_convolution(b: Builder, y: Value) -> Value | None:
+    prim = y.prim_as(Conv)
+    match y.args[0]:
+        case Value(Pad(mode="constant"), [x, pads]) as padded if pads.const and has_one_use(padded):
+            *outer, top, bottom, left, right = pads.ints()
+            total = prim.pads[0] + top, prim.pads[1] + left, prim.pads[2] + bottom, prim.pads[3] + right
+            reach = [(y.args[1].length(2 + axis) - 1) * prim.dilations[axis] for axis in (0, 1, 0, 1)]
+            if not any(outer) and not prim.transposed and all(pad <= most for pad, most in zip(total, reach)):
+                return _rebuilt(b, y, x, prim=replace(prim, pads=total))
+    return None
+
+
+@rewrite(Conv)
 def scale_before_convolution(b: Builder, y: Value) -> Value | None:
     match y.args[0]:
-        case Value("mul", [x, const]) as product if sole(product) and _stored(y) and x.shape == product.shape:
-            vector = per_channel(b, const, x)
+        case Value(Mul(), [x, const]) as product if (
+            has_one_use(product) and _has_constant_weights(y) and x.shape == product.shape
+        ):
+            vector = channel_vector(b, const, x)
             scaled = None if vector is None else _scaled(b, y, vector, outputs=False)
-            return None if scaled is None else _again(b, y, x, scaled)
+            return None if scaled is None else _rebuilt(b, y, x, scaled)
     return None
 
 
-@rewrite("conv")
+@rewrite(Conv)
 def shift_before_convolution(b: Builder, y: Value) -> Value | None:
     """Only without padding, which is not shifted. A large shift stays, since the sum would then cancel."""
     match y.args:
-        case [Value("add", [x, const]) as total, weight, bias] if sole(total) and _stored(y) and x.shape == total.shape:
-            simple = y.prim.group == 1 and not y.prim.transposed and not any(y.prim.pads)
-            vector = per_channel(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
+        case [Value(Add(), [x, const]) as total, weight, bias] if (
+            has_one_use(total) and _has_constant_weights(y) and x.shape == total.shape
+        ):
+            prim = y.prim_as(Conv)
+            simple = prim.group == 1 and not prim.transposed and not any(prim.pads)
+            vector = channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= 4:
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
-                return _again(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))
+                return _rebuilt(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))
     return None
 
 
-@rewrite("add", "mul")
+@rewrite((Add, Mul))
 def affine_after_normalisation(b: Builder, y: Value) -> Value | None:
     norm, const = y.args
-    if norm.kind != "layernorm" or not const.const or not sole(norm) or norm.shape is None or norm.shape != y.shape:
+    if (
+        not isinstance(norm.prim, LayerNorm)
+        or not const.const
+        or not has_one_use(norm)
+        or norm.shape is None
+        or norm.shape != y.shape
+    ):
         return None
     x, *affine = norm.args
     shape = dims.static(norm.shape[-norm.prim.count :])
@@ -148,6 +138,6 @@ def affine_after_normalisation(b: Builder, y: Value) -> Value | None:
         return None
     vector = np.broadcast_to(const.array().reshape(const.const.shape[-len(shape) :]), shape).ravel()
     gamma, beta = (part.array() for part in affine) if affine else (np.ones_like(vector), np.zeros_like(vector))
-    gamma, beta = (gamma * vector, beta * vector) if y.kind == "mul" else (gamma, beta + vector)
-    credit(b, norm)
+    gamma, beta = (gamma * vector, beta * vector) if isinstance(y.prim, Mul) else (gamma, beta + vector)
+    attribute_to(b, norm)
     return b.apply(norm.prim, x, b.const(gamma, y.dtype), b.const(beta, y.dtype)) if np.isfinite(vector).all() else None

@@ -4,66 +4,65 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.rewriting import rewrite, sole
+from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use, ops, rewrite
 
 
 def _mean(y: Value) -> tuple[Value, tuple[int, ...]] | None:
     """The tensor that `y` is the mean of, and the axes, which `y` keeps."""
     match y:
-        case Value("reduce_mean", [x]) if y.prim.keep and x.shape is not None:
-            return x, y.prim.axes
+        case Value(ops.ReduceMean(axes=axes, keep=True), [x]) if x.shape is not None:
+            return x, axes
     return None
 
 
 def _spread(y: Value) -> tuple[Value, tuple[int, ...], float] | None:
     """`x`, the axes and epsilon, if `y` is `mean(x * x) + epsilon`."""
     match y:
-        case Value("add", [variance, epsilon]) if epsilon.scalar is not None and variance.shape == y.shape:
+        case Value(ops.Add(), [variance, epsilon]) if epsilon.scalar is not None and variance.shape == y.shape:
             match _mean(variance):
-                case Value("square", [x]), axes:
+                case Value(ops.Square(), [x]), axes:
                     return x, axes, epsilon.scalar
     return None
 
 
 def _centred(y: Value, axes: tuple[int, ...]) -> Value | None:
     match y:
-        case Value("sub", [x, mean]) if _mean(mean) == (x, axes):
+        case Value(ops.Sub(), [x, mean]) if _mean(mean) == (x, axes):
             return x
     return None
 
 
-@rewrite("mul", "div")
+@rewrite((ops.Mul, ops.Div))
 def mean_from_sum(b: Builder, y: Value) -> Value | None:
     match y:
-        case Value(kind, [Value("reduce_sum", [x]) as total, factor]) if y.is_float and x.shape and sole(total):
-            count = dims.product(x.shape[axis] for axis in total.prim.axes)
+        case Value(_, [Value(ops.ReduceSum() as prim, [x]) as total, factor]) if (
+            y.is_float and x.shape and has_one_use(total)
+        ):
+            count = dims.product(x.shape[axis] for axis in prim.axes)
             if isinstance(count, int) and count and factor.scalar and total.shape == y.shape:
-                share = factor.scalar if kind == "mul" else 1 / factor.scalar
+                share = factor.scalar if isinstance(y.prim, ops.Mul) else 1 / factor.scalar
                 if math.isclose(share * count, 1, rel_tol=2e-7):
-                    return b.reduce("mean", x, total.prim.axes, total.prim.keep)
+                    return b.reduce("mean", x, prim.axes, prim.keep)
     return None
 
 
-@rewrite("reshape", "unsqueeze")
+@rewrite((ops.Reshape, ops.Unsqueeze))
 def keep_reduced_axes(b: Builder, y: Value) -> Value | None:
     """Exporters of JAX and TensorFlow drop the axes and put them back."""
     total = y.args[0]
-    if not total.kind.startswith("reduce_") or total.args[0].shape is None:
+    if not isinstance(total.prim, ops.Reduce) or total.args[0].shape is None:
         return None
     kept = tuple(1 if axis in total.prim.axes else size for axis, size in enumerate(total.args[0].dims))
     return b.reduce(total.prim.name, total.args[0], total.prim.axes, True) if kept == y.shape else None
 
 
-@rewrite("mul", "div")
+@rewrite((ops.Mul, ops.Div))
 def normalisation(b: Builder, y: Value) -> Value | None:
     match y:
         case (
-            Value("div", [top, Value("sqrt", [spread])])
-            | Value("mul", [top, Value("rsqrt", [spread])])
-            | Value("mul", [Value("rsqrt", [spread]), top])
+            Value(ops.Div(), [top, Value(ops.Sqrt(), [spread])])
+            | Value(ops.Mul(), [top, Value(ops.Rsqrt(), [spread])])
+            | Value(ops.Mul(), [Value(ops.Rsqrt(), [spread]), top])
         ) if y.is_float and (found := _spread(spread)) and found[0] is top:
             _, axes, epsilon = found
             if axes == tuple(range(top.rank - len(axes), top.rank)):

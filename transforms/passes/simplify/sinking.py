@@ -2,30 +2,12 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.builder.arithmetic import covers
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.elementwise import UNARY
-from onnx2mnn.transforms.ir.ops.shaping import View
-from onnx2mnn.transforms.ir.rewriting import credit, rewrite, sole
-from onnx2mnn.transforms.passes.simplify.algebra import is_power_of_two
-from onnx2mnn.transforms.passes.simplify.fusion import per_channel
-
-_ARITHMETIC = (*UNARY, "add", "sub", "mul", "div", "minimum", "maximum", "relu", "clip")
-
-
-def from_image_op(x: Value, reach: int = 12) -> bool:
-    """Whether `x` will be packed: it comes from an image op, through elementwise ops at most."""
-    while x.op and reach and x.shape is not None and x.rank == 4:
-        if x.op.prim.layout != "either":
-            return x.op.prim.layout == "packed"
-        x, reach = next((arg for arg in x.args if not arg.const), x.args[0]), reach - 1
-    return x.op is not None and not reach
+from onnx2mnn.transforms.ir import Builder, Value, attribute_to, covers, dims, has_one_use, ops, rewrite
+from onnx2mnn.transforms.ir.analysis import channel_vector, from_image_op, is_power_of_two
 
 
 def _image_under(view: Value) -> Value | None:
-    reshapes = view.op is not None and isinstance(view.op.prim, View) and view.shape is not None
+    reshapes = isinstance(view.prim, ops.View) and view.shape is not None
     return view.args[0] if reshapes and from_image_op(view.args[0]) else None
 
 
@@ -35,12 +17,12 @@ def _operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
         return b.reshape(x, [])
     if (other := _image_under(x)) is not None and x.shape == view.shape and other.shape == image.shape:
         return other
-    if view.kind == "squeeze" and x.shape is not None and x.rank == view.rank and not x.const:
+    if isinstance(view.prim, ops.Squeeze) and x.shape is not None and x.rank == view.rank and not x.const:
         return b.unsqueeze(x, *view.prim.axes) if other is not None or x.shape == view.shape else None
     area = dims.product(image.dims[2:])
     for axis, size in enumerate(view.dims):
         if size == image.dims[1] and dims.product(view.dims[axis + 1 :]) == area:
-            vector = per_channel(b, x, view, axis)
+            vector = channel_vector(b, x, view, axis)
             return None if vector is None else b.along(vector, 1, 4)
     return None
 
@@ -48,32 +30,42 @@ def _operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
 def _from_convolution(x: Value) -> bool:
     """Whether `x` is proportional to a convolution whose result nothing else uses."""
     for _ in range(6):
-        if not sole(x) or x.kind not in ("reshape", "transpose", "matmul"):
+        if not has_one_use(x) or not isinstance(x.prim, ops.Reshape | ops.Transpose | ops.MatMul):
             break
         x = x.args[0]
-    return x.kind == "conv" and not x.prim.activation and sole(x)
+    return isinstance(x.prim, ops.Conv) and not x.prim.activation and has_one_use(x)
 
 
-@rewrite("mul")
+@rewrite(ops.Mul)
 def sink_scale(b: Builder, y: Value) -> Value | None:
     """Attention's scale goes into the projection of the queries, if that changes no rounding."""
     x, factor = y.args
-    if x.kind == "conv" or not is_power_of_two(factor.scalar) or not covers(x, factor) or not _from_convolution(x):
+    if (
+        isinstance(x.prim, ops.Conv)
+        or not is_power_of_two(factor.scalar)
+        or not covers(x, factor)
+        or not _from_convolution(x)
+    ):
         return None
-    credit(b, x)
+    attribute_to(b, x)
     return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])
 
 
-@rewrite(*_ARITHMETIC)
+@rewrite((ops.Unary, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Minimum, ops.Maximum, ops.Relu, ops.Clip))
 def sink_reshape(b: Builder, y: Value) -> Value | None:
     for view in y.args:
         image = _image_under(view)
-        if image is None or not y.is_float or view.shape != y.shape or not (sole(view) or view.kind == "squeeze"):
+        if (
+            image is None
+            or not y.is_float
+            or view.shape != y.shape
+            or not (has_one_use(view) or isinstance(view.prim, ops.Squeeze))
+        ):
             continue
         operands = [_operand(b, x, view, image) for x in y.args]
         if not any(x is None for x in operands):
-            uses, image.uses = image.uses, image.uses + (not sole(view))  # its other users still need the image
+            uses, image.uses = image.uses, image.uses + (not has_one_use(view))  # its other users still need the image
             result = b.apply(y.prim, *(x for x in operands if x is not None))
-            image.uses, result.uses = uses, 1 if result.kind == "conv" else result.uses
+            image.uses, result.uses = uses, 1 if isinstance(result.prim, ops.Conv) else result.uses
             return b.apply(view.prim, result, *view.args[1:])
     return None

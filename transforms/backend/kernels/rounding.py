@@ -5,45 +5,46 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.quantized import POWERS_OF_TWO, FromInt8, Narrow, ToInt8
-from onnx2mnn.transforms.ir.rewriting import rewrite
-from onnx2mnn.transforms.passes.int8 import Int8Kernels
-from onnx2mnn.transforms.passes.simplify.algebra import already_rounded
-from onnx2mnn.transforms.passes.simplify.sinking import from_image_op
+from onnx2mnn.transforms.backend.kernels.int8 import Int8Kernels
+from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
+from onnx2mnn.transforms.ir.analysis import already_rounded, from_image_op
 
 
-@rewrite("snap")
-def snap(b: Builder, y: Value) -> Value:
-    (x,), (scale, zero, low, high) = y.args, y.prim.grid
-    if y.prim.exact:
+@rewrite(ops.FakeQuantize)
+def spell_fake_quantize(b: Builder, y: Value) -> Value:
+    (x,), prim = y.args, y.prim_as(ops.FakeQuantize)
+    scale, zero, low, high = prim.grid
+    if prim.exact:
         return x
     if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
-        return b.apply(FromInt8(), b.apply(ToInt8(grid=y.prim.grid), x))
+        return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
     ratio = x * (1 / scale) if already_rounded(x) else x / scale
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)
 
 
-@rewrite("steps")
-def steps(b: Builder, y: Value) -> Value:
-    ratio, zero = y.args
-    return b.round(b.assume(b.clip(ratio, y.prim.low - zero, y.prim.high - zero), bounds=y.bounds))
+@rewrite(ops.CentredCodes)
+def spell_centred_codes(b: Builder, y: Value) -> Value:
+    (ratio, zero), prim = y.args, y.prim_as(ops.CentredCodes)
+    return b.round(b.assume(b.clip(ratio, prim.low - zero, prim.high - zero), bounds=y.bounds))
 
 
-@rewrite("toint8")
+@rewrite(ops.ToInt8)
 def same_codes(b: Builder, y: Value) -> Value | None:
-    (x,) = y.args
-    return x.args[0] if x.kind == "fromint8" and x.args[0].prim.grid == y.prim.grid else None
+    match y:
+        case Value(ops.ToInt8(grid=grid), [Value(ops.FromInt8(), [Value(ops.Int8Result(grid=own)) as codes])]) if (
+            own == grid
+        ):
+            return codes
+    return None
 
 
-@rewrite("narrow")
-def narrow(b: Builder, y: Value) -> Value:
-    (x,), prim = y.args, y.prim
+@rewrite(ops.RoundToFloat)
+def spell_float_rounding(b: Builder, y: Value) -> Value:
+    (x,), prim = y.args, y.prim_as(ops.RoundToFloat)
     b.needs_float32("exact rounding")
     info = ml_dtypes.finfo(prim.to)  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
-    if prim.to == POWERS_OF_TWO:
+    if prim.to == ops.POWERS_OF_TWO:
         return b.where(b.not_equal(x, x), x, _power_of_two(b, b.abs(x), prim, smallest, largest))
     size, rounder = b.abs(x), 1.5 * 2.0 ** (23 - info.nmant) * smallest
     size = b.where(size < smallest, (size + rounder) - rounder, _to_digits(b, size, info.nmant))
@@ -60,7 +61,7 @@ def _to_digits(b: Builder, size: Value, digits: int) -> Value:
     return (spread - (spread - scaled)) / unit
 
 
-def _power_of_two(b: Builder, size: Value, prim: Narrow, smallest: float, largest: float) -> Value:
+def _power_of_two(b: Builder, size: Value, prim: ops.RoundToFloat, smallest: float, largest: float) -> Value:
     inside = b.clip(size, smallest, largest)
     near = _to_digits(b, inside, 0)
     below = b.where(near > inside, near * 0.5, near)

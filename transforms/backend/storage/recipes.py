@@ -1,4 +1,7 @@
-"""Seeing, in the recipe of a float constant, that it can be stored in less space."""
+"""Seeing, in the recipe of a float constant, that it can be stored in less space.
+
+A recipe is the tree of lazy arrays that computes a constant from the model's tensors.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, INT8, UINT8, DType
-from onnx2mnn.transforms.ir.ops.elementwise import Binary
+from onnx2mnn.transforms.ir.ops import Mul
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 _Moved = Reshaped | Transposed | Sliced | Taken
-_PRODUCT = repr(Binary(name="mul"))
+_PRODUCT = repr(Mul())
 
 
 def factors_of(data: Lazy) -> tuple[Lazy, Lazy] | None:

@@ -10,11 +10,10 @@ from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.net import Blob
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.backend.emit.ops import runtime_type
+from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8, DType
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.elementwise import runtime_type
-from onnx2mnn.transforms.ir.ops.primitive import Result
+from onnx2mnn.transforms.ir.ops import Result
 
 
 def from_halves(b: Builder, halves: Lazy) -> Value:

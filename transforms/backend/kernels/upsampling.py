@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.frontend.rules.convolution import planar
-from onnx2mnn.transforms.frontend.rules.transposed_convolution import interleaved, phase_filters
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops.linear import Conv
-from onnx2mnn.transforms.ir.rewriting import rewrite
-from onnx2mnn.transforms.ir.windows import Slide
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.convolutions import interleaved, phase_filters, planar
+from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.ir.windows import Window
 
 _VECTOR = 8
 
 
-@rewrite("conv")
+@guard(
+    Conv,
+    Quirk(
+        "slow-deconvolution",
+        "`Deconvolution` stores every tap's product before it adds them, and rounds few filters up to a vector.",
+        Effect.SLOWNESS,
+    ),
+)
 def transposed_by_phases(b: Builder, y: Value) -> Value | None:
-    """Deconvolution stores every tap's product before it adds them up, and rounds few filters up to a vector.
+    """Convolve by phases, and interleave them.
 
     Where the stride divides the kernel, the phases need no more weights and no more arithmetic. On a signal with
     many channels, the shuffle costs what they gain.
     """
-    (x, weight, bias), prim = y.args, y.prim
+    (x, weight, bias), prim = y.args, y.prim_as(Conv)
     if not prim.transposed or prim.group > 1 or any(prim.output_pads) or prim.dilations != (1, 1):
         return None
-    slides = [Slide(kernel, stride) for kernel, stride in zip(b.dims(weight)[2:], prim.strides)]
+    slides = [Window(kernel, stride) for kernel, stride in zip(b.dims(weight)[2:], prim.strides)]
     gains = min(prim.strides) > 1 or (max(prim.strides) > 1 and weight.length(1) < _VECTOR)
     if not gains or any(slide.kernel % slide.stride for slide in slides):
         return None

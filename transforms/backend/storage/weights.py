@@ -1,8 +1,9 @@
-"""Storing weights in less than float32: exactly where they arrive small, and rounded where an option asks for it."""
+"""Storing weights in less than float32: exactly where they arrive small, and rounded where the plan says so."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,14 +11,13 @@ from onnx2mnn.schema import encode
 from onnx2mnn.schema.fitting import fitted, row_powers
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.backend.emit.ops import mnn_op
+from onnx2mnn.transforms.backend.storage import recipes, widening
+from onnx2mnn.transforms.backend.storage.plan import StoragePlan, WeightFormat
+from onnx2mnn.transforms.backend.target import Target
+from onnx2mnn.transforms.ir import Builder, Context, Graph, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
-from onnx2mnn.transforms.ir.graph import Graph, Value
-from onnx2mnn.transforms.ir.ops.linear import ChannelAffine, Conv
-from onnx2mnn.transforms.ir.ops.quantized import CodedConv
-from onnx2mnn.transforms.ir.rewriting import rewrite
-from onnx2mnn.transforms.passes import recipes, widening
+from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
 
 _SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097
@@ -29,8 +29,13 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _WEIGHTED = ("Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul")
 
 
+def _format(b: Builder) -> WeightFormat:
+    """What the plan says of the weights of the node that is being rewritten."""
+    return b.context.shared(StoragePlan).weights_of(b.context.origin.node)
+
+
 def _is_weight(b: Builder, data: Lazy) -> bool:
-    """Whether an option may round it."""
+    """Whether the plan may round it."""
     return b.context.origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
 
 
@@ -38,7 +43,7 @@ def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
     """`data` in a 16-bit type, if it comes from one or may be rounded to one."""
     if (dtype := recipes.half_type(data)) is not None:
         return data.astype(dtype)
-    if not (lossy and b.options.fp16):
+    if not (lossy and _format(b).method == "float16"):
         return None
     if recipes.magnitude(data) <= _FLOAT16_MAX:
         return data.astype(FLOAT16)
@@ -69,7 +74,7 @@ def _is_dense(prim: Conv, weight: Value) -> bool:
 def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
     """The weight's own codes, if the runtime takes their blocks."""
     assert weight.const
-    codes = _codes_to_keep(weight.const, b.options.weight_bits)
+    codes = _codes_to_keep(weight.const, _format(b).bits)
     if codes is None or not _saves_space(codes := codes.in_rows()):
         return None
     lane = _LANES * weight.length(2) * weight.length(3)
@@ -77,34 +82,34 @@ def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
 
 
 def _kernel_block(b: Builder, weight: Value) -> int:
-    """`weight_block` counts input channels. Where it does not divide them, a filter is one block."""
-    channels, wanted = weight.length(1), b.options.weight_block
+    """A block counts input channels. Where it does not divide them, a filter is one block."""
+    channels, wanted = weight.length(1), _format(b).block
     block = wanted if wanted and channels % wanted == 0 and wanted % _LANES == 0 else channels
     return block * weight.length(2) * weight.length(3)
 
 
-@rewrite("conv")
+@rewrite(Conv)
 def small_kernel(b: Builder, y: Value) -> Value | None:
-    x, weight, bias = y.args
-    data, options = weight.const, b.options
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    data, wanted = weight.const, _format(b)
     if data is None or bias.const is None or data.size < _SMALLEST_KERNEL:
         return None
     lossy = _is_weight(b, data)
-    bits, codes = options.weight_bits if lossy else None, _kernel_codes(b, y.prim, weight)
-    if (codes or bits) and y.prim.group > 1 and _is_dense(y.prim, weight):
-        return _by_groups(b, y) if data.size // y.prim.group >= _SMALLEST_KERNEL else None
+    bits, codes = wanted.bits if lossy else None, _kernel_codes(b, prim, weight)
+    if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
+        return _by_groups(b, y) if data.size // prim.group >= _SMALLEST_KERNEL else None
     if codes is None and bits:
         codes = _fitted(b, data, bits, _kernel_block(b, weight))
         codes = codes if codes and _saves_space(codes) else None
     if codes:
-        return b.apply(CodedConv(**vars(y.prim), coded=encode.coded_integers(codes)), x, weight, bias)
-    if (factors := recipes.factors_of(data)) and not options.fp16 and _arrived_small(factors[0]):
+        return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
+    if (factors := recipes.factors_of(data)) and wanted.method != "float16" and _arrived_small(factors[0]):
         return _unfolded(b, y, *factors)
     halves = _halves(b, data, lossy)
     if halves is not None and halves.dtype != FLOAT16:
         powers = row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
         return _unfolded(b, y, Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32), powers)
-    return None if halves is None else b.apply(CodedConv(**vars(y.prim), coded=encode.coded_halves(halves)), *y.args)
+    return None if halves is None else b.apply(CodedConv(conv=prim, coded=encode.coded_halves(halves)), *y.args)
 
 
 def _arrived_small(data: Lazy) -> bool:
@@ -114,18 +119,19 @@ def _arrived_small(data: Lazy) -> bool:
 
 
 def _by_groups(b: Builder, y: Value) -> Value:
-    """The runtime's integer kernels, which it uses in low-memory mode, have no groups."""
-    (x, weight, bias), count = y.args, y.prim.group
-    inputs, outputs = ([channels // count] * count for channels in y.prim.channels(weight))
+    """A convolution for each group: see the quirk `int8-groups`."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    count = prim.group
+    inputs, outputs = ([channels // count] * count for channels in prim.channels(weight))
     assert weight.const
     filters = [b.const(Sliced(weight.const, 0, i * outputs[0], (i + 1) * outputs[0])) for i in range(count)]
     groups = zip(b.split(x, 1, inputs), filters, b.split(bias, 0, outputs))
-    return b.concat([b.apply(y.prim.replace(group=1), *operands) for operands in groups], 1)
+    return b.concat([b.apply(replace(prim, group=1), *operands) for operands in groups], 1)
 
 
 def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
     """The convolution by `data * factor`, with the factor applied to its input or its output instead."""
-    (x, weight, bias), prim = y.args, y.prim
+    (x, weight, bias), prim = y.args, y.prim_as(Conv)
     inputs, outputs = prim.channels(weight)
     by_rows = factor.size == factor.shape[0]
     if not by_rows and (factor.size != factor.shape[1] or prim.group > 1):
@@ -136,28 +142,29 @@ def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
     zeros = b.const(np.zeros(count, np.float32))
     if before:
         return b.apply(prim, b.apply(ChannelAffine(), x, vector, zeros), b.const(data), bias)
-    y = b.apply(ChannelAffine(), b.apply(prim.replace(activation=""), x, b.const(data), zeros), vector, bias)
+    y = b.apply(ChannelAffine(), b.apply(replace(prim, activation=""), x, b.const(data), zeros), vector, bias)
     return b.relu(y) if prim.activation == "relu" else b.clip(y, 0, 6) if prim.activation else y
 
 
-@rewrite("gather")
+@rewrite(Gather)
 def small_table(b: Builder, y: Value) -> Value | None:
     """Only the rows that are asked for are widened, so the table stays small in memory too."""
     table, indices, axis = y.args
-    data, bits = table.const, b.options.weight_bits
+    data, bits = table.const, _format(b).bits
     if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
         return None
     codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
     if codes is None and bits and length >= _LANES and _is_weight(b, data):
-        block = math.gcd(length, b.options.weight_block or _TABLE_BLOCK)
+        block = math.gcd(length, _format(b).block or _TABLE_BLOCK)
         codes = _fitted(b, data, bits, block if block >= _LANES else length)
     if codes is None or not _saves_space(codes := codes.as_matrix(1)):
         return None
     return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
 
 
-def small_constants(context: Context, graph: Graph) -> None:
+def small_constants(context: Context, graph: Graph | None = None) -> None:
     """The same for the constants that stay tensors, which the runtime widens once, when it loads the model."""
+    graph = graph or context.graph
     ops, graph.ops = graph.ops, []
     stored: dict[Value, Value] = {}
     with Builder(context, graph) as b:
@@ -166,7 +173,7 @@ def small_constants(context: Context, graph: Graph) -> None:
                 small_constants(context, inner)
             large = list(filter(_is_large, op.inputs))
             if large and not op.prim.graphs:
-                context.origin, tensors = op.origin, op.prim.emit(op).inputs
+                context.origin, tensors = op.origin, mnn_op(op, context.shared(Target)).inputs
                 for x in large:
                     if x not in stored and (tensors is None or x in tensors):
                         stored[x] = _small_constant(b, x)

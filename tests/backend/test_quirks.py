@@ -1,0 +1,72 @@
+"""Each wrong value in the table of quirks is real, and its guard mends it."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
+from onnx2mnn.transforms.backend.target import Effect, Target
+from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.pipeline import PASSES, Pipeline
+from tests.harness.child import ChildFailed
+from tests.harness.onnx_runtime import try_onnxruntime
+from tests.harness.runtime import run_on_runtime
+from tests.support import assert_runs_close, feeds_for, model_of
+
+OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
+WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE]
+# For these the bundled executor is the truth, at the opset given.
+WITHOUT_ONNXRUNTIME = {
+    "floormod-inexact": 29,  # ONNX Runtime has no flooring Mod of floats
+    "grid-sample-far-points": 21,  # it gives 0 for such a point, where the standard has the border
+    "pad-reflects-once": 21,  # it refuses to reflect twice
+}
+
+
+@pytest.mark.parametrize("quirk", WRONG_VALUES, ids=lambda quirk: quirk.name)
+def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
+    python, options = sys.executable, Options()
+    if not Target().has(quirk):
+        python, options = OLD_PYTHON, Options(target_version="3.0")
+    if not python:
+        pytest.skip("set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
+    model = model_of(f"g {quirk.shown_by}", WITHOUT_ONNXRUNTIME.get(quirk.name, 21))
+    calls = [feeds_for(model, given, seed) for seed, given in enumerate(quirk.at)]
+    bundled = quirk.name in WITHOUT_ONNXRUNTIME
+    expected = [OnnxExecutor(model).run(feeds) for feeds in calls] if bundled else try_onnxruntime(model, calls)
+
+    def converted(name, *disabled):
+        return convert_model(model, tmp_path / name, options, pipeline=Pipeline(frozenset(disabled))).path
+
+    def assert_right(path):
+        assert_runs_close(run_on_runtime(path, calls, python=python), expected, "MNN runtime")
+
+    assert_right(converted("guarded.mnn"))
+    unguarded = converted("unguarded.mnn", quirk.name)
+    with pytest.raises((AssertionError, ChildFailed)):
+        assert_right(unguarded)
+
+
+def test_every_row_is_complete():
+    for quirk in all_quirks():
+        assert re.fullmatch(r"[a-z0-9-]+", quirk.name) and quirk.fault.endswith(".") and quirk.way_round.endswith(".")
+
+
+def test_no_two_parts_of_the_pipeline_share_a_name():
+    rewrites = {item for step in PASSES for item in step.rewrites}
+    names = [item.name for item in (*PASSES, *rewrites)]
+    assert len(set(names)) == len(names)
+
+
+def test_the_page_of_quirks_is_current():
+    page = Path(__file__).parents[2] / "docs" / "quirks.md"
+    text = page.read_text("utf-8")
+    current = text[: text.index("| Quirk |")] + markdown_table()
+    if os.environ.get("ONNX2MNN_UPDATE_DOCS"):
+        page.write_text(text := current, "utf-8")
+    assert text == current, "run this test with ONNX2MNN_UPDATE_DOCS=1"

@@ -1,0 +1,138 @@
+"""Every rewrite has a model in which it fires, and a near miss in which it must not. Both give the right values.
+
+The guards of wrong values have their models in the table of quirks.
+"""
+
+import re
+
+import numpy as np
+import pytest
+
+from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.transforms.backend.guarding import Guard
+from onnx2mnn.transforms.backend.target import Effect
+from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.pipeline import PASSES, Pipeline
+from tests.support import assert_converts, model_of
+
+NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "six": 6, "eps": 1e-5}
+NUMBERS |= {"root16": 1.4140625, "tiny": 1e-30, "step": 0.125, "minus_inf": -np.inf}
+VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "rim": [0, 0, 1, 1, 0, 0, 1, 1]}
+VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "double": [2]}
+WEIGHTS = {
+    **{name: np.float32(number) for name, number in NUMBERS.items()},
+    **{name: np.int64(entries) for name, entries in VECTORS.items()},
+    "w": (16, 16, 3, 3),
+    "w2": (16, 16, 2, 2),
+    "w1": (2, 16, 1, 1),
+    "c": (16, 1, 1),
+    "row": (4,),
+    "column": (4, 1),
+    "m": (4, 4),
+    "table": (80, 64),
+    "angles": (2, 4, 2),
+    "z8": np.int8(0),
+    "three8": np.int8(3),
+    "w8": np.random.default_rng(0).integers(-3, 4, (16, 16, 1, 1), np.int8),
+    "m8": np.random.default_rng(0).integers(-3, 4, (64, 80), np.int8),
+}
+CONV = "a = Conv<pads=[1,1,1,1]>(x, w)"
+GATE = "q = Div(x, root16) e = Erf(q) p = Add(e, {}) y = Mul(x, p)"
+NORM = "s = Mul(x, x) d = ReduceMean(s, {}) e = Add(d, eps) r = Sqrt(e) y = Div(x, r)"
+ONE_HOT = "i = ArgMax<axis=-1>(x) e = Equal(i, {}) h = Cast<to=1>(e) y = MatMul(h, m)"
+SCORES = "q = MatMul(x, m) s = MatMul(q, x) y = Mul(s, {})"
+ON_GRID = "{1}8 = QuantizeLinear({0}, {2}, z8) {1} = DequantizeLinear({1}8, {2}, z8) "
+INT8 = "r = Round(x) " + ON_GRID.format("r", "q", "one") + "k = DequantizeLinear(w8, one) a = Conv(q, k) "
+CODES = "f = Flatten<axis=2>(x) g = Concat<axis=1>(f, f, f, f) u, s, z = DynamicQuantizeLinear(g) "
+MASKED = "k = Less(x, two) h = Where(k, x, minus_inf) "
+DROP_NAN = "p = Softmax<axis={}>(x) n = IsNaN(p) y = Where(n, zero, p)"
+
+# fmt: off
+CASES = {
+    "activation": ("s = Sigmoid(x) y = Mul(x, s)", "n = Neg(x) s = Sigmoid(n) y = Mul(x, s)"),
+    "stretched-gelu": (GATE.format("one"), GATE.format("two")),
+    "mean-from-sum": ("s = ReduceSum(x, last) y = Div(s, four)", "s = ReduceSum(x, last) y = Div(s, five)"),
+    "keep-reduced-axes": ("s = ReduceMax<keepdims=0>(x, last) y = Unsqueeze(s, last)",
+                          "s = ReduceMax<keepdims=0>(x, last) y = Unsqueeze(s, second)"),
+    "normalisation": (NORM.format("last"), NORM.format("second")),
+    "same-float": ("d = Cast<to=11>(x) y = Neg(d)", "y = Cast<to=6>(x)"),
+    "unfilled-operand": ("s = Shape(v) f = Expand(two, s) y = Sub(f, v)",
+                         "s = Shape(v) f = Expand(two, s) n = Neg(x) r = ReduceMax(n) y = Sub(f, r)"),
+    "square": ("y = Mul(x, x)", "i = Cast<to=6>(x) y = Mul(i, i)"),
+    "reciprocal-root": ("a = Abs(x) r = Sqrt(a) y = Div(one, r)", "a = Abs(x) r = Sqrt(a) y = Div(two, r)"),
+    "add-instead": ("y = Sub(x, two)", "y = Sub(two, x)"),
+    "merge-factors": ("a = Mul(x, two) y = Mul(a, five)", "a = Mul(x, tiny) y = Mul(a, five)"),
+    "clip": (f"{CONV} y = Max(a, zero)", f"{CONV} y = Max(a, one)"),
+    "undone-view": ("a = Reshape(x, flat) d = Cast<to=11>(a) s = Shape(x) y = Reshape(d, s)", "y = Reshape(x, flat)"),
+    "merge-transposes": ("a = Transpose(x) d = Cast<to=11>(a) y = Transpose(d)",
+                         "a = Transpose(x) d = Neg(a) y = Transpose(d)"),
+    "one-hot-as-lookup": (ONE_HOT.format("classes"), ONE_HOT.format("shuffled")),
+    "affine-after-convolution": (f"{CONV} y = Mul(a, c)", f"{CONV} y = Mul(a, row)"),
+    "activation-after-convolution": (f"{CONV} y = Clip(a, zero, six)", f"{CONV} y = Clip(a, zero, five)"),
+    "pad-before-convolution": ("p = Pad(x, rim) y = Conv(p, w)", "p = Pad(x, rim, one) y = Conv(p, w)"),
+    "scale-before-convolution": ("p = Mul(x, c) y = Conv(p, w)", "p = Mul(x, row) y = Conv(p, w)"),
+    "shift-before-convolution": ("p = Add(x, c) y = Conv(p, w)", "p = Add(x, c) y = Conv<pads=[1,1,1,1]>(p, w)"),
+    "affine-after-normalisation": ("y = LayerNormalization(x, row)",
+                                   "s = Mul(x, x) d = ReduceMean(s, last) r = Add(d, eps) e = Sqrt(r) n = Div(x, e) "
+                                   "y = Mul(n, column)"),
+    "sink-scale": (SCORES.format("half"), SCORES.format("five")),
+    "sink-reshape": (f"{CONV} r = Reshape(a, flat) y = Tanh(r)", "r = Reshape(x, flat) y = Tanh(r)"),
+    "slow-division": ("y = Div(x, four)", "q = Div(x, five) y = Floor(q)"),
+    "matmul-repacks": ("y = MatMul(x, m)", "y = MatMul(x, x)"),
+    "slow-deconvolution": ("y = ConvTranspose<strides=[2,2]>(x, w2)", "y = ConvTranspose<strides=[2,2]>(x, w)"),
+    "slow-gelu": ("y = Gelu(x)", "y = Erf(x)"),
+    "coarse-gelu": ('y = Gelu<approximate="tanh">(x)', "y = Gelu(x)"),
+    "no-silu": ("s = Sigmoid(x) y = Mul(x, s)", "y = Sigmoid(x)", {"target_version": "3.0"}),
+    "mean-as-pooling": (f"{CONV} y = ReduceMean(a, image)", f"{CONV} y = ReduceMean(a, last)"),
+    "rectified-sum": (f"{CONV} s = Add(a, x) y = Relu(s)", f"{CONV} s = Add(a, x) y = LeakyRelu(s)"),
+    "channel-affine": (f"{CONV} t = Tanh(a) p = Mul(t, c) y = Add(p, c)",
+                       f"{CONV} t = Tanh(a) p = Mul(t, row) y = Add(p, c)"),
+    "softmax-denormals": (MASKED + "p = Softmax(h) y = MatMul(p, x)", "p = Softmax(x) y = MatMul(p, x)"),
+    "int8-convolution": (INT8 + ON_GRID.format("a", "y", "one"), INT8 + "y = Neg(a)"),
+    "same-codes": (INT8 + ON_GRID.format("a", "t", "one") + "e = Conv(t, k) " + ON_GRID.format("e", "y", "five"),
+                   INT8 + ON_GRID.format("a", "y", "one")),
+    "int8-product": (CODES + "p = MatMulInteger(u, m8, z) y = Cast<to=1>(p)",
+                     CODES + "y = MatMulInteger(u, m8, z, three8)"),
+    "spell-fake-quantize": (ON_GRID.format("x", "y", "step"), "y = QuantizeLinear(x, step, z8)"),
+    "spell-centred-codes": ("y = QuantizeLinear(x, step, z8)", ON_GRID.format("x", "y", "step")),
+    "spell-float-rounding": ("h = Cast<to=16>(x) y = Cast<to=1>(h)", "h = Cast<to=11>(x) y = Cast<to=1>(h)"),
+    "small-kernel": ("y = Conv(x, w)", "y = Conv(x, w1)", {"fp16": True, "atol": 0.02}),
+    "small-table": ("y = Gather(table, ids)", "y = Gather<axis=1>(table, ids)",
+                    {"weight_bits": 8, "atol": 0.02}),
+    "spell-attention": ("y = Attention(x, x, x)", "y = MatMul(x, x)", {"opset": 23}),
+    "spell-rotary": ("y = RotaryEmbedding(x, angles, angles)", "y = Neg(x)", {"opset": 23}),
+    "spell-stride": ("y = Slice(x, second, far, last, double)", "y = Slice(x, last, second, last, last)"),
+    "pad-no-wrap": ('y = Pad<mode="wrap">(x, rim)', 'y = Pad<mode="edge">(x, rim)'),
+    "spell-reinterpret": ("y = BitCast<to=6>(x)", "y = Cast<to=6>(x)", {"opset": 26}),
+    "masked-rows-are-zero": (DROP_NAN.format(-1), DROP_NAN.format(1)),
+}
+# fmt: on
+
+
+def fired(body, tmp_path, opset=21, atol=None, **options):
+    text = f"g (float[2,16,4,4] x, float[N,1,1] v, int64[4] ids) => (y) {{ {body} }}"
+    weights = {name: data for name, data in WEIGHTS.items() if name in re.findall(r"\w+", body)}
+    assert_converts(text, {"N": 16}, opset=opset, weights=weights, atol=atol, **options)
+    pipeline = Pipeline()
+    convert_model(model_of(text, opset, weights), tmp_path / "model.mnn", Options(**options), pipeline=pipeline)
+    return pipeline.fired
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_fires(name, tmp_path):
+    body, _, *settings = CASES[name]
+    assert name in fired(body, tmp_path, **dict(*settings))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_must_not_fire(name, tmp_path):
+    _, body, *settings = CASES[name]
+    assert name not in fired(body, tmp_path, **dict(*settings))
+
+
+def test_every_rewrite_has_its_models():
+    rewrites = [item for step in PASSES for item in step.rewrites]
+    in_the_table = {
+        item.name for item in rewrites if isinstance(item, Guard) and item.quirk.effect is Effect.WRONG_VALUE
+    }
+    assert {item.name for item in rewrites} - in_the_table == set(CASES)

@@ -1,0 +1,48 @@
+"""Guards: the rewrites that each stand beside one quirk, and run only for the targets that have it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from onnx2mnn.schema.table import Table
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Primitive, Value
+from onnx2mnn.transforms.ir.ops import Result
+from onnx2mnn.transforms.ir.rewriting import Kinds, Rewrite, RewriteFunction
+
+Stage = Literal["early", "late", "last"]
+
+
+@dataclass(frozen=True, eq=False)
+class Guard(Rewrite):
+    quirk: Quirk
+    stage: Stage
+    """`early` runs before simplification, which then tidies what it adds, and again with `last`. `late` sees what
+    the other passes have made, before any of the last guards has changed it."""
+
+
+def guard(kinds: Kinds, quirk: Quirk, stage: Stage = "last") -> Callable[[RewriteFunction], Guard]:
+    """Make a function the guard of `quirk`. It is shown each op of these kinds, as by `rewrite`, whoever built it."""
+    return lambda function: Guard(quirk.name, kinds, function, quirk._replace(**vars(function)), stage)
+
+
+def shown_by(model: str, *calls: Mapping[str, Any]) -> Callable[[RewriteFunction], RewriteFunction]:
+    """Give the quirk of the guard above it its smallest model, and the calls that show it. See `Quirk`."""
+
+    def mark(function: RewriteFunction) -> RewriteFunction:
+        vars(function).update(shown_by=model, at=calls or [{}])
+        return function
+
+    return mark
+
+
+def settled(b: Builder, prim: Primitive, *inputs: Value) -> Sequence[Value]:
+    """Apply a primitive that the running guard has made safe, and is therefore not shown again."""
+    return b.apply_all(replace(prim, guarded=(*prim.guarded, b.context.rewrite_name)), *inputs)
+
+
+def native_like(b: Builder, y: Value, op_type: str, table: Table | None, *inputs: Value) -> Value:
+    """An MNN op as it is, whose result has the type, shape and bounds of `y`."""
+    return b.native(op_type, table, inputs, Result(y.dtype, y.shape, y.bounds))[0]

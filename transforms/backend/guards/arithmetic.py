@@ -1,0 +1,133 @@
+"""Guards for the elementwise kernels."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType, UnaryKind
+from onnx2mnn.transforms.backend.emit.ops import reduction_table
+from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
+
+ROUNDER = 12582912.0
+"""Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
+
+
+@guard(ops.Exp, Quirk("exp-clamped", "`EXP` is clamped to the range from e^-87 to e^87."), "early")
+@shown_by("(float[3] x) => (y) { y = Exp(x) }", {"x": [88.5, 100, -200]})
+def square_half_exponential(b: Builder, y: Value) -> Value | None:
+    """Square the exponential of half the operand, which overflows and underflows as it should."""
+    (x,) = y.args
+    return None if magnitude(x.bounds) < 87 else b.square(settled(b, y.prim, x * 0.5)[0])
+
+
+@guard(ops.Mod, Quirk("floormod-inexact", "`FLOORMOD` loses the low bits of a large quotient of floats."), "early")
+@shown_by("(float[2] a, float[2] b) => (y) { y = Mod(a, b) }", {"a": [1e9, -3e9], "b": [7, 11]})
+def remainder_by_truncating(b: Builder, y: Value) -> Value | None:
+    """Take the truncating remainder, and correct its sign."""
+    if not y.is_float:
+        return None
+    rest, divisor = b.binary(ops.Fmod, *y.args), y.args[1]
+    return b.where(b.not_equal(rest, 0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
+
+
+@guard(
+    (ops.Mul, ops.Minimum, ops.Maximum),
+    Quirk("int-binary-through-float", "`MUL`, `MAXIMUM` and `MINIMUM` pass int32 through float32."),
+)
+@shown_by("(int32[8] a, int32[8] b) => (y) { y = Mul(a, b) }", {"a": [16777217] * 8, "b": [1] * 8})
+def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
+    """Stack the operands and reduce them, which is exact."""
+    if y.is_float:
+        return None
+    x, z = y.args
+    exact = y.prim.exact_bounds(x.bounds, z.bounds) if isinstance(y.prim, ops.Mul) else y.bounds
+    if exact is not None and magnitude(exact) <= EXACT_IN_FLOAT:
+        return None
+    factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
+    if factor == -1:
+        return -x
+    if factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
+        return x << factor.bit_length() - 1
+    pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
+    kind = (
+        ops.ReduceProd
+        if isinstance(y.prim, ops.Mul)
+        else ops.ReduceMin
+        if isinstance(y.prim, ops.Minimum)
+        else ops.ReduceMax
+    )
+    return native_like(b, y, "Reduction", reduction_table(kind(axes=(0,), keep=False), INT32), pair)
+
+
+@guard(ops.Abs, Quirk("int-abs-through-float", "`ABS` passes int32 through float32."))
+@shown_by("(int32[1] x) => (y) { y = Abs(x) }", {"x": [-16777217]})
+def select_magnitude(b: Builder, y: Value) -> Value | None:
+    """Select the operand or its negative."""
+    (x,) = y.args
+    return None if y.is_float or magnitude(x.bounds) <= EXACT_IN_FLOAT else b.where(x < 0, -x, x)
+
+
+@guard(
+    (ops.Minimum, ops.Maximum),
+    Quirk("min-max-drop-nan", "Beside a NaN, `MINIMUM` and `MAXIMUM` return their second operand."),
+)
+@shown_by("(float[8] x) => (y) <float c = {1}> { y = Max(x, c) }", {"x": [math.nan] * 8})
+def constant_first(b: Builder, y: Value) -> Value | None:
+    """Put a constant operand first."""
+    x, z = y.args
+    return settled(b, y.prim, z, x)[0] if y.is_float and z.const else None
+
+
+@guard(
+    ops.Equal,
+    Quirk("equal-compares-bits", "On x86, `EQUAL` compares the bits of floats, which is wrong for NaN and for -0."),
+)
+@shown_by("(float[2] a, float[2] b) => (y) { y = Equal(a, b) }", {"a": [math.nan, -0.0], "b": [math.nan, 0.0]})
+def negate_not_equal(b: Builder, y: Value) -> Value | None:
+    """Negate `NOT_EQUAL`."""
+    return ~b.not_equal(*y.args) if y.args[0].is_float else None
+
+
+@guard(ops.Round, Quirk("round-half-away", "`ROUND` takes halves away from zero."))
+@shown_by("(float[2] x) => (y) { y = Round(x) }", {"x": [0.5, 2.5]})
+def round_half_to_even(b: Builder, y: Value) -> Value:
+    """Add and subtract a number so large that float32 keeps no fraction."""
+    (x,) = y.args
+    b.needs_float32("exact rounding")
+    if magnitude(x.bounds) < 2**22:
+        return (x + ROUNDER) - ROUNDER
+    size, table = b.abs(x), params.Unary(kind=UnaryKind.SIGN, dtype=DataType.FLOAT)
+    (sign,) = b.native("UnaryOp", table, [x], ops.Result(x.dtype, x.shape, (-1, 1)))
+    return b.where(b.not_equal(x, x) | (size >= 2.0**23), x, ((size + 2.0**23) - 2.0**23) * sign)
+
+
+@guard(ops.Cast, Quirk("narrow-integers", "Integers are computed as int32, so those of a narrower type do not wrap."))
+@shown_by("(int32[1] x) => (y) { y = Cast<to=5>(x) }", {"x": [40000]})
+def wrap_narrow_integers(b: Builder, y: Value) -> Value | None:
+    """Mask the result to the type's width."""
+    (x,) = y.args
+    low, high = dtypes.limits_of(y.dtype)
+    if not dtypes.is_narrow(y.dtype) or dtypes.within(x.bounds, (low, high)):
+        return None
+    wide = b.cast(x, INT32)
+    return b.cast(((wide - low) & (high - low)) + low, y.dtype)
+
+
+@guard(
+    ops.Where,
+    Quirk(
+        "select-overreads",
+        "`Select` reads its last operand out of bounds, unless that has one element or the full shape.",
+    ),
+)
+@shown_by("(bool[3,4] c, float[3,4] a, float[4] b) => (y) { y = Where(c, a, b) }")
+def expand_last_operand(b: Builder, y: Value) -> Value | None:
+    """Expand that operand."""
+    condition, x, z = y.args
+    if z.size == 1 or (y.shape is not None and z.shape == y.shape):
+        return None
+    return native_like(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))

@@ -1,0 +1,123 @@
+"""Guards for the kernels that gather, scatter, slice and pad."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32_MAX
+from onnx2mnn.transforms.ir.ops import Gather, Pad, ScatterRows, Stack, Stride
+
+
+@guard(Gather, Quirk("gather-negative-index", "`GatherV2` does not count a negative index from the end."), "early")
+@shown_by("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }", {"i": [-1]})
+def wrap_indices(b: Builder, y: Value) -> Value | None:
+    """Take the remainder by the length."""
+    x, indices, axis = y.args
+    return b.apply(Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if y.prim_as(Gather).wraps else None
+
+
+@guard(ScatterRows, Quirk("scatter-float-offsets", "`ScatterNd` sums indices times strides in float32."))
+@shown_by(
+    """(int64[1,1] i, float[1] u, int64[1] size) => (y) {
+        x = ConstantOfShape(size) s = ScatterND(x, i, u) y = Gather(s, i) }""",
+    {"i": [[2**24 + 1]], "size": [2**24 + 2]},
+)
+def split_offsets(b: Builder, y: Value) -> Value | None:
+    """Give a large offset as two exact parts, of stride 1 each."""
+    rows, updates, _, data = y.args
+    if dims.high(dims.product(data.dims)) <= EXACT_IN_FLOAT:
+        return None
+    offsets, column = rows * b.dim(data, 1), b.flatten(data, 2)
+    operands = b.concat([offsets & -256, offsets & 255], 1), b.unsqueeze(updates, 1), b.shape(column), column
+    return b.reshape_like(settled(b, y.prim, *operands)[0], data)
+
+
+@guard(
+    Stride,
+    Quirk(
+        "slice-steps", "`StridedSlice` is wrong for a negative step, and for a range with a step that selects nothing."
+    ),
+    "early",
+)
+@shown_by(
+    """(float[N] x) => (y) <int64[1] start = {1}, int64[1] end = {1000}, int64[1] axis = {0},
+        int64[1] step = {2}> { y = Slice(x, start, end, axis, step) }""",
+    {"N": 1},
+)
+def gather_steps(b: Builder, y: Value) -> Value | None:
+    """Gather the entries."""
+    prim, (x, start, count) = y.prim_as(Stride), y.args
+    if prim.step > 0 and dims.low(b.symbol(count)) > 0:
+        return None
+    return b.gather(x, b.assume(b.iota(b.size(count)) * prim.step + start, bounds=(0, INT32_MAX)), prim.axis)
+
+
+def _counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
+    """What a Pad adds before and after each axis that it changes."""
+    vector = y.args[1]
+    flat = [b.size(count) for count in vector.args] if isinstance(vector.prim, Stack) else b.sizes(vector)
+    pairs = enumerate(zip(flat[::2], flat[1::2]))
+    return {axis: pair for axis, pair in pairs if any(isinstance(count, Value) or count for count in pair)}
+
+
+@guard(
+    Pad,
+    Quirk("pad-many-axes", "`Padding` is wrong beyond three axes, where neighbours that it leaves alone count as one."),
+    "early",
+)
+@shown_by('(float[2,3,4,5] x) => (y) <int64[8] pads = {1,1,1,1,0,0,0,0}> { y = Pad<mode="edge">(x, pads) }')
+def pad_one_axis_at_a_time(b: Builder, y: Value) -> Value | None:
+    """Pad one axis at a time."""
+    (x, _, *filling), counts = y.args, _counts(b, y)
+    if len(counts) + sum(axis not in counts and (not axis or axis - 1 in counts) for axis in range(x.rank)) <= 3:
+        return None
+    for axis, pair in counts.items():
+        x = b.grow(x, [pair if at == axis else (0, 0) for at in range(x.rank)], y.prim_as(Pad).mode, *filling)
+    return x
+
+
+@guard(
+    Pad,
+    Quirk("pad-empty-filling", "`Padding` fills with zeros, whatever the filling, if its operand is empty."),
+    "early",
+)
+@shown_by("(float[N] x) => (y) <int64[2] pads = {1,1}, float five = {5}> { y = Pad(x, pads, five) }", {"N": 0})
+def join_filled_margins(b: Builder, y: Value) -> Value | None:
+    """Concatenate the margins."""
+    x, _, *filling = y.args
+    return _with_margins(b, y) if filling and any(dims.low(x.dims[axis]) < 1 for axis in _counts(b, y)) else None
+
+
+@guard(Pad, Quirk("pad-reflects-once", "`Padding` reflects only once."), "early")
+@shown_by('(float[3] x) => (y) <int64[2] pads = {4,0}> { y = Pad<mode="reflect">(x, pads) }')
+def join_gathered_margins(b: Builder, y: Value) -> Value | None:
+    """Gather the margins, and concatenate them."""
+    x, mode = y.args[0], y.prim_as(Pad).mode
+    once = (dims.at_most(b.symbol(n) + 1, x.dims[axis]) for axis, pair in _counts(b, y).items() for n in pair)
+    return _with_margins(b, y) if mode == "reflect" and not all(once) else None
+
+
+@guard(Pad, Quirk("pad-no-wrap", "`Padding` cannot wrap.", Effect.MISSING_KERNEL), "early")
+def join_wrapped_margins(b: Builder, y: Value) -> Value | None:
+    """Gather the margins, and concatenate them."""
+    return _with_margins(b, y) if y.prim_as(Pad).mode == "wrap" else None
+
+
+def _with_margins(b: Builder, y: Value) -> Value:
+    x = y.args[0]
+    for axis, (before, after) in _counts(b, y).items():
+        x = b.concat([_margin(b, y, x, axis, before, False), x, _margin(b, y, x, axis, after, True)], axis)
+    return x
+
+
+def _margin(b: Builder, pad: Value, x: Value, axis: int, count: Size, after: bool) -> Value:
+    sizes, mode = b.dims(x), pad.prim_as(Pad).mode
+    length, sizes[axis] = sizes[axis], count
+    if mode == "constant":
+        return b.fill(sizes, pad.args[2])
+    positions = b.iota(count) + (length if after else -count)
+    if mode == "wrap":
+        return b.gather(x, positions % b.greatest(length, 1), axis)
+    folded = length - 1 - b.abs(positions % b.greatest(2 * length - 2, 1) - (length - 1))
+    return b.gather(x, b.assume(folded, bounds=(0, INT32_MAX)), axis)

@@ -1,0 +1,39 @@
+"""Keeping denormal numbers out of matrix products, where they cost some thirty times the time on x86."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.ops import Add, AddRelu, MatMul, Softmax, Sub, Where
+
+_NEGLIGIBLE = 1e-30
+_MOST_MOVES = 4
+
+
+def _sources(x: Value, moves: int = _MOST_MOVES) -> list[Value]:
+    """`x`, and the values that its elements were only moved from."""
+    moved = x.args[x.prim.moves] if moves and x.prim.moves and len(x.args) <= 5 else []
+    return [x, *(source for arg in moved for source in _sources(arg, moves - 1))]
+
+
+def _is_masked_softmax(x: Value) -> bool:
+    return isinstance(x.prim, Softmax) and any(
+        isinstance(source.prim, Add | Sub | Where) for source in _sources(x.args[0])
+    )
+
+
+@guard(
+    MatMul,
+    Quirk(
+        "softmax-denormals",
+        "`Softmax` gives a masked entry about 1e-39, which slows the next product.",
+        Effect.SLOWNESS,
+    ),
+)
+def flush_masked_weights(b: Builder, y: Value) -> Value | None:
+    """Flush such weights to 0."""
+    weights, values = y.args
+    if not any(map(_is_masked_softmax, _sources(weights))):
+        return None
+    return b.apply(y.prim, b.apply(AddRelu(), weights, b.const(-_NEGLIGIBLE)), values)

@@ -1,0 +1,41 @@
+"""GELU from kernels that are both fast and exact."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.ops import Gelu, GeluTanh, SquaredDifference
+
+# A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
+# factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
+_GELU_SCALE = 0.212536125
+_GELU_REACH = 1.5  # the gate is saturated there, and further out it would overflow half precision
+_GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
+
+
+@guard(Gelu, Quirk("slow-gelu", "`GELU_STANDARD` calls erf once for each element.", Effect.SLOWNESS))
+def vectorised_gelu(b: Builder, y: Value) -> Value:
+    """Take the tanh of a fitted polynomial, which is ten times as fast."""
+    (x,) = y.args
+    if b.options.fast_math:
+        return b.unary(GeluTanh, x)
+    gate = u = b.clip(x * _GELU_SCALE, -_GELU_REACH, _GELU_REACH)
+    for centre, floor in _GELU_FACTORS:
+        gate = gate * (b.binary(SquaredDifference, b.square(u), centre) + floor)
+    return _gated(b, x, gate)
+
+
+@guard(GeluTanh, Quirk("coarse-gelu", "`GELU` is off by 2e-4.", Effect.ROUNDING))
+def exact_tanh_gelu(b: Builder, y: Value) -> Value | None:
+    """Spell it out, except with `--fast-math`."""
+    (x,) = y.args
+    slope = math.sqrt(2 / math.pi)
+    return None if b.options.fast_math else _gated(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
+
+
+def _gated(b: Builder, x: Value, gate: Value) -> Value:
+    """Not a sigmoid, which never reaches 0: its denormal tail makes the next convolution three times slower."""
+    return x * (b.tanh(gate) * 0.5 + 0.5)

@@ -1,0 +1,107 @@
+"""Running convolutions of quantised tensors on the runtime's int8 kernel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnx2mnn.schema.encode import coded_integers
+from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER
+from onnx2mnn.transforms.backend.storage.plan import StoragePlan
+from onnx2mnn.transforms.backend.storage.recipes import as_codes
+from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6
+from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
+from onnx2mnn.transforms.ir.builder.shaping import source_of_view
+
+_FEWEST_CHANNELS = 16
+"""With fewer, the kernel mostly multiplies padding."""
+
+
+_NO_INT8 = Quirk(
+    "no-int8-kernels",
+    "The int8 kernels do not take the form that we write.",
+    Effect.MISSING_KERNEL,
+    on=before_3_6,
+    way_round="Compute in floats.",
+)
+
+
+class Int8Kernels:
+    """In the context's state once the model uses them."""
+
+
+def _grid_of(x: Value) -> ops.Grid | None:
+    match source_of_view(x):
+        case Value(ops.FakeQuantize(grid=grid)) | Value(ops.FromInt8(), [Value(ops.Int8Result(grid=grid))]):
+            return grid
+    return None
+
+
+def _clamped(grid: ops.Grid, activation: str) -> ops.Grid:
+    high = min(grid.high, grid.zero + round(6 / grid.scale)) if activation == "relu6" else grid.high
+    return grid._replace(low=max(grid.low, grid.zero), high=high) if activation else grid
+
+
+def _filters(b: Builder, conv: Value) -> Quantized | None:
+    """The weight as rows of bytes with a scale each, if the kernel suits this convolution."""
+    prim, (_, weight, bias) = conv.prim_as(ops.Conv), conv.args
+    codes = as_codes(weight.const) if weight.const and bias.const else None
+    if codes is None or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS:
+        return None
+    codes = codes.in_rows()
+    wanted = b.context.shared(StoragePlan).arithmetic_of(
+        conv.op.origin.node if conv.op else ""
+    ) == "int8" and not b.context.shared(Target).has(_NO_INT8)
+    return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
+
+
+@rewrite(ops.FakeQuantize)
+def int8_convolution(b: Builder, y: Value) -> Value | None:
+    """Only in the main graph, since codes must not cross into a subgraph."""
+    conv, rounding = source_of_view(y.args[0]), y.prim_as(ops.FakeQuantize)
+    if (
+        b.parent
+        or rounding.exact
+        or not isinstance(conv.prim, ops.Conv)
+        or not has_one_use(conv, y.args[0])
+        or y.shape is None
+    ):
+        return None
+    (x, weight, bias), prim = conv.args, conv.prim
+    source, target = _grid_of(x), _clamped(rounding.grid, prim.activation)
+    if source is None or (codes := _filters(b, conv)) is None:
+        return None
+    attribute_to(b, conv)
+    b.note("weights", "its quantised convolutions run in int8, where a value may round to the next step")
+    b.context.state[Int8Kernels] = True
+    kernel = ops.ConvInt8(conv=replace(prim, activation=""), coded=coded_integers(codes), grid=target)
+    sums = b.apply(kernel, b.apply(ops.ToInt8(grid=source), x), weight, bias)
+    return b.reshape(b.apply(ops.FromInt8(), sums), b.dims(y.args[0]))
+
+
+@rewrite(ops.Conv)
+def int8_product(b: Builder, y: Value) -> Value | None:
+    """A matrix product of codes that gives floats.
+
+    One more row holds the zero point, and its result is taken from the others. That removes the zero point, which may
+    be computed, and with it the quirk `int8-float-offset`.
+    """
+    prim, (x, weight, bias), steps = y.prim_as(ops.Conv), y.args, source_of_view(y.args[0])
+    if (
+        b.parent
+        or not isinstance(steps.prim, ops.CentredCodes)
+        or steps.prim.high - steps.prim.low != 255
+        or steps.args[1].shape != ()
+    ):
+        return None
+    plain = x.dims[2:] == (1, 1) and not any(prim.pads) and not prim.activation
+    codes = _filters(b, y) if plain else None
+    if codes is None or not codes.is_centred():
+        return None
+    b.needs_float32("exact rounding")
+    (ratio, zero), (inputs, outputs), count = steps.args, prim.channels(weight), b.dim(x, 0)
+    rows = b.concat([b.reshape(ratio, [-1, inputs]), b.fill([1, inputs], 0)], 0)
+    signed = b.unsqueeze((rows + ROUNDER) + (zero - (ROUNDER + steps.prim.low + 128)), 2, 3)
+    kernel = ops.ConvInt8ToFloat(conv=prim, coded=coded_integers(codes))
+    sums = b.reshape(b.apply(kernel, b.apply(ops.ToInt8(grid=ops.Grid(1.0, 0)), signed), weight, bias), [-1, outputs])
+    return b.unsqueeze(b.take(sums, 0, 0, count) - (b.take(sums, 0, count, 1) - bias), 2, 3)

@@ -1,0 +1,39 @@
+"""Choosing the fast kernels for quotients and matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.analysis import already_rounded, is_moderate, is_power_of_two
+from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
+
+
+@guard(Div, Quirk("slow-division", "`REALDIV` divides one element at a time.", Effect.SLOWNESS))
+def multiply_instead(b: Builder, y: Value) -> Value | None:
+    """Multiply by the reciprocal of a constant, where the last bit does not matter."""
+    x, divisor = y.args
+    if y.is_float and is_moderate(divisor) and (is_power_of_two(divisor.scalar) or already_rounded(x)):
+        return x * (1 / divisor)
+    return None
+
+
+@guard(
+    MatMul,
+    Quirk("matmul-repacks", "`MatMul` packs its weight on every call, and a convolution only once.", Effect.SLOWNESS),
+)
+def dense_as_convolution(b: Builder, y: Value) -> Value | None:
+    """Write a product by a constant as a 1x1 convolution."""
+    prim, (x, weight) = y.prim_as(MatMul), y.args
+    if not weight.const or not weight.size or x.shape is None or any(size != 1 for size in weight.dims[:-2]):
+        return None
+    matrix = b.reshape(weight, b.dims(weight)[-2:])
+    kernel = b.unsqueeze(matrix if prim.transpose_b else b.transpose(matrix, [1, 0]), 2, 3)
+    if not kernel.const:
+        return None
+    x = b.move_axis(x, -1, -2) if prim.transpose_a else x
+    outputs, inputs = kernel.length(0), kernel.length(1)
+    rows = b.apply(Conv(), b.reshape(x, [-1, inputs, 1, 1]), kernel, b.const(np.zeros(outputs, np.float32)))
+    return b.reshape(rows, [*[1] * (y.rank - x.rank), *b.dims(x)[:-1], outputs])

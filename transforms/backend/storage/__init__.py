@@ -1,0 +1,1 @@
+"""Storing weights as the storage plan says."""

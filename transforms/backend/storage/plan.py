@@ -1,0 +1,44 @@
+"""The storage plan: how each weight is stored, and in which arithmetic each op runs.
+
+The weight flags fill it and the passes that write weights read it, so those need not know who decided.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from onnx2mnn.transforms.options import Options
+
+Arithmetic = Literal["int8", "float32"]
+"""`int8` allows the int8 kernel, for an op whose operands the model has quantised."""
+
+
+class WeightFormat(NamedTuple):
+    method: Literal["exact", "float16", "nearest"] = "exact"
+    """`exact` keeps the values, in as little space as they came in. `nearest` rounds each to a code of `bits`."""
+    bits: int | None = None
+    block: int | None = None
+    """How many input channels share a scale. By default a filter has one."""
+
+
+class StoragePlan(NamedTuple):
+    """Choices by the name of the ONNX node, and one for all other nodes."""
+
+    weights: WeightFormat = WeightFormat()
+    arithmetic: Arithmetic = "int8"
+    weights_by_node: Mapping[str, WeightFormat] = {}
+    arithmetic_by_node: Mapping[str, Arithmetic] = {}
+
+    @staticmethod
+    def from_options(options: Options) -> StoragePlan:
+        if options.weight_bits:
+            weights = WeightFormat("nearest", options.weight_bits, options.weight_block)
+            return StoragePlan(weights, "int8" if options.weight_bits == 8 else "float32")
+        return StoragePlan(WeightFormat("float16" if options.fp16 else "exact"))
+
+    def weights_of(self, node: str) -> WeightFormat:
+        return self.weights_by_node.get(node, self.weights)
+
+    def arithmetic_of(self, node: str) -> Arithmetic:
+        return self.arithmetic_by_node.get(node, self.arithmetic)

@@ -1,0 +1,58 @@
+"""The runtime that a file is written for, and the kind of thing that can be wrong with one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from typing import Any, Literal, NamedTuple
+
+from onnx2mnn.transforms.ir import Primitive
+
+
+class Effect(Enum):
+    """What a quirk does to a model. A crash counts as a wrong value, and a kernel that cannot be used as missing."""
+
+    WRONG_VALUE = "wrong value"
+    ROUNDING = "rounding"
+    MISSING_KERNEL = "missing kernel"
+    SLOWNESS = "slowness"
+
+
+class Target(NamedTuple):
+    release: tuple[int, ...] = (3, 6, 1)
+    device: Literal["cpu", "gpu"] = "cpu"
+    precision: Literal["fp32", "fp16"] = "fp32"
+    ignored: frozenset[str] = frozenset()
+    """The quirks that it is taken not to have, which is how a guard is switched off."""
+
+    def has(self, quirk: Quirk) -> bool:
+        return quirk.on(self) and quirk.name not in self.ignored
+
+
+def every_target(target: Target) -> bool:
+    """all"""
+    return True
+
+
+def before_3_6(target: Target) -> bool:
+    """before 3.6"""
+    return target.release < (3, 6)
+
+
+class Quirk(NamedTuple):
+    """One fault of the runtime."""
+
+    name: str
+    fault: str
+    """One sentence."""
+    effect: Effect = Effect.WRONG_VALUE
+    shown_by: str = ""
+    """For a wrong value: a smallest model that shows it, in ONNX's text syntax."""
+    at: Sequence[Mapping[str, Any]] = ({},)
+    """The calls that show it, in order. Each gives the inputs and named sizes that must not be left to chance."""
+    on: Callable[[Target], bool] = every_target
+    """Whether a target has it. The function's docstring names those targets."""
+    way_round: str = ""
+    """What is done about it, unless the docstring of a guard says that."""
+    withholds: type[Primitive] | None = None
+    """A primitive that rules are not offered where the target has the quirk."""

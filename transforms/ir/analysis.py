@@ -1,0 +1,79 @@
+"""Questions about a value that several passes ask."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.transforms.ir import ops
+from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.graph import Value
+
+_ROUNDING = (
+    ops.MatMul,
+    ops.Conv,
+    ops.LayerNorm,
+    ops.Softmax,
+    ops.Sigmoid,
+    ops.Tanh,
+    ops.Erf,
+    ops.Exp,
+    ops.Log,
+    ops.Gelu,
+    ops.GeluTanh,
+    ops.Silu,
+)
+_TRANSPARENT = (
+    ops.Add,
+    ops.Sub,
+    ops.Mul,
+    ops.Div,
+    ops.Relu,
+    ops.Clip,
+    ops.HardSwish,
+    ops.Reshape,
+    ops.Transpose,
+    ops.Squeeze,
+)
+
+
+def already_rounded(x: Value, depth: int = 5) -> bool:
+    """Whether the last bit of `x` depends on the kernel that computes it.
+
+    If not, it may be an exact number on its way to a Floor or an Equal, where `41 * (1 / 41)` is not 1.
+    """
+    if isinstance(x.prim, _ROUNDING):
+        return True
+    return depth > 0 and isinstance(x.prim, _TRANSPARENT) and any(already_rounded(arg, depth - 1) for arg in x.args)
+
+
+def is_power_of_two(number: float | None) -> bool:
+    return number is not None and abs(math.frexp(number)[0]) == 0.5
+
+
+def is_moderate(const: Value) -> bool:
+    """Whether products and reciprocals of such numbers stay far from overflow and underflow."""
+    if const.const is None or const.const.size > 1 << 16:
+        return False
+    sizes = abs(const.array())
+    return bool(sizes.size and sizes.min() > 1e-12 and sizes.max() < 1e12)
+
+
+def channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value | None:
+    """`const` as a vector, if it is finite and, broadcast against `x`, varies only along `axis`."""
+    if const.const is None or x.shape is None or const.rank > x.rank or not isinstance(count := x.shape[axis], int):
+        return None
+    sizes = (1,) * (x.rank - const.rank) + const.dims
+    if const.size not in (1, count) or sizes[axis] != const.size or not np.isfinite(const.array()).all():
+        return None
+    return b.const(np.broadcast_to(const.array().ravel(), count), x.dtype)
+
+
+def from_image_op(x: Value, reach: int = 12) -> bool:
+    """Whether `x` will be packed: it comes from an image op, through elementwise ops at most."""
+    while x.op and reach and x.shape is not None and x.rank == 4:
+        if x.prim.layout != "either":
+            return x.prim.layout == "packed"
+        x, reach = next((arg for arg in x.args if not arg.const), x.args[0]), reach - 1
+    return x.op is not None and not reach
