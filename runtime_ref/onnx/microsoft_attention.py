@@ -271,9 +271,10 @@ def group_query_attention(
         positions = (
             positions if query_counts is None else np.minimum(positions, len(cos) - 1)
         )  # only padding is past it
-        q, k = (rotate(x, cos[positions], sin[positions], rotary_interleaved) for x in (q, k))
-    keys = _store(past_key, _cache_codes(k, k_scale, kv_cache_bit_width), starts, counts, size)
-    values = _store(past_value, _cache_codes(v, v_scale, kv_cache_bit_width), starts, counts, size)
+        q, k = (rotate(x, cos[positions], sin[positions], rotary_interleaved) if x.size else x for x in (q, k))
+    written = (starts, counts) if k.shape[2] else (ends, 0 * counts)  # a shared cache holds every position already
+    keys = _store(past_key, _cache_codes(k, k_scale, kv_cache_bit_width), *written, size)
+    values = _store(past_value, _cache_codes(v, v_scale, kv_cache_bit_width), *written, size)
     k = _cache_values(keys[:, :, :size], k_scale, kv_cache_bit_width)
     v = _cache_values(values[:, :, :size], v_scale, kv_cache_bit_width)
 

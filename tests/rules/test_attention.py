@@ -72,6 +72,16 @@ def test_group_query_attention_takes_a_padded_prompt_and_then_a_token(attributes
     assert_converts(group_query(attributes), PROMPT, TOKEN)
 
 
+@pytest.mark.parametrize("length", ["0", "n"])
+@pytest.mark.parametrize("attributes", ["", ", local_window_size = 2", ", do_rotary = 1"])
+def test_group_query_attention_reads_a_cache_that_another_layer_fills(attributes, length):
+    text = group_query(attributes, ", cos, sin" * ("rotary" in attributes)).replace("2,s,16", f"2,{length},16")
+    runs = [PROMPT | {"n": 0}, TOKEN | {"n": 0}, *[PROMPT | {"n": 4}, TOKEN | {"n": 1}] * (length == "n")]
+    assert_converts(text, *runs, weights={"cos": (6, 8), "sin": (6, 8)})
+    chunk = {"s": 2, "n": 0, "p": 6, "last": [4], "total": 5}
+    assert_converts(text.replace("[2", "[1"), chunk, weights={"cos": (6, 8), "sin": (6, 8)})
+
+
 @pytest.mark.parametrize("mode", [1, 2])
 def test_group_query_attention_gives_its_scores(mode):
     assert_converts(group_query(f", qk_output = {mode}", outputs=", qk"), PROMPT | {"last": [3, 3]}, TOKEN)

@@ -127,13 +127,19 @@ def group_query_attention(
 
     steps, total = b.dim(q, 2), b.greatest(b.size(present(total_length, "total_sequence_length")), 0)
     ends = heads.by_batch(b, present(last_positions, "seqlens_k")) + 1
-    span = _span(b, steps, total, ends, query_counts)
+    span = written = _span(b, steps, total, ends, query_counts)
+    if k.dims[2] != q.dims[2]:  # a layer that shares another's cache has no new keys, and its past holds them all
+        shared = b.equal(b.dim(k, 2), 0)
+        written = _Span(b.where(shared, ends, span.starts), b.where(shared, ends, span.stops), total)
     if do_rotary:
         cos, sin = present(cos, "cos_cache"), present(sin, "sin_cache")
         at = b.clip(_positions(b, positions, steps, span, query_counts is not None), 0, b.dim(cos, 0) - 1)
-        q, k = (heads.rotate(b, x, b.gather(cos, at), b.gather(sin, at), bool(rotary_interleaved)) for x in (q, k))
-    keys, k = _cached(b, past_key, k, span, k_scale, kv_cache_bit_width)
-    values, v = _cached(b, past_value, v, span, v_scale, kv_cache_bit_width)
+        angles = b.gather(cos, at), b.gather(sin, at)
+        q = heads.rotate(b, q, *angles, bool(rotary_interleaved))
+        cos, sin = (table if written is span else b.take(table, 1, 0, b.dim(k, 2)) for table in angles)
+        k = heads.rotate(b, k, cos, sin, bool(rotary_interleaved))
+    keys, k = _cached(b, past_key, k, written, k_scale, kv_cache_bit_width)
+    values, v = _cached(b, past_value, v, written, v_scale, kv_cache_bit_width)
 
     if local_window_size == 0:
         raise unsupported("local_window_size", 0)

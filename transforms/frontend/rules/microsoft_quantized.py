@@ -14,7 +14,7 @@ from onnx2mnn.transforms.frontend.rules.packing import UINT4
 from onnx2mnn.transforms.frontend.rules.quantization import centred, dequantize, dynamic_quantize, quantize
 from onnx2mnn.transforms.frontend.rules.quantized_products import matmul_integer_to_float
 from onnx2mnn.transforms.ir import Builder, Size, Value, require, unsupported
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, UINT8
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64, UINT8
 from onnx2mnn.transforms.ir.heads import per_head
 from onnx2mnn.transforms.ir.ops import Add, Binary, Mul
 
@@ -86,8 +86,13 @@ def gather_block_quantized(
     if data.dtype == UINT8:
         data = _unpacked(b, data, bits)
         zeros = b.const(1 << bits - 1, UINT8) if zeros is None else _unpacked(b, zeros, bits, b.dim(scales, -1))
+    if data.is_float and scales.size != 1:  # rows may share their scales
+        scales = b.expand(scales, [1 if i == data.axis(quantize_axis) else n for i, n in enumerate(b.dims(data))])
     table = dequantize(b, data, scales, zeros, axis=quantize_axis, block_size=block_size or data.length(quantize_axis))
-    return b.gather(table, indices, gather_axis)
+    length, axis, indices = b.dim(table, gather_axis), table.axis(gather_axis), b.cast(indices, INT64)
+    exists = (indices >= -length) & (indices < length)  # any other index gives zeros
+    rows = b.gather(table, b.where(exists, indices, 0), axis)
+    return b.where(b.unsqueeze(exists, *range(axis + 1 - table.rank, 0)), rows, 0)
 
 
 @rule("QAttention", domain=MICROSOFT, limits="no do_rotary, past_present_share_buffer or mask of rank 4")
