@@ -15,6 +15,7 @@ from onnx import (
     GraphProto,
     ModelProto,
     NodeProto,
+    TensorProto,
     checker,
     defs,
     helper,
@@ -23,7 +24,7 @@ from onnx import (
 )
 
 from onnx2mnn.converter.load.faults import Fault, label
-from onnx2mnn.converter.load.graphs import Names, all_graphs, subgraphs
+from onnx2mnn.converter.load.graphs import Names, all_graphs, all_nodes, subgraphs
 from onnx2mnn.converter.load.opsets import imports_of
 
 OLDEST_OPSET = 7
@@ -31,6 +32,11 @@ OLDEST_OPSET = 7
 _NEWER = "export the model again with a newer opset"
 _ONNX_ERRORS = checker.ValidationError, defs.SchemaError, shape_inference.InferenceError, version_converter.ConvertError
 _BROADCASTING = {"Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor"}
+_HIDDEN = "onnx2mnn.hidden"
+_KEEP_SHAPE = {
+    *("Affine", "ImageScaler", "LayerNormalization", "MeanVarianceNormalization", "ParametricSoftplus", "Scale"),
+    *("ScaledTanh", "ThresholdedRelu"),
+}
 _RETIRED = {
     **dict.fromkeys(_BROADCASTING, ("broadcast", "axis")),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), ("output_sequence",)),
@@ -50,27 +56,45 @@ def upgraded(model: ModelProto) -> ModelProto:
     for graph in all_graphs(model.graph):
         del graph.value_info[:]  # it may be stale
         for node in graph.node:
-            _check_arity(node, opset)
+            if not node.domain and defs.has(node.op_type, opset):
+                _check_arity(node, opset)
+            elif not node.domain:  # onnx's converter stops at an operator that it does not know
+                node.domain = _HIDDEN
+    model.opset_import.append(helper.make_opsetid(_HIDDEN, 1))
     try:
-        model = shape_inference.infer_shapes(model if opset == 6 else version_converter.convert_version(model, 6))
+        model = _with_shapes(model if opset == 6 else version_converter.convert_version(model, 6))
     except (RuntimeError, ValueError, IndexError, *_ONNX_ERRORS) as error:
         detail = str(error).rsplit("failed: ", 1)[-1].strip()[:300]
         raise Fault(f"it uses opset {opset}, and onnx could not raise it to a newer one ({detail})", _NEWER) from None
     _raise_graph(model.graph, ChainMap(), Names(model.graph))
     model.ir_version = ir_version
-    for entry in model.opset_import:
-        if not entry.domain:
-            entry.version = OLDEST_OPSET
+    imports = imports_of(model.opset_import) | {"": OLDEST_OPSET}
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items() if entry[0] != _HIDDEN)
+    return model
+
+
+def _with_shapes(model: ModelProto) -> ModelProto:
+    """Infer shapes, also past the withdrawn operators, and give the hidden nodes their domain back."""
+    op_types = [node.op_type for node in all_nodes(model.graph.node)]
+    for graph in all_graphs(model.graph):
+        for node in graph.node:
+            if node.domain == _HIDDEN and node.op_type in _KEEP_SHAPE and node.input and node.output:
+                node.domain, node.op_type = "", "Identity"
+            elif node.domain == _HIDDEN and node.op_type == "Crop" and node.output:
+                graph.value_info.append(helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, [None] * 4))
+    model = shape_inference.infer_shapes(model)
+    for node, op_type in zip(all_nodes(model.graph.node), op_types):
+        node.domain, node.op_type = "" if node.domain == _HIDDEN else node.domain, op_type
     return model
 
 
 def _check_arity(node: NodeProto, opset: int) -> None:
     """Check the number of inputs and outputs, which onnx's native code takes for granted."""
-    if not node.domain and defs.has(node.op_type, opset):
-        schema = defs.get_schema(node.op_type, opset)
-        for names, least in (node.input, schema.min_input), (node.output, schema.min_output):
-            if len(names) < least or not all(names[:least]):
-                raise Fault(f"{label(node)} lacks an input or output that opset {opset} requires")
+    schema = defs.get_schema(node.op_type, opset)
+    for names, least in (node.input, schema.min_input), (node.output, schema.min_output):
+        if len(names) < least or not all(names[:least]):
+            raise Fault(f"{label(node)} lacks an input or output that opset {opset} requires")
 
 
 def _raise_graph(graph: GraphProto, outer: ChainMap[str, int | None], names: Names) -> None:

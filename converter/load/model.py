@@ -15,7 +15,7 @@ from onnx2mnn.converter.load.faults import Fault, blamed_on
 from onnx2mnn.converter.load.functions import inline_functions
 from onnx2mnn.converter.load.graphs import sort_graph
 from onnx2mnn.converter.load.legacy import upgraded
-from onnx2mnn.converter.load.opsets import normalise_imports
+from onnx2mnn.converter.load.opsets import import_known_domains, normalise_imports
 from onnx2mnn.converter.load.parse import copy_message, parse_file
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE
 from onnx2mnn.converter.load.sources import Files
@@ -65,7 +65,7 @@ def load(source: str | os.PathLike[str] | ModelProto) -> LoadedModel:
     """Read and check a model. A ModelProto is never modified, and must not change while the result is in use.
 
     In `proto` every graph is sorted, the default domain is "", local functions are inlined, sparse tensors are dense,
-    every string is text, and the opset is at least 7.
+    every string is text, known domains are imported, and the opset is at least 7.
     """
     if not isinstance(source, str | os.PathLike | ModelProto):
         raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
@@ -108,6 +108,7 @@ def _normalised(model: ModelProto, tensors: Tensors) -> ModelProto:
         tensors.check(tensor, name)
     inline_functions(model)
     sort_graph(model.graph)
+    import_known_domains(model)
     if not model.graph.output:
         raise Fault("its graph has no outputs")
     return upgraded(model)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from onnx import ModelProto, OperatorSetIdProto, helper
 
 from onnx2mnn.converter.load.faults import Fault, quoted
+from onnx2mnn.converter.load.graphs import all_nodes
 
 DEFAULT_DOMAIN_ALIAS = "ai.onnx"
+_NEWEST = {"ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1, "mmcv": 1, "mmdeploy": 1}
 
 
 def imports_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -28,3 +30,9 @@ def normalise_imports(model: ModelProto) -> None:
         raise Fault("it imports no opset, so it is truncated or incomplete", "download or export it again")
     del model.opset_import[:]
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in (versions or {"": 1}).items())
+
+
+def import_known_domains(model: ModelProto) -> None:
+    """Import the newest version of each known domain that a node uses without an import, as ONNX Runtime does."""
+    missing = {node.domain for node in all_nodes(model.graph.node)} - imports_of(model.opset_import).keys()
+    model.opset_import.extend(helper.make_opsetid(name, _NEWEST[name]) for name in sorted(missing & _NEWEST.keys()))

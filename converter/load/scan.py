@@ -6,9 +6,10 @@ small to hold such a tensor are copied without a look inside.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
-from onnx import ModelProto, TensorProto
+from onnx import AttributeProto, ModelProto, TensorProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep, too_large
@@ -38,6 +39,8 @@ _MAX_MESSAGE_DEPTH = 100  # as in protobuf
 _BUFFER_BYTES = 8192
 _LONGEST_HEADER = 20
 _MAX_LEAF_FIELDS = 64  # a tensor or an attribute with more is a long list of numbers or strings
+_LISTED_NUMBERS = re.compile(rb"(?:\x40[\x80-\xff]{0,9}[\x00-\x7f]|\x3d.{4})*", re.DOTALL)
+"""A run of an attribute's `ints` and `floats`. A tree ensemble has millions, and they are not counted as entries."""
 
 
 def damaged(detail: str = "") -> Fault:
@@ -123,6 +126,9 @@ class _Scanner:
             number, wire, start, at = self.field(at, end)
             if wire == _SIZED and start < at and number in fields and (inner := fields[number].message_type):
                 self.audit(inner, start, at, depth + 1)
+            elif wire != _SIZED and descriptor is AttributeProto.DESCRIPTOR:
+                run = _LISTED_NUMBERS.match(self.buffer, at - self.base, end - self.base)
+                at += len(run[0]) if run else 0
 
     def tensor(self, first: int, end: int) -> bytes:
         """Cut the data out of a large tensor. An unusual one is kept whole, for protobuf and later checks to judge."""

@@ -92,8 +92,8 @@ def is_file_name(provider: str) -> bool:
 
 def _check_claim(operator: Operator, source: str, builtin: Registry) -> None:
     claims = builtin.claims(operator.domain, operator.op_type)
-    taken = any(opset in operator.opsets for rule in claims for opset in rule.opsets)
-    if taken and not operator.replaces:
+    taken = [rule for rule in claims if any(opset in operator.opsets for opset in rule.opsets)]
+    if not operator.replaces and not all(rule.overridable for rule in taken):
         cause = f"{operator.label} is claimed by both onnx2mnn and {source}"
         raise ProviderError(printable(f"{cause}; declare it with replaces=True, or give it a domain of its own"))
     if operator.replaces and not taken:

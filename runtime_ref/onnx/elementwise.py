@@ -137,9 +137,15 @@ def relu(x: Array) -> Array:
     return np.maximum(x, 0)
 
 
-@kernel("LeakyRelu", "PRelu", widen=True)
+@kernel("LeakyRelu", widen=True)
 def leaky_relu(x: Array, alpha: Array = 0.01) -> Array:
     return np.maximum(x, 0) + np.minimum(x, 0) * alpha
+
+
+@kernel("PRelu", widen=True)
+def prelu(x: Array, slope: Array) -> Array:
+    by_channel = x.ndim > 2 and slope.shape == x.shape[1:2] != x.shape[-1:]  # as MXNet writes it
+    return leaky_relu(x, slope.reshape(-1, *[1] * (x.ndim - 2)) if by_channel else slope)
 
 
 @kernel("ThresholdedRelu", widen=True)

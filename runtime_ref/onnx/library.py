@@ -15,21 +15,18 @@ from onnx2mnn import limits
 from onnx2mnn.runtime_ref.onnx.registry import Kernel
 
 TRUSTED = {
-    "": {
-        *("BitCast", "BitShift", "CausalConvWithState", "Compress", "DepthToSpace", "DequantizePacked", "Det"),
-        *("EyeLike", "ImageDecoder", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack"),
-        *("RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
-        *("StringSplit", "TensorScatter", "Trilu", "Unpack"),
-    },
-    "ai.onnx.ml": {"ArrayFeatureExtractor", "Binarizer", "Scaler", "TreeEnsemble"},
+    *("BitCast", "BitShift", "CausalConvWithState", "Compress", "DepthToSpace", "DequantizePacked", "Det"),
+    *("EyeLike", "ImageDecoder", "LinearAttention", "LogCumSumExp", "NegativeLogLikelihoodLoss", "Pack"),
+    *("RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
+    *("StringSplit", "TensorScatter", "Trilu", "Unpack"),
 }
 
 
 def library_kernel(domain: str, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:
     """The library's operator for a node, as a function of the inputs alone."""
-    if node.op_type not in TRUSTED.get(domain, ()) or opset > limits.NEWEST_OPSET:
+    if domain or node.op_type not in TRUSTED or opset > limits.NEWEST_OPSET:
         return None
-    library = importlib.import_module(f"onnx.reference.ops{'.aionnxml' if domain else ''}")  # slow, and seldom needed
+    library = importlib.import_module("onnx.reference.ops")  # slow, and seldom needed
     resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
     for attribute, name in zip(resolved.attribute, attributes):
         attribute.name = name

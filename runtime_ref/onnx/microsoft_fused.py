@@ -144,3 +144,8 @@ def embed_layer_normalization(
     lengths = np.zeros(len(ids)) if mask is None else (mask == 1).sum(1)
     y = layer_normalization(total, scale, bias, epsilon=epsilon)[0]
     return narrow(y, words), lengths.astype(np.int32), narrow(total, words)
+
+
+@kernel("Inverse", domain=MICROSOFT, widen=True)
+def inverse(x: Array) -> Array:
+    return np.linalg.inv(x)

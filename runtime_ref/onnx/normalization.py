@@ -34,6 +34,7 @@ def batch_normalization(
     training_mode: int = 0,
     output_count: int,
 ) -> tuple[Array, ...]:
+    spatial = spatial or parameters[0].ndim == 1  # as MXNet writes it
     shaped = [along(p, 1, x.ndim) if spatial and x.ndim > 1 else p for p in parameters]
     scale, bias, mean, variance = (p.astype(x.dtype, copy=False) for p in shaped)
     statistics = []
@@ -71,7 +72,7 @@ def group_normalization_per_group(x: Array, scale: Array, bias: Array, *, epsilo
 
 @kernel("LayerNormalization")
 def layer_normalization(
-    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float, stash_type: int = 1
+    x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array, Array]:
     values, stash = wide(x), numpy_type(stash_type)
     mean, variance = _moments(values, tuple(range(axis_of(x, axis), x.ndim)))
@@ -89,10 +90,18 @@ def rms_normalization(
     return narrow(values * inverse * wide(scale), scale), inverse.astype(numpy_type(stash_type))
 
 
-@kernel("MeanVarianceNormalization", widen=True)
+@kernel("MeanVarianceNormalization", opsets=since(9), widen=True)
 def mean_variance_normalization(x: Array, *, axes: list[int], epsilon: float = 1e-9) -> Array:
     mean, variance = _moments(x, tuple(axes or range(x.ndim)))
     return (x - mean) / (np.sqrt(variance) + epsilon)
+
+
+@kernel("MeanVarianceNormalization", opsets=before(9), widen=True)
+def experimental_mean_variance_normalization(
+    x: Array, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Array:
+    mean, variance = _moments(x, (0, 1, 2, 3) if across_channels else (0, 2, 3))
+    return (x - mean) / (np.sqrt(variance) + 1e-9) if normalize_variance else x - mean
 
 
 @kernel("LpNormalization", widen=True)

@@ -20,16 +20,20 @@ Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 PREVIEW = "ai.onnx.preview"
 
 _MODULES = {
     "": (
         *("attention", "control", "convolution", "detection", "elementwise", "indexing", "normalization", "pooling"),
         *("products", "quantization", "randomness", "recurrent", "reductions", "resize", "sampling", "sequences"),
-        *("shapes", "spectral", "text"),
+        *("shapes", "spectral", "text", "withdrawn"),
     ),
     PREVIEW: ("attention",),
     MICROSOFT: ("microsoft_attention", "microsoft_fused", "microsoft_quantized"),
+    ML: ("ml_features", "ml_linear", "ml_trees"),
+    "mmcv": ("openmmlab",),
+    "mmdeploy": ("openmmlab",),
 }
 _KERNELS: dict[tuple[str, str], list[tuple[range, Kernel]]] = {}
 _ALL = range(1, limits.NEWEST_OPSET + 1)

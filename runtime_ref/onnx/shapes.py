@@ -110,7 +110,7 @@ def split(
     return tuple(sliced(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
 
 
-@kernel("Slice", widen=True)
+@kernel("Slice", "DynamicSlice", widen=True)
 def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
     index = [slice(None)] * x.ndim
     chosen = range(len(ints(starts))) if axes is None else ints(axes)

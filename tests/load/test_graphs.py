@@ -184,6 +184,12 @@ def test_old_opsets_keep_their_meaning(opset, node, expected):
     np.testing.assert_allclose(run(old(node, opset), x=x, b=b), expected(x, b), rtol=1e-6)
 
 
+def test_an_unknown_operator_of_an_old_model_is_left_for_a_rule_or_a_provider():
+    proto = load(old("y = Frobnicate (x)", 3)).proto
+    assert [(node.domain, node.op_type) for node in proto.graph.node] == [("", "Frobnicate")]
+    assert "onnx2mnn.hidden" not in str(proto)
+
+
 def test_an_old_model_keeps_its_large_weights():
     model = parse("g (float[2,90] x) => (float[90,2] y) { a = Add (x, w) y = Reshape <shape = [90, 2]> (a) }", 4)
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 20
@@ -200,7 +206,7 @@ def test_an_old_model_keeps_its_large_weights():
         ("y = Add <broadcast = 1, axis = 4> (x, b)", 6, "cannot broadcast"),
         ("a = local.Unknown (x) y = Add <broadcast = 1, axis = 1> (a, b)", 6, "ranks of its inputs are unknown"),
         ("y = Add (x)", 3, "lacks an input"),
-        ("y = Frobnicate (x)", 3, "opset 3, and onnx could not raise it"),
+        ("y = Reshape (x)", 3, "opset 3, and onnx could not raise it"),
     ],
 )
 def test_faults_of_old_opsets(node, opset, words):

@@ -142,6 +142,14 @@ def test_clashes_and_mistakes_are_named(providers, message):
         onnx2mnn.check(model("y = Relu (x)"), providers=providers)
 
 
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("op_type", ["Affine", "ThresholdedRelu"])
+def test_a_provider_that_is_older_than_a_built_in_rule_still_applies(tmp_path, op_type, replaces):
+    mine = [provider(scale(5.0, op_type, domain="", opsets=9, replaces=replaces))]
+    path = onnx2mnn.convert(model(f"y = {op_type} (x)", opset=9), tmp_path / "a.mnn", providers=mine).path
+    assert (run_on_runtime(path, [{"x": np.full((2, 3), -1.0)}])[0]["y"] == -5).all()
+
+
 def test_each_opset_gets_its_own_transform_and_kernel(tmp_path):
     relu = scale(5.0, "Relu", domain="", opsets=13, replaces=True)
     mine = [provider(scale(2.0, opsets=1), scale(3.0, opsets=range(2, 4)), relu)]

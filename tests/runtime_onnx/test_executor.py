@@ -22,7 +22,7 @@ def test_every_operator_version_has_exactly_one_source():
     for name in {schema.name for schema in defs.get_all_schemas() if not schema.domain}:
         for opset in range(7, limits.NEWEST_OPSET + 1):
             if defs.has(name, opset):
-                assert (find_kernel("", name, opset) is not None) != (name in TRUSTED[""]), (name, opset)
+                assert (find_kernel("", name, opset) is not None) != (name in TRUSTED), (name, opset)
 
 
 def test_common_operators_do_not_import_the_library():

@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 from onnx2mnn.errors import Onnx2MnnError, Problem
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.naming import node_label, operator_label
-from onnx2mnn.transforms.frontend import binding
+from onnx2mnn.transforms.frontend import advice, binding
 from onnx2mnn.transforms.frontend.registry import Registry, Rule
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, invalid, require
 from onnx2mnn.transforms.ir.primitive import Input
@@ -109,6 +109,8 @@ class Lowering:
             raise _OperandFailed
         if item is None:
             raise invalid(f"the value '{name}' is not defined")
+        if isinstance(item, Refusal):  # a rule gives one for an output that it refuses only if that is read
+            raise item
         if isinstance(item, TensorProto):
             item = names[name] = b.const(self.read(item))
             item.name = item.name or name
@@ -172,9 +174,7 @@ class Lowering:
     def _rule_for(self, node: NodeProto) -> tuple[Rule, int]:
         claims = self.registry.claims(node.domain, node.op_type)
         if not claims:
-            raise Refusal(
-                "unknown-operator", "no transform is registered", "add one with --provider; see docs/providers.md"
-            )
+            raise Refusal("unknown-operator", "no transform is registered", advice.for_unknown(node))
         opset = self.opsets.get(node.domain)
         if opset is None:
             raise invalid(f"the model imports no opset of the domain '{node.domain or 'ai.onnx'}'")

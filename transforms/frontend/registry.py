@@ -26,6 +26,7 @@ class Rule(NamedTuple):
     transform: Callable[..., Any]
     limits: str = ""
     source: str = "onnx2mnn"
+    overridable: bool = False
 
     @property
     def label(self) -> str:
@@ -33,7 +34,13 @@ class Rule(NamedTuple):
 
 
 def rule(
-    op_type: str, first: int = 1, last: int | None = None, *, domain: str = "", limits: str = ""
+    op_type: str,
+    first: int = 1,
+    last: int | None = None,
+    *,
+    domain: str = "",
+    limits: str = "",
+    overridable: bool = False,
 ) -> Callable[[F], F]:
     """Make a function the rule of an operator from opset `first` to `last`, which defaults to the newest one read.
 
@@ -41,11 +48,12 @@ def rule(
     its attributes, with the standard's defaults, else the function's, else None. An attribute that has the name of a
     positional parameter arrives there as a constant, since the standard has turned many attributes into inputs. A
     keyword parameter `node` gets the `lowering.Node`. `limits` says, for `onnx2mnn ops`, what the rule refuses.
+    An `overridable` rule gives way to any provider's: it is newer than providers that were written for its operator.
     """
     newest = (1 if domain else NEWEST_OPSET) if last is None else last
 
     def register(transform: F) -> F:
-        claim = Rule(domain, op_type, range(first, max(first, newest) + 1), transform, limits)
+        claim = Rule(domain, op_type, range(first, max(first, newest) + 1), transform, limits, overridable=overridable)
         transform.__dict__.setdefault("rules", []).append(claim)
         return transform
 

@@ -19,8 +19,18 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
     return b.relu(x, alpha)
 
 
+def _aligned_slope(b: Builder, x: Value, slope: Value) -> Value:
+    """MXNet writes a vector with a slope for each channel. It is read so only if it does not fit the last axis."""
+    if x.shape is None or x.rank < 3 or slope.shape != x.shape[1:2] or slope.size in (1, None):
+        return slope
+    count = slope.length(0)
+    last = b.size(b.where(b.equal(b.dim(x, -1), count), count, 1))
+    return slope if b.symbol(last) == count else b.reshape(slope, [count // last, *[1] * (x.rank - 3), last])
+
+
 @rule("PRelu", 7)
 def prelu(b: Builder, x: Value, slope: Value) -> Value:
+    slope = _aligned_slope(b, x, slope)
     if x.is_float and slope.scalar is not None:
         return b.relu(x, slope.scalar)
     image = x.is_float and not x.const and x.shape is not None and x.rank == 4
@@ -29,8 +39,9 @@ def prelu(b: Builder, x: Value, slope: Value) -> Value:
     return b.where(x < 0, x * slope, x)
 
 
+@rule("ThresholdedRelu", 1, 9, overridable=True)
 @rule("ThresholdedRelu", 10)
-def thresholded_relu(b: Builder, x: Value, *, alpha: float) -> Value:
+def thresholded_relu(b: Builder, x: Value, *, alpha: float = 1.0) -> Value:
     return b.where(x > alpha, x, 0)
 
 

@@ -31,6 +31,8 @@ def batch_normalization(
     training_mode: int = 0,
     node: Node,
 ) -> list[Value]:
+    spatial = spatial or (scale.shape is not None and scale.rank == 1)  # MXNet writes spatial=0 for one value a channel
+
     def shaped(parameter: Value) -> Value:
         return per_channel(b, parameter, x) if spatial and (x.shape is None or x.rank > 1) else parameter
 
@@ -85,6 +87,7 @@ def _trailing(x: Value, axis: int) -> int:
     return -axis if x.shape is None and axis < 0 else x.rank - x.axis(axis)
 
 
+@rule("LayerNormalization", 1, 16, overridable=True)  # ONNX Runtime's optimiser writes it at any opset
 @rule("LayerNormalization", 17)
 def layer_normalization(
     b: Builder,
@@ -92,9 +95,9 @@ def layer_normalization(
     scale: Value,
     bias: Value | None = None,
     *,
-    axis: int,
-    epsilon: float,
-    stash_type: int,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
     node: Node,
 ) -> list[Value]:
     count = _trailing(x, axis)
@@ -114,6 +117,15 @@ def rms_normalization(b: Builder, x: Value, scale: Value, *, axis: int, epsilon:
 def mean_variance_normalization(b: Builder, x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
     mean, variance = _moments(b, x, axes or range(x.rank))
     return (x - mean) / (b.sqrt(variance) + epsilon)
+
+
+@rule("MeanVarianceNormalization", 1, 8, overridable=True)
+def mean_variance_normalization_1(
+    b: Builder, x: Value, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Value:
+    """The experimental form. ONNX Runtime takes its statistics over the batch too."""
+    x, axes = b.ranked(x, 4), [0, 1, 2, 3] if across_channels else [0, 2, 3]
+    return mean_variance_normalization(b, x, axes=axes) if normalize_variance else x - _moments(b, x, axes)[0]
 
 
 @rule("LpNormalization")
