@@ -62,16 +62,20 @@ def feeds_for(model, given, seed=0):
     return feeds
 
 
-def assert_close(got, want, label="", rtol=None, atol=None):
+def tolerances_for(want):
     """Integers are exact. Floats get rtol 1e-3 and a floor of 2e-4 of the largest value; halves get ten times that."""
+    slack = 0 if want.dtype.kind in "biu" else 10 if want.dtype.itemsize <= 2 else 1
+    want = want.astype(np.float64)
+    return slack * 1e-3, slack * 2e-4 * np.clip(np.abs(want[np.isfinite(want)]).max(initial=0), 1e-3, 1e4)
+
+
+def assert_close(got, want, label="", rtol=None, atol=None):
+    """The shapes are equal, both are integers or both floats, and the values are within `tolerances_for(want)`."""
     got, want = np.asarray(got), np.asarray(want)
     assert got.shape == want.shape, f"{label}: shape {got.shape}, expected {want.shape}"
-    exact = want.dtype.kind in "biu"
-    assert (got.dtype.kind in "biu") == exact, f"{label}: type {got.dtype}, expected {want.dtype}"
-    slack = 0 if exact else 10 if want.dtype.itemsize <= 2 else 1
+    assert (got.dtype.kind in "biu") == (want.dtype.kind in "biu"), f"{label}: type {got.dtype}, expected {want.dtype}"
+    rtol, atol = (usual if given is None else given for given, usual in zip((rtol, atol), tolerances_for(want)))
     got, want = got.astype(np.float64), want.astype(np.float64)
-    scale = np.clip(np.abs(want[np.isfinite(want)]).max(initial=0), 1e-3, 1e4)
-    rtol, atol = slack * 1e-3 if rtol is None else rtol, slack * 2e-4 * scale if atol is None else atol
     np.testing.assert_allclose(got, want, rtol=rtol, atol=atol, equal_nan=True, err_msg=label)
 
 

@@ -1,53 +1,72 @@
-"""Call a function in a child process, which stays warm between calls and is replaced when it dies."""
+"""Call a function in a child process, which stays warm between calls and is replaced when it dies.
 
+The child imports its engine once and forks a worker, so that a crash costs a fork and not a new interpreter.
+"""
+
+import importlib
+import itertools
 import os
 import pickle
+import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 DIED = "it died or hung"
 _ROOT = str(Path(__file__).parents[2])
-_START = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import serve; serve()"
-_children = {}
+_START = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import supervise; supervise(*sys.argv[1:])"
+_FINISHED, _RAISED = 100, 101  # how a worker ends on purpose
+_children, _numbers = {}, itertools.count()
 
 
 class ChildFailed(AssertionError):
     """The function raised, or its process died or hung."""
 
 
-def serve():
+def supervise(*modules):
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # the MNN runtime prints its errors to standard output
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for name in modules:
+        importlib.import_module(name)
+    status = None
+    while status != _FINISHED:
+        if not (worker := os.fork()):
+            os._exit(_work(answers))
+        status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        if status not in (_FINISHED, _RAISED):
+            _send(answers, None, False, f"{DIED}, and ended with status {status}")
+
+
+def _work(answers):
+    """Answer calls until there are no more, or until one raises, after which the engine is not to be trusted."""
     while sys.stdin.buffer.peek(1):
-        function, arguments = pickle.load(sys.stdin.buffer)
+        number, function, arguments, timeout = pickle.load(sys.stdin.buffer)
+        signal.alarm(timeout)
         try:
-            answer = True, function(*arguments)
+            _send(answers, number, True, function(*arguments))
         except Exception as error:
-            answer = False, repr(error)
-        pickle.dump(answer, answers)
-        answers.flush()
+            _send(answers, number, False, repr(error))
+            return _RAISED
+        signal.alarm(0)
+    return _FINISHED
 
 
-def call_in_child(function, *arguments, timeout=120, python=sys.executable):
-    """The result of `function(*arguments)`. Each module's functions have a child of their own."""
-    key = function.__module__, python
+def _send(pipe, *message):
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def call_in_child(engine, function, *arguments, timeout=120, python=sys.executable, quiet=False):
+    """The result of `function(*arguments)`, in the child that has imported the module `engine`."""
+    key, number = (engine, python, quiet), next(_numbers)
     if key not in _children:
-        _children[key] = subprocess.Popen([python, "-P", "-c", _START], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    process = _children[key]
-    watchdog = threading.Timer(timeout, process.kill)
-    watchdog.start()
-    try:
-        pickle.dump((function, arguments), process.stdin)
-        process.stdin.flush()
-        returned, answer = pickle.load(process.stdout)
-    except (EOFError, OSError, pickle.UnpicklingError):
-        returned, answer = False, f"{DIED}, and ended with status {process.wait()}"
-    finally:
-        watchdog.cancel()
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL if quiet else None}
+        _children[key] = subprocess.Popen([python, "-P", "-c", _START, engine, function.__module__], **pipes)
+    _send(_children[key].stdin, number, function, arguments, timeout)
+    answered = -1
+    while answered not in (None, number):  # an earlier call may have been given up
+        answered, returned, answer = pickle.load(_children[key].stdout)
     if not returned:
-        _children.pop(key).kill()
-        process.wait()
         raise ChildFailed(answer)
     return answer

@@ -18,7 +18,7 @@ def run_onnxruntime(model, data_sets):
 def try_onnxruntime(model, data_sets):
     """The same outputs, or else a string that says what went wrong. It runs in a child, since it may crash."""
     try:
-        return call_in_child(_outputs_or_error, model.SerializeToString(), data_sets)
+        return call_in_child("onnxruntime", _outputs_or_error, model.SerializeToString(), data_sets, quiet=True)
     except ChildFailed as failure:
         return str(failure)
 

@@ -55,9 +55,9 @@ def _run_here(path, data_sets):
     return runs
 
 
-def run_on_runtime(path, data_sets, timeout=120, python=sys.executable):
-    """The outputs, by name, for each of `data_sets`, from the MNN that is installed for `python`.
+def run_on_runtime(path, data_sets, **how):
+    """The outputs, by name, for each of `data_sets`. `how` has the keywords of `call_in_child`.
 
     Raises `ChildFailed` if the runtime fails, crashes or hangs.
     """
-    return call_in_child(_run_here, str(path), data_sets, timeout=timeout, python=python)
+    return call_in_child("MNN", _run_here, str(path), data_sets, **how)

@@ -1,0 +1,155 @@
+"""Convert a case, run it on the real runtime, and say whether it is right."""
+
+import functools
+import re
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2mnn.converter.load import load
+from onnx2mnn.converter.pipeline import build_net
+from onnx2mnn.errors import Onnx2MnnError, RefusedError
+from onnx2mnn.schema.writer import to_bytes
+from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.pipeline import Pipeline
+from tests.fuzz.evaluation import Evaluator, Invalid
+from tests.harness.child import ChildFailed
+from tests.harness.onnx_runtime import try_onnxruntime
+from tests.harness.runtime import run_on_runtime
+from tests.support import tolerances_for
+
+RIGHT = "right", "right by the reference"
+FAILURES = "wrong", "unrunnable", "refused", "crash"
+OUTCOMES = {
+    "right": "the runtime gives ONNX Runtime's values",
+    "right by the reference": "it gives the bundled kernels' values, where ONNX Runtime has a known gap",
+    "rounding": "it differs by no more than rounding can explain",
+    "unjudged": "ONNX Runtime does not run the graph, or it and the bundled kernels disagree",
+    "wrong": "the runtime gives other values or shapes",
+    "unrunnable": "the runtime fails, crashes or hangs",
+    "refused": "the converter refuses a valid model",
+    "crash": "the converter raises another error",
+}
+# Where ONNX Runtime refuses a valid model in these words, the bundled kernels stand in for it.
+GAPS = {
+    "is till opset 28": "It reads no opset after 28.",
+    "Pad reflect": "It does not reflect twice.",
+}
+FAR_POINTS = "Its weights cancel for a point that is far outside the image."
+NOISY_RUNS = 8
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    detail: str = ""
+    excuse: str = ""
+    """Why ONNX Runtime was not the truth."""
+
+
+class Trial:
+    """A case with its right answers, against which several conversions can be judged."""
+
+    def __init__(self, case):
+        self.case, self.model = case, case.model()
+
+    def convert(self, disabled=()):
+        """The bytes of the file, with the guards of the quirks `disabled` switched off."""
+        with load(self.model) as model:
+            return to_bytes(build_net(model, Context(Options()), None, Pipeline(frozenset(disabled))))
+
+    def judge(self, disabled=(), converted=None):
+        expected, excuse = self._truth
+        if expected is None:
+            return Verdict("unjudged", excuse)
+        try:
+            path = Path(_scratch_folder().name, "model.mnn")
+            path.write_bytes(converted or self.convert(disabled))
+            results = run_on_runtime(path, self.case.calls, timeout=20, quiet=True)
+        except RefusedError as refused:
+            return Verdict("refused", f"{refused.problems[0].operator}: {refused.problems[0].cause}", excuse)
+        except Onnx2MnnError as error:
+            return Verdict("crash", str(error), excuse)
+        except ChildFailed as failure:
+            return Verdict("unrunnable", str(failure), excuse)
+        if not _difference(results, expected):
+            return Verdict("right by the reference" if excuse else "right")
+        if self._noise is None or not (detail := _difference(results, expected, self._noise)):
+            return Verdict("rounding")
+        if dispute := _difference(self._reference, expected, self._noise):
+            return Verdict("unjudged", dispute)
+        # ONNX Runtime rounds too, and its long sums drift, so the file must also be far from the bundled kernels.
+        wrong = _difference(results, self._reference, self._noise)
+        return Verdict("wrong", detail, excuse) if wrong else Verdict("rounding")
+
+    @functools.cached_property
+    def _truth(self):
+        """The right outputs or None, and the reason if they do not come from ONNX Runtime."""
+        answer = try_onnxruntime(self.model, self.case.calls)
+        if isinstance(answer, str):
+            excuse = next((why for sign, why in GAPS.items() if re.search(sign, answer)), "")
+            return (self._reference, excuse) if excuse else (None, answer)
+        samples = any(node.attributes.get("padding_mode") == "border" for node in self.case.graph.all_nodes())
+        if samples and _difference(answer, self._reference):
+            return self._reference, FAR_POINTS
+        return answer, ""
+
+    @functools.cached_property
+    def _reference(self):
+        return self._outputs(noise=None)
+
+    def _outputs(self, noise):
+        scopes = Evaluator(self.case.types, noise).run_case(self.case)
+        return [{name: scope[name].data for name in self.case.graph.outputs} for scope in scopes]
+
+    @functools.cached_property
+    def _noise(self):
+        """For each call and output, how far rounding moves each element. None if it even moves a shape or a branch."""
+        rng = np.random.default_rng(0)
+        spreads = [{name: np.zeros(y.shape) for name, y in call.items()} for call in self._reference]
+        for _ in range(NOISY_RUNS):
+            try:
+                noisy = self._outputs(rng)
+            except Invalid:
+                return None
+            for spread, clean, moved in zip(spreads, self._reference, noisy):
+                for name in clean:
+                    if moved[name].shape != clean[name].shape:
+                        return None
+                    spread[name] = np.maximum(spread[name], _distance(moved[name], clean[name]))
+        return spreads
+
+
+@functools.cache
+def _scratch_folder():
+    return tempfile.TemporaryDirectory()
+
+
+def _distance(a, b):
+    """Elementwise: 0 between equal infinities and between NaNs, and infinite between one of those and anything else."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(a - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(distance), np.inf, distance))
+
+
+def _difference(results, expected, noise=None):
+    """The first difference beyond the tolerance of `assert_close`, plus ten times `noise`. Empty if there is none."""
+    for call, (got, want) in enumerate(zip(results, expected)):
+        for name, y in want.items():
+            place = f"call {call}, {name}"
+            if got[name].shape != y.shape or (got[name].dtype.kind == "f") != (y.dtype.kind == "f"):
+                return f"{place}: {got[name].dtype}{list(got[name].shape)}, expected {y.dtype}{list(y.shape)}"
+            if (got[name] == y).all():
+                continue
+            rtol, atol = tolerances_for(y)
+            allowed = atol + rtol * np.where(np.isfinite(y), np.abs(y.astype(np.float64)), 0)
+            if noise:  # a whole number that rounding moves at all may be anything
+                moved = noise[call][name]
+                allowed = allowed + (10 * moved if y.dtype.kind == "f" else np.where(moved > 0, np.inf, 0))
+            if (wrong := _distance(got[name], y) > allowed).any():
+                at = tuple(map(int, np.argwhere(wrong)[0]))
+                return f"{place}: {wrong.sum()} of {y.size} differ; at {at} is {got[name][at]}, expected {y[at]}"
+    return ""

@@ -1,0 +1,40 @@
+"""Measure the fuzzer: with the guard of one quirk switched off, does it find a failure?"""
+
+from onnx2mnn.errors import Onnx2MnnError
+from onnx2mnn.transforms.backend.quirks import all_quirks
+from onnx2mnn.transforms.backend.target import Effect, Target
+from tests.fuzz.generation import case_of
+from tests.fuzz.judging import RIGHT, Trial
+
+
+def wrong_value_quirks():
+    """The names of those that the default target has: the newest runtime, on the CPU, in float32."""
+    return [quirk.name for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and Target().has(quirk)]
+
+
+def quirks_shown_by(seed, names):
+    """Those of the quirks `names` for which a seed's graph is right with all guards on, and fails without that one."""
+    trial = Trial(case_of(seed))
+    try:
+        guarded = trial.convert()
+    except Onnx2MnnError:
+        return []
+    shown = [name for name, file in _changed_files(trial, guarded, names) if _fails(trial, file)]
+    return shown if shown and trial.judge(converted=guarded).outcome in RIGHT else []
+
+
+def _fails(trial, file):
+    return trial.judge(converted=file).outcome in ("wrong", "unrunnable")
+
+
+def _changed_files(trial, guarded, names):
+    """Each quirk whose guard changes the file, with the file that lacks it. Halving skips those that play no part."""
+    try:
+        file = trial.convert(names) if names else guarded
+    except Onnx2MnnError:
+        file = None
+    if file != guarded and len(names) > 1:
+        for half in names[::2], names[1::2]:
+            yield from _changed_files(trial, guarded, half)
+    elif file not in (guarded, None):
+        yield names[0], file
