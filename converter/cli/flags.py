@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from onnx2mnn.converter.io.paths import as_output_file
-from onnx2mnn.converter.verify.settings import Ranges, Settings, settings_from
+from onnx2mnn.converter.verify.settings import Limits, Ranges, Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, fields_of
 from onnx2mnn.transforms.options import Options
@@ -69,6 +69,18 @@ def _parse_by_input(
     return values or None
 
 
+def _parse_limits(_context: object, _flag: object, texts: Sequence[str]) -> dict[str, dict[str, float]] | None:
+    limits: dict[str, dict[str, float]] = {}
+    for text in texts:
+        output, _, limit = text.rpartition(":")
+        metric, _, value = limit.lower().partition("=")
+        try:
+            limits.setdefault(output or "*", {})[metric.replace("-", "_")] = float(value)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not of the form top1=0.99 or OUTPUT:top1=0.99") from None
+    return limits or None
+
+
 def _parse_names(_context: object, _flag: object, texts: Sequence[str]) -> list[str] | None:
     return [name for text in texts for name in text.split(",")] or None
 
@@ -79,6 +91,8 @@ def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]
         metavar, example, parse = _BY_INPUT[kind]
         form = {"help": f"{option.help} Repeat it for each input.", "metavar": metavar}
         form |= {"multiple": True, "callback": partial(_parse_by_input, example, parse)}
+    elif kind == Limits:
+        form |= {"metavar": "[OUTPUT:]METRIC=VALUE", "multiple": True, "callback": _parse_limits}
     elif kind == Sequence[str]:
         form |= {"multiple": True, "callback": _parse_names}
     elif get_origin(kind) is Literal:
@@ -119,5 +133,5 @@ def take_verification(options: dict[str, Any]) -> dict[str, Any] | None:
         return taken
     for name in taken:
         if click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE:
-            raise UsageError(f"--{name.replace('_', '-')} needs --verify")
+            raise UsageError(f"--{fields_of(Settings)[name].flag or name.replace('_', '-')} needs --verify")
     return None

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 from onnx2mnn.converter.batch.job import Job, Outcome
 from onnx2mnn.converter.reports.json_report import json_text, report_of
 from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.verify_text import check_line, fault_lines
+from onnx2mnn.converter.verify.report import Check, Divergence
 from onnx2mnn.errors import printable
 
 FORMAT_VERSION = 1
@@ -16,7 +18,7 @@ FORMAT_VERSION = 1
 Rows: TypeAlias = Sequence[tuple[Job, Outcome]]
 
 _MARKUP = str.maketrans({character: f"\\x{ord(character):02x}" for character in "`|<"})
-_LONGEST_CELL = 600
+_LONGEST_CELL, _MOST_CHECKS = 600, 8
 
 
 def exit_status(rows: Rows) -> int:
@@ -48,11 +50,20 @@ def _fields(job: Job, outcome: Outcome) -> dict[str, Any]:
 
 def as_junit(rows: Rows) -> bytes:
     cases = [
-        Case(label(job), outcome.verdict, f"{outcome.status}: {_one_line(outcome)}", _lines(outcome), outcome.seconds)
+        Case(label(job), outcome.verdict, f"{outcome.status}: {_one_line(outcome)}", _details(outcome), outcome.seconds)
         for job, outcome in rows
     ]
     notes = [f"{label(job)}: {note}" for job, outcome in rows for note in outcome.notes]
     return xml_of([Suite("onnx2mnn batch", cases, output=[*notes, summary(rows)])])
+
+
+def _details(outcome: Outcome) -> list[str]:
+    """The message and, if a verification failed, the faulty node and the figures of the first outputs that differ."""
+    if outcome.status != "differs" or not (report := outcome.verification):
+        return _lines(outcome)
+    found = report["first_divergence"] and Divergence(**report["first_divergence"])
+    failed = [Check(**check) for check in report["checks"] if check["status"] == "fail"]
+    return [*_lines(outcome), *fault_lines(found), *map(check_line, failed[:_MOST_CHECKS])]
 
 
 def as_markdown(rows: Rows) -> bytes:

@@ -63,6 +63,7 @@ def html_page(report: Verification) -> bytes:
                 *[("result", report.summary)] * (report.first_divergence is None),
                 *text.setting(report),
                 *(("note", note) for note in report.notes),
+                *(("never exercised", part) for part in report.unexercised),
             ]
         ),
         *(f'<p class="unverified">Warning: {_text(warning)}</p>' for warning in report.warnings),
@@ -70,6 +71,8 @@ def html_page(report: Verification) -> bytes:
     if found := report.first_divergence:
         parts += [f"<h2>First divergence: {_text(found.node)} ({_text(found.operator)})</h2>"]
         parts += [_facts(text.divergence_facts(found))]
+    if report.metrics:
+        parts += ["<h2>Over all runs</h2>", _facts(text.metric_facts(report))]
     if report.losses:
         parts += ["<h2>In half precision</h2>", _facts(text.loss_facts(report))]
     if report.nodes:

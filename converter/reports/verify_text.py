@@ -7,12 +7,19 @@ from collections.abc import Iterator, Sequence
 import click
 
 from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
-from onnx2mnn.converter.verify.report import Check, Divergence, Verification
+from onnx2mnn.converter.verify.report import ALL_RUNS, Check, Divergence, Verification
 from onnx2mnn.errors import printable
 
 _COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
 _ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
-_AGAINST = {"onnx": "ONNX", "stored": "stored", "weights": "weights", "draws": "distribution", "run": ""}
+_AGAINST = {
+    "onnx": "ONNX",
+    "stored": "stored",
+    "weights": "weights",
+    "draws": "distribution",
+    "run": "",
+    "limit": "limit",
+}
 _MOST_ROWS, _MOST_NAMES, _MOST_LOSSES = 8, 8, 5
 
 FIRST = "first divergence"
@@ -20,8 +27,9 @@ CHECK_COLUMNS = ("output", "against", "shape", "max abs", "max rel", "cosine", "
 NODE_COLUMNS = ("#", "node", "operator", "shape", "error", "own error", "verdict")
 
 
-def figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.1e}" if value else "0"
+def figure(value: float | str | None) -> str:
+    """A figure in two digits. One that comes from a JSON report may be the text "inf" or "nan"."""
+    return "" if value is None else f"{float(value):.1e}" if value else "0"
 
 
 def shape_text(shape: Sequence[object] | None) -> str:
@@ -50,9 +58,14 @@ def setting(report: Verification) -> list[tuple[str, str]]:
 
 
 def check_cells(check: Check) -> list[str]:
-    cosine = "" if check.cosine is None else f"{check.cosine:.6f}"
+    cosine = "" if check.cosine is None else f"{float(check.cosine):.6f}"
     figures = [shape_text(check.shape), figure(check.max_abs), figure(check.max_rel), cosine]
-    return [check.name, _AGAINST[check.against], *figures, "FAIL" if check.status == "fail" else check.status]
+    return [
+        check.name,
+        _AGAINST[check.against],
+        *figures,
+        "FAIL" if check.status == "fail" else "warning" if check.excuse else check.status,
+    ]
 
 
 def node_cells(report: Verification) -> list[list[str]]:
@@ -86,6 +99,16 @@ def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
     return [(name, text) for name, text in facts.items() if text and (found.value or name == "cause")]
 
 
+def metric_facts(report: Verification) -> list[tuple[str, str]]:
+    """Each output's metrics on one line."""
+    figures: dict[str, list[str]] = {}
+    for metric in report.metrics:
+        limit = "" if metric.limit is None else f" (limit {metric.limit:g})"
+        digits = 6 if metric.name == "cosine" else 3
+        figures.setdefault(metric.output, []).append(f"{metric.name} {metric.value:.{digits}g}{limit}")
+    return [(output, ", ".join(texts)) for output, texts in figures.items()]
+
+
 def loss_facts(report: Verification) -> list[tuple[str, str]]:
     overflows = list(dict.fromkeys(f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed))
     worst = sorted((loss for loss in report.losses if loss.error), key=lambda loss: -loss.error)[:_MOST_LOSSES]
@@ -100,6 +123,10 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
     for run in report.runs:
         yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
         yield from _check_lines([check for check in report.checks if check.run == run.name])
+    if facts := metric_facts(report):
+        yield "over all runs:"
+        yield from table(facts)
+    yield from _check_lines([check for check in report.checks if check.run == ALL_RUNS])
     if all_nodes and report.nodes:
         yield "values that both models have:"
         yield from table([NODE_COLUMNS, *node_cells(report)])
@@ -109,6 +136,11 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
     if found := report.first_divergence:
         yield click.style(printable(f"first divergence: {found.node} ({found.operator})"), bold=True)
         yield from table(divergence_facts(found) + [("reproducer", path) for path in filter(None, [report.reproducer])])
+    if report.unexercised:
+        yield "never exercised:"
+        yield from table([[part] for part in report.unexercised[:_MOST_ROWS]])
+        if more := len(report.unexercised[_MOST_ROWS:]):
+            yield f"  and {more} more"
     yield from (printable(f"note: {note}") for note in report.notes)
     yield from (click.style("warning: ", "yellow") + printable(warning) for warning in report.warnings)
     if report.obstacle and report.status == "fail":
@@ -118,25 +150,41 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
 
 def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
     """Every check that did not pass, and the first few that did."""
-    shown = [check for position, check in enumerate(checks) if position < _MOST_ROWS or check.status != "pass"]
+    shown = [check for position, check in enumerate(checks) if position < _MOST_ROWS or check.problem]
     if not shown:
         return
     head, *rows = table([CHECK_COLUMNS, *map(check_cells, shown)])
     yield click.style(head, dim=True)
     for row, check in zip(rows, shown):
         figures, _, verdict = row.rpartition(" ")
-        yield f"{figures} {click.style(verdict, _COLOURS[check.status])}"
+        yield f"{figures} {click.style(verdict, _COLOURS['unverified' if verdict == 'warning' else check.status])}"
         if check.problem:
             yield printable(f"    {check.problem}")
     if len(shown) < len(checks):
         yield f"  and {len(checks) - len(shown)} more that pass"
 
 
+def fault_lines(found: Divergence | None) -> list[str]:
+    """The faulty node and its figures, for a CI page."""
+    facts = [(FIRST, f"{found.node} ({found.operator})"), *divergence_facts(found)] if found else []
+    return [f"{key}: {text}" for key, text in facts]
+
+
+def check_line(check: Check) -> str:
+    figures = zip(CHECK_COLUMNS[2:-1], check_cells(check)[2:-1])
+    return f"{check.run}: {check.name}: " + ", ".join(f"{name} {cell}" for name, cell in figures if cell)
+
+
 def junit_xml(report: Verification) -> bytes:
-    found = report.first_divergence
-    facts = [("first divergence", found.node), *divergence_facts(found)] if found else []
-    details = [f"{key}: {text}" for key, text in facts]
-    cases = [Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem, details) for c in report.checks]
+    found, fault = report.first_divergence, fault_lines(report.first_divergence)
+    where = f"; {FIRST} at {found.node} ({found.operator})" if found else ""
+    cases = [
+        Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, check_line(c)])
+        for c in report.checks
+    ]
     if report.obstacle or not cases:
-        cases.append(Case("verification", "unverified", report.obstacle, details))
-    return xml_of([Suite(report.model, cases, setting(report), [*report.notes, *report.warnings, report.summary])])
+        cases.append(Case("verification", "unverified", report.obstacle, fault))
+    metrics = [f"{output}: {text}" for output, text in metric_facts(report)]
+    unexercised = [f"never exercised: {part}" for part in report.unexercised]
+    output = [*metrics, *unexercised, *report.notes, *report.warnings, report.summary]
+    return xml_of([Suite(report.model, cases, setting(report), output)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,19 +21,30 @@ _REDRAWS = 12  # so many that even one random bit shows
 _MANY = 4096  # so many values that two draws are enough
 
 
-def measure(pair: ModelPair, data: Sample, outputs: dict[str, Any]) -> tuple[list[Check], draws.Drawn]:
+class Measured(NamedTuple):
+    """The checks of one run, and the arrays behind them."""
+
+    checks: list[Check]
+    drawn: draws.Drawn
+    got: dict[str, Array]
+    want: dict[tuple[str, str], Array]
+    """By output, and by what it was checked against."""
+
+
+def measure(pair: ModelPair, data: Sample, outputs: dict[str, Any]) -> Measured:
     """Run the file on one sample, and check its outputs against the ONNX side's `outputs` and any stored ones."""
     missing = [name for name in pair.onnx.outputs if name not in pair.shared_outputs]
     checks = [Check(data.name, name, "onnx", "fail", "the MNN model has no such output") for name in missing]
     try:
         got, drawn = pair.run_mnn(data.feeds)
     except RuntimeFault as fault:
-        return [*checks, Check(data.name, "MNN run", "run", "fail", str(fault))], []
+        return Measured([*checks, Check(data.name, "MNN run", "run", "fail", str(fault))], [], {}, {})
     if odd := [name for name in pair.shared_outputs if not is_numeric(outputs[name])]:
         raise CannotVerifyError(printable(f"the ONNX output {odd[0]} is not a tensor of real numbers"))
     feeds, replay = pair.samples.for_onnx(data.feeds), draws.Replay(drawn)
     by_chance = functools.cache(lambda: _outputs_of_chance(pair, feeds, outputs))
     want = pair.onnx.run(feeds, replay) if drawn else outputs
+    wanted = {(name, "onnx"): want[name] for name in pair.shared_outputs}
     for name in pair.shared_outputs:
         check = _as_check(data.name, name, "onnx", got[name], _compare(pair, name, got[name], want[name]))
         unshared = pair.is_random and (replay.improvised or not drawn) and not replay.misshapen
@@ -41,32 +52,37 @@ def measure(pair: ModelPair, data: Sample, outputs: dict[str, Any]) -> tuple[lis
             check = check._replace(status="unverified", problem="it depends on draws that the file does not name")
         checks.append(check)
         if name in data.expected:
-            checks += _check_stored(pair, data, name, got[name], want[name], by_chance)
+            wanted[name, "stored"] = stored = _stored(data, name, want[name])
+            checks += _check_stored(pair, data.name, name, got[name], want[name], stored, by_chance)
     checks += draws.check_draws(data.name, drawn, replay.misshapen)
     if dependent := draws.check_independence(data.name, drawn):
         if pair.mnn.is_ours or by_chance():
             checks.append(dependent)
         else:
             pair.report.warnings.append(f"{dependent.name}: {dependent.problem}")
-    return checks, drawn
+    return Measured(checks, drawn, got, wanted)
 
 
-def _check_stored(
-    pair: ModelPair, data: Sample, name: str, got: Array, want: Array, by_chance: Callable[[], set[str]]
-) -> Iterator[Check]:
+def _stored(data: Sample, name: str, want: Array) -> Array:
     stored = data.expected[name]
     if not is_numeric(stored):
         raise UsageError(printable(f"{data.name}: the stored output {name} is not a tensor of real numbers"))
     if data.flat and stored.size == want.size:
         stored = stored.reshape(want.shape).astype(np.int64 if is_exact(want.dtype) else want.dtype)
+    return stored
+
+
+def _check_stored(
+    pair: ModelPair, run: str, name: str, got: Array, want: Array, stored: Array, by_chance: Callable[[], set[str]]
+) -> Iterator[Check]:
     comparison, theirs = _compare(pair, name, got, stored), _compare(pair, name, want, stored)
     if (comparison.problem or theirs.problem) and pair.is_random and name in by_chance():
         pair.report.warnings.append(f"the stored output {name} was made with other random draws, and is not compared")
         return
     if theirs.problem and not pair.is_random:
         cause = f"the ONNX side itself misses the stored output {name}: {theirs.problem}"
-        pair.report.warnings.append(f"{data.name}: {cause}")
-    yield _as_check(data.name, name, "stored", got, comparison)
+        pair.report.warnings.append(f"{run}: {cause}")
+    yield _as_check(run, name, "stored", got, comparison)
 
 
 def _outputs_of_chance(pair: ModelPair, feeds: dict[str, Array], outputs: dict[str, Any]) -> set[str]:
@@ -87,15 +103,3 @@ def _compare(pair: ModelPair, name: str, got: Array, want: Array) -> Comparison:
 def _as_check(run: str, name: str, against: Any, got: Array, c: Comparison) -> Check:
     status: Any = "fail" if c.problem else "pass"
     return Check(run, name, against, status, c.problem, got.shape, c.max_abs, c.max_rel, c.cosine, c.rel_l2)
-
-
-def uninformative(outputs: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The outputs whose agreement proves little, each with the reason."""
-    for name, array in outputs.items():
-        if is_numeric(array):
-            if not array.size:
-                yield name, "empty"
-            elif (array != array).all():
-                yield name, "all NaN"
-            elif array.size > 1 and (array == array.flat[0]).all():
-                yield name, "constant"

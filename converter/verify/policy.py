@@ -1,23 +1,38 @@
-"""Judging: how close a right conversion comes, and the verdict on what was measured."""
+"""Judging: what counts as agreement, and the verdict on what was found. `docs/verifying.md` has both as tables."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, TensorProto
 
-from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.verify.compare import Tolerance, is_exact
-from onnx2mnn.converter.verify.settings import Settings
-from onnx2mnn.schema.decode import weight_bits
-from onnx2mnn.schema.enums import DataType
-from onnx2mnn.schema.file import ModelFile
-from onnx2mnn.schema.net import Blob
-from onnx2mnn.schema.params import Conv
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.verify.settings import Settings
 
 Status = Literal["pass", "fail", "unverified"]
+
+
+class Findings(NamedTuple):
+    """What a verification found, as far as the verdict depends on it."""
+
+    crashed: bool
+    """The MNN side failed, crashed or hung on the file."""
+    missed: bool
+    """A check missed, and rounding was not proved to be the cause."""
+    explained: bool
+    """A check missed, and rounding was proved to be the cause."""
+    incomplete: bool
+    """Something could not be run or compared."""
+    compared: bool
+    """At least one value was compared."""
+
+
+def verdict(found: Findings, strict: bool) -> Status:
+    if found.crashed or found.missed or (found.explained and strict):
+        return "fail"
+    return "pass" if found.compared and not found.incomplete else "unverified"
 
 
 class Accuracy(NamedTuple):
@@ -26,69 +41,51 @@ class Accuracy(NamedTuple):
     rounding: float
     tolerance: Tolerance
     cause: str
+    agreement: float | None = None
+    """The least IoU of a mask, or share of equal labels, that lossy weights may give. None asks for equality."""
 
 
-PROBABILITIES = Tolerance(ratio=0.02)
-FULL = Accuracy(2e-5, Tolerance(), "")
-HALF = Accuracy(2e-3, Tolerance(1e-2, 2e-3), "16-bit floats")
+FULL = Accuracy(2e-5, Tolerance(offset=4e-6), "")
+HALF = Accuracy(2e-3, Tolerance(1e-2, 2e-3, offset=2e-3), "16-bit floats")
 FAST_MATH = HALF._replace(cause="fast math")
 SIMULATED = Accuracy(4e-3, Tolerance(2e-2, 1e-2), "half-precision arithmetic")
-BITS_8 = Accuracy(3e-2, Tolerance(rel_l2=0.1), "8-bit weights")
+BITS_8 = Accuracy(3e-2, Tolerance(rel_l2=0.1, offset=0.02), "8-bit weights", 0.9)
 INT8_KERNELS = BITS_8._replace(cause="int8 kernels, which may round an activation to the next level")
-BITS_4 = Accuracy(0.3, Tolerance(rel_l2=0.5), "4-bit weights")
+BITS_4 = Accuracy(0.3, Tolerance(rel_l2=0.5, offset=0.02), "4-bit weights", 0.6)
 
-_HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
-_QUANTISED = {TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4}
-
-
-def verdict(found: set[Status], obstacle: str) -> Status:
-    """The status of a verification, from those of its checks and any `obstacle` that kept it from finishing."""
-    if "fail" in found:
-        return "fail"
-    return "pass" if found == {"pass"} and not obstacle else "unverified"
+_PROBABILITY_RATIO = 0.02
 
 
-def accuracy_of(graph: GraphProto, file: ModelFile, options: Mapping[str, Any] | None, precision: str) -> Accuracy:
-    """The accuracy to expect of `file`. `options` are those of our conversion, or None for another converter's."""
-    types = {tensor.data_type for inner in all_graphs(graph) for tensor in inner.initializer if len(tensor.dims) > 1}
-    ours = options is not None
-    if options is None:
-        options = {} if types & _QUANTISED else _compression_of(file)
-    found = {
-        HALF: types & _HALVES or options.get("fp16"),
-        FAST_MATH: options.get("fast_math"),
-        SIMULATED: precision == "fp16",
-        BITS_8: options.get("weight_bits") == 8,
-        INT8_KERNELS: ours and any(op.type == "ConvInt8" for op in file.net.ops),
-        BITS_4: options.get("weight_bits") == 4,
-    }
-    return max((accuracy for accuracy, applies in found.items() if applies), default=FULL)
+def loosest(*accuracies: Accuracy) -> Accuracy:
+    return max(accuracies, key=lambda accuracy: accuracy.rounding, default=FULL)
 
 
-def _compression_of(file: ModelFile) -> dict[str, Any]:
-    """The options that would give the file's weights. The widest integers count: a layer may be narrow by chance."""
-    widths = {weight_bits(op.main, file) for op in file.net.ops if isinstance(op.main, Conv)}
-    halves = any(isinstance(op.main, Blob) and op.main.dtype == DataType.HALF for op in file.net.ops)
-    bits = max((width for width in widths if width <= 8), default=None)
-    return {"fp16": halves or 16 in widths, "weight_bits": bits and (8 if bits > 6 else 4)}
+def for_type(accuracy: Accuracy, dtype: np.dtype[Any]) -> Accuracy:
+    """A value of a 16-bit float type is no more accurate than that type."""
+    return loosest(accuracy, HALF) if dtype.itemsize <= 2 and not is_exact(dtype) else accuracy
 
 
-def softmax_outputs(graph: GraphProto) -> set[str]:
-    """The outputs that come straight from a Softmax, which hides a fault except in its small probabilities."""
-    found: set[str] = set()
-    for node in graph.node:
-        if node.op_type == "Softmax" or (node.op_type == "Identity" and found.intersection(node.input)):
-            found.update(node.output)
-    return found.intersection(info.name for info in graph.output)
+def is_given(settings: Settings) -> bool:
+    """Whether the user has replaced the default tolerance."""
+    return any(given is not None for given in (settings.rtol, settings.atol, settings.rel_l2, settings.share))
 
 
-def tolerance_for(accuracy: Accuracy, settings: Settings, dtype: np.dtype[Any] | None = None) -> Tolerance:
-    """The tolerance for an output of `dtype`. What the user gave replaces the default."""
+def is_looser(settings: Settings, default: Tolerance) -> bool:
+    """Whether a figure that the user gave asks for less than `default`. Only that turns an additional check off."""
+    given = (settings.rtol, settings.atol, settings.rel_l2)
+    bounds = (default.rtol, default.share, default.rtol) if default.rel_l2 is None else (default.rel_l2,) * 3
+    return settings.share is not None or any((figure or 0) > bound for figure, bound in zip(given, bounds))
+
+
+def tolerance_for(accuracy: Accuracy, settings: Settings, *, probabilities: bool = False) -> Tolerance:
+    """The tolerance for an output, which may be the `probabilities` of a Softmax. Given figures replace the default."""
     if settings.share is not None:
         return Tolerance(0, settings.share)
-    if dtype is not None and dtype.itemsize <= 2 and not is_exact(dtype):
-        accuracy = max(accuracy, HALF)
-    if settings.rtol is None and settings.atol is None and settings.rel_l2 is None:
-        return accuracy.tolerance
-    rtol = accuracy.tolerance.rtol if settings.rtol is None else settings.rtol
-    return Tolerance(rtol, accuracy.tolerance.share, settings.atol, settings.rel_l2)
+    default = accuracy.tolerance
+    if probabilities and accuracy is FULL:
+        default = default._replace(ratio=_PROBABILITY_RATIO)
+    if not is_given(settings):
+        return default
+    rtol = default.rtol if settings.rtol is None else settings.rtol
+    given = default._replace(rtol=rtol, atol=settings.atol, rel_l2=settings.rel_l2)
+    return given._replace(ratio=None, offset=None) if is_looser(settings, default) else given

@@ -7,12 +7,14 @@ from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.converter.verify.compare import Tolerance
-from onnx2mnn.converter.verify.policy import Status, verdict
+from onnx2mnn.converter.verify.policy import Findings, Status, verdict
 from onnx2mnn.errors import printable
 
 FORMAT_VERSION = 1
+ALL_RUNS = "all runs"
 
 Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
+Excuse = Literal["near-tie", "winograd", "chaos", "lossy", "stored"]
 
 
 class Engine(NamedTuple):
@@ -21,11 +23,11 @@ class Engine(NamedTuple):
 
 
 class Check(NamedTuple):
-    """One verdict: on an output against "onnx" or "stored" values, on "draws" or "weights", or on an MNN "run"."""
+    """One verdict: on an output against "onnx", "stored" values or a "limit"; on "draws", "weights" or an MNN "run"."""
 
     run: str
     name: str
-    against: Literal["onnx", "stored", "draws", "weights", "run"]
+    against: Literal["onnx", "stored", "draws", "weights", "run", "limit"]
     status: Status
     problem: str = ""
     shape: tuple[int, ...] | None = None
@@ -33,6 +35,25 @@ class Check(NamedTuple):
     max_rel: float | None = None
     cosine: float | None = None
     rel_l2: float | None = None
+    excuse: Excuse | None = None
+    """The kind of rounding that was proved to cause `problem`."""
+
+
+class Metric(NamedTuple):
+    """A figure of one output over all runs. `value` is None if the output has no such figure."""
+
+    output: str
+    name: str
+    value: float | None
+    limit: float | None
+
+    @property
+    def problem(self) -> str:
+        if self.limit is None or self.value is None:
+            return ""
+        if self.name == "rel_l2":
+            return "" if self.value <= self.limit else f"rel_l2 is {self.value:.4g}, above {self.limit:g}"
+        return "" if self.value >= self.limit else f"{self.name} is {self.value:.6g}, below {self.limit:g}"
 
 
 class Run(NamedTuple):
@@ -101,10 +122,22 @@ class Verification:
     nodes: list[NodeError] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     reproducer: str | None = None
+    strict: bool = False
+    metrics: list[Metric] = field(default_factory=list)
+    unexercised: list[str] = field(default_factory=list)
+    """The parts of the model that no run put to the test."""
 
     @property
     def status(self) -> Status:
-        return verdict({check.status for check in self.checks}, self.obstacle)
+        failed = [check for check in self.checks if check.status == "fail"]
+        found = Findings(
+            crashed=any(check.against == "run" for check in failed),
+            missed=any(check.against != "run" and not check.excuse for check in failed),
+            explained=any(check.excuse for check in self.checks),
+            incomplete=bool(self.obstacle) or any(check.status == "unverified" for check in self.checks),
+            compared=any(check.shape is None or 0 not in check.shape for check in self.checks),
+        )
+        return verdict(found, self.strict)
 
     @property
     def ok(self) -> bool:
@@ -122,7 +155,8 @@ class Verification:
         """The verdict, on one line that is safe to print."""
         if self.ok:
             count = "1 run" if len(self.runs) == 1 else f"{len(self.runs)} runs"
-            return f"verified: the outputs agree in {count}"
+            explained = any(check.excuse for check in self.checks)
+            return f"verified: the outputs agree in {count}" + ", except where rounding parts them" * explained
         first = next((check for check in self.checks if check.status == self.status), None)
         cause = ""
         if first:

@@ -10,16 +10,17 @@ import numpy as np
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify import draws
+from onnx2mnn.converter.verify.accuracy import accuracies, softmax_outputs
 from onnx2mnn.converter.verify.compare import Tolerance
 from onnx2mnn.converter.verify.inputs.samples import Samples
-from onnx2mnn.converter.verify.policy import FULL, PROBABILITIES, accuracy_of, softmax_outputs, tolerance_for
+from onnx2mnn.converter.verify.policy import FULL, Accuracy, for_type, loosest, tolerance_for
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.converter.verify.runners.bundled import Kernels
 from onnx2mnn.converter.verify.runners.real import RealEngine
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
-from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
@@ -40,19 +41,34 @@ class ModelPair:
         graph = self.onnx.proto.graph
         self.draws = draws.draws_of(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
-        self.accuracy = accuracy_of(graph, file, mnn.metadata.options if mnn.metadata else None, settings.precision)
+        self._accuracies = accuracies(graph, mnn, settings.precision)
+        self.accuracy = loosest(*(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
         self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
         self.samples = Samples(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
+        for name in (settings.limits or {}).keys() - {"*", *self.onnx.outputs}:
+            raise UsageError(
+                printable(f"the model has no output named '{name}'{did_you_mean(name, self.onnx.outputs)}")
+            )
 
     @property
     def sources(self) -> list[Path]:
         """The files that have been read, which no output may replace."""
         return [*self.onnx.model.files, self.mnn.file.path, weights_of(self.mnn.file.path), *self.samples.reader.files]
 
+    def accuracy_of(self, name: str, dtype: np.dtype[Any]) -> Accuracy:
+        return for_type(self._accuracies.get(name, self.accuracy), dtype)
+
     def tolerance_for(self, name: str, dtype: np.dtype[Any]) -> Tolerance:
-        tolerance = tolerance_for(self.accuracy, self.settings, dtype)
-        return PROBABILITIES if name in self.probabilities and tolerance is FULL.tolerance else tolerance
+        settings = self.settings
+        if name in self.onnx.outputs and (rel_l2 := self.limits_for(name).get("rel_l2")) is not None:
+            settings = settings._replace(rtol=None, atol=None, rel_l2=rel_l2)
+        return tolerance_for(self.accuracy_of(name, dtype), settings, probabilities=name in self.probabilities)
+
+    def limits_for(self, output: str) -> dict[str, float]:
+        """The limits that the user gave for an output."""
+        given = self.settings.limits or {}
+        return {**given.get("*", {}), **given.get(output, {})}
 
     def run_mnn(self, feeds: Feeds) -> tuple[dict[str, Array], draws.Drawn]:
         """The file's outputs and its random draws. Raises `RuntimeFault` if the runtime fails on it."""
@@ -62,12 +78,12 @@ class ModelPair:
 
     def choose_engines(self, onnx: RealEngine | None, mnn: RealEngine | None) -> None:
         """Use the real engines where they can do the job, and note why not where they cannot."""
-        notes, net = self.report.notes, self.mnn.file.net
-        kinds = {op.type for ops in (net.ops, *(graph.ops for graph in net.subgraphs)) for op in ops}
-        foreign = kinds & {"Extra", "Plugin"}
+        notes = self.report.notes
+        foreign = {op.type for op in self.mnn.all_ops} & {"Extra", "Plugin"}
         if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
             cause = f"the kernel of the file's {min(foreign)} op is in your app"
             raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
+        onnx, mnn = self._if_started(onnx, self.settings.onnx_engine), self._if_started(mnn, self.settings.mnn_engine)
         if onnx and (reason := self._why_not_onnxruntime(onnx)):
             notes.append(f"the bundled ONNX executor ran, because {reason}")
         if mnn and (reason := self._why_not_mnn(mnn)):
@@ -75,15 +91,21 @@ class ModelPair:
         if self.settings.precision == "fp16":
             notes.append("half precision is simulated, by rounding the weights and the result of every op")
 
+    def _if_started(self, runner: RealEngine | None, asked: str | None) -> RealEngine | None:
+        """The engine, if it starts. If not, the bundled executor may still fail the file, but cannot pass it."""
+        try:
+            return runner if runner and runner.engine else None
+        except CannotVerifyError as error:
+            if asked:
+                raise
+            self.report.obstacle = f"{error}; repair it, or choose the bundled executor by the engine name 'reference'"
+            self.report.notes.append(f"a bundled executor ran, because {error}")
+            return None
+
     def _why_not_mnn(self, runner: RealEngine) -> str:
         if any(draw.graph for draw in self.draws):
             return "the runtime cannot hand out draws from a subgraph"
-        try:
-            self.mnn.use(runner)
-        except CannotVerifyError as error:
-            if self.settings.mnn_engine:
-                raise
-            return str(error)
+        self.mnn.use(runner)
         return ""
 
     def _why_not_onnxruntime(self, runner: RealEngine) -> str:

@@ -1,6 +1,7 @@
 """The options of a verification, and their checks."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
@@ -11,7 +12,9 @@ from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
 
 Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
+Limits: TypeAlias = Mapping[str, Mapping[str, float]]
 
+_METRICS = r"rel_l2|cosine|psnr|iou|top[1-9][0-9]{0,5}"
 _LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
 _SEED = "an integer from 0 to 2147483647", lambda n: type(n) is int and 0 <= n < 2**31
 _COUNT = "a positive integer", lambda n: type(n) is int and n > 0
@@ -32,6 +35,20 @@ def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     return ends
 
 
+def _limits(limits: Any) -> dict[str, dict[str, float]] | None:
+    try:
+        figures = {str(name): {str(m): float(x) for m, x in own.items()} for name, own in dict(limits or {}).items()}
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        raise UsageError('limits must map an output\'s name, or "*", to limits such as {"top1": 0.99}') from None
+    for metric, limit in (pair for own in figures.values() for pair in own.items()):
+        known = "top1, top5 or another topK, cosine, psnr, iou and rel_l2"
+        need(re.fullmatch(_METRICS, metric), f"there is no metric '{metric}'; there are {known}")
+        unbounded = metric in ("psnr", "rel_l2")
+        span = "a number, 0 or more" if unbounded else "from 0 to 1"
+        need(0 <= limit < math.inf and (unbounded or limit <= 1), f"the limit for {metric} must be {span}")
+    return figures or None
+
+
 class Settings(NamedTuple):
     """Each field is a keyword of `onnx2mnn.verify` and a flag of `onnx2mnn verify`; `docs/verifying.md` has them."""
 
@@ -46,7 +63,7 @@ class Settings(NamedTuple):
     ] = None
     seed: Annotated[int, Option("The seed of generated inputs and of random draws.", must_be=_SEED)] = 0
     runs: Annotated[
-        int | None, _for_inputs("Sets of inputs to generate: by default 3 if sizes are dynamic, else 1.", "N", _COUNT)
+        int | None, _for_inputs("Sets of inputs to generate: by default 3, or 8 for a small model.", "N", _COUNT)
     ] = None
     rtol: Annotated[float | None, Option("The relative tolerance. By default 1e-3, or more for fewer bits.")] = None
     atol: Annotated[float | None, Option("The absolute tolerance. By default 2e-4 of the peak, or more.")] = None
@@ -62,6 +79,10 @@ class Settings(NamedTuple):
         StrPath | None, _for_command("Keep the inputs: all in a folder, or the first that fail in an .npz.")
     ] = None
     reduce: Annotated[StrPath | None, _for_command("Write the faulty part as a model, with its data.", "DIR")] = None
+    limits: Annotated[
+        Limits | None, Option("A limit on top1, top5, cosine, psnr, iou or rel_l2.", normalise=_limits, flag="limit")
+    ] = None
+    strict: Annotated[bool, Option("Fail on a miss even if rounding is proved to be its cause.")] = False
     share: float | None = None
     """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
 
@@ -84,6 +105,8 @@ class VerifyOptions(TypedDict, total=False):
     all_nodes: bool
     save_inputs: StrPath | None
     reduce: StrPath | None
+    limits: Limits | None
+    strict: bool
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:

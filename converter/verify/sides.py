@@ -80,15 +80,23 @@ class MnnSide:
             self.metadata = metadata_of(file.net)
         self.is_ours = self.metadata is not None
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
-        bundled = BundledMnn()
-        bundled.load(file, settings)
-        self.runner: Runner[Any] = bundled
-        self.executor, self.is_real = bundled.executor, False
+        self._bundled = BundledMnn()
+        self._bundled.load(file, settings)
+        self.runner: Runner[Any] = self._bundled
+        self.executor = self._bundled.executor
+        self.all_ops = [*file.net.ops, *(op for graph in file.net.subgraphs for op in graph.ops)]
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
     def use(self, runner: Runner[str]) -> None:
         runner.load(str(self.file.path), self._settings)
-        self.runner, self.is_real = runner, True
+        self.runner = runner
+
+    def use_bundled(self) -> None:
+        self.runner = self._bundled
+
+    @property
+    def is_real(self) -> bool:
+        return self.runner is not self._bundled
 
     def run(self, feeds: Feeds, names: Sequence[str]) -> dict[str, Array]:
         stored = {name: RESHAPED + name if self.is_real and name in self.reshaped else name for name in names}

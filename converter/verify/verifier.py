@@ -12,15 +12,20 @@ from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.pipeline import Source
 from onnx2mnn.converter.providers.loading import Provider, Providers
+from onnx2mnn.converter.verify.diagnosis.excusing import excuse
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
+from onnx2mnn.converter.verify.draws import Replay
+from onnx2mnn.converter.verify.inputs.coverage import undefined_at
 from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set, write_npz
-from onnx2mnn.converter.verify.measuring import measure, uninformative
-from onnx2mnn.converter.verify.policy import FULL, tolerance_for
+from onnx2mnn.converter.verify.inputs.samples import Case
+from onnx2mnn.converter.verify.measuring import measure
+from onnx2mnn.converter.verify.policy import FULL, is_given, is_looser, tolerance_for
 from onnx2mnn.converter.verify.report import Run, Verification
 from onnx2mnn.converter.verify.runners.real import RealEngine, start_engine
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
 from onnx2mnn.converter.verify.sides import cpu_description
+from onnx2mnn.converter.verify.totals import Totals
 from onnx2mnn.converter.verify.weights import check_weights
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.file import read_model
@@ -43,7 +48,9 @@ def verify_model(
         model = stack.enter_context(load(source))
         opsets = {item.domain: item.version for item in model.proto.opset_import}
         kernels = providers.kernels(opsets) if providers else None
-        report = Verification(model.name, printable(converted), settings.precision, cpu=cpu_description())
+        report = Verification(
+            model.name, printable(converted), settings.precision, cpu=cpu_description(), strict=settings.strict
+        )
         try:
             engines, mnn_engine = [], "reference" if settings.precision == "fp16" else settings.mnn_engine
             for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
@@ -51,9 +58,12 @@ def verify_model(
                 engines.append(runner and stack.enter_context(closing(runner)))
             file = read_model(converted)
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
-            if report.ok and tolerance_for(FULL, settings) is FULL.tolerance:  # a given tolerance is about the outputs
+            if report.runs and report.status != "fail":
                 progress("comparing the weights")
-                check_weights(model, file, providers, report)
+                loose = is_looser(settings, FULL.tolerance)
+                check_weights(
+                    model, file, providers, report, tolerance_for(FULL, settings) if loose else FULL.tolerance
+                )
         except CannotVerifyError as error:
             report.obstacle = str(error)
         model.assert_unchanged()
@@ -68,35 +78,47 @@ def _check_destinations(settings: Settings) -> None:
 
 
 def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progress) -> None:
-    report, settings, useless, failure, first = pair.report, pair.settings, None, None, None
+    report, settings, totals = pair.report, pair.settings, Totals(pair)
     report.tolerance = tolerance_for(pair.accuracy, settings)
-    if pair.accuracy.cause and report.tolerance is pair.accuracy.tolerance:
+    if pair.accuracy.cause and not is_given(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
     progress("loading the models")
     pair.choose_engines(*engines)
     try:
-        for number, (data, outputs) in enumerate(pair.samples):
-            progress(f"running {data.name}")
-            report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
-            _save(pair, number, data, wanted=number == 0)
-            checks, drawn = measure(pair, data, outputs)
-            report.checks += checks
-            found = set(uninformative(outputs))
-            useless, first = found if useless is None else useless & found, first or (data, drawn, checks)
-            if failure is None and any(check.status == "fail" for check in checks):
-                failure = data, drawn, checks
-                _save(pair, number, data, wanted=True)
+        failed = False
+        for case in pair.samples:
+            progress(f"running {case.sample.name}")
+            failed |= _run(pair, case, totals, failed, progress)
             if pair.mnn.hung:
                 break
     finally:
         report.engines = {"onnx": pair.onnx.runner.engine, "mnn": pair.mnn.runner.engine}
-    for name, state in sorted(useless or ()):
-        report.warnings.append(f"the output {name} is {state} on these inputs, so its agreement means little")
-    if chosen := failure or first:
-        explain(pair, *chosen, progress)
-    _defer_to_stored(report)
+    totals.finish()
     if settings.reduce is not None and not report.reproducer:
         report.notes.append("no reproducer was written")
+
+
+def _run(pair: ModelPair, case: Case, totals: Totals, has_failed: bool, progress: Progress) -> bool:
+    """Take one sample through all four parts, and return whether it fails. None of its arrays is kept."""
+    report, data, number = pair.report, case.sample, len(pair.report.runs)
+    report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
+    _save(pair, number, data, wanted=number == 0)
+    measured = measure(pair, data, case.outputs)
+    suspect = number and pair.settings.inputs is None and any(check.status == "fail" for check in measured.checks)
+    if suspect and (node := undefined_at(pair.onnx, data.feeds, Replay(measured.drawn))):
+        report.runs.pop()
+        report.notes.append(f"{data.name} is left out: its generated values lead to NaN or an overflow at {node}")
+        return False
+    checks = totals.add(data, measured)
+    if not has_failed:  # a proof is slow, and after a failure it could not change the verdict
+        checks = excuse(pair, case, measured._replace(checks=checks), progress)
+    report.checks += checks
+    fails = any(check.status == "fail" for check in checks)
+    if fails and not has_failed:
+        _save(pair, number, data, wanted=True)
+    if (fails and not has_failed) or number == 0:
+        explain(pair, data, measured.drawn, checks, progress)
+    return fails
 
 
 def _save(pair: ModelPair, number: int, data: Sample, wanted: bool) -> None:
@@ -108,21 +130,6 @@ def _save(pair: ModelPair, number: int, data: Sample, wanted: bool) -> None:
         write_data_set(path / f"test_data_set_{number}", data._replace(expected={}), pair.sources)
     elif wanted:
         write_npz(path, data.feeds, pair.sources)
-
-
-def _defer_to_stored(report: Verification) -> None:
-    """Let stored outputs decide where only rounding parts the two sides, since neither is then the truth."""
-    found = report.first_divergence
-    if found is None or found.kind != "drift":
-        return
-    matched = {c.name for c in report.checks if (c.run, c.against, c.status) == (found.run, "stored", "pass")}
-    failed = [check for check in report.checks if check.status == "fail"]
-    if failed and all((c.run, c.against) == (found.run, "onnx") and c.name in matched for c in failed):
-        report.checks = [check for check in report.checks if check not in failed]
-        report.first_divergence = None
-        for check in failed:
-            cause = f"rounding alone parts it from the ONNX side: {check.problem}"
-            report.warnings.append(f"{check.run}: {check.name} matches the stored output, though {cause}")
 
 
 def verify(

@@ -7,39 +7,46 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.verify.compare import Tolerance, compare
-from onnx2mnn.converter.verify.report import Check, Divergence, Verification
+from onnx2mnn.converter.verify.diagnosis.causes import divergence_at
+from onnx2mnn.converter.verify.policy import FULL
+from onnx2mnn.converter.verify.report import Check, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.metadata import Metadata, metadata_of
-from onnx2mnn.schema.naming import node_label, operator_label
-from onnx2mnn.schema.net import Net, Op
+from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.schema.params import CodedWeights
+from onnx2mnn.schema.table import Table
+from onnx2mnn.schema.writer import raw_chunks
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import options_from
 from onnx2mnn.version import VERSION
 
+_REFITTED = Tolerance(rel_l2=0.02)
+"""Another machine may fit another grid to a few blocks of quantised weights, and so write other scales and codes."""
+_REFITTED_CODES = 0.01
 
-def check_weights(model: LoadedModel, file: ModelFile, providers: Providers | None, report: Verification) -> None:
+
+def check_weights(
+    model: LoadedModel, file: ModelFile, providers: Providers | None, report: Verification, tolerance: Tolerance
+) -> None:
     """Add a failed check to `report` if the file holds other weights than the model."""
     metadata, registry = metadata_of(file.net), providers.registry if providers else None
-    name = metadata and _altered_node(model, file.net, metadata, registry, report.tolerance)
+    name = metadata and _altered_node(model, file.net, metadata, registry, tolerance)
     if name:
         problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
         report.checks.append(Check(report.runs[-1].name, name, "weights", "fail", problem))
-        nodes = all_nodes(model.proto.graph.node)
-        operator = next((operator_label(n.domain, n.op_type) for n in nodes if node_label(n) == name), "")
-        report.first_divergence = Divergence("weights", name, operator, {}, "", (name,), (), 0, 0, 0, problem, "")
+        report.first_divergence = divergence_at(model.proto.graph, name, "weights", problem)
 
 
 def _altered_node(
     model: LoadedModel, stored: Net, metadata: Metadata, registry: Registry | None, tolerance: Tolerance
 ) -> str | None:
-    """The first node whose float32 weights are not those that converting `model` gives.
+    """The first node whose weights are not those that converting `model` gives.
 
     Only a file that this release wrote, and that has the ops which it would write again, can be compared.
     """
@@ -51,14 +58,40 @@ def _altered_node(
         return None
     if _outline(fresh) != _outline(stored):
         return None
+    fitted = bool(metadata.options.get("weight_bits"))
     for (expected, _), (op, node) in zip(_ops(fresh), _ops(stored)):
-        for field, want in vars(expected.main).items() if expected.main else ():
-            got = getattr(op.main, field, None)
-            if not (isinstance(want, Lazy) and isinstance(got, np.ndarray) and got.dtype == np.float32):
+        for table, got, want in _arrays(op.main, expected.main):
+            refitted = fitted and isinstance(table, Blob | CodedWeights)
+            if got.dtype == np.float32:
+                same = _same(got, want, _REFITTED if refitted and tolerance is FULL.tolerance else tolerance)
+            elif got.dtype.itemsize == 1 and tolerance is FULL.tolerance:  # no looser tolerance has a meaning for codes
+                same = _same_codes(got, want, _REFITTED_CODES * refitted)
+            else:
                 continue
-            if not _same(got, want, tolerance):
+            if not same:
                 return node
     return None
+
+
+def _arrays(stored: Table | None, fresh: Table | None) -> Iterator[tuple[Table, Array, Lazy]]:
+    """Each array of weights in a table of the file, with the one that a new conversion gives."""
+    for field, want in vars(fresh).items() if fresh else ():
+        got = getattr(stored, field, None)
+        if isinstance(want, Table):
+            yield from _arrays(got, want)
+        elif stored and isinstance(want, Lazy) and isinstance(got, np.ndarray):
+            yield stored, got, want
+
+
+def _same_codes(got: Array, want: Lazy, share: float) -> bool:
+    """Whether no more than `share` of the bytes differ."""
+    raw, start, different = got.reshape(-1).view(np.uint8), 0, 0
+    for chunk in raw_chunks(want):
+        expected = np.frombuffer(chunk, np.uint8)
+        if (part := raw[start : start + expected.size]).size != expected.size:
+            return False
+        start, different = start + expected.size, different + int(np.count_nonzero(part != expected))
+    return start == raw.size and different <= share * raw.size
 
 
 def _ops(net: Net) -> Iterator[tuple[Op, str]]:

@@ -33,6 +33,7 @@ from onnx2mnn.schema.naming import node_label, operator_label
 
 Observe = Callable[[NodeProto, list[Any], list[Any]], "list[Any] | None"]
 Draw = Callable[[NodeProto, str, tuple[int, ...], float, float], Array]
+Intercept = Callable[[NodeProto, list[Any], Callable[[list[Any]], Any]], Any]
 
 _SMALL_TENSOR = 1024  # tensor attributes of more elements are read at each use, and not kept
 
@@ -42,6 +43,7 @@ class OnnxExecutor:
 
     `read` turns a tensor of the model into an array, when it is needed. `kernels` adds or replaces operators, by
     (domain, operator); each is called as `kernel(*inputs, **attributes)`. Every failure is a `CannotVerifyError`.
+    `intercept(node, inputs, compute)` stands in for `compute(inputs)` at every node, in subgraphs too.
     """
 
     def __init__(
@@ -50,8 +52,9 @@ class OnnxExecutor:
         *,
         read: Callable[[TensorProto], Array] = numpy_helper.to_array,
         kernels: Mapping[tuple[str, str], Kernel] | None = None,
+        intercept: Intercept | None = None,
     ) -> None:
-        self._read = read
+        self._read, self._intercept = read, intercept
         self._kernels = {(domain_of(domain), name): function for (domain, name), function in (kernels or {}).items()}
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self._parameters: dict[tuple[str, str, int], frozenset[str]] = {}
@@ -189,7 +192,10 @@ class _Scope:
         try:
             if step.call is None:
                 step.call = self.executor._bind(step, self.plan.context)
-            result = step.call(self, inputs)
+            if intercept := self.executor._intercept:
+                result = intercept(step.node, inputs, functools.partial(step.call, self))
+            else:
+                result = step.call(self, inputs)
             results = result if isinstance(result, tuple) else (result,)
             if any(step.outputs[len(results) :]):
                 raise ValueError(f"it has {len(step.outputs)} outputs, but its kernel gave {len(results)}")

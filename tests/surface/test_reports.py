@@ -58,11 +58,12 @@ def break_the_transpose(net):
 
 
 ON_ONNXRUNTIME = {"onnx_engine": "onnxruntime"}
+STRICT = {"strict": True} if hasattr(onnx2mnn.Verification, "strict") else {}  # a proved tie is now a warning
 SQUARES = "x0 = Add (x, k) " + " ".join(f"x{i + 1} = Mul (x{i}, x{i})" for i in range(11)) + " y = Mul (x11, x11)"
 DIVERGENCES = {
     "node": lambda: verified("y = Add (x, k)", 1, 2),
     "span": lambda: verified("a = Sin (x) b = Add (a, k) y = Cos (b)", 1, 2, lambda net: as_foreign(net, ("a", "b"))),
-    "near-tie": lambda: verified("s = Add (x, k) y = Round (s)", 0.2499998, 0.2500002),
+    "near-tie": lambda: verified("s = Add (x, k) y = Round (s)", 0.2499998, 0.2500002, **STRICT),
     "drift": lambda: verified(SQUARES, 0.75, 0.750001),
     "overflow": lambda: verified("a = Mul (x, k) b = Mul (a, a) y = Sqrt (b)", 4000, 4000, precision="fp16"),
     "crash": lambda: verified("[move] y = Transpose (x)", change=break_the_transpose, x=np.ones((2, 3))),

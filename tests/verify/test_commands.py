@@ -40,7 +40,7 @@ def test_convert_can_verify(tmp_path, capsys, monkeypatch):
     assert main(["convert", str(model), "--verify"]) == 0
     out = capsys.readouterr().out
     assert "MNN on bundled executor" in out
-    assert out.endswith("verified: the outputs agree in 3 runs\n")
+    assert out.endswith("verified: the outputs agree in 8 runs\n")
     onnx.save(model_of("g (float[n] x) => (float[n] y) { y = MatMul (x, w) }", weights={"w": (37, 37)}), model)
     assert main(["convert", str(model), "--verify"]) == 3
 
@@ -67,8 +67,10 @@ def test_json_and_junit(faulty, tmp_path):
     report = json.loads((tmp_path / "r.json").read_text(), parse_constant=pytest.fail)
     assert (report["format"], report["status"], report["first_divergence"]["node"]) == (1, "fail", HOSTILE)
     suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures")) == ("3", "3")
-    assert SPELLED in suite.find("testcase/failure").text
+    assert (suite.get("tests"), suite.get("failures")) == ("8", "8")
+    failure = suite.find("testcase/failure")
+    assert f"first divergence at {SPELLED} (Conv)" in failure.get("message")
+    assert all(words in failure.text for words in (SPELLED, "of its own", "max abs", "cosine"))
 
 
 def test_could_not_verify_is_an_error_in_junit(tmp_path):

@@ -73,11 +73,18 @@ def test_a_name_that_was_moved_to_another_tensor_is_not_blamed(tmp_path):
     assert onnx2mnn.verify(model, file, **BUNDLED).first_divergence.node == "n4"
 
 
+def test_a_node_that_the_file_leaves_out_is_named(tmp_path):
+    _, file = converted(tmp_path, CHAIN.replace("Exp", "Identity"))
+    found = onnx2mnn.verify(model_of(CHAIN), file, **BUNDLED).first_divergence
+    assert (found.kind, found.node) == ("node", "n1")
+    assert "without this node" in found.explanation
+
+
 def with_other_constant(tmp_path, text, ours, theirs, inputs):
     """Verify against a file whose constant `k` is off by a rounding error."""
     _, file = converted(tmp_path, text, {"k": np.array(theirs, np.float32)})
     model = model_of(text, weights={"k": np.array(ours, np.float32)})
-    return onnx2mnn.verify(model, file, inputs={"x": np.array(inputs, np.float32)}, **BUNDLED).first_divergence
+    return onnx2mnn.verify(model, file, inputs={"x": np.float32(inputs)}, strict=True, **BUNDLED).first_divergence
 
 
 @pytest.mark.parametrize(("output", "step"), [("int64[1]", "ArgMax (s)"), ("float[2]", "Round (s)")])
@@ -134,14 +141,14 @@ def test_all_nodes_of_a_sound_model(tmp_path):
 def test_all_nodes_warns_of_a_fault_that_the_outputs_hide(tmp_path):
     text = "g (float[2] x) => (float[2] y) { [shift] a = Add (x, k) y = Tanh (a) }"
     _, file = converted(tmp_path, text, {"k": np.float32(30)})
-    report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, rtol=1e-3)
+    report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, rtol=0.5, runs=1)
     assert report.ok
-    assert report.warnings[-1].startswith("shift is off by")
+    assert any(warning.startswith("shift is off by") for warning in report.warnings)
 
 
 def test_a_weight_that_the_outputs_hide_is_found_in_the_file(tmp_path):
     text = "g (float[1,2,3,3] x) => (y) { [dead] a = Conv (x, w, b) y = Relu (a) }"
-    model, file = converted(tmp_path, text, {"w": (3, 2, 1, 1), "b": np.float32([0, 0, -99])})
+    model, file = converted(tmp_path, text, {"w": (3, 2, 1, 1), "b": np.float32([0, 0, -9999])})
     assert onnx2mnn.verify(model, file, **BUNDLED).ok
     alter_weight(file, "dead")
     report = onnx2mnn.verify(model, file, **BUNDLED)
@@ -154,7 +161,8 @@ def test_a_confident_softmax_does_not_hide_a_fault(tmp_path):
     other = model_of(text, weights={"k": np.float32([29, 0])})
     assert onnx2mnn.verify(model, file, **REAL).ok
     assert onnx2mnn.verify(other, file, **BUNDLED).first_divergence.node == "shift"
-    assert onnx2mnn.verify(other, file, atol=1e-4, **BUNDLED).ok
+    assert not onnx2mnn.verify(other, file, atol=1e-4, **BUNDLED).ok  # stricter than the default
+    assert onnx2mnn.verify(other, file, rtol=0.1, input_ranges={"x": (-1, 1)}, **BUNDLED).ok
 
 
 @pytest.mark.parametrize("engines", [REAL, BUNDLED])

@@ -66,7 +66,9 @@ def test_a_runtime_that_does_not_start_is_not_the_models_fault(tmp_path, monkeyp
     monkeypatch.setattr(real, "ENGINES", tmp_path / "absent.py")
     files = converted(tmp_path, TWO)
     report = onnx2mnn.verify(*files)
-    assert (report.ok, names(report), len(report.notes)) == (True, ["reference", "reference"], 2)
+    assert (report.exit_status, names(report), len(report.notes)) == (3, ["reference", "reference"], 2)
+    assert "does not start" in report.summary
+    assert onnx2mnn.verify(model_of(TWO.replace("Cos", "Sin")), files[1]).exit_status == 1
     assert onnx2mnn.verify(*files, mnn_engine="mnn").exit_status == 3
 
 
@@ -120,7 +122,7 @@ def test_a_missing_output_or_another_input_fails(tmp_path, lost, message):
 
 
 def test_the_outputs_that_the_conversion_kept_are_compared(tmp_path):
-    report = onnx2mnn.verify(*converted(tmp_path, TWO, outputs=["a"]), mnn_engine="reference")
+    report = onnx2mnn.verify(*converted(tmp_path, TWO, outputs=["a"]), mnn_engine="reference", runs=1)
     assert (report.ok, names(report)[0], [check.name for check in report.checks]) == (True, "onnxruntime", ["a"])
 
 

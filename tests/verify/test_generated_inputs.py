@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.inputs.generated import InputGenerator, spec_of
+from onnx2mnn.converter.verify.inputs.generated import STYLES, InputGenerator, spec_of
 from tests.support import model_of
 from tests.verify.models import BUNDLED, converted
 
 
-def generate(signature, body="", weights=None, shapes=None, ranges=None, seed=0):
+def generate(signature, body="", weights=None, shapes=None, ranges=None, seed=0, style=STYLES[0]):
     graph = model_of(f"g ({signature}) => (float y) {{ {body} }}", weights=weights).graph
     maker = InputGenerator(graph, [spec_of(info) for info in graph.input], shapes or {}, ranges or {}, seed)
-    return next(maker.candidates(0, None))[1]
+    return next(maker.candidates(0, None, style))[1]
 
 
 def test_indices_cover_the_table_that_they_reach_and_no_more():
@@ -42,6 +42,17 @@ def test_a_waveform_and_its_mask_are_long_whatever_their_axis_is_called(label):
     assert feeds["input_values"].shape == feeds["attention_mask"].shape == (1, 4096)
 
 
+@pytest.mark.parametrize("style", STYLES[1:])
+def test_probes_stay_valid(style):
+    signature = "int64[4,9] mask, int64[99] ids, int64[2] size, int64[99] divisor, float[99] v, float[99] given"
+    body = "a = Gather (table, ids) n = Add (size, size) b = Reshape (v, n) c = Div (ids, divisor) y = Sqrt (v)"
+    feeds = generate(signature, body, {"table": (50, 4)}, ranges={"given": (2, 3)}, style=style)
+    assert feeds["mask"][:, 0].all() and not feeds["mask"][:, -1].any() and (np.diff(feeds["mask"]) <= 0).all()
+    assert min(feeds["ids"].min(), feeds["size"].min()) >= 0 and feeds["size"].max() <= 3
+    assert min(feeds["divisor"].min(), feeds["v"].min()) > 0
+    assert 2 <= feeds["given"].min() <= feeds["given"].max() <= 3
+
+
 def test_ranges_and_seeds():
     feeds = generate("int32[200] a, float[200] b", ranges={"a": (-2, 1), "b": (5, 6)})
     assert set(feeds["a"]) == {-2, -1, 0, 1}
@@ -50,12 +61,12 @@ def test_ranges_and_seeds():
     assert first == again != other
 
 
-def test_a_dynamic_model_runs_at_several_sizes_and_a_fixed_one_once(tmp_path):
+def test_a_dynamic_model_runs_at_several_sizes_and_a_fixed_one_at_its_own(tmp_path):
     text = "g (float[batch,seq] x) => (float[batch,seq] y) { y = Tanh (x) }"
     report = onnx2mnn.verify(*converted(tmp_path, text), **BUNDLED)
     assert len({run.input_shapes["x"] for run in report.runs}) == 3
     report = onnx2mnn.verify(*converted(tmp_path, text, input_shapes={"x": [4, 5]}), **BUNDLED)
-    assert [run.input_shapes for run in report.runs] == [{"x": (4, 5)}]
+    assert {run.input_shapes["x"] for run in report.runs} == {(4, 5)}
 
 
 def test_other_sizes_are_tried_until_the_model_runs(tmp_path):

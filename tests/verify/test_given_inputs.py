@@ -78,7 +78,7 @@ def test_a_bad_folder_of_mnn(verify, tmp_path, index):
 def test_saved_inputs_can_be_given_back(verify, tmp_path, name):
     first = verify(None, save_inputs=tmp_path / name).checks
     again = verify(tmp_path / name).checks
-    assert [check[1:] for check in again] == [check[1:] for check in first[: 1 if "." in name else 3]]
+    assert [check[1:] for check in again] == [check[1:] for check in first[: 1 if "." in name else None]]
 
 
 def test_saving_never_overwrites_the_inputs(verify, tmp_path):

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, helper
+from onnx import AttributeProto, GraphProto, NodeProto, helper
 
+from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.cutting import needed, reads
-from onnx2mnn.converter.verify.diagnosis.tracing import Trace
+from onnx2mnn.converter.verify.diagnosis.operators import DISCONTINUOUS, QUANTISERS, WEIGHTED
+from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, Trace
 from onnx2mnn.converter.verify.policy import HALF
 from onnx2mnn.converter.verify.report import Divergence, Kind, Loss, NodeError
-from onnx2mnn.converter.verify.sides import MnnSide
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Op
 
-_QUANTISERS = {"DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear"}
-_DISCONTINUOUS = _QUANTISERS | {
-    *("ArgMax", "ArgMin", "Bernoulli", "Cast", "Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Hardmax"),
-    *("Less", "LessOrEqual", "MaxPool", "Mod", "Multinomial", "NonMaxSuppression", "NonZero", "Round", "Sign"),
-    *("ThresholdedRelu", "TopK", "Unique"),
-}
-"""Operators whose result can jump when an operand moves by a hair."""
-_WEIGHTED = ("Conv", "Gemm", "MatMul", "Attention", "LSTM", "GRU", "RNN")
 _MINOR = {
     *("Add", "Cast", "Concat", "DequantizeLinear", "Div", "Expand", "Flatten", "Gather", "Identity", "Mul"),
     *("Reshape", "Shape", "Slice", "Squeeze", "Sub", "Transpose", "Unsqueeze"),
@@ -33,14 +26,11 @@ _ONE_STEP = 0.02  # of an 8-bit tensor that uses a fifth of its range
 _MOST_DECAY = 1e4  # an error that shrinks more than this on its way to the outputs is not what makes them differ
 _LONGEST_LIST, _LONGEST_SEARCH = 32, 64
 
-Search = Callable[[Sequence[str], Sequence[str], float], set[str]]
-"""Which of these ONNX values are among these MNN tensors, to within this error."""
-
 _EXPLANATIONS: dict[Kind, str] = {
     "node": "given the same operands, the two sides compute this node differently",
     "span": "given the same operands, the two sides compute these nodes differently; no name inside them survived",
     "near-tie": "a near tie: the operands agree to within rounding, but fall on different sides of a step. "
-    "No node is at fault; try other inputs or, for a quantised model, --rel-l2 0.1",
+    "No node is at fault",
     "drift": "no node is at fault: each adds only rounding, which builds up and first passes the tolerance here",
     "overflow": "a value here is beyond 65,504, the largest that half precision holds",
     "crash": "the MNN side cannot compute this value",
@@ -52,25 +42,28 @@ _EXPLANATIONS: dict[Kind, str] = {
 class Diagnosis:
     """Finds why the `failing` outputs differ. `rounding` is the most that a sound node adds to the error."""
 
-    def __init__(self, trace: Trace, mnn: MnnSide, failing: Collection[str], rounding: float) -> None:
-        self._trace, self._mnn, self._failing, self._rounding = trace, mnn, failing, rounding
+    def __init__(self, trace: Trace, run: PairedRun, failing: Collection[str], rounding: float) -> None:
+        self._trace, self._mnn, self._failing, self._rounding = trace, run.mnn, failing, rounding
+        self._run = run
         self._errors = {row.value: row.error for row in trace.rows}
         self._before = self._errors_before()
 
-    def divergence(self, run: str, losses: Sequence[Loss], found_among: Search) -> Divergence | None:
+    def divergence(self, run: str, losses: Sequence[Loss]) -> Divergence | None:
         if (found := self._find()) is None:
             return None
         kind, value = found
         span, ops = self._span(value), self._ops(value)
         labels, names = {node_label(node): node for node in span}, {op.name for op in ops}
         row = next((row for row in self._trace.rows if row.value == value), None)
-        suspects = self._suspects(span, ops, row, found_among) if row and kind == "node" else span
+        suspects = self._suspects(span, ops, row) if row and kind == "node" else span
         node = self._main_node(suspects, names, kind)
         explanation = _EXPLANATIONS[kind]
         if (fault := self._trace.fault) and kind == "crash":
             node, explanation = labels.get(fault.op.name if fault.op else "", node), f"{explanation}: {fault}"
         elif overflowed := [loss.node for loss in losses if loss.overflowed and loss.node in names]:
             kind, node, explanation = "overflow", labels.get(overflowed[0], node), _EXPLANATIONS["overflow"]
+        elif row and kind == "node" and (missing := self._left_out(span, row)):
+            node, explanation = missing, "the file gives what the model would give without this node"
         elif kind == "node" and len(span) > 1 and names != {node_label(node)}:
             kind, explanation = "span", _EXPLANATIONS["span"]
         elif row and kind == "node" and self._may_be_winograd(node, row):
@@ -123,7 +116,7 @@ class Diagnosis:
         """Whether a few elements were quantised to the next level, as any two sound implementations may."""
         if row.value not in self._trace.sparse:
             return False
-        return row.own_error < _ONE_STEP * sum(node.op_type in _QUANTISERS for node in self._span(row.value))
+        return row.own_error < _ONE_STEP * sum(node.op_type in QUANTISERS for node in self._span(row.value))
 
     def _may_be_winograd(self, node: NodeProto, row: NodeError) -> bool:
         wide = any(max(a.ints, default=1) > 1 for a in node.attribute if a.name == "kernel_shape")
@@ -133,7 +126,7 @@ class Diagnosis:
         before = self._before.get(row.value, 0.0)
         jumps = row.error > max(20 * before, 10 * self._rounding) and before <= 10 * self._rounding
         explained = row.own_error <= self._rounding or self._is_one_step(row)
-        return jumps and explained and any(node.op_type in _DISCONTINUOUS for node in self._span(row.value))
+        return jumps and explained and any(node.op_type in DISCONTINUOUS for node in self._span(row.value))
 
     def _errors_before(self) -> dict[str, float]:
         """For each value, the largest error among the nearest compared values that it is computed from."""
@@ -168,26 +161,40 @@ class Diagnosis:
                 wanted.update(name for i in op.inputs or () if (name := net.tensors[i]) not in self._trace.shared)
         return found[::-1]
 
-    def _suspects(self, span: list[NodeProto], ops: list[Op], row: NodeError, found_among: Search) -> list[NodeProto]:
+    def _suspects(self, span: list[NodeProto], ops: list[Op], row: NodeError) -> list[NodeProto]:
         """The span without the nodes whose results the MNN side has right, if under other names."""
         if sum(node.op_type not in _MINOR for node in span) < 2 or max(len(span), len(ops)) > _LONGEST_SEARCH:
             return span
         inner = [name for node in span for name in node.output if name and name != row.value]
         tensors = [self._mnn.file.net.tensors[index] for op in ops for index in op.outputs or ()]
-        limit = min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
-        return [span[at] for at in needed(span, [row.value], found_among(inner, tensors, limit))]
+        return [span[at] for at in needed(span, [row.value], self._run.found_among(inner, tensors, self._match(row)))]
+
+    def _left_out(self, span: list[NodeProto], row: NodeError) -> NodeProto | None:
+        """The node of a span whose absence would give just what the MNN side has."""
+        return self._run.left_out(span, row.value, self._match(row)) if 1 < len(span) <= _LONGEST_SEARCH else None
+
+    def _match(self, row: NodeError) -> float:
+        """The largest error at which a value inside the span of `row` counts as the same."""
+        return min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
 
     def _main_node(self, span: Sequence[NodeProto], op_names: Collection[str], kind: Kind) -> NodeProto:
         """The node of a span that does its real work."""
 
         def weight(node: NodeProto) -> tuple[bool, ...]:
-            heavy = any(word in node.op_type for word in _WEIGHTED)
-            steps = kind == "near-tie" and node.op_type in _DISCONTINUOUS
+            heavy = any(word in node.op_type for word in WEIGHTED)
+            steps = kind == "near-tie" and node.op_type in DISCONTINUOUS
             named = node_label(node) in op_names
             return steps, heavy, named and self._mnn.is_ours, node.op_type not in _MINOR, named
 
         best = max(span, key=weight)
         return best if any(weight(best)) else span[-1]
+
+
+def divergence_at(graph: GraphProto, label: str, kind: Kind, explanation: str, run: str = "") -> Divergence:
+    """A fault that was found at a node directly, and not by comparing values."""
+    nodes = (node for node in all_nodes(graph.node) if node_label(node) == label)
+    operator = next((operator_label(node.domain, node.op_type) for node in nodes), "")
+    return Divergence(kind, label, operator, {}, "", (label,), (), 0, 0, 0, explanation, run)
 
 
 def op_kind(op: Op) -> str:

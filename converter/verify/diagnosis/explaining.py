@@ -9,7 +9,7 @@ from onnx2mnn.converter.io.output import write_file
 from onnx2mnn.converter.verify import draws
 from onnx2mnn.converter.verify.compare import is_numeric
 from onnx2mnn.converter.verify.cutting import cut, described, reads
-from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis
+from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis, divergence_at
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, trace_values
 from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
 from onnx2mnn.converter.verify.report import Check
@@ -27,6 +27,8 @@ def explain(
     crashed = any(check.against == "run" for check in failed)
     if pair.mnn.hung or any(info.name not in data.feeds for info in pair.mnn.executor.inputs):
         return
+    if wrong := next((check for check in failed if check.against == "draws"), None):
+        report.first_divergence = divergence_at(pair.onnx.proto.graph, wrong.name, "node", wrong.problem, data.name)
     run = PairedRun(pair.onnx, pair.mnn, data.feeds, drawn)
     try:
         if pair.settings.precision == "fp16" and not crashed:
@@ -35,11 +37,11 @@ def explain(
             return
         trace = trace_values(run, pair.tolerance_for, progress)
         report.nodes = trace.rows
-        diagnosis = Diagnosis(trace, pair.mnn, failing, pair.accuracy.rounding)
-        found = diagnosis.divergence(data.name, report.losses, run.found_among)
+        diagnosis = Diagnosis(trace, run, failing, pair.accuracy.rounding)
+        found = diagnosis.divergence(data.name, report.losses)
         if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
             return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
-        report.first_divergence = found
+        report.first_divergence = found or report.first_divergence
         if not failed and (row := diagnosis.hidden_fault()):
             hidden = "which the outputs do not show on these inputs"
             report.warnings.append(f"{row.node} is off by {row.own_error:.1e}, {hidden}")

@@ -6,6 +6,7 @@ built up, and from the MNN side's, which shows what the node itself adds. A valu
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from onnx import NodeProto
 from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.converter.verify.cutting import cut, needed, reads
 from onnx2mnn.converter.verify.draws import Drawn, Replay
+from onnx2mnn.converter.verify.policy import FULL
 from onnx2mnn.converter.verify.report import NodeError
 from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
@@ -74,12 +76,35 @@ class PairedRun(NamedTuple):
                         found.add(name)
         return found
 
+    def left_out(self, span: Sequence[NodeProto], value: str, limit: float) -> NodeProto | None:
+        """The node of `span` without which the ONNX side gives the MNN side's `value`, to an error of `limit`."""
+        made = {name for node in span for name in node.output}
+        weights = {tensor.name for tensor in self.onnx.proto.graph.initializer}
+        known = [name for node in span for name in reads(node) if name not in made and name not in weights]
+        operands, part = self.onnx_values(known), cut(self.onnx.proto, [value], known)
+        with suppress(RuntimeFault):
+            got = self.mnn.run(self.feeds, [value])[value]
+            for node, position in ((one, at) for one in span for at in range(min(len(one.input), 2))):
+                executor = self.onnx.bundled.executor_for(part, functools.partial(_bypass, node, position))
+                with suppress(CannotVerifyError):
+                    want = executor.run(operands, draw=Replay(self.drawn))[value]
+                    same_size = is_numeric(want) and got.size == want.size
+                    if same_size and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit:
+                        return node
+        return None
+
+
+def _bypass(
+    target: NodeProto, position: int, node: NodeProto, inputs: list[Any], compute: Callable[[list[Any]], Any]
+) -> Any:
+    return inputs[position] if node.output == target.output else compute(inputs)
+
 
 def trace_values(run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
     """Compare every value that both models have, except those whose names mean something else in the MNN file."""
     ignored: set[str] = set()
     for _ in range(_MOST_PASSES):
-        trace = _Tracer(run, tolerance_for, progress, ignored).run()
+        trace = Tracer(run, tolerance_for, progress, ignored).run()
         if run.mnn.is_ours or not (found := _misnamed(trace).difference(run.onnx.outputs)):
             break
         ignored |= found
@@ -107,7 +132,9 @@ def _misnamed(trace: Trace) -> set[str]:
     return {name for name, after in followers.items() if any(ignores(row, name) for row in after)}
 
 
-class _Tracer:
+class Tracer:
+    """One walk along the graph. The `ignored` values are not compared."""
+
     def __init__(
         self, run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
     ) -> None:
@@ -127,7 +154,7 @@ class _Tracer:
         self._replay, self._position = Replay(self._drawn), 0
 
     def run(self) -> Trace:
-        with suppress(_Stuck):
+        with suppress(StopTracing):
             self._onnx.bundled.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
         return self.trace
 
@@ -146,7 +173,7 @@ class _Tracer:
         op = self._mnn.producers.get(name) if name else None
         return op is not None and (op.type not in ("Const", "Input") or name in self._onnx.outputs)
 
-    def _observe(self, node: NodeProto, inputs: list[Any], outputs: list[Any]) -> None:
+    def _observe(self, node: NodeProto, inputs: list[Any], outputs: list[Any]) -> list[Any] | None:
         position, self._position = self._position, self._position + 1
         self._progress(f"comparing node {position + 1:,} of {len(self._reads):,}")
         names, local = self._reads[position], outputs
@@ -166,6 +193,7 @@ class _Tracer:
         for name in names:
             if self._last_reader[name] == position:
                 self._own.pop(name, None)
+        return None
 
     def _pull(self, name: str) -> Array | None:
         try:
@@ -173,7 +201,7 @@ class _Tracer:
                 self._early[item[0]] = item[1]
         except RuntimeFault as fault:
             self.trace.fault, self.trace.stuck_at = fault, self._first_shared_after(fault.op) or name
-            raise _Stuck from None
+            raise StopTracing from None
         return self._early.pop(name, None)
 
     def _first_shared_after(self, faulty: Op | None) -> str | None:
@@ -187,6 +215,9 @@ class _Tracer:
                         return name
         return None
 
+    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
+        return _compare(got, want, tolerance, inner)
+
     def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
         """Add the row of one value. Returns what later nodes get for it: the MNN side's value, if they can take it."""
         node, tolerance, inner = (
@@ -194,8 +225,8 @@ class _Tracer:
             self._tolerance_for(name, want.dtype),
             name not in self._onnx.outputs,
         )
-        whole = _compare(got, want, tolerance, inner)
-        local = whole if own is want else _compare(got, own, tolerance, inner)
+        whole = self._compare(got, want, tolerance, inner)
+        local = whole if own is want else self._compare(got, own, tolerance, inner)
         operator = operator_label(node.domain, node.op_type)
         row = NodeError(position, node_label(node), operator, name, want.shape, whole.error, local.error, whole.problem)
         self.trace.rows.append(row)
@@ -208,15 +239,15 @@ class _Tracer:
         self._replaced.add(name)
         with np.errstate(all="ignore"):
             taken = got.reshape(own.shape).astype(own.dtype, copy=False)
-            if math.isfinite(local.max_abs):
+            if math.isfinite(local.max_abs) and local.error > FULL.rounding:
                 gaps = np.abs(taken.astype(np.float32, copy=False) - own.astype(np.float32, copy=False))
                 if np.count_nonzero(gaps > local.max_abs / 100) <= max(1, _FEW * own.size):
                     self.trace.sparse.add(name)
         return taken
 
 
-class _Stuck(Exception):
-    """Ends the ONNX side's walk when the MNN side has failed."""
+class StopTracing(Exception):
+    """Ends the ONNX side's walk early, as when the MNN side has failed."""
 
 
 def _compare(got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:

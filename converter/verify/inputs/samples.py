@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.verify.compare import is_exact
-from onnx2mnn.converter.verify.inputs.generated import InputGenerator, spec_of
+from onnx2mnn.converter.verify.compare import is_exact, is_numeric
+from onnx2mnn.converter.verify.inputs.coverage import Coverage
+from onnx2mnn.converter.verify.inputs.generated import PLAIN, STYLES, InputGenerator, Style, spec_of
 from onnx2mnn.converter.verify.inputs.given import DataReader, Sample, check_shape
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec, Sizes
 from onnx2mnn.converter.verify.runners import Feeds
@@ -18,8 +20,18 @@ from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
 from onnx2mnn.option import shapes_from
 
-_DYNAMIC_RUNS = 3
-Case = tuple[Sample, dict[str, Any]]  # a sample, and the ONNX side's outputs for it
+_SHAPES = 3  # how many sets of sizes a dynamic model gets, and so the fewest runs
+_SMALL_MODEL_BYTES, _SMALL_INPUT_VALUES = 4 << 20, 1 << 16
+_BRANCH_TRIES, _BRANCH_TRIES_IF_SMALL = 8, 16
+_SAMPLES_FOLLOWED = 100
+
+
+class Case(NamedTuple):
+    """A sample, and the ONNX side's outputs for it. A probe's values are not ones that the model need ever meet."""
+
+    sample: Sample
+    outputs: dict[str, Any]
+    is_probe: bool = False
 
 
 class Samples:
@@ -32,6 +44,7 @@ class Samples:
         self._specs = [
             _narrowed(spec_of(info), fixed.get(info.name)) for info in graph.input if info.name not in weights
         ]
+        self._coverage, self._all_followed = Coverage(onnx), True
         self._names = {spec.name for spec in self._specs}
         extra = [info.name for info in mnn.executor.inputs if info.name not in self._names]
         self._seeds = extra[:1] if options.get("random") == "seed-input" else []
@@ -42,37 +55,95 @@ class Samples:
     def __iter__(self) -> Iterator[Case]:
         given = self._settings.inputs
         cases = self._generated() if given is None else map(self._given, self.reader.read(given))
-        for number, (data, outputs) in enumerate(cases):
+        for number, case in enumerate(cases):
+            if given is None or number < _SAMPLES_FOLLOWED:
+                parts = self._coverage.new_parts(self.for_onnx(case.sample.feeds))
+                self._coverage.add(parts)
+                self._all_followed &= parts is not None
+            else:
+                self._all_followed = False
             for name in self._seeds:
-                data.feeds.setdefault(name, np.array([(self._settings.seed + number) % 2**31], np.int32))
-            yield data, outputs
+                case.sample.feeds.setdefault(name, np.array([(self._settings.seed + number) % 2**31], np.int32))
+            yield case
+
+    def unreached(self) -> list[str]:
+        """The branches and loop bodies that no run has entered."""
+        doubt = "" if self._all_followed else ", as far as the runs were followed"
+        return [part + doubt for part in self._coverage.missing]
 
     def for_onnx(self, feeds: Feeds) -> Feeds:
         return {name: array for name, array in feeds.items() if name in self._names}
 
     def _given(self, data: Sample) -> Case:
         try:
-            return data, self._onnx.run(self.for_onnx(data.feeds))
+            return Case(data, self._onnx.run(self.for_onnx(data.feeds)))
         except CannotVerifyError as error:
             if not self._fall_back(error):
                 raise
         return self._given(data)
 
     def _generated(self) -> Iterator[Case]:
-        settings, first = self._settings, None
+        settings = self._settings
         shapes, ranges = settings.input_shapes or {}, settings.input_ranges or {}
         self._check_requests()
         generator = InputGenerator(self._onnx.model.proto.graph, self._specs, shapes, ranges, settings.seed)
-        for run in range(settings.runs or (_DYNAMIC_RUNS if generator.is_dynamic else 1)):
-            sizes, feeds, outputs = self._search(generator, run, first)
-            first = first or sizes
-            yield Sample(f"run {run + 1}", feeds, {}), outputs
+        first, case = self._search(generator, 0, None)
+        small = sum(x.size for x in case.sample.feeds.values()) <= _SMALL_INPUT_VALUES
+        small &= self._onnx.model.nbytes <= _SMALL_MODEL_BYTES
+        count = settings.runs or (1 if not self._specs else len(STYLES) if small else _SHAPES)
+        allowed = _not_finite(case.outputs)
+        yield case
+        for run in range(1, count):
+            case = self._probe(generator, run, first, allowed) or self._search(generator, run, first)[1]
+            yield case
+        if not settings.runs and self._specs:
+            yield from self._other_branches(generator, count, first, small)
 
-    def _search(self, generator: InputGenerator, run: int, first: Sizes | None) -> tuple[Sizes, Feeds, dict[str, Any]]:
+    def _sizes_of(self, run: int) -> int:
+        """Unless more runs were asked for, later ones return to the first sizes, so that they stay cheap."""
+        return run if self._settings.runs else run % _SHAPES
+
+    def _style(self, run: int) -> Style:
+        """In half precision a large input overflows whatever the file does, so probes keep to the plain range."""
+        style = STYLES[run % len(STYLES)]
+        return Style(-0.99, 0.99) if self._settings.precision == "fp16" and style != PLAIN else style
+
+    def _probe(self, generator: InputGenerator, run: int, first: Sizes, allowed: set[str]) -> Case | None:
+        """A run in its own style, unless the model rejects it, never ends on it, or makes NaN or infinity of it."""
+        for _, feeds in generator.candidates(self._sizes_of(run), first, style := self._style(run), run):
+            if self._coverage.is_endless(feeds):
+                return None
+            with suppress(CannotVerifyError):
+                case = Case(Sample(f"run {run + 1}", feeds, {}), self._onnx.run(feeds), style != PLAIN)
+                return case if _not_finite(case.outputs) <= allowed else None
+        return None
+
+    def _other_branches(self, generator: InputGenerator, count: int, first: Sizes, small: bool) -> Iterator[Case]:
+        """Try more values and sizes, and make a run of each set that enters a branch or a loop for the first time."""
+        for attempt in range(_BRANCH_TRIES_IF_SMALL if small else _BRANCH_TRIES):
+            style = self._style(len(STYLES) - 1 - attempt // 2 * (attempt % 2))  # every other one is at the thresholds
+            known = None if attempt % 4 > 1 else first
+            candidates = generator.candidates(attempt // 4 % _SHAPES, known, style, count + attempt)
+            for _, feeds in candidates:
+                if not self._coverage.missing:
+                    return
+                if (parts := self._coverage.new_parts(feeds)) is None:
+                    continue
+                if parts:
+                    try:
+                        outputs = self._onnx.run(feeds)
+                    except CannotVerifyError:
+                        continue
+                    count += 1
+                    yield Case(Sample(f"run {count}", feeds, {}), outputs, is_probe=True)
+                if known or not small:
+                    break
+
+    def _search(self, generator: InputGenerator, run: int, first: Sizes | None) -> tuple[Sizes, Case]:
         errors = []
-        for sizes, feeds in generator.candidates(run, first):
+        for sizes, feeds in generator.candidates(self._sizes_of(run), first, stream=run):
             try:
-                return sizes, feeds, self._onnx.run(feeds)
+                return sizes, Case(Sample(f"run {run + 1}", feeds, {}), self._onnx.run(feeds))
             except CannotVerifyError as error:
                 if isinstance(error.__cause__, NotImplementedError):  # no other inputs would help
                     raise
@@ -99,6 +170,11 @@ class Samples:
             low, high = ranges.get(spec.name, (0, 0))
             if not _holds(spec, low, high):
                 raise UsageError(printable(f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'"))
+
+
+def _not_finite(outputs: dict[str, Any]) -> set[str]:
+    floats = {name: y for name, y in outputs.items() if is_numeric(y) and not is_exact(y.dtype)}
+    return {name for name, y in floats.items() if np.isnan(y).any() or np.isposinf(y.astype(np.float64)).any()}
 
 
 def _holds(spec: InputSpec, low: float, high: float) -> bool:

@@ -49,6 +49,9 @@ def tries(run: int, first: Sizes | None) -> Iterator[Sizes]:
     if first is None:
         yield from _FIRST_TRIES
         return
+    if not run:
+        yield first
+        return
     step, odd = 32 * ((run + 1) // 2), run % 2
     changed = first._replace(
         batch=1 + odd,
@@ -58,6 +61,8 @@ def tries(run: int, first: Sizes | None) -> Iterator[Sizes]:
         width=first.width + step,
         samples=first.samples * (run + 1),
     )
+    if not odd:  # sides that no stride divides show what happens at the borders, if the model takes them
+        yield changed._replace(height=changed.height + 3, width=changed.width + 6)
     for kept in ("", "height samples", "batch", "length past", "length height width samples", "batch height samples"):
         yield changed._replace(**{role: getattr(first, role) for role in kept.split()})
     yield first

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 _KEEPS_VALUES = {
     *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
@@ -18,7 +19,7 @@ _ROLES = {
         *((name, 0) for name in ("Bernoulli", "Log", "Pow", "Reciprocal", "Sqrt")),
         *((name, 1) for name in ("DequantizeLinear", "Div", "Dropout", "Mod", "QuantizeLinear")),
         *(("BatchNormalization", 4), ("Loop", 0), ("OneHot", 1), ("Range", 2), ("Tile", 1), ("TopK", 1)),
-        *(("ConstantOfShape", 0), ("Resize", 3)),
+        *(("ConstantOfShape", 0), ("NonMaxSuppression", 3), ("Resize", 3)),
     },
     "lengths": {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)},
     "ones": {("Resize", 1), ("Resize", 2), ("Upsample", 1), ("Slice", 4), ("Expand", 1)},
@@ -30,18 +31,30 @@ _TABLES = {
     ("EmbedLayerNormalization", 8): 3,
 }
 """(operator, position of the indices) -> position of the table that they index."""
+_SELECTS = {"Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
+_ANY_INTEGER = _SELECTS | {
+    *("Abs", "Add", "And", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Concat", "Einsum", "MatMul"),
+    *("Mean", "Mul", "Neg", "Not", "Or", "PRelu", "Sub", "Sum", "Where", "Xor"),
+}
+"""Operators that take any integer as any operand. Most others do so only as their first."""
+_COUNTS = {"BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop", "MelWeightMatrix", "Range"}
+_FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16}
+_MOST_THRESHOLDS = 32
 
 
 class Use(NamedTuple):
     roles: frozenset[str]
     rows: int | None
     """The length of the shortest table that the input indexes."""
+    steers: bool
+    """Whether integers that are computed from the input may end up as an index, a size, an axis or a divisor."""
 
 
 class Uses:
     def __init__(self, graph: GraphProto) -> None:
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self._shapes: dict[str, list[int]] = {}
+        self._scalars: dict[str, float] = {}
         self._read(graph)
 
     def of(self, name: str) -> Use:
@@ -51,13 +64,39 @@ class Uses:
             if (table := _TABLES.get((node.op_type, position))) is not None and table < len(node.input):
                 shape = self._shapes.get(node.input[table], [])
                 axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
+                if node.domain or (node.op_type, len(shape), axis) == ("Gather", 2, 0):
+                    roles.add("tokens")  # rows of an embedding, which no tokenizer counts from the end
                 rows += [shape[axis]] if -len(shape) <= axis < len(shape) and shape[axis] > 0 else []
-        return Use(frozenset(roles), min(rows, default=None))
+        return Use(frozenset(roles), min(rows, default=None), self._steers(name))
+
+    def thresholds(self) -> list[float]:
+        """The constants that the graph compares values with, or clips them to."""
+        selected = (name for name in self._scalars if any(node.op_type in _SELECTS for node, _ in self._ends(name)))
+        return list(dict.fromkeys(self._scalars[name] for name in selected))[:_MOST_THRESHOLDS]
+
+    def _steers(self, name: str) -> bool:
+        pending, seen = [name], {name, ""}
+        while pending:
+            for node, position in self._readers.get(pending.pop(), ()):
+                if node.op_type in _COUNTS or node.domain or (position and node.op_type not in _ANY_INTEGER):
+                    return True
+                to_float = node.op_type == "Cast" and any(a.name == "to" and a.i in _FLOATS for a in node.attribute)
+                if not (to_float or node.op_type in ("Shape", "Size")):
+                    pending += [output for output in node.output if output not in seen]
+                    seen.update(node.output)
+        return False
+
+    def _note_scalar(self, name: str, tensor: TensorProto) -> None:
+        plain = tensor.data_type in (*_FLOATS, TensorProto.INT32, TensorProto.INT64) and not tensor.external_data
+        if plain and math.prod(tensor.dims) == 1 and abs(value := float(numpy_helper.to_array(tensor).item())) < 1e5:
+            self._scalars[name] = value
 
     def _read(self, graph: GraphProto) -> None:
         for info in (*graph.input, *graph.value_info):
             self._shapes[info.name] = [dim.dim_value for dim in info.type.tensor_type.shape.dim]
         self._shapes.update((tensor.name, tensor.dims[:]) for tensor in graph.initializer)
+        for tensor in graph.initializer:
+            self._note_scalar(tensor.name, tensor)
         for node in graph.node:
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))
@@ -68,6 +107,7 @@ class Uses:
                     self._read(attribute.g)
                 elif node.op_type == "Constant" and node.output:
                     self._shapes[node.output[0]] = attribute.t.dims[:]
+                    self._note_scalar(node.output[0], attribute.t)
 
     def _ends(self, name: str) -> Iterator[tuple[NodeProto, int]]:
         """Where the values of `name` are used, after any ops that only move them."""

@@ -12,6 +12,7 @@ from onnx2mnn.converter.verify.report import Engine
 from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.runtime_ref.onnx.executor import Intercept
 from onnx2mnn.runtime_ref.onnx.registry import Kernel
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.version import VERSION
@@ -27,8 +28,10 @@ class BundledOnnx:
     def __init__(self, model: LoadedModel, kernels: Kernels | None) -> None:
         self._model, self._kernels = model, kernels
 
-    def executor_for(self, part: ModelProto) -> OnnxExecutor:
-        return OnnxExecutor(part, read=lambda tensor: self._model.tensor(tensor).read(), kernels=self._kernels)
+    def executor_for(self, part: ModelProto, intercept: Intercept | None = None) -> OnnxExecutor:
+        return OnnxExecutor(
+            part, read=lambda tensor: self._model.tensor(tensor).read(), kernels=self._kernels, intercept=intercept
+        )
 
     def load(self, file: ModelProto, settings: RunSettings) -> None:
         self.executor = self.executor_for(file)

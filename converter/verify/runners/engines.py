@@ -35,9 +35,6 @@ class OnnxRuntime:
 
 
 class Mnn:
-    _module: Any
-    _names: list[str] | None
-
     def start(self) -> str:
         import MNN
 
@@ -48,16 +45,17 @@ class Mnn:
 
     def load(self, path: str, settings: dict[str, Any]) -> None:
         """Only note the path: a module is made for given outputs, which `run` names."""
-        self._path, self._names = path, None
+        self._path = path
+        self._modules: dict[tuple[str, ...], Any] = {}
 
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
-        """Run the one module that serves all runs, as in an app: it has to survive a change of shape."""
+        """Run the model. The first module serves all runs, as in an app: it has to survive a change of shape."""
         import MNN
 
-        if self._names != names:
-            self._module = self._names = None
-            self._module, self._names = MNN.nn.load_module_from_file(self._path, list(feeds), names), names
-        results = self._module.forward([_variable(array) for array in feeds.values()])
+        if tuple(names) not in self._modules:
+            self._modules = dict(list(self._modules.items())[:1])
+            self._modules[tuple(names)] = MNN.nn.load_module_from_file(self._path, list(feeds), names)
+        results = self._modules[tuple(names)].forward([_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
             raise RuntimeError("it gave no outputs")

@@ -1,0 +1,74 @@
+"""Which misses of a run may be put down to rounding, and what the report then says of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from onnx2mnn.converter.verify.compare import compare, is_exact
+from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
+from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
+from onnx2mnn.converter.verify.inputs.samples import Case
+from onnx2mnn.converter.verify.measuring import Measured
+from onnx2mnn.converter.verify.policy import FULL, INT8_KERNELS, is_given
+from onnx2mnn.converter.verify.report import Check, Excuse
+from onnx2mnn.converter.verify.running import ModelPair
+from onnx2mnn.errors import CannotVerifyError
+
+_CAUSES: dict[Excuse, str] = {
+    "near-tie": "operands that agree to within rounding fall on different sides of a tie{at}",
+    "winograd": "the runtime's Winograd convolutions round coarsely{at}, and with direct ones the file passes",
+    "chaos": "the model amplifies it: noise of the size of rounding moves ONNX's own output as far",
+    "lossy": "each node is as exact as its weights allow, and these generated values are extreme",
+    "stored": "the file matches the stored output",
+}
+
+
+def excuse(pair: ModelPair, case: Case, measured: Measured, progress: Callable[[str], None]) -> list[Check]:
+    """The run's checks, in which each miss that is proved to be rounding has its excuse, and passes unless strict."""
+    checks = list(measured.checks)
+    failed = {at: check for at, check in enumerate(checks) if check.status == "fail"}
+    comparable = all((check.name, check.against) in measured.want for check in failed.values())
+    if not failed or not comparable or pair.settings.precision == "fp16":  # its rounding is what is being asked about
+        return checks
+    misses = [Miss(c.name, measured.got[c.name], measured.want[c.name, c.against]) for c in failed.values()]
+    with suppress(CannotVerifyError):
+        for (at, check), proof in zip(failed.items(), _proofs(pair, case, measured, misses, progress)):
+            if proof:
+                checks[at] = check._replace(status="fail" if pair.settings.strict else "pass", excuse=proof.excuse)
+                if not any(other.excuse == proof.excuse and other.name == check.name for other in pair.report.checks):
+                    cause = _CAUSES[proof.excuse].format(at=f", first at {proof.node}" if proof.node else "")
+                    other = "the stored output" if check.against == "stored" else "the ONNX side"
+                    parts = f"rounding alone parts {check.name} from {other} ({check.problem})"
+                    pair.report.warnings.append(f"{check.run}: {parts}: {cause}")
+    return checks
+
+
+def _proofs(
+    pair: ModelPair, case: Case, measured: Measured, misses: list[Miss], progress: Callable[[str], None]
+) -> list[Proof | None]:
+    run, names = PairedRun(pair.onnx, pair.mnn, case.sample.feeds, measured.drawn), {miss.name for miss in misses}
+    accuracy = FULL if pair.accuracy is INT8_KERNELS else pair.accuracy  # those kernels differ only by ties
+    prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
+    given = [_is_held_to_given(pair, miss) for miss in misses]
+    if accuracy.tolerance.rel_l2 is not None:  # a model's own inputs must stay within the limit for lossy weights
+        sound = case.is_probe and not any(given) and prover.sound_walk(names)
+        return [Proof("lossy") if sound else None] * len(misses)
+    stored = {check.name for check in measured.checks if (check.against, check.status) == ("stored", "pass")}
+    if stored >= names and prover.sound_walk(names):  # neither side is the truth, so the stored outputs decide
+        return [Proof("stored")] * len(misses)
+    if not any(given):
+        prover = Prover(run, pair.tolerance_for, accuracy.rounding, progress)
+    return [
+        proof if proof and (not held or (proof.excuse == "near-tie" and _misses_default(pair, miss))) else None
+        for miss, held, proof in zip(misses, given, prover.prove(misses))
+    ]
+
+
+def _is_held_to_given(pair: ModelPair, miss: Miss) -> bool:
+    """Whether the user has said how much rounding an output may have. Only a near tie may then exceed that."""
+    return not is_exact(miss.want.dtype) and (is_given(pair.settings) or "rel_l2" in pair.limits_for(miss.name))
+
+
+def _misses_default(pair: ModelPair, miss: Miss) -> bool:
+    return bool(compare(miss.got, miss.want, pair.accuracy_of(miss.name, miss.want.dtype).tolerance).problem)

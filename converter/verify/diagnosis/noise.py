@@ -1,0 +1,105 @@
+"""How far rounding alone moves a model's values, found by adding noise of that size to the result of every node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto
+
+from onnx2mnn.converter.verify.compare import is_exact, level_of
+from onnx2mnn.converter.verify.diagnosis.operators import EXACT, QUANTISERS, is_sum
+from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
+from onnx2mnn.converter.verify.draws import Replay
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.onnx.halves import is_half, narrow, wide
+from onnx2mnn.schema.lazy import Array
+
+_PAIRS = 4
+_DEVIATIONS = 10  # in the most that a sound node may add
+_REACH = 2  # a miss may be this many times the movement: both sides round, and the noise is a small sample
+
+
+def noisy_runs(run: PairedRun, part: ModelProto, feeds: dict[str, Any], rounding: float) -> Iterator[dict[str, Any]]:
+    """The outputs of `part` under several noises. Each is followed by its negative, so that one of them flips a tie."""
+    for seed in range(_PAIRS):
+        for sign in (1, -1):
+            noise = _Noise(sign * rounding / _DEVIATIONS, seed)
+            with suppress(CannotVerifyError):  # a flipped tie may lead to something that cannot be run
+                yield run.onnx.bundled.executor_for(part, noise).run(feeds, draw=Replay(run.drawn))
+
+
+class _Noise:
+    def __init__(self, deviation: float, seed: int) -> None:
+        self._deviation, self._rng = np.float32(deviation), np.random.default_rng(seed)
+
+    def __call__(self, node: NodeProto, inputs: list[Any], compute: Callable[[list[Any]], Any]) -> Any:
+        if node.op_type in QUANTISERS:  # these round their own quotient
+            return compute([self._disturbed(x, False) for x in inputs])
+        result = compute(inputs)
+        if node.op_type in EXACT:
+            return result
+        results = result if isinstance(result, tuple) else (result,)
+        return tuple(self._disturbed(y, is_sum(node)) for y in results)
+
+    def _disturbed(self, value: Any, summed: bool) -> Any:
+        """A sum's rounding follows the size of its terms, for which that of the other results stands in."""
+        if not isinstance(value, np.ndarray | np.generic) or not (value.dtype.kind == "f" or is_half(value)):
+            return value
+        x = np.asarray(wide(value))
+        size = np.abs(x)
+        if summed and x.size:
+            ordinary = size < level_of(x).mask
+            size = np.maximum(size, size.mean(where=ordinary) if ordinary.any() else 0)
+        # A value with few digits, such as 0, 1 or 0.5, is almost always exact, and a tie on it is a true one.
+        exact = (x.astype(np.float32, copy=False).view(np.uint32) & 0xFFFF == 0) | ~np.isfinite(x)
+        noisy = x + self._deviation * size * self._rng.standard_normal(x.shape, np.float32)
+        return narrow(np.where(exact, x, noisy), value)
+
+
+class Movement:
+    """How far noise has moved each element of one value from its `clean` result."""
+
+    def __init__(self, clean: Array) -> None:
+        self._clean, self._farthest, self._norm, self._reshaped = clean, np.zeros(clean.shape), 0.0, False
+
+    def add(self, noisy: Array) -> None:
+        if noisy.shape != self._clean.shape:
+            self._reshaped = True
+            return
+        gaps = _gaps(noisy, self._clean)
+        self._farthest, self._norm = np.maximum(self._farthest, gaps), max(self._norm, _norm(gaps))
+
+    def covers(self, a: Array, b: Array, negligible: float) -> bool:
+        """Whether noise moves the value as far as `a` is from `b`, and in the same elements.
+
+        A gap up to `negligible`, as a share of the largest value, needs no cause. Where noise moves most elements,
+        which of them move in a given run is chance, so only the distance counts.
+        """
+        if is_exact(a.dtype) != is_exact(b.dtype):
+            return False
+        if not a.shape == b.shape == self._clean.shape:
+            return self._reshaped
+        gaps = _gaps(a, b)
+        if not np.isfinite(gaps).all():
+            return bool(np.isinf(self._farthest[np.isinf(gaps)]).all())
+        floor = 0 if is_exact(b.dtype) else negligible * np.maximum(level_of(b).peak, np.abs(b.astype(np.float64)))
+        missing = gaps > floor
+        missing = missing if missing.any() else gaps > 0
+        moved = self._farthest > np.where(missing, gaps, gaps[missing].mean() if missing.any() else 0) / 100
+        in_place = moved[missing].all() or (moved.mean() > 0.5 and not is_exact(b.dtype))
+        return bool(in_place and _norm(gaps[missing]) <= _REACH * self._norm)
+
+
+def _gaps(a: Array, b: Array) -> Array:
+    """The distance of each pair of elements, which is infinite if only one of them is NaN."""
+    x, y = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf)
+    return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, gaps)
+
+
+def _norm(gaps: Array) -> float:
+    return float(np.linalg.norm(gaps[np.isfinite(gaps)]))

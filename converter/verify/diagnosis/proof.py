@@ -1,0 +1,239 @@
+"""Proving that a miss is only rounding: a near tie, Winograd's kernels, or a model that amplifies any noise.
+
+Every proof starts from the same fact: given the MNN side's own operands, each node is right to within rounding.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from onnx import NodeProto
+
+from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric, only_error
+from onnx2mnn.converter.verify.cutting import cut, needed
+from onnx2mnn.converter.verify.diagnosis.noise import Movement, noisy_runs
+from onnx2mnn.converter.verify.diagnosis.operators import DISCONTINUOUS
+from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, ToleranceFor, Tracer, trace_values
+from onnx2mnn.converter.verify.policy import HALF
+from onnx2mnn.converter.verify.report import Excuse
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.naming import node_label
+from onnx2mnn.schema.params import Conv
+
+_WINOGRAD = 2e-3  # of a result's largest value: twice the worst that has been measured
+_AGREEING = 50  # times a node's rounding: what may have built up in the operands of a near tie
+_JUMP = 10  # times its operands' error: a node that adds so much has flipped something
+
+
+class Miss(NamedTuple):
+    """An output of the file, and the value that it should have had."""
+
+    name: str
+    got: Array
+    want: Array
+
+
+class Proof(NamedTuple):
+    excuse: Excuse
+    node: str = ""
+    """Where it starts, if at one node."""
+
+
+class Prover:
+    """Proves misses of one run. `rounding` is the most that a sound node adds to the error."""
+
+    def __init__(
+        self, run: PairedRun, tolerance_for: ToleranceFor, rounding: float, progress: Callable[[str], None]
+    ) -> None:
+        self._run, self._tolerance_for, self._rounding, self._progress = run, tolerance_for, rounding, progress
+
+    def prove(self, misses: Collection[Miss]) -> list[Proof | None]:
+        """A proof for each miss, or None where there is none."""
+        walk = self.sound_walk({miss.name for miss in misses})
+        if walk is None or (walk.winograd and not self._passes_without_winograd(misses)):
+            return [None] * len(misses)
+        noise = _OutputNoise(self._run, [miss.name for miss in misses], self._rounding, self._progress)
+        return [self._prove(miss, walk, noise) for miss in misses]
+
+    def sound_walk(self, outputs: Collection[str]) -> _Walk | None:
+        """Compare the values that `outputs` are computed from. None if a node adds more than rounding."""
+        run, nodes = self._run, self._run.onnx.proto.graph.node
+        compared = {name for position in needed(nodes, outputs) for name in nodes[position].output}
+        if not run.mnn.is_ours:
+            compared &= trace_values(run, self._tolerance_for, self._progress).shared.keys()
+        ignored = {name for node in nodes for name in node.output} - compared
+        walk = _Walk(run, self._tolerance_for, self._progress, ignored, self._rounding)
+        walk.run()
+        return walk if walk.is_sound and not walk.trace.fault and walk.outputs.keys() >= set(outputs) else None
+
+    def _prove(self, miss: Miss, walk: _Walk, noise: _OutputNoise) -> Proof | None:
+        traced, settled, tie = walk.outputs[miss.name]
+        if tie and self._agree(miss.name, miss.got, settled):
+            clean = noise.clean[miss.name]  # the expected value may come from another engine, with ties of its own
+            if self._agree(miss.name, clean, miss.want) or noise.covers(miss.name, clean, miss.want):
+                return Proof("near-tie", tie)
+        if walk.winograd and self._agree(miss.name, miss.got, traced):
+            return Proof("winograd", walk.winograd)
+        if noise.covers(miss.name, miss.got, miss.want):
+            return Proof("near-tie", tie) if is_exact(miss.want.dtype) else Proof("chaos")
+        return None
+
+    def _passes_without_winograd(self, misses: Collection[Miss]) -> bool:
+        """Run the file on the bundled executor, whose convolutions are direct: a wrong weight misses there too."""
+        direct = copy.copy(self._run.mnn)
+        direct.use_bundled()
+        run = self._run._replace(mnn=direct)
+        try:
+            got = direct.run(run.feeds, [miss.name for miss in misses])
+        except (RuntimeFault, CannotVerifyError):
+            return False
+        again = [miss._replace(got=got[miss.name]) for miss in misses]
+        prover = Prover(run, self._tolerance_for, self._rounding, self._progress)
+        if left := [miss for miss in again if not self._agree(*miss)]:
+            return all(prover.prove(left))
+        return True
+
+    def _agree(self, name: str, got: Array, want: Array) -> bool:
+        return not compare(got, want, self._tolerance_for(name, want.dtype)).problem
+
+
+class _OutputNoise:
+    """The movement of some outputs under noise. It makes no more runs than a question needs."""
+
+    def __init__(self, run: PairedRun, names: list[str], rounding: float, progress: Callable[[str], None]) -> None:
+        self._run, self._names, self._rounding, self._progress = run, list(dict.fromkeys(names)), rounding, progress
+        self._runs: Iterator[Mapping[str, Any]] = noisy_runs(run, cut(run.onnx.proto, self._names), run.feeds, rounding)
+
+    @functools.cached_property
+    def clean(self) -> dict[str, Any]:
+        return self._run.onnx_values(self._names)
+
+    @functools.cached_property
+    def _movements(self) -> dict[str, Movement]:
+        return {name: Movement(value) for name, value in self.clean.items()}
+
+    def covers(self, name: str, a: Array, b: Array) -> bool:
+        self._progress("running the ONNX model with noise")
+        while not self._movements[name].covers(a, b, 10 * self._rounding):
+            if (noisy := next(self._runs, None)) is None:
+                return False
+            for other, value in noisy.items():
+                self._movements[other].add(value)
+        return True
+
+
+class _Origin(NamedTuple):
+    """What lies between a value and the nearest compared ones."""
+
+    error: float = 0.0
+    """The largest error among those."""
+    step: str = ""
+    """A node on the way whose result can jump."""
+    convolution: str = ""
+    tie: str = ""
+    """The first near tie anywhere before the value."""
+
+
+class _Walk(Tracer):
+    """A walk that stops at a node which adds more than rounding, and lets the ONNX side follow each near tie.
+
+    Since both sides then decide every tie alike, the next one's operands must agree again, and so must the outputs.
+    """
+
+    def __init__(
+        self,
+        run: PairedRun,
+        tolerance_for: ToleranceFor,
+        progress: Callable[[str], None],
+        ignored: Container[str],
+        rounding: float,
+    ) -> None:
+        super().__init__(run, tolerance_for, progress, ignored)
+        self.is_sound, self.winograd = True, ""
+        self.outputs: dict[str, tuple[Array, Array, str]] = {}
+        """The MNN side's value, the ONNX side's with the same ties, and the first of those ties."""
+        self._paired, self._rounding = run, rounding
+        self._origins: dict[str, _Origin] = {}
+        self._followed: dict[str, Array] = {}
+        self._has_winograd = run.mnn.is_real and any(_winograd_fits(op.main) for op in run.mnn.all_ops)
+        self._keep_operands_of_spans()
+
+    def _keep_operands_of_spans(self) -> None:
+        """Keep each value until the next compared ones, so that the nodes between them can be run again."""
+        until: dict[str, int] = {}
+        self._expiring: dict[int, list[str]] = {}
+        for position in reversed(range(len(self._reads))):
+            unshared = [name for name in self.trace.nodes[position].output if name not in self.trace.shared]
+            end = max([position, *(until.get(name, 0) for name in unshared)])
+            until.update((name, max(until.get(name, 0), end)) for name in self._reads[position])
+        for name in self.trace.shared.keys() & until.keys():
+            self._expiring.setdefault(until[name], []).append(name)
+        self._kept: dict[str, Any] = dict(self._feeds)
+
+    def _observe(self, node: NodeProto, inputs: list[Any], outputs: list[Any]) -> list[Any] | None:
+        position, inside = self._position, list(all_nodes([node]))
+        before = [self._origins[name] for name in self._reads[position] if name in self._origins]
+        jumps = len(inside) > 1 or any(is_numeric(x) and not is_exact(x.dtype) for x in inputs)
+        steps = [node_label(n) for n in inside if jumps and n.op_type in DISCONTINUOUS]
+        convolutions = [node_label(n) for n in inside if n.op_type in ("Conv", "FusedConv")]
+        origin = _Origin(
+            max((other.error for other in before), default=0.0),
+            next(filter(None, [*(other.step for other in before), *steps]), ""),
+            next(filter(None, [*convolutions, *(other.convolution for other in before)]), ""),
+            next(filter(None, (other.tie for other in before)), ""),
+        )
+        self._origins.update(dict.fromkeys(node.output, _Origin() if node.op_type == "Shape" else origin))
+        super()._observe(node, inputs, outputs)
+        for name in self._expiring.get(position, ()):
+            self._kept.pop(name, None)
+        followed, self._followed = self._followed, {}
+        return [followed.get(name, value) for name, value in zip(node.output, outputs)] if followed else None
+
+    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
+        return (inner and only_error(got, want)) or super()._compare(got, want, tolerance, inner)
+
+    def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
+        taken = super()._record(position, name, got, want, own)
+        row, origin = self.trace.rows[-1], self._origins[name]
+        rounding = max(self._rounding, HALF.rounding) if name in self.trace.halves else self._rounding
+        if row.own_error > rounding:
+            if self._has_winograd and origin.convolution and row.own_error <= _WINOGRAD:
+                self.winograd = self.winograd or origin.convolution
+            elif not self._noise_covers(name, taken if name not in self.trace.misshapen else got, own, rounding):
+                self.is_sound = False
+                raise StopTracing
+            elif name in self.trace.misshapen:
+                taken = got.astype(own.dtype)
+                self._replaced.add(name)
+        agreeing = max(_AGREEING * rounding, 2 * _WINOGRAD if self.winograd else 0)
+        if origin.step and origin.error <= agreeing and row.error > max(_JUMP * origin.error, rounding):
+            self._followed[name] = want = taken
+            self._origins[name] = _Origin(tie=origin.tie or origin.step)
+        else:
+            self._origins[name] = _Origin(row.error, tie=origin.tie)
+        self._kept[name] = taken
+        if name in self._onnx.outputs:
+            self.outputs[name] = got, want, self._origins[name].tie
+        return taken
+
+    def _noise_covers(self, name: str, got: Array, own: Array, rounding: float) -> bool:
+        """Whether rounding inside the nodes that compute `name` accounts for their error, as a tie among them does."""
+        movement = Movement(own)
+        for noisy in noisy_runs(self._paired, cut(self._onnx.proto, [name], self._kept), self._kept, rounding):
+            movement.add(noisy[name])
+            if movement.covers(got, own, rounding):
+                return True
+        return False
+
+
+def _winograd_fits(table: object) -> bool:
+    """Whether the runtime may pick a Winograd kernel for an op: a square convolution with no stride or dilation."""
+    if not isinstance(table, Conv) or (g := table.geometry) is None:
+        return False
+    return g.kernel_x == g.kernel_y > 1 and g.stride_x == g.stride_y == g.dilate_x == g.dilate_y == 1

@@ -1,0 +1,101 @@
+"""Measuring over all runs together: the metrics of lossy outputs, and what the runs have left untested."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnx2mnn.converter.verify.compare import is_exact
+from onnx2mnn.converter.verify.inputs.given import Sample
+from onnx2mnn.converter.verify.measuring import Measured
+from onnx2mnn.converter.verify.metrics import Metrics
+from onnx2mnn.converter.verify.policy import is_given
+from onnx2mnn.converter.verify.report import ALL_RUNS, Check
+from onnx2mnn.converter.verify.running import ModelPair
+from onnx2mnn.errors import printable
+from onnx2mnn.schema.lazy import Array
+
+
+class Totals:
+    """What is measured over all runs together. It keeps no array."""
+
+    def __init__(self, pair: ModelPair) -> None:
+        self._pair = pair
+        self._metrics: dict[str, Metrics] = {}
+        self._states: dict[str, set[str]] = {}
+        self._inputs: dict[str, set[float | None]] = {}
+
+    def add(self, data: Sample, measured: Measured) -> list[Check]:
+        """Count a run in. Returns its checks, in which a mask or labels that have a limit need not be equal."""
+        for name, array in data.feeds.items():
+            only = float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
+            self._inputs[name] = {only} if self._inputs.get(name, {only}) == {only} else {None}
+        checks = list(measured.checks)
+        for position, check in enumerate(checks):
+            if (want := measured.want.get((check.name, check.against))) is None:
+                continue
+            limits = self._limits(check.name, want)
+            if check.against == "onnx":
+                self._states.setdefault(check.name, set()).add(_state(want))
+                if check.status != "unverified" and (limits or self._pair.accuracy_of(check.name, want.dtype).cause):
+                    metrics = self._metrics.setdefault(check.name, Metrics(check.name, limits))
+                    metrics.add(measured.got[check.name], want, check)
+            covered = check.against == "onnx" or np.array_equal(want, measured.want[check.name, "onnx"])
+            if check.status == "fail" and check.max_abs is not None and _may_differ(want, limits) and covered:
+                checks[position] = check._replace(status="pass", problem="")
+        return checks
+
+    def _limits(self, output: str, want: Array) -> dict[str, float]:
+        """The user's limits and, for a mask or labels from lossy weights, the default one."""
+        limits, agreement = self._pair.limits_for(output), self._pair.accuracy_of(output, want.dtype).agreement
+        if agreement and is_exact(want.dtype) and not _may_differ(want, limits) and not is_given(self._pair.settings):
+            limits["iou" if want.dtype.kind == "b" else "top1"] = agreement
+        return limits
+
+    def finish(self) -> None:
+        """Add the metrics, the checks of their limits and what the runs left untested to the report."""
+        report, given = self._pair.report, self._pair.settings.limits or {}
+        metrics = [metric for metrics in self._metrics.values() for metric in metrics]
+        report.metrics = [metric for metric in metrics if metric.value is not None]
+        measured = {metric.name for metric in report.metrics}
+        for metric in metrics:
+            if metric.value is None and (metric.name in given.get(metric.output, ()) or metric.name not in measured):
+                problem = f"it has no {metric.name} to put a limit on"
+                report.checks.append(Check(ALL_RUNS, metric.output, "limit", "unverified", problem))
+            elif metric.problem and metric.name != "rel_l2":  # which each run has been checked for
+                report.checks.append(Check(ALL_RUNS, metric.output, "limit", "fail", metric.problem))
+        self._note_dull_outputs()
+        report.unexercised += self._pair.samples.unreached()
+        for name, (only,) in self._inputs.items() if self._pair.settings.inputs is None else ():
+            report.unexercised += [] if only is None else [f"the input {name}, with any other value than {only:g}"]
+
+    def _note_dull_outputs(self) -> None:
+        """An output that is empty in every run leaves nothing verified, unless another one has something to show."""
+        report, dull = self._pair.report, {}
+        for name, states in self._states.items():
+            if "" not in states:
+                dull[name] = " or ".join(sorted(states))
+                report.warnings.append(
+                    f"the output {name} is {dull[name]} on these inputs, so its agreement means little"
+                )
+                report.unexercised.append(f"the output {name}, which is always {dull[name]}")
+        void = {"empty"} if self._pair.settings.inputs is not None else {"empty", "all NaN"}
+        blank = [name for name, states in self._states.items() if states <= void]
+        if blank and len(dull) == len(self._states):
+            remedy = "give inputs that make it compute something with --inputs"
+            cause = f"the output {blank[0]} is {dull[blank[0]]} in every run, so there is nothing to agree on; {remedy}"
+            report.obstacle = report.obstacle or printable(cause)
+
+
+def _may_differ(want: Array, limits: Mapping[str, float]) -> bool:
+    return is_exact(want.dtype) and not limits.keys().isdisjoint(["iou", "top1"])
+
+
+def _state(array: Array) -> str:
+    """Why agreement on `array` proves little, or nothing if it has something to show."""
+    if not array.size:
+        return "empty"
+    if (array != array).all():
+        return "all NaN"
+    return "constant" if (array.size > 1 or not array.any()) and (array == array.flat[0]).all() else ""
