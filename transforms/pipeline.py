@@ -11,14 +11,25 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, printable
-from onnx2mnn.transforms.backend import guards, layout, module_api, narrowing, overflow
+from onnx2mnn.transforms.backend import edges, guards, layout, module_api, narrowing, overflow
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
-from onnx2mnn.transforms.backend.kernels import composites, denormals, fused, gelu, int8, products, rounding, upsampling
+from onnx2mnn.transforms.backend.kernels import (
+    composites,
+    denormals,
+    fused,
+    gelu,
+    int8,
+    products,
+    rounding,
+    upsampling,
+    winograd,
+)
 from onnx2mnn.transforms.backend.storage import weights
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.target import Quirk, Target
 from onnx2mnn.transforms.ir import Context, Graph, Refusal
 from onnx2mnn.transforms.ir.checker import check_graph
+from onnx2mnn.transforms.ir.facts import infer_facts
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune, rewrites_in
 from onnx2mnn.transforms.options import release_of
 from onnx2mnn.transforms.passes.simplify import activations, algebra, fusion, norms, sinking, views
@@ -48,11 +59,14 @@ def _guards(*stages: Stage) -> list[Rewrite]:
 
 PASSES = (
     Pass("legalize", [*_guards("early"), *rewrites_in(composites)]),
+    Pass("infer-facts", function=lambda context: infer_facts(context.graph)),
     Pass("recognize", [*rewrites_in(activations, norms, algebra, views), products.multiply_instead]),
     Pass("fuse", [*rewrites_in(fusion, sinking, views), products.dense_as_convolution]),
     Pass("choose-kernels", rewrites_in(upsampling, gelu, fused, int8)),
-    Pass("store-weights", rewrites_in(rounding, weights, denormals)),
+    Pass("store-weights", rewrites_in(rounding, winograd, weights, denormals)),
     Pass("prune", function=lambda context: prune(context.graph)),
+    Pass("infer-facts-again", function=lambda context: infer_facts(context.graph)),
+    Pass("note-infinities", function=edges.note_infinite_products),
     Pass("check-constants", function=narrowing.wide_constants),
     Pass("check-overflow", function=overflow.overflows),
     Pass("store-constants", function=weights.small_constants),
@@ -61,6 +75,7 @@ PASSES = (
     Pass("prune-guarded", function=lambda context: prune(context.graph)),
     Pass("note-module-api", function=module_api.note_module_api),
     Pass("lay-out", function=lambda context: layout.lay_out(context.graph)),
+    Pass("guard-copies", _guards("laid-out")),
 )
 
 

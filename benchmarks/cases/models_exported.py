@@ -11,16 +11,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.cases.model_tools import (
-    PHONEMES,
-    SENTENCES,
-    export,
-    normalised,
-    run,
-    scenes,
-    speech,
-    tokens,
-)
+from benchmarks.cases.model_tools import PHONEMES, SENTENCES, export, normalised, run, scenes, speech, tokens
 from tests.harness.folders import Tensors, record
 
 

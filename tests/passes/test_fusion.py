@@ -31,7 +31,7 @@ def ops_of(body, outputs="y", weights=WEIGHTS):
         f"a = {CONV}(x, w) m = Mul(c, a) s = Sub(m, d) y = Clip(s, zero, six)",
         f"a = Mul(x, c) y = {CONV}(a, w)",
         "a = Add(x, c) y = Conv(a, w)",
-        "p = Constant<value_ints=[0,0,1,0,0,0,2,1]>() a = Pad(x, p) y = Conv(a, w)",
+        "p = Constant<value_ints=[0,0,1,0,0,0,1,1]>() a = Pad(x, p) y = Conv(a, w)",
     ],
 )
 def test_folds_into_one_convolution(body):
@@ -65,7 +65,7 @@ def test_a_stack_of_convolutions_is_packed_once():
     body = f"a = {CONV}(x, w) s = Sigmoid(a) m = ReduceMean(s, axes) p = Mul(a, m) e = {CONV}(p, w) r = Add(e, a) "
     text = f"g (float[N,4,H,6] x) => (y) <int64[2] axes = {{2, 3}}> {{ {body} y = Relu(r) }}"
     counts = op_counts(assert_converts(text, weights=WEIGHTS))
-    assert (counts["ConvertTensor"], counts["Pooling"], counts["ReLU"]) == (2, 1, 0)
+    assert (counts["ConvertTensor"], counts["Pooling"], counts["ReLU"]) == (2, 2, 0)  # tiles, then the whole
 
 
 def test_one_dimensional_convolutions_do_not_reshape_between_layers():

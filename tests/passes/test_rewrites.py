@@ -84,7 +84,7 @@ CASES = {
     "coarse-gelu": ('y = Gelu<approximate="tanh">(x)', "y = Gelu(x)"),
     "no-silu": ("s = Sigmoid(x) y = Mul(x, s)", "y = Sigmoid(x)", {"target_version": "3.0"}),
     "mean-as-pooling": (f"{CONV} y = ReduceMean(a, image)", f"{CONV} y = ReduceMean(a, last)"),
-    "rectified-sum": (f"{CONV} s = Add(a, x) y = Relu(s)", f"{CONV} s = Add(a, x) y = LeakyRelu(s)"),
+    "rectified-sum": (f"{CONV} t = Tanh(x) s = Add(a, t) y = Relu(s)", f"{CONV} s = Add(a, x) y = Relu(s)"),
     "channel-affine": (f"{CONV} t = Tanh(a) p = Mul(t, c) y = Add(p, c)",
                        f"{CONV} t = Tanh(a) p = Mul(t, row) y = Add(p, c)"),
     "softmax-denormals": (MASKED + "p = Softmax(h) y = MatMul(p, x)", "p = Softmax(x) y = MatMul(p, x)"),

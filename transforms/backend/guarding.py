@@ -12,7 +12,7 @@ from onnx2mnn.transforms.ir import Builder, Primitive, Value
 from onnx2mnn.transforms.ir.ops import Result
 from onnx2mnn.transforms.ir.rewriting import Kinds, Rewrite, RewriteFunction
 
-Stage = Literal["early", "late", "last"]
+Stage = Literal["early", "late", "last", "laid-out"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Guard(Rewrite):
     quirk: Quirk
     stage: Stage
     """`early` runs before simplification, which then tidies what it adds, and again with `last`. `late` sees what
-    the other passes have made, before any of the last guards has changed it."""
+    the other passes have made, before any of the last guards has changed it. `laid-out` sees the final graph."""
 
 
 def guard(kinds: Kinds, quirk: Quirk, stage: Stage = "last") -> Callable[[RewriteFunction], Guard]:

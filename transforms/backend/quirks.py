@@ -27,15 +27,7 @@ _AVOIDED = {
     "int8-groups": ("The integer kernels of low-memory mode have no groups.", "Convolve each group alone."),
     "int8-float-offset": ("`ConvInt8` to floats may add -128 times each filter's sum.", "Subtract one more row."),
 }
-WITHOUT_GUARDS = [
-    *(Quirk(name, fault, Effect.MISSING_KERNEL, way_round=way) for name, (fault, way) in _AVOIDED.items()),
-    Quirk(
-        "winograd",
-        "Square convolutions with stored weights may use Winograd's method, which rounds.",
-        Effect.ROUNDING,
-        way_round="Sums of integers take their weight as an operand. Floats are left to it.",
-    ),
-]
+WITHOUT_GUARDS = [Quirk(name, fault, Effect.MISSING_KERNEL, way_round=way) for name, (fault, way) in _AVOIDED.items()]
 
 
 def all_quirks() -> list[Quirk]:

@@ -35,6 +35,9 @@ def lower_model(
         return Interface([], []), [Problem("opset", cause, "export it at an older opset, or upgrade onnx2mnn")]
     names: Names = {item.name: item for item in graph.initializer}
     declared = {item.name: item for item in graph.input if item.name not in names}
+    for item in graph.input if model.ir_version >= 4 else ():  # before that, every initializer had to be an input too
+        if item.name in names:
+            context.note("inputs", "an input that has a default value is fixed at it, and cannot be fed", item.name)
     wanted = _chosen_outputs(graph, context.options.outputs)
     context.port_names = {*declared, *wanted}
     fixed = _fixed_shapes(declared, context)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
@@ -14,10 +14,13 @@ from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.transforms.frontend import advice, binding
 from onnx2mnn.transforms.frontend.registry import Registry, Rule
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, invalid, require
+from onnx2mnn.transforms.ir.dtypes import FLOAT64
 from onnx2mnn.transforms.ir.primitive import Input
 
 Names = MutableMapping[str, Any]
 """What each ONNX name stands for: a value, a rule's object for a sequence or an optional, or an unread tensor."""
+
+T = TypeVar("T")
 
 FAILED = object()
 """Stands for the output of a refused node."""
@@ -57,21 +60,6 @@ class Body(NamedTuple):
         require(len(inputs) <= len(formal), "a subgraph has fewer inputs than it is given")
         names.update(zip(formal, inputs))
         return self.lowering.block(b, self.proto.node, names, [item.name for item in self.proto.output])
-
-    def unless_invalid(self, b: Builder) -> list[Any] | None:
-        """The outputs, or None if running the graph would be an error in ONNX. That is then not reported."""
-        problems = self.lowering.problems
-        count = len(problems)
-        try:
-            return self(b)
-        except Refusal as refusal:
-            if refusal.reason != "invalid":
-                raise
-        except _OperandFailed:
-            if {problem.reason for problem in problems[count:]} != {"invalid"}:
-                raise
-        del problems[count:]
-        return None
 
 
 class Lowering:
@@ -115,6 +103,18 @@ class Lowering:
             item = names[name] = b.const(self.read(item))
             item.name = item.name or name
         return item
+
+    def unless_invalid(self, build: Callable[[], T]) -> T | None:
+        """What `build` gives, or None if running its nodes would be an error in ONNX. That is then not reported."""
+        problems = self.problems
+        count = len(problems)
+        try:
+            return build()
+        except _OperandFailed:
+            if {problem.reason for problem in problems[count:]} != {"invalid"}:
+                raise
+        del problems[count:]
+        return None
 
     def report(self, refusal: Refusal, origin: Origin) -> None:
         problem = Problem(refusal.reason, refusal.cause, refusal.remedy, *origin)
@@ -212,6 +212,8 @@ class Lowering:
                 and not self._expanding
             ):
                 result.name = name
+            if isinstance(result, Value) and result.dtype == FLOAT64 and not result.const:
+                self.context.note("precision", "its doubles are computed in float32", self.context.origin.node)
             names[name] = result
 
 

@@ -6,50 +6,18 @@ import math
 
 import numpy as np
 
-from onnx2mnn.transforms.ir import ops
 from onnx2mnn.transforms.ir.builder import Builder
+from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Value
-
-_ROUNDING = (
-    ops.MatMul,
-    ops.Conv,
-    ops.LayerNorm,
-    ops.Softmax,
-    ops.Sigmoid,
-    ops.Tanh,
-    ops.Erf,
-    ops.Exp,
-    ops.Log,
-    ops.Gelu,
-    ops.GeluTanh,
-    ops.Silu,
-)
-_TRANSPARENT = (
-    ops.Add,
-    ops.Sub,
-    ops.Mul,
-    ops.Div,
-    ops.Relu,
-    ops.Clip,
-    ops.HardSwish,
-    ops.Reshape,
-    ops.Transpose,
-    ops.Squeeze,
-)
-
-
-def already_rounded(x: Value, depth: int = 5) -> bool:
-    """Whether the last bit of `x` depends on the kernel that computes it.
-
-    If not, it may be an exact number on its way to a Floor or an Equal, where `41 * (1 / 41)` is not 1.
-    """
-    if isinstance(x.prim, _ROUNDING):
-        return True
-    return depth > 0 and isinstance(x.prim, _TRANSPARENT) and any(already_rounded(arg, depth - 1) for arg in x.args)
 
 
 def is_power_of_two(number: float | None) -> bool:
     return number is not None and abs(math.frexp(number)[0]) == 0.5
+
+
+def may_round_otherwise(y: Value, factor: Value | None = None) -> bool:
+    """Whether a rewrite may change the last bit of `y` by moving `factor`. Moving a power of two changes nothing."""
+    return not last_bit_matters(y) or (factor is not None and is_power_of_two(factor.scalar))
 
 
 def is_moderate(const: Value) -> bool:

@@ -10,7 +10,9 @@ from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.options import Options
 
 T = TypeVar("T")
-Topic = Literal["module-api", "fp32-only", "random", "weights", "integers", "branches", "provider"]
+Topic = Literal[
+    "module-api", "fp32-only", "random", "weights", "integers", "branches", "provider", "precision", "inputs"
+]
 
 
 class Note(NamedTuple):

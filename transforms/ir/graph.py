@@ -5,6 +5,7 @@ A subgraph uses the values of the graphs around it directly. They become explici
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -33,6 +34,38 @@ _INPUT = Input()
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
+class May(enum.Flag):
+    """What a float value may hold. `facts` works it out."""
+
+    MASKED = enum.auto()
+    """A huge or infinite number that the model puts there, as a mask does."""
+    INFINITE = enum.auto()
+    """An infinity that the model puts there."""
+    RAW = enum.auto()
+    """An infinity from the model's inputs, or from a division or an overflow."""
+    NAN = enum.auto()
+    NAN_FILLED = enum.auto()
+    """A NaN that the model puts there."""
+    ROUNDED = enum.auto()
+    """Its last bits are certain to depend on the kernel that computes it."""
+
+
+class Need(enum.Flag):
+    """What the users of a float value can tell about it. `facts` works it out."""
+
+    EXACT = enum.auto()
+    """Its last bit, which an op such as Floor or Equal makes a jump of."""
+    ZERO = enum.auto()
+    """Whether it is 0 or only tiny."""
+    NAN = enum.auto()
+    """Whether it is NaN."""
+    SEEN = enum.auto()
+    """It reaches an output or a decision with no layer in between."""
+
+
+_NO_NEED = Need(0)
+
+
 class Origin(NamedTuple):
     """The ONNX node that an op comes from."""
 
@@ -56,7 +89,7 @@ class Value:
     """
 
     __slots__ = (
-        *("_bounds", "args", "const", "cost", "dtype", "entries", "prim"),
+        *("_bounds", "args", "const", "cost", "dtype", "entries", "facts", "needs", "prim"),
         *("name", "op", "packed", "replacement", "shape", "uses"),
     )
     __match_args__ = ("prim", "args")
@@ -75,6 +108,9 @@ class Value:
         """For a constant: the number of steps in its recipe."""
         self.entries: Array | None = None
         """For a small integer tensor: its entries, as an object array of `Dim`."""
+        self.facts: May | None = None
+        """What it may hold, once that is worked out: ask `facts.may`."""
+        self.needs = _NO_NEED
         self.name: str | None = None
         self.uses = 0
         self.replacement: Value | None = None

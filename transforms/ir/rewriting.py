@@ -11,7 +11,8 @@ from types import ModuleType
 from onnx2mnn.schema.naming import RESHAPED
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.context import Context
-from onnx2mnn.transforms.ir.graph import Graph, Op, Value
+from onnx2mnn.transforms.ir.facts import infer_forwards
+from onnx2mnn.transforms.ir.graph import Graph, Need, Op, Value
 from onnx2mnn.transforms.ir.ops import View
 from onnx2mnn.transforms.ir.primitive import Input, Primitive
 
@@ -90,6 +91,8 @@ class Sweep:
 
     def __init__(self, rewrites: Sequence[Rewrite], fired: Counter[str], continues_lowering: bool = False) -> None:
         self.fired, self.continues_lowering = fired, continues_lowering
+        self._needs = Need(0)
+        """Those of the value that is being rewritten, which the ops built for it inherit."""
         self._for_kind: Callable[[type], list[Rewrite]] = functools.cache(
             lambda kind: [item for item in rewrites if issubclass(kind, item.kinds)]
         )
@@ -121,13 +124,18 @@ class Sweep:
         b.graph.outputs = _current(b.graph.outputs)
 
     def _rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
-        context = b.context
+        context, y = b.context, op.outputs[0]
+        if y.facts is None and not self.continues_lowering:
+            infer_forwards(op)
+            for value in op.outputs:
+                value.needs |= self._needs
         for item in self._for_kind(type(op.prim)):
             if item.name in op.prim.guarded:
                 continue
-            outer, context.rewrite_name = (context.origin, context.rewrite_name), item.name
-            results = item.function(b, op.outputs[0])
-            context.origin, context.rewrite_name = outer
+            outer = context.origin, context.rewrite_name, self._needs
+            context.rewrite_name, self._needs = item.name, y.needs
+            results = item.function(b, y)
+            context.origin, context.rewrite_name, self._needs = outer
             if results is not None:
                 self.fired[item.name] += 1
                 return list(map(_with_facts_of, [results] if isinstance(results, Value) else results, op.outputs))
@@ -141,7 +149,7 @@ def _current(values: Iterable[Value]) -> list[Value]:
 def _with_facts_of(new: Value, old: Value) -> Value:
     """A value that a rewrite has just built knows what was known of the one that it replaces."""
     if new.op and not new.uses:
-        new.shape = old.shape
+        new.shape, new.packed = old.shape, old.packed
         new.entries = old.entries
         new._bounds = max(new.bounds[0], old.bounds[0]), min(new.bounds[1], old.bounds[1])
     return new
@@ -151,5 +159,6 @@ def _replace(old: Value, new: Value) -> None:
     if new is not old:
         old.replacement = new
         new.uses += old.uses
+        new.needs |= old.needs
         if new.name is None and not isinstance(new.prim, Input):
             new.name = old.name

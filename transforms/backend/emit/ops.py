@@ -74,6 +74,8 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             return MnnOp(prim.op_type, prim.main)
         case ops.Cast():
             return MnnOp("Cast", params.Cast(target=runtime_type(prim.to)))
+        case ops.Materialize():
+            return MnnOp("Cast", params.Cast(target=runtime_type(inputs[0].dtype)))
         case ops.Relu():
             return MnnOp("ReLU", params.Relu(slope=prim.slope))
         case ops.AddRelu():

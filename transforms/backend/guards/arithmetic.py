@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
@@ -92,6 +90,25 @@ def negate_not_equal(b: Builder, y: Value) -> Value | None:
     return ~b.not_equal(*y.args) if y.args[0].is_float else None
 
 
+@guard(
+    ops.Comparison,
+    Quirk("broadcast-compares-bits", "A comparison that broadcasts its first operand may compare floats as integers."),
+)
+@shown_by("(float[2,1] a, float[1,2] b) => (y) { y = Less(a, b) }", {"a": [[-1], [-3]], "b": [[-2, -4]]})
+def expand_first_operand(b: Builder, y: Value) -> Value | None:
+    """Expand that operand."""
+    swapped = isinstance(y.prim, ops.Less | ops.LessEqual)  # as they are written
+    first, second = y.args[::-1] if swapped else y.args
+    if not first.is_float or 1 in (first.size, second.size) or first is second or covers(first, second):
+        return None
+    if (
+        y.size is not None and second.size == y.size
+    ):  # one kernel serves a single broadcast, if it is there from the start
+        return None
+    whole = b.expand_like(first, second)
+    return settled(b, y.prim, *((second, whole) if swapped else (whole, second)))[0]
+
+
 @guard(ops.Round, Quirk("round-half-away", "`ROUND` takes halves away from zero."))
 @shown_by("(float[2] x) => (y) { y = Round(x) }", {"x": [0.5, 2.5]})
 def round_half_to_even(b: Builder, y: Value) -> Value:
@@ -100,8 +117,7 @@ def round_half_to_even(b: Builder, y: Value) -> Value:
     b.needs_float32("exact rounding")
     if magnitude(x.bounds) < 2**22:
         return (x + ROUNDER) - ROUNDER
-    size, table = b.abs(x), params.Unary(kind=UnaryKind.SIGN, dtype=DataType.FLOAT)
-    (sign,) = b.native("UnaryOp", table, [x], ops.Result(x.dtype, x.shape, (-1, 1)))
+    size, sign = b.abs(x), b.unary(ops.Sign, x)
     return b.where(b.not_equal(x, x) | (size >= 2.0**23), x, ((size + 2.0**23) - 2.0**23) * sign)
 
 

@@ -1,17 +1,18 @@
-"""Guards for the kernels that sample images."""
+"""Guards for the kernels that convolve and sample images."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
-from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import GridSample, RoiAlign
+from onnx2mnn.transforms.ir import Builder, Value, ops
 
 _OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
 
 
 @guard(
-    GridSample,
+    ops.GridSample,
     Quirk("grid-sample-far-points", "`GridSample` takes the wrong edge for a position beyond int32."),
     "early",
 )
@@ -24,16 +25,48 @@ def clip_grid(b: Builder, y: Value) -> Value:
     return settled(b, y.prim, y.args[0], b.clip(y.args[1], -1e6, 1e6))[0]
 
 
-@guard(RoiAlign, Quirk("roi-align-empty-box", "`ROIAlign` crashes on a box without samples."), "early")
+@guard(ops.RoiAlign, Quirk("roi-align-empty-box", "`ROIAlign` crashes on a box without samples."), "early")
 @shown_by(
     "(float[1,1,4,4] x, float[1,4] boxes, int64[1] i) => (y) { y = RoiAlign(x, boxes, i) }",
     {"boxes": [[1, 1, 1, 1]], "i": [0]},
 )
 def move_empty_boxes(b: Builder, y: Value) -> Value | None:
     """Move such a box off the image."""
-    prim, (x, boxes, images) = y.prim_as(RoiAlign), y.args
+    prim, (x, boxes, images) = y.prim_as(ops.RoiAlign), y.args
     if prim.sampling_ratio or not prim.aligned:
         return None
     starts, ends = b.split(boxes - 0.5, 1, [2, 2])
     has_samples = b.reduce("min", ends - starts, 1, keep=True) > 0
     return settled(b, prim, x, b.where(has_samples, boxes, b.const(_OUTSIDE)), images)[0]
+
+
+@guard(
+    ops.Conv,
+    Quirk("convolve-only-padding", "A convolution of an empty image writes nothing, however it is padded."),
+    "early",
+)
+@shown_by("(float[1,1,H,2] x) => (y) <float[1,1,1,1] w = {2}> { y = Conv<pads=[1,0,1,0]>(x, w) }", {"H": 0})
+def pad_first(b: Builder, y: Value) -> Value | None:
+    """Pad it first."""
+    prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
+    if not prim.may_see_only_padding(x, weight):
+        return None
+    top, left, bottom, right = prim.pads
+    padded = b.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)])
+    return settled(b, replace(prim, pads=(0, 0, 0, 0)), padded, weight, bias)[0]
+
+
+@guard(
+    ops.Conv,
+    Quirk("depthwise-crop", "`DeconvolutionDepthwise` crashes if it crops more than its kernel covers."),
+    "early",
+)
+@shown_by("(float[1,2,8] x) => (y) <float[2,1,2] w = {1,2,3,4}> { y = ConvTranspose<group=2, pads=[0,3]>(x, w) }")
+def crop_afterwards(b: Builder, y: Value) -> Value | None:
+    """Crop the result with a slice."""
+    prim, weight = y.prim_as(ops.Conv), y.args[1]
+    reach = [(weight.length(2 + axis) - 1) * prim.dilations[axis] for axis in (0, 1, 0, 1)]
+    if not prim.transposed or prim.group == 1 or all(pad <= most for pad, most in zip(prim.pads, reach)):
+        return None
+    top, left, bottom, right = prim.pads
+    return b.pad(b.apply(replace(prim, pads=(0, 0, 0, 0)), *y.args), [(0, 0), (0, 0), (-top, -bottom), (-left, -right)])

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.target import Effect, Quirk
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32_MAX
-from onnx2mnn.transforms.ir.ops import Gather, Pad, ScatterRows, Stack, Stride
 
 
-@guard(Gather, Quirk("gather-negative-index", "`GatherV2` does not count a negative index from the end."), "early")
+@guard(ops.Gather, Quirk("gather-negative-index", "`GatherV2` does not count a negative index from the end."), "early")
 @shown_by("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }", {"i": [-1]})
 def wrap_indices(b: Builder, y: Value) -> Value | None:
     """Take the remainder by the length."""
     x, indices, axis = y.args
-    return b.apply(Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if y.prim_as(Gather).wraps else None
+    return (
+        b.apply(ops.Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if y.prim_as(ops.Gather).wraps else None
+    )
 
 
-@guard(ScatterRows, Quirk("scatter-float-offsets", "`ScatterNd` sums indices times strides in float32."))
+@guard(ops.ScatterRows, Quirk("scatter-float-offsets", "`ScatterNd` sums indices times strides in float32."))
 @shown_by(
     """(int64[1,1] i, float[1] u, int64[1] size) => (y) {
         x = ConstantOfShape(size) s = ScatterND(x, i, u) y = Gather(s, i) }""",
@@ -34,7 +35,7 @@ def split_offsets(b: Builder, y: Value) -> Value | None:
 
 
 @guard(
-    Stride,
+    ops.Stride,
     Quirk(
         "slice-steps", "`StridedSlice` is wrong for a negative step, and for a range with a step that selects nothing."
     ),
@@ -47,22 +48,36 @@ def split_offsets(b: Builder, y: Value) -> Value | None:
 )
 def gather_steps(b: Builder, y: Value) -> Value | None:
     """Gather the entries."""
-    prim, (x, start, count) = y.prim_as(Stride), y.args
+    prim, (x, start, count) = y.prim_as(ops.Stride), y.args
     if prim.step > 0 and dims.low(b.symbol(count)) > 0:
         return None
     return b.gather(x, b.assume(b.iota(b.size(count)) * prim.step + start, bounds=(0, INT32_MAX)), prim.axis)
 
 
+@guard(ops.Iota, Quirk("range-length", "`Range` finds its length in float32."))
+@shown_by(
+    "(int64 n) => (y) <int64 zero = {0}, int64 one = {1}> { r = Range(zero, n, one) y = ReduceMax(r) }",
+    {"n": 2**24 + 1},
+)
+def count_further(b: Builder, y: Value) -> Value | None:
+    """Count a little further than its rounding, and cut the result."""
+    zero, count, one = y.args
+    if count.bounds[1] <= EXACT_IN_FLOAT:
+        return None
+    (longer,) = settled(b, ops.Iota(length=dims.unknown()), zero, count + (count >> 22), one)
+    return b.take(longer, 0, 0, b.size(count))
+
+
 def _counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
     """What a Pad adds before and after each axis that it changes."""
     vector = y.args[1]
-    flat = [b.size(count) for count in vector.args] if isinstance(vector.prim, Stack) else b.sizes(vector)
+    flat = [b.size(count) for count in vector.args] if isinstance(vector.prim, ops.Stack) else b.sizes(vector)
     pairs = enumerate(zip(flat[::2], flat[1::2]))
     return {axis: pair for axis, pair in pairs if any(isinstance(count, Value) or count for count in pair)}
 
 
 @guard(
-    Pad,
+    ops.Pad,
     Quirk("pad-many-axes", "`Padding` is wrong beyond three axes, where neighbours that it leaves alone count as one."),
     "early",
 )
@@ -73,12 +88,12 @@ def pad_one_axis_at_a_time(b: Builder, y: Value) -> Value | None:
     if len(counts) + sum(axis not in counts and (not axis or axis - 1 in counts) for axis in range(x.rank)) <= 3:
         return None
     for axis, pair in counts.items():
-        x = b.grow(x, [pair if at == axis else (0, 0) for at in range(x.rank)], y.prim_as(Pad).mode, *filling)
+        x = b.grow(x, [pair if at == axis else (0, 0) for at in range(x.rank)], y.prim_as(ops.Pad).mode, *filling)
     return x
 
 
 @guard(
-    Pad,
+    ops.Pad,
     Quirk("pad-empty-filling", "`Padding` fills with zeros, whatever the filling, if its operand is empty."),
     "early",
 )
@@ -89,19 +104,19 @@ def join_filled_margins(b: Builder, y: Value) -> Value | None:
     return _with_margins(b, y) if filling and any(dims.low(x.dims[axis]) < 1 for axis in _counts(b, y)) else None
 
 
-@guard(Pad, Quirk("pad-reflects-once", "`Padding` reflects only once."), "early")
+@guard(ops.Pad, Quirk("pad-reflects-once", "`Padding` reflects only once."), "early")
 @shown_by('(float[3] x) => (y) <int64[2] pads = {4,0}> { y = Pad<mode="reflect">(x, pads) }')
 def join_gathered_margins(b: Builder, y: Value) -> Value | None:
     """Gather the margins, and concatenate them."""
-    x, mode = y.args[0], y.prim_as(Pad).mode
+    x, mode = y.args[0], y.prim_as(ops.Pad).mode
     once = (dims.at_most(b.symbol(n) + 1, x.dims[axis]) for axis, pair in _counts(b, y).items() for n in pair)
     return _with_margins(b, y) if mode == "reflect" and not all(once) else None
 
 
-@guard(Pad, Quirk("pad-no-wrap", "`Padding` cannot wrap.", Effect.MISSING_KERNEL), "early")
+@guard(ops.Pad, Quirk("pad-no-wrap", "`Padding` cannot wrap.", Effect.MISSING_KERNEL), "early")
 def join_wrapped_margins(b: Builder, y: Value) -> Value | None:
     """Gather the margins, and concatenate them."""
-    return _with_margins(b, y) if y.prim_as(Pad).mode == "wrap" else None
+    return _with_margins(b, y) if y.prim_as(ops.Pad).mode == "wrap" else None
 
 
 def _with_margins(b: Builder, y: Value) -> Value:
@@ -112,7 +127,7 @@ def _with_margins(b: Builder, y: Value) -> Value:
 
 
 def _margin(b: Builder, pad: Value, x: Value, axis: int, count: Size, after: bool) -> Value:
-    sizes, mode = b.dims(x), pad.prim_as(Pad).mode
+    sizes, mode = b.dims(x), pad.prim_as(ops.Pad).mode
     length, sizes[axis] = sizes[axis], count
     if mode == "constant":
         return b.fill(sizes, pad.args[2])

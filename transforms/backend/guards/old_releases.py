@@ -8,7 +8,7 @@ from onnx2mnn.transforms.backend.emit.ops import binary_table
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.target import Effect, Quirk, before_3_6
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.analysis import already_rounded
+from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.ops import Div, Gru, Result, Silu
 
 GRU_MISREADS_BIAS = Quirk(
@@ -40,7 +40,7 @@ def silu_as_product(b: Builder, y: Value) -> Value:
 def refine_quotient(b: Builder, y: Value) -> Value | None:
     """Correct the quotient by that of its remainder."""
     x, divisor = y.args
-    if not y.is_float or already_rounded(x):
+    if not y.is_float or not last_bit_matters(y):
         return None
 
     def divided(top: Value) -> Value:

@@ -7,35 +7,25 @@ import math
 
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk, Target, before_3_6
-from onnx2mnn.transforms.ir import Builder, Value, dims
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT32_MIN
-from onnx2mnn.transforms.ir.ops import MatMul, NotEqual, Reduce, ReduceName, Softmax, neutral
 
 _START = {"sum": 0, "prod": 1, "mean": math.nan}
 
-_EMPTY_SUM = Quirk(
-    "sum-empty-axis",
-    "A sum or product over an empty axis writes no result.",
-    shown_by="(float[2,N] x) => (y) <int64[1] axes = {1}> { y = ReduceProd(x, axes) }",
-    at=[{"N": 0}],
-    on=before_3_6,
-    way_round="Append the neutral element.",
-)
-
 
 @guard(
-    Reduce,
+    ops.Reduce,
     Quirk(
         "reduce-empty-axis",
-        "Over an empty axis a maximum or minimum crashes, and a `Reduction` of several axes writes only one result.",
+        "Over an empty axis a `Reduction` crashes, writes too few results, or fails on the Session API.",
     ),
 )
 @shown_by("(float[2,N] x) => (y) <int64[1] axes = {1}> { y = ReduceMax(x, axes) }", {"N": 0})
 def append_neutral_element(b: Builder, y: Value) -> Value | None:
     """Reduce one axis at a time, and append the neutral element."""
-    (x,), prim = y.args, y.prim_as(Reduce)
-    harmless = prim.name == "mean" or (prim.name in _START and not b.context.shared(Target).has(_EMPTY_SUM))
+    (x,), prim = y.args, y.prim_as(ops.Reduce)
+    harmless = prim.name == "mean"  # ONNX leaves the mean of nothing undefined
     if x.shape is None:
         return None if harmless and len(prim.axes) == 1 else _at_a_known_rank(b, x, prim)
     empty = [axis for axis in prim.axes if dims.low(x.shape[axis]) < 1]
@@ -52,33 +42,32 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
     return native_like(b, y, "Reduction", reduction_table(prim, x.dtype), padded)
 
 
-def _at_a_known_rank(b: Builder, x: Value, prim: Reduce) -> Value:
+def _at_a_known_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:
     for axis in prim.axes:
         x = b.around(x, axis, lambda rows: b.reduce(prim.name, rows, 1, keep=True))
     return x if prim.keep else b.squeeze(x, *prim.axes)
 
 
-def _neutral(name: ReduceName, y: Value) -> float:
-    value: float = _START[name] if name in _START else neutral(name, y.dtype)
+def _neutral(name: ops.ReduceName, y: Value) -> float:
+    value: float = _START[name] if name in _START else ops.neutral(name, y.dtype)
     return value if y.is_float else max(INT32_MIN, min(value, INT32_MAX))
 
 
 @guard(
-    NotEqual, Quirk("softmax-hides-nan", "`Softmax` gives numbers for a row that holds NaN or is all -inf."), "early"
+    ops.Softmax,
+    Quirk("softmax-short-axis", "Along an axis shorter than a vector and not last, `Softmax` subtracts no maximum."),
 )
-@shown_by("(float[1,2] x) => (y) { p = Softmax(x) y = IsNaN(p) }", {"x": [[-math.inf, -math.inf]]})
-def find_nan_rows(b: Builder, y: Value) -> Value | None:
-    """Answer a test for NaN from the operand of the Softmax."""
-    match y.args:
-        case [Value(Softmax(axis=axis), [x]) as weights, other] if other is weights:
-            top = b.reduce("max", x, axis, keep=True)
-            has_nan = b.reduce("max", b.not_equal(x, x), axis, keep=True)
-            return b.expand_like(has_nan | b.equal(b.abs(top), math.inf), weights)
-    return None
+@shown_by("(float[2,20] x) => (y) { y = Softmax<axis=0>(x) }", {"x": [[100] * 20, [90] * 20]})
+def subtract_maximum(b: Builder, y: Value) -> Value | None:
+    """Subtract it first. Vectors have from 4 to 16 lanes."""
+    (x,), axis = y.args, y.prim_as(ops.Softmax).axis
+    if x.shape is not None and (dims.low(x.shape[axis]) >= 16 or dims.high(dims.product(x.shape[axis + 1 :])) <= 4):
+        return None
+    return None if axis == -1 else settled(b, y.prim, x - b.reduce("max", x, axis, keep=True))[0]
 
 
 @guard(
-    MatMul,
+    ops.MatMul,
     Quirk(
         "matmul-stays-zero", "After one call with nothing to sum, a `MatMul` of plain matrices gives zeros for good."
     ),
@@ -87,13 +76,13 @@ def find_nan_rows(b: Builder, y: Value) -> Value | None:
 def add_batch_axis(b: Builder, y: Value) -> Value | None:
     """Add a batch axis, with which it recovers."""
     x, z = y.args
-    if y.shape is None or y.rank > 2 or dims.low(x.dims[-2 if y.prim_as(MatMul).transpose_a else -1]) > 0:
+    if y.shape is None or y.rank > 2 or dims.low(x.dims[-2 if y.prim_as(ops.MatMul).transpose_a else -1]) > 0:
         return None
     return b.squeeze(b.apply(y.prim, b.unsqueeze(x, 0), z), 0)
 
 
 @guard(
-    MatMul,
+    ops.MatMul,
     Quirk(
         "matmul-batch-pairing",
         "`MatMul` pairs batches of equal count whatever their shapes, and keeps its first call's pairing.",

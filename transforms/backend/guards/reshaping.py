@@ -11,18 +11,30 @@ from onnx2mnn.schema.net import Blob
 from onnx2mnn.transforms.backend.emit.ops import binary_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
-from onnx2mnn.transforms.ir import Builder, Value, dims
+from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32
-from onnx2mnn.transforms.ir.ops import Add, Reshape, Result, Squeeze, Unsqueeze
 
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
 
 
-@guard(Reshape, Quirk("reshape-zero-copies", "To `Reshape` a 0 copies a size, unless the target is tagged NHWC."))
+@guard(ops.Reshape, Quirk("reshape-to-scalar", "Inside a subgraph, a `Reshape` to a scalar crashes."))
+@shown_by(
+    """(bool c, float[N] x) => (y) <int64[0] none = {}> {
+        y = If(c) <then_branch = t () => (p) { p = Reshape(x, none) },
+                   else_branch = e () => (q) { q = ReduceSum<keepdims=0>(x) }> }""",
+    {"c": True, "N": 1},
+)
+def squeeze_to_scalar(b: Builder, y: Value) -> Value | None:
+    """Squeeze every axis."""
+    x, target = y.args
+    return b.apply(ops.Squeeze(axes=(), shape=()), x) if b.parent and target.size == 0 else None
+
+
+@guard(ops.Reshape, Quirk("reshape-zero-copies", "To `Reshape` a 0 copies a size, unless the target is tagged NHWC."))
 @shown_by("(float[N,M] x, float[M,N] v) => (y) { s = Shape(v) y = Reshape<allowzero=1>(x, s) }", {"N": 0, "M": 4})
 def real_zeros(b: Builder, y: Value) -> Value | None:
     """Write a target without real zeros, or else tag it."""
-    prim, (x, target) = y.prim_as(Reshape), y.args
+    prim, (x, target) = y.prim_as(ops.Reshape), y.args
     if prim.zero_copies:
         return None
     if (written := _constant_target(x, y)) is not None:
@@ -32,8 +44,8 @@ def real_zeros(b: Builder, y: Value) -> Value | None:
     entries = b.entries(target)
     if entries is not None and all(dims.low(n) > 0 or n == -1 or _is_copy(x, i, n) for i, n in enumerate(entries)):
         return b.apply(replace(prim, zero_copies=True), x, target)
-    tag = b.native("Const", _NHWC_ZERO, [], Result(target.dtype, (1,)))[0]  # a sum takes its first operand's tag
-    return settled(b, prim, x, native_like(b, target, "BinaryOp", binary_table(Add, INT32), tag, target))[0]
+    tag = b.native("Const", _NHWC_ZERO, [], ops.Result(target.dtype, (1,)))[0]  # a sum takes its first operand's tag
+    return settled(b, prim, x, native_like(b, target, "BinaryOp", binary_table(ops.Add, INT32), tag, target))[0]
 
 
 def _by_axes(b: Builder, x: Value, y: Value) -> Value | None:
@@ -49,7 +61,7 @@ def _by_axes(b: Builder, x: Value, y: Value) -> Value | None:
             axes.append(axis)
     if rest or any(longer[axis] != 1 for axis in axes):
         return None
-    return b.apply((Unsqueeze if x.rank < y.rank else Squeeze)(axes=tuple(axes), shape=y.shape), x)
+    return b.apply((ops.Unsqueeze if x.rank < y.rank else ops.Squeeze)(axes=tuple(axes), shape=y.shape), x)
 
 
 def _is_copy(x: Value, axis: int, size: dims.Dim) -> bool:

@@ -10,7 +10,7 @@ from onnx2mnn.transforms.backend.target import Target, before_3_6
 from onnx2mnn.transforms.ir import Builder, Operand, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import grouped_product, similarities
-from onnx2mnn.transforms.ir.ops import Attention, Expand, Or, Reinterpret, Result, Rotary, Slice, Softmax, Stride, Where
+from onnx2mnn.transforms.ir.ops import Attention, NotEqual, Reinterpret, Result, Rotary, Slice, Softmax, Stride, Where
 
 
 @rewrite(Attention)
@@ -66,7 +66,7 @@ def spell_reinterpret(b: Builder, y: Value) -> Value:
 def masked_rows_are_zero(b: Builder, y: Value) -> Value | None:
     """Since 3.6, Softmax along the last axis gives a masked row the zeros that a model would put in place of NaN."""
     match y.args:
-        case [Value(Expand() | Or()) as test, zero, Value(Softmax(axis=axis)) as weights] if zero.scalar == 0:
+        case [Value(NotEqual(), tested), zero, Value(Softmax(axis=axis)) as weights] if zero.scalar == 0:
             last = axis in (-1, len(weights.shape or ()) - 1) and not before_3_6(b.context.shared(Target))
-            return weights if last and test is b.not_equal(weights, weights) else None
+            return weights if last and tested == [weights, weights] else None
     return None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.target import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May
 from onnx2mnn.transforms.ir.ops import Add, AddRelu, MatMul, Softmax, Sub, Where
 
 _NEGLIGIBLE = 1e-30
@@ -18,9 +20,11 @@ def _sources(x: Value, moves: int = _MOST_MOVES) -> list[Value]:
 
 
 def _is_masked_softmax(x: Value) -> bool:
-    return isinstance(x.prim, Softmax) and any(
-        isinstance(source.prim, Add | Sub | Where) for source in _sources(x.args[0])
-    )
+    """A mask that is an input of the model is known only by the op that applies it."""
+    if not isinstance(x.prim, Softmax):
+        return False
+    applied = any(isinstance(source.prim, Add | Sub | Where) for source in _sources(x.args[0]))
+    return applied or May.MASKED in may(x.args[0])
 
 
 @guard(

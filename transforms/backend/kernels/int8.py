@@ -34,6 +34,8 @@ def _grid_of(x: Value) -> ops.Grid | None:
     match source_of_view(x):
         case Value(ops.FakeQuantize(grid=grid)) | Value(ops.FromInt8(), [Value(ops.Int8Result(grid=grid))]):
             return grid
+        case Value(ops.Pad(mode="constant"), [inside, _]):  # zero is on every grid
+            return _grid_of(inside)
     return None
 
 
@@ -49,9 +51,8 @@ def _filters(b: Builder, conv: Value) -> Quantized | None:
     if codes is None or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS:
         return None
     codes = codes.in_rows()
-    wanted = b.context.shared(StoragePlan).arithmetic_of(
-        conv.op.origin.node if conv.op else ""
-    ) == "int8" and not b.context.shared(Target).has(_NO_INT8)
+    arithmetic = b.context.shared(StoragePlan).arithmetic_of(conv.op.origin.node if conv.op else "")
+    wanted = arithmetic == "int8" and not b.context.shared(Target).has(_NO_INT8)
     return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
 
 

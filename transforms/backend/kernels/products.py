@@ -7,7 +7,7 @@ import numpy as np
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.target import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.analysis import already_rounded, is_moderate, is_power_of_two
+from onnx2mnn.transforms.ir.analysis import is_moderate, may_round_otherwise
 from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 
 
@@ -15,7 +15,7 @@ from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 def multiply_instead(b: Builder, y: Value) -> Value | None:
     """Multiply by the reciprocal of a constant, where the last bit does not matter."""
     x, divisor = y.args
-    if y.is_float and is_moderate(divisor) and (is_power_of_two(divisor.scalar) or already_rounded(x)):
+    if y.is_float and is_moderate(divisor) and may_round_otherwise(y, divisor):
         return x * (1 / divisor)
     return None
 

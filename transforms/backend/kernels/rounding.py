@@ -7,7 +7,9 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.kernels.int8 import Int8Kernels
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
-from onnx2mnn.transforms.ir.analysis import already_rounded, from_image_op
+from onnx2mnn.transforms.ir.analysis import from_image_op
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May
 
 
 @rewrite(ops.FakeQuantize)
@@ -18,7 +20,7 @@ def spell_fake_quantize(b: Builder, y: Value) -> Value:
         return x
     if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
         return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
-    ratio = x * (1 / scale) if already_rounded(x) else x / scale
+    ratio = x * (1 / scale) if May.ROUNDED in may(x) else x / scale
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)
 
 

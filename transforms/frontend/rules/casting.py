@@ -9,13 +9,17 @@ from onnx2mnn.schema.lazy import Mapped
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
-from onnx2mnn.transforms.ir.ops import POWERS_OF_TWO, Reinterpret, RoundToFloat
+from onnx2mnn.transforms.ir.ops import POWERS_OF_TWO, Cast, Reinterpret, RoundToFloat
 
 
 @rule("Cast", 6, limits="no strings")
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """float16 and double are computed as float32, so only a constant is rounded to float16."""
+    """float16 and double are computed as float32. A value is rounded to float16 if it is cast straight back."""
     dtype = dtypes.from_onnx(to)
+    if x.dtype == FLOAT16 != dtype and isinstance(x.prim, Cast) and not _fits_float16(x.args[0]):
+        x = narrowed(b, x.args[0], FLOAT16)
+    if dtype == FLOAT16 and not x.const and not _fits_float16(x):
+        b.note("precision", "a cast to float16 rounds only if it is cast straight back; other values stay float32")
     if dtype == x.dtype or not dtypes.is_float(dtype):
         return b.cast(x, dtype)
     if dtype in (FLOAT32, FLOAT64) or (dtype == FLOAT16 and not x.const):
@@ -23,6 +27,12 @@ def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = 
     if round_mode not in ("up", "down", "nearest"):
         raise unsupported("round_mode", round_mode)
     return narrowed(b, x, dtype, bool(saturate) and dtype.name.startswith("float8"), round_mode)
+
+
+def _fits_float16(x: Value) -> bool:
+    if x.is_float:
+        return x.dtype == FLOAT16 or x.dtype.itemsize == 1 or isinstance(x.prim, RoundToFloat)
+    return bool(dtypes.magnitude(x.bounds) <= 2048)
 
 
 @rule("CastLike", 15, limits="no strings")

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx2mnn.transforms.frontend.lib.containers import Form, Item, assembled, disassembled, tensor
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.lowering import Body
+from onnx2mnn.transforms.frontend.lib.iteration import Outcome, iterate
+from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, require
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
 
 
 @rule("If")
-def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body) -> list[Item]:
+def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body, node: Node) -> list[Item]:
     if (known := b.decided(condition)) is not None:
         return (then_branch if known else else_branch)(b)
     with b.subgraph() as then:
-        if_true = then_branch.unless_invalid(then)
+        if_true = node.lowering.unless_invalid(lambda: then_branch(then))
     with b.subgraph() as otherwise:
-        if_false = else_branch.unless_invalid(otherwise)
+        if_false = node.lowering.unless_invalid(lambda: else_branch(otherwise))
     if if_true is None or if_false is None:  # exporters guard a Squeeze with an If, even where its axis is never 1
         b.note("branches", "one branch of an If is not valid for the model's shapes, so the other is always taken")
         return (then_branch if if_false is None else else_branch)(b)
@@ -44,8 +44,44 @@ def loop(
         again, *results = body(b, b.reshape(iteration, shapes[0]), b.reshape(b.const(True), shapes[1]), *carried)
         return tensor(again), results[: len(carried)], results[len(carried) :]
 
-    finals, stacks = iterate(b, None if trips is None else b.size(trips), condition, initial, step)
+    count = None if trips is None else b.size(trips)
+    may_idle = (count is not None and b.value(count).bounds[0] < 1) or (
+        condition is not None and not condition.bounds[0]
+    )
+    finals, stacks = _unless_idle(b, may_idle, body, 1, initial, lambda: iterate(b, count, condition, initial, step))
     return [*finals, *stacks]
+
+
+def _unless_idle(
+    b: Builder, may_idle: bool, body: Body, skipped: int, carried: Sequence[Any], build: Callable[[], Outcome]
+) -> Outcome:
+    """The loop that `build` makes. A body that is not valid does no harm in a loop that may not run: it never does.
+
+    The stacks of such a loop are as the body declares its outputs, after `skipped` others and the carried ones.
+    """
+    if not may_idle:
+        return build()
+    rows = [info.type.tensor_type for info in body.proto.output[skipped + len(carried) :]]
+    declared = [[max(dim.dim_value, 0) for dim in row.shape.dim] for row in rows]
+    if (outcome := body.lowering.unless_invalid(build)) is not None:
+        return outcome[0], [_as_declared_if_empty(b, stack, sizes) for stack, sizes in zip(outcome[1], declared)]
+    if not all(row.elem_type for row in rows):
+        return build()
+    b.note("branches", "the body of a loop is not valid for the model's shapes, so the loop is taken never to run")
+    empty = [b.fill([0, *sizes], 0, dtypes.from_onnx(row.elem_type)) for sizes, row in zip(declared, rows)]
+    return list(carried), empty
+
+
+def _as_declared_if_empty(b: Builder, stack: Value, declared: Sequence[int]) -> Value:
+    """With no rows to show their sizes, a stack has those that the body declares. They are not trusted otherwise."""
+    if stack.shape is None or stack.rank != 1 + len(declared):
+        return stack
+    guessed = [bool(size) and not isinstance(own, int) for size, own in zip(declared, stack.shape[1:])]
+    if not any(guessed):
+        return stack
+    count, *sizes = b.dims(stack)
+    sizes = [b.where(count > 0, own, size) if guess else own for own, size, guess in zip(sizes, declared, guessed)]
+    return b.reshape(stack, [count, *sizes])
 
 
 def _for_each(given: Sequence[int] | None, count: int, name: str) -> Sequence[int]:
@@ -76,7 +112,8 @@ def scan(
         results = body(b, *carried, *(b.gather(x, iteration, axis) for x, axis in zip(inputs, axes)))
         return None, results[: len(carried)], results[len(carried) :]
 
-    finals, stacks = iterate(b, trips, None, states, step)
+    may_idle = b.value(trips).bounds[0] < 1
+    finals, stacks = _unless_idle(b, may_idle, body, 0, states, lambda: iterate(b, trips, None, states, step))
     reverse = _for_each(scan_output_directions, len(stacks), "scan_output_directions")
     stacks = [b.flip(y, 0) if back else y for y, back in zip(stacks, reverse)]
     targets = _for_each(scan_output_axes, len(stacks), "scan_output_axes")

@@ -39,10 +39,12 @@ def mel_weight_matrix(
 ) -> Value:
     count, size = b.size(bands), b.size(length)
     if not all(operand.const for operand in (bands, length, rate, low, high)):
+        b.note("precision", "its operands are computed, so a band's edge within float32's error of a bin may move")
         b.needs_float32("the bins of a mel filterbank")
-    first, last = (b.log(b.cast(b.reshape(edge, []), FLOAT64) / 700 + 1) for edge in (low, high))
-    mels = b.cast(b.iota(count + 2), FLOAT64) * ((last - first) / b.cast(count + 2, FLOAT64)) + first
-    hertz = b.relu((b.exp(mels) - 1) * 700)
+    # Equal steps in mel are equal ratios of 700 + hertz. One power rounds less than a logarithm and an exponential.
+    first, last = (b.cast(b.reshape(edge, []), FLOAT64) for edge in (low, high))
+    shares = b.cast(b.iota(count + 2), FLOAT64) / b.cast(count + 2, FLOAT64)
+    hertz = b.relu((((last + 700) / (first + 700)) ** shares - 1) * (first + 700) + first)
     edges = b.floor(hertz * b.cast(size + 1, FLOAT64) / b.cast(b.size(rate), FLOAT64))
     left, center, right = (b.take(edges, 0, start, b.greatest(count, 0)) for start in range(3))
     bins = b.unsqueeze(b.cast(b.iota(size // 2 + 1), FLOAT64), 1)

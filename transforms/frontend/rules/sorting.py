@@ -24,7 +24,7 @@ def sort(b: Builder, x: Value, count: Size | None = None, largest: bool = False)
     if 0 in (*x.dims[:-1], b.symbol(count)):
         nothing = [*b.dims(x)[:-1], count]
         return b.fill(nothing, 0, x.dtype), b.fill(nothing, 0, INT64)
-    values, indices = b.apply_all(Sort(largest=largest, length=b.symbol(count), call=object()), x, b.value(count))
+    values, indices = b.apply_all(Sort(largest=largest, length=b.symbol(count)), x, b.value(count))
     return values, indices
 
 

@@ -55,7 +55,7 @@ def _spread(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence
     depthwise = w.dims[:2] == (group, 1)
     if len(slides) > 2 or not w.const or not (group == 1 or depthwise):
         filters, plain = phase_filters(b, w, slides, group)
-        y = interleaved(b, correlate(b, x, filters, None, plain, group), slides)
+        y = interleaved(b, correlate(b, x, filters, None, plain, group, direct=True), slides)
     elif all(slide.is_static for slide in slides):
         extras = windows.pair([s._replace(after=b.greatest(-s.after, 0)) for s in windows.as_plane(slides)], "after")
         cut = [slide._replace(after=b.greatest(slide.after, 0)) for slide in slides]

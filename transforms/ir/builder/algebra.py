@@ -8,7 +8,7 @@ from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.builder.indexing import Indexing
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, magnitude
 from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Reshape, Softmax
+from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, Fmod, LayerNorm, MatMul, ReduceName, Reshape, Softmax
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -27,9 +27,17 @@ class Algebra(Indexing):
             if dtypes.is_narrow(x.dtype):
                 return self.cast(self.reduce(name, self.cast(x, INT32), chosen, keep), x.dtype)
             if name == "mean":
-                count = self.greatest(self.count([self.dim(x, axis) for axis in chosen]), 1)
-                return self.reduce("sum", x, chosen, keep) / count
+                return self._integer_mean(x, chosen, keep)
         return self.apply(REDUCTIONS[name](axes=chosen, keep=keep), x)
+
+    def _integer_mean(self, x: Value, axes: tuple[int, ...], keep: bool) -> Value:
+        """Where the sum may leave int32, quotients and remainders by the count are summed apart."""
+        count = self.value(self.greatest(self.count([self.dim(x, axis) for axis in axes]), 1))
+        if magnitude(x.bounds) * count.bounds[1] <= dtypes.INT32_MAX:
+            return self.reduce("sum", x, axes, keep) / count
+        rests = self.reduce("sum", self.binary(Fmod, x, count), axes, keep)
+        mean, rest = self.reduce("sum", x / count, axes, keep) + rests / count, self.binary(Fmod, rests, count)
+        return mean - self.cast((mean > 0) & (rest < 0), x.dtype) + self.cast((mean < 0) & (rest > 0), x.dtype)
 
     def argmax(self, x: Value, axis: int, smallest: bool = False) -> Value:
         """The position of the first greatest, or least, entry along `axis`, which is dropped."""

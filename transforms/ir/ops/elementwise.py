@@ -116,3 +116,10 @@ class Assume(Elementwise):
 
 class Opaque(SameShape):
     """A copy of a constant that passes take for a computed value."""
+
+
+class Materialize(Primitive):
+    """A plain copy that is stored in memory, and so is not fused with the copies around it."""
+
+    def infer(self, x: Value) -> Value:
+        return Value(x.dtype, x.shape, x.bounds)

@@ -69,7 +69,6 @@ class Sort(Primitive):
     shape_operands = (1,)
     largest: bool
     length: Dim
-    call: object
 
     def infer(self, x: Value, count: Value) -> list[Value]:
         shape, last = (*x.dims[:-1], self.length), max(min(dims.high(x.dims[-1]), INT32_MAX) - 1, 0)

@@ -56,6 +56,8 @@ class Conv(Packed):
     transposed: bool = False
     output_pads: tuple[int, int] = (0, 0)
     activation: Activation = ""
+    direct: bool = False
+    """Whether it must be a plain sum of products, and not a faster method that rounds more."""
 
     def channels(self, weight: Value) -> tuple[int, int]:
         """Input and output channels."""
@@ -70,6 +72,11 @@ class Conv(Packed):
         require(all(dims.high(size) > 0 for size in sizes), "the kernel is larger than the padded input")
         bounds = {"": None, "relu": (0, np.inf), "relu6": (0, 6)}[self.activation]
         return Value(x.dtype, (x.dims[0], outputs, *sizes), bounds)
+
+    def may_see_only_padding(self, x: Value, weight: Value) -> bool:
+        """Whether `x` may be empty along an axis where the padding alone gives a result."""
+        sizes = [self._size(0, weight.length(2 + axis), axis) for axis in (0, 1) if dims.low(x.dims[2 + axis]) < 1]
+        return not self.transposed and any(dims.high(size) > 0 for size in sizes)
 
     def _size(self, size: Dim, kernel: int, axis: int) -> Dim:
         reach = (kernel - 1) * self.dilations[axis] + 1 - self.pads[axis] - self.pads[axis + 2]

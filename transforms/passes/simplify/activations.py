@@ -11,6 +11,8 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, has_one_use, ops, rewrite
+from onnx2mnn.transforms.ir.facts import last_bit_matters
+from onnx2mnn.transforms.ir.graph import Need
 
 _CANDIDATES: dict[type[Primitive], tuple[type[ops.Unary], ...]] = {
     ops.Erf: (ops.Gelu,),
@@ -62,7 +64,7 @@ def _curve(function: Callable[[Array], Any]) -> Array:
 @rewrite((ops.Mul, ops.Add))
 def activation(b: Builder, y: Value) -> Value | None:
     """A few smooth ops that match a multiple of a known function from -1e30 to 1e30 are that function."""
-    if not y.is_float or y.args[1].const or not _is_nonlinear(y):
+    if not y.is_float or y.args[1].const or not _is_nonlinear(y) or last_bit_matters(y, Need.EXACT):
         return None
     x = next(iter(_sources(y, _REACH)[1:]), None)
     if x is None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.ir import Builder, Value, covers, has_one_use, ops, rewrite
-from onnx2mnn.transforms.ir.analysis import already_rounded, is_moderate, is_power_of_two
+from onnx2mnn.transforms.ir.analysis import is_moderate, may_round_otherwise
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May
 
 
 @rewrite(ops.Cast)
@@ -55,7 +57,7 @@ def merge_factors(b: Builder, y: Value) -> Value | None:
     match y:
         case Value(ops.Mul(), [Value(ops.Mul(), [x, first]) as inner, second]) if y.is_float and has_one_use(inner):
             small = is_moderate(first) and is_moderate(second) and (covers(first, second) or covers(second, first))
-            if small and (is_power_of_two(first.scalar) or already_rounded(x)):
+            if small and (may_round_otherwise(y, first) or may_round_otherwise(y, second)):
                 return x * (first * second)
     return None
 
@@ -64,7 +66,7 @@ def merge_factors(b: Builder, y: Value) -> Value | None:
 def clip(b: Builder, y: Value) -> Value | None:
     match y:
         case Value(ops.Maximum(), [x, zero]) if (
-            y.is_float and zero.scalar == 0 and zero.shape == () and already_rounded(x)
+            y.is_float and zero.scalar == 0 and zero.shape == () and May.ROUNDED in may(x)
         ):
             return b.relu(x)
         case Value(ops.Minimum(), [Value(ops.Relu(slope=0), [x]) as inner, high]) if has_one_use(inner):

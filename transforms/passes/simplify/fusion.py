@@ -7,8 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use, rewrite
-from onnx2mnn.transforms.ir.analysis import channel_vector
+from onnx2mnn.transforms.ir.analysis import channel_vector, is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT64
+from onnx2mnn.transforms.ir.facts import last_bit_matters
+from onnx2mnn.transforms.ir.graph import Need
 from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, MatMul, Mul, Pad, Relu
 
 
@@ -66,6 +68,9 @@ def affine_after_convolution(b: Builder, y: Value) -> Value | None:
     if not _takes_affine(conv) or (vector := channel_vector(b, const, conv)) is None:
         return None
     x, weight, bias = conv.args
+    exact = bias.bounds == (0, 0) if isinstance(y.prim, Add) else is_power_of_two(const.scalar)
+    if not exact and last_bit_matters(y, Need.EXACT):
+        return None
     if isinstance(y.prim, Add):
         return _rebuilt(b, conv, x, weight, bias + vector) if (bias + vector).const else None
     scaled = _scaled(b, conv, vector, outputs=True)
@@ -75,7 +80,9 @@ def affine_after_convolution(b: Builder, y: Value) -> Value | None:
 @rewrite((Relu, Clip))
 def activation_after_convolution(b: Builder, y: Value) -> Value | None:
     match y:
-        case Value(Relu(slope=0) | Clip(low=0, high=6), [Value(Conv() as prim) as conv]) if _takes_affine(conv):
+        case Value(Relu(slope=0) | Clip(low=0, high=6), [Value(Conv() as prim) as conv]) if (
+            _takes_affine(conv) and Need.NAN not in y.needs
+        ):
             return _rebuilt(b, conv, prim=replace(prim, activation="relu" if isinstance(y.prim, Relu) else "relu6"))
     return None
 
@@ -88,8 +95,9 @@ def pad_before_convolution(b: Builder, y: Value) -> Value | None:
             *outer, top, bottom, left, right = pads.ints()
             total = prim.pads[0] + top, prim.pads[1] + left, prim.pads[2] + bottom, prim.pads[3] + right
             reach = [(y.args[1].length(2 + axis) - 1) * prim.dilations[axis] for axis in (0, 1, 0, 1)]
-            if not any(outer) and not prim.transposed and all(pad <= most for pad, most in zip(total, reach)):
-                return _rebuilt(b, y, x, prim=replace(prim, pads=total))
+            folded, fits = replace(prim, pads=total), all(pad <= most for pad, most in zip(total, reach))
+            if not any(outer) and not prim.transposed and fits and not folded.may_see_only_padding(x, y.args[1]):
+                return _rebuilt(b, y, x, prim=folded)
     return None
 
 
@@ -99,7 +107,8 @@ def scale_before_convolution(b: Builder, y: Value) -> Value | None:
         case Value(Mul(), [x, const]) as product if (
             has_one_use(product) and _has_constant_weights(y) and x.shape == product.shape
         ):
-            vector = channel_vector(b, const, x)
+            exact = is_power_of_two(const.scalar) or not last_bit_matters(y, Need.EXACT)
+            vector = channel_vector(b, const, x) if exact else None
             scaled = None if vector is None else _scaled(b, y, vector, outputs=False)
             return None if scaled is None else _rebuilt(b, y, x, scaled)
     return None
@@ -113,7 +122,9 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
             has_one_use(total) and _has_constant_weights(y) and x.shape == total.shape
         ):
             prim = y.prim_as(Conv)
-            simple = prim.group == 1 and not prim.transposed and not any(prim.pads)
+            simple = (
+                prim.group == 1 and not prim.transposed and not any(prim.pads) and not last_bit_matters(y, Need.EXACT)
+            )
             vector = channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= 4:
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use, ops, rewrite
+from onnx2mnn.transforms.ir.facts import last_bit_matters
+from onnx2mnn.transforms.ir.graph import Need
 
 
 def _mean(y: Value) -> tuple[Value, tuple[int, ...]] | None:
@@ -41,7 +43,7 @@ def mean_from_sum(b: Builder, y: Value) -> Value | None:
             count = dims.product(x.shape[axis] for axis in prim.axes)
             if isinstance(count, int) and count and factor.scalar and total.shape == y.shape:
                 share = factor.scalar if isinstance(y.prim, ops.Mul) else 1 / factor.scalar
-                if math.isclose(share * count, 1, rel_tol=2e-7):
+                if math.isclose(share * count, 1, rel_tol=2e-7) and not last_bit_matters(y, Need.EXACT):
                     return b.reduce("mean", x, prim.axes, prim.keep)
     return None
 

@@ -1,0 +1,188 @@
+"""Guards for the runtime's fusion of copies.
+
+At run time every rearrangement becomes strided copies, and a chain of them is fused into one. An op that computes ends
+the chain, so the way round each of these faults is a `Materialize`. They are known only once layouts are.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
+from onnx2mnn.transforms.ir.dims import Dim
+
+_STRIDED = ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Stack, ops.Pad, ops.Tile, ops.Expand
+_READ_WHOLE = ops.View, ops.Shape, ops.Relayout, ops.Materialize, ops.Reduce, ops.MatMul, ops.Softmax, ops.LayerNorm
+
+
+def _is_alias(x: Value) -> bool:
+    """Whether `x` holds its operand's elements in their order, with no op that computes."""
+    same_bits = isinstance(x.prim, ops.Cast) and x.is_float == x.args[0].is_float
+    return same_bits or isinstance(x.prim, ops.View | ops.Assume | ops.Opaque | ops.RandomDraw)
+
+
+def _behind_aliases(x: Value) -> Value:
+    while _is_alias(x) or isinstance(x.prim, ops.Relayout):
+        x = x.args[0]
+    return x
+
+
+@guard(
+    Primitive,
+    Quirk("fused-padding", "A strided copy that is fused with zero `Padding` loses what wraps round the end of a row."),
+    "laid-out",
+)
+@shown_by(
+    """(float[4] x) => (y) <int64[2] pads = {1, 1}, int64[2] shape = {3, 2}> {
+        p = Pad(x, pads) r = Reshape(p, shape) y = Transpose(r) }"""
+)
+def store_padding(b: Builder, y: Value) -> Sequence[Value] | None:
+    """Store the padded tensor before anything reads it with strides."""
+    if isinstance(y.prim, _READ_WHOLE) or y.prim.graphs or y.prim.layout == "packed":
+        return None
+    operands = []
+    for x in y.args:
+        source = _behind_aliases(x).prim
+        whole = isinstance(y.prim, ops.Elementwise) and (len(y.args) == 1 or (x.shape or 0) == y.shape)
+        operands.append(_stored(b, x) if isinstance(source, ops.Pad) and source.mode == "constant" and not whole else x)
+    return None if operands == y.args else b.apply_all(y.prim, *operands)
+
+
+@guard(
+    (ops.Slice, ops.Split, ops.Pad),
+    Quirk("fused-slice", "A slice that is fused with a reshaped copy of several parts loses what wraps round a row."),
+    "laid-out",
+)
+@shown_by(
+    """(float[2,2] x, float[2,2] z) => (y) <int64[1] flat = {8}, int64[1] start = {3}, int64[1] end = {7}> {
+        c = Concat<axis=0>(x, z) r = Reshape(c, flat) y = Slice(r, start, end) }"""
+)
+def store_before_slicing(b: Builder, y: Value) -> Sequence[Value] | None:
+    """Store the reshaped tensor first. Padding by edges or reflections slices too."""
+    x, *others = y.args
+    if (isinstance(y.prim, ops.Pad) and y.prim.mode == "constant") or not _regroups_parts(x):
+        return None
+    return b.apply_all(y.prim, _stored(b, x), *others)
+
+
+def _regroups_parts(x: Value) -> bool:
+    """Whether the chain of copies that ends in `x` merges or splits the axes of a tensor that is written in parts.
+
+    One copy that writes the whole tensor is fused rightly with any slice. A copy has at most three axes.
+    """
+    seen: set[tuple[Value, bool]] = set()
+    todo = [(x, False)]
+    while todo:
+        x, regrouped = item = todo.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        if _is_alias(x) or isinstance(x.prim, ops.Relayout):
+            todo.append((x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0])))
+        elif isinstance(x.prim, _STRIDED):
+            if regrouped and _is_written_in_parts(x):
+                return True
+            todo += [(arg, regrouped) for arg in x.args[x.prim.moves or slice(1)]]
+    return False
+
+
+def _long_axes(x: Value) -> list[Dim] | None:
+    return None if x.shape is None else [size for size in x.shape if size != 1]
+
+
+def _is_written_in_parts(x: Value) -> bool:
+    if isinstance(x.prim, ops.Concat | ops.Stack | ops.Pad | ops.Tile) or x.shape is None:
+        return True
+    return not isinstance(x.prim, ops.Split) and len(_long_axes(x.args[0]) or x.shape) > 3
+
+
+def _stored(b: Builder, x: Value) -> Value:
+    """`x`, by way of a plain tensor in memory."""
+    return b.apply(x.prim, _stored(b, x.args[0]), *x.args[1:]) if x.packed else b.apply(ops.Materialize(), x)
+
+
+@guard(
+    (ops.Transpose, ops.Relayout),
+    Quirk("transpose-as-layout", "A transposition next to a packed tensor is taken for NHWC where the sizes coincide."),
+    "laid-out",
+)
+@shown_by("(float[1,1,3,2] x) => (y) <float[2,1,1,1] w = {1, 2}> { c = Conv(x, w) y = Transpose<perm=[0,3,1,2]>(c) }")
+def store_between(b: Builder, y: Value) -> Value | None:
+    """Store the plain tensor between the two, unless the sizes cannot coincide."""
+    (x,) = y.args
+    if isinstance(y.prim, ops.Transpose):
+        pairs = [(y, source, direct) for source, direct in _copied_from(x) if source.packed]
+    else:
+        sources = _copied_from(x) if y.packed else ()
+        pairs = [(source, y, direct) for source, direct in sources if isinstance(source.prim, ops.Transpose)]
+    for turned, image, direct in pairs:
+        if image.dims[2:] != (1, 1) and (not direct or _may_be_mistaken(turned, image, to_packed=image is y)):
+            return b.apply(y.prim, b.apply(ops.Materialize(), x))
+    return None
+
+
+def _copied_from(x: Value) -> Iterator[tuple[Value, bool]]:
+    """The values of which `x` may be a complete copy, and whether only views lie between the two."""
+    seen: set[Value] = set()
+    todo = [(x, True)]
+    while todo:
+        x, direct = todo.pop()
+        if x in seen:
+            continue
+        seen.add(x)
+        yield x, direct
+        if x.packed:
+            continue
+        if _is_alias(x) or isinstance(x.prim, ops.Relayout):
+            todo.append((x.args[0], direct))
+        elif isinstance(x.prim, _STRIDED):
+            todo += [(arg, False) for arg in x.args[x.prim.moves or slice(1)] if _may_equal(_total(arg), _total(x))]
+
+
+def _total(x: Value) -> Dim:
+    return dims.unknown() if x.shape is None else dims.product(x.shape)
+
+
+def _may_equal(m: Dim, n: Dim) -> bool:
+    return not (dims.at_most(m + 1, n) or dims.at_most(n + 1, m))
+
+
+def _may_be_mistaken(turned: Value, image: Value, to_packed: bool) -> bool:
+    """Whether at some sizes the transposition has three runs of axes that the runtime takes for N, C and H x W.
+
+    An axis of size 1 joins its neighbours' runs, so each choice of the sizes that are 1 is tried.
+    """
+    perm, sizes = turned.prim_as(ops.Transpose).perm, turned.args[0].dims
+    batch, channels = image.dims[:2]
+    unsure = [size for size in dict.fromkeys(sizes) if size != 1 and _may_equal(size, 1)]
+    for choice in itertools.product((False, True), repeat=len(unsure)):
+        ones = {1, *itertools.compress(unsure, choice)}
+        kept = [axis for axis in range(len(sizes)) if sizes[axis] not in ones]
+        for runs in _runs([kept.index(axis) for axis in perm if axis in kept]):
+            read, written = max(runs), runs[-1]  # the runs that are contiguous in the operand, and in the result
+            others = [run for run in runs if run not in (read, written)]
+            across, down, outer = (
+                dims.product(sizes[kept[at]] for at in run) for run in (read, written, sum(others, ()))
+            )
+            if others:
+                as_batch = batch not in ones and _may_equal(outer, batch)
+            else:
+                as_batch = batch in ones or (batch not in sizes and _may_equal(batch, 1))
+            in_order = not others or others == [min(runs)] == runs[:1]
+            truly_nhwc = in_order and (across if to_packed else down) == channels
+            coincide = as_batch and (_may_equal(across, channels) or _may_equal(down, channels))
+            if read != written and coincide and not truly_nhwc:
+                return True
+    return False
+
+
+def _runs(order: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
+    """Every way to cut `order` into two or three runs of consecutive numbers: the runtime may leave runs apart."""
+    for count in 1, 2:
+        for cuts in itertools.combinations(range(1, len(order)), count):
+            runs = [tuple(order[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(order)])]
+            if all(run == tuple(range(run[0], run[0] + len(run))) for run in runs):
+                yield runs

@@ -1,0 +1,85 @@
+"""Guards for infinities, NaN and exact zeros. Each acts only where such a value can occur and makes a difference."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Value, ops
+from onnx2mnn.transforms.ir.dtypes import magnitude
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May, Need
+
+_SMALLEST_EXPONENTIAL = 2e-38
+"""Just above e^-87, where the runtime's exponential is clamped."""
+_POOL_FLOOR = -(2.0**24)
+_SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Elu, ops.ChannelRelu
+
+
+def _nan_rows(b: Builder, x: Value, axis: int) -> Value:
+    """The rows of `x` whose Softmax is NaN."""
+    top = b.reduce("max", x, axis, keep=True)
+    return b.reduce("max", b.not_equal(x, x), axis, keep=True) | b.equal(b.abs(top), math.inf)
+
+
+@guard(
+    (*_SWALLOW_NAN, ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax, ops.Softmax),
+    Quirk("nan-becomes-number", "Activations, `Softmax`, `ABS`, `SIGN`, maxima and minima turn NaN into a number."),
+    "late",
+)
+@shown_by("(float[8] x) => (y) { s = Sqrt(x) t = Tanh(s) y = IsNaN(t) }", {"x": [-1] * 8})
+def restore_nan(b: Builder, y: Value) -> Value | None:
+    """Put it back, where the model tests for NaN or fills with it."""
+    tested = May.NAN if Need.NAN in y.needs else May.NAN_FILLED
+    sources = [x for x in y.args if x.is_float and (tested | May.NAN_FILLED) & may(x)]
+    if isinstance(y.prim, ops.Softmax):
+        shows = sources or (Need.SEEN in y.needs and May.INFINITE in may(y.args[0]))
+        tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows else []
+    else:
+        tests = [b.not_equal(x, x) for x in sources]
+    if not tests:
+        return None
+    is_nan = functools.reduce(operator.or_, tests)
+    if isinstance(y.prim, ops.Reduce):
+        is_nan = b.reduce("max", is_nan, y.prim.axes, y.prim.keep)
+    return b.where(is_nan, math.nan, settled(b, y.prim, *y.args)[0])
+
+
+@guard(ops.Relu, Quirk("relu-of-minus-infinity", "`ReLU` multiplies by its slope of 0, which makes -inf NaN."))
+@shown_by("(float[8] x) => (y) { l = Log(x) y = Relu(l) }", {"x": [0] * 8})
+def maximum_with_zero(b: Builder, y: Value) -> Value | None:
+    """Take the maximum with 0, where the operand may be -inf."""
+    (x,) = y.args
+    return b.maximum(x, 0) if not y.prim_as(ops.Relu).slope and may(x) & (May.MASKED | May.RAW) else None
+
+
+@guard(
+    (ops.Softmax, ops.Sigmoid),
+    Quirk("masked-is-not-zero", "`Softmax` and `SIGMOID` give a masked entry about 1e-38, not 0."),
+    "late",
+)
+@shown_by("(float[8] x) => (y) <float z = {0}> { p = Softmax(x) y = Greater(p, z) }", {"x": [0, -math.inf] * 4})
+def flush_to_zero(b: Builder, y: Value) -> Value | None:
+    """Select 0 for such entries, where an op tests for 0 or a mask shows in an output."""
+    (x,) = y.args
+    shows = Need.ZERO in y.needs or (Need.SEEN in y.needs and May.MASKED in may(x))
+    if not shows or magnitude(x.bounds) < 40:
+        return None
+    (rough,) = settled(b, y.prim, x)
+    return b.where(rough <= _SMALLEST_EXPONENTIAL, 0, rough)
+
+
+@guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
+@shown_by(
+    "(float[1,1,2,2] x) => (y) <float mask = {-1e9}> { m = Add(x, mask) y = MaxPool<kernel_shape=[2,2]>(m) }",
+)
+def pool_scaled_down(b: Builder, y: Value) -> Value | None:
+    """Where the operand may be masked, pool it again at a scale that brings every float above the floor."""
+    (x,) = y.args
+    if y.prim_as(ops.Pool).name != "max" or May.MASKED not in may(x):
+        return None
+    (near,), (far,) = settled(b, y.prim, x), settled(b, y.prim, x * 2.0**-104)
+    return b.where(b.not_equal(near, _POOL_FLOOR), near, far * 2.0**104)

@@ -1,0 +1,105 @@
+"""Guards for the accuracy of sums and means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.ir import Builder, Value, dims, ops
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX
+from onnx2mnn.transforms.ir.facts import last_bit_matters
+from onnx2mnn.transforms.ir.graph import Need
+
+_LONGEST_RUN = 1 << 13
+"""A running float32 sum of this many equal terms is off by at most 1.2e-4 of itself."""
+_CHUNK = 1024
+
+
+@guard(
+    (ops.ReduceMean, ops.Pool),
+    Quirk("mean-by-reciprocal", "A mean multiplies by the reciprocal of its count, so that 41 ones give less than 1."),
+    "late",
+)
+@shown_by(
+    "(float[41,4] x) => (y) <int64[1] axes = {0}> { m = ReduceMean(x, axes) y = Floor(m) }", {"x": [[1] * 4] * 41}
+)
+def divide_the_sum(b: Builder, y: Value) -> Value | None:
+    """Divide the sum, where an op can tell."""
+    (x,), prim = y.args, y.prim
+    if not last_bit_matters(y, Need.EXACT):
+        return None
+    if isinstance(prim, ops.Pool) and prim.name == "average":
+        return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else _window_means(b, x, prim)
+    if isinstance(prim, ops.ReduceMean):
+        return b.reduce("sum", x, prim.axes, prim.keep) / _count(b, x, prim.axes)
+    return None
+
+
+def _count(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    return b.cast(b.count([b.dim(x, axis) for axis in axes]), x.dtype)
+
+
+def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
+    assert prim.kernel
+    batch, channels, *sizes = b.dims(x)
+    top, left, bottom, right = prim.pads
+    down, across = (top, left) if prim.counts_padding else (0, 0)
+    conv = ops.Conv(strides=prim.strides, pads=prim.pads)
+    operands = b.const(np.ones((1, 1, *prim.kernel), np.float32)), b.const([0.0])
+    sums = b.apply(conv, b.reshape(x, [batch * channels, 1, *sizes]), *operands)
+    counted = b.fill([1, 1, sizes[0] + down + min(down, bottom), sizes[1] + across + min(across, right)], 1.0)
+    uncounted = top - down, left - across, max(bottom - down, 0), max(right - across, 0)
+    counts = b.apply(replace(conv, pads=uncounted), counted, *operands)
+    return b.reshape(sums / b.maximum(counts, 1), [batch, channels, *b.dims(sums)[2:]])
+
+
+@guard(
+    (ops.ReduceSum, ops.ReduceMean, ops.Pool),
+    Quirk("long-sum-drifts", "A sum adds its terms one after another in float32, and drifts if there are many."),
+    "late",
+)
+@shown_by(
+    "(float[1,1,1,1] v, int64[4] size) => (y) { x = Expand(v, size) y = GlobalAveragePool(x) }",
+    {"v": [[[[0.7]]]], "size": [1, 1, 512, 512]},
+)
+def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
+    """Sum short runs, and then their sums."""
+    (x,), prim = y.args, y.prim
+    if isinstance(prim, ops.Pool):
+        is_long = dims.high(dims.product(x.dims[2:])) > _LONGEST_RUN
+        return _mean_of_tiles(b, x, prim) if prim.name == "average" and prim.kernel is None and is_long else None
+    axes, keep = y.prim_as(ops.Reduce).axes, y.prim_as(ops.Reduce).keep
+    if not x.is_float or x.shape is None or dims.high(dims.product(x.shape[axis] for axis in axes)) <= _LONGEST_RUN:
+        return None
+    total = x
+    for axis in reversed(axes):
+        total = _sum_of_chunks(b, total, axis)
+    total = b.unsqueeze(total, *axes) if keep else total
+    return total if isinstance(prim, ops.ReduceSum) else total / _count(b, x, axes)
+
+
+def _sum_of_chunks(b: Builder, x: Value, axis: int) -> Value:
+    if dims.high(x.dims[axis]) <= _LONGEST_RUN:
+        return b.reduce("sum", x, axis)
+    sizes = b.dims(x)
+    length = sizes[axis]
+    count = length // _CHUNK + 1
+    each = length // count + 1
+    spare = b.size(b.assume(b.value(count * each - length), bounds=(1, INT32_MAX)))
+    x = b.grow(x, [(0, spare if at == axis else 0) for at in range(x.rank)], "constant")
+    x = b.reshape(x, [*sizes[:axis], count, each, *sizes[axis + 1 :]])
+    for at in axis + 1, axis:
+        (x,) = settled(b, ops.ReduceSum(axes=(at,), keep=False), x)
+    return x
+
+
+def _mean_of_tiles(b: Builder, x: Value, whole: ops.Pool) -> Value:
+    """It stays packed. The padding counts as zeros, so that every tile weighs the same."""
+    rows, columns = (1, 256) if x.dims[2] == 1 else (256, 1) if x.dims[3] == 1 else (16, 16)
+    pads = rows - 1, columns - 1, rows - 1, columns - 1
+    tiles = b.apply(replace(whole, kernel=(rows, columns), strides=(rows, columns), pads=pads, counts_padding=True), x)
+    return settled(b, whole, tiles)[0] * (_count(b, tiles, (2, 3)) * (rows * columns) / _count(b, x, (2, 3)))

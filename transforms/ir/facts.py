@@ -1,0 +1,159 @@
+"""Facts that flow through the graph: what a float value may hold, and what its users can tell about it.
+
+`May` flows forwards and `Need` backwards. An op that no rule here names passes both on, so a new primitive is safe.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnx2mnn.transforms.ir import dims, dtypes, ops
+from onnx2mnn.transforms.ir.graph import Graph, May, Need, Op, Value
+
+_LARGEST_READ = 1 << 22
+"""A larger constant is a weight, and is not searched for masks."""
+_MASK = 1e4
+"""Exporters hide a score by adding -10,000 or less."""
+_NOTHING, _NO_NEED = May(0), Need(0)
+
+_PRODUCTS = ops.MatMul, ops.Conv, ops.CodedConv, ops.Recurrent, ops.LayerNorm
+_KEEP_ZERO = ops.Tanh, ops.Erf, ops.Sin, ops.Gelu, ops.GeluTanh, ops.Silu, ops.Elu
+_INEXACT = *_KEEP_ZERO, ops.Softmax, ops.Sigmoid, ops.Exp, ops.Log, ops.Cos, ops.LayerNorm, ops.Recurrent
+_TO_GRID = ops.Floor, ops.Ceil, ops.Round, ops.Sign, ops.FakeQuantize, ops.CentredCodes, ops.RoundToFloat
+_JUMPS = *_TO_GRID, ops.Comparison, ops.Mod, ops.Fmod, ops.FloorDiv, ops.ArgMax, ops.Sort, ops.Reinterpret
+_POLES = ops.Log, ops.Reciprocal, ops.Rsqrt, ops.Pow
+
+
+def infer_facts(graph: Graph) -> None:
+    """Work out `may` and `needs` for every value. Loops are gone over until nothing changes."""
+    every = list(graph.walk())
+    copies = [pair for op in every if op.prim.graphs for pair in _copies(op)]
+    for x in graph.inputs:
+        x.facts = May.RAW | May.NAN if x.is_float else _NOTHING
+    for op in every:
+        for value in (*op.inputs, *op.outputs):
+            value.needs = _NO_NEED
+    for y in graph.outputs:
+        y.needs = Need.SEEN
+    while True:
+        before = [(target.facts, source.needs) for source, target in copies]
+        for op in every:
+            infer_forwards(op)
+        for op in reversed(every):
+            _infer_backwards(op)
+        for source, target in copies:
+            target.facts = may(target) | may(source) & ~May.ROUNDED
+            source.needs |= target.needs
+        if before == [(target.facts, source.needs) for source, target in copies]:
+            return
+
+
+def may(x: Value) -> May:
+    """What `x` may hold. A constant is read for it on first use."""
+    if x.facts is None:
+        x.facts = _NOTHING
+        if x.const and x.is_float and x.const.size <= _LARGEST_READ:
+            for window in x.const.windows():
+                x.facts |= May.MASKED if (np.abs(window) >= _MASK).any() else _NOTHING
+                x.facts |= May.INFINITE if np.isinf(window).any() else _NOTHING
+                x.facts |= May.NAN | May.NAN_FILLED if np.isnan(window).any() else _NOTHING
+    return x.facts
+
+
+def last_bit_matters(y: Value, to: Need = Need.EXACT | Need.SEEN) -> bool:
+    """Whether every runtime would give `y` the same bits, and a user can tell: `41 * (1 / 41)` is not 1 to a Floor."""
+    return bool(y.needs & to) and May.ROUNDED not in may(y)
+
+
+def _copies(op: Op) -> Iterator[tuple[Value, Value]]:
+    """The pairs of source and target that cross the edges of an op's subgraphs."""
+    if isinstance(op.prim, ops.Loop):
+        starts, body = op.inputs[2:], op.prim.body
+        for sources in starts, body.outputs[1:]:
+            yield from (*zip(sources, body.inputs[2:]), *zip(sources, op.outputs))
+    else:
+        yield from (pair for branch in op.prim.graphs for pair in zip(branch.outputs, op.outputs))
+
+
+def infer_forwards(op: Op) -> None:
+    if op.prim.graphs:
+        return
+    facts = _of_results(op) if op.outputs[0].is_float else _NOTHING
+    for y in op.outputs:
+        bounded = math.isfinite(dtypes.magnitude(y.bounds))
+        y.facts = facts & ~(May.INFINITE | May.RAW) if bounded else facts
+        if bounded and dtypes.magnitude(y.bounds) < _MASK:
+            y.facts &= ~May.MASKED
+
+
+def _of_results(op: Op) -> May:
+    prim, product = op.prim, isinstance(op.prim, _PRODUCTS)
+    operands = [x for x in op.inputs if x.is_float and not (product and x.const)]
+    facts = _NOTHING
+    for x in operands:
+        facts |= may(x)
+    if product:  # an infinity or a NaN spreads to every result of a layer, so no model sends one through on purpose
+        facts = facts & May.ROUNDED | May.NAN
+        if May.ROUNDED not in facts and any(x.const and not _is_coarse(x) for x in op.inputs[:2] if x.is_float):
+            facts |= May.ROUNDED
+    elif prim.moves is not None or isinstance(prim, ops.Minimum | ops.Maximum):
+        if not all(May.ROUNDED in may(x) or x.bounds == (0, 0) for x in operands):
+            facts &= ~May.ROUNDED
+    elif isinstance(prim, (*_TO_GRID, ops.Clip)):
+        facts &= ~May.ROUNDED
+    elif isinstance(prim, ops.Log) and op.inputs[0].bounds[0] <= 0:
+        facts |= May.INFINITE | May.MASKED | May.NAN
+    elif isinstance(prim, (*_POLES, ops.Div, ops.Exp, ops.Sqrt, ops.Mod, ops.Fmod, ops.Reinterpret)):
+        facts |= _NOTHING if isinstance(prim, ops.Div) and op.inputs[1].const else May.RAW | May.NAN
+    elif isinstance(prim, ops.Reduce) and dims.low(dims.product(op.inputs[0].shape or (0,))) < 1:
+        facts |= May.RAW if prim.name in ("max", "min") else May.NAN
+    if May.INFINITE in facts:
+        facts |= May.NAN
+    return facts | May.ROUNDED if isinstance(prim, _INEXACT) else facts
+
+
+def _is_coarse(weight: Value) -> bool:
+    """Whether a weight starts with whole numbers or short fractions, whose products may sum exactly in any order."""
+    assert weight.const
+    window = next(iter(weight.const.windows()), np.zeros(0))
+    with np.errstate(all="ignore"):
+        return not (window.ravel()[:4096] * 256 % 1).any()
+
+
+def _infer_backwards(op: Op) -> None:
+    prim, y = op.prim, op.outputs[0]
+    needs = y.needs if y.is_float and not prim.graphs else _NO_NEED
+    for other in op.outputs[1:] if y.is_float and not prim.graphs else ():
+        needs |= other.needs
+    if needs:
+        if May.ROUNDED in may(y):
+            needs &= ~Need.EXACT
+        if isinstance(prim, _PRODUCTS):
+            needs &= ~(Need.SEEN | Need.NAN)
+        shifts = isinstance(prim, ops.Add | ops.Sub) and any(x.const for x in op.inputs)
+        if isinstance(prim, _INEXACT) and not isinstance(prim, _KEEP_ZERO):
+            needs &= Need.NAN
+        elif shifts or (isinstance(prim, ops.Conv) and op.inputs[2].bounds != (0, 0)):
+            needs &= ~Need.ZERO
+    for position, x in enumerate(op.inputs):
+        if x.is_float:
+            x.needs |= needs | _tested(op, position)
+
+
+def _tested(op: Op, position: int) -> Need:
+    """What an op itself can tell about one of its float operands."""
+    prim = op.prim
+    if isinstance(prim, ops.Comparison):
+        other = op.inputs[1 - position]
+        if other is op.inputs[position]:
+            return Need.NAN
+        at_zero = other.const is not None and other.bounds[0] <= 1e-36 and other.bounds[1] >= -1e-36
+        return Need.EXACT | (Need.ZERO if at_zero else Need.SEEN)
+    if isinstance(prim, ops.Sign | ops.Ceil):
+        return Need.EXACT | Need.ZERO
+    if isinstance(prim, _JUMPS) or (isinstance(prim, ops.Cast) and not op.outputs[0].is_float):
+        return Need.EXACT | Need.SEEN
+    return Need.ZERO if isinstance(prim, _POLES) or (isinstance(prim, ops.Div) and position) else _NO_NEED
