@@ -65,6 +65,7 @@ class Grower:
         self.calls = calls or (self.between(2, 4) if self.dynamic else self.between(1, 2))
         self.most_elements, self.opset, self.depth = most_elements, 21, 0
         self.channels = self.pick(1, 2, 2, 3, 4, 4, 5, 8, 9, 16)
+        self.least = self._least_call()
         self.lengths = [self._new_length() for _ in range(3)]
         self.styles = [self.pick(*FLOAT_STYLES) for _ in range(2)]
         self.wide_integers = self.chance(0.4)
@@ -87,10 +88,16 @@ class Grower:
     def shuffled(self, items):
         return self.random.sample(list(items), len(items))
 
+    def _least_call(self):
+        """By chance, a call in which all dynamic sizes are 1, or 0, with that size. Kernels keep state across it."""
+        return {self.between(0, self.calls - 1): self.pick(1, int(not self.empties))} if self.chance(0.35) else {}
+
     def _new_length(self):
         """Few sizes are in use, so that they often coincide with each other, with a vector's, and with the channels."""
         sizes = [1, 1, 2, 3, 4, 4, 5, 8, self.channels, self.channels, *[0, 0] * self.empties]
-        return tuple(self.pick(*sizes) for _ in range(self.calls)) if self.dynamic else self.pick(*sizes[:11])
+        if not self.dynamic:
+            return self.pick(*sizes[:11])
+        return tuple(self.least.get(call, self.pick(*sizes)) for call in range(self.calls))
 
     def size(self):
         return self.pick(*self.lengths, *self.lengths, self.channels, self.channels, 1, 2, 3, 4)

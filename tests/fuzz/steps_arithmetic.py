@@ -33,6 +33,13 @@ def arithmetic(g):
     return g.op(kind, *g.shuffled([x, g.partner(x)]))
 
 
+@step(2)
+def by_feature(g):
+    """Combine a value with a constant that has one entry for each feature, as a bias or a bound has."""
+    x = g.take(ranks=range(1, 5), layout=lambda rank: [*(g.size() for _ in range(rank - 1)), g.channels])
+    return g.op(g.pick("Add", "Mul", "Max", "Min"), x, g.data([x.length(-1)], constant=1))
+
+
 @step(5)
 def integer_arithmetic(g):
     x = g.take("iiiu")
@@ -170,7 +177,7 @@ def integer_reduction(g):
 def not_finite(g):
     """Give NaN and infinities to an operator that is promised to take them."""
     g.pool.append(g.data([g.size() for _ in range(g.between(1, 3))], style=special, constant=0))
-    return g.pick(arithmetic, arithmetic, comparison, where, rounding)(g)
+    return g.pick(arithmetic, by_feature, comparison, where, rounding)(g)
 
 
 @step(3)
@@ -195,9 +202,9 @@ def along_an_axis(g):
     return g.op(kind, x, axis=axis, keepdims=g.pick(0, 1), select_last_index=g.pick(0, 1))
 
 
-@step(4)
+@step(6)
 def product(g):
-    x = g.take("fffi", range(1, 5), finite=True)
+    x = g.take("fffi", (1, 2, 2, 2, 3, 3, 4), finite=True)
     require(_is_wide(x))
     if x.rank in (2, 3) and g.chance(0.4):  # batch axes along which only the other operand varies
         x = g.op("Unsqueeze", x, [g.between(0, x.rank - 2)])

@@ -52,11 +52,17 @@ def squeeze(g):
     return g.op("Unsqueeze", x, [g.between(-x.rank - 1, x.rank)])
 
 
+@step(2)
+def stack(g):
+    """Join values along a new axis, as exporters spell it."""
+    x = g.take(ANY, (0, 1, 1, 2, 3))
+    axis, alike = g.between(0, x.rank), [z for z in g.pool if z.dtype == x.dtype and z.dims == x.dims]
+    return g.op("Concat", *(g.op("Unsqueeze", z, [axis]) for z in (x, g.pick(*alike))), axis=axis)
+
+
 @step(4)
 def concat(g):
-    x = g.take(ANY, range(4))
-    if not x.rank or g.chance(0.3):
-        x = g.op("Unsqueeze", x, [g.between(0, x.rank)])
+    x = g.take(ANY, range(1, 5))
     axis = g.axis(x) % x.rank
     rest = x.dims[:axis], x.dims[axis + 1 :]
     fits = [
