@@ -41,6 +41,9 @@ BECOME_RELU = _ops("Relu Clip Max")
 # Others would overflow or underflow in one order of evaluation and not in another.
 TAKE_HUGE = MOVES | COMPARISONS | _ops("Floor Ceil Round Neg Abs Max Min ReduceMax ReduceMin Mod Cast GridSample")
 HUGE = 1e6
+FINITE_MASK = -1e9
+# These turn NaN into a number. If the model made that NaN itself, IsNaN of their result still sees it.
+HIDE_NAN = _ops("Relu Clip Abs Sign Sigmoid Tanh Exp")
 
 
 class Invalid(Exception):
@@ -59,11 +62,11 @@ class Tensor(NamedTuple):
     exact: bool = True
     """Whether every right implementation gives these very bits."""
     source: str = "node"
-    """Or "input" or "constant"."""
+    """Or "input", "constant", or "rounding" for floats that their operator has made whole."""
     stray: bool = False
-    """Whether it holds an infinity that comes from neither a mask nor Log."""
+    """Whether it holds an infinity or a NaN that comes from none of a mask, Log and Sqrt."""
     only_for_is_nan: bool = False
-    """Whether it is a Softmax of a row that has no weights. Only IsNaN is promised to see that."""
+    """Whether it holds a NaN that the runtime's kernel drops. Only IsNaN is promised to see that."""
 
 
 def tensor_of(data, source="node"):
@@ -107,6 +110,8 @@ class Evaluator:
             _check_integers(node, inputs, outputs[0])
             return outputs
         exact = _is_exact(node, given, outputs[0])
+        if node.op in ("Floor", "Ceil", "Round") or (node.op == "Cast" and given[0].data.dtype.kind != "f"):
+            outputs = [outputs[0]._replace(source="rounding")]
         if not exact and self.noise and node.op not in DETERMINED:
             outputs = [tensor_of(self._rounded_otherwise(node, inputs))]
         if exact and math.isfinite(outputs[0].peak) and len(outputs) == 1:
@@ -191,18 +196,18 @@ def _check_operands(node, inputs):
     for x in inputs:
         require(op == "IsNaN" or not x.only_for_is_nan)
         if x.data.dtype.kind == "f" and not x.peak <= HUGE:
-            finite = np.isfinite(x.data)
+            finite = np.isfinite(x.data) & ((x.data != FINITE_MASK) | ("MaxPool" not in op))
             require(op in TAKE_HUGE or np.abs(x.data[finite]).max(initial=0) <= HUGE)
             if np.isinf(x.data).any():
                 require(op in TAKE_INFINITY and not (x.stray and op in BECOME_RELU))
             if math.isnan(x.peak):
-                require(op in TAKE_NAN or _is_plain_extreme(op, inputs))
+                require(op in TAKE_NAN or (op in HIDE_NAN and not x.stray) or _is_plain_extreme(op, inputs))
     if op == "Mul" and not all(math.isfinite(x.peak) for x in inputs):
         require(all(x.exact or x.data.all() for x in inputs))  # infinity times what may or may not round to 0
     elif op in ("Div", "Mod"):
         # The sign of a computed zero is not promised, and it decides the sign of the quotient.
         divisor = inputs[1]
-        require(divisor.data.all() or (op == "Div" and divisor.data.dtype.kind == "f" and divisor.source != "node"))
+        require(divisor.data.all() or (op == "Div" and divisor.data.dtype.kind == "f" and divisor.source == "input"))
     elif op == "Cast" and inputs[0].data.dtype.kind == "f" and inputs[0].data.size:
         dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
         if dtype.kind in "iu":
@@ -252,12 +257,14 @@ def _is_on_grid(x):
 def _is_exact(node, inputs, y):
     if not all(x.exact for x in inputs):
         return False
-    if node.op == "Div":  # a quotient of exact values is rounded once, as IEEE 754 says
-        return all(map(_is_on_grid, inputs))
+    if node.op in ("Div", "ReduceMean"):  # a quotient of exact values is rounded once, as IEEE 754 says
+        return all(map(_is_on_grid, inputs)) and (node.op == "Div" or inputs[0].peak * inputs[0].data.size < 2**17)
     if node.op == "Softmax":
         return y.data.shape[node.attributes["axis"]] == 1
     if node.op == "Conv" and min(inputs[1].data.shape[2:]) > 1 and min(inputs[1].data.shape[:2]) > 1:
-        return False  # the runtime may choose Winograd's method
+        # The runtime may choose Winograd's method, which we prevent only for sums of whole numbers.
+        whole = inputs[0].source == "rounding" and not any((x.data % 1).any() for x in inputs)
+        return whole and y.peak < 2**14 and inputs[1].source == "constant"
     if node.op in SUMS_OF_PRODUCTS or "reduction" in node.attributes:
         cancels = node.op not in ("Add", "Sub", "Mul") and math.prod(max(x.peak, 1) for x in inputs[:2]) > 2**14
         return not cancels and all(map(_is_on_grid, [*inputs, y]))
@@ -267,6 +274,7 @@ def _is_exact(node, inputs, y):
 def _with_facts(node, inputs, y, exact):
     if math.isfinite(y.peak):
         return y._replace(exact=exact)
-    makes_them = node.op not in MOVES | {"Log"} and all(math.isfinite(x.peak) for x in inputs)
+    makes_them = node.op not in MOVES | {"Log", "Sqrt"} and all(math.isfinite(x.peak) for x in inputs)
     stray = makes_them or node.op == "Div" or any(x.stray for x in inputs)
-    return y._replace(exact=exact, stray=stray, only_for_is_nan=node.op == "Softmax")
+    hides = node.op == "Softmax" or (node.op in HIDE_NAN and math.isnan(y.peak))
+    return y._replace(exact=exact, stray=stray, only_for_is_nan=hides)

@@ -110,6 +110,29 @@ def rounding(g):
     return g.cast(x, g.pick(INT64, INT32)) if kind == "Cast" else g.op(kind, x)
 
 
+@step(2)
+def whole_statistic(g):
+    """Round a mean, or a weighted count of neighbours, whose true value is often whole."""
+    if g.chance():
+        dims, axis = [g.pick(3, 7, 41, 47, 55, 61), g.pick(1, 4, 8)], g.pick(0, 0, 1)
+        x = g.operand(dims, lambda shape: np.float32(np.broadcast_to(g.numbers.integers(-2, 3, shape[1]), shape)), 0)
+        y = g.op("ReduceMean", g.op("Transpose", x) if axis else x, [axis])
+    else:
+        channels, side, kernel = g.pick(1, 8, 16, 16), g.pick(6, 12, 18, 18), g.pick(2, 3, 3, 5)
+        x = g.data([1, channels, side, side], g.pick(BOOL, FLOAT), constant=0)
+        weight = np.float32(g.numbers.integers(0, 3, (channels, channels, kernel, kernel)))
+        y = g.op("Conv", g.cast(x, FLOAT) if x.dtype == BOOL else g.op("Round", x), weight)
+    require(y.exact)
+    return g.op(g.pick("Floor", "Ceil"), y) if g.chance(0.7) else g.cast(y, INT32)
+
+
+@step(1)
+def ask_for_nan(g):
+    """Make NaN inside the model, pass it through another operator, and ask where it is."""
+    y = g.op(g.pick("Sqrt", "Log"), g.take(exact=True, finite=True))
+    return g.op("IsNaN", g.op(g.pick("Relu", "Tanh", "Sigmoid", "Abs", "Exp", "Neg", "Floor"), y))
+
+
 @step(1)
 def remainder(g):
     x = g.take(exact=True) if g.chance() else g.data([g.size(), g.size()], style=spread, constant=0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.evaluation import require
-from tests.fuzz.growing import eighths, spread, step
+from tests.fuzz.evaluation import FINITE_MASK, require
+from tests.fuzz.growing import BOOL, eighths, spread, step
 from tests.fuzz.steps_movement import concat, reshape, slice_, transpose
 
 
@@ -40,13 +40,15 @@ def _groups(g, channels):
 
 @step(7)
 def convolution(g):
-    padded = g.chance(0.5 if g.empties else 0.2)
-    x = _image(g, (3, 4, 4, 4, 4, 4, 4, 5), filled=not padded)
+    padded = g.chance(0.3)
+    x = _image(g, (3, 4, 4, 4, 4, 4, 4, 5), filled=not g.empties)
     if padded:
         pads = [g.between(0, 2) if axis > 1 else 0 for _ in range(2) for axis in range(x.rank)]
         x = g.op("Pad", x, pads)
         require(x.filled)
     channels, window = x.length(1), _window(g, x)
+    if not all(map(all, x.dims[2:])):  # the windows of an empty image lie wholly in its padding
+        window |= {"pads": window["kernel_shape"] * 2, "dilations": None}
     groups, filters = _groups(g, channels)
     weight = g.weight(groups * filters, channels // groups, *window["kernel_shape"])
     return g.op("Conv", x, weight, g.weight(groups * filters) if g.chance() else None, group=groups, **window)
@@ -74,6 +76,8 @@ def pool(g):
         _image(g),
         g.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
     )
+    if "Max" in kind and g.chance(0.4):
+        x = g.op("Where", g.data(g.broadcasting(x.dims), BOOL, constant=0.2), x, FINITE_MASK)
     if kind.startswith("Global"):
         return g.op(kind, x)
     window = _window(g, x, dilated=False) | {"ceil_mode": g.pick(None, None, 1)}
