@@ -3,6 +3,7 @@
 import functools
 import re
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,10 +56,11 @@ class Trial:
     def __init__(self, case):
         self.case, self.model = case, case.model()
 
-    def convert(self, disabled=()):
-        """The bytes of the file, with the guards of the quirks `disabled` switched off."""
+    def convert(self, disabled=(), fired=None):
+        """The bytes of the file, with the guards of the quirks `disabled` switched off. `fired` counts rewrites."""
+        pipeline = Pipeline(frozenset(disabled), fired=Counter() if fired is None else fired)
         with load(self.model) as model:
-            return to_bytes(build_net(model, Context(Options()), None, Pipeline(frozenset(disabled))))
+            return to_bytes(build_net(model, Context(Options()), None, pipeline))
 
     def judge(self, disabled=(), converted=None):
         expected, excuse = self._truth

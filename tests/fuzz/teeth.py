@@ -1,5 +1,7 @@
 """Measure the fuzzer: with the guard of one quirk switched off, does it find a failure?"""
 
+from collections import Counter
+
 from onnx2mnn.errors import Onnx2MnnError
 from onnx2mnn.transforms.backend.quirks import all_quirks
 from onnx2mnn.transforms.backend.target import Effect, Target
@@ -14,12 +16,14 @@ def wrong_value_quirks():
 
 def quirks_shown_by(seed, names):
     """Those of the quirks `names` for which a seed's graph is right with all guards on, and fails without that one."""
-    trial = Trial(case_of(seed))
+    trial, fired = Trial(case_of(seed)), Counter()
     try:
-        guarded = trial.convert()
+        guarded = trial.convert(fired=fired)
     except Onnx2MnnError:
         return []
-    shown = [name for name, file in _changed_files(trial, guarded, names) if _fails(trial, file)]
+    # Not every way round a quirk is a rewrite that is counted, so the others are tried too, together.
+    groups = [*([name] for name in names if fired[name]), [name for name in names if not fired[name]]]
+    shown = [name for group in groups for name, file in _changed_files(trial, guarded, group) if _fails(trial, file)]
     return shown if shown and trial.judge(converted=guarded).outcome in RIGHT else []
 
 
