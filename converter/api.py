@@ -7,6 +7,7 @@ from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
+from onnx2mnn.converter.verify.settings import FOR_SAMPLES, SampleOptions, settings_from
 from onnx2mnn.option import Shapes
 from onnx2mnn.transforms.options import options_from
 
@@ -26,19 +27,26 @@ class ConvertOptions(TypedDict, total=False):
     biz_code: str | None
 
 
+class ConvertKeywords(ConvertOptions, SampleOptions, total=False):
+    """The keywords of `convert`, which also takes samples."""
+
+
 def convert(
     model: Source,
     output: StrPath | None = None,
     *,
     providers: Sequence[Provider] = (),
-    **options: Unpack[ConvertOptions],
+    **options: Unpack[ConvertKeywords],
 ) -> Conversion:
     """Convert `model`, a path or an `onnx.ModelProto`, and write it to `output`: by default beside it, as `.mnn`.
 
     Raises `RefusedError`, with every problem, if the result would not give ONNX's values. An earlier output stays whole
-    on any failure. `providers` add operators, for this call alone.
+    on any failure. `providers` add operators, for this call alone. `inputs` are samples as `verify` takes them: they
+    must fit the model, and do not change the file.
     """
-    return convert_model(model, output, options_from(options), Providers(providers))
+    samples = settings_from({name: value for name, value in options.items() if name in FOR_SAMPLES})
+    converting = options_from({name: value for name, value in options.items() if name not in FOR_SAMPLES})
+    return convert_model(model, output, converting, Providers(providers), samples=samples)
 
 
 def check(model: Source, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:

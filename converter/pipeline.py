@@ -18,6 +18,7 @@ from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
+from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.naming import weights_of
@@ -59,6 +60,7 @@ def convert_model(
     providers: Providers | None = None,
     progress: Callable[[str], None] | None = None,
     pipeline: Pipeline | None = None,
+    samples: Settings | None = None,
 ) -> Conversion:
     path = _output_path(source, output)
     recover(path)
@@ -66,6 +68,8 @@ def convert_model(
     with load(source) as model:
         check_output(path, [*model.files, *(providers.files() if providers else ())])
         plan = _plan(model, context, providers.registry if providers else None, pipeline)
+        if samples and samples.inputs is not None:
+            _check_samples(model, samples, path, context)
         chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
         weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
@@ -73,6 +77,19 @@ def convert_model(
         files = (path, weights_of(path)) if plan.weights else (path,)
         size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
         return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
+
+
+def _check_samples(model: LoadedModel, settings: Settings, output: Path, context: Context) -> None:
+    """Read every sample, so that one which does not fit is found before an earlier output is replaced."""
+    from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
+
+    graph, options = model.proto.graph, context.options
+    specs, outputs = input_specs(graph, options.input_shapes), [info.name for info in graph.output]
+    takes_seed = options.random == "seed-input" and all(spec.name != "seed" for spec in specs)
+    samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], ["seed"] * takes_seed)
+    check_output(output, list(samples.listing.files()))
+    for sample in samples:
+        context.progress(f"{samples.progress} reading {sample.name}")
 
 
 def _counted(chunks: Iterable[Chunk], size: int, what: str, context: Context) -> Iterator[Chunk]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
-from onnx2mnn.converter.verify.settings import Settings, settings_from
+from onnx2mnn.converter.verify.settings import FOR_IMAGES, Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of
 from onnx2mnn.transforms.options import Options, options_from
@@ -32,6 +32,8 @@ def choices_from(given: Mapping[str, Any]) -> Choices:
     kept: dict[str, Any] = {"timeout": DEFAULT_TIMEOUT} | {key: x for key, x in given.items() if x is not False}
     if kept.get("verify", True) is not True:
         raise UsageError("verify must be true or false")
+    if "inputs" not in kept:  # [defaults] may describe images for those models that have some
+        settings_from({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})
     settings = settings_from({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
     return Choices(options, kept.get("providers", ()), settings if "verify" in kept else None, settings.timeout)
@@ -40,8 +42,9 @@ def choices_from(given: Mapping[str, Any]) -> Choices:
 def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """`given`, with its paths taken from `folder`."""
     result, providers = dict(given), given.get("providers", False)
-    if given.get("inputs", False) is not False:
-        result["inputs"] = path_from(folder, given["inputs"], "inputs")
+    if (inputs := given.get("inputs", False)) is not False:
+        paths = [path_from(folder, x, "inputs") for x in (inputs if isinstance(inputs, list) and inputs else [inputs])]
+        result["inputs"] = paths if len(paths) > 1 else paths[0]
     if providers is not False:
         if not isinstance(providers, list | tuple) or not all(isinstance(name, str) for name in providers):
             raise UsageError("providers must be a list of module names or paths")

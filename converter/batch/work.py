@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
-import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,8 @@ from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.verify.inputs.given import files_in
+from onnx2mnn.converter.verify.inputs.functions import yielded
+from onnx2mnn.converter.verify.inputs.sources import Listing, Source
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 from onnx2mnn.version import VERSION
@@ -68,14 +68,16 @@ def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
 
 
 def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Record, outcome: Outcome) -> Outcome:
-    data = _data_files(settings.inputs)
-    asked = cache.keyed(settings._replace(inputs=None, timeout=0))
-    key = cache.key_of(record.key, asked, list(data), cache.digests(data.values()), _engine_versions())
-    if record.verified == key:
-        return outcome._replace(message="verified in an earlier run")
-    from onnx2mnn.converter.verify.verifier import verify_model
+    listing = None if settings.inputs is None else Listing(settings.inputs)
+    files, asked = list(listing.files()) if listing else [], cache.keyed(settings._replace(inputs=None, timeout=0))
+    names = _names(settings.inputs, listing, files) if listing else []
+    with _unchanging(files):
+        digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
+        key = cache.key_of(record.key, asked, names, digests, _engine_versions())
+        if record.verified == key:
+            return outcome._replace(message="verified in an earlier run")
+        from onnx2mnn.converter.verify.verifier import verify_model
 
-    with _unchanging(list(data.values())):
         report = verify_model(job.model, job.output, settings, providers)
     if report.ok:
         cache.remember(job, record._replace(verified=key))
@@ -87,12 +89,25 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
     )
 
 
-def _data_files(inputs: object) -> dict[str, Path]:
-    if not isinstance(inputs, Path):
-        return {}
-    if not os.path.exists(inputs):
-        raise UsageError(printable(f"the inputs {inputs} do not exist; check the path"))
-    return {path.relative_to(inputs).as_posix(): path for path in files_in(inputs)}
+def _names(inputs: object, listing: Listing, files: Sequence[Path]) -> list[str]:
+    """The names of the samples' files in a key. A single .npz or data set is named as in the first format of keys."""
+    if isinstance(inputs, Path) and listing.sources[0].kind in ("arrays", "zoo", "testdir"):
+        return [file.relative_to(inputs).as_posix() for file in files]
+    return [listing.name_of(str(file)) for file in files]
+
+
+def _yield_digests(sources: Iterable[Source]) -> list[str]:
+    """A digest of what each function yields. Its source is not enough, since it may read any file."""
+    digests = []
+    for source in sources:
+        if source.kind == "function":
+            digest = hashlib.sha256()
+            for arrays in yielded(source):
+                digest.update(repr([(name, x.dtype, x.shape) for name, x in arrays.items()]).encode())
+                for array in arrays.values():
+                    digest.update(array.tobytes())
+            digests.append(digest.hexdigest())
+    return digests
 
 
 @functools.cache

@@ -14,13 +14,12 @@ from click.core import ParameterSource
 from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, flags_of, output_file
 from onnx2mnn.converter.cli.progress import StatusLine
 from onnx2mnn.converter.cli.terminal import echo
+from onnx2mnn.converter.io.bar import bar
 from onnx2mnn.converter.verify.settings import Settings
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.batch.job import Job, Outcome
     from onnx2mnn.converter.batch.pool import Results
-
-_BAR_WIDTH = 24
 
 
 def _parse_shard(_context: object, _flag: object, text: str) -> slice:
@@ -100,7 +99,7 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
     check_reports(
         reports,
         models=[job.model for job in jobs],
-        data={job.verification.inputs for job in jobs if job.verification},
+        data=[job.verification.inputs for job in jobs if job.verification],
         sources=[*sources, *code],
         outputs=[folder, *(path for job in jobs for path in (job.output, weights_of(job.output)))],
     )
@@ -132,5 +131,4 @@ def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
 
 
 def _bar(done: int, total: int, failed: int) -> str:
-    filled = "#" * (_BAR_WIDTH * done // max(total, 1))
-    return f"[{filled:-<{_BAR_WIDTH}}] {done}/{total}" + (f", {failed} failed" if failed else "")
+    return bar(done, total) + (f", {failed} failed" if failed else "")

@@ -8,9 +8,17 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, conversion_flags, output_file, take_verification, verify_flags
+from onnx2mnn.converter.cli.flags import (
+    PATH,
+    conversion_flags,
+    output_file,
+    sample_flags,
+    take_verification,
+    verify_flags,
+)
 from onnx2mnn.converter.cli.progress import slow_progress
-from onnx2mnn.converter.cli.terminal import show_conversion
+from onnx2mnn.converter.cli.terminal import echo, show_conversion
+from onnx2mnn.converter.verify.settings import FOR_SAMPLES, settings_from
 from onnx2mnn.transforms.options import options_from
 
 
@@ -20,6 +28,7 @@ from onnx2mnn.transforms.options import options_from
     "-o", "--output", callback=output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
 )
 @conversion_flags
+@sample_flags
 @verify_flags
 def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
     """Convert an ONNX model to a .mnn file.
@@ -34,11 +43,15 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     from onnx2mnn.converter.providers.loading import Providers
 
     verification = take_verification(options)
+    sampling = {name: options.pop(name) for name in FOR_SAMPLES}
+    samples = settings_from(sampling)
     with slow_progress() as progress:
-        done = convert_model(model, output, options_from(options), Providers(providers), progress)
+        done = convert_model(model, output, options_from(options), Providers(providers), progress, samples=samples)
     show_conversion(done)
     if not verification:
+        if samples.inputs is not None:
+            echo("the samples fit the model, and did not change the file; --verify would run both models on them")
         return 0
     from onnx2mnn.converter.cli.verify import run_and_show
 
-    return run_and_show(model, done.path, verification | {"providers": providers}).exit_status
+    return run_and_show(model, done.path, verification | sampling | {"providers": providers}).exit_status

@@ -1,6 +1,7 @@
 """The flags of the declared options, and others that several commands share."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 from click.core import ParameterSource
 
 from onnx2mnn.converter.io.paths import as_output_file
-from onnx2mnn.converter.verify.settings import Limits, Ranges, Settings, settings_from
+from onnx2mnn.converter.verify.settings import FOR_SAMPLES, Limits, Ranges, Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, fields_of
 from onnx2mnn.transforms.options import Options
@@ -85,6 +86,13 @@ def _parse_names(_context: object, _flag: object, texts: Sequence[str]) -> list[
     return [name for text in texts for name in text.split(",")] or None
 
 
+def _parse_numbers(kind: type, _context: object, _flag: object, text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [kind(word) for word in re.split(r"\s*[,xX]\s*|\s+", text.strip("[]() "))]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers with commas between them") from None
+
+
 def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]:
     kind, form = option.type, dict[str, Any](help=option.help, metavar=option.metavar)
     if kind in _BY_INPUT:
@@ -95,6 +103,10 @@ def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]
         form |= {"metavar": "[OUTPUT:]METRIC=VALUE", "multiple": True, "callback": _parse_limits}
     elif kind == Sequence[str]:
         form |= {"multiple": True, "callback": _parse_names}
+    elif kind in (Sequence[int], Sequence[float]):
+        form |= {"callback": partial(_parse_numbers, *get_args(kind))}
+    elif option.repeated:
+        form |= {"type": PATH, "multiple": True, "callback": lambda _context, _flag, paths: list(paths) or None}
     elif get_origin(kind) is Literal:
         form |= {"type": click.Choice(get_args(kind)), "default": default}
     else:
@@ -119,8 +131,9 @@ provider_flag: Callable[[Any], Any] = flag(
 )
 
 conversion_flags: Callable[[Any], Any] = together(flags_of(Options), provider_flag)
+sample_flags: Callable[[Any], Any] = flags_of(Settings, FOR_SAMPLES)
 verify_flags: Callable[[Any], Any] = together(
-    flag("--verify/--no-verify", help="Then run both models on generated inputs, and compare them."),
+    flag("--verify/--no-verify", help="Then run both models, and compare them."),
     flags_of(Settings, COMPARING),
 )
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from onnx2mnn.converter.io.output import check_output
 from onnx2mnn.errors import Onnx2MnnError, UsageError, printable
@@ -15,12 +16,13 @@ def check_reports(
     reports: Sequence[Path],
     *,
     models: Sequence[Path],
-    data: Iterable[object],
+    data: Iterable[Any],
     sources: Sequence[Path],
     outputs: Iterable[Path] = (),
 ) -> None:
     """Refuse a report that would replace an input or an output, external data and the files in `data` included."""
-    taken, given = {os.path.realpath(path) for path in outputs}, [path for path in data if isinstance(path, Path)]
+    taken = {os.path.realpath(path) for path in outputs}
+    given = list(dict.fromkeys(path for x in data for path in ([x] if isinstance(x, Path) else x or ())))
     for path in reports:
         check_output(path, [*models, *given, *sources])
         if (real := os.path.realpath(path)) in taken:
@@ -43,8 +45,10 @@ def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
 
 
 def _data_files(given: Sequence[Path]) -> list[Path]:
-    if not given:
-        return []
-    from onnx2mnn.converter.verify.inputs.given import files_in
+    from onnx2mnn.converter.verify.inputs.sources import Listing
 
-    return [file for path in given for file in files_in(path)]
+    files: list[Path] = []
+    for path in given:
+        with suppress(Onnx2MnnError):  # it is reported when its turn comes
+            files += Listing(path).files()
+    return files

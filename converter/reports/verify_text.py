@@ -20,7 +20,7 @@ _AGAINST = {
     "run": "",
     "limit": "limit",
 }
-_MOST_ROWS, _MOST_NAMES, _MOST_LOSSES = 8, 8, 5
+_MOST_ROWS, _MOST_NAMES, _MOST_LOSSES, _MOST_RUNS = 8, 8, 5, 20
 
 FIRST = "first divergence"
 CHECK_COLUMNS = ("output", "against", "shape", "max abs", "max rel", "cosine", "verdict")
@@ -54,7 +54,8 @@ def setting(report: Verification) -> list[tuple[str, str]]:
     t = report.tolerance
     floor = f"{t.share:g} of the largest value" if t.atol is None else f"{t.atol:g}"
     limit = f"rtol {t.rtol:g}, atol {floor}" if t.rel_l2 is None else f"relative L2 error {t.rel_l2:g}"
-    return [("engines", ", ".join(sides) or "none ran"), ("cpu", report.cpu), ("tolerance", limit)]
+    prepared = [("preparation", line) for line in report.preparation]
+    return [("engines", ", ".join(sides) or "none ran"), ("cpu", report.cpu), ("tolerance", limit), *prepared]
 
 
 def check_cells(check: Check) -> list[str]:
@@ -120,9 +121,7 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
     """With colour, which `click.echo` drops when it does not write to a terminal."""
     yield f"{report.model} against {report.converted}"
     yield from table(setting(report))
-    for run in report.runs:
-        yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
-        yield from _check_lines([check for check in report.checks if check.run == run.name])
+    yield from _run_lines(report)
     if facts := metric_facts(report):
         yield "over all runs:"
         yield from table(facts)
@@ -146,6 +145,21 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
     if report.obstacle and report.status == "fail":
         yield printable(f"could not finish: {report.obstacle}")
     yield click.style(report.summary, _COLOURS[report.status], bold=True)
+
+
+def _run_lines(report: Verification) -> Iterator[str]:
+    """The first runs, and of the others the first that have a problem."""
+    troubled = {check.run for check in report.checks if check.problem or check.status != "pass"}
+    failed = {check.run for check in report.checks if check.status == "fail"}
+    later = [run for run in report.runs[_MOST_RUNS:] if run.name in troubled]
+    later.sort(key=lambda run: run.name not in failed)
+    for run in report.runs[:_MOST_RUNS] + later[:_MOST_RUNS]:
+        yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
+        yield from _check_lines([check for check in report.checks if check.run == run.name])
+    if more := len(later[_MOST_RUNS:]):
+        yield f"and {more:,} more with a problem, which --json lists"
+    if more := len(report.runs[_MOST_RUNS:]) - len(later):
+        yield f"and {more:,} more that pass"
 
 
 def _check_lines(checks: Sequence[Check]) -> Iterator[str]:

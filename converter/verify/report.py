@@ -126,6 +126,8 @@ class Verification:
     metrics: list[Metric] = field(default_factory=list)
     unexercised: list[str] = field(default_factory=list)
     """The parts of the model that no run put to the test."""
+    preparation: list[str] = field(default_factory=list)
+    """How the user's images and sounds became inputs, and which files were passed over."""
 
     @property
     def status(self) -> Status:

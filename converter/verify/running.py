@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,12 @@ class ModelPair:
                 printable(f"the model has no output named '{name}'{did_you_mean(name, self.onnx.outputs)}")
             )
 
-    @property
+    @cached_property
     def sources(self) -> list[Path]:
         """The files that have been read, which no output may replace."""
-        return [*self.onnx.model.files, self.mnn.file.path, weights_of(self.mnn.file.path), *self.samples.reader.files]
+        given, folders = self.samples.given, filter(None, [self.settings.save_inputs, self.settings.reduce])
+        samples = given.listing.files_among(map(Path, folders)) if given else []
+        return [*self.onnx.model.files, self.mnn.file.path, weights_of(self.mnn.file.path), *samples]
 
     def accuracy_of(self, name: str, dtype: np.dtype[Any]) -> Accuracy:
         return for_type(self._accuracies.get(name, self.accuracy), dtype)

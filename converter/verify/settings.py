@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
@@ -10,7 +10,8 @@ from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
 
-Inputs: TypeAlias = StrPath | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+_Samples: TypeAlias = StrPath | Mapping[str, Any] | Callable[[], Iterable[Any]]
+Inputs: TypeAlias = _Samples | Iterable[_Samples]
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 Limits: TypeAlias = Mapping[str, Mapping[str, float]]
 
@@ -49,11 +50,36 @@ def _limits(limits: Any) -> dict[str, dict[str, float]] | None:
     return figures or None
 
 
+def _numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
+    """An option that takes a number, or a list of up to `most`. Its value becomes a list."""
+
+    def listed(given: Any) -> list[Any]:
+        if isinstance(given, list | tuple):
+            return [x.tolist() if hasattr(x, "tolist") else x for x in given]
+        return listed(given.ravel().tolist()) if hasattr(given, "ravel") else [given]
+
+    def is_valid(given: Any) -> bool:
+        items = listed(given)
+        return 0 < len(items) <= most and all(type(x) in (int, float) and abs(x) < 1e30 and holds(x) for x in items)
+
+    return _for_inputs(text, metavar, (words, is_valid), lambda given: None if given is None else listed(given))
+
+
+_POSITIVE = "a positive number", lambda x: x > 0
+_FOR_EACH = "or one for each channel"
+_IMAGE_MEAN = _numbers("Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite)
+_IMAGE_STD = _numbers(
+    "What each channel is then divided by.", "A,B,C", f"a positive number, {_FOR_EACH}", 4, _POSITIVE[1]
+)
+_IMAGE_SIZE = _numbers("The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1])
+
+
 class Settings(NamedTuple):
     """Each field is a keyword of `onnx2mnn.verify` and a flag of `onnx2mnn verify`; `docs/verifying.md` has them."""
 
     inputs: Annotated[
-        Inputs | None, _for_inputs("An .npz, a test_data_set_N folder, a folder of those, or an MNN --testdir.")
+        Inputs | None,
+        _for_inputs("Samples: an .npz, .npy, image or WAV, a folder, or FILE.py:FUNCTION. Repeat it.", repeated=True),
     ] = None
     input_shapes: Annotated[
         Shapes | None, _for_inputs("The shape of a generated input.", normalise=shapes_from, flag="input-shape")
@@ -85,12 +111,35 @@ class Settings(NamedTuple):
     strict: Annotated[bool, Option("Fail on a miss even if rounding is proved to be its cause.")] = False
     share: float | None = None
     """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
+    image_scale: Annotated[
+        float | None, _for_inputs("What pixels, from 0 to 255, are multiplied by. By default 1/255.", must_be=_POSITIVE)
+    ] = None
+    image_mean: Annotated[Sequence[float] | float | None, _IMAGE_MEAN] = None
+    image_std: Annotated[Sequence[float] | float | None, _IMAGE_STD] = None
+    image_size: Annotated[Sequence[int] | int | None, _IMAGE_SIZE] = None
+    image_layout: Annotated[Literal["nchw", "nhwc"] | None, _for_inputs("By default, as the shape shows.")] = None
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, _for_inputs("The model's colours. By default rgb.")] = None
 
 
-class VerifyOptions(TypedDict, total=False):
-    """The keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
+FOR_IMAGES = ("image_scale", "image_mean", "image_std", "image_size", "image_layout", "channel_order")
+FOR_SAMPLES = ("inputs", *FOR_IMAGES)
+
+
+class SampleOptions(TypedDict, total=False):
+    """The keywords about the user's samples, which `verify` and `convert` share."""
 
     inputs: Inputs | None
+    image_scale: float | None
+    image_mean: Sequence[float] | float | None
+    image_std: Sequence[float] | float | None
+    image_size: Sequence[int] | int | None
+    image_layout: Literal["nchw", "nhwc"] | None
+    channel_order: Literal["rgb", "bgr"] | None
+
+
+class VerifyOptions(SampleOptions, total=False):
+    """The keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
+
     input_shapes: Shapes | None
     input_ranges: Ranges | None
     seed: int
@@ -118,4 +167,6 @@ def settings_from(given: Mapping[str, Any]) -> Settings:
     need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
     generating = s.input_shapes or s.input_ranges or s.runs
     need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
+    for name in FOR_IMAGES if s.inputs is None else ():
+        need(getattr(s, name) is None, f"{name} is for image files; give them as inputs")
     return s

@@ -82,12 +82,14 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     report.tolerance = tolerance_for(pair.accuracy, settings)
     if pair.accuracy.cause and not is_given(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
+    if given := pair.samples.given:
+        report.preparation = given.preparation  # which grows as the samples are read
     progress("loading the models")
     pair.choose_engines(*engines)
     try:
         failed = False
         for case in pair.samples:
-            progress(f"running {case.sample.name}")
+            progress(f"{given.progress + ' ' if given else ''}running {case.sample.name}")
             failed |= _run(pair, case, totals, failed, progress)
             if pair.mnn.hung:
                 break

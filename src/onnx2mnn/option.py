@@ -33,6 +33,8 @@ class Option(NamedTuple):
     """The flag, if the name does not give it."""
     reach: Literal["everywhere", "manifest", "command"] = "everywhere"
     """Only "everywhere" gives a variable, and a flag in other commands. "command" also gives no key in a manifest."""
+    repeated: bool = False
+    """Whether the flag may be given several times. Its value is then a list."""
     type: Any = None
     """`fields_of` fills this in from the annotation. It leaves out None, and any union with a path is `os.PathLike`."""
 

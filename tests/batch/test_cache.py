@@ -111,6 +111,38 @@ def test_a_pass_is_remembered_for_its_inputs_and_tolerances():
     assert run(**VERIFY, inputs="nowhere.npz").status == "error"
 
 
+def save_rows(path, value=1.0):
+    Path(path).parent.mkdir(exist_ok=True)
+    np.save(path, np.full((2, 32), value, np.float32))
+
+
+SAMPLE_CHANGES = {
+    "a file in a folder": lambda: flip_last_byte(Path("data/a.npy")),
+    "a new file": lambda: save_rows("data/deeper/b.npy"),
+    "a second source": lambda: save_rows("other.npy", 2),
+    "what a function reads": lambda: save_rows("read.npy", 2),
+    "what a function imports": lambda: Path("near.py").write_text("GAIN = 2"),
+}
+
+
+@pytest.mark.parametrize("change", SAMPLE_CHANGES)
+def test_a_change_in_any_source_of_samples_is_verified_once(change):
+    save(MODEL)
+    for path in ("data/a.npy", "other.npy", "read.npy"):
+        save_rows(path)
+    Path("near.py").write_text("GAIN = 1")
+    Path("feeds.py").write_text("import near, numpy\ndef rows(): yield {'x': numpy.load('read.npy') * near.GAIN}")
+    Path("all.toml").write_text(f'[[models]]\npath = "{MODEL}"\ninputs = ["data", "other.npy", "feeds.py:rows"]')
+    names = [entry["name"] for entry in run(Path("all.toml"), **VERIFY).verification["runs"]]
+    assert names == ["data/a.npy", "other.npy", "feeds.py:rows #1"]
+    Path("data/notes.txt").write_text("no sample")
+    assert run(Path("all.toml"), **VERIFY).message == "verified in an earlier run"
+    SAMPLE_CHANGES[change]()
+    again = run(Path("all.toml"), **VERIFY)
+    assert again.status == "up-to-date" and again.verification["ok"]
+    assert run(Path("all.toml"), **VERIFY).message == "verified in an earlier run"
+
+
 def test_a_failed_verification_fails_again_until_the_tolerance_allows_it():
     save_trouble(MODEL, "wrong")
     flags = VERIFY | {"providers": [str(PROVIDER)]}

@@ -18,10 +18,12 @@ CONVERTING = """$--input-shape=+ $--outputs=+ $--random=native|seed-input $--fas
     $--weight-block= $--external-weights $--target-version= $--biz-code= $--provider=+"""
 COMPARING = """$--seed= $--rtol= $--atol= $--rel-l2= $--onnx-engine=reference|onnxruntime $--mnn-engine=reference|mnn
     $--precision=fp32|fp16 $--timeout="""
+SAMPLES = """--inputs=+ --image-scale= --image-mean= --image-std= --image-size= --image-layout=nchw|nhwc
+    --channel-order=rgb|bgr"""
 THEN_VERIFYING = f"-o= --output= $--verify --no-verify {COMPARING}"
 FLAGS = {
-    "convert": f"{CONVERTING} {THEN_VERIFYING}",
-    "verify": f"""--inputs= --input-shape=+ --input-range=+ --runs= --save-inputs= --all-nodes --reduce= --json=
+    "convert": f"{CONVERTING} {SAMPLES} {THEN_VERIFYING}",
+    "verify": f"""{SAMPLES} --input-shape=+ --input-range=+ --runs= --save-inputs= --all-nodes --reduce= --json=
         --junit= --html= $--provider=+ {COMPARING}""",
     "check": f"--json {CONVERTING}",
     "batch": f"-j= $--jobs= $--shard= $--scheduler= $--junit= $--json= $--markdown= {CONVERTING} {THEN_VERIFYING}",

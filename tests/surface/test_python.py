@@ -47,6 +47,7 @@ CONVERT_KEYWORDS = """input_shapes outputs random fast_math fp16 weight_bits wei
     target_version biz_code"""
 VERIFY_KEYWORDS = """inputs input_shapes input_ranges seed runs rtol atol rel_l2 onnx_engine mnn_engine precision
     timeout all_nodes save_inputs reduce"""
+SAMPLE_KEYWORDS = "inputs image_scale image_mean image_std image_size image_layout channel_order"
 
 
 def test_the_names():
@@ -88,7 +89,12 @@ def test_the_reasons_of_problems_and_the_topics_of_notes():
 
 
 @pytest.mark.parametrize(
-    ("name", "keywords"), [("check", CONVERT_KEYWORDS), ("convert", CONVERT_KEYWORDS), ("verify", VERIFY_KEYWORDS)]
+    ("name", "keywords"),
+    [
+        ("check", CONVERT_KEYWORDS),
+        ("convert", f"{CONVERT_KEYWORDS} {SAMPLE_KEYWORDS}"),
+        ("verify", f"{VERIFY_KEYWORDS} {SAMPLE_KEYWORDS}"),
+    ],
 )
 def test_type_checkers_see_the_keywords(name, keywords):
     (declared,) = typing.get_args(typing.get_type_hints(getattr(onnx2mnn, name))["options"])

@@ -18,7 +18,7 @@ from tests.verify.models import BUNDLED, as_foreign, converted, op_named, rewrit
 
 PROBLEM = "reason cause remedy node operator opset"
 VERIFICATION = """format onnx2mnn status ok summary model converted precision engines cpu tolerance runs checks obstacle
-    notes warnings first_divergence nodes losses reproducer"""
+    notes warnings first_divergence nodes losses reproducer preparation"""
 PARTS_OF_A_VERIFICATION = {
     "tolerance": "rtol share atol rel_l2 ratio",
     "runs": "name input_shapes",

@@ -27,6 +27,9 @@ from onnx2mnn.schema.lazy import Array
 
 AGAIN = "save or copy it again"
 
+Admit = Callable[[str, tuple[int, ...], np.dtype[Any]], None]
+"""Takes an array's name, shape and type, and raises if the array is not wanted."""
+
 _DAMAGE = (
     *(DecodeError, EOFError, IndexError, KeyError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
     *(lzma.LZMAError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
@@ -62,26 +65,35 @@ def check_bytes(count: int) -> None:
         raise Fault(f"it holds {count:,} bytes of data, and the limit is {limit}", "verify with smaller inputs")
 
 
-def read_npz(path: Path, admit: Callable[[str, tuple[int, ...], np.dtype[Any]], None]) -> dict[str, Array]:
-    """Read an .npz. `admit(name, shape, dtype)` sees each array's header first, and raises if it is not wanted."""
+def read_arrays(path: Path, name: str, admit: Admit) -> dict[str, Array]:
+    """Read an .npz, or an .npy whose array gets `name`. `admit` sees each header first, and may refuse the array."""
     arrays = {}
-    with opened(path, "a NumPy .npz archive") as file, zipfile.ZipFile(file) as archive:
-        check_bytes(sum(member.file_size for member in archive.infolist()))
-        for member in archive.infolist():
-            name = member.filename.removesuffix(".npy")
-            with archive.open(member) as stream:
-                read_header = (
-                    npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-                )
-                shape, _, dtype = read_header(stream)
-                if dtype.hasobject:
-                    raise Fault(f"its array {quoted(name)} is a pickle, which is never loaded", "save plain arrays")
-                if math.prod(shape) * dtype.itemsize != member.file_size - stream.tell() or name in arrays:
-                    raise Fault(f"it is damaged: the data and the shape of its array {quoted(name)} disagree", AGAIN)
-                admit(name, shape, dtype)
-                stream.seek(0)
-                arrays[name] = npy.read_array(stream, allow_pickle=False)
+    with opened(path, "a NumPy .npy file" if path.suffix.lower() == ".npy" else "a NumPy .npz archive") as file:
+        if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
+            return {name: _read_npy(file, os.fstat(file.fileno()).st_size, name, admit)}
+        if path.suffix.lower() == ".npy" and not zipfile.is_zipfile(file):
+            raise ValueError("it does not start as one")
+        with zipfile.ZipFile(file) as archive:
+            check_bytes(sum(member.file_size for member in archive.infolist()))
+            for member in archive.infolist():
+                if (name := member.filename.removesuffix(".npy")) in arrays:
+                    raise Fault(f"it is damaged: it has two arrays named {quoted(name)}", AGAIN)
+                with archive.open(member) as stream:
+                    arrays[name] = _read_npy(stream, member.file_size, name, admit)
     return arrays
+
+
+def _read_npy(stream: IO[bytes], size: int, name: str, admit: Admit) -> Array:
+    stream.seek(0)
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise Fault(f"its array {quoted(name)} is a pickle, which is never loaded", "save plain arrays")
+    if math.prod(shape) * dtype.itemsize != size - stream.tell():
+        raise Fault(f"it is damaged: the data and the shape of its array {quoted(name)} disagree", AGAIN)
+    admit(name, shape, dtype)
+    stream.seek(0)
+    return npy.read_array(stream, allow_pickle=False)
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:

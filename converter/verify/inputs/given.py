@@ -1,4 +1,4 @@
-"""Inputs and expected outputs that the user gives: an .npz, folders in the model zoo's layout, or MNN's --testdir."""
+"""Inputs and expected outputs that the user gives: their checks, the zoo's layout and MNN's --testdir."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ import io
 import json
 import math
 import os
-import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -16,16 +15,14 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnx2mnn.converter.io.output import write_file
-from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.load.faults import Fault, quoted
 from onnx2mnn.converter.verify.compare import is_exact
-from onnx2mnn.converter.verify.inputs.arrays import check_bytes, opened, read_npz, read_numbers, read_tensor
+from onnx2mnn.converter.verify.inputs.arrays import check_bytes, opened, read_numbers, read_tensor
+from onnx2mnn.converter.verify.inputs.matching import UNNAMED, dims_text, fits
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec
-from onnx2mnn.converter.verify.settings import Inputs
+from onnx2mnn.converter.verify.inputs.sources import TENSOR_FILE, numbered
 from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
 from onnx2mnn.schema.lazy import Array
-
-_TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
 
 
 class Sample(NamedTuple):
@@ -37,49 +34,20 @@ class Sample(NamedTuple):
 
 
 class DataReader:
-    """Reads the user's samples, in which `optional` inputs may be left out. `files` lists what has been read."""
+    """Checks the user's samples, in which `optional` inputs may be left out, and reads those that are folders."""
 
     def __init__(self, required: Sequence[InputSpec], optional: Sequence[InputSpec], outputs: Sequence[str]) -> None:
         self._specs = {spec.name: spec for spec in (*required, *optional)}
         self._required, self._outputs = [spec.name for spec in required], outputs
-        self.files: list[Path] = []
 
-    def read(self, inputs: Inputs) -> Iterator[Sample]:
-        """Yield one sample at a time, so that only one is in memory."""
-        if isinstance(inputs, str | os.PathLike):
-            yield from self._from_path(as_path(inputs, "inputs"))
-            return
-        sets = [inputs] if isinstance(inputs, Mapping) else inputs
-        if not (isinstance(sets, Sequence) and sets and all(isinstance(given, Mapping) for given in sets)):
-            raise UsageError("inputs must be a path, a mapping from names to arrays, or a list of such mappings")
-        for number, given in enumerate(sets, 1):
-            yield Sample(f"run {number}", self._feeds("inputs", {n: _array(n, x) for n, x in given.items()}), {})
-
-    def _from_path(self, path: Path) -> Iterator[Sample]:
-        if not os.path.exists(path):
-            raise UsageError(printable(f"{path} does not exist; check the path"))
-        if not path.is_dir():
-            self.files.append(path)
-            arrays = read_npz(path, lambda *header: self._admit(path, *header))
-            yield Sample(path.name, self._feeds(path, arrays), {})
-        elif os.path.exists(path / "input.json"):
-            yield self._from_testdir(path)
-        elif _numbered(path, _TENSOR_FILE):
-            yield self._from_zoo(path)
-        elif folders := _numbered(path, r"test_data_set_(\d+)"):
-            yield from (self._from_zoo(folder) for _, folder in folders)
-        else:
-            raise UsageError(printable(f"{path} has no test_data_set_N folder, no input_N.pb and no input.json"))
-
-    def _from_zoo(self, folder: Path) -> Sample:
-        feeds = self._feeds(folder, self._tensors(folder, "input", list(self._specs)))
+    def from_zoo(self, folder: Path) -> Sample:
+        feeds = self.feeds(folder, self._tensors(folder, "input", list(self._specs)))
         return Sample(folder.name, feeds, self._expected(folder, self._tensors(folder, "output", self._outputs)))
 
     def _tensors(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
         """Read a folder's tensors by name. One without a name is known by the number of its file."""
         found = {}
-        for number, path in _numbered(folder, stem + r"_(\d+)\.pb"):
-            self.files.append(path)
+        for number, path in numbered(folder, stem + r"_(\d+)\.pb"):
             name, array = read_tensor(path)
             name = name or (names[number] if number < len(names) else path.name)
             if name in found:
@@ -87,10 +55,9 @@ class DataReader:
             found[name] = array
         return found
 
-    def _from_testdir(self, folder: Path) -> Sample:
+    def from_testdir(self, folder: Path) -> Sample:
         feeds, expected = {}, {}
         with opened(folder / "input.json", "the input.json of MNN's --testdir") as file:
-            self.files.append(folder / "input.json")
             index = json.load(file)
             for entry in index["inputs"]:
                 spec = self._spec(folder, entry["name"])
@@ -103,7 +70,7 @@ class DataReader:
                 feeds[spec.name] = feeds[spec.name] != 0 if spec.dtype.kind == "b" else feeds[spec.name]
             for number, name in enumerate(map(str, index.get("outputs", ()))):
                 expected[name] = self._text(folder, name, str(number))
-        return Sample(folder.name, self._feeds(folder, feeds), self._expected(folder, expected), flat=True)
+        return Sample(folder.name, self.feeds(folder, feeds), self._expected(folder, expected), flat=True)
 
     def _text(self, folder: Path, *names: str) -> Array:
         """The numbers in the first of `names` that is a file inside `folder`. A name is never a way out of it."""
@@ -111,7 +78,6 @@ class DataReader:
             parts = PureWindowsPath(name + ".txt").parts
             path = folder.joinpath(*(part.strip("\\").replace(":", "_") if "\\" in part else part for part in parts))
             if "\0" not in name and os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve()):
-                self.files.append(path)
                 return read_numbers(path)
         raise Fault(f"the folder has no file {quoted(names[0] + '.txt')}", "put it beside input.json")
 
@@ -127,60 +93,39 @@ class DataReader:
             raise UsageError(printable(f"{where}: the model has no input named {quoted(str(name))}{hint}"))
         return self._specs[str(name)]
 
-    def _admit(self, where: object, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+    def admit(self, where: object, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        """Refuse an array by its header. One without a name has to wait until it has been matched to an input."""
+        if name not in self._specs and UNNAMED.fullmatch(str(name)):
+            return
         spec = self._spec(where, name)
         check_shape(spec, shape, f"{where}: ")
         unreadable = dtype.kind in "OSUcmM" or dtype.name.startswith("void")
         if unreadable or is_exact(dtype) != is_exact(spec.dtype):
             raise UsageError(printable(f"{where}: the input {quoted(name)} takes {spec.dtype} values, not {dtype}"))
 
-    def _feeds(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+    def typed(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+        """The arrays, each checked against its input and cast to its type."""
         feeds = {}
         for name, array in given.items():
-            self._admit(where, name, array.shape, array.dtype)
+            self.admit(where, self._spec(where, name).name, array.shape, array.dtype)
             with np.errstate(all="ignore"):
                 feeds[name] = typed = array.astype(self._specs[name].dtype, order="C", copy=False)
             if is_exact(typed.dtype) and typed is not array and (typed != array).any():
                 raise UsageError(printable(f"{where}: the values of {quoted(name)} do not fit its type, {typed.dtype}"))
+        return feeds
+
+    def feeds(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+        """As `typed`, for a whole sample."""
+        feeds = self.typed(where, given)
         if missing := [name for name in self._required if name not in feeds]:
             raise UsageError(printable(f"{where} has no values for the input {quoted(missing[0])}"))
         return feeds
 
 
-def files_in(inputs: Path) -> list[Path]:
-    """Every file that reading `inputs` may open."""
-    if not os.path.isdir(inputs):
-        return [inputs]
-    if os.path.exists(index := inputs / "input.json"):
-        found = [index, *sorted(inputs.rglob("*.txt"))]
-    else:
-        folders = [inputs, *(folder for _, folder in _numbered(inputs, r"test_data_set_(\d+)") if folder.is_dir())]
-        found = [path for folder in folders for _, path in _numbered(folder, _TENSOR_FILE)]
-    return [path for path in found if path.is_file()]
-
-
-def _array(name: object, given: Any) -> Array:
-    try:
-        return np.asarray(given)
-    except (TypeError, ValueError) as error:
-        raise UsageError(printable(f"inputs: the values of {quoted(str(name))} are not an array: {error}")) from None
-
-
 def check_shape(spec: InputSpec, shape: Sequence[int], where: str = "") -> None:
-    dims = shape if spec.dims is None else spec.dims
-    if len(dims) != len(shape) or any(isinstance(dim, int) and size not in (dim, -1) for dim, size in zip(dims, shape)):
-        own = ", ".join("?" if dim is None else str(dim) for dim in dims)
-        raise UsageError(
-            printable(f"{where}the shape {list(shape)} does not fit input '{spec.name}', which is [{own}]")
-        )
-
-
-def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
-    try:
-        matches = [(re.fullmatch(pattern, path.name), path) for path in folder.iterdir()]
-    except OSError as error:
-        raise UsageError(printable(f"cannot list {folder}: {error.strerror or error}")) from error
-    return sorted((int(match[1]), path) for match, path in matches if match)
+    if not fits(spec, shape):
+        cause = f"the shape {list(shape)} does not fit input '{spec.name}', which is {dims_text(spec)}"
+        raise UsageError(printable(where + cause))
 
 
 def write_data_set(folder: Path, data: Sample, sources: Sequence[Path]) -> None:
@@ -190,7 +135,7 @@ def write_data_set(folder: Path, data: Sample, sources: Sequence[Path]) -> None:
         for number, (name, array) in enumerate(arrays.items()):
             written.add(path := folder / f"{stem}_{number}.pb")
             write_file(path, numpy_helper.from_array(array, name).SerializeToString(), sources)
-    for _, path in _numbered(folder, _TENSOR_FILE) if written else ():
+    for _, path in numbered(folder, TENSOR_FILE, flags=0) if written else ():
         if path not in written and not any(path.samefile(source) for source in sources):
             try:
                 path.unlink()

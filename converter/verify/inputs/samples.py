@@ -11,8 +11,9 @@ import numpy as np
 
 from onnx2mnn.converter.verify.compare import is_exact, is_numeric
 from onnx2mnn.converter.verify.inputs.coverage import Coverage
-from onnx2mnn.converter.verify.inputs.generated import PLAIN, STYLES, InputGenerator, Style, spec_of
-from onnx2mnn.converter.verify.inputs.given import DataReader, Sample, check_shape
+from onnx2mnn.converter.verify.inputs.generated import PLAIN, STYLES, InputGenerator, Style
+from onnx2mnn.converter.verify.inputs.given import Sample, check_shape
+from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec, Sizes
 from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.settings import Settings
@@ -40,21 +41,17 @@ class Samples:
     def __init__(self, onnx: OnnxSide, mnn: MnnSide, settings: Settings, notes: list[str]) -> None:
         self._onnx, self._settings, self._notes = onnx, settings, notes
         graph, options = onnx.model.proto.graph, mnn.metadata.options if mnn.metadata else {}
-        weights, fixed = {tensor.name for tensor in graph.initializer}, shapes_from(options.get("input_shapes")) or {}
-        self._specs = [
-            _narrowed(spec_of(info), fixed.get(info.name)) for info in graph.input if info.name not in weights
-        ]
+        self._specs = input_specs(graph, shapes_from(options.get("input_shapes")))
         self._coverage, self._all_followed = Coverage(onnx), True
         self._names = {spec.name for spec in self._specs}
         extra = [info.name for info in mnn.executor.inputs if info.name not in self._names]
         self._seeds = extra[:1] if options.get("random") == "seed-input" else []
-        optional = [InputSpec(name, np.dtype(np.int32), [1]) for name in self._seeds]
         outputs = [*dict.fromkeys([*(info.name for info in graph.output), *onnx.outputs])]
-        self.reader = DataReader(self._specs, optional, outputs)
+        self.given = None if settings.inputs is None else SampleLoader(settings, self._specs, outputs, self._seeds)
 
     def __iter__(self) -> Iterator[Case]:
-        given = self._settings.inputs
-        cases = self._generated() if given is None else map(self._given, self.reader.read(given))
+        given = self.given
+        cases = self._generated() if given is None else map(self._given, given)
         for number, case in enumerate(cases):
             if given is None or number < _SAMPLES_FOLLOWED:
                 parts = self._coverage.new_parts(self.for_onnx(case.sample.feeds))
@@ -79,7 +76,8 @@ class Samples:
             return Case(data, self._onnx.run(self.for_onnx(data.feeds)))
         except CannotVerifyError as error:
             if not self._fall_back(error):
-                raise
+                advice = self.given.advice if self.given else ""
+                raise CannotVerifyError(f"{data.name}: {error}{advice}") from error
         return self._given(data)
 
     def _generated(self) -> Iterator[Case]:
@@ -183,10 +181,3 @@ def _holds(spec: InputSpec, low: float, high: float) -> bool:
             return bool(np.isfinite(np.array([low, high]).astype(spec.dtype).astype(np.float64)).all())
     low, high = math.ceil(low), math.floor(high)
     return -(2**63) <= low <= high < 2**63 and np.array([low, high]).astype(spec.dtype).tolist() == [low, high]
-
-
-def _narrowed(spec: InputSpec, shape: list[int] | None) -> InputSpec:
-    """The input as the conversion's `input_shapes` fixed it."""
-    if shape is None:
-        return spec
-    return spec._replace(dims=[own if size < 0 else size for size, own in zip(shape, spec.dims or [None] * len(shape))])
