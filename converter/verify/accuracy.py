@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from onnx import GraphProto, TensorProto
 
@@ -23,7 +23,7 @@ from onnx2mnn.converter.verify.sides import MnnSide
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.schema.naming import node_label
-from onnx2mnn.schema.net import Blob, Op
+from onnx2mnn.schema.net import Blob, Net, Op
 from onnx2mnn.schema.params import Conv, If, Unary, While
 
 _HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
@@ -31,18 +31,28 @@ _CODE_BITS: dict[int, int] = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorP
 _SMALLEST_TABLE = 2048  # bytes; we quantise no smaller constant
 
 
-def accuracies(graph: GraphProto, mnn: MnnSide, precision: str) -> dict[str, Accuracy]:
-    """The accuracy of each tensor of the main graph: the loosest among the ops that it is computed from."""
+def own_accuracies(graph: GraphProto, mnn: MnnSide) -> list[Accuracy]:
+    """The accuracy of each op of the main graph, given exact operands."""
     net, of_op = mnn.file.net, _OpAccuracy(graph, mnn)
-    halves = any(tensor.data_type in _HALVES for _, tensor in _weights(graph))
-    least = loosest(FULL, *[HALF] * halves, *[SIMULATED] * (precision == "fp16"))
     inside = loosest(*(of_op(op) for subgraph in net.subgraphs for op in subgraph.ops))
+    return [inside if isinstance(op.main, If | While) else of_op(op) for op in net.ops]
+
+
+def passed_on(net: Net, own: Sequence[Accuracy], exact: Container[str] = ()) -> dict[str, Accuracy]:
+    """The accuracy of each tensor: the loosest among the ops that compute it from the inputs and `exact` tensors."""
     found: dict[int, Accuracy] = {}
-    for op in net.ops:
-        operands = [] if op.type in ("Shape", "Size", "Rank") else [found.get(i, FULL) for i in op.inputs or ()]
-        own = inside if isinstance(op.main, If | While) else of_op(op)
-        found.update(dict.fromkeys(op.outputs or (), loosest(least, own, *operands)))
-    return {name: found.get(index, least) for index, name in enumerate(net.tensors)}
+    for op, accuracy in zip(net.ops, own):
+        operands = () if op.type in ("Shape", "Size", "Rank") else op.inputs or ()
+        inherited = (found.get(index, FULL) for index in operands if net.tensors[index] not in exact)
+        found.update(dict.fromkeys(op.outputs or (), loosest(accuracy, *inherited)))
+    return {net.tensors[index]: accuracy for index, accuracy in found.items()}
+
+
+def least_accuracy(graph: GraphProto, precision: str) -> Accuracy:
+    """What the model's own types and the runtime's precision allow, whatever the file holds."""
+    if precision == "fp16":
+        return SIMULATED
+    return HALF if any(tensor.data_type in _HALVES for _, tensor in _weights(graph)) else FULL
 
 
 class _OpAccuracy:

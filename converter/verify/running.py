@@ -11,7 +11,7 @@ import numpy as np
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify import draws
-from onnx2mnn.converter.verify.accuracy import accuracies, softmax_outputs
+from onnx2mnn.converter.verify.accuracy import least_accuracy, own_accuracies, passed_on, softmax_outputs
 from onnx2mnn.converter.verify.compare import Tolerance
 from onnx2mnn.converter.verify.inputs.samples import Samples
 from onnx2mnn.converter.verify.policy import FULL, Accuracy, for_type, loosest, tolerance_for
@@ -42,8 +42,9 @@ class ModelPair:
         graph = self.onnx.proto.graph
         self.draws = draws.draws_of(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
-        self._accuracies = accuracies(graph, mnn, settings.precision)
-        self.accuracy = loosest(*(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
+        self.op_accuracies, least = own_accuracies(graph, mnn), least_accuracy(graph, settings.precision)
+        self._accuracies = {name: loosest(least, x) for name, x in passed_on(file.net, self.op_accuracies).items()}
+        self.accuracy = loosest(least, *(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
         self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
         self.samples = Samples(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]

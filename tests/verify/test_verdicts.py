@@ -226,6 +226,19 @@ def test_a_chaotic_model_warns_if_every_node_is_sound(tmp_path, off, options, ok
     assert (report.ok, excuses(report)) == (ok, {"chaos" if ok else None})
 
 
+@pytest.mark.parametrize("convert", [{"fp16": True}, {"weight_bits": 8}, {"weight_bits": 4}])
+def test_on_a_probe_rounded_weights_are_excused_and_a_fault_beside_them_is_not(tmp_path, convert):
+    text = "g (float[64,64] x) => (y) { z = MatMul (x, w) s = Sin (z) c = Min (z, k) t = Tanh (c) y = Add (s, t) }"
+    weights, options = (
+        floats(w=W / (4 if convert.get("weight_bits") == 4 else 1), k=1e6),
+        {"convert": convert, "runs": 3},
+    )
+    report = against(tmp_path, text, weights, **options)
+    assert (report.ok, excuses(report)) == (True, {"lossy"})
+    text = text.replace("Tanh", "Softsign")
+    assert against(tmp_path, text, weights | floats(k=6), changed=floats(k=9), **options).exit_status == 1
+
+
 def test_a_tame_model_gets_no_excuse(tmp_path):
     model, file = converted(tmp_path, *stack(4))
     assert excuses(onnx2mnn.verify(model, file, **BUNDLED)) == set()

@@ -19,7 +19,7 @@ _CAUSES: dict[Excuse, str] = {
     "near-tie": "operands that agree to within rounding fall on different sides of a tie{at}",
     "winograd": "the runtime's Winograd convolutions round coarsely{at}, and with direct ones the file passes",
     "chaos": "the model amplifies it: noise of the size of rounding moves ONNX's own output as far",
-    "lossy": "each node is as exact as its weights allow, and these generated values are extreme",
+    "lossy": "only nodes with rounded weights add to the error, and these generated values are unusual",
     "stored": "the file matches the stored output",
 }
 
@@ -51,9 +51,12 @@ def _proofs(
     accuracy = FULL if pair.accuracy is INT8_KERNELS else pair.accuracy  # those kernels differ only by ties
     prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
     given = [_is_held_to_given(pair, miss) for miss in misses]
-    if accuracy.tolerance.rel_l2 is not None:  # a model's own inputs must stay within the limit for lossy weights
-        sound = case.is_probe and not any(given) and prover.sound_walk(names)
-        return [Proof("lossy") if sound else None] * len(misses)
+    if case.is_probe and pair.accuracy is not FULL and not any(given):
+        exact = Prover(run, pair.tolerance_for, FULL.rounding, progress)
+        if exact.sound_walk(names, pair.op_accuracies):
+            return [Proof("lossy")] * len(misses)
+    if accuracy.tolerance.rel_l2 is not None:  # on any other inputs, quantised weights must keep to their limit
+        return [None] * len(misses)
     stored = {check.name for check in measured.checks if (check.against, check.status) == ("stored", "pass")}
     if stored >= names and prover.sound_walk(names):  # neither side is the truth, so the stored outputs decide
         return [Proof("stored")] * len(misses)

@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from onnx import NodeProto
 
 from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.converter.verify.accuracy import passed_on
 from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric, only_error
 from onnx2mnn.converter.verify.cutting import cut, needed
 from onnx2mnn.converter.verify.diagnosis.noise import Movement, noisy_runs
 from onnx2mnn.converter.verify.diagnosis.operators import DISCONTINUOUS
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, ToleranceFor, Tracer, trace_values
-from onnx2mnn.converter.verify.policy import HALF
+from onnx2mnn.converter.verify.policy import FULL, HALF, Accuracy
 from onnx2mnn.converter.verify.report import Excuse
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -29,6 +31,7 @@ from onnx2mnn.schema.params import Conv
 _WINOGRAD = 2e-3  # of a result's largest value: twice the worst that has been measured
 _AGREEING = 50  # times a node's rounding: what may have built up in the operands of a near tie
 _JUMP = 10  # times its operands' error: a node that adds so much has flipped something
+_EXTREME, _MOST_LOSS = 10, 0.9  # on a probe, rounded weights may add so many times their usual error, up to so much
 
 
 class Miss(NamedTuple):
@@ -61,14 +64,18 @@ class Prover:
         noise = _OutputNoise(self._run, [miss.name for miss in misses], self._rounding, self._progress)
         return [self._prove(miss, walk, noise) for miss in misses]
 
-    def sound_walk(self, outputs: Collection[str]) -> _Walk | None:
-        """Compare the values that `outputs` are computed from. None if a node adds more than rounding."""
+    def sound_walk(self, outputs: Collection[str], op_accuracies: Sequence[Accuracy] = ()) -> _Walk | None:
+        """Compare the values that `outputs` are computed from. None if a node adds more than rounding.
+
+        With `op_accuracies`, a node may also add what its own rounded weights can do to extreme operands.
+        """
         run, nodes = self._run, self._run.onnx.proto.graph.node
         compared = {name for position in needed(nodes, outputs) for name in nodes[position].output}
         if not run.mnn.is_ours:
             compared &= trace_values(run, self._tolerance_for, self._progress).shared.keys()
         ignored = {name for node in nodes for name in node.output} - compared
         walk = _Walk(run, self._tolerance_for, self._progress, ignored, self._rounding)
+        walk.coarse = passed_on(run.mnn.file.net, op_accuracies, walk.trace.shared)
         walk.run()
         return walk if walk.is_sound and not walk.trace.fault and walk.outputs.keys() >= set(outputs) else None
 
@@ -158,6 +165,7 @@ class _Walk(Tracer):
         self.is_sound, self.winograd = True, ""
         self.outputs: dict[str, tuple[Array, Array, str]] = {}
         """The MNN side's value, the ONNX side's with the same ties, and the first of those ties."""
+        self.coarse: Mapping[str, Accuracy] = {}
         self._paired, self._rounding = run, rounding
         self._origins: dict[str, _Origin] = {}
         self._followed: dict[str, Array] = {}
@@ -202,7 +210,7 @@ class _Walk(Tracer):
         taken = super()._record(position, name, got, want, own)
         row, origin = self.trace.rows[-1], self._origins[name]
         rounding = max(self._rounding, HALF.rounding) if name in self.trace.halves else self._rounding
-        if row.own_error > rounding:
+        if row.own_error > rounding and not self._is_within_its_weights(name, taken, own):
             if self._has_winograd and origin.convolution and row.own_error <= _WINOGRAD:
                 self.winograd = self.winograd or origin.convolution
             elif not self._noise_covers(name, taken if name not in self.trace.misshapen else got, own, rounding):
@@ -221,6 +229,12 @@ class _Walk(Tracer):
         if name in self._onnx.outputs:
             self.outputs[name] = got, want, self._origins[name].tie
         return taken
+
+    def _is_within_its_weights(self, name: str, got: Array, own: Array) -> bool:
+        if (accuracy := self.coarse.get(name, FULL)) is FULL or name in self.trace.misshapen:
+            return False
+        limit = min(_EXTREME * accuracy.rounding, _MOST_LOSS)
+        return not compare(got.astype(np.float32), own.astype(np.float32), Tolerance(rel_l2=limit)).problem
 
     def _noise_covers(self, name: str, got: Array, own: Array, rounding: float) -> bool:
         """Whether rounding inside the nodes that compute `name` accounts for their error, as a tie among them does."""

@@ -120,23 +120,25 @@ class InputGenerator:
             return None
         low, high = _range(spec, use, sizes)
         if not exact:
-            return self._values(shape, style, rng) if (low, high) == (PLAIN.low, PLAIN.high) else None
+            return self._values(shape, style, rng, _FARTHEST_CLIP) if (low, high) == (PLAIN.low, PLAIN.high) else None
         if use.rows and spec.dtype.kind == "i" and "tokens" not in use.roles:
             return rng.integers(-int(high) - 1, int(high), shape, endpoint=True)
         if (low, high) != (0, 1) or spec.dtype.kind not in "iu" or use.rows:
             return None
         if use.steers:
             return rng.integers(0, 3, shape, endpoint=True) if style.kind == "grid" else None
-        values = np.rint(self._values(shape, style, rng)).clip(-(2**15) + 1, 2**15 - 1)
+        most = min(np.iinfo(spec.dtype).max, 2**31 - 1)
+        values = np.rint(self._values(shape, style, rng, math.inf)).clip(-most, most)
         return np.abs(values) if spec.dtype.kind == "u" else values
 
-    def _values(self, shape: list[int], style: Style, rng: np.random.Generator) -> Array:
+    def _values(self, shape: list[int], style: Style, rng: np.random.Generator, farthest: float) -> Array:
+        thresholds = [value for value in self._thresholds if abs(value) < farthest]
         values = rng.uniform(style.low, style.high, shape)
         if style.kind == "spread":
             reach = max([style.high, *(2 * abs(value) for value in self._thresholds if abs(value) < _FARTHEST_CLIP)])
             return np.asarray(np.sign(values) * np.exp(rng.uniform(math.log(0.1), math.log(reach), shape)))
-        if style.kind == "thresholds" and self._thresholds:
-            return np.asarray(rng.choice(self._thresholds, shape) + rng.choice([0, 0, 0, 0, -1, 1, -0.01, 0.01], shape))
+        if style.kind == "thresholds" and thresholds:
+            return np.asarray(rng.choice(thresholds, shape) + rng.choice([0, 0, 0, 0, -1, 1, -0.01, 0.01], shape))
         return values if style.kind == "even" else np.rint(2 * values) / 2
 
 
