@@ -80,6 +80,15 @@ def test_a_node_that_the_file_leaves_out_is_named(tmp_path):
     assert "without this node" in found.explanation
 
 
+def test_a_node_that_is_left_out_before_a_subgraph_is_named(tmp_path):
+    text = """g (float[4] x, bool c) => (y) {
+        [before] s = Sin (x)
+        y = If <then_branch = t () => (a) { h = Exp (s) a = Neg (h) }, else_branch = e () => (b) { b = Cos (s) }> (c)
+    }"""
+    _, file = converted(tmp_path, text.replace("Sin", "Identity"))
+    assert onnx2mnn.verify(model_of(text), file, **BUNDLED).first_divergence.node == "before"
+
+
 def with_other_constant(tmp_path, text, ours, theirs, inputs):
     """Verify against a file whose constant `k` is off by a rounding error."""
     _, file = converted(tmp_path, text, {"k": np.array(theirs, np.float32)})

@@ -79,8 +79,8 @@ class PairedRun(NamedTuple):
     def left_out(self, span: Sequence[NodeProto], value: str, limit: float) -> NodeProto | None:
         """The node of `span` without which the ONNX side gives the MNN side's `value`, to an error of `limit`."""
         made = {name for node in span for name in node.output}
-        weights = {tensor.name for tensor in self.onnx.proto.graph.initializer}
-        known = [name for node in span for name in reads(node) if name not in made and name not in weights]
+        given = {name for node in self.onnx.proto.graph.node for name in node.output}.union(self.feeds) - made
+        known = [name for node in span for name in reads(node) if name in given]
         operands, part = self.onnx_values(known), cut(self.onnx.proto, [value], known)
         with suppress(RuntimeFault):
             got = self.mnn.run(self.feeds, [value])[value]
