@@ -125,3 +125,7 @@ def test_the_stack_of_an_idle_loop_has_the_declared_sizes():
     text = """g (float[3] x, int64 n) => (y) { y = Loop(n, "") <body = b (int64 i, bool c) => (bool d, int64[1,3] row) {
         d = Identity(c) row = NonZero(x) }> }"""
     assert_converts(text, {"n": 0}, {"n": 2})
+
+
+def test_a_long_softmax_does_not_drift():
+    assert_converts("g (float[1,262144] x) => (y) { y = Softmax(x) }", {"x": np.eye(1, 262144)}, atol=0)

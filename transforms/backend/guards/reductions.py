@@ -27,7 +27,7 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim_as(ops.Reduce)
     harmless = prim.name == "mean"  # ONNX leaves the mean of nothing undefined
     if x.shape is None:
-        return None if harmless and len(prim.axes) == 1 else _at_a_known_rank(b, x, prim)
+        return None if harmless and len(prim.axes) == 1 else at_a_known_rank(b, x, prim)
     empty = [axis for axis in prim.axes if dims.low(x.shape[axis]) < 1]
     if not empty:
         return None
@@ -42,7 +42,8 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
     return native_like(b, y, "Reduction", reduction_table(prim, x.dtype), padded)
 
 
-def _at_a_known_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:
+def at_a_known_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:
+    """The reduction of a tensor of unknown rank, by views of it that have three axes."""
     for axis in prim.axes:
         x = b.around(x, axis, lambda rows: b.reduce(prim.name, rows, 1, keep=True))
     return x if prim.keep else b.squeeze(x, *prim.axes)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guards.reductions import at_a_known_rank
 from onnx2mnn.transforms.backend.target import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
@@ -58,7 +59,7 @@ def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
 
 
 @guard(
-    (ops.ReduceSum, ops.ReduceMean, ops.Pool),
+    (ops.ReduceSum, ops.ReduceMean, ops.Pool, ops.Softmax),
     Quirk("long-sum-drifts", "A sum adds its terms one after another in float32, and drifts if there are many."),
     "late",
 )
@@ -67,13 +68,23 @@ def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
     {"v": [[[[0.7]]]], "size": [1, 1, 512, 512]},
 )
 def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
-    """Sum short runs, and then their sums."""
+    """Sum short runs, and then their sums. A Softmax that is known to be long is divided by such a sum.
+
+    A Softmax of dynamic length is left alone: it sums in lanes, and would pay in every layer of attention.
+    """
     (x,), prim = y.args, y.prim
     if isinstance(prim, ops.Pool):
         is_long = dims.high(dims.product(x.dims[2:])) > _LONGEST_RUN
         return _mean_of_tiles(b, x, prim) if prim.name == "average" and prim.kernel is None and is_long else None
+    if isinstance(prim, ops.Softmax):
+        if x.shape is None or dims.low(x.shape[prim.axis]) <= 4 * _LONGEST_RUN:
+            return None
+        (weights,) = settled(b, prim, x)
+        return weights * (1 / b.reduce("sum", weights, prim.axis, keep=True))
     axes, keep = y.prim_as(ops.Reduce).axes, y.prim_as(ops.Reduce).keep
-    if not x.is_float or x.shape is None or dims.high(dims.product(x.shape[axis] for axis in axes)) <= _LONGEST_RUN:
+    if x.is_float and x.shape is None:
+        return at_a_known_rank(b, x, y.prim_as(ops.Reduce))
+    if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in axes)) <= _LONGEST_RUN:
         return None
     total = x
     for axis in reversed(axes):
