@@ -273,3 +273,11 @@ def test_the_docs_promise_only_what_exists_and_quote_the_example():
         assert names and names <= set(dir(owner))
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
         assert block in EXAMPLE.read_text()
+
+
+def test_a_guard_covers_what_a_provider_builds(tmp_path):
+    grow = operator("Grow", domain="my", inputs={"x": ["float32"]}, reference=np.exp)(lambda b, x: b.exp(x))
+    converted = onnx2mnn.convert(model("y = my.Grow(x)"), tmp_path / "model.mnn", providers=[provider(grow)])
+    x = np.float32([[88.5, -200, 0], [1, 87.5, -1]])
+    (result,) = run_on_runtime(converted.path, [{"x": x}])
+    np.testing.assert_allclose(result["y"], np.exp(x), rtol=1e-4)
