@@ -57,15 +57,20 @@ def _guards(*stages: Stage) -> list[Rewrite]:
     ]
 
 
+def _infer_facts(context: Context) -> None:
+    """An op that nothing uses can tell nothing about its operands, so those go first."""
+    prune(context.graph)
+    infer_facts(context.graph)
+
+
 PASSES = (
     Pass("legalize", [*_guards("early"), *rewrites_in(composites)]),
-    Pass("infer-facts", function=lambda context: infer_facts(context.graph)),
+    Pass("infer-facts", function=_infer_facts),
     Pass("recognize", [*rewrites_in(activations, norms, algebra, views), products.multiply_instead]),
     Pass("fuse", [*rewrites_in(fusion, sinking, views), products.dense_as_convolution]),
     Pass("choose-kernels", rewrites_in(upsampling, gelu, fused, int8)),
     Pass("store-weights", rewrites_in(rounding, winograd, weights, denormals)),
-    Pass("prune", function=lambda context: prune(context.graph)),
-    Pass("infer-facts-again", function=lambda context: infer_facts(context.graph)),
+    Pass("infer-facts-again", function=_infer_facts),
     Pass("note-infinities", function=edges.note_infinite_products),
     Pass("check-constants", function=narrowing.wide_constants),
     Pass("check-overflow", function=overflow.overflows),

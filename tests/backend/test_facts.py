@@ -71,6 +71,12 @@ def test_nan_survives_where_the_model_tests_for_it_or_fills_with_it(op, ends):
     converts(ends.format(op), {"x": np.linspace(-1, 3, 16).reshape(2, 8)})
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("end", ["y = Identity(p)", "q = IsNaN(p) y = Where(q, zero, p)"])
+def test_a_row_that_is_masked_throughout_is_nan_unless_the_model_says_otherwise(axis, end):
+    converts(f"m = Where(keep, x, minus) p = Softmax<axis={axis}>(m) {end}")
+
+
 @pytest.mark.parametrize("body", ["y = Softmax(x)", "p = Sigmoid(x) y = Greater(p, fifth)", "t = Tanh(x) y = Abs(t)"])
 def test_an_ordinary_activation_gets_no_guard(body):
     assert not op_counts(converts(body))["Select"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from onnx2mnn.schema import params
 from onnx2mnn.transforms.backend.target import Target, before_3_6
-from onnx2mnn.transforms.ir import Builder, Operand, Value, rewrite
+from onnx2mnn.transforms.ir import Builder, Operand, Value, covers, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import grouped_product, similarities
 from onnx2mnn.transforms.ir.ops import Attention, NotEqual, Reinterpret, Result, Rotary, Slice, Softmax, Stride, Where
@@ -68,5 +68,6 @@ def masked_rows_are_zero(b: Builder, y: Value) -> Value | None:
     match y.args:
         case [Value(NotEqual(), tested), zero, Value(Softmax(axis=axis)) as weights] if zero.scalar == 0:
             last = axis in (-1, len(weights.shape or ()) - 1) and not before_3_6(b.context.shared(Target))
-            return weights if last and tested == [weights, weights] else None
+            if last and tested == [weights, weights] and covers(weights, zero):
+                return b.apply(Softmax(axis=axis, zero_if_masked=True), *weights.args)
     return None
