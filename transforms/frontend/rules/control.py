@@ -9,7 +9,7 @@ from onnx2mnn.transforms.frontend.lib.containers import Form, Item, assembled, d
 from onnx2mnn.transforms.frontend.lib.iteration import Outcome, iterate
 from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
+from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
 
 
 @rule("If")
@@ -76,7 +76,7 @@ def _as_declared_if_empty(b: Builder, stack: Value, declared: Sequence[int]) -> 
     """With no rows to show their sizes, a stack has those that the body declares. They are not trusted otherwise."""
     if stack.shape is None or stack.rank != 1 + len(declared):
         return stack
-    guessed = [bool(size) and not isinstance(own, int) for size, own in zip(declared, stack.shape[1:])]
+    guessed = [bool(size) and dims.low(own) < 1 for size, own in zip(declared, stack.shape[1:])]
     if not any(guessed):
         return stack
     count, *sizes = b.dims(stack)
