@@ -32,7 +32,7 @@ def shrink(case, disabled=()):
 def _failure_of(case, disabled):
     try:
         Evaluator(case.types).run_case(case)
-    except (Invalid, TypeError):  # a bypassed node may have changed the type
+    except (Invalid, TypeError, KeyError):  # a bypassed node may have changed a type, or left a name undefined
         return None
     if not case.graph.inputs:
         return None
