@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from onnx2mnn.schema.enums import Layout
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
@@ -63,30 +65,56 @@ def store_padding(b: Builder, y: Value) -> Sequence[Value] | None:
 def store_before_slicing(b: Builder, y: Value) -> Sequence[Value] | None:
     """Store the reshaped tensor first. Padding by edges or reflections slices too."""
     x, *others = y.args
-    if (isinstance(y.prim, ops.Pad) and y.prim.mode == "constant") or not _regroups_parts(x):
+    if isinstance(y.prim, ops.Pad) and y.prim.mode == "constant":
         return None
-    return b.apply_all(y.prim, _stored(b, x), *others)
+    at_risk = any(link.regrouped and _is_written_in_parts(link.value) for link in _chain(x))
+    return b.apply_all(y.prim, _stored(b, x), *others) if at_risk else None
 
 
-def _regroups_parts(x: Value) -> bool:
-    """Whether the chain of copies that ends in `x` merges or splits the axes of a tensor that is written in parts.
+@guard(
+    (ops.Relayout, ops.Concat, ops.Split),
+    Quirk("packed-copy-steps", "A copy between packed tensors takes wrong steps if a reshape lies in its way."),
+    "laid-out",
+)
+@shown_by(
+    """(float[2,2,3,1] x) => (y) <int64[4] s = {3,2,2,1}, float[2,2,1,1] w = {1,2,3,4}, float[2,1,1,1] v = {1,2}> {
+        c = Conv(x, w) r = Reshape(c, s) u, t = Split<axis=1, num_outputs=2>(r) y = Conv(t, v) }"""
+)
+def store_between_packed(b: Builder, y: Value) -> Sequence[Value] | None:
+    """Store the plain tensor between the two."""
 
-    One copy that writes the whole tensor is fused rightly with any slice. A copy has at most three axes.
-    """
-    seen: set[tuple[Value, bool]] = set()
-    todo = [(x, False)]
+    def at_risk(x: Value) -> bool:
+        strides = isinstance(y.prim, _STRIDED)
+        return any(link.value.packed and link.regrouped and (strides or link.strided) for link in _chain(x))
+
+    operands = [_stored(b, x) if y.packed and at_risk(x) else x for x in y.args]
+    return None if operands == y.args else b.apply_all(y.prim, *operands)
+
+
+class _Link(NamedTuple):
+    """A value in a chain of copies, and whether a reshape that merges or splits axes, or a strided copy, follows it."""
+
+    value: Value
+    regrouped: bool = False
+    strided: bool = False
+
+
+def _chain(end: Value) -> Iterator[_Link]:
+    """The values from which only copies lead to `end`."""
+    seen: set[_Link] = set()
+    todo = [_Link(end)]
     while todo:
-        x, regrouped = item = todo.pop()
-        if item in seen:
+        x, regrouped, strided = link = todo.pop()
+        if link in seen:
             continue
-        seen.add(item)
+        seen.add(link)
+        yield link
         if _is_alias(x) or isinstance(x.prim, ops.Relayout):
-            todo.append((x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0])))
+            todo.append(
+                _Link(x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0]), strided)
+            )
         elif isinstance(x.prim, _STRIDED):
-            if regrouped and _is_written_in_parts(x):
-                return True
-            todo += [(arg, regrouped) for arg in x.args[x.prim.moves or slice(1)]]
-    return False
+            todo += [_Link(arg, regrouped, True) for arg in x.args[x.prim.moves or slice(1)]]
 
 
 def _long_axes(x: Value) -> list[Dim] | None:
@@ -94,14 +122,19 @@ def _long_axes(x: Value) -> list[Dim] | None:
 
 
 def _is_written_in_parts(x: Value) -> bool:
-    if isinstance(x.prim, ops.Concat | ops.Stack | ops.Pad | ops.Tile) or x.shape is None:
-        return True
-    return not isinstance(x.prim, ops.Split) and len(_long_axes(x.args[0]) or x.shape) > 3
+    """One copy that writes a whole tensor is fused rightly with any slice, and a copy has at most three axes."""
+    if not isinstance(x.prim, _STRIDED) or isinstance(x.prim, ops.Split):
+        return False
+    joins = isinstance(x.prim, ops.Concat | ops.Stack | ops.Pad | ops.Tile)
+    return joins or x.shape is None or max(len(_long_axes(z) or ()) for z in (x, x.args[0])) > 3
 
 
 def _stored(b: Builder, x: Value) -> Value:
     """`x`, by way of a plain tensor in memory."""
-    return b.apply(x.prim, _stored(b, x.args[0]), *x.args[1:]) if x.packed else b.apply(ops.Materialize(), x)
+    if not x.packed:
+        return b.apply(ops.Materialize(), x)
+    plain = x.args[0] if isinstance(x.prim, ops.Relayout) else b.apply(ops.Relayout(to=Layout.NCHW), x)
+    return b.apply(ops.Relayout(to=Layout.NC4HW4), _stored(b, plain))
 
 
 @guard(
