@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,7 +86,7 @@ class Prover:
             clean = noise.clean[miss.name]  # the expected value may come from another engine, with ties of its own
             if self._agree(miss.name, clean, miss.want) or noise.covers(miss.name, clean, miss.want):
                 return Proof("near-tie", tie)
-        if walk.winograd and self._agree(miss.name, miss.got, traced):
+        if walk.winograd and self._is_like_the_traced_miss(miss, traced):
             return Proof("winograd", walk.winograd)
         if noise.covers(miss.name, miss.got, miss.want):
             return Proof("near-tie", tie) if is_exact(miss.want.dtype) else Proof("chaos")
@@ -105,6 +106,13 @@ class Prover:
         if left := [miss for miss in again if not self._agree(*miss)]:
             return all(prover.prove(left))
         return True
+
+    def _is_like_the_traced_miss(self, miss: Miss, traced: Array) -> bool:
+        """Whether the walk saw this miss. It loads a new module, which may pick other tiles and so round otherwise."""
+        if self._agree(miss.name, miss.got, traced):
+            return True
+        apart, seen = (compare(traced, other, Tolerance()) for other in (miss.got, miss.want))
+        return not is_exact(traced.dtype) and apart.error <= 2 * seen.error < math.inf
 
     def _agree(self, name: str, got: Array, want: Array) -> bool:
         return not compare(got, want, self._tolerance_for(name, want.dtype)).problem
