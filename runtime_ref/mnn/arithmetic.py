@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.faults import require
-from onnx2mnn.schema.lazy import Array
+from onnx2mnn.runtime_ref.mnn.call import LANES
+from onnx2mnn.runtime_ref.mnn.faults import Fault
+from onnx2mnn.schema.lazy import Array, cut
 
 _EXP_LIMIT = 87
 _ERF_STEPS, _ERF_RANGE = 1024, 4  # erf(4) is 1 in float32
@@ -22,7 +23,8 @@ def to_int32(x: Array) -> Array:
 
 def float_bits(x: Array) -> Array:
     """What a kernel that knows only floats sees: the bits of an int32 input, unconverted."""
-    require(x.dtype.itemsize == 4, f"it would read a {x.dtype} input as float32")
+    if x.itemsize != 4:
+        raise Fault(f"it would read a {x.dtype} input as float32")
     return x.view(np.float32)
 
 
@@ -96,7 +98,22 @@ def erf(x: Array) -> Array:
 
 
 def softmax(x: Array, axis: int) -> Array:
-    """The runtime's softmax, which gives zeros for a row of only -inf."""
+    """The runtime's softmax. Whole vectors take the clamped exponential, and the entries after them the true one."""
     peak = np.fmax.reduce(x, axis, keepdims=True, initial=np.finfo(np.float32).min)
-    powers = np.exp(x - peak)
-    return np.asarray(powers / np.maximum(powers.sum(axis, keepdims=True), np.finfo(np.float32).tiny))
+    powers = x - peak
+    vectors = cut(powers, axis, 0, x.shape[axis] // LANES * LANES)
+    np.fmax(vectors, -_EXP_LIMIT, out=vectors)
+    np.exp(powers, out=powers)
+    return np.asarray(powers * (1 / (powers.sum(axis, keepdims=True) + np.float32(1e-20))))
+
+
+def running_sum(x: Array, lanes: int = 1) -> Array:
+    """Sum the middle of three axes as the runtime does: one term after another, in each of `lanes` partial sums."""
+    outer, length, inner = x.shape
+    if length < 2 * lanes:
+        return np.asarray(x.sum(1))
+    even = length // lanes * lanes
+    terms = x[:, :even].reshape(outer, even // lanes, lanes * inner)
+    # NumPy adds in order too, except along a contiguous axis, where it adds in pairs.
+    partial = np.ascontiguousarray(terms).sum(1) if lanes * inner > 1 else terms.cumsum(1)[:, -1]
+    return np.asarray(partial.reshape(outer, lanes, inner).sum(1) + x[:, even:].sum(1))

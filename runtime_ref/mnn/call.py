@@ -50,6 +50,8 @@ class Tensor(NamedTuple):
 
     data: Array
     layout: Layout
+    rounded_by: str = ""
+    """The convolution whose exact sums these are, if the runtime may have rounded them by Winograd's method."""
 
 
 class Kernel(NamedTuple):
@@ -80,6 +82,11 @@ class Call:
         self.node, self.op, self.inputs, self.session = node, node.op, inputs, session
         self.output_count = len(node.outputs)
 
+    @property
+    def history(self) -> dict[str, int]:
+        """What this op keeps from earlier calls of the loaded module."""
+        return self.session.histories.setdefault(self.node, {})
+
     def table(self, kind: type[T]) -> T:
         if not isinstance(self.op.main, kind):
             raise Fault(f"it has no {kind.__name__} table")
@@ -109,9 +116,10 @@ class Call:
             arrays[0] = np.moveaxis(arrays[0], -1, 1)
         results = kernel.function(self, *arrays)
         results = results if isinstance(results, list) else [results]
+        tensors = [result if isinstance(result, Tensor) else Tensor(np.asarray(result), layout) for result in results]
         if channels_last:
-            results = [np.moveaxis(result, 1, -1) for result in results]
-        return [result if isinstance(result, Tensor) else Tensor(np.asarray(result), layout) for result in results]
+            return [tensor._replace(data=np.moveaxis(tensor.data, 1, -1)) for tensor in tensors]
+        return tensors
 
 
 def is_shuffled(tensor: Tensor) -> bool:
@@ -132,7 +140,8 @@ def name_of(member: int) -> str:
 
 def integers(array: Array) -> list[int]:
     """The values of a shape, axis or count input."""
-    require(array.dtype == np.int32, f"it would read a {array.dtype} input as int32")
+    if array.dtype != np.int32:
+        raise Fault(f"it would read a {array.dtype} input as int32")
     return list(array.reshape(-1).tolist())
 
 

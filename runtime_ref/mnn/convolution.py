@@ -8,9 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, along, integers, kernel
+from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, along, integers, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, Unsupported, require, reserve
 from onnx2mnn.runtime_ref.mnn.linear import product
+from onnx2mnn.runtime_ref.mnn.winograd import is_coarse
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import AutoPad
@@ -91,6 +92,7 @@ def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad)
     shape = reserve((len(x), groups * outputs, *sizes))
     if 0 in shape:
         return np.zeros(shape, np.float32)
+    require(x.size, "it writes nothing for an empty image, however that is padded")
     x = _framed(x, offsets, [window.covered(size) for window, size in zip(windows, sizes)])
     spatial, (_, strides, dilations, _, _) = range(2, x.ndim), zip(*windows)
     patches = np.lib.stride_tricks.sliding_window_view(x, [window.reach for window in windows], tuple(spatial))
@@ -166,9 +168,17 @@ def _as_image(x: Array, windows: Sequence[Window]) -> Array:
 
 
 @kernel("Convolution", "ConvolutionDepthwise", "Convolution3D", accepts="image", floats=True)
-def convolution(call: Call, x: Array, *given: Array) -> Array:
+def convolution(call: Call, x: Array, *given: Array) -> Array | Tensor:
     geometry, weight, bias = _load(call, given)
-    return _finished(convolved(call, x, weight, geometry), bias, geometry)
+    y = _finished(convolved(call, x, weight, geometry), bias, geometry)
+    exact = not given and _may_use_winograd(call, geometry) and is_coarse(weight) and is_coarse(x) and x.any()
+    return Tensor(y, call.inputs[0].layout, call.node.label) if exact else y
+
+
+def _may_use_winograd(call: Call, geometry: Geometry) -> bool:
+    rows, columns, *_ = _windows(geometry)
+    is_dense = call.op.type == "Convolution" and not 1 < geometry.group == call.inputs[0].data.shape[1]
+    return is_dense and rows.kernel > 1 and rows[:3] == columns[:3] == (rows.kernel, 1, 1)
 
 
 def convolved(call: Call, x: Array, weight: Array, geometry: Geometry) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
 from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, dtype_of, is_shuffled, kernel, name_of
-from onnx2mnn.runtime_ref.mnn.faults import Fault, Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, Unsupported, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind
 from onnx2mnn.schema.lazy import Array
@@ -169,12 +169,40 @@ def binary(call: Call, a: Array, b: Array) -> Tensor:
     table = call.table(params.Binary)
     require(table.kind != BinaryKind.MUL_SILU or a.shape == b.shape, "MUL_SILU does not broadcast")
     y = apply_binary(table.kind, a, b)
+    if y.dtype != a.dtype and y.size:
+        y = _as_broadcast(call, table, a, b, y)
     if table.activation == 1:
         y = fn.leaky(y, 0)
     result = Tensor(y, call.inputs[a.ndim < b.ndim].layout)
     if (a.size == 1) != (b.size == 1):  # then the other operand is read as it lies
         _require_same_order(call.inputs[a.size == 1], result)
     return result
+
+
+def _as_broadcast(call: Call, table: params.Binary, a: Array, b: Array, y: Array) -> Array:
+    """A comparison of floats, whose first operand is taken for integers if the runtime has to copy it to full size.
+
+    It needs no copy for one plain operand that broadcasts, unless an earlier call was planned in another way.
+    """
+    layout = call.inputs[a.ndim < b.ndim].layout
+    first, second = (
+        1 not in (a.size, b.size)
+        and (x.data.size != y.size or x.layout != layout or (layout == PACKED and x.data.ndim != y.ndim))
+        for x in call.inputs
+    )
+    looped = first != second and not table.activation and {x.layout for x in call.inputs} == {layout} - {PACKED}
+    history = call.history
+    history["direct"] = not looped or history.get("direct", False)
+    now = first and history["direct"]
+    at_first = history.setdefault("integers at first", now)
+    if not (now or at_first):
+        return y
+    by_bits = apply_binary(table.kind, a.view(np.int32), b.view(np.int32))
+    if now != at_first and not np.array_equal(by_bits, y):
+        raise Unreproduced(
+            "broadcast-compares-bits", "after calls with other shapes, it may compare floats as integers"
+        )
+    return by_bits
 
 
 def _require_same_order(operand: Tensor, result: Tensor) -> None:

@@ -48,7 +48,8 @@ class Step(NamedTuple):
 class MnnExecutor:
     """Runs a .mnn file as the real runtime would. `seed` picks the streams that the random ops draw from.
 
-    Raises `RuntimeFault` where the real runtime would fail, and `CannotVerifyError` where only this one does.
+    Raises `RuntimeFault` where the real runtime would fail, and `CannotVerifyError` where only this one does,
+    or where a call meets a quirk that it cannot reproduce. Like a loaded module, it remembers its earlier calls.
     """
 
     def __init__(self, file: ModelFile, *, precision: Literal["fp32", "fp16"] = "fp32", seed: int = 0) -> None:
@@ -57,6 +58,7 @@ class MnnExecutor:
         self._graph = graph = Graph(file.net, len(file.net.subgraphs))
         self._indices = {name: index for index, name in enumerate(graph.tensors)}
         self._overwritten: dict[Node, Tensor] = {}
+        self._histories: dict[frozenset[int], dict[Node, dict[str, int]]] = {}
         self.inputs = [_input_info(node) for node in graph.nodes if node.op.type == "Input" and node.outputs]
         self.outputs = list(file.net.output_names) or _unread(graph)
 
@@ -69,7 +71,7 @@ class MnnExecutor:
         """
         wanted = self._wanted(outputs)
         values: dict[int, Tensor] = {}
-        for _ in self._session(feeds, observe).execute(self._graph, values, wanted):
+        for _ in self._session(feeds, wanted, observe).execute(self._graph, values, wanted):
             pass
         return {self._graph.tensors[index]: np.array(flattened(values[index].data), order="C") for index in wanted}
 
@@ -77,8 +79,9 @@ class MnnExecutor:
         self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
     ) -> Iterator[Step]:
         """Like `run`, but each op runs only when its step is asked for. A constant comes just before its first use."""
-        session = self._session(feeds, observe)
-        for node, inputs, results in session.execute(self._graph, {}, self._wanted(outputs)):
+        wanted = self._wanted(outputs)
+        session = self._session(feeds, wanted, observe)
+        for node, inputs, results in session.execute(self._graph, {}, wanted):
             named = {self._graph.tensors[index]: flattened(result.data) for index, result in zip(node.outputs, results)}
             yield Step(node.op, [flattened(tensor.data) for tensor in inputs], named, *session.precision.take_losses())
 
@@ -93,10 +96,11 @@ class MnnExecutor:
             raise RuntimeFault(f"the MNN model has no op that computes {', '.join(missing)}")
         return tuple(self._indices[name] for name in names)
 
-    def _session(self, feeds: Mapping[str, Array], observe: Observer | None) -> Session:
-        narrowed = self.narrowed(feeds)
-        precision = Precision(self._half)
-        return Session(self._file, self._subgraphs, narrowed, precision, self._seed, self._overwritten, observe)
+    def _session(self, feeds: Mapping[str, Array], wanted: tuple[int, ...], observe: Observer | None) -> Session:
+        """One call of the module that gives `wanted`. The runtime loads another module for other outputs."""
+        narrowed, precision = self.narrowed(feeds), Precision(self._half)
+        state = self._overwritten, self._histories.setdefault(frozenset(wanted), {})
+        return Session(self._file, self._subgraphs, narrowed, precision, self._seed, *state, observe)
 
 
 def _input_info(node: Node) -> InputInfo:

@@ -28,6 +28,13 @@ class Unsupported(Exception):
     """Raised by a kernel for something that the real one does and this one lacks."""
 
 
+class Unreproduced(Exception):
+    """Raised where a call meets a quirk of the runtime, and the wrong values that it gives cannot be worked out."""
+
+    def __init__(self, quirk: str, what: str) -> None:
+        super().__init__(f"{what}. The bundled MNN executor cannot reproduce this quirk ({quirk})")
+
+
 def require(condition: object, cause: str) -> None:
     if not condition:
         raise Fault(cause)
@@ -52,6 +59,8 @@ def error_for_op(error: Exception, op: Op, label: str) -> Onnx2MnnError:
     """The error for callers. NumPy's complaints about shapes and indices are the runtime's failures too."""
     if isinstance(error, UsageError):
         return UsageError(printable(error))
+    if isinstance(error, Unreproduced):
+        return CannotVerifyError(printable(f"{label}: {error}; {USE_THE_RUNTIME}"))
     if isinstance(error, Unsupported | MemoryError):
         what = error if isinstance(error, Unsupported) else "a tensor larger than the free memory"
         return CannotVerifyError(printable(f"{label}: the bundled MNN executor cannot run {what}; {USE_THE_RUNTIME}"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import softmax
 from onnx2mnn.runtime_ref.mnn.call import Call, integer, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.faults import Unreproduced, Unsupported, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 
@@ -37,10 +37,27 @@ def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
     left = a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if table.transpose_a else a
     right = b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if table.transpose_b else b
     y = product(left, right)
+    if y.size:
+        _check_earlier_calls(call, left, right, y)
     if bias is not None and left.shape[-1]:
         require(bias.size >= y.shape[-1] and bias.dtype == np.float32, "it would read past its bias")
         y += bias.reshape(-1)[: y.shape[-1]]
     return y[..., 0, :] if a.ndim == 1 else y[..., 0] if b.ndim == 1 else y
+
+
+def _check_earlier_calls(call: Call, left: Array, right: Array, y: Array) -> None:
+    """The runtime plans a product once, and in later calls only changes its sizes."""
+    history, has_vector = call.history, min(tensor.data.ndim for tensor in call.inputs[:2]) < 2
+    if not left.shape[-1]:
+        history.update(emptied=True, paired=False)
+    elif y.ndim == 2:
+        if history.get("emptied") and not has_vector and y.any():
+            raise Unreproduced("matmul-stays-zero", "an earlier call had nothing to sum, so it may still give zeros")
+    else:
+        counts, total = {math.prod(x.shape[:-2]) for x in (left, right)} - {1}, math.prod(y.shape[:-2])
+        history["paired"] = len(counts) < 2 or history.get("paired", False)
+        if history["paired"] and counts - {total}:
+            raise Unreproduced("matmul-batch-pairing", "it pairs its batches in order, and does not broadcast them")
 
 
 @kernel("Attention", accepts="plain", floats=True)

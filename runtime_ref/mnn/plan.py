@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import int8
@@ -10,6 +11,9 @@ from onnx2mnn.runtime_ref.mnn.call import KERNELS
 from onnx2mnn.runtime_ref.mnn.faults import USE_THE_RUNTIME
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Net, Op, Subgraph
+
+if TYPE_CHECKING:
+    from onnx2mnn.runtime_ref.mnn.fusion import Deferred
 
 CONSTANTS = ("Const", "TrainableParam")
 
@@ -65,6 +69,8 @@ class Node:
 
     weights: Sequence[Array] | None = None
     grids: int8.Grids | None = None
+    copied: tuple[object, Sequence[Deferred]] | None = None
+    """The operands of its last call, and the copies that it then made."""
 
     def __init__(self, graph: Graph, op: Op) -> None:
         self.graph, self.op = graph, op

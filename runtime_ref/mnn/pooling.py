@@ -1,17 +1,20 @@
-"""Max and average pooling, one axis at a time."""
+"""Max and average pooling."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.runtime_ref.mnn.arithmetic import running_sum
 from onnx2mnn.runtime_ref.mnn.call import COPIES, PACKED, Call, along, kernel
 from onnx2mnn.runtime_ref.mnn.faults import require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import AutoPad, PoolCount, PoolKind
-from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.lazy import Array, cut
 from onnx2mnn.schema.net import QuantInfo
 
 _MAX_FLOOR = -(2.0**24)
@@ -44,13 +47,41 @@ def window_sums(x: Array, axis: int, slide: Axis) -> Array:
     return total
 
 
-def _averages(x: Array, axis: int, slide: Axis, count_padding: bool) -> Array:
-    """Average pooling, which takes the padding after the values to be as wide as that before them."""
+def _counts(slide: Axis, count_padding: bool) -> Array:
+    """What each window is divided by. The padding after the values is taken to be as wide as that before them."""
     first, stop = slide.inside()
     if count_padding:
         first = slide.starts()
         stop = np.minimum(first + slide.kernel, slide.size + slide.pad)
-    return window_sums(x, axis, slide) / along(np.maximum(stop - first, 1).astype(np.float32), axis, x.ndim)
+    return np.asarray(np.maximum(stop - first, 1), np.float32)
+
+
+def _averages(x: Array, slides: Sequence[Axis], count_padding: Sequence[bool]) -> Array:
+    """Average pooling by the reciprocal of the count. A window that meets no padding scales each term before adding."""
+    counts = functools.reduce(np.multiply.outer, map(_counts, slides, count_padding))
+    shape = reserve((*x.shape[:2], *counts.shape))
+    if all(slide.windows == 1 and not slide.pad and slide.kernel == slide.size for slide in slides):
+        terms = (x * (1 / counts)).reshape(math.prod(shape), math.prod(x.shape[2:])).T[None]
+        return running_sum(terms).reshape(shape)
+    inner = [np.flatnonzero((slide.starts() >= 0) & (slide.starts() + slide.kernel <= slide.size)) for slide in slides]
+    y = np.zeros(shape, np.float32)
+    if tuple(map(len, inner)) != counts.shape:
+        sums = x
+        for axis, slide in enumerate(slides, 2):
+            sums = window_sums(sums, axis, slide)
+        np.multiply(sums, 1 / counts, out=y)
+    if all(map(len, inner)):
+        kernel = [slide.kernel for slide in slides]
+        scaled = x * (1 / np.float32(math.prod(kernel)))
+        target, windows = y, np.lib.stride_tricks.sliding_window_view(scaled, kernel, tuple(range(2, x.ndim)))
+        for axis, (slide, at) in enumerate(zip(slides, inner), 2):
+            target = cut(target, axis, at[0], at[-1] + 1)
+            windows = windows[(slice(None),) * axis + (slice(slide.starts()[at[0]], None, slide.stride),)]
+            windows = cut(windows, axis, 0, len(at))
+        target[...] = 0
+        for tap in np.ndindex(*kernel):
+            target += windows[(..., *tap)]
+    return y
 
 
 def _maxima(x: Array, axis: int, slide: Axis) -> Array:
@@ -66,9 +97,11 @@ def _maxima(x: Array, axis: int, slide: Axis) -> Array:
 
 
 def _pooled(x: Array, slides: Sequence[Axis], kind: PoolKind, count_padding: Sequence[bool]) -> Array:
-    for axis, (slide, counted) in enumerate(zip(slides, count_padding), 2):
-        x = _maxima(x, axis, slide) if kind == PoolKind.MAX else _averages(x, axis, slide, counted)
-    return np.maximum(x, _MAX_FLOOR) if kind == PoolKind.MAX else x
+    if kind != PoolKind.MAX:
+        return _averages(x, slides, count_padding)
+    for axis, slide in enumerate(slides, 2):
+        x = _maxima(x, axis, slide)
+    return np.asarray(np.maximum(x, _MAX_FLOOR))
 
 
 def _int8_maxima(x: Array, slides: Sequence[Axis], grid: QuantInfo) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
 from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, Call, axis_of, integer, integers, is_shuffled, kernel, name_of
-from onnx2mnn.runtime_ref.mnn.faults import Fault, require, reserve
+from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import ReduceKind
 from onnx2mnn.schema.lazy import Array, cut
@@ -23,14 +22,18 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
     """Reduce the middle of three axes."""
     is_float = x.dtype == np.float32
     match kind:
+        case ReduceKind.SUM if is_float:
+            return fn.running_sum(x, LANES if x.shape[2] == 1 else 1)
+        case ReduceKind.MEAN if is_float:
+            total, count = fn.running_sum(x), np.float32(x.shape[1])
+            return np.asarray(total / count if x.shape[2] % 4 else total * (1 / count))
         case ReduceKind.SUM:
             return np.asarray(x.sum(1, x.dtype))
         case ReduceKind.PROD:
             return np.asarray(x.prod(1, x.dtype))
         case ReduceKind.MEAN:
-            require(is_float or x.shape[1], "an integer division by zero kills the process")
-            mean = x.sum(1, x.dtype) / x.shape[1]
-            return mean if is_float else fn.to_int32(mean)
+            require(x.shape[1], "an integer division by zero kills the process")
+            return fn.to_int32(x.sum(1, x.dtype) / x.shape[1])
         case ReduceKind.MAXIMUM | ReduceKind.MINIMUM:
             require(x.shape[1], "it would read from an empty axis")
             best = (np.fmax if kind == ReduceKind.MAXIMUM else np.fmin).reduce(x, 1)
@@ -53,6 +56,9 @@ def reduction(call: Call, x: Array, given: Array | None = None) -> Array:
     require(listed or x.size == 1, "with an empty list of axes, most of its output is never written")
     axes = {axis_of(axis, x.ndim) for axis in listed}
     shape = reserve(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+    one_axis = len(listed) == 1 and not isinstance(listed, range)
+    if not x.size and all(shape) and (not one_axis or call.inputs[0].layout == PACKED):
+        raise Unreproduced("reduce-empty-axis", "of an empty tensor it writes one result at most, and may crash")
     for first, *rest in _neighbours(list(axes)):  # one run of adjacent axes at a time, which matters to an integer mean
         outer, inner = x.shape[:first], x.shape[first + len(rest) + 1 :]
         rows = x.reshape(math.prod(outer), math.prod(x.shape[first : first + len(rest) + 1]), math.prod(inner))
@@ -88,7 +94,6 @@ def softmax(call: Call, x: Array) -> Array:
     axis = axis_of(call.table(params.Axis).axis, x.ndim)
     require(x.ndim > 1 or not is_shuffled(call.inputs[0]), "it would take an NC4HW4 vector for NCHW")
     if 0 < x.shape[axis] < LANES < math.prod(x.shape[axis + 1 :]):
-        # Another kernel, built on the clamped exp: here a row of only -inf gives equal shares.
-        powers = fn.exp(x - np.expand_dims(functools.reduce(fn.maximum, np.moveaxis(x, axis, 0)), axis))
-        return np.asarray(powers / powers.sum(axis, keepdims=True))
+        powers = fn.exp(x)  # another kernel, which subtracts no maximum
+        return np.asarray(powers * (1 / powers.sum(axis, keepdims=True)))
     return fn.softmax(x, axis)

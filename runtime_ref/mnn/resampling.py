@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.call import Call, along, integers, is_shuffled, kernel, name_of
-from onnx2mnn.runtime_ref.mnn.faults import Fault, require, reserve
+from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BorderMode, Coordinates, PoolKind, SampleMode
 from onnx2mnn.schema.lazy import Array
@@ -116,6 +116,8 @@ def grid_sample(call: Call, x: Array, grid: Array) -> Array:
         (1 + points[..., -1 - axis]) * (dim - table.align_corners) * _HALF - _HALF * (not table.align_corners)
         for axis, dim in enumerate(x.shape[2:])
     ]
+    if not zeros and any((place >= 2.0**31).any() for place in places):
+        raise Unreproduced("grid-sample-far-points", "a position lies beyond int32, and gets the wrong edge")
     if table.mode == SampleMode.NEAREST:
         return _sampled(x, [np.floor(place + _HALF) for place in places], zeros).reshape(shape)
     sides = [[(np.floor(p), np.ceil(p) - p), (np.ceil(p), 1 - (np.ceil(p) - p))] for p in places]

@@ -30,10 +30,12 @@ from onnx2mnn.runtime_ref.mnn import (  # noqa: F401  (these register the kernel
 )
 from onnx2mnn.runtime_ref.mnn.call import KERNELS, Call, Tensor
 from onnx2mnn.runtime_ref.mnn.faults import Fault, RuntimeFault, Unsupported, error_for_op, require, reserve
+from onnx2mnn.runtime_ref.mnn.fusion import Fusion
 from onnx2mnn.runtime_ref.mnn.int8 import fake_quantize
 from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
 from onnx2mnn.runtime_ref.mnn.precision import Precision
 from onnx2mnn.runtime_ref.mnn.sequences import flattened
+from onnx2mnn.runtime_ref.mnn.winograd import passed_on
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op
 
@@ -52,6 +54,8 @@ class Session:
     seed: int
     overwritten: dict[Node, Tensor]
     """The values that ops wrote into constants. They outlive the run, as they do in a loaded module."""
+    histories: dict[Node, dict[str, int]]
+    """What ops keep from the module's earlier calls, which some quirks depend on."""
     observe: Observer | None = None
     _iterations: int = field(default=0, init=False)
     _observing: bool = field(default=False, init=False)
@@ -60,13 +64,14 @@ class Session:
         self, graph: Graph, values: dict[int, Tensor], wanted: tuple[int, ...]
     ) -> Iterator[tuple[Node, list[Tensor], list[Tensor]]]:
         """Yield each node with its inputs and outputs. In the end, `values` holds `wanted`."""
+        fusion = Fusion(wanted)
         for node, last_uses in graph.plan(wanted):
             try:
                 inputs = [values[index] for index in node.inputs]
             except KeyError:
                 fault = Fault("one of its inputs is left out, or is not computed before it")
                 raise error_for_op(fault, node.op, node.label) from None
-            outputs = self._evaluate(node, inputs)
+            outputs = self._evaluate(node, inputs, fusion)
             for index, tensor in zip(node.outputs, outputs):
                 values[index] = tensor
                 if graph.constants.get(index, node) is not node:
@@ -79,20 +84,24 @@ class Session:
                 del values[index]
             yield node, inputs, outputs
 
-    def _evaluate(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    def _evaluate(self, node: Node, inputs: list[Tensor], fusion: Fusion) -> list[Tensor]:
         try:
             with np.errstate(all="ignore"):
                 arrays = [tensor.data for tensor in inputs]
                 if node.grids:
                     arrays = list(map(fake_quantize, arrays, node.grids.inputs))
-                outputs = Call(node, inputs, self).evaluate(KERNELS[node.op.type], arrays)
+                call = Call(node, inputs, self)
+                outputs = call.evaluate(KERNELS[node.op.type], arrays)
                 require(len(outputs) >= len(node.outputs), "it declares more outputs than it has")
-                for position, (data, layout) in enumerate(outputs):
+                for position, (data, layout, _) in enumerate(outputs):
                     if data.ndim > limits.MAX_RANK:
                         reserve(data.shape)
                     if node.grids or self.precision.half:
                         data = fake_quantize(data, node.grids.output) if node.grids else data
                         outputs[position] = Tensor(self.precision.round(data), layout)
+                fusion.follow(call, outputs)
+                if marked := [tensor.rounded_by for tensor in inputs if tensor.rounded_by]:
+                    outputs = passed_on(call, outputs, marked[0])
         except (RuntimeFault, CannotVerifyError):  # from an op of a subgraph, which it already names
             raise
         except Exception as error:

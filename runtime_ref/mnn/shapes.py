@@ -48,6 +48,7 @@ def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
     packed = call.inputs[0].layout == PACKED
     table = call.table(params.Reshape) if packed or shape is None else call.optional_table(params.Reshape)
     require(shape is not None or table.dims is not None, "it has no shape")
+    require(shape is not None or table.dims or not call.node.graph.name, "in a subgraph, an empty shape crashes it")
     dims = list(table.dims or ()) if shape is None else integers(shape)
     channels_last = packed and table.layout == Layout.NHWC
     if channels_last and shape is not None:
