@@ -123,8 +123,9 @@ def test_a_loop_that_must_run_may_not():
 
 @pytest.mark.parametrize("trips", ["n", "zero"])
 def test_the_stack_of_an_idle_loop_has_the_declared_sizes(trips):
-    text = """g (float[3] x, int64 n) => (y) { y = Loop(TRIPS, "") <body = b (int64 i, bool c) => (bool d, int64[1,3] row) {
-        d = Identity(c) row = NonZero(x) }> }"""
+    text = """g (float[3] x, int64 n) => (y) {
+        y = Loop(TRIPS, "") <body = b (int64 i, bool c) => (bool d, int64[1,3] row) {
+            d = Identity(c) row = NonZero(x) }> }"""
     assert_converts(text.replace("TRIPS", trips), {"n": 0}, {"n": 2}, weights=ints(zero=0))
 
 
