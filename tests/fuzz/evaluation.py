@@ -212,6 +212,8 @@ def _check_operands(node, inputs):
         dtype = helper.tensor_dtype_to_np_dtype(node.attributes["to"])
         if dtype.kind in "iu":
             require(np.iinfo(dtype).min <= inputs[0].data.min() and inputs[0].peak < min(np.iinfo(dtype).max, 2**31))
+    elif op == "Concat":  # the standard wants equal sizes of an empty operand too, though ONNX Runtime does not look
+        require(len({tuple(np.delete(x.data.shape, node.attributes["axis"])) for x in inputs}) == 1)
     elif op == "Reshape":
         require(node.attributes.get("allowzero") or inputs[1].source == "constant" or inputs[1].data.all())
     elif op.startswith("Scatter"):
