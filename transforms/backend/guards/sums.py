@@ -49,11 +49,14 @@ def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
     batch, channels, *sizes = b.dims(x)
     top, left, bottom, right = prim.pads
     down, across = (top, left) if prim.counts_padding else (0, 0)
-    conv = ops.Conv(strides=prim.strides, pads=prim.pads)
-    operands = b.const(np.ones((1, 1, *prim.kernel), np.float32)), b.const([0.0])
+    # A column of zeros keeps a square kernel from Winograd's method, whose sums are not exact.
+    extra = int(prim.kernel[0] == prim.kernel[1] > 1 and prim.strides == (1, 1))
+    box = np.pad(np.ones(prim.kernel, np.float32), ((0, 0), (0, extra)))
+    conv = ops.Conv(strides=prim.strides, pads=(top, left, bottom, right + extra))
+    operands = b.const(box[None, None]), b.const([0.0])
     sums = b.apply(conv, b.reshape(x, [batch * channels, 1, *sizes]), *operands)
     counted = b.fill([1, 1, sizes[0] + down + min(down, bottom), sizes[1] + across + min(across, right)], 1.0)
-    uncounted = top - down, left - across, max(bottom - down, 0), max(right - across, 0)
+    uncounted = top - down, left - across, max(bottom - down, 0), max(right - across, 0) + extra
     counts = b.apply(replace(conv, pads=uncounted), counted, *operands)
     return b.reshape(sums / b.maximum(counts, 1), [batch, channels, *b.dims(sums)[2:]])
 
