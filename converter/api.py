@@ -25,6 +25,7 @@ class ConvertOptions(TypedDict, total=False):
     external_weights: bool
     target_version: str | None
     biz_code: str | None
+    target: Literal["arm-fp16", "gpu"] | None
 
 
 class ConvertKeywords(ConvertOptions, SampleOptions, total=False):

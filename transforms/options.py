@@ -35,6 +35,10 @@ class Options(NamedTuple):
     external_weights: Annotated[bool, Option("Put the weights in OUT.mnn.weight. Automatic past 2 GiB.")] = False
     target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
     biz_code: Annotated[str | None, Option("The label that the runtime reports as the bizCode.", "TEXT")] = None
+    target: Annotated[
+        Literal["arm-fp16", "gpu"] | None,
+        Option("Write a file for half precision on an ARM CPU, or for MNN's GPU backends."),
+    ] = None
 
 
 def options_from(given: Mapping[str, Any]) -> Options:

@@ -31,7 +31,6 @@ from onnx2mnn.transforms.ir import Context, Graph, Refusal
 from onnx2mnn.transforms.ir.checker import check_graph
 from onnx2mnn.transforms.ir.facts import infer_facts
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune, rewrites_in
-from onnx2mnn.transforms.options import release_of
 from onnx2mnn.transforms.passes.simplify import activations, algebra, fusion, norms, sinking, views
 
 
@@ -100,8 +99,7 @@ class Pipeline:
 
     def prepare(self, context: Context) -> None:
         """Tell `context` what it is converting for, before the model is lowered."""
-        target, version = Target(ignored=self.disabled), context.options.target_version
-        target = context.state[Target] = target._replace(release=release_of(version)) if version else target
+        target = context.state[Target] = Target.from_options(context.options)._replace(ignored=self.disabled)
         context.state[StoragePlan] = self.plan or StoragePlan.from_options(context.options)
         quirks = [item for module in _GUARD_MODULES for item in vars(module).values() if isinstance(item, Quirk)]
         context.withheld = frozenset(quirk.withholds for quirk in quirks if quirk.withholds and target.has(quirk))

@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.transforms.ir import Primitive
+from onnx2mnn.transforms.options import Options, release_of
 
 
 class Effect(Enum):
@@ -25,6 +26,14 @@ class Target(NamedTuple):
     ignored: frozenset[str] = frozenset()
     """The quirks that it is taken not to have, which is how a guard is switched off."""
 
+    @staticmethod
+    def from_options(options: Options) -> Target:
+        target = Target(
+            device="gpu" if options.target == "gpu" else "cpu",
+            precision="fp16" if options.target == "arm-fp16" else "fp32",
+        )
+        return target._replace(release=release_of(options.target_version)) if options.target_version else target
+
     def has(self, quirk: Quirk) -> bool:
         return quirk.on(self) and quirk.name not in self.ignored
 
@@ -37,6 +46,16 @@ def every_target(target: Target) -> bool:
 def before_3_6(target: Target) -> bool:
     """before 3.6"""
     return target.release < (3, 6)
+
+
+def arm_fp16(target: Target) -> bool:
+    """arm-fp16"""
+    return target.precision == "fp16"
+
+
+def gpu(target: Target) -> bool:
+    """gpu"""
+    return target.device == "gpu"
 
 
 class Quirk(NamedTuple):
