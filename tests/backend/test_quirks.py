@@ -13,6 +13,7 @@ from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
 from onnx2mnn.transforms.backend.target import Effect, Target
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
+from tests.harness.arm import needs_arm, run_on_arm
 from tests.harness.child import ChildFailed
 from tests.harness.onnx_runtime import try_onnxruntime
 from tests.harness.runtime import run_on_runtime
@@ -28,6 +29,15 @@ WITHOUT_ONNXRUNTIME = {
 }
 
 
+def case_of(quirk):
+    """The smallest model that shows a quirk, the calls that show it, and their right outputs."""
+    model = model_of(f"g {quirk.shown_by}", WITHOUT_ONNXRUNTIME.get(quirk.name, 21))
+    calls = [feeds_for(model, given, seed) for seed, given in enumerate(quirk.at)]
+    bundled = quirk.name in WITHOUT_ONNXRUNTIME
+    expected = [OnnxExecutor(model).run(feeds) for feeds in calls] if bundled else try_onnxruntime(model, calls)
+    return model, calls, expected
+
+
 @pytest.mark.parametrize("quirk", WRONG_VALUES, ids=lambda quirk: quirk.name)
 def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
     python, options = sys.executable, Options()
@@ -35,10 +45,7 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
         python, options = OLD_PYTHON, Options(target_version="3.0")
     if not python:
         pytest.skip("set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
-    model = model_of(f"g {quirk.shown_by}", WITHOUT_ONNXRUNTIME.get(quirk.name, 21))
-    calls = [feeds_for(model, given, seed) for seed, given in enumerate(quirk.at)]
-    bundled = quirk.name in WITHOUT_ONNXRUNTIME
-    expected = [OnnxExecutor(model).run(feeds) for feeds in calls] if bundled else try_onnxruntime(model, calls)
+    model, calls, expected = case_of(quirk)
 
     def converted(name, *disabled):
         return convert_model(model, tmp_path / name, options, pipeline=Pipeline(frozenset(disabled))).path
@@ -50,6 +57,27 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
     unguarded = converted("unguarded.mnn", quirk.name)
     with pytest.raises((AssertionError, ChildFailed)):
         assert_right(unguarded)
+
+
+@needs_arm
+def test_the_default_file_of_each_smallest_model_is_right_on_arm(tmp_path):
+    """One test for all rows, so that only one worker of the suite starts the emulator for them."""
+    faults = {}
+    for quirk in WRONG_VALUES:
+        model, calls, expected = case_of(quirk)
+        path = convert_model(model, tmp_path / "model.mnn", Options()).path
+        try:
+            assert_runs_close(run_on_arm(path, calls), expected, "MNN on ARM")
+        except AssertionError as fault:
+            faults[quirk.name] = str(fault)
+    assert not faults
+
+
+@needs_arm
+def test_the_emulated_core_computes_in_the_precision_asked_for(tmp_path):
+    model = model_of("g (float[1] x) => (y) { y = Mul(x, x) }")
+    path, calls = convert_model(model, tmp_path / "model.mnn", Options()).path, [feeds_for(model, {"x": [47]})]
+    assert [run_on_arm(path, calls, precision)[0]["y"][0] for precision in ("fp32", "fp16")] == [2209, 2208]
 
 
 def test_every_row_is_complete():

@@ -6,6 +6,7 @@ ONNX2MNN_UPDATE_REFUSALS=1.
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ import onnx2mnn
 from onnx2mnn.converter.cli import main
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
+from tests.harness.arm import ARM_PYTHON, needs_arm
 from tests.harness.child import ChildFailed
 from tests.harness.folders import cases_in, difference, read_tensors, settings_of
 from tests.harness.runtime import run_on_runtime
@@ -64,9 +66,14 @@ def outcomes(cases, output, python=sys.executable, **options):
     return refusals, faults
 
 
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    return build("node", tmp_path_factory.mktemp("node"))
+
+
 @pytest.mark.parametrize("form", ["live", "frozen"])
-def test_the_standards_operator_tests(form, tmp_path):
-    cases = cases_in([build("node", tmp_path) / form])
+def test_the_standards_operator_tests(form, node, tmp_path):
+    cases = cases_in([node / form])
     refusals, faults = outcomes(cases, tmp_path / "model.mnn")
     listed = REFUSALS.read_text(encoding="utf-8").splitlines()
     if os.environ.get("ONNX2MNN_UPDATE_REFUSALS"):
@@ -85,6 +92,14 @@ def test_models_of_the_kinds_that_converters_get_wrong(tmp_path):
 def test_files_for_an_old_runtime(tmp_path):
     cases = cases_in([build("field", tmp_path)])
     assert outcomes(cases, tmp_path / "model.mnn", OLD_PYTHON, target_version="3.0") == ([], [])
+
+
+@needs_arm
+def test_a_sample_on_arm(node, tmp_path):
+    sample = random.Random(0).sample
+    cases = sample(cases_in([node]), 150) + sample(cases_in([build("field", tmp_path)]), 20)
+    refusals, faults = outcomes(cases, tmp_path / "model.mnn", ARM_PYTHON)
+    assert not faults and set(refusals) <= set(REFUSALS.read_text(encoding="utf-8").splitlines())
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import numpy as np
 from tests.harness.child import call_in_child
 
 M_PERTURB = -6  # the option of glibc's mallopt that fills new allocations with a byte
+PRECISION_LOW = {"backend": 0, "precision": 2, "memory": 0, "numThread": 1}
 STORAGE = {"dtype.float": np.float32, "dtype.int": np.int32, "dtype.uint8": np.uint8, "dtype.int8": np.int8}
 
 
@@ -36,7 +37,7 @@ def from_variable(variable):
     return np.array(variable.read()).reshape(shape)
 
 
-def _run_here(path, data_sets):
+def _run_here(path, data_sets, precision="fp32"):
     """One module for all data sets, as an app would use it."""
     import MNN
 
@@ -44,7 +45,8 @@ def _run_here(path, data_sets):
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xBD)
     info = MNN.nn.load_module_from_file(str(path), [], []).get_info()
     dtypes = {name: variable.dtype for name, variable in zip(info["inputNames"], info["inputs"])}
-    module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"])
+    mode = {"runtime_manager": MNN.nn.create_runtime_manager((PRECISION_LOW,))} if precision == "fp16" else {}
+    module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **mode)
     runs = []
     for feeds in data_sets:
         results = module.forward([to_variable(np.asarray(feeds[name]), dtype) for name, dtype in dtypes.items()])
@@ -55,9 +57,9 @@ def _run_here(path, data_sets):
     return runs
 
 
-def run_on_runtime(path, data_sets, **how):
+def run_on_runtime(path, data_sets, precision="fp32", **how):
     """The outputs, by name, for each of `data_sets`. `how` has the keywords of `call_in_child`.
 
     Raises `ChildFailed` if the runtime fails, crashes or hangs.
     """
-    return call_in_child("MNN", _run_here, str(path), data_sets, **how)
+    return call_in_child("MNN", _run_here, str(path), data_sets, precision, **how)
