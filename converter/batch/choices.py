@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
-from onnx2mnn.converter.verify.settings import FOR_IMAGES, Settings, settings_from
+from onnx2mnn.converter.verify.settings import FOR_IMAGES, Settings, command_words, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of
 from onnx2mnn.transforms.options import Options, options_from
@@ -45,6 +45,9 @@ def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if (inputs := given.get("inputs", False)) is not False:
         paths = [path_from(folder, x, "inputs") for x in (inputs if isinstance(inputs, list) and inputs else [inputs])]
         result["inputs"] = paths if len(paths) > 1 else paths[0]
+    if (command := given.get("mnn_python", False)) is not False:
+        program, *arguments = command_words(command, folder) or [""]
+        result["mnn_python"] = [str(folder / program) if os.path.dirname(program) else program, *arguments]
     if providers is not False:
         if not isinstance(providers, list | tuple) or not all(isinstance(name, str) for name in providers):
             raise UsageError("providers must be a list of module names or paths")

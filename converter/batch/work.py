@@ -74,7 +74,7 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
     with _unchanging(files):
         digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
         key = cache.key_of(record.key, asked, names, digests, _engine_versions())
-        if record.verified == key:
+        if record.verified == key and not settings.mnn_python:  # the key cannot tell what is behind a command
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model
 

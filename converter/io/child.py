@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -44,9 +44,8 @@ class Child:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Start a fresh process. It finds whatever we can import, and leaves the other cores to its siblings."""
+        """Start a fresh process."""
         self.stop()
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
         with self._lock:
             if self._closed:
                 raise ChildFailure("it was stopped")
@@ -56,14 +55,28 @@ class Child:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                    env=self._environment(),
                     start_new_session=self._own_group,
                 )
             except OSError as error:
                 raise ChildFailure(f"it cannot start: {error}") from error
 
+    def _environment(self) -> dict[str, str]:
+        """The child finds whatever we can import, and leaves the other cores to its siblings."""
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+        return os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
         """Call a method of the started object, and return its result or raise `ChildFailure`."""
+
+        def exchange(requests: IO[bytes], answers: IO[bytes]) -> Any:
+            wire.send(requests, [method, arguments, timeout])
+            return wire.receive(answers)
+
+        return self._watched(exchange, timeout)
+
+    def _watched(self, exchange: Callable[[IO[bytes], IO[bytes]], tuple[bool, Any]], timeout: float) -> Any:
+        """Run `exchange` on the child's input and output. It gives whether it succeeded, and the result or error."""
         process, late = self._process, threading.Event()
         assert process and process.stdin and process.stdout
 
@@ -75,8 +88,7 @@ class Child:
         watchdog.daemon = True  # one that Ctrl-C leaves behind must not hold up the exit
         watchdog.start()
         try:
-            wire.send(process.stdin, [method, arguments, timeout])
-            done, answer = wire.receive(process.stdout)
+            done, answer = exchange(process.stdin, process.stdout)
         except (OSError, ValueError):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(2)  # its pipes close first, and killing it now would hide why it ended

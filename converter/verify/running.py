@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from onnx2mnn.converter.verify.policy import FULL, Accuracy, for_type, loosest, 
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.converter.verify.runners.bundled import Kernels
+from onnx2mnn.converter.verify.runners.device import DeviceEngine
 from onnx2mnn.converter.verify.runners.real import RealEngine
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
@@ -26,6 +28,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.transforms.options import release_of
 
 _NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
 
@@ -90,10 +93,25 @@ class ModelPair:
         onnx, mnn = self._if_started(onnx, self.settings.onnx_engine), self._if_started(mnn, self.settings.mnn_engine)
         if onnx and (reason := self._why_not_onnxruntime(onnx)):
             notes.append(f"the bundled ONNX executor ran, because {reason}")
-        if mnn and (reason := self._why_not_mnn(mnn)):
+        if isinstance(mnn, DeviceEngine):
+            self._use_device(mnn)
+        elif mnn and (reason := self._why_not_mnn(mnn)):
             notes.append(f"the bundled MNN executor ran, because {reason}")
-        if self.settings.precision == "fp16":
+        if self.settings.precision == "fp16" and not self.mnn.is_real:
             notes.append("half precision is simulated, by rounding the weights and the result of every op")
+
+    def _use_device(self, device: DeviceEngine) -> None:
+        """The bundled executor never stands in for a device, since its pass would be taken for the device's."""
+        self.report.cpu, release = device.cpu, device.engine.version
+        if reason := self._why_not_mnn(device):
+            raise CannotVerifyError(f"{reason}; verify this model without --mnn-python")
+        mode = ", in half precision (Precision_Low)" if self.settings.precision == "fp16" else ""
+        self.report.notes.append(f"MNN {release} ran in the Python of --mnn-python, on {device.cpu}{mode}")
+        if self.mnn.metadata and (older := re.match(r"\d+\.\d+", release)):
+            written_for = release_of(str(self.mnn.metadata.options.get("target_version") or "3.6"))
+            if release_of(older[0]) < min(written_for[:2], (3, 6)):
+                advice = f"convert with --target-version {older[0]}"
+                self.report.warnings.append(f"the file was written for a newer runtime than MNN {release}; {advice}")
 
     def _if_started(self, runner: RealEngine | None, asked: str | None) -> RealEngine | None:
         """The engine, if it starts. If not, the bundled executor may still fail the file, but cannot pass it."""

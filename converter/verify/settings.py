@@ -1,7 +1,9 @@
 """The options of a verification, and their checks."""
 
 import math
+import os
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
@@ -22,6 +24,7 @@ _COUNT = "a positive integer", lambda n: type(n) is int and n > 0
 _SECONDS = "a positive number of seconds", lambda x: x > 0
 _TRUTH = "true or false", lambda x: x in (False, True)
 _ENGINE = Option("By default the real one, if installed.")
+_PRECISION = Option("fp16 is a phone's arithmetic. It is simulated, except with --mnn-python.")
 _for_inputs = partial(Option, reach="manifest")
 _for_command = partial(Option, reach="command")
 
@@ -50,6 +53,26 @@ def _limits(limits: Any) -> dict[str, dict[str, float]] | None:
     return figures or None
 
 
+def command_words(given: Any, folder: StrPath = ".") -> list[str] | None:
+    """A command as its words. Text is split as by a shell, unless it is the path of a file from `folder`."""
+    if given is None:
+        return None
+    if isinstance(given, os.PathLike):
+        given = [os.path.abspath(given)]
+    elif isinstance(given, str):
+        try:
+            escaped = given.replace("\\", "\\\\") if os.name == "nt" else given  # there a backslash is part of a path
+            given = [given] if os.path.isfile(os.path.join(folder, given)) else shlex.split(escaped)
+        except ValueError as error:
+            raise UsageError(f"mnn_python is not a command: {str(error).lower()}") from None
+    words = (
+        [os.fspath(x) if isinstance(x, os.PathLike) else x for x in given] if isinstance(given, list | tuple) else []
+    )
+    is_command = words and words[0] and all(isinstance(word, str) and "\0" not in word for word in words)
+    need(is_command, 'mnn_python must be a command that starts Python, such as "ssh board python3"')
+    return [os.path.expanduser(words[0]), *words[1:]]
+
+
 def _numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
     """An option that takes a number, or a list of up to `most`. Its value becomes a list."""
 
@@ -70,6 +93,12 @@ _FOR_EACH = "or one for each channel"
 _IMAGE_MEAN = _numbers("Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite)
 _IMAGE_STD = _numbers(
     "What each channel is then divided by.", "A,B,C", f"a positive number, {_FOR_EACH}", 4, _POSITIVE[1]
+)
+_MNN_PYTHON = Option(
+    "Run MNN in the Python that this starts, such as 'ssh board python3'.",
+    "COMMAND",
+    ("", lambda _: True),
+    command_words,
 )
 _IMAGE_SIZE = _numbers("The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1])
 
@@ -96,7 +125,7 @@ class Settings(NamedTuple):
     rel_l2: Annotated[float | None, Option("Judge each output by its relative L2 error alone, up to this.")] = None
     onnx_engine: Annotated[Literal["reference", "onnxruntime"] | None, _ENGINE] = None
     mnn_engine: Annotated[Literal["reference", "mnn"] | None, _ENGINE] = None
-    precision: Annotated[Literal["fp32", "fp16"], Option("fp16 simulates a phone's arithmetic.")] = "fp32"
+    precision: Annotated[Literal["fp32", "fp16"], _PRECISION] = "fp32"
     timeout: Annotated[
         float, Option("How long one run on a real engine may take.", "SECONDS", _SECONDS, partial(min, _LONGEST_WAIT))
     ] = 300
@@ -119,6 +148,7 @@ class Settings(NamedTuple):
     image_size: Annotated[Sequence[int] | int | None, _IMAGE_SIZE] = None
     image_layout: Annotated[Literal["nchw", "nhwc"] | None, _for_inputs("By default, as the shape shows.")] = None
     channel_order: Annotated[Literal["rgb", "bgr"] | None, _for_inputs("The model's colours. By default rgb.")] = None
+    mnn_python: Annotated[str | Sequence[StrPath] | None, _MNN_PYTHON] = None
 
 
 FOR_IMAGES = ("image_scale", "image_mean", "image_std", "image_size", "image_layout", "channel_order")
@@ -156,6 +186,7 @@ class VerifyOptions(SampleOptions, total=False):
     reduce: StrPath | None
     limits: Limits | None
     strict: bool
+    mnn_python: str | Sequence[StrPath] | None
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:
@@ -164,7 +195,11 @@ def settings_from(given: Mapping[str, Any]) -> Settings:
         if getattr(s, name) is not None:
             as_path(getattr(s, name), name)
     need(s.rel_l2 is None or s.rtol is s.atol is None, "rel_l2 replaces rtol and atol; give one or the other")
-    need(s.precision == "fp32" or s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN")
+    if s.mnn_python:
+        need(s.mnn_engine != "reference", "mnn_python runs the real MNN, not the engine 'reference'; give only one")
+        s = s._replace(mnn_engine="mnn")
+    elif s.precision == "fp16":
+        need(s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN, except with mnn_python")
     generating = s.input_shapes or s.input_ranges or s.runs
     need(s.inputs is None or not generating, "shapes, ranges and runs are for generated inputs, not for given ones")
     for name in FOR_IMAGES if s.inputs is None else ():

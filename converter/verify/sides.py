@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,14 +21,7 @@ from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.schema.naming import RESHAPED
 from onnx2mnn.schema.net import Net
 
-_FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
 _BATCH_BYTES = 256 << 20
-
-
-def cpu_description() -> str:
-    """The architecture, and those of its features by which the runtime picks kernels."""
-    present = getattr(importlib.import_module("numpy._core._multiarray_umath"), "__cpu_features__", {})
-    return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
 
 
 class OnnxSide:

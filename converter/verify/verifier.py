@@ -21,10 +21,11 @@ from onnx2mnn.converter.verify.inputs.samples import Case
 from onnx2mnn.converter.verify.measuring import measure
 from onnx2mnn.converter.verify.policy import FULL, is_given, is_looser, tolerance_for
 from onnx2mnn.converter.verify.report import Run, Verification
+from onnx2mnn.converter.verify.runners.device import DeviceEngine
+from onnx2mnn.converter.verify.runners.engines import cpu_description
 from onnx2mnn.converter.verify.runners.real import RealEngine, start_engine
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
-from onnx2mnn.converter.verify.sides import cpu_description
 from onnx2mnn.converter.verify.totals import Totals
 from onnx2mnn.converter.verify.weights import check_weights
 from onnx2mnn.errors import CannotVerifyError, printable
@@ -54,7 +55,11 @@ def verify_model(
         try:
             engines, mnn_engine = [], "reference" if settings.precision == "fp16" else settings.mnn_engine
             for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
-                runner = start_engine(engine, asked, settings.timeout)
+                runner: RealEngine | None
+                if engine == "mnn" and settings.mnn_python:
+                    runner, report.cpu = DeviceEngine(settings.mnn_python, settings.timeout), ""
+                else:
+                    runner = start_engine(engine, asked, settings.timeout)
                 engines.append(runner and stack.enter_context(closing(runner)))
             file = read_model(converted)
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)

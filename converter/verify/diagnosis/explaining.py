@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from onnx2mnn.converter.io.output import write_file
@@ -12,9 +13,10 @@ from onnx2mnn.converter.verify.cutting import cut, described, reads
 from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis, divergence_at
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, trace_values
 from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
-from onnx2mnn.converter.verify.report import Check
+from onnx2mnn.converter.verify.report import Check, Loss
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.version import VERSION
 
 
@@ -31,14 +33,14 @@ def explain(
         report.first_divergence = divergence_at(pair.onnx.proto.graph, wrong.name, "node", wrong.problem, data.name)
     run = PairedRun(pair.onnx, pair.mnn, data.feeds, drawn)
     try:
-        if pair.settings.precision == "fp16" and not crashed:
+        if pair.settings.precision == "fp16" and not crashed and not pair.mnn.is_real:
             report.losses = pair.mnn.losses(data.feeds, pair.shared_outputs)
         if not (failing or crashed or pair.settings.all_nodes):
             return
         trace = trace_values(run, pair.tolerance_for, progress)
         report.nodes = trace.rows
         diagnosis = Diagnosis(trace, run, failing, pair.accuracy.rounding)
-        found = diagnosis.divergence(data.name, report.losses)
+        found = diagnosis.divergence(data.name, report.losses or _simulated_losses(pair, data))
         if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
             return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
         report.first_divergence = found or report.first_divergence
@@ -51,6 +53,14 @@ def explain(
             report.reproducer = str(folder)
     except CannotVerifyError as error:
         report.warnings.append(f"the values inside the model could not be examined: {error}")
+
+
+def _simulated_losses(pair: ModelPair, data: Sample) -> list[Loss]:
+    """A device does not say where it overflows. The simulation can tell whether the faulty node there does."""
+    if pair.settings.precision == "fp16" and pair.mnn.is_real:
+        with suppress(CannotVerifyError, RuntimeFault):
+            return pair.mnn.losses(data.feeds, pair.shared_outputs)
+    return []
 
 
 def write_reproducer(folder: Path, run: PairedRun, value: str, shared: Container[str], sources: Sequence[Path]) -> None:

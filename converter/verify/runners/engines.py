@@ -6,6 +6,8 @@ This file imports nothing of ours, so that it starts fast and runs wherever NumP
 from __future__ import annotations
 
 import ctypes
+import importlib
+import platform
 import sys
 from typing import Any
 
@@ -13,6 +15,15 @@ import numpy as np
 
 _M_PERTURB = -6
 _STORAGE = {"dtype.float": "float32", "dtype.int": "int32", "dtype.uint8": "uint8", "dtype.int8": "int8"}
+_FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
+_PRECISION_LOW = {"backend": 0, "precision": 2, "memory": 0, "numThread": 1}
+
+
+def cpu_description() -> str:
+    """The architecture, and those of its features by which the runtime picks kernels."""
+    core = "core" if np.__version__.startswith("1.") else "_core"
+    present = getattr(importlib.import_module(f"numpy.{core}._multiarray_umath"), "__cpu_features__", {})
+    return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
 
 
 class OnnxRuntime:
@@ -45,7 +56,11 @@ class Mnn:
 
     def load(self, path: str, settings: dict[str, Any]) -> None:
         """Only note the path: a module is made for given outputs, which `run` names."""
-        self._path = path
+        import MNN
+
+        self._path, self._mode = path, {}
+        if settings["precision"] == "fp16":
+            self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((_PRECISION_LOW,))
         self._modules: dict[tuple[str, ...], Any] = {}
 
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
@@ -54,12 +69,35 @@ class Mnn:
 
         if tuple(names) not in self._modules:
             self._modules = dict(list(self._modules.items())[:1])
-            self._modules[tuple(names)] = MNN.nn.load_module_from_file(self._path, list(feeds), names)
+            self._modules[tuple(names)] = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
         results = self._modules[tuple(names)].forward([_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
             raise RuntimeError("it gave no outputs")
         return [_array(result) for result in results]
+
+
+class FarMnn(Mnn):
+    """The runtime on a machine that has none of our files. It works in a temporary folder."""
+
+    def cpu(self) -> str:
+        return cpu_description()
+
+    def append(self, name: str, data: bytes) -> None:
+        with open(name, "ab") as file:
+            file.write(data)
+
+    def has_half_precision(self) -> bool:
+        """Whether `Precision_Low` really rounds to 11 bits. The CPU must have that, and so must this build of MNN."""
+        import MNN.expr as F
+
+        x = F.placeholder([2], F.NCHW)
+        y = F.multiply(x, x)
+        x.name, y.name = "x", "y"
+        F.save([y], "squares.mnn")
+        probe = Mnn()
+        probe.load("squares.mnn", {"precision": "fp16"})
+        return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
 
 
 def _variable(array: Any) -> Any:

@@ -17,7 +17,7 @@ from onnx2mnn.errors import CannotVerifyError
 
 ENGINES = Path(__file__).with_name("engines.py")
 _PACKAGES = {"onnxruntime": ("onnxruntime", "OnnxRuntime"), "mnn": ("MNN", "Mnn")}  # and the class in `ENGINES`
-_START_SECONDS, _LOG_TAIL = 60, 2000
+START_SECONDS, _LOG_TAIL = 60, 2000
 
 
 def start_engine(name: str, asked: str | None, timeout: float) -> RealEngine | None:
@@ -36,10 +36,13 @@ class RealEngine:
     def __init__(self, name: str, command: Sequence[str], timeout: float) -> None:
         self._name, self._timeout, self._version = name, timeout, ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `close`)
-        self._child = Child(command, log=self._log)
+        self._child = self._child_for(command)
         self._model: tuple[str | bytes, dict[str, Any]] | None = None
         with suppress(ChildFailure):  # the first call tries again, and reports it
             self._child.start()
+
+    def _child_for(self, command: Sequence[str]) -> Child:
+        return Child(command, log=self._log)
 
     @property
     def engine(self) -> Engine:
@@ -70,14 +73,17 @@ class RealEngine:
         """Wait for the engine to start, and give a fresh process the model. Failing to start says nothing of it."""
         if self._version and self._child.is_running:
             return
+        self._start()
+        if self._model:
+            self._call("load", *self._model)
+
+    def _start(self) -> None:
         try:
             if not self._child.is_running:
                 self._child.start()
-            self._version = self._call("start", at_least=_START_SECONDS)
+            self._version = self._call("start", at_least=START_SECONDS)
         except ChildFailure as failure:
             raise CannotVerifyError(f"the {self._name} package does not start: {failure}") from None
-        if self._model:
-            self._call("load", *self._model)
 
     def _call(self, method: str, *arguments: object, at_least: float = 0) -> Any:
         """Call the engine. A failure quotes the first line that it printed during the call."""
@@ -85,8 +91,12 @@ class RealEngine:
         try:
             return self._child.call(method, *arguments, timeout=max(self._timeout, at_least))
         except ChildFailure as failure:
-            self._log.seek(max(start, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
-            lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
-            lines = [line for line in lines if line and not line.startswith(("The device supports", "CPU Group"))]
+            lines = self._printed(start)
             said = f" (it printed: {lines[0][:200]})" if lines else ""
             raise ChildFailure(" ".join(str(failure).split())[:600] + said, failure.hung) from None
+
+    def _printed(self, start: int) -> list[str]:
+        """The last lines of the log from the offset `start` on, without MNN's greeting."""
+        self._log.seek(max(start, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
+        lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
+        return [line for line in lines if line and not line.startswith(("The device supports", "CPU Group"))]
