@@ -25,6 +25,7 @@ from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit import emit
+from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
 from onnx2mnn.transforms.frontend.interface import lower_model
 from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 from onnx2mnn.transforms.ir.context import Context
@@ -115,7 +116,10 @@ def build_net(model: LoadedModel, context: Context, registry: Registry | None, p
     interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
     if problems := problems or pipeline.run(context):
         raise RefusedError(model.name, problems)
-    return emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
+    net = emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
+    if context.options.target == "gpu":
+        note_fallbacks(net, context)
+    return net
 
 
 def _plan(model: LoadedModel, context: Context, registry: Registry | None, pipeline: Pipeline | None = None) -> _Plan:

@@ -10,7 +10,7 @@ import pytest
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
-from onnx2mnn.transforms.backend.target import Effect, Target
+from onnx2mnn.transforms.backend.target import Effect, Target, fast_math_builds
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 from tests.harness.arm import needs_arm, run_on_arm
@@ -43,6 +43,8 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
     python, options = sys.executable, Options()
     if not Target().has(quirk):
         python, options = OLD_PYTHON, Options(target_version="3.0")
+    elif quirk.on is fast_math_builds:  # the old wheel is such a build, and stands in for that of iOS
+        python = OLD_PYTHON
     if not python:
         pytest.skip("set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
     model, calls, expected = case_of(quirk)

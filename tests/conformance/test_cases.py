@@ -20,10 +20,10 @@ from onnx2mnn.schema.file import read_model
 from tests.harness.arm import ARM_PYTHON, needs_arm
 from tests.harness.child import ChildFailed
 from tests.harness.folders import cases_in, difference, read_tensors, settings_of
+from tests.harness.old_release import OLD_PYTHON, needs_old
 from tests.harness.runtime import run_on_runtime
 
 REFUSALS = Path(__file__).with_name("refusals.txt")
-OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 
 
 def build(kind, folder):
@@ -88,10 +88,15 @@ def test_models_of_the_kinds_that_converters_get_wrong(tmp_path):
     assert len(cases) >= 65 and outcomes(cases, tmp_path / "model.mnn") == ([], [])
 
 
-@pytest.mark.skipif(not OLD_PYTHON, reason="set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
+@needs_old
 def test_files_for_an_old_runtime(tmp_path):
     cases = cases_in([build("field", tmp_path)])
     assert outcomes(cases, tmp_path / "model.mnn", OLD_PYTHON, target_version="3.0") == ([], [])
+
+
+def test_files_for_a_gpu_are_right_on_the_cpu(tmp_path):
+    cases = cases_in([build("field", tmp_path)])
+    assert outcomes(cases, tmp_path / "model.mnn", target="gpu") == ([], [])
 
 
 @needs_arm

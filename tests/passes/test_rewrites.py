@@ -20,6 +20,8 @@ NUMBERS |= {"root16": 1.4140625, "tiny": 1e-30, "step": 0.125, "minus_inf": -np.
 VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "rim": [0, 0, 1, 1, 0, 0, 1, 1]}
 VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "double": [2]}
 WEIGHTS = {
+    "halves": (16, 8, 1, 1),
+    "singles": (16, 1, 2, 2),
     **{name: np.float32(number) for name, number in NUMBERS.items()},
     **{name: np.int64(entries) for name, entries in VECTORS.items()},
     "w": (16, 16, 3, 3),
@@ -48,6 +50,10 @@ MASKED = "k = Less(x, two) h = Where(k, x, minus_inf) "
 DROP_NAN = "p = Softmax<axis={}>(x) n = IsNaN(p) y = Where(n, zero, p)"
 
 # fmt: off
+GPU = {"target": "gpu"}
+SHIFT = 'u = Cast<to=2>(ids) n = Cast<to=2>({}) y = BitShift<direction="RIGHT">(u, n)'
+BLOCKS = """a = Abs(v) u = Cast<to=2>(a) step_ = Constant<value_ints=[{0}]>() stop = Constant<value_ints=[99]>()
+    o = Sub(second, second) s = Slice(v, o, stop, o, step_) y = DequantizeLinear<axis=0, block_size={0}>(u, s)"""
 CASES = {
     "activation": ("s = Sigmoid(x) y = Mul(x, s)", "n = Neg(x) s = Sigmoid(n) y = Mul(x, s)"),
     "stretched-gelu": (GATE.format("one"), GATE.format("two")),
@@ -102,6 +108,14 @@ CASES = {
     "spell-attention": ("y = Attention(x, x, x)", "y = MatMul(x, x)", {"opset": 23}),
     "spell-rotary": ("y = RotaryEmbedding(x, angles, angles)", "y = Neg(x)", {"opset": 23}),
     "spell-stride": ("y = Slice(x, second, far, last, double)", "y = Slice(x, last, second, last, last)"),
+    "estimated-floor-quotient": (BLOCKS.format(3), BLOCKS.format(4)),
+    "gpu-no-shifts": (SHIFT.format("double"), SHIFT.format("ids"), GPU),
+    "gpu-no-bitwise": ("y = BitwiseAnd(ids, second)", "y = BitwiseAnd(ids, far)", GPU),
+    "gpu-no-asin": ("t = Sin(x) h = Mul(t, half) y = Asin(h)", "y = Atan(x)", GPU),
+    "gpu-no-erf": ("y = Erf(x)", "y = Tanh(x)", GPU),
+    "gpu-softmax-axis": ("y = Softmax<axis=0>(x)", "y = Softmax(x)", GPU),
+    "gpu-no-groups": ("y = Conv<group=2>(x, halves)", "y = Conv<group=16>(x, singles)", GPU),
+    "gpu-no-depthwise-deconvolution": ("y = ConvTranspose<group=16>(x, singles)", "y = ConvTranspose(x, w)", GPU),
     "pad-no-wrap": ('y = Pad<mode="wrap">(x, rim)', 'y = Pad<mode="edge">(x, rim)'),
     "spell-reinterpret": ("y = BitCast<to=6>(x)", "y = Cast<to=6>(x)", {"opset": 26}),
     "masked-rows-are-zero": (DROP_NAN.format(-1), DROP_NAN.format(1)),

@@ -12,11 +12,11 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.cli import main
 from tests.harness.arm import ARM_PYTHON, needs_arm
+from tests.harness.old_release import OLD_PYTHON, needs_old
 from tests.verify.models import alter_weight, converted, stack
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-ins for a board are shell scripts")
 
-OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 TWO = "g (float[2,4] x) => (float[2,4] y) { [first] a = Sin (x) [second] y = Cos (a) }"
 QUICK = {"onnx_engine": "reference", "runs": 1}
 
@@ -128,7 +128,7 @@ def test_a_manifest_names_a_command_from_its_folder_and_the_pass_is_not_cached(t
     assert main(batch) == 3
 
 
-@pytest.mark.skipif(not OLD_PYTHON, reason="set ONNX2MNN_OLD_PYTHON to a Python that has MNN 3.0.0 and numpy")
+@needs_old
 @pytest.mark.parametrize("written_for", [None, "3.0"])
 def test_an_older_release_is_named(tmp_path, written_for):
     report = onnx2mnn.verify(*converted(tmp_path, TWO, target_version=written_for), mnn_python=OLD_PYTHON, **QUICK)

@@ -43,6 +43,11 @@ def every_target(target: Target) -> bool:
     return True
 
 
+def fast_math_builds(target: Target) -> bool:
+    """iOS, and before 3.2"""
+    return True  # any file may end up on iOS
+
+
 def before_3_6(target: Target) -> bool:
     """before 3.6"""
     return target.release < (3, 6)

@@ -11,7 +11,7 @@ from onnx2mnn.transforms.options import Options
 
 T = TypeVar("T")
 Topic = Literal[
-    "module-api", "fp32-only", "random", "weights", "integers", "branches", "provider", "precision", "inputs"
+    "module-api", "fp32-only", "random", "weights", "integers", "branches", "provider", "precision", "inputs", "gpu"
 ]
 
 

@@ -10,7 +10,7 @@ from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.emit.constants import blob_of
 from onnx2mnn.transforms.backend.emit.ops import mnn_op, runtime_type
-from onnx2mnn.transforms.backend.target import Quirk, Target, before_3_6
+from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6, gpu
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
 from onnx2mnn.transforms.ir.ops import Assume, Cast, Gather, If, Int8Result, Loop, RandomDraw, Squeeze, Unsqueeze
 from onnx2mnn.transforms.ir.primitive import Input
@@ -39,6 +39,13 @@ _REPEATED_OUTPUT = Quirk(
         else_branch = e () => (r, s) { r = Abs(x) s = Identity(r) }> }""",
     on=before_3_6,
     way_round="Return copies.",
+)
+_NO_BYTES = Quirk(
+    "gpu-no-bytes",
+    "OpenCL has no op on a tensor of bytes.",
+    Effect.MISSING_KERNEL,
+    on=gpu,
+    way_round="Widen a table of bytes when the file is loaded, and not each row as it is gathered.",
 )
 
 
@@ -121,7 +128,8 @@ class GraphEmitter:
     def _op(self, op: Op) -> None:
         op_type, table, operands = mnn_op(op, self.target)
         operands = op.inputs if operands is None else operands
-        narrow = self._narrow(operands[0]) if isinstance(op.prim, Cast | Gather) else None
+        takes_bytes = isinstance(op.prim, Cast) or (isinstance(op.prim, Gather) and not self.target.has(_NO_BYTES))
+        narrow = self._narrow(operands[0]) if takes_bytes else None
         inputs = [narrow if i == 0 and narrow is not None else self._wide(x) for i, x in enumerate(operands)]
         if narrow is not None and op.prim.moves:
             (self._bytes[op.outputs[0]],) = self._add(op_type, table, inputs, [self._name(None)], op.origin.node)

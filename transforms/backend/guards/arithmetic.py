@@ -6,7 +6,8 @@ import math
 
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
+from onnx2mnn.transforms.backend.target import Quirk, Target
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
@@ -48,7 +49,10 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
     if factor == -1:
         return -x
-    if factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
+    if b.context.shared(Target).has(NO_SHIFTS):
+        if factor == 2:
+            return x + x
+    elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
     pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
     kind = (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.target import Effect, Quirk, gpu
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Gelu, GeluTanh, SquaredDifference
+from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
 # factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
@@ -22,10 +22,20 @@ def vectorised_gelu(b: Builder, y: Value) -> Value:
     (x,) = y.args
     if b.options.fast_math:
         return b.unary(GeluTanh, x)
-    gate = u = b.clip(x * _GELU_SCALE, -_GELU_REACH, _GELU_REACH)
+    return _gated(b, x, _fitted_gate(b, x * _GELU_SCALE))
+
+
+@guard(Erf, Quirk("gpu-no-erf", "Metal and Vulkan have no `ERF`.", Effect.MISSING_KERNEL, on=gpu))
+def erf_by_tanh(b: Builder, y: Value) -> Value:
+    """Take the tanh of the polynomial that is fitted for GELU."""
+    return b.tanh(_fitted_gate(b, y.args[0] * (_GELU_SCALE * math.sqrt(2))))
+
+
+def _fitted_gate(b: Builder, scaled: Value) -> Value:
+    gate = u = b.clip(scaled, -_GELU_REACH, _GELU_REACH)
     for centre, floor in _GELU_FACTORS:
         gate = gate * (b.binary(SquaredDifference, b.square(u), centre) + floor)
-    return _gated(b, x, gate)
+    return gate
 
 
 @guard(GeluTanh, Quirk("coarse-gelu", "`GELU` is off by 2e-4.", Effect.ROUNDING))

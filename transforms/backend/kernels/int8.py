@@ -9,7 +9,7 @@ from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6
+from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6, gpu
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
 
@@ -23,6 +23,9 @@ _NO_INT8 = Quirk(
     Effect.MISSING_KERNEL,
     on=before_3_6,
     way_round="Compute in floats.",
+)
+_NO_INT8_ON_GPUS = Quirk(
+    "gpu-no-int8", "No GPU backend has `ConvInt8`.", Effect.MISSING_KERNEL, on=gpu, way_round="Compute in floats."
 )
 
 
@@ -52,7 +55,7 @@ def _filters(b: Builder, conv: Value) -> Quantized | None:
         return None
     codes = codes.in_rows()
     arithmetic = b.context.shared(StoragePlan).arithmetic_of(conv.op.origin.node if conv.op else "")
-    wanted = arithmetic == "int8" and not b.context.shared(Target).has(_NO_INT8)
+    wanted = arithmetic == "int8" and not any(map(b.context.shared(Target).has, (_NO_INT8, _NO_INT8_ON_GPUS)))
     return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from onnx2mnn.transforms.backend.guards.quotients import quotient_to_quantise
 from onnx2mnn.transforms.backend.kernels.int8 import Int8Kernels
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import from_image_op
@@ -20,7 +21,7 @@ def spell_fake_quantize(b: Builder, y: Value) -> Value:
         return x
     if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
         return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
-    ratio = x * (1 / scale) if May.ROUNDED in may(x) else x / scale
+    ratio = x * (1 / scale) if May.ROUNDED in may(x) else quotient_to_quantise(b, x, scale)
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)
 
 

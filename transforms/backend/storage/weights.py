@@ -97,7 +97,7 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
     lossy = _is_weight(b, data)
     bits, codes = wanted.bits if lossy else None, _kernel_codes(b, prim, weight)
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
-        return _by_groups(b, y) if data.size // prim.group >= _SMALLEST_KERNEL else None
+        return by_groups(b, y) if data.size // prim.group >= _SMALLEST_KERNEL else None
     if codes is None and bits:
         codes = _fitted(b, data, bits, _kernel_block(b, weight))
         codes = codes if codes and _saves_space(codes) else None
@@ -118,7 +118,7 @@ def _arrived_small(data: Lazy) -> bool:
     return recipes.half_type(data) is not None or recipes.as_codes(data) is not None
 
 
-def _by_groups(b: Builder, y: Value) -> Value:
+def by_groups(b: Builder, y: Value) -> Value:
     """A convolution for each group: see the quirk `int8-groups`."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     count = prim.group

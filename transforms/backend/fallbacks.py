@@ -1,0 +1,104 @@
+"""Finding the ops of a file that a GPU backend has no kernel for, and so leaves to the CPU.
+
+The table is read from the creators in `source/backend/{opencl,metal,vulkan}` of MNN 3.6.1, and covers the ops that we
+write. An op that the runtime first turns into copies and loops, as it does a Gather or an LSTM, runs on all of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.transforms.ir import Context
+
+CL_BUFFERS, CL_IMAGES, METAL, VK_BUFFERS, VK_IMAGES = BACKENDS = (
+    "OpenCL (buffers)",
+    "OpenCL (images)",
+    "Metal",
+    "Vulkan (buffers)",
+    "Vulkan (images)",
+)
+_OPENCL, _VULKAN = (CL_BUFFERS, CL_IMAGES), (VK_BUFFERS, VK_IMAGES)
+_NOWHERE = """Where NonMaxSuppressionV2 RandomNormal RandomUniform RNNSequenceGRU ConvInt8 FloatToInt8 Int8ToFloat
+    LEFT_SHIFT RIGHT_SHIFT"""
+_NOT_ON_VULKAN_IMAGES = """Cast Select ELU LayerNorm Range GREATER GREATER_EQUAL LESS LESS_EQUAL EQUAL NOT_EQUAL
+    FLOORDIV FLOORMOD MOD"""
+_LACKING: dict[str, Sequence[str]] = {
+    **dict.fromkeys(_NOWHERE.split(), BACKENDS),
+    **dict.fromkeys(_NOT_ON_VULKAN_IMAGES.split(), (VK_IMAGES,)),
+    **dict.fromkeys(["BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"], (*_OPENCL, *_VULKAN)),
+    **dict.fromkeys(["ASIN", "ACOS"], _OPENCL),
+    **dict.fromkeys(["ArgMax", "ArgMin"], (CL_IMAGES,)),
+    "ERF": (METAL, *_VULKAN),
+    "ROIAlign": (*_OPENCL, *_VULKAN),
+    "DeconvolutionDepthwise": (CL_BUFFERS,),
+}
+_WITH_COMPUTED_WEIGHTS = {"Convolution": (METAL,), "ConvolutionDepthwise": (CL_BUFFERS,)}
+_BYTES = DataType.INT8, DataType.UINT8
+_METAL_LARGEST_K = 16
+
+
+def fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[str]]]:
+    """Each op that falls back, with a name for its kind and the backends that lack it."""
+    for ops in net.ops, *(graph.ops for graph in net.subgraphs):
+        producers = {index: op for op in ops for index in op.outputs or ()}
+        for op in _run_on_every_call(ops):
+            kind, lacking = _lacking(op, producers)
+            if lacking:
+                yield op, kind, lacking
+
+
+def note_fallbacks(net: Net, context: Context) -> None:
+    """Give one note for each set of backends, the largest first."""
+    found: dict[Sequence[str], list[tuple[str, str]]] = {}
+    for op, kind, lacking in fallbacks(net):
+        found.setdefault(lacking, []).append((kind, op.name))
+    for lacking in sorted(found, key=len, reverse=True):
+        kinds = ", ".join(sorted({kind for kind, _ in found[lacking]}))
+        where = "every GPU backend" if lacking == BACKENDS else ", ".join(lacking)
+        for _, node in found[lacking]:
+            context.note("gpu", f"on {where}, these ops fall back to the CPU: {kinds}", node)
+
+
+def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
+    """What follows from constants and shapes alone is left out: the runtime works that out on the CPU beforehand."""
+    varying: set[int] = set()
+    for op in ops:
+        is_source = op.type in ("Input", "RandomNormal", "RandomUniform")
+        if is_source or (op.type != "Shape" and not varying.isdisjoint(op.inputs or ())):
+            varying.update(op.outputs or ())
+            yield op
+
+
+def _lacking(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[str]]:
+    table, inputs = op.main, op.inputs or ()
+    kind = table.kind.name if isinstance(table, params.Binary | params.Unary) and op.type != "ScatterNd" else op.type
+    lacking = _LACKING.get(kind, ())
+    if inputs and _gives_bytes(producers[inputs[0]], producers):
+        return f"{kind} of bytes", (*_OPENCL, *_VULKAN) if kind == "Cast" else _OPENCL
+    if isinstance(table, params.Cast) and table.target in _BYTES:
+        return "Cast to bytes", _VULKAN
+    if isinstance(table, params.Binary | params.Unary | params.Reduction) and table.dtype == DataType.INT32:
+        return (kind, lacking) if lacking else ("integer arithmetic", (VK_IMAGES,))
+    if isinstance(table, params.Conv) and len(inputs) > 1:
+        return f"{kind} with computed weights", _WITH_COMPUTED_WEIGHTS.get(kind, ())
+    if kind == "Convolution" and isinstance(table, params.Conv) and table.geometry and table.geometry.group > 1:
+        return "Convolution in groups", (CL_BUFFERS, METAL)
+    if kind == "TopKV2" and not _is_at_most(producers[inputs[1]], _METAL_LARGEST_K):
+        return f"TopKV2 of more than {_METAL_LARGEST_K}", (METAL,)
+    return kind, lacking
+
+
+def _gives_bytes(op: Op, producers: dict[int, Op]) -> bool:
+    """Only an input, a constant, or rows of one of those can be bytes."""
+    while op.type == "GatherV2" and op.inputs:
+        op = producers[op.inputs[0]]
+    return isinstance(op.main, params.Input | Blob) and op.main.dtype in _BYTES
+
+
+def _is_at_most(op: Op, limit: int) -> bool:
+    return isinstance(op.main, Blob) and op.main.int32s is not None and int(np.asarray(op.main.int32s).max()) <= limit

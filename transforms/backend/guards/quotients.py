@@ -1,0 +1,81 @@
+"""Guards for builds with fast math, such as that for iOS, in which a division by a scalar is a product."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.emit.ops import binary_table
+from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, fast_math_builds, gpu
+from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, ops
+from onnx2mnn.transforms.ir.analysis import is_power_of_two
+from onnx2mnn.transforms.ir.facts import last_bit_matters
+from onnx2mnn.transforms.ir.graph import Need
+
+_SCALE = 2.0**80
+"""A quotient that is scaled by this has no fraction, even as a double, so that `FLOORDIV` only divides."""
+_FEW_BITS = 2.0**-20
+
+
+def _is_safe(y: Value) -> bool:
+    """The reciprocal of a power of two is exact, and a lone quotient is not worth one to the compiler."""
+    return y.size in (0, 1) or is_power_of_two(y.args[1].scalar)
+
+
+def _by_full_divisor(b: Builder, prim: Primitive, x: Value, divisor: Value) -> Value | None:
+    """A divisor that differs from element to element, as far as the kernel knows, stays a true division on ARM."""
+    return None if covers(divisor, x) else settled(b, prim, x, b.expand_like(divisor, x))[0]
+
+
+@guard(
+    ops.Div,
+    Quirk(
+        "estimated-quotient",
+        "With fast math, `REALDIV` multiplies by a reciprocal, so that 41 / 41 is less than 1.",
+        on=fast_math_builds,
+    ),
+    "late",
+)
+@shown_by("(float[8] x) => (y) <float c = {41}> { q = Div(x, c) y = Floor(q) }", {"x": [41, 82, 123, 164] * 2})
+def divide_in_doubles(b: Builder, y: Value) -> Value | None:
+    """Where an op can tell, divide in doubles by `FLOORDIV`. For half precision, expand the divisor.
+
+    Rounding a double quotient to float32 hides the error of any reciprocal. The scaling can overflow or underflow, as
+    it always does in half precision, so that result is taken only where it is close to the plain quotient.
+    """
+    x, divisor = y.args
+    target = b.context.shared(Target)
+    telling = Need.EXACT | Need.SEEN if before_3_6(target) else Need.EXACT  # there even 1 / 1 is less than 1
+    if not y.is_float or not last_bit_matters(y, telling) or _is_safe(y):
+        return None
+    if arm_fp16(target) or gpu(target):
+        return _by_full_divisor(b, y.prim, x, divisor)
+    (plain,) = settled(b, y.prim, x, divisor)
+    table = binary_table(ops.FloorDiv, y.dtype)
+    exact = b.native("BinaryOp", table, [x * _SCALE, divisor], ops.Result(y.dtype, y.shape))[0] * (1 / _SCALE)
+    return b.where(b.binary(ops.SquaredDifference, exact, plain) < b.square(plain * _FEW_BITS), exact, plain)
+
+
+def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
+    """`x / scale` for a whole image, where the cheaper of the two ways round is enough: it is exact on iOS."""
+    target, divisor = b.context.shared(Target), b.value(scale, x.dtype)
+    if before_3_6(target) or is_power_of_two(divisor.scalar) or not target.has(divide_in_doubles.quirk):
+        return x / divisor
+    return b.apply(ops.Div(guarded=(divide_in_doubles.name,)), x, b.expand_like(divisor, x))
+
+
+@guard(
+    ops.FloorDiv,
+    Quirk(
+        "estimated-floor-quotient",
+        "As Clang builds it with fast math, `FLOORDIV` multiplies by the reciprocal of a scalar, so 49 // 49 is 0.",
+        Effect.ROUNDING,
+        on=fast_math_builds,
+    ),
+)
+def divide_whole_numbers(b: Builder, y: Value) -> Value | None:
+    """Divide as integers, or expand the divisor if an operand may be negative."""
+    x, divisor = y.args
+    if _is_safe(y):
+        return None
+    if not y.is_float and x.bounds[0] >= 0 and divisor.bounds[0] > 0:
+        return b.apply(ops.Div(), x, divisor)
+    return _by_full_divisor(b, y.prim, x, divisor)
