@@ -43,7 +43,7 @@ def convert(
 
     Raises `RefusedError`, with every problem, if the result would not give ONNX's values. An earlier output stays whole
     on any failure. `providers` add operators, for this call alone. `inputs` are samples as `verify` takes them: they
-    must fit the model, and do not change the file.
+    must fit the model, and change the file only with `target="arm-fp16"`.
     """
     samples = settings_from({name: value for name, value in options.items() if name in FOR_SAMPLES})
     converting = options_from({name: value for name, value in options.items() if name not in FOR_SAMPLES})

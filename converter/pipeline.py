@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from onnx import ModelProto
 
 from onnx2mnn import limits
@@ -21,6 +24,7 @@ from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
+from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
@@ -34,6 +38,7 @@ from onnx2mnn.transforms.pipeline import Pipeline
 
 Source: TypeAlias = StrPath | ModelProto
 Chunk: TypeAlias = bytes | memoryview
+Samples: TypeAlias = Callable[[], Iterable[dict[str, Array]]]
 
 
 class _Plan(NamedTuple):
@@ -68,9 +73,10 @@ def convert_model(
     context = Context(options, progress)
     with load(source) as model:
         check_output(path, [*model.files, *(providers.files() if providers else ())])
-        plan = _plan(model, context, providers.registry if providers else None, pipeline)
-        if samples and samples.inputs is not None:
-            _check_samples(model, samples, path, context)
+        read = _sample_reader(model, samples, path, context) if samples and samples.inputs is not None else None
+        plan = _plan(model, context, providers.registry if providers else None, pipeline, read)
+        if read and not options.uses_samples:
+            deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
         chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
         weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
@@ -80,8 +86,7 @@ def convert_model(
         return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
 
 
-def _check_samples(model: LoadedModel, settings: Settings, output: Path, context: Context) -> None:
-    """Read every sample, so that one which does not fit is found before an earlier output is replaced."""
+def _sample_reader(model: LoadedModel, settings: Settings, output: Path, context: Context) -> Samples:
     from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
 
     graph, options = model.proto.graph, context.options
@@ -89,8 +94,13 @@ def _check_samples(model: LoadedModel, settings: Settings, output: Path, context
     takes_seed = options.random == "seed-input" and all(spec.name != "seed" for spec in specs)
     samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], ["seed"] * takes_seed)
     check_output(output, list(samples.listing.files()))
-    for sample in samples:
-        context.progress(f"{samples.progress} reading {sample.name}")
+
+    def read() -> Iterator[dict[str, Array]]:
+        for sample in samples:
+            context.progress(f"{samples.progress} reading {sample.name}")
+            yield {"seed": np.zeros(1, np.int32), **sample.feeds} if takes_seed else sample.feeds
+
+    return read
 
 
 def _counted(chunks: Iterable[Chunk], size: int, what: str, context: Context) -> Iterator[Chunk]:
@@ -122,9 +132,20 @@ def build_net(model: LoadedModel, context: Context, registry: Registry | None, p
     return net
 
 
-def _plan(model: LoadedModel, context: Context, registry: Registry | None, pipeline: Pipeline | None = None) -> _Plan:
+def _plan(
+    model: LoadedModel,
+    context: Context,
+    registry: Registry | None,
+    pipeline: Pipeline | None = None,
+    samples: Samples | None = None,
+) -> _Plan:
+    build = _collector_paused()(partial(build_net, model, registry=registry, pipeline=pipeline))
+    net = build(context)
+    if context.options.target == "arm-fp16":
+        from onnx2mnn.converter.half.repair import repaired
+
+        net = repaired(net, context, build, samples)
     with _collector_paused():
-        net = build_net(model, context, registry, pipeline)
         weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
         if weights is None and encoded.size > limits.MAX_FILE_BYTES:

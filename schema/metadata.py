@@ -19,6 +19,7 @@ from onnx2mnn.schema.writer import to_bytes
 
 KEY = "onnx2mnn"
 FORMAT_VERSION = 1
+MAX_EXPONENT = 26
 
 
 class Port(NamedTuple):
@@ -55,11 +56,14 @@ class Metadata(NamedTuple):
     inputs: list[Port]
     outputs: list[Port]
     draws: list[Draw]
+    exponents: Mapping[int, int] = {}
+    """The values that were scaled down to fit half precision, by their numbers, each with its power of two."""
 
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
     """The table that holds our block beside the model's own `properties`."""
-    block = json.dumps({"format": FORMAT_VERSION, **metadata._asdict()}, separators=(",", ":"))
+    fields = {key: value for key, value in metadata._asdict().items() if value or key != "exponents"}
+    block = json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":"))
     attributes = [Attribute(key=key, s=text) for key, text in {**properties, KEY: block}.items()]
     return ExtraInfo(buffer=np.frombuffer(to_bytes(Extra(attributes=attributes)), np.int8), version=runtime_version)
 
@@ -87,6 +91,7 @@ def metadata_of(net: Net) -> Metadata | None:
             [_port(*port) for port in block["inputs"]],
             [_port(*port) for port in block["outputs"]],
             [_draw(*draw) for draw in block["draws"]],
+            {int(number): _exponent(power) for number, power in dict(block.get("exponents", {})).items()},
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
@@ -98,6 +103,12 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
         if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
             raise ValueError("not a shape")
     return options
+
+
+def _exponent(power: int) -> int:
+    if type(power) is not int or not 0 < power <= MAX_EXPONENT:
+        raise ValueError("not an exponent")
+    return power
 
 
 def _port(name: str, onnx_type: int, shape: list[int | str | None] | None) -> Port:

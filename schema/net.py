@@ -87,6 +87,11 @@ class TensorInfo(Table):
     quant: QuantInfo | None = None
 
 
+def is_pin(info: TensorInfo) -> bool:
+    """Whether the entry gives no int8 grid, and only keeps its tensor's op from the half-precision backend."""
+    return info.quant is not None and info.quant.dtype == DataType.FLOAT
+
+
 class Subgraph(Table):
     name: str = ""
     inputs: Ints = None

@@ -40,6 +40,11 @@ class Options(NamedTuple):
         Option("Write a file for half precision on an ARM CPU, or for MNN's GPU backends."),
     ] = None
 
+    @property
+    def uses_samples(self) -> bool:
+        """Whether samples change the file."""
+        return self.target == "arm-fp16"
+
 
 def options_from(given: Mapping[str, Any]) -> Options:
     """Options in one form, so that equal requests give equal files."""

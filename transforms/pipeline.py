@@ -13,6 +13,7 @@ from typing import NamedTuple
 from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, printable
 from onnx2mnn.transforms.backend import edges, guards, layout, module_api, narrowing, overflow
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
+from onnx2mnn.transforms.backend.half import rescaling
 from onnx2mnn.transforms.backend.kernels import (
     composites,
     denormals,
@@ -20,6 +21,7 @@ from onnx2mnn.transforms.backend.kernels import (
     gelu,
     gpu_layers,
     int8,
+    masked_rows,
     products,
     rounding,
     upsampling,
@@ -66,12 +68,17 @@ def _infer_facts(context: Context) -> None:
 PASSES = (
     Pass("legalize", [*_guards("early"), *rewrites_in(composites)]),
     Pass("infer-facts", function=_infer_facts),
-    Pass("recognize", [*rewrites_in(activations, norms, algebra, views), products.multiply_instead]),
+    Pass(
+        "recognize",
+        [*rewrites_in(activations, norms, algebra, views), products.multiply_instead, *rewrites_in(masked_rows)],
+    ),
     Pass("fuse", [*rewrites_in(fusion, sinking, views), products.dense_as_convolution]),
     Pass("choose-kernels", rewrites_in(upsampling, gpu_layers, gelu, fused, int8)),
+    Pass("rescale", function=rescaling.rescale),
     Pass("store-weights", rewrites_in(rounding, winograd, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),
     Pass("note-infinities", function=edges.note_infinite_products),
+    Pass("note-half-precision", function=edges.note_half_precision_risks),
     Pass("check-constants", function=narrowing.wide_constants),
     Pass("check-overflow", function=overflow.overflows),
     Pass("store-constants", function=weights.small_constants),
@@ -103,7 +110,7 @@ class Pipeline:
         target = context.state[Target] = Target.from_options(context.options)._replace(ignored=self.disabled)
         context.state[StoragePlan] = self.plan or StoragePlan.from_options(context.options)
         quirks = [item for module in _GUARD_MODULES for item in vars(module).values() if isinstance(item, Quirk)]
-        context.withheld = frozenset(quirk.withholds for quirk in quirks if quirk.withholds and target.has(quirk))
+        context.withheld |= frozenset(quirk.withholds for quirk in quirks if quirk.withholds and target.has(quirk))
 
     def run(self, context: Context) -> list[Problem]:
         """Make the lowered `context.graph` ready to be written, unless there are problems."""

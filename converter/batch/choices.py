@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
-from onnx2mnn.converter.verify.settings import FOR_IMAGES, Settings, command_words, settings_from
+from onnx2mnn.converter.verify.settings import FOR_IMAGES, FOR_SAMPLES, Settings, command_words, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of
 from onnx2mnn.transforms.options import Options, options_from
@@ -25,6 +25,7 @@ class Choices(NamedTuple):
     providers: tuple[str, ...]
     verification: Settings | None
     timeout: float
+    samples: Settings | None
 
 
 def choices_from(given: Mapping[str, Any]) -> Choices:
@@ -36,7 +37,9 @@ def choices_from(given: Mapping[str, Any]) -> Choices:
         settings_from({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})
     settings = settings_from({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
-    return Choices(options, kept.get("providers", ()), settings if "verify" in kept else None, settings.timeout)
+    samples = settings_from({key: kept[key] for key in FOR_SAMPLES if key in kept})
+    used = samples if options.uses_samples and samples.inputs is not None else None
+    return Choices(options, kept.get("providers", ()), settings if "verify" in kept else None, settings.timeout, used)
 
 
 def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:

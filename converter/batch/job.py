@@ -28,6 +28,8 @@ class Job(NamedTuple):
     providers: tuple[str, ...]
     verification: Settings | None
     timeout: float
+    samples: Settings | None = None
+    """The samples that the conversion is given, if they change the file."""
     debug: bool = False
     version: str = VERSION
 
@@ -36,13 +38,13 @@ class Job(NamedTuple):
         return self.folder / self.target
 
     def to_wire(self) -> dict[str, Any]:
-        verification = self.verification and self.verification._asdict()
-        return self._asdict() | {"options": self.options._asdict(), "verification": verification}
+        tables = {"options": self.options, "verification": self.verification, "samples": self.samples}
+        return self._asdict() | {name: table and table._asdict() for name, table in tables.items()}
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Job:
-        verification = fields["verification"] and Settings(**fields["verification"])
-        return cls(**fields)._replace(options=Options(**fields["options"]), verification=verification)
+        verification, samples = (fields[name] and Settings(**fields[name]) for name in ("verification", "samples"))
+        return cls(**fields)._replace(options=Options(**fields["options"]), verification=verification, samples=samples)
 
 
 class Outcome(NamedTuple):

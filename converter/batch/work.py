@@ -50,9 +50,9 @@ def perform(job: Job) -> Outcome:
 
 def _perform(job: Job) -> Outcome:
     providers = Providers(job.providers)
-    with _unchanging([job.model]), _unchanging(files := model_files(job.model)):
+    with _unchanging([job.model]), _unchanging(files := model_files(job.model)), _sampled(job.samples) as samples:
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
-        key = cache.key_of(VERSION, cache.digests(files), cache.keyed(job.options), code)
+        key = cache.key_of(VERSION, cache.digests(files), cache.keyed(job.options), code, *samples)
         known = cache.recall(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -63,17 +63,13 @@ def _perform(job: Job) -> Outcome:
 
 
 def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
-    done = convert_model(job.model, job.output, job.options, providers)
+    done = convert_model(job.model, job.output, job.options, providers, samples=job.samples)
     return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
 
 
 def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Record, outcome: Outcome) -> Outcome:
-    listing = None if settings.inputs is None else Listing(settings.inputs)
-    files, asked = list(listing.files()) if listing else [], cache.keyed(settings._replace(inputs=None, timeout=0))
-    names = _names(settings.inputs, listing, files) if listing else []
-    with _unchanging(files):
-        digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
-        key = cache.key_of(record.key, asked, names, digests, _engine_versions())
+    with _sampled(settings._replace(timeout=0)) as samples:
+        key = cache.key_of(record.key, *samples, _engine_versions())
         if record.verified == key and not settings.mnn_python:  # the key cannot tell what is behind a command
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model
@@ -87,6 +83,17 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
         notes=(*outcome.notes, *report.warnings),
         verification=report.to_dict(),
     )
+
+
+@contextmanager
+def _sampled(settings: Settings | None) -> Iterator[list[object]]:
+    """What a key holds of these settings and of their samples, which must not change during the block."""
+    listing = Listing(settings.inputs) if settings and settings.inputs is not None else None
+    files = list(listing.files()) if listing else []
+    with _unchanging(files):
+        digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
+        names = _names(settings.inputs, listing, files) if settings and listing else []
+        yield [cache.keyed(settings._replace(inputs=None)), names, digests] if settings else []
 
 
 def _names(inputs: object, listing: Listing, files: Sequence[Path]) -> list[str]:

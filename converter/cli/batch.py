@@ -99,7 +99,7 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
     check_reports(
         reports,
         models=[job.model for job in jobs],
-        data=[job.verification.inputs for job in jobs if job.verification],
+        data=[given.inputs for job in jobs for given in (job.verification, job.samples) if given],
         sources=[*sources, *code],
         outputs=[folder, *(path for job in jobs for path in (job.output, weights_of(job.output)))],
     )

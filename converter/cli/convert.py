@@ -44,12 +44,12 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
 
     verification = take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
-    samples = settings_from(sampling)
+    samples, converting = settings_from(sampling), options_from(options)
     with slow_progress() as progress:
-        done = convert_model(model, output, options_from(options), Providers(providers), progress, samples=samples)
+        done = convert_model(model, output, converting, Providers(providers), progress, samples=samples)
     show_conversion(done)
     if not verification:
-        if samples.inputs is not None:
+        if samples.inputs is not None and not converting.uses_samples:
             echo("the samples fit the model, and did not change the file; --verify would run both models on them")
         return 0
     from onnx2mnn.converter.cli.verify import run_and_show

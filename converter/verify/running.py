@@ -21,6 +21,7 @@ from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.converter.verify.runners.bundled import Kernels
 from onnx2mnn.converter.verify.runners.device import DeviceEngine
 from onnx2mnn.converter.verify.runners.real import RealEngine
+from onnx2mnn.converter.verify.runners.saturation import has_integer_products, saturates
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
@@ -98,7 +99,7 @@ class ModelPair:
         elif mnn and (reason := self._why_not_mnn(mnn)):
             notes.append(f"the bundled MNN executor ran, because {reason}")
         if self.settings.precision == "fp16" and not self.mnn.is_real:
-            notes.append("half precision is simulated, by rounding the weights and the result of every op")
+            notes.append("half precision is simulated, after the runtime's ARM backend")
 
     def _use_device(self, device: DeviceEngine) -> None:
         """The bundled executor never stands in for a device, since its pass would be taken for the device's."""
@@ -139,6 +140,8 @@ class ModelPair:
         try:
             if not {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)} <= {0, *_NUMPY_TYPES}:
                 raise CannotVerifyError("ONNX Runtime cannot exchange the model's element types with NumPy")
+            if not self.settings.onnx_engine and has_integer_products(graph) and saturates(runner):
+                raise CannotVerifyError("ONNX Runtime's products of 8-bit integers overflow on this CPU")
             self.onnx.use(runner)
         except CannotVerifyError as error:
             if self.settings.onnx_engine:

@@ -21,6 +21,7 @@ from onnx2mnn.schema.net import Blob, Net, Op
 from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.schema.table import Table
 from onnx2mnn.schema.writer import raw_chunks
+from onnx2mnn.transforms.backend.half.rescaling import Scaling
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import options_from
@@ -53,7 +54,9 @@ def _altered_node(
     if metadata.version != VERSION:
         return None
     try:
-        fresh = build_net(model, Context(options_from(metadata.options)), registry)
+        context = Context(options_from(metadata.options))
+        context.shared(Scaling).exponents = metadata.exponents
+        fresh = build_net(model, context, registry)
     except (RefusedError, UsageError, InternalError):
         return None
     if _outline(fresh) != _outline(stored):
@@ -95,10 +98,11 @@ def _same_codes(got: Array, want: Lazy, share: float) -> bool:
 
 
 def _ops(net: Net) -> Iterator[tuple[Op, str]]:
-    """Each op with its node. A constant is credited to the first node that reads it."""
+    """Each op with its node, but for the casts, which pins add to. A constant is credited to its first reader."""
     for ops in (net.ops, *(graph.ops for graph in net.subgraphs)):
         readers = {index: op.name for op in reversed(ops) for index in op.inputs or ()}
-        yield from ((op, op.name or readers.get((op.outputs or [-1])[0], "a constant output")) for op in ops)
+        kept = (op for op in ops if op.type != "Cast")
+        yield from ((op, op.name or readers.get((op.outputs or [-1])[0], "a constant output")) for op in kept)
 
 
 def _outline(net: Net) -> list[tuple[str, str, list[int]]]:

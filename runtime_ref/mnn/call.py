@@ -52,6 +52,19 @@ class Tensor(NamedTuple):
     layout: Layout
     rounded_by: str = ""
     """The convolution whose exact sums these are, if the runtime may have rounded them by Winograd's method."""
+    half: bool = False
+    """Whether the runtime holds it in half precision."""
+    spreads: bool = False
+    """Whether a pin has spread forwards to it. See `placement`."""
+
+
+class Arithmetic(NamedTuple):
+    """The operations in which the runtime's backends differ, for the kernels that are made of several steps."""
+
+    half: bool
+    round: Callable[[Array], Array]
+    product: Callable[[Array, Array], Array]
+    sigmoid: Callable[[Array], Array]
 
 
 class Kernel(NamedTuple):
@@ -80,7 +93,7 @@ class Call:
 
     def __init__(self, node: Node, inputs: Sequence[Tensor], session: Session) -> None:
         self.node, self.op, self.inputs, self.session = node, node.op, inputs, session
-        self.output_count = len(node.outputs)
+        self.output_count, self.arithmetic = len(node.outputs), session.arithmetic
 
     @property
     def history(self) -> dict[str, int]:
@@ -96,8 +109,9 @@ class Call:
         return self.op.main if isinstance(self.op.main, kind) else kind()
 
     def weights(self, decode: Callable[[], Sequence[Array]]) -> Sequence[Array]:
-        """Decode stored arrays, at the run's precision. They are kept only where a loop may need them again."""
-        arrays = self.node.weights or [self.session.precision.load(array) for array in decode()]
+        """Decode stored arrays, at this call's precision. They are kept only where a loop may need them again."""
+        narrow = self.session.precision.convert if self.arithmetic.half and self.op.type != "LayerNorm" else np.asarray
+        arrays = self.node.weights or [narrow(array) for array in decode()]
         if self.node.graph.name:
             self.node.weights = arrays
         return arrays

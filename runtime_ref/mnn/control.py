@@ -26,7 +26,7 @@ def branch(call: Call, condition: Array, *_: Array) -> list[Tensor]:
     passed = {name: tensor for aliases, tensor in zip(table.input_aliases, call.inputs) for name in aliases.names}
     names = [graph.tensors[index] for index in graph.inputs]
     require(passed.keys() >= set(names), f"it does not feed every input of {graph.name}")
-    results = call.session.run_subgraph(graph, [passed[name] for name in names])
+    results = call.session.run_subgraph(call.node, graph, [passed[name] for name in names])
     if not table.output_aliases:
         return results
     by_name = {graph.tensors[index]: result for index, result in zip(graph.outputs, results)}
@@ -46,7 +46,8 @@ def loop(call: Call, *arrays: Array) -> list[Tensor]:
     iteration, going, scanned_bytes = 0, _first_word(condition.data) > 0, 0
     while going and iteration < trips:
         number = Tensor(np.array(iteration, np.int32), Layout.NCHW)
-        flag, *results = call.session.run_subgraph(body, [number, condition, *carried])  # always the first condition
+        inputs = [number, condition, *carried]  # always the first condition
+        flag, *results = call.session.run_subgraph(call.node, body, inputs)
         require(len(results) >= len(carried) + len(scans), f"{body.name} has too few outputs")
         for scan, result in zip(scans, results[len(carried) :]):
             scan.append(result)
@@ -56,5 +57,7 @@ def loop(call: Call, *arrays: Array) -> list[Tensor]:
     for scan, index in zip(scans, body.outputs[1 + len(carried) :]):
         if index == body.inputs[0]:  # the runtime keeps the iteration number in one tensor, which it overwrites
             scan[:] = scan[-1:] * len(scan)
+        elif any(row.half for row in scan):
+            scan[:] = scan[:1] * len(scan)
     require(iteration or not scans, "a scan output of no iterations crashes the runtime")
     return carried + [Tensor(joined([item.data[None] for item in scan], 0), scan[0].layout) for scan in scans]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, along, integers, kernel
+from onnx2mnn.runtime_ref.mnn.call import Arithmetic, Call, Tensor, along, integers, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, Unsupported, require, reserve
-from onnx2mnn.runtime_ref.mnn.linear import product
+from onnx2mnn.runtime_ref.mnn.half_products import product_in_runs, winograd, winograd_tile
 from onnx2mnn.runtime_ref.mnn.winograd import is_coarse
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
@@ -85,7 +86,7 @@ def _forward_axis(dim: int, window: Window, mode: AutoPad) -> tuple[int, int]:
     return max((padded - window.reach) // window.stride + 1, 0), window.before
 
 
-def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad) -> Array:
+def _convolve(call: Call, x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad) -> Array:
     """Convolve `x` with a `weight` of [groups, outputs of a group, inputs of a group, *kernel]."""
     groups, outputs, inputs, *kernel = weight.shape
     sizes, offsets = zip(*(_forward_axis(dim, window, mode) for dim, window in zip(x.shape[2:], windows, strict=True)))
@@ -94,6 +95,13 @@ def _convolve(x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad)
         return np.zeros(shape, np.float32)
     require(x.size, "it writes nothing for an empty image, however that is padded")
     x = _framed(x, offsets, [window.covered(size) for window, size in zip(windows, sizes)])
+    product = call.arithmetic.product
+    if call.arithmetic.half and len(call.inputs) == 1 and all(window == (1, 1, 1, 0, 0) for window in windows):
+        product = functools.partial(product_in_runs, call.arithmetic, len(x) * math.prod(sizes))
+    tiled = call.arithmetic.half and _may_use_winograd(call, windows)
+    if tiled and (tile := call.history.setdefault("tile", winograd_tile(outputs, inputs, kernel[0], *sizes))):
+        parts = zip(np.split(x, groups, 1), weight)
+        return np.concatenate([winograd(call.arithmetic, *part, tile) for part in parts], 1)
     spatial, (_, strides, dilations, _, _) = range(2, x.ndim), zip(*windows)
     patches = np.lib.stride_tricks.sliding_window_view(x, [window.reach for window in windows], tuple(spatial))
     patches = _spatial(patches, [slice(None, None, step) for step in [*strides, *dilations]])
@@ -124,7 +132,9 @@ def _overlap_add(
     return _framed(full, [-window.before for window in windows], reserve(sizes))
 
 
-def _deconvolve(x: Array, weight: Array, windows: Sequence[Window], sizes: Sequence[int]) -> Array:
+def _deconvolve(
+    arithmetic: Arithmetic, x: Array, weight: Array, windows: Sequence[Window], sizes: Sequence[int]
+) -> Array:
     """Transposed convolution. `weight` is [inputs, outputs, *kernel], or [channels, *kernel] if depthwise."""
     taps = np.ascontiguousarray(
         np.moveaxis(weight, range(weight.ndim - len(windows)), range(len(windows), weight.ndim))
@@ -133,7 +143,7 @@ def _deconvolve(x: Array, weight: Array, windows: Sequence[Window], sizes: Seque
         return _overlap_add(lambda tap: x * along(taps[tap], 1, x.ndim), x.shape, windows, sizes)
     planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     return _overlap_add(
-        lambda tap: product(taps[tap].T, planes), (len(x), weight.shape[1], *x.shape[2:]), windows, sizes
+        lambda tap: arithmetic.product(taps[tap].T, planes), (len(x), weight.shape[1], *x.shape[2:]), windows, sizes
     )
 
 
@@ -171,13 +181,15 @@ def _as_image(x: Array, windows: Sequence[Window]) -> Array:
 def convolution(call: Call, x: Array, *given: Array) -> Array | Tensor:
     geometry, weight, bias = _load(call, given)
     y = _finished(convolved(call, x, weight, geometry), bias, geometry)
-    exact = not given and _may_use_winograd(call, geometry) and is_coarse(weight) and is_coarse(x) and x.any()
+    exact = not given and _may_use_winograd(call, _windows(geometry)) and is_coarse(weight) and is_coarse(x) and x.any()
     return Tensor(y, call.inputs[0].layout, call.node.label) if exact else y
 
 
-def _may_use_winograd(call: Call, geometry: Geometry) -> bool:
-    rows, columns, *_ = _windows(geometry)
-    is_dense = call.op.type == "Convolution" and not 1 < geometry.group == call.inputs[0].data.shape[1]
+def _may_use_winograd(call: Call, windows: Sequence[Window]) -> bool:
+    if call.op.type != "Convolution" or len(call.inputs) > 1:
+        return False
+    (rows, columns), geometry = windows, call.table(params.Conv).geometry
+    is_dense = geometry is not None and not 1 < geometry.group == call.inputs[0].data.shape[1]
     return is_dense and rows.kernel > 1 and rows[:3] == columns[:3] == (rows.kernel, 1, 1)
 
 
@@ -199,7 +211,7 @@ def convolved(call: Call, x: Array, weight: Array, geometry: Geometry) -> Array:
         f"its {weight.size} weights do not fit {channels} input channels",
     )
     weight = weight.reshape(groups, outputs // groups, channels // groups, *kernel)
-    y = _convolve(_as_image(x, windows), weight, windows, geometry.auto_pad)
+    y = _convolve(call, _as_image(x, windows), weight, windows, geometry.auto_pad)
     return y.reshape(y.shape[: x.ndim])
 
 
@@ -227,7 +239,7 @@ def deconvolution(call: Call, x: Array, *given: Array) -> Array:
     overpadded = any(max(window.before, window.after) >= window.reach for window in windows)
     require(not (depthwise and overpadded), "a pad as wide as its kernel can corrupt the heap")
     weight = weight.reshape(x.shape[1], *[geometry.output_count] * (not depthwise), *(w.kernel for w in windows))
-    y = _finished(_deconvolve(image, weight, windows, sizes), bias, geometry)
+    y = _finished(_deconvolve(call.arithmetic, image, weight, windows, sizes), bias, geometry)
     return y.reshape(y.shape[: x.ndim])
 
 

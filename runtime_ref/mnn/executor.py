@@ -48,12 +48,16 @@ class Step(NamedTuple):
 class MnnExecutor:
     """Runs a .mnn file as the real runtime would. `seed` picks the streams that the random ops draw from.
 
+    With "fp16" it is the ARM build under `Precision_Low`. `headroom` divides the largest number of that mode.
+
     Raises `RuntimeFault` where the real runtime would fail, and `CannotVerifyError` where only this one does,
     or where a call meets a quirk that it cannot reproduce. Like a loaded module, it remembers its earlier calls.
     """
 
-    def __init__(self, file: ModelFile, *, precision: Literal["fp32", "fp16"] = "fp32", seed: int = 0) -> None:
-        self._file, self._half, self._seed = file, precision == "fp16", seed
+    def __init__(
+        self, file: ModelFile, *, precision: Literal["fp32", "fp16"] = "fp32", seed: int = 0, headroom: float = 1
+    ) -> None:
+        self._file, self._half, self._seed, self._headroom = file, precision == "fp16", seed, headroom
         self._subgraphs = {source.name: Graph(source, position) for position, source in enumerate(file.net.subgraphs)}
         self._graph = graph = Graph(file.net, len(file.net.subgraphs))
         self._indices = {name: index for index, name in enumerate(graph.tensors)}
@@ -80,7 +84,7 @@ class MnnExecutor:
     ) -> Iterator[Step]:
         """Like `run`, but each op runs only when its step is asked for. A constant comes just before its first use."""
         wanted = self._wanted(outputs)
-        session = self._session(feeds, wanted, observe)
+        session = self._session(feeds, wanted, observe, keeps_losses=True)
         for node, inputs, results in session.execute(self._graph, {}, wanted):
             named = {self._graph.tensors[index]: flattened(result.data) for index, result in zip(node.outputs, results)}
             yield Step(node.op, [flattened(tensor.data) for tensor in inputs], named, *session.precision.take_losses())
@@ -96,9 +100,11 @@ class MnnExecutor:
             raise RuntimeFault(f"the MNN model has no op that computes {', '.join(missing)}")
         return tuple(self._indices[name] for name in names)
 
-    def _session(self, feeds: Mapping[str, Array], wanted: tuple[int, ...], observe: Observer | None) -> Session:
+    def _session(
+        self, feeds: Mapping[str, Array], wanted: tuple[int, ...], observe: Observer | None, keeps_losses: bool = False
+    ) -> Session:
         """One call of the module that gives `wanted`. The runtime loads another module for other outputs."""
-        narrowed, precision = self.narrowed(feeds), Precision(self._half)
+        narrowed, precision = self.narrowed(feeds), Precision(self._half, self._headroom, keeps_losses)
         state = self._overwritten, self._histories.setdefault(frozenset(wanted), {})
         return Session(self._file, self._subgraphs, narrowed, precision, self._seed, *state, observe)
 

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.arithmetic import softmax
-from onnx2mnn.runtime_ref.mnn.call import Call, integer, kernel
+from onnx2mnn.runtime_ref.mnn.arithmetic import sigmoid, softmax
+from onnx2mnn.runtime_ref.mnn.call import Arithmetic, Call, integer, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Unreproduced, Unsupported, require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
@@ -29,6 +29,9 @@ def product(a: Array, b: Array) -> Array:
     return np.asarray(_for_blas(a) @ _for_blas(b)).reshape(shape)
 
 
+FLOAT32 = Arithmetic(False, np.asarray, product, sigmoid)
+
+
 @kernel("MatMul", "BatchMatMul", accepts="plain", floats=True)
 def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
     table = call.table(params.MatMul) if call.op.type == "MatMul" else call.table(params.BatchMatMul)
@@ -36,7 +39,7 @@ def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
     require(a.ndim and b.ndim and a.ndim + b.ndim > 2, "it needs at least one matrix, and no scalar")
     left = a[None] if a.ndim == 1 else a.swapaxes(-1, -2) if table.transpose_a else a
     right = b[:, None] if b.ndim == 1 else b.swapaxes(-1, -2) if table.transpose_b else b
-    y = product(left, right)
+    y = call.arithmetic.product(left, right)
     if y.size:
         _check_earlier_calls(call, left, right, y)
     if bias is not None and left.shape[-1]:

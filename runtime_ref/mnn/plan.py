@@ -9,8 +9,9 @@ from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import int8
 from onnx2mnn.runtime_ref.mnn.call import KERNELS
 from onnx2mnn.runtime_ref.mnn.faults import USE_THE_RUNTIME
+from onnx2mnn.runtime_ref.mnn.placement import Placement
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.schema.net import Net, Op, Subgraph
+from onnx2mnn.schema.net import Net, Op, Subgraph, is_pin
 
 if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.fusion import Deferred
@@ -28,8 +29,10 @@ class Graph:
         self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()
         self.nodes = [Node(self, op) for op in source.ops]
         self.constants = {index: node for node in self.nodes if node.op.type in CONSTANTS for index in node.outputs}
-        if source.tensor_infos:
-            int8.assign_grids(self.nodes, source.tensor_infos)
+        self.pins = {info.index for info in source.tensor_infos if is_pin(info)}
+        if grids := [info for info in source.tensor_infos if info.index not in self.pins]:
+            int8.assign_grids(self.nodes, grids)
+        self._placements: dict[Sequence[int], Placement] = {}
         self._plans: dict[Sequence[int], list[tuple[Node, list[int]]]] = {}
 
     def plan(self, wanted: tuple[int, ...]) -> list[tuple[Node, list[int]]]:
@@ -45,6 +48,11 @@ class Graph:
                 plan.append((node, last))
             self._plans[wanted] = plan[::-1]
         return self._plans[wanted]
+
+    def placement(self, wanted: tuple[int, ...]) -> Placement:
+        if wanted not in self._placements:
+            self._placements[wanted] = Placement(self, [node for node, _ in self.plan(wanted)], wanted)
+        return self._placements[wanted]
 
     def _needed(self, wanted: Sequence[int]) -> list[Node]:
         needed, nodes = set(wanted), []

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import running_sum
-from onnx2mnn.runtime_ref.mnn.call import COPIES, PACKED, Call, along, kernel
+from onnx2mnn.runtime_ref.mnn.call import COPIES, PACKED, Arithmetic, Call, along, kernel
 from onnx2mnn.runtime_ref.mnn.faults import require, reserve
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import AutoPad, PoolCount, PoolKind
@@ -82,6 +82,20 @@ def _averages(x: Array, slides: Sequence[Axis], count_padding: Sequence[bool]) -
         for tap in np.ndindex(*kernel):
             target += windows[(..., *tap)]
     return y
+
+
+def _half_averages(arithmetic: Arithmetic, x: Array, rows: Axis, columns: Axis, count_padding: bool) -> Array:
+    """Average pooling that sums in half precision, and so stalls in a large window."""
+    narrow, slides = arithmetic.round, (rows, columns)
+    shares = narrow(1 / np.multiply.outer(_counts(rows, count_padding), _counts(columns, count_padding)))
+    inner = np.multiply.outer(*((s.starts() >= 0) & (s.starts() + s.kernel <= s.size) for s in slides))
+    x = np.pad(x, [(0, 0), (0, 0), *((s.pad, max(s.starts()[-1] + s.kernel - s.size, 0)) for s in slides)])
+    windows = np.lib.stride_tricks.sliding_window_view(x, (rows.kernel, columns.kernel), (2, 3))
+    windows = windows[:, :, :: rows.stride, :: columns.stride][:, :, : rows.windows, : columns.windows]
+    total, before = np.zeros(reserve(windows.shape[:4]), np.float32), np.where(inner, shares, 1)
+    for tap in np.ndindex(rows.kernel, columns.kernel):
+        total = narrow(total + windows[(..., *tap)] * before)
+    return np.asarray(total * np.where(inner, 1, shares))
 
 
 def _maxima(x: Array, axis: int, slide: Axis) -> Array:
@@ -165,7 +179,11 @@ def pooling(call: Call, x: Array) -> list[Array]:
         results = [_int8_maxima(x, slides, call.node.grids.output)]
     else:
         by_default = table.count == PoolCount.DEFAULT and table.auto_pad == AutoPad.EXPLICIT and table.pads is None
-        results = [_pooled(x, slides, table.kind, [by_default or table.count == PoolCount.INCLUDE_PADDING] * 2)]
+        count_padding = by_default or table.count == PoolCount.INCLUDE_PADDING
+        if call.arithmetic.half and table.kind != PoolKind.MAX:
+            results = [_half_averages(call.arithmetic, x, slides[0], slides[1], count_padding)]
+        else:
+            results = [_pooled(x, slides, table.kind, [count_padding] * 2)]
     return [result.reshape(result.shape[:rank]) for result in results]
 
 

@@ -1,4 +1,4 @@
-"""Half precision, simulated by rounding what each op reads from the file and what it writes."""
+"""Numbers in half precision, as the runtime's ARM backend rounds them. They are held in float32 arrays."""
 
 from __future__ import annotations
 
@@ -6,40 +6,66 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 
-_LARGEST, _SENTINEL = np.float32(65504), 1e9
+LARGEST_HALF = 65504.0
+_SENTINEL = 1e9
+"""A number this large is a mask or a bound. Clamping it is no loss."""
+_EXPONENT_BITS, _LEAST_NORMAL, _BEYOND = 0x7F800000, 0x38800000, 0x47800000
+_DROPPED_BITS = np.float32(1.5 * 2**13)
+_SMALL = 2048
+
+
+def rounded(x: Array) -> Array:
+    """`x` rounded to the 11 bits of half precision, whatever its size. Beyond a few values this beats NumPy's cast."""
+    if x.size <= _SMALL:
+        return np.asarray(x).astype(np.float16).astype(np.float32)
+    power = np.clip(x.view(np.int32) & _EXPONENT_BITS, _LEAST_NORMAL, _BEYOND).view(np.float32)
+    power *= _DROPPED_BITS
+    result = x + power
+    result -= power
+    return np.asarray(result)
 
 
 class Precision:
-    """Rounds float arrays, and remembers the worst that this did since the last `take_losses`."""
+    """Rounds float arrays, and remembers the worst that this did since the last `take_losses`.
 
-    def __init__(self, half: bool) -> None:
-        self.half = half
+    With `headroom`, the largest number is that many times smaller, as if all values were that many times larger.
+    """
+
+    def __init__(self, half: bool, headroom: float = 1, keeps_losses: bool = False) -> None:
+        self.half, self.largest, self._keeps_losses = half, np.float32(LARGEST_HALF / headroom), keeps_losses
         self._overflowed, self._error = False, 0.0
 
     def round(self, array: Array) -> Array:
-        if not self.half or array.dtype != np.float32:
+        """Round what a half-precision kernel computes. What does not fit becomes infinite."""
+        if array.dtype != np.float32 or not array.size:
             return array
-        rounded = array.astype(np.float16).astype(np.float32)
-        before, after = array.reshape(-1), rounded.reshape(-1)
-        finite = np.isfinite(after)
-        if not finite.all():
-            self._overflowed |= bool(np.isfinite(before[~finite]).any())
-            before, after = before[finite], after[finite]
-        if peak := np.abs(before).max(initial=0):  # scaled, so that the squares of tiny values do not vanish
-            error = np.linalg.norm((after - before) / peak) / np.linalg.norm(before / peak)
-            self._error = max(self._error, float(error))
-        return rounded
+        result = rounded(array)
+        if not self._fits(result):
+            result = np.where(np.abs(result) > self.largest, result * np.float32(np.inf), result)
+            self._overflowed |= bool((np.isinf(result) & np.isfinite(array)).any())
+        if self._keeps_losses:
+            self._note_error(array.reshape(-1), result.reshape(-1))
+        return result
 
-    def load(self, array: Array) -> Array:
-        """Round a stored array. The ARM backend clamps what it loads, which keeps `0 * mask` from becoming NaN.
-
-        Only masks and sentinels get that here: a smaller constant that does not fit is a fault, and shows as one.
-        """
-        if self.half and array.dtype == np.float32 and (huge := np.abs(array) >= _SENTINEL).any():
-            array = np.where(huge, np.copysign(_LARGEST, array), array)
+    def convert(self, array: Array) -> Array:
+        """Round a float32 tensor that a half-precision kernel is given. What does not fit is clamped, infinity too."""
+        if array.dtype == np.float32 and array.size and not self._fits(array):
+            sizes = np.abs(array)
+            self._overflowed |= bool(((sizes > self.largest) & (sizes < _SENTINEL)).any())
+            array = np.asarray(np.clip(array, -self.largest, self.largest))
         return self.round(array)
 
     def take_losses(self) -> tuple[bool, float]:
         losses = self._overflowed, self._error
         self._overflowed, self._error = False, 0.0
         return losses
+
+    def _fits(self, array: Array) -> bool:
+        return bool(-self.largest <= array.min() and array.max() <= self.largest)
+
+    def _note_error(self, before: Array, after: Array) -> None:
+        if not (finite := np.isfinite(after)).all():
+            before, after = before[finite], after[finite]
+        if peak := np.abs(before).max(initial=0):  # scaled, so that the squares of tiny values do not vanish
+            error = np.linalg.norm((after - before) / peak) / np.linalg.norm(before / peak)
+            self._error = max(self._error, float(error))

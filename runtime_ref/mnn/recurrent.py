@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.arithmetic import sigmoid, tanh
-from onnx2mnn.runtime_ref.mnn.call import Call, kernel
+from onnx2mnn.runtime_ref.mnn.arithmetic import tanh
+from onnx2mnn.runtime_ref.mnn.call import Arithmetic, Call, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require, reserve
-from onnx2mnn.runtime_ref.mnn.linear import product
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 
@@ -28,18 +27,20 @@ def _initial(given: Sequence[Array], count: int, shape: tuple[int, ...]) -> list
     return [given[k].reshape(shape) if k < len(given) else np.zeros(shape, np.float32) for k in range(count)]
 
 
-def _plain_cell(recurrence: Array) -> Callable[..., list[Array]]:
-    return lambda x, hidden: [tanh(x + hidden @ recurrence)]
+def _plain_cell(arithmetic: Arithmetic, recurrence: Array) -> Callable[..., list[Array]]:
+    _, narrow, product, _ = arithmetic
+    return lambda x, hidden: [narrow(tanh(narrow(x + product(hidden, recurrence))))]
 
 
-def _lstm_cell(recurrence: Array) -> Callable[..., list[Array]]:
-    size = len(recurrence)
+def _lstm_cell(arithmetic: Arithmetic, recurrence: Array) -> Callable[..., list[Array]]:
+    size, (_, narrow, product, sigmoid) = len(recurrence), arithmetic
 
     def cell(x: Array, hidden: Array, memory: Array) -> list[Array]:
-        gates = x + hidden @ recurrence
+        gates = narrow(x + product(hidden, recurrence))
         opened = sigmoid(gates[:, : 3 * size])  # input, output, forget
-        memory = opened[:, 2 * size :] * memory + opened[:, :size] * tanh(gates[:, 3 * size :])
-        return [opened[:, size : 2 * size] * tanh(memory), memory]
+        added = narrow(opened[:, :size] * narrow(tanh(gates[:, 3 * size :])))
+        memory = narrow(narrow(opened[:, 2 * size :] * memory) + added)
+        return [narrow(opened[:, size : 2 * size] * narrow(tanh(memory))), memory]
 
     return cell
 
@@ -54,22 +55,27 @@ def lstm(call: Call, x: Array, *rest: Array) -> list[Array]:
     y = np.empty(reserve((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
     initial, finals = _initial(given, states, y.shape[1:]), []
     for direction, biases in enumerate(bias.reshape(weight.shape[:2])):
-        inputs, state = product(x, weight[direction].T) + biases, [array[direction] for array in initial]
-        finals.append(_scan(make_cell(recurrence[direction].T.copy()), inputs, state, y, direction))
+        inputs, state = (
+            call.arithmetic.product(x, weight[direction].T) + biases,
+            [array[direction] for array in initial],
+        )
+        finals.append(_scan(make_cell(call.arithmetic, recurrence[direction].T.copy()), inputs, state, y, direction))
     return [y, *map(np.stack, zip(*finals))]
 
 
-def _gru_cell(gates: Array, candidate: Array, bias: Array, linear_before_reset: bool) -> Callable[..., list[Array]]:
-    size = len(gates)
+def _gru_cell(
+    arithmetic: Arithmetic, gates: Array, candidate: Array, bias: Array, linear_before_reset: bool
+) -> Callable[..., list[Array]]:
+    size, (_, narrow, product, sigmoid) = len(gates), arithmetic
 
     def cell(x: Array, hidden: Array) -> list[Array]:
-        opened = sigmoid(x[:, : 2 * size] + hidden @ gates + bias[: 2 * size])
+        opened = sigmoid(x[:, : 2 * size] + product(hidden, gates) + bias[: 2 * size])
         keep, reset = opened[:, :size], opened[:, size:]
         if linear_before_reset:
-            new = tanh(x[:, 2 * size :] + reset * (hidden @ candidate + bias[2 * size :]))
+            new = tanh(x[:, 2 * size :] + reset * (product(hidden, candidate) + bias[2 * size :]))
         else:
-            new = tanh(x[:, 2 * size :] + (reset * hidden) @ candidate + bias[2 * size :])
-        return [(hidden - new) * keep + new]
+            new = tanh(x[:, 2 * size :] + product(reset * hidden, candidate) + bias[2 * size :])
+        return [narrow(narrow(narrow(hidden - new) * keep) + narrow(new))]
 
     return cell
 
@@ -83,8 +89,10 @@ def gru(call: Call, x: Array, *rest: Array) -> list[Array]:
     for direction in range(directions):
         gates, gate_bias, candidate, candidate_bias, bias = rest[_GRU_TENSORS * direction :][:_GRU_TENSORS]
         gates, candidate = gates.reshape(width + size, 2 * size), candidate.reshape(width + size, size)
-        inputs = product(x, np.hstack([gates[:width], candidate[:width]])) + np.append(gate_bias, candidate_bias)
-        cell = _gru_cell(gates[width:], candidate[width:], bias.reshape(-1), table.linear_before_reset)
+        inputs = call.arithmetic.product(x, np.hstack([gates[:width], candidate[:width]])) + np.append(
+            gate_bias, candidate_bias
+        )
+        cell = _gru_cell(call.arithmetic, gates[width:], candidate[width:], bias.reshape(-1), table.linear_before_reset)
         finals += _scan(cell, inputs, [initial[direction]], y, direction)
     if not table.keep_all_outputs:
         return [np.stack(finals)]

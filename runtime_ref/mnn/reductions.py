@@ -75,8 +75,12 @@ def arg_extreme(call: Call, x: Array) -> Array:
 
 @kernel("CumSum", accepts="plain")
 def cumsum(call: Call, x: Array, given: Array) -> Array:
-    table, axis = call.table(params.CumSum), axis_of(integer(given), x.ndim)
     require(x.itemsize == 4, f"there is no {x.dtype} kernel")
+    return running_sums(call, x, given)
+
+
+def running_sums(call: Call, x: Array, given: Array) -> Array:
+    table, axis = call.table(params.CumSum), axis_of(integer(given), x.ndim)
     sums = np.cumsum(np.flip(x, axis) if table.reverse else x, axis, x.dtype)
     if table.exclusive:
         sums = np.roll(sums, 1, axis)

@@ -112,8 +112,11 @@ def grid_sample(call: Call, x: Array, grid: Array) -> Array:
     if 0 in shape:
         return np.zeros(shape, np.float32)
     zeros, points = table.border == BorderMode.ZEROS, grid.reshape(len(grid), -1, x.ndim - 2)
+    narrow, corners_aligned = call.arithmetic.round, table.align_corners
     places = [
-        (1 + points[..., -1 - axis]) * (dim - table.align_corners) * _HALF - _HALF * (not table.align_corners)
+        narrow(
+            narrow(narrow(1 + points[..., -1 - axis]) * (dim - corners_aligned)) * _HALF - _HALF * (not corners_aligned)
+        )
         for axis, dim in enumerate(x.shape[2:])
     ]
     if not zeros and any((place >= 2.0**31).any() for place in places):

@@ -28,10 +28,12 @@ from onnx2mnn.runtime_ref.mnn import (  # noqa: F401  (these register the kernel
     sorting,
     sources,
 )
-from onnx2mnn.runtime_ref.mnn.call import KERNELS, Call, Tensor
+from onnx2mnn.runtime_ref.mnn.call import KERNELS, Arithmetic, Call, Tensor
 from onnx2mnn.runtime_ref.mnn.faults import Fault, RuntimeFault, Unsupported, error_for_op, require, reserve
 from onnx2mnn.runtime_ref.mnn.fusion import Fusion
+from onnx2mnn.runtime_ref.mnn.half_run import run_on_arm
 from onnx2mnn.runtime_ref.mnn.int8 import fake_quantize
+from onnx2mnn.runtime_ref.mnn.placement import Placement
 from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
 from onnx2mnn.runtime_ref.mnn.precision import Precision
 from onnx2mnn.runtime_ref.mnn.sequences import flattened
@@ -57,21 +59,26 @@ class Session:
     histories: dict[Node, dict[str, int]]
     """What ops keep from the module's earlier calls, which some quirks depend on."""
     observe: Observer | None = None
+    arithmetic: Arithmetic = linear.FLOAT32
     _iterations: int = field(default=0, init=False)
+    callers: list[Node] = field(default_factory=list, init=False)
+    """The ops whose subgraphs are running, outermost first."""
+    copied_inputs: dict[Node, dict[str, int]] = field(default_factory=dict, init=False)
+    """Like `histories`, but for this call alone."""
     _observing: bool = field(default=False, init=False)
 
     def execute(
         self, graph: Graph, values: dict[int, Tensor], wanted: tuple[int, ...]
     ) -> Iterator[tuple[Node, list[Tensor], list[Tensor]]]:
         """Yield each node with its inputs and outputs. In the end, `values` holds `wanted`."""
-        fusion = Fusion(wanted)
+        fusion, placement = Fusion(wanted), graph.placement(wanted) if self.precision.half else None
         for node, last_uses in graph.plan(wanted):
             try:
                 inputs = [values[index] for index in node.inputs]
             except KeyError:
                 fault = Fault("one of its inputs is left out, or is not computed before it")
                 raise error_for_op(fault, node.op, node.label) from None
-            outputs = self._evaluate(node, inputs, fusion)
+            outputs = self._evaluate(node, inputs, fusion, placement)
             for index, tensor in zip(node.outputs, outputs):
                 values[index] = tensor
                 if graph.constants.get(index, node) is not node:
@@ -84,21 +91,24 @@ class Session:
                 del values[index]
             yield node, inputs, outputs
 
-    def _evaluate(self, node: Node, inputs: list[Tensor], fusion: Fusion) -> list[Tensor]:
+    def _evaluate(self, node: Node, inputs: list[Tensor], fusion: Fusion, placement: Placement | None) -> list[Tensor]:
         try:
             with np.errstate(all="ignore"):
-                arrays = [tensor.data for tensor in inputs]
                 if node.grids:
-                    arrays = list(map(fake_quantize, arrays, node.grids.inputs))
+                    inputs = [
+                        x._replace(data=fake_quantize(x.data, grid)) for x, grid in zip(inputs, node.grids.inputs)
+                    ]
                 call = Call(node, inputs, self)
-                outputs = call.evaluate(KERNELS[node.op.type], arrays)
+                if placement:
+                    outputs = run_on_arm(call, placement)
+                else:
+                    outputs = call.evaluate(KERNELS[node.op.type], [tensor.data for tensor in inputs])
                 require(len(outputs) >= len(node.outputs), "it declares more outputs than it has")
-                for position, (data, layout, _) in enumerate(outputs):
-                    if data.ndim > limits.MAX_RANK:
-                        reserve(data.shape)
-                    if node.grids or self.precision.half:
-                        data = fake_quantize(data, node.grids.output) if node.grids else data
-                        outputs[position] = Tensor(self.precision.round(data), layout)
+                for position, tensor in enumerate(outputs):
+                    if tensor.data.ndim > limits.MAX_RANK:
+                        reserve(tensor.data.shape)
+                    if node.grids:
+                        outputs[position] = Tensor(fake_quantize(tensor.data, node.grids.output), tensor.layout)
                 fusion.follow(call, outputs)
                 if marked := [tensor.rounded_by for tensor in inputs if tensor.rounded_by]:
                     outputs = passed_on(call, outputs, marked[0])
@@ -116,12 +126,14 @@ class Session:
             raise Fault(f"the subgraph {name} is not listed before its use")
         return graph
 
-    def run_subgraph(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run_subgraph(self, caller: Node, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         require(len(inputs) == len(graph.inputs), f"{graph.name} takes {len(graph.inputs)} inputs, not {len(inputs)}")
         self.count_iterations(1)
         values = dict(zip(graph.inputs, inputs))
+        self.callers.append(caller)
         for _ in self.execute(graph, values, graph.outputs):
             pass
+        self.callers.pop()
         require(values.keys() >= set(graph.outputs), f"no op computes an output of {graph.name}")
         return [values[index] for index in graph.outputs]
 

@@ -118,5 +118,5 @@ def test_arithmetic_on_sizes_gets_no_note():
 
 
 def test_the_need_for_float32_is_still_noted():
-    notes = onnx2mnn.check(model_of("g (float[4] x) => (y) { y = Round(x) }"), target="gpu").notes
+    notes = onnx2mnn.check(model_of("g (float[4] x) => (y) { t = Tanh(x) y = Round(t) }"), target="gpu").notes
     assert "fp32-only" in [note.topic for note in notes]

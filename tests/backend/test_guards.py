@@ -102,7 +102,7 @@ def test_a_shape_that_depends_on_shapes_does_not():
 
 
 def test_exact_rounding_declares_that_it_needs_float32():
-    (note,) = check_model(model_of("g (float[2] x) => (y) { y = Round(x) }"), Options()).notes
+    (note,) = check_model(model_of("g (float[2] x) => (y) { t = Tanh(x) y = Round(t) }"), Options()).notes
     assert (note.topic, note.nodes) == ("fp32-only", ("Round(y)",))
 
 

@@ -1,4 +1,4 @@
-"""Each wrong value in the table of quirks is real, and its guard mends it."""
+"""Each wrong value in the table of quirks is real, and its guard mends it. `tests/half` has those of half precision."""
 
 import os
 import re
@@ -10,7 +10,7 @@ import pytest
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
-from onnx2mnn.transforms.backend.target import Effect, Target, fast_math_builds
+from onnx2mnn.transforms.backend.target import Effect, Target, arm_fp16, fast_math_builds
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 from tests.harness.arm import needs_arm, run_on_arm
@@ -20,7 +20,7 @@ from tests.harness.runtime import run_on_runtime
 from tests.support import assert_runs_close, feeds_for, model_of
 
 OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
-WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE]
+WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not arm_fp16]
 # For these the bundled executor is the truth, at the opset given.
 WITHOUT_ONNXRUNTIME = {
     "floormod-inexact": 29,  # ONNX Runtime has no flooring Mod of floats

@@ -93,7 +93,7 @@ def test_a_model_that_changes_after_it_is_hashed_is_not_remembered(monkeypatch):
     save(MODEL)
     convert = work.convert_model
     with monkeypatch.context() as patch:
-        patch.setattr(work, "convert_model", lambda *given: save(MODEL, "y = Neg (x)") and convert(*given))
+        patch.setattr(work, "convert_model", lambda *given, **_: save(MODEL, "y = Neg (x)") and convert(*given))
         assert "changed while" in run().message
     save(MODEL)
     assert run().status == "converted"

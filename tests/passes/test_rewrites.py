@@ -48,6 +48,7 @@ INT8 = "r = Round(x) " + ON_GRID.format("r", "q", "one") + "k = DequantizeLinear
 CODES = "f = Flatten<axis=2>(x) g = Concat<axis=1>(f, f, f, f) u, s, z = DynamicQuantizeLinear(g) "
 MASKED = "k = Less(x, two) h = Where(k, x, minus_inf) "
 DROP_NAN = "p = Softmax<axis={}>(x) n = IsNaN(p) y = Where(n, zero, p)"
+LIFTED = MASKED + "p = Softmax(h) n = IsNaN(p) d = Where(n, zero, p) "
 
 # fmt: off
 GPU = {"target": "gpu"}
@@ -119,6 +120,7 @@ CASES = {
     "pad-no-wrap": ('y = Pad<mode="wrap">(x, rim)', 'y = Pad<mode="edge">(x, rim)'),
     "spell-reinterpret": ("y = BitCast<to=6>(x)", "y = Cast<to=6>(x)", {"opset": 26}),
     "masked-rows-are-zero": (DROP_NAN.format(-1), DROP_NAN.format(1)),
+    "zero-rows-after-product": (LIFTED + "y = MatMul(d, x)", LIFTED + "e = MatMul(d, x) y = Add(e, d)"),
 }
 # fmt: on
 

@@ -37,6 +37,10 @@ class Target(NamedTuple):
     def has(self, quirk: Quirk) -> bool:
         return quirk.on(self) and quirk.name not in self.ignored
 
+    def avoids(self, quirk: Quirk) -> bool:
+        """Whether a way round that costs nothing is taken. It is, whether or not the target has the quirk."""
+        return quirk.name not in self.ignored
+
 
 def every_target(target: Target) -> bool:
     """all"""

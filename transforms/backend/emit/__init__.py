@@ -8,6 +8,9 @@ from onnx2mnn.schema import metadata
 from onnx2mnn.schema.enums import Source
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.backend.emit.graphs import GraphEmitter
+from onnx2mnn.transforms.backend.half.pins import Tensors
+from onnx2mnn.transforms.backend.half.rescaling import Scaling
+from onnx2mnn.transforms.backend.half.subgraphs import guard_subgraphs
 from onnx2mnn.transforms.backend.target import Target
 from onnx2mnn.transforms.ir import Context
 from onnx2mnn.version import VERSION
@@ -23,8 +26,8 @@ def emit(
     emitter = GraphEmitter(context.shared(Target))
     emitter.main(context.graph, names)
     changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
-    block = metadata.Metadata(VERSION, changed, inputs, outputs, emitter.draws)
-    return Net(
+    block = metadata.Metadata(VERSION, changed, inputs, outputs, emitter.draws, context.shared(Scaling).exponents)
+    net = Net(
         biz_code=options.biz_code or "MNN",
         extra_info=metadata.pack(block, properties, options.target_version or RUNTIME_VERSION),
         ops=emitter.ops,
@@ -35,3 +38,6 @@ def emit(
         tensor_infos=emitter.tensor_infos,
         subgraphs=emitter.subgraphs,
     )
+    context.state[Tensors] = Tensors(emitter.indices)
+    guard_subgraphs(context, net)
+    return net

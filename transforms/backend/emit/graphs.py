@@ -10,7 +10,7 @@ from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.emit.constants import blob_of
 from onnx2mnn.transforms.backend.emit.ops import mnn_op, runtime_type
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6, gpu
+from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, gpu
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
 from onnx2mnn.transforms.ir.ops import Assume, Cast, Gather, If, Int8Result, Loop, RandomDraw, Squeeze, Unsqueeze
 from onnx2mnn.transforms.ir.primitive import Input
@@ -26,11 +26,20 @@ _STALE_STRIDES = Quirk(
 )
 _ITERATION_OVERWRITTEN = Quirk(
     "loop-overwrites-iteration",
-    "`While` overwrites the tensor of the iteration's number in place.",
+    "`While` overwrites the tensor of the iteration's number in place, and a half-precision op keeps seeing 0.",
     shown_by="""(int64 n) => (y) {
         y = Loop(n, "") <body = b (int64 i, bool c) => (bool g, int64 r) { g = Identity(c) r = Identity(i) }> }""",
     at=[{"n": 3}],
-    way_round="Let only a copy leave the body.",
+    way_round="Read it through a `Cast`.",
+)
+_ROWS_REPEAT = Quirk(
+    "half-scan-repeats",
+    "If the rows that a `While` stacks lie in half precision, they all equal the first.",
+    shown_by="""(int64 n, float[2] x) => (y) { last, y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) =>
+        (bool g, float[2] next, float[2] row) { g = Identity(c) next = Add(v, v) row = Neg(v) }> }""",
+    at=[{"n": 3}],
+    on=arm_fp16,
+    way_round="Return each through a `Cast`, for every target.",
 )
 _REPEATED_OUTPUT = Quirk(
     "subgraph-repeats-output",
@@ -60,6 +69,8 @@ class GraphEmitter:
         self.tensors: list[str] = []
         self.tensor_infos: list[net.TensorInfo] = []
         self.index: dict[Value, int] = {}
+        self.indices: dict[str, dict[Value, int]] = outer.indices if outer else {name: self.index}
+        """`index`, for each graph of the model by its name."""
         self._bytes: dict[Value, int] = {}
         self._taken: set[str] = set()
         self._ports: dict[Value, str] = {}
@@ -85,18 +96,27 @@ class GraphEmitter:
         inner = GraphEmitter(self.target, f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
         inputs = [inner._input(value, inner._name(None)) for value in [*graph.inputs, *captures]]
         inner.index.update({_stored(value): inner.index[value] for value in captures})
-        if returns_captures and _may_return(graph, graph.inputs[0]) and self.target.has(_ITERATION_OVERWRITTEN):
-            (inner.index[graph.inputs[0]],) = inner._add("Identity", None, inputs[:1], [inner._name(None)])
+        if returns_captures and _is_used(graph, graph.inputs[0]) and self.target.has(_ITERATION_OVERWRITTEN):
+            inner.index[graph.inputs[0]] = inner._copy(inputs[0], graph.inputs[0])
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
         if self.target.has(_REPEATED_OUTPUT):
             outputs = [inner._add("Identity", None, [index], [inner._name(None)])[0] for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
+            for at, row in enumerate(graph.outputs[carried:], carried):
+                if row.is_float and self.target.avoids(_ROWS_REPEAT):
+                    outputs[at] = inner._copy(outputs[at], row)
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)
         self.subgraphs.append(table)
+        self.indices[inner.name] = inner.index
         return table
+
+    def _copy(self, index: int, value: Value) -> int:
+        """A copy of the tensor that the float32 backend makes and stores."""
+        table, node = params.Cast(target=runtime_type(value.dtype)), value.op.origin.node if value.op else ""
+        return self._add("Cast", table, [index], [self._name(None)], node)[0]
 
     def _input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
         sizes = [size if isinstance(size, int) else -1 for size in value.shape or ()]
@@ -226,9 +246,9 @@ def _may_shrink_to_one(value: Value) -> bool:
     return value.size is None and all(dims.low(size) <= 1 for size in value.shape or ())
 
 
-def _may_return(graph: Graph, value: Value) -> bool:
-    """Whether an output may be the very tensor of `value`. A subgraph passes on what it is given without a copy."""
-    return value in map(_stored, graph.outputs) or any(op.prim.graphs for op in graph.ops)
+def _is_used(graph: Graph, value: Value) -> bool:
+    graphs = [graph, *(inner for op in graph.walk() for inner in op.prim.graphs)]
+    return any(value in op.inputs for op in graph.walk()) or any(value in inner.outputs for inner in graphs)
 
 
 def _stored(value: Value) -> Value:

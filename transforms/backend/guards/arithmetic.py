@@ -7,12 +7,20 @@ import math
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
-from onnx2mnn.transforms.backend.target import Quirk, Target
+from onnx2mnn.transforms.backend.target import Quirk, Target, arm_fp16
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
 ROUNDER = 12582912.0
 """Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
+ROUNDER_IS_CLAMPED = Quirk(
+    "half-clamps-constants",
+    "A constant is clamped to 65,504, which breaks rounding by adding a large number.",
+    shown_by="(float[3] x) => (y) <float low = {-9}, float high = {9}> { c = Clip(x, low, high) y = Round(c) }",
+    at=[{"x": [1.3, 2.5, -4.7]}],
+    on=arm_fp16,
+    way_round="Round with `ROUND`. Other constants that do not fit are rescaled or pinned.",
+)
 
 
 @guard(ops.Exp, Quirk("exp-clamped", "`EXP` is clamped to the range from e^-87 to e^87."), "early")
@@ -116,13 +124,13 @@ def expand_first_operand(b: Builder, y: Value) -> Value | None:
 @guard(ops.Round, Quirk("round-half-away", "`ROUND` takes halves away from zero."))
 @shown_by("(float[2] x) => (y) { y = Round(x) }", {"x": [0.5, 2.5]})
 def round_half_to_even(b: Builder, y: Value) -> Value:
-    """Add and subtract a number so large that float32 keeps no fraction."""
+    """Take twice the rounded half at a tie. Where bounds allow, add and subtract a number that leaves no fraction."""
     (x,) = y.args
-    b.needs_float32("exact rounding")
-    if magnitude(x.bounds) < 2**22:
+    if magnitude(x.bounds) < 2**22 and not b.context.shared(Target).has(ROUNDER_IS_CLAMPED):
+        b.needs_float32("exact rounding")
         return (x + ROUNDER) - ROUNDER
-    size, sign = b.abs(x), b.unary(ops.Sign, x)
-    return b.where(b.not_equal(x, x) | (size >= 2.0**23), x, ((size + 2.0**23) - 2.0**23) * sign)
+    (nearest,), (half,) = settled(b, y.prim, x), settled(b, y.prim, x * 0.5)
+    return b.where(b.not_equal(b.abs(nearest - x), 0.5), nearest, half * 2)
 
 
 @guard(ops.Cast, Quirk("narrow-integers", "Integers are computed as int32, so those of a narrower type do not wrap."))

@@ -37,7 +37,7 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
     sources = [x for x in y.args if x.is_float and (tested | May.NAN_FILLED) & may(x)]
     if isinstance(y.prim, ops.Softmax):
         shows = sources or (Need.SEEN in y.needs and May.INFINITE in may(y.args[0]))
-        tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.zero_if_masked else []
+        tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
         tests = [b.not_equal(x, x) for x in sources]
     if not tests:

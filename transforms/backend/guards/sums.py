@@ -10,13 +10,15 @@ import numpy as np
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.guards.reductions import at_a_known_rank
 from onnx2mnn.transforms.backend.target import Quirk
-from onnx2mnn.transforms.ir import Builder, Value, dims, ops
-from onnx2mnn.transforms.ir.dtypes import INT32_MAX
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX
 from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
 
 _LONGEST_RUN = 1 << 13
 """A running float32 sum of this many equal terms is off by at most 1.2e-4 of itself."""
+LONGEST_HALF_RUN = 1 << 10
+"""`Pooling` may sum in half precision, where the mean of this many terms is off by about 1%."""
 _CHUNK = 1024
 
 
@@ -77,8 +79,10 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     """
     (x,), prim = y.args, y.prim
     if isinstance(prim, ops.Pool):
-        is_long = dims.high(dims.product(x.dims[2:])) > _LONGEST_RUN
-        return _mean_of_tiles(b, x, prim) if prim.name == "average" and prim.kernel is None and is_long else None
+        if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
+            return None
+        tiles, factor = tile_means(b, x, 16)
+        return settled(b, prim, tiles)[0] * factor
     if isinstance(prim, ops.Softmax):
         if x.shape is None or dims.low(x.shape[prim.axis]) <= 4 * _LONGEST_RUN:
             return None
@@ -89,16 +93,16 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
         return at_a_known_rank(b, x, y.prim_as(ops.Reduce))
     if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in axes)) <= _LONGEST_RUN:
         return None
-    total = x
     for axis in reversed(axes):
-        total = _sum_of_chunks(b, total, axis)
-    total = b.unsqueeze(total, *axes) if keep else total
-    return total if isinstance(prim, ops.ReduceSum) else total / _count(b, x, axes)
+        x = _in_chunks(b, x, replace(y.prim_as(ops.Reduce), axes=(axis,), keep=False))
+    return b.unsqueeze(x, *axes) if keep else x
 
 
-def _sum_of_chunks(b: Builder, x: Value, axis: int) -> Value:
+def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
+    """A sum or a mean along one axis. A mean is one of means, since the sum might not fit half precision."""
+    (axis,) = prim.axes
     if dims.high(x.dims[axis]) <= _LONGEST_RUN:
-        return b.reduce("sum", x, axis)
+        return b.reduce(prim.name, x, axis)
     sizes = b.dims(x)
     length = sizes[axis]
     count = length // _CHUNK + 1
@@ -107,13 +111,27 @@ def _sum_of_chunks(b: Builder, x: Value, axis: int) -> Value:
     x = b.grow(x, [(0, spare if at == axis else 0) for at in range(x.rank)], "constant")
     x = b.reshape(x, [*sizes[:axis], count, each, *sizes[axis + 1 :]])
     for at in axis + 1, axis:
-        (x,) = settled(b, ops.ReduceSum(axes=(at,), keep=False), x)
-    return x
+        (x,) = settled(b, replace(prim, axes=(at,)), x)
+    if prim.name == "sum":
+        return x
+    return x * b.cast(_ratio(b, count * each, length), x.dtype)
 
 
-def _mean_of_tiles(b: Builder, x: Value, whole: ops.Pool) -> Value:
-    """It stays packed. The padding counts as zeros, so that every tile weighs the same."""
-    rows, columns = (1, 256) if x.dims[2] == 1 else (256, 1) if x.dims[3] == 1 else (16, 16)
-    pads = rows - 1, columns - 1, rows - 1, columns - 1
-    tiles = b.apply(replace(whole, kernel=(rows, columns), strides=(rows, columns), pads=pads, counts_padding=True), x)
-    return settled(b, whole, tiles)[0] * (_count(b, tiles, (2, 3)) * (rows * columns) / _count(b, x, (2, 3)))
+def _ratio(b: Builder, padded: Size, size: Size) -> Value:
+    """It is near 1 if the sizes are large, and so it survives half precision, which clamps both."""
+    return b.cast(b.value(padded), FLOAT32) / b.cast(b.value(size), FLOAT32)
+
+
+def tile_means(b: Builder, x: Value, side: int) -> tuple[Value, Value]:
+    """The means of an image's tiles, and the factor that makes their mean that of the image.
+
+    They stay packed. The padding counts as zeros, so that every tile weighs the same.
+    """
+    rows, columns = (1, side * side) if x.dims[2] == 1 else (side * side, 1) if x.dims[3] == 1 else (side, side)
+    height, width = x.dims[2:]
+    fits = isinstance(height, int) and isinstance(width, int) and height % rows == width % columns == 0
+    pads = (0, 0, 0, 0) if fits else (rows - 1, columns - 1, rows - 1, columns - 1)
+    pool = ops.Pool(name="average", kernel=(rows, columns), strides=(rows, columns), pads=pads, counts_padding=True)
+    tiles = b.apply(pool, x)
+    down, across = (_ratio(b, b.dim(tiles, at) * step, b.dim(x, at)) for at, step in ((2, rows), (3, columns)))
+    return tiles, b.cast(down * across, x.dtype)

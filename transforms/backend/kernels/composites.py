@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 
 from onnx2mnn.schema import params
-from onnx2mnn.transforms.backend.target import Target, before_3_6
-from onnx2mnn.transforms.ir import Builder, Operand, Value, covers, rewrite
+from onnx2mnn.transforms.ir import Builder, Operand, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import grouped_product, similarities
-from onnx2mnn.transforms.ir.ops import Attention, NotEqual, Reinterpret, Result, Rotary, Slice, Softmax, Stride, Where
+from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Stride
 
 
 @rewrite(Attention)
@@ -60,14 +59,3 @@ def spell_reinterpret(b: Builder, y: Value) -> Value:
     result = Result(y.dtype, (b.symbol(count) + 1,))
     (joined,) = b.native("Concat", params.Axis(axis=0), [flat, b.const([0], y.dtype)], result)
     return b.reshape_like(b.take(joined, 0, 0, count), y.args[0])
-
-
-@rewrite(Where)
-def masked_rows_are_zero(b: Builder, y: Value) -> Value | None:
-    """Since 3.6, Softmax along the last axis gives a masked row the zeros that a model would put in place of NaN."""
-    match y.args:
-        case [Value(NotEqual(), tested), zero, Value(Softmax(axis=axis)) as weights] if zero.scalar == 0:
-            last = axis in (-1, len(weights.shape or ()) - 1) and not before_3_6(b.context.shared(Target))
-            if last and tested == [weights, weights] and covers(weights, zero):
-                return b.apply(Softmax(axis=axis, zero_if_masked=True), *weights.args)
-    return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER
+from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER, ROUNDER_IS_CLAMPED
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
 from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6, gpu
@@ -102,10 +102,13 @@ def int8_product(b: Builder, y: Value) -> Value | None:
     codes = _filters(b, y) if plain else None
     if codes is None or not codes.is_centred():
         return None
-    b.needs_float32("exact rounding")
     (ratio, zero), (inputs, outputs), count = steps.args, prim.channels(weight), b.dim(x, 0)
     rows = b.concat([b.reshape(ratio, [-1, inputs]), b.fill([1, inputs], 0)], 0)
-    signed = b.unsqueeze((rows + ROUNDER) + (zero - (ROUNDER + steps.prim.low + 128)), 2, 3)
+    if b.context.shared(Target).has(ROUNDER_IS_CLAMPED):
+        signed = b.unsqueeze(b.round(rows) + (zero - (steps.prim.low + 128)), 2, 3)
+    else:
+        b.needs_float32("exact rounding")
+        signed = b.unsqueeze((rows + ROUNDER) + (zero - (ROUNDER + steps.prim.low + 128)), 2, 3)
     kernel = ops.ConvInt8ToFloat(conv=prim, coded=coded_integers(codes))
     sums = b.reshape(b.apply(kernel, b.apply(ops.ToInt8(grid=ops.Grid(1.0, 0)), signed), weight, bias), [-1, outputs])
     return b.unsqueeze(b.take(sums, 0, 0, count) - (b.take(sums, 0, count, 1) - bias), 2, 3)

@@ -13,6 +13,12 @@ from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
 
 
+def may_use_winograd(y: Value) -> bool:
+    prim, weight = y.prim_as(ops.Conv), y.args[1]
+    square = weight.const and weight.dims[2] == weight.dims[3] != 1 and prim.strides == prim.dilations == (1, 1)
+    return bool(square) and not (prim.group > 1 and weight.dims[1] == 1) and not prim.transposed
+
+
 @guard(ops.Conv, Quirk("winograd", "A square convolution with stored weights may use Winograd's method, which rounds."))
 @shown_by(
     """(float[1,16,24,24] x) => (y) <float one = {1}, int64[4] size = {16, 16, 3, 3}> {
@@ -21,9 +27,7 @@ from onnx2mnn.transforms.ir.graph import Need
 def widen_kernel(b: Builder, y: Value) -> Value | None:
     """Widen the kernel by a column of zeros, where sums must be exact. Other convolutions are left to it."""
     prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
-    square = weight.const and weight.dims[2] == weight.dims[3] != 1 and prim.strides == prim.dilations == (1, 1)
-    depthwise = prim.group > 1 and weight.dims[1] == 1
-    if not square or depthwise or prim.transposed or not (prim.direct or last_bit_matters(y, Need.EXACT)):
+    if not may_use_winograd(y) or not (prim.direct or last_bit_matters(y, Need.EXACT)):
         return None
     zeros = b.const(np.zeros([*map(weight.length, range(3)), 1], np.float32), weight.dtype)
     top, left, bottom, right = prim.pads

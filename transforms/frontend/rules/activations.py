@@ -87,10 +87,9 @@ def softsign(b: Builder, x: Value) -> Value:
 
 @rule("Mish", 18)
 def mish(b: Builder, x: Value) -> Value:
-    """tanh(softplus(x)) is n / (n + 2) with n = e (e + 2) and e = exp(x). Past 20 that is 1."""
-    e = b.exp(b.minimum(x, 20))
-    n = e * (e + 2)
-    return x * (n / (n + 2))
+    """tanh(softplus(x)) is e / (e + 2 / (e + 2)) with e = exp(x). At 9.5 that is 1, and e fits half precision."""
+    e = b.exp(b.minimum(x, 9.5))
+    return x * (e / (e + 2 / (e + 2)))
 
 
 @rule("Shrink", 9)

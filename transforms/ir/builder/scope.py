@@ -50,7 +50,7 @@ class Scope:
 
     def needs_float32(self, what: str) -> None:
         """Declare that the node would go wrong in the runtime's half-precision mode, because of `what`."""
-        self.note("fp32-only", f"run it with Precision_High, not in half precision, because of {what}")
+        self.context.needs_float32(what, self.context.origin.node)
 
     def const(self, data: Any, dtype: DTypeLike | None = None) -> Value:
         """A constant from a number, a list, an array or a lazy array. Python's floats become float32."""

@@ -99,8 +99,8 @@ class CumSum(Primitive):
 
 class Softmax(Primitive):
     axis: int
-    zero_if_masked: bool = False
-    """Whether a row that is all -inf gives zeros, and not NaN."""
+    has_no_masked_rows: bool = False
+    """Whether it is known that no row is all -inf."""
 
     def infer(self, x: Value) -> Value:
         return Value(x.dtype, x.shape, (0, 1))

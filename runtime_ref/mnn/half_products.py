@@ -1,0 +1,114 @@
+"""Matrix products that sum in half precision, and convolution by Winograd's method, which is built on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from onnx2mnn.runtime_ref.mnn.call import Arithmetic
+from onnx2mnn.runtime_ref.mnn.linear import product
+from onnx2mnn.runtime_ref.mnn.precision import Precision, rounded
+from onnx2mnn.schema.lazy import Array
+
+_MOST_TERMS = 1 << 21
+"""A product with more terms than this is not summed term by term, unless its sums may stall."""
+_ROUNDING = 2.1e-4
+"""The root mean square of the relative error of one rounding."""
+_STALLING = 400
+"""A sum stalls when it is about 2,000 times a term. This many equal terms are the start of that."""
+_POINTS = 0, 1, -1, 2, -2
+
+
+def half_product(precision: Precision, a: Array, b: Array) -> Array:
+    """`a @ b`, with every partial sum rounded.
+
+    A large product gets the exact sums, plus seeded noise of the size of that rounding. A partial sum is on average a
+    share of the whole sum, plus a random walk that the squares of the terms give the size of.
+    """
+    y, length = product(a, b), a.shape[-1]
+    if y.size * length > _MOST_TERMS:
+        squares, powers = product(a * a, b * b), y * y
+        if length < _STALLING or not (powers > _STALLING * squares).any():
+            steps = length * max(np.count_nonzero(a) / a.size * np.count_nonzero(b) / b.size, 1 / length)
+            squares *= 0.5
+            powers += squares
+            sizes = np.sqrt(powers, out=powers)
+            if not sizes.max() <= precision.largest:
+                y = np.where(sizes > precision.largest, np.copysign(np.float32(1e9), y), y)
+            sizes *= _noise(y.size).reshape(y.shape)
+            return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
+    total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
+    narrow = rounded if reach < precision.largest else precision.round
+    for term in range(length):
+        total = narrow(total + a[..., :, term, None] * b[..., term, None, :])
+    return total
+
+
+def product_in_runs(arithmetic: Arithmetic, rows: int, a: Array, b: Array) -> Array:
+    """The product of a 1x1 convolution of so many `rows`, which sums runs of terms that fit the cache."""
+    length, run = a.shape[-1], 32768 // (min(rows, 24) + 16)
+    run = run if length <= run else run // 8 * 8
+    parts = (arithmetic.product(a[..., at : at + run], b[..., at : at + run, :]) for at in range(0, length, run))
+    return functools.reduce(lambda total, part: arithmetic.round(total + part), parts)
+
+
+def _noise(count: int) -> Array:
+    return np.resize(_noise_table(), count)
+
+
+@functools.cache
+def _noise_table() -> Array:
+    return np.random.default_rng(0).standard_normal(262_139, np.float32)
+
+
+def winograd_tile(outputs: int, inputs: int, kernel: int, height: int, width: int) -> int:
+    """The side of the tiles of output that the runtime picks by its estimate of the cost, or 0 to convolve directly."""
+
+    def cost(tile: int) -> float:
+        side, tiles = tile + kernel - 1, math.ceil(height / tile) * math.ceil(width / tile)
+        return (
+            2 * side**3 * inputs + 2 * side**2 * inputs * outputs + 2 * (side + tile) * tile * side * outputs
+        ) * tiles
+
+    largest = max(math.isqrt(height * width), 2)
+    tiles = [side - kernel + 1 for side in (4, 6) if 2 <= side - kernel + 1 <= largest]
+    best = min(tiles, key=cost, default=0)
+    return best if best and cost(best) <= 2 * height * width * inputs * outputs * kernel**2 else 0
+
+
+@functools.cache
+def _transforms(tile: int, kernel: int) -> tuple[Array, Array, Array]:
+    """The matrices for the input, the weight and the output, from the Toom-Cook construction."""
+    side = tile + kernel - 1
+    points = np.array(_POINTS[: side - 1], np.float64)
+
+    def values(count: int) -> Array:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    factors = np.array([*(np.prod(point - points[points != point]) for point in points), 1])[:, None]
+    source, weight = np.linalg.inv(values(side)).T * factors, values(kernel) / factors
+    return source.astype(np.float32), weight.astype(np.float32), values(tile).T.astype(np.float32)
+
+
+def winograd(arithmetic: Arithmetic, x: Array, weight: Array, tile: int) -> Array:
+    """Convolve a padded `x`. The transform of the input is up to 100 times as large as the input."""
+    outputs, channels, kernel, _ = weight.shape
+    side, sizes = tile + kernel - 1, [size - kernel + 1 for size in x.shape[2:]]
+    source, filters, target = _transforms(tile, kernel)
+
+    def transformed(matrix: Array, squares: Array, rounding: bool = True) -> Array:
+        for _ in range(2):
+            squares = np.tensordot(matrix, squares, (1, 1))
+            squares = arithmetic.round(squares) if rounding else squares
+        return squares
+
+    x = np.pad(x, [(0, 0), (0, 0), *((0, -size % tile) for size in sizes)])
+    patches = np.lib.stride_tricks.sliding_window_view(x, (side, side), (2, 3))[:, :, ::tile, ::tile]
+    batch, _, rows, columns = patches.shape[:4]
+    inputs = transformed(source, patches.transpose(4, 5, 1, 0, 2, 3).reshape(side, side, channels, -1))
+    weights = arithmetic.round(transformed(filters, weight.transpose(2, 3, 0, 1), rounding=False))
+    y = transformed(target, arithmetic.product(weights, inputs)).reshape(tile, tile, outputs, batch, rows, columns)
+    y = y.transpose(3, 2, 4, 0, 5, 1).reshape(batch, outputs, rows * tile, columns * tile)
+    return np.ascontiguousarray(y[:, :, : sizes[0], : sizes[1]])

@@ -1,0 +1,1 @@
+"""The repairs that make a file hold in half precision: exact rescaling, and pins to float32."""

@@ -1,0 +1,90 @@
+"""Keeping chosen tensors of a finished model in float32 while the rest runs in half precision.
+
+The ARM backend declines an op whose result has a `quantInfo`, and the float32 backend then takes it. One of type float
+selects no int8 kernel, so that such a *pin* changes nothing on other backends.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypeVar
+
+from onnx2mnn.schema import params
+from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo
+from onnx2mnn.transforms.ir import Value
+
+G = TypeVar("G", Net, Subgraph)
+
+
+class Pin(NamedTuple):
+    """A float tensor, by the name of its subgraph and its index there. The main graph has no name."""
+
+    graph: str
+    tensor: int
+    through_cast: bool = False
+    """Whether the tensor is pinned behind a `Cast`, which runs in float32 and stores its result.
+
+    A constant is rounded on loading without one, a copy may be fused with its readers, and an output loses its pin
+    when the app still holds it from the call before.
+    """
+
+
+class Tensors(NamedTuple):
+    """In the context's state once the model is emitted: for each graph by its name, the tensor of each value."""
+
+    indices: Mapping[str, Mapping[Value, int]]
+
+    def floats(self, graph: Net | Subgraph) -> set[int]:
+        """The float tensors, with those that the emitter has added and that hold no value."""
+        found = {index for value, index in self.indices[name_of(graph)].items() if value.is_float}
+        for op in graph.ops:
+            if op.type in ("Cast", "Identity", "Reshape") and op.inputs and op.inputs[0] in found:
+                is_narrowed = isinstance(op.main, params.Cast) and op.main.target != DataType.FLOAT
+                found.update(() if is_narrowed else op.outputs or ())
+        return found
+
+
+def name_of(graph: Net | Subgraph) -> str:
+    return graph.name if isinstance(graph, Subgraph) else ""
+
+
+def graphs_of(net: Net) -> dict[str, Net | Subgraph]:
+    return {"": net, **{graph.name: graph for graph in net.subgraphs}}
+
+
+def with_pins(net: Net, pins: Collection[Pin]) -> Net:
+    """A copy of `net` that has these pins. Its tensors keep their indices and names."""
+    pinned = _pinned(net, [pin for pin in pins if not pin.graph])
+    pinned.subgraphs = [_pinned(graph, [pin for pin in pins if pin.graph == graph.name]) for graph in net.subgraphs]
+    pinned.tensor_count = len(pinned.tensors)
+    return pinned
+
+
+def _pinned(graph: G, pins: Collection[Pin]) -> G:
+    graph = copy.copy(graph)
+    marked: list[int] = sorted(pin.tensor for pin in pins if not pin.through_cast)
+    tensors, ops = list(graph.tensors), list[Op]()
+    behind_casts = {pin.tensor for pin in pins if pin.through_cast}
+    for op in graph.ops:
+        ops.append(op)
+        if moved := [index for index in op.outputs or () if index in behind_casts]:
+            sources = {index: len(tensors) + number for number, index in enumerate(moved)}
+            tensors += [f"~{source}{name_of(graph)}~float32" for source in sources.values()]
+            marked += sources.values() if op.type != "Const" else ()
+            ops[-1] = copy.copy(op)
+            ops[-1].outputs = [sources.get(index, index) for index in op.outputs or ()]
+            ops += [cast_op(source, index, op.name) for index, source in sources.items()]
+    graph.ops, graph.tensors, graph.tensor_infos = ops, tensors, [*graph.tensor_infos, *map(pin_of, marked)]
+    return graph
+
+
+def pin_of(index: int) -> TensorInfo:
+    return TensorInfo(index=index, quant=QuantInfo(scale=1.0, dtype=DataType.FLOAT))
+
+
+def cast_op(source: int, result: int, node: str, is_float: bool = True) -> Op:
+    """A `Cast` to the tensor's own type, which is a copy that always runs on the float32 backend."""
+    table = params.Cast(target=DataType.FLOAT if is_float else DataType.INT32)
+    return Op(type="Cast", main=table, inputs=[source], outputs=[result], name=node, default_layout=Layout.NCHW)

@@ -1,0 +1,70 @@
+"""What fits half precision, and the pins that bounds alone call for where no sample shows a value's range."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from onnx2mnn.schema.net import Net, Subgraph
+from onnx2mnn.transforms.backend.half.pins import Pin, Tensors, graphs_of
+from onnx2mnn.transforms.ir import Context, Value, ops
+from onnx2mnn.transforms.ir.dtypes import magnitude
+
+LARGEST = 65504
+HEADROOM = 4
+"""A value must still fit if an unseen input makes it this many times as large as the samples do."""
+SENTINEL = 1e9
+"""A number this large is a mask, or stands for no bound. Clamping it does no harm."""
+
+_SHRINKING = ops.Sqrt, ops.Rsqrt, ops.Log, ops.Reciprocal, ops.Div, ops.LayerNorm, ops.Softmax
+
+
+def is_large_constant(x: Value) -> bool:
+    return x.const is not None and x.is_float and LARGEST < magnitude(x.bounds) < SENTINEL
+
+
+def pins_by_bounds(context: Context, net: Net, graphs: Container[str]) -> set[Pin]:
+    """Pin, in these graphs, what may not fit and the nodes that are known to need float32."""
+    exact = {node for note in context.notes if note.topic == "fp32-only" for node in note.nodes}
+    large, wanted = set[Value](), set[Value]()
+    for op in context.graph.walk():
+        y, floats = op.outputs[0], [x for x in op.inputs if x.is_float]
+        if isinstance(op.prim, ops.ReduceSum | ops.ReduceMean) and _may_be_large_squares(op.inputs[0]):
+            large.update(floats)
+        reads_large = any(x in large or is_large_constant(x) for x in floats)
+        is_long_mean = isinstance(op.prim, ops.Pool) and op.prim.name == "average" and max(op.prim.kernel or [0]) > 16
+        grows = magnitude(y.bounds) < SENTINEL and all(magnitude(x.bounds) <= LARGEST for x in floats)
+        stays_large = grows or (reads_large and not isinstance(op.prim, _SHRINKING))
+        if y.is_float and magnitude(y.bounds) > LARGEST and stays_large:
+            large.add(y)
+        if not op.prim.graphs and (reads_large or y in large or is_long_mean or op.origin.node in exact):
+            wanted.update(
+                x for x in (*floats, *op.outputs) if x.is_float and (x.const or x in large or x in op.outputs)
+            )
+    indices = context.shared(Tensors).indices
+    return {
+        pin
+        for name, graph in graphs_of(net).items()
+        if name in graphs
+        for pin in _pins(name, graph, {index for value, index in indices[name].items() if value in wanted})
+    }
+
+
+def _may_be_large_squares(x: Value) -> bool:
+    return isinstance(x.prim, ops.Square | ops.SquaredDifference) and magnitude(x.bounds) > LARGEST
+
+
+def _pins(name: str, graph: Net | Subgraph, indices: set[int]) -> Iterator[Pin]:
+    outputs = outputs_of(graph)
+    for op in graph.ops:
+        for index in indices.intersection(op.outputs or ()):
+            if op.type == "Const" or (index in outputs and op.type != "Input"):
+                yield Pin(name, index, through_cast=True)
+            if index not in outputs:
+                yield Pin(name, index)
+
+
+def outputs_of(graph: Net | Subgraph) -> set[int]:
+    if isinstance(graph, Subgraph):
+        return set(graph.outputs or ())
+    names = set(graph.output_names)
+    return {index for index, name in enumerate(graph.tensors) if name in names}

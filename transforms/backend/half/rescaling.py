@@ -1,0 +1,166 @@
+"""Scaling the values that do not fit half precision down by powers of two, which changes no bit of a result.
+
+An op that is homogeneous in its operands can take them scaled and give its result scaled. A convolution takes the
+difference into its weights, so that most of this costs nothing at run time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnx2mnn.schema.metadata import MAX_EXPONENT
+from onnx2mnn.transforms.backend.half.ranges import HEADROOM, LARGEST, SENTINEL, is_large_constant
+from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
+from onnx2mnn.transforms.backend.target import Target, arm_fp16
+from onnx2mnn.transforms.ir import Builder, Context, Graph, Op, Primitive, Value, ops
+from onnx2mnn.transforms.ir.dtypes import magnitude
+from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
+
+WINOGRAD_GAIN = 32
+"""About how much larger than a convolution's input and result the values inside Winograd's method are."""
+_SCALED_HEADROOM = 4 * HEADROOM
+_LARGEST_STEP = 13
+"""Factors up to this power of two, and their reciprocals, are normal numbers in half precision."""
+
+_OF_ALL_OPERANDS = (
+    *(ops.Add, ops.AddRelu, ops.Sub, ops.Minimum, ops.Maximum, ops.Neg, ops.Abs, ops.Relu, ops.Pool, ops.Split),
+    *(ops.CumSum, ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin, ops.Clip),
+    *(ops.Comparison, ops.ArgMax, ops.Shape),
+)
+_OF_THE_FIRST = ops.ChannelRelu, ops.GridSample, ops.Interp, ops.RoiAlign
+_POWERS: dict[type[Primitive], float] = {
+    ops.Square: 2,
+    ops.SquaredDifference: 2,
+    ops.Sqrt: 0.5,
+    ops.Rsqrt: -0.5,
+    ops.Reciprocal: -1,
+    ops.LayerNorm: 0,
+}
+_PRODUCTS = ops.Mul, ops.Div, ops.MatMul, ops.Conv, ops.ChannelAffine
+
+
+@dataclass
+class Scaling:
+    """In the context's state: what the pass is told and what it finds. Values go by their numbers in `values`."""
+
+    peaks: Mapping[int, float] = field(default_factory=dict)
+    """The largest magnitudes that samples gave in an earlier build of the model."""
+    exponents: Mapping[int, int] = field(default_factory=dict)
+    """How far each value is scaled down. It follows from `peaks`, if there are any."""
+    values: Sequence[Value] = ()
+
+
+def rescale(context: Context) -> None:
+    if not arm_fp16(context.shared(Target)):
+        return
+    graph, scaling = context.graph, context.shared(Scaling)
+    prune(graph)
+    graphs = [graph, *(inner for op in graph.walk() for inner in op.prim.graphs)]
+    scaling.values = values = [*(x for g in graphs for x in g.inputs), *(y for op in graph.walk() for y in op.outputs)]
+    if scaling.peaks:
+        found = _exponents(graphs, {values[number]: peak for number, peak in scaling.peaks.items()})
+        scaling.exponents = {number: found[value] for number, value in enumerate(values) if value in found}
+    if exponents := {values[number]: power for number, power in scaling.exponents.items() if number < len(values)}:
+        Sweep([Rewrite("rescale", Primitive, _Rescaler(exponents, set(values)))], Counter())(context)
+
+
+def exponent_for(peak: float) -> int:
+    return math.ceil(math.log2(peak * _SCALED_HEADROOM / LARGEST)) if peak * HEADROOM > LARGEST else 0
+
+
+def _can_scale(op: Op) -> bool:
+    if isinstance(op.prim, ops.Conv) and op.prim.activation == "relu6":
+        return False
+    kinds = (*_OF_ALL_OPERANDS, *_OF_THE_FIRST, *_POWERS, *_PRODUCTS)
+    return op.prim.moves is not None or isinstance(op.prim, kinds)
+
+
+def _exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> dict[Value, int]:
+    """A region of values that do not fit is scaled only if no op needs one of them as it is. Pins take the others."""
+    every = [op for graph in graphs for op in graph.ops]
+    large = {x for x, peak in peaks.items() if peak * HEADROOM > LARGEST}
+    stuck = [x for graph in graphs for x in (*graph.inputs, *graph.outputs)]
+    stuck += [x for x in large if peaks[x] > LARGEST * 2.0**MAX_EXPONENT / _SCALED_HEADROOM]
+    neighbours, gains = defaultdict[Value, list[Value]](list), dict[Value, float]()
+    for op in every:
+        touched = [x for x in (*op.inputs, *op.outputs) if x in large]
+        has_mask = any(x.const and x.is_float and SENTINEL <= magnitude(x.bounds) < math.inf for x in op.inputs)
+        stuck += touched if has_mask or not _can_scale(op) else ()
+        for x in touched:
+            neighbours[x] += touched
+        if isinstance(op.prim, ops.Conv) and _can_scale(op) and may_use_winograd(op.outputs[0]):
+            gains.update(dict.fromkeys((op.inputs[0], op.outputs[0]), WINOGRAD_GAIN))
+    left_out = set[Value]()
+    while stuck:
+        if (x := stuck.pop()) in large and x not in left_out:
+            left_out.add(x)
+            stuck += neighbours[x]
+    powers = {x: exponent_for(peak * gains.get(x, 1)) for x, peak in peaks.items() if x not in left_out}
+    return {x: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
+
+
+def _times_power(x: Value, power: int) -> Value:
+    while power:
+        step = power if x.const else max(-_LARGEST_STEP, min(power, _LARGEST_STEP))
+        x, power = x * 2.0**step, power - step
+    return x
+
+
+class _Rescaler:
+    """The rewrite. It gives each result at its true size, which the next op that it rewrites then looks through."""
+
+    def __init__(self, exponents: dict[Value, int], original: set[Value]) -> None:
+        self._exponents, self._original = exponents, original
+        self._scaled: dict[Value, tuple[Value, int]] = {}
+
+    def __call__(self, b: Builder, y: Value) -> Sequence[Value] | None:
+        op = y.op
+        if op is None or y not in self._original or not _can_scale(op):
+            return None
+        if not any(x in self._exponents for x in (*op.inputs, *op.outputs)):
+            return None
+        prim, operands, power = self._rebuilt(op, max(self._exponents.get(x, 0) for x in op.outputs))
+        results = []
+        for old, inner in zip(op.outputs, b.apply_all(prim, *operands)):
+            results.append(new := _times_power(inner, power) if inner.is_float else inner)
+            if inner.is_float:
+                self._scaled[new] = inner, power
+            if old in self._exponents:
+                self._exponents[new] = self._exponents[old]
+        return results
+
+    def _own(self, x: Value) -> int:
+        return exponent_for(magnitude(x.bounds)) if is_large_constant(x) else self._exponents.get(x, 0)
+
+    def _at(self, x: Value, power: int) -> Value:
+        """`x` divided by two to the `power`."""
+        inner, own = self._scaled.get(x, (x, 0))
+        return _times_power(inner, own - power) if x.is_float else x
+
+    def _rebuilt(self, op: Op, wanted: int) -> tuple[Primitive, Sequence[Value], int]:
+        """The op on scaled operands, and how far its result is then scaled down. That is `wanted` or more."""
+        prim, (first, *others) = op.prim, op.inputs
+        if isinstance(prim, _PRODUCTS):
+            second, *bias = others
+            sign, left, right = -1 if isinstance(prim, ops.Div) else 1, self._own(first), self._own(second)
+            if bias and second.const:
+                right = wanted - left
+            else:
+                left = max(left, wanted - sign * right)
+            power = left + sign * right
+            return prim, [self._at(first, left), self._at(second, right), *(self._at(x, power) for x in bias)], power
+        scaled = [first] if isinstance(prim, (*_OF_THE_FIRST, ops.LayerNorm)) else op.inputs
+        degree = _POWERS.get(type(prim), 1)
+        power = max(*map(self._own, scaled), math.ceil(wanted / degree) if degree > 0 else 0)
+        power += power % 2 if degree % 1 else 0
+        factor = 2.0**-power
+        if isinstance(prim, ops.Clip):
+            prim = replace(prim, low=prim.low * factor, high=prim.high * factor)
+        elif isinstance(prim, ops.LayerNorm):
+            prim = replace(prim, epsilon=prim.epsilon * factor**2)
+        elif isinstance(prim, ops.Assume):
+            prim = replace(prim, bounds=(prim.bounds[0] * factor, prim.bounds[1] * factor))
+        return prim, [*(self._at(x, power) for x in scaled), *op.inputs[len(scaled) :]], int(power * degree)
