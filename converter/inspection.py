@@ -19,9 +19,11 @@ from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, declared_dims
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
+from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
-from onnx2mnn.schema.naming import node_label, operator_label
+from onnx2mnn.schema.modules import OUTSIDE, module_numbers
+from onnx2mnn.schema.naming import node_label, operator_label, weights_of
 from onnx2mnn.schema.net import Blob, Net, Op, Subgraph
 from onnx2mnn.schema.table import Table
 
@@ -35,7 +37,7 @@ _LONGEST_VECTOR = 16
 
 
 def inspect(model: StrPath) -> Facts:
-    """What `onnx2mnn inspect --json` prints about an ONNX or .mnn file. `docs/verifying.md` lists the keys."""
+    """What `onnx2mnn inspect --json` prints about an ONNX or .mnn file."""
     path = as_path(model, "the model")
     sniff.require_file(path)
     return report_of(FORMAT_VERSION, {"model": str(path), **_facts(path)})
@@ -154,6 +156,12 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "runtime_version": version,
         "biz_code": net.biz_code,
         "options": ours.options if ours else {},
+        "needs_module_api": any(number != OUTSIDE and number % 2 for number in module_numbers(net.ops)),
+        "static": net.usage == Usage.INFERENCE_STATIC,
+        "oldest_runtime": ".".join(version.split(".")[:2]) if ours else None,
+        "target": (ours.options.get("target") or "cpu") if ours else None,
+        "precision": ours.precision if ours else None,
+        "weight_file": weights_of(file.path).name if any(_is_external(op.main) for op in ops) else None,
         "inputs": _as_declared(inputs, ours.inputs if ours else ()),
         "outputs": _as_declared(outputs, ours.outputs if ours else ()),
         "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
@@ -164,6 +172,10 @@ def _mnn_facts(file: ModelFile) -> Facts:
     }
 
 
+def _is_external(table: Table | None) -> bool:
+    return len(getattr(table, "external", None) or ()) > 1
+
+
 def _mnn_type(dtype: object) -> str:
     name = str(getattr(dtype, "name", dtype))
     return _MNN_TYPES.get(name, name.lower())
@@ -172,7 +184,8 @@ def _mnn_type(dtype: object) -> str:
 def _mnn_input(net: Net, op: Op) -> Facts:
     table = op.main if isinstance(op.main, params.Input) else params.Input()
     shape = [size if size >= 0 else None for size in table.dims or ()]
-    return {"name": net.tensors[(op.outputs or [0])[0]], "type": _mnn_type(table.dtype), "shape": shape}
+    name, layout = net.tensors[(op.outputs or [0])[0]], getattr(table.layout, "name", str(table.layout))
+    return {"name": name, "type": _mnn_type(table.dtype), "shape": shape, "layout": layout}
 
 
 def _as_declared(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:

@@ -58,14 +58,24 @@ class Metadata(NamedTuple):
     draws: list[Draw]
     exponents: Mapping[int, int] = {}
     """The values that were scaled down to fit half precision, by their numbers, each with its power of two."""
+    precision: Literal["fp32", "fp16"] = "fp32"
+    """The lowest precision that the file is known to hold in."""
 
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
     """The table that holds our block beside the model's own `properties`."""
-    fields = {key: value for key, value in metadata._asdict().items() if value or key != "exponents"}
+    defaults = Metadata._field_defaults
+    fields = {key: value for key, value in metadata._asdict().items() if key not in defaults or value != defaults[key]}
     block = json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":"))
     attributes = [Attribute(key=key, s=text) for key, text in {**properties, KEY: block}.items()]
     return ExtraInfo(buffer=np.frombuffer(to_bytes(Extra(attributes=attributes)), np.int8), version=runtime_version)
+
+
+def amend(net: Net, **fields: Any) -> None:
+    """Change fields of the block in one of our nets."""
+    block = metadata_of(net)
+    assert block and net.extra_info
+    net.extra_info = pack(block._replace(**fields), properties_of(net), net.extra_info.version)
 
 
 def properties_of(net: Net) -> dict[str, str]:
@@ -92,6 +102,7 @@ def metadata_of(net: Net) -> Metadata | None:
             [_port(*port) for port in block["outputs"]],
             [_draw(*draw) for draw in block["draws"]],
             {int(number): _exponent(power) for number, power in dict(block.get("exponents", {})).items()},
+            "fp16" if block.get("precision") == "fp16" else "fp32",
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error

@@ -19,29 +19,52 @@ _LONGEST_TEXT = 100
 @click.command()
 @click.argument("model", type=PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print the same as JSON, and the whole graph too.")
-def inspect(model: Path, as_json: bool) -> None:
-    """Show the inputs, outputs, ops and weights of an .onnx or .mnn file.
+@click.option(
+    "--example", type=click.Choice(["python", "cpp"]), help="Print a whole program that runs this .mnn file instead."
+)
+def inspect(model: Path, as_json: bool, example: str | None) -> None:
+    """Show what an .onnx or .mnn file holds, and how to run it.
 
     \b
     Example:
       onnx2mnn inspect model.mnn
+      onnx2mnn inspect model.mnn --example python > run.py
     """
     from onnx2mnn.converter import inspection
 
+    if example and as_json:
+        raise click.UsageError("--example and --json each print a whole answer; give one of them")
     facts = inspection.inspect(model)
-    echo(json_text(facts) if as_json else "\n".join(_lines(facts)), nl=not as_json)
+    if example:
+        _show_example(facts, example)
+    else:
+        echo(json_text(facts) if as_json else "\n".join(_lines(facts)), nl=not as_json)
+
+
+def _show_example(facts: dict[str, Any], language: str) -> None:
+    from onnx2mnn.converter.example_inputs import example_inputs
+    from onnx2mnn.converter.reports.example_programs import cpp_program, python_program
+
+    if facts["kind"] != "mnn":
+        raise click.UsageError("--example is for an .mnn file; convert this ONNX model first")
+    inputs, failure = example_inputs(facts)
+    if failure:
+        echo(printable(f"warning: put your own inputs into the program; on its made-up ones, {failure}"), err=True)
+    echo((python_program if language == "python" else cpp_program)(facts, inputs), nl=False)
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     from onnx2mnn.converter.reports.verify_text import shape_text, table
 
     yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
-    about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "runtime_version", "biz_code")}
+    about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "biz_code")}
+    about["runtime version"] = None if facts.get("oldest_runtime") else facts.get("runtime_version")
     for key in ("opsets", "options"):
         about[key] = ", ".join(f"{name}={value}" for name, value in facts.get(key, {}).items())
     yield from table([(key, str(value)) for key, value in about.items() if value])
     ops, weights = facts["op_counts"], facts["weight_bytes"]
     sections: dict[str, list[tuple[str, ...]]] = {
+        "to run it": list(_needs(facts)) if facts["kind"] == "mnn" else [],
         "inputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["inputs"]],
         "outputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["outputs"]],
         f"ops ({sum(ops.values()):,})": [(name, f"{count:,}") for name, count in ops.items()],
@@ -51,6 +74,19 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     for title, rows in sections.items():
         if rows:
             yield from (title, *table(rows))
+
+
+def _needs(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    either = "Session (Interpreter) or Module" + "; it is static, so MNN_BUILD_MINI runs it too" * facts["static"]
+    yield "API", "Module; the Session (Interpreter) API cannot run it" if facts["needs_module_api"] else either
+    if facts["oldest_runtime"]:
+        yield "runtime", f"MNN {facts['oldest_runtime']} or later"
+    if facts["target"]:
+        yield "target", str(facts["target"])
+        yield "precision", "fp16 (Precision_Low) or fp32" if facts["precision"] == "fp16" else "fp32 (Precision_High)"
+    weights = facts["weight_file"]
+    absent = weights and not Path(facts["model"]).with_name(weights).is_file()
+    yield "weights", f"ship {weights} beside it" + "; it is missing here" * bool(absent) if weights else "in this file"
 
 
 def _type_text(port: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from onnx2mnn.converter.half.search import fewest_pins, units_of
 from onnx2mnn.converter.half.trials import DEEP_LIMIT, Case, Feeds, Trials
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema import metadata
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.half.pins import Pin, Tensors, graphs_of, with_pins
@@ -76,6 +77,7 @@ def _by_samples(net: Net, context: Context, build: Callable[[Context], Net], sam
     if not any(note.topic == "fp32-only" for note in context.notes):
         measure = f", to a relative L2 error of {DEEP_LIMIT}" * trials.is_deep
         context.note("half-precision", f"on the samples it holds in simulated half precision{measure}")
+        metadata.amend(net, precision="fp16")
     return with_pins(net, pins)
 
 

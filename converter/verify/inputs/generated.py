@@ -109,7 +109,7 @@ class InputGenerator:
         use, exact, name = self._uses[spec.name], is_exact(spec.dtype), spec.name.lower()
         if "mask" in name:
             return _padded_mask(shape, rng)
-        if (fixed := _fixed_value(name, exact, use, sizes)) is not None:
+        if (fixed := fixed_value(name, exact, use, sizes)) is not None:
             if fixed == _SAMPLE_RATE and style.kind == "thresholds" and _SAMPLE_RATE in self._thresholds:
                 return np.full(shape, _SAMPLE_RATE // 2)
             is_length = "lengths" in use.roles or (
@@ -154,7 +154,7 @@ def _padded_mask(shape: list[int], rng: np.random.Generator) -> Array:
 
 def _range(spec: InputSpec, use: Use, sizes: Sizes) -> tuple[float, float]:
     name, exact = spec.name.lower(), is_exact(spec.dtype)
-    if (fixed := _fixed_value(name, exact, use, sizes)) is not None:
+    if (fixed := fixed_value(name, exact, use, sizes)) is not None:
         return fixed, fixed
     if spec.dtype.kind == "b":
         return 0, 1
@@ -173,7 +173,7 @@ def _range(spec: InputSpec, use: Use, sizes: Sizes) -> tuple[float, float]:
     return 0, 255 if re.search(r"byte|pixel|image", name) else 9 if re.search(r"input_ids|tokens", name) else 1
 
 
-def _fixed_value(name: str, exact: bool, use: Use, sizes: Sizes) -> float | None:
+def fixed_value(name: str, exact: bool, use: Use, sizes: Sizes) -> float | None:
     """The value of an input that has only one sensible value."""
     if "mask" in name or "ones" in use.roles:
         return 1
