@@ -431,6 +431,11 @@ class CumSum(Table, tag=94):
 
 class Attention(Table, tag=98):
     kv_cache: bool = True
+    _shared_layer: Unused = None
+    _layer_index: Unused = None
+    _shared_layer_index: Unused = None
+    _quantisation: Unused = None
+    packed_output: bool = False
 
 
 class Stft(Table, tag=99):
@@ -444,3 +449,10 @@ class Shape(Table, tag=101):
     start: int = 0
     has_end: bool = False
     end: int = 0
+
+
+class Rope(Table, tag=102):
+    turned: int = 0
+    heads: int = 0
+    key_heads: int = 0
+    width: int = 0

@@ -23,8 +23,8 @@ class _Layout:
         for op in self.graph.ops:
             for inner in op.prim.graphs:
                 _Layout(inner, self).run()
-            if op.prim.layout == "packed":
-                packed = [i == 0 for i in range(len(op.inputs))]
+            if op.prim.layout == "packed" or op.prim.packed_operands:
+                packed = [i in (op.prim.packed_operands or (0,)) for i in range(len(op.inputs))]
             elif isinstance(op.prim, Shape):
                 packed = [self._visible(op.inputs[0]).packed]
             elif op.prim.layout == "either" and self._stays_packed(op):
@@ -33,7 +33,7 @@ class _Layout:
                 packed = [False] * len(op.inputs)
             op.inputs[:] = [self._as(value, wanted, op) for value, wanted in zip(op.inputs, packed)]
             for output in op.outputs:
-                output.packed = any(packed) and not isinstance(op.prim, Shape)
+                output.packed = any(packed) and op.prim.layout != "plain" and not isinstance(op.prim, Shape)
             self.ops.append(op)
         self.graph.outputs = [self._as(value, False, value.op) for value in self.graph.outputs]
         self.graph.ops = self.ops

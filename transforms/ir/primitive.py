@@ -39,6 +39,8 @@ class Primitive(_Dataclass):
     """False if two equal ops may give different values, so that they are neither merged nor folded."""
     layout: ClassVar[LayoutNeed] = "plain"
     """`packed` wants NC4HW4 for its first operand and gives it; `either` follows its operands."""
+    packed_operands: ClassVar[tuple[int, ...]] = ()
+    """The operands that it wants in NC4HW4, where `layout` is to speak only of its results."""
     shape_operands: ClassVar[tuple[int, ...] | None] = ()
     """The operands whose values decide the result's shape. None if the shape is known only once the op has run."""
 

@@ -54,6 +54,11 @@ def layer_op(op: Op) -> MnnOp:
             # The kernel overwrites the second size of the last bias, which does no harm to a vector.
             gru = params.Gru(hidden_size=hidden, linear_before_reset=linear, keep_all_outputs=True)
             return MnnOp("RNNSequenceGRU", gru)
+        case ops.CachedAttention():
+            return MnnOp("Attention", params.Attention(packed_output=True))
+        case ops.RotaryRows(width=width, turned=turned):
+            heads, key_heads = (y.length(2) for y in op.outputs)
+            return MnnOp("RoPE", params.Rope(turned=turned, heads=heads, key_heads=key_heads, width=width))
         case ops.ToInt8(grid=grid):
             return MnnOp("FloatToInt8", _conversion(1 / grid.scale, grid))
         case ops.FromInt8():

@@ -90,7 +90,7 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             return MnnOp("Reshape", params.Reshape(layout=Layout.NCHW))
         case ops.Squeeze() | ops.Unsqueeze():
             return MnnOp(type(prim).__name__, params.Squeeze(axes=prim.axes or None))
-        case ops.Slice():
+        case ops.Slice() | ops.LastRows():
             return MnnOp("StridedSlice", params.StridedSlice(from_type=1))
         case ops.Pad():
             return MnnOp("Padding", params.Pad(mode=PadMode[prim.mode.upper()]))

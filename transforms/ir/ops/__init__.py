@@ -5,6 +5,7 @@ from onnx2mnn.transforms.ir.ops.binary import *
 from onnx2mnn.transforms.ir.ops.control import *
 from onnx2mnn.transforms.ir.ops.draws import *
 from onnx2mnn.transforms.ir.ops.elementwise import *
+from onnx2mnn.transforms.ir.ops.engine import *
 from onnx2mnn.transforms.ir.ops.images import *
 from onnx2mnn.transforms.ir.ops.indexing import *
 from onnx2mnn.transforms.ir.ops.inference import *
