@@ -13,6 +13,7 @@ from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.schema.quantized import Quantized
 
 DENSE, SPARSE, HALVES, BYTES = range(1, 5)  # the values of `CodedWeights.type`
+FLOAT16_SCALES = 1  # a value of `CodedWeights.scale_storage`
 
 
 class _Stream(Lazy):
@@ -61,13 +62,21 @@ def coded_halves(halves: Lazy) -> CodedWeights:
     return CodedWeights(buffer=_Raw(halves, "i1"), type=HALVES)
 
 
-def coded_integers(weight: Quantized) -> CodedWeights:
-    """Encode a `weight` of 4 or 8 bits, laid out as `Quantized.in_rows` gives it."""
+def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights:
+    """Encode a `weight` of 4 or 8 bits, laid out as `Quantized.in_rows` gives it.
+
+    A block states its value at the least code, or else `from_middle`, the only form that the LLM engine's reader of
+    embeddings knows. Scales in float16 take that form too: it is the smaller number, and so the more exact.
+    """
     table = CodedWeights(buffer=_Dense(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
     if not weight.is_centred():
         scale, zero = (field.reshape([*field.shape, 1]) for field in (weight.scale, weight.zero))
-        least = Mapped(("least", weight.low), lambda s, z: (weight.low - z) * s, [scale, zero], np.float32)
-        table.alpha, table.read_type, table.min = Joined([least, scale], 2), 1, -(1 << weight.bits - 1)
+        half, from_middle = 1 << weight.bits - 1, from_middle or weight.half_scales
+        code = weight.low + half * from_middle
+        value = Mapped(("least", code), lambda s, z: (code - z) * s, [scale, zero], np.float32)
+        table.alpha, table.read_type, table.min = Joined([value, scale], 2), 1, 1 if from_middle else -half
+    if weight.half_scales:
+        table.alpha, table.alpha_fp16, table.scale_storage = None, table.alpha, FLOAT16_SCALES
     return table
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array, Held, Lazy
 from onnx2mnn.schema.net import Blob, Net, Op
-from onnx2mnn.schema.params import Conv
+from onnx2mnn.schema.params import CodedWeights, Conv
 from onnx2mnn.schema.table import Table, fields_of
 from onnx2mnn.schema.writer import raw_chunks
 
@@ -35,6 +35,11 @@ class WeightFile:
         for part in self._parts:
             yield from raw_chunks(part)
 
+    def place_codes(self, coded: CodedWeights, *after: Lazy) -> list[int] | None:
+        """Add codes and their scales, and give the offset and the sizes."""
+        scales = _vector(coded, "alpha" if coded.alpha_fp16 is None else "alpha_fp16")
+        return self._place(_vector(coded, "buffer"), scales, *after)
+
     def _move(self, op: Op) -> None:
         table = op.main
         if isinstance(table, Blob):
@@ -44,8 +49,8 @@ class WeightFile:
                 op.main = _changed(table, external=place, **{name: stub})
         elif isinstance(table, Conv) and table.coded:
             coded = table.coded
-            if place := self._place(_vector(coded, "buffer"), _vector(coded, "alpha"), _vector(table, "bias")):
-                coded = _changed(coded, buffer=None, alpha=None)
+            if place := self.place_codes(coded, _vector(table, "bias")):
+                coded = _changed(coded, buffer=None, alpha=None, alpha_fp16=None)
                 sizes = place[:3] if table.bias is None else [*place, 0]  # an empty bias would be read as zeros
                 op.main = _changed(table, external=sizes, coded=coded, bias=None)
         elif isinstance(table, Conv) and (place := self._place(_vector(table, "weight"), _vector(table, "bias"))):

@@ -49,14 +49,28 @@ class _Fitted(Quantized):
         return False
 
 
-def fitted(weight: Lazy, bits: int, block: int) -> Quantized:
+def fitted(weight: Lazy, bits: int, block: int, half_scales: bool = False) -> Quantized:
     """A finite `weight` as a matrix of codes, with a scale and a zero for each `block` consecutive entries of a row."""
     rows, top = weight.shape[0], (1 << bits) - 1
     blocks = weight.reshape([rows, weight.size // rows // block, block])
-    grids = _PerRow(("grids", bits), lambda x: _best_grids(x.reshape(-1, block), top), blocks, (blocks.shape[1], 2))
+
+    def measure(x: Array) -> Array:
+        grids = _best_grids(x.reshape(-1, block), top)
+        return _in_halves(grids, (top + 1) // 2) if half_scales else grids
+
+    grids = _PerRow(("grids", bits, half_scales), measure, blocks, (blocks.shape[1], 2))
     scale, zero = Sliced(grids, 2, 0, 1), Sliced(grids, 2, 1, 2)
     codes = Mapped(("codes", bits), lambda *arrays: _codes(*arrays, top=top), [blocks, scale, zero], np.uint8)
-    return _Fitted(codes, scale, zero, bits, 0).in_rows()
+    result = _Fitted(codes, scale, zero, bits, 0)
+    result.half_scales = half_scales
+    return result.in_rows()
+
+
+def _in_halves(grids: Array, middle: int) -> Array:
+    """The nearest grids whose scale, and whose value at the `middle` code, float16 holds."""
+    centre = ((middle - grids[:, 1]) * grids[:, 0]).astype(np.float16).astype(np.float32)
+    scale = np.maximum(grids[:, 0], np.maximum(np.abs(centre) * 2.0**-11, 2.0**-24)).astype(np.float16)
+    return np.stack([scale, middle - centre / scale], 1)
 
 
 def _codes(*arrays: Array, top: int) -> Array:

@@ -58,6 +58,9 @@ class Quantized(Lazy):
     The float32 `scale` and `zero` have one shape, which divides that of the codes into equal tiles.
     """
 
+    half_scales = False
+    """Whether float16 holds each scale, and each tile's value at the middle code, so that they are stored as such."""
+
     def __init__(self, codes: Lazy, scale: Lazy, zero: Lazy, bits: int, low: int) -> None:
         super().__init__(codes.shape, np.float32, ("quantized", codes.key, scale.key, zero.key))
         self.codes, self.scale, self.zero, self.bits, self.low = codes, scale, zero, bits, low
@@ -135,7 +138,8 @@ class Quantized(Lazy):
     def times(self, factor: Lazy) -> Quantized:
         """The array times `factor`, which has the same rank and broadcasts to this shape."""
         finer = self.tiled([size // count for size, count in zip(self.shape, factor.shape)])
-        return self._with(self.codes, Mapped("times", np.multiply, [finer.scale, factor], np.float32), finer.zero)
+        scale = Mapped("times", np.multiply, [finer.scale, factor], np.float32)
+        return type(self)(self.codes, scale, finer.zero, self.bits, self.low)
 
     def as_matrix(self, cut: int) -> Quantized:
         """The array as a matrix, with the axes before `cut` as rows."""
@@ -150,7 +154,9 @@ class Quantized(Lazy):
         return self.zero.size <= 1 << 20 and bool((self.zero.read() == self.low + (1 << self.bits - 1)).all())
 
     def _with(self, codes: Lazy, scale: Lazy, zero: Lazy) -> Quantized:
-        return type(self)(codes, scale, zero, self.bits, self.low)
+        result = type(self)(codes, scale, zero, self.bits, self.low)
+        result.half_scales = self.half_scales
+        return result
 
 
 def _repeated(source: Lazy, counts: Sequence[int], shape: Sequence[int]) -> Lazy:

@@ -27,7 +27,7 @@ from onnx2mnn.transforms.backend.kernels import (
     upsampling,
     winograd,
 )
-from onnx2mnn.transforms.backend.storage import weights
+from onnx2mnn.transforms.backend.storage import feedback, weights
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.target import Quirk, Target
 from onnx2mnn.transforms.ir import Context, Graph, Refusal
@@ -73,6 +73,7 @@ PASSES = (
         [*rewrites_in(activations, norms, algebra, views), products.multiply_instead, *rewrites_in(masked_rows)],
     ),
     Pass("fuse", [*rewrites_in(fusion, sinking, views), products.dense_as_convolution]),
+    Pass("round-with-feedback", function=feedback.round_with_feedback),
     Pass("choose-kernels", rewrites_in(upsampling, gpu_layers, gelu, fused, int8)),
     Pass("rescale", function=rescaling.rescale),
     Pass("store-weights", rewrites_in(rounding, winograd, weights, denormals)),

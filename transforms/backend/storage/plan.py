@@ -15,11 +15,18 @@ Arithmetic = Literal["int8", "float32"]
 
 
 class WeightFormat(NamedTuple):
-    method: Literal["exact", "float16", "nearest"] = "exact"
-    """`exact` keeps the values, in as little space as they came in. `nearest` rounds each to a code of `bits`."""
+    method: Literal["exact", "float16", "nearest", "feedback"] = "exact"
+    """`exact` keeps the values, in as little space as they came in. `nearest` rounds each to a code of `bits`.
+
+    `feedback` chooses the codes on the conversion's samples, and is `nearest` for a weight that it cannot reach.
+    """
     bits: int | None = None
     block: int | None = None
     """How many input channels share a scale. By default a filter has one."""
+    block_shrinks: bool = False
+    """Whether a block that does not divide the input channels gives way to a smaller one, and not to a whole filter."""
+    half_scales: bool = False
+    """Whether the scales are float16, where the weight's range suits that."""
 
 
 class StoragePlan(NamedTuple):

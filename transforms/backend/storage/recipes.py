@@ -76,3 +76,8 @@ def is_made_here(data: Lazy) -> bool:
 def magnitude(data: Lazy) -> float:
     """The largest magnitude, or NaN if there is one. It reads all of `data`."""
     return float(np.max([(window.max(), -window.min()) for window in data.windows()]))
+
+
+def suits_half_scales(magnitude: float) -> bool:
+    """Whether float16 holds the scales of a weight of this magnitude finely enough, and without overflow."""
+    return 1e-2 <= magnitude <= 1e4

@@ -52,8 +52,8 @@ def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
 
 
 def _fitted(b: Builder, data: Lazy, bits: int, block: int) -> Quantized | None:
-    if recipes.magnitude(data) < 1e30:
-        return fitted(data, bits, block)
+    if (magnitude := recipes.magnitude(data)) < 1e30:
+        return fitted(data, bits, block, _format(b).half_scales and recipes.suits_half_scales(magnitude))
     b.note("weights", "a weight is not finite, so it is not quantised")
     return None
 
@@ -84,8 +84,19 @@ def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
 def _kernel_block(b: Builder, weight: Value) -> int:
     """A block counts input channels. Where it does not divide them, a filter is one block."""
     channels, wanted = weight.length(1), _format(b).block
+    wanted = math.gcd(channels, wanted) if wanted and _format(b).block_shrinks else wanted
     block = wanted if wanted and channels % wanted == 0 and wanted % _LANES == 0 else channels
     return block * weight.length(2) * weight.length(3)
+
+
+def new_codes(b: Builder, weight: Value, data: Lazy) -> Quantized | None:
+    """The nearest codes for a convolution's `weight`, whose contents are `data`, if the plan wants new codes for it."""
+    assert weight.const
+    bits = _format(b).bits
+    if not bits or data.size < _SMALLEST_KERNEL or not _is_weight(b, weight.const):
+        return None
+    codes = _fitted(b, data, bits, _kernel_block(b, weight))
+    return codes if codes and _saves_space(codes) else None
 
 
 @rewrite(Conv)
@@ -99,8 +110,7 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
         return by_groups(b, y) if data.size // prim.group >= _SMALLEST_KERNEL else None
     if codes is None and bits:
-        codes = _fitted(b, data, bits, _kernel_block(b, weight))
-        codes = codes if codes and _saves_space(codes) else None
+        codes = new_codes(b, weight, data)
     if codes:
         return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
     if (factors := recipes.factors_of(data)) and wanted.method != "float16" and _arrived_small(factors[0]):

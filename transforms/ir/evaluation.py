@@ -1,0 +1,145 @@
+"""Computing values of a graph in NumPy, for passes that must see what it does.
+
+This is the IR's own meaning, built on constant folding. The executors that `verify` uses share nothing with it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.ir import dtypes, ops
+from onnx2mnn.transforms.ir.graph import Op, Value
+from onnx2mnn.transforms.ir.refusal import Refusal
+
+
+def operands_of(op: Op) -> list[Value]:
+    """What an op reads, from inside its subgraphs too."""
+    return [*op.inputs, *(x for graph in op.prim.graphs for x in graph.captures())]
+
+
+def ops_behind(targets: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
+    """The ops that compute `targets` from `known` values, inputs and constants, in an order in which they can run."""
+    done, order = set(known), []
+    stack = [(target, False) for target in targets]
+    while stack:
+        value, ready = stack.pop()
+        if value in done or value.op is None:
+            continue
+        if ready:
+            done.update(value.op.outputs)
+            order.append(value.op)
+        else:
+            stack += [(value, True), *((x, False) for x in operands_of(value.op))]
+    return order
+
+
+def evaluate(targets: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
+    """The contents of `targets`. `given` has those of the inputs that they need, or of any values on the way."""
+    known = dict(given)
+    for op in ops_behind(targets, given):
+        for y, array in zip(op.outputs, run(op, known)):
+            known.setdefault(y, array)
+    return [_contents(target, known) for target in targets]
+
+
+def run(op: Op, known: Mapping[Value, Array]) -> list[Array]:
+    """The results of one op. Operands that do not fit each other raise `ValueError`, `IndexError` or `Refusal`."""
+    if isinstance(op.prim, ops.If):
+        branch = op.prim.then if _contents(op.inputs[0], known).item() else op.prim.otherwise
+        return evaluate(branch.outputs, known)
+    with np.errstate(all="ignore"):
+        results = _results(op, [_contents(x, known) for x in op.inputs]) if op.inputs else None
+        if results is None:
+            cause = f"onnx2mnn cannot evaluate its {type(op.prim).__name__} while converting"
+            raise Refusal("limit", cause, "export the model without it")
+        arrays = results if isinstance(results, list) else [results]
+        return [np.asarray(array).astype(dtypes.working(y.dtype), copy=False) for array, y in zip(arrays, op.outputs)]
+
+
+def _contents(x: Value, known: Mapping[Value, Array]) -> Array:
+    return known[x] if x in known or x.const is None else x.const.read()
+
+
+def _results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
+    x, *others = arrays
+    match prim := op.prim:
+        case ops.Shape():
+            return np.array(x.shape)
+        case ops.Reshape():
+            sizes = others[0].tolist()
+            return x.reshape([x.shape[i] if prim.zero_copies and not n else n for i, n in enumerate(sizes)])
+        case ops.Squeeze():
+            return x.squeeze(prim.axes or None)
+        case ops.Unsqueeze():
+            return np.expand_dims(x, prim.axes)
+        case ops.Split():
+            return np.split(x, np.cumsum(prim.sizes[:-1]), prim.axis)
+        case ops.Gather(wraps=True):
+            return np.asarray(x.take(others[0], others[1].item()))
+        case ops.Materialize() | ops.Opaque():
+            return x
+        case ops.AddRelu():
+            return np.asarray(np.maximum(x + others[0], 0))
+        case ops.ChannelAffine():
+            return np.asarray(x * others[0][:, None, None] + others[1][:, None, None])
+        case ops.Conv(transposed=False):
+            return _convolved(prim, x, *others)
+        case ops.Rotary():
+            pairs = others[2].item() // 2 if len(others) > 2 else others[0].shape[-1]
+            return rotated(x, others[0][:, None, :, :pairs], others[1][:, None, :, :pairs], prim.interleaved)
+        case ops.RotaryRows():
+            cos, sin = (table[None, :, None, : prim.turned // 2] for table in others[1:])
+            return [rotated(rows.reshape(1, len(rows), -1, prim.width), cos, sin) for rows in (x, others[0])]
+        case ops.Attention(softcap=0) if len(others) == 2 + prim.has_bias:
+            return attended(x[0], others[0][0], others[1][0], others[2] if prim.has_bias else 0, prim.scale)[None]
+        case ops.CachedAttention():  # with nothing in its cache
+            q, k, v = (y.swapaxes(0, 1) for y in (x[0], others[0][0], others[1].reshape(others[0].shape[1:])))
+            steps = len(x[0])
+            bias = np.where(causal_mask(steps, 0, prim.window), 0, -np.inf).astype(np.float32)
+            return attended(q, k, v, bias).swapaxes(0, 1).reshape(steps, -1, 1, 1)
+    return prim.fold(x, *others)
+
+
+def patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
+    """What each position of a convolution multiplies by its filters: [batch, rows, columns, groups, filter size]."""
+    top, left, bottom, right = prim.pads
+    x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)]) if any(prim.pads) else x
+    reach = [(size - 1) * step + 1 for size, step in zip(kernel, prim.dilations)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
+    windows = windows[:, :, :: prim.strides[0], :: prim.strides[1], :: prim.dilations[0], :: prim.dilations[1]]
+    windows = windows.transpose(0, 2, 3, 1, 4, 5)
+    return np.asarray(windows.reshape(*windows.shape[:3], prim.group, -1))
+
+
+def _convolved(prim: ops.Conv, x: Array, weight: Array, bias: Array) -> Array:
+    columns = patches(prim, x, weight.shape[2:])
+    filters = weight.reshape(prim.group, -1, columns.shape[-1])
+    y = columns.reshape(-1, *columns.shape[3:]).swapaxes(0, 1) @ filters.swapaxes(1, 2)
+    y = (y.swapaxes(0, 1).reshape(*columns.shape[:3], -1) + bias).transpose(0, 3, 1, 2)
+    return np.asarray(np.clip(y, 0, 6 if prim.activation == "relu6" else None) if prim.activation else y)
+
+
+def rotated(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Array:
+    """`x`, with as many pairs of its last axis turned as `cos` and `sin` have entries."""
+    pairs, y = cos.shape[-1], x.copy()
+    first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+    second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., first] * sin + x[..., second] * cos
+    return y
+
+
+def causal_mask(steps: int, past: int, window: int = 0) -> Array:
+    """Which of all the keys each of the last `steps` positions sees."""
+    behind = np.arange(past, past + steps)[:, None] - np.arange(past + steps)
+    return np.asarray((behind >= 0) & (behind < (window or past + steps)))
+
+
+def attended(q: Array, k: Array, v: Array, bias: Array | float, scale: float | None = None) -> Array:
+    """Attention on [heads, positions, width], in which each head of `k` and `v` serves a run of those of `q`."""
+    k, v = (x.repeat(len(q) // len(x), 0) for x in (k, v))
+    scores = (q * (scale or q.shape[-1] ** -0.5)) @ k.swapaxes(1, 2) + bias
+    return np.asarray(ops.Softmax(axis=-1).fold(scores).reshape(*q.shape[:2], -1) @ v)
