@@ -126,10 +126,18 @@ def build_net(model: LoadedModel, context: Context, registry: Registry | None, p
     interface, problems = lower_model(model.proto, model.tensor, registry or builtin_registry(), context)
     if problems := problems or pipeline.run(context):
         raise RefusedError(model.name, problems)
+    if _is_language_model([port.name for port in interface.inputs]):
+        context.note("llm", "this decoder copies its cache for every token; `onnx2mnn llm` writes a faster form of it")
     net = emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
     if context.options.target == "gpu":
         note_fallbacks(net, context)
     return net
+
+
+def _is_language_model(inputs: list[str]) -> bool:
+    """Whether these are the inputs of a decoder with a cache, and without an encoder."""
+    cached = any(name.startswith("past") for name in inputs)
+    return "input_ids" in inputs and cached and not any("encoder" in name for name in inputs)
 
 
 def _plan(
@@ -139,13 +147,13 @@ def _plan(
     pipeline: Pipeline | None = None,
     samples: Samples | None = None,
 ) -> _Plan:
-    build = _collector_paused()(partial(build_net, model, registry=registry, pipeline=pipeline))
+    build = collector_paused()(partial(build_net, model, registry=registry, pipeline=pipeline))
     net = build(context)
     if context.options.target == "arm-fp16":
         from onnx2mnn.converter.half.repair import repaired
 
         net = repaired(net, context, build, samples)
-    with _collector_paused():
+    with collector_paused():
         weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
         if weights is None and encoded.size > limits.MAX_FILE_BYTES:
@@ -159,7 +167,7 @@ def _plan(
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Pause the cycle collector, which would scan the growing graph again and again and find nothing."""
     enabled = gc.isenabled()
     gc.disable()

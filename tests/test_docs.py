@@ -1,7 +1,8 @@
 """The examples in the README and the manual run, and their links lead somewhere.
 
 A page's examples run in order, in a folder that holds `examples/`, `model.onnx` with its `model.mnn` and `data.npz`,
-and `models/`. Shell lines that install or measure something are left out.
+`models/`, and a tiny language model in `smollm2/` with a `text.txt`. Shell lines that install or measure
+something are left out.
 """
 
 import os
@@ -19,6 +20,8 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.batch.planning import plan
 from onnx2mnn.converter.cli import main
+from onnx2mnn.converter.llm.probes import PROSE
+from tests.llm.decoders import write_source
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -63,6 +66,8 @@ def folder(tmp_path, monkeypatch):
     np.savez("data.npz", image=np.random.default_rng(0).random((1, 3, 32, 32), np.float32))
     os.mkdir("models")
     shutil.copy("model.onnx", "models/detector.onnx")
+    write_source(Path("smollm2"), windows=(0,))
+    Path("text.txt").write_text(PROSE)
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)

@@ -46,7 +46,7 @@ def write_output(
     `chunks` is consumed first. `before_commit` runs once all is written, and may raise to keep the earlier output.
     """
     check_output(path, sources)
-    with _explained(path):
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _scratch_for(path) as scratch:
             new = _write_aside(scratch, chunks, path)
@@ -56,37 +56,42 @@ def write_output(
             if new_weights or os.path.lexists(weights_of(path)):
                 _swap_pair(scratch, path, new, new_weights)
             else:
-                _rename(new, path)
+                rename(new, path)
 
 
 def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = ()) -> None:
     """Replace `path`, which is not a model and so has no `.weight` file."""
     check_output(path, sources)
-    with _explained(path):
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with _scratch_for(path) as scratch:
-            _rename(_write_aside(scratch, [data], path), path)
+            rename(_write_aside(scratch, [data], path), path)
 
 
 def check_output(path: Path, sources: Sequence[Path] = ()) -> None:
     """Refuse, without writing anything, an output that cannot or must not be written."""
-    with _explained(path):
+    with explained(path):
         if path.name in ("", ".."):
             raise UsageError(printable(f"the output {path} is a folder; name a file"))
         for target in path, weights_of(path):
             if os.path.exists(target):
                 _check_replaceable(target, sources)
-        folder = next((parent for parent in path.parents if parent.exists()), path.parent)
-        if not folder.is_dir():
-            raise NotADirectoryError(errno.ENOTDIR, f"{folder} is not a folder")
-        if not os.access(folder, os.W_OK | os.X_OK):
-            raise PermissionError(errno.EACCES, f"the folder {folder} is read-only")
+        check_parent(path)
+
+
+def check_parent(path: Path) -> None:
+    """Raise an `OSError` if the folder of `path` could neither be made nor written to."""
+    folder = next((parent for parent in path.parents if parent.exists()), path.parent)
+    if not folder.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, f"{folder} is not a folder")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise PermissionError(errno.EACCES, f"the folder {folder} is read-only")
 
 
 def recover(path: Path) -> None:
     """Put back what a killed run left aside, and remove its temporary files. Costs one `stat` if there are none."""
-    if path.name and os.path.isdir(_scratch_of(path)):
-        with _explained(path), _scratch_for(path):
+    if path.name and os.path.isdir(scratch_of(path)):
+        with explained(path), _scratch_for(path):
             pass
 
 
@@ -101,13 +106,13 @@ def _check_replaceable(target: Path, sources: Sequence[Path]) -> None:
                 raise UsageError(printable(f"writing {target} would overwrite the input {source}; name another output"))
 
 
-def _scratch_of(path: Path) -> Path:
+def scratch_of(path: Path) -> Path:
     name = os.fsencode(path.name)
     return path.with_name(f".{path.name if len(name) < 200 else zlib.crc32(name)}.onnx2mnn-tmp")
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -117,7 +122,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _scratch_for(path: Path) -> Iterator[Path]:
-    scratch = _scratch_of(path)
+    scratch = scratch_of(path)
     with locking.locked_folder(scratch):
         _settle(scratch, path)
         try:
@@ -139,12 +144,12 @@ def _write_aside(scratch: Path, chunks: Iterable[bytes | memoryview], replaces: 
 def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -> None:
     waiting = scratch / (_WAITING_PAIRED if new_weights else _WAITING_ALONE)
     if new_weights:
-        _rename(new_weights, scratch / _NEW_WEIGHTS)
-    _rename(new, waiting)
+        rename(new_weights, scratch / _NEW_WEIGHTS)
+    rename(new, waiting)
     _rename_if_there(path, scratch / _OLD_MODEL)
     _rename_if_there(weights_of(path), scratch / _OLD_WEIGHTS)
     _rename_if_there(scratch / _NEW_WEIGHTS, weights_of(path))
-    _rename(waiting, path)
+    rename(waiting, path)
 
 
 def _settle(scratch: Path, path: Path) -> None:
@@ -162,8 +167,8 @@ def _settle(scratch: Path, path: Path) -> None:
 
 def _rename_if_there(source: Path, target: Path) -> None:
     if os.path.lexists(source):
-        _rename(source, target)
+        rename(source, target)
 
 
-def _rename(source: Path, target: Path) -> None:
+def rename(source: Path, target: Path) -> None:
     locking.retry_if_denied(lambda: os.replace(source, target))

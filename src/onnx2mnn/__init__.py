@@ -24,6 +24,8 @@ from onnx2mnn.version import VERSION as __version__
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
     from onnx2mnn.converter.inspection import inspect
+    from onnx2mnn.converter.llm.api import convert_llm
+    from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
     from onnx2mnn.converter.results import CheckResult, Conversion
     from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
     from onnx2mnn.converter.verify.verifier import verify
@@ -36,6 +38,8 @@ __all__ = [
     "CheckResult",
     "Conversion",
     "InternalError",
+    "LlmConversion",
+    "LlmVerification",
     "Note",
     "Onnx2MnnError",
     "OnnxConversion",
@@ -48,6 +52,7 @@ __all__ = [
     "__version__",
     "check",
     "convert",
+    "convert_llm",
     "inspect",
     "to_onnx",
     "verify",
@@ -56,11 +61,14 @@ __all__ = [
 _HOMES = {
     "CheckResult": "converter.results",
     "Conversion": "converter.results",
+    "LlmConversion": "converter.llm.results",
+    "LlmVerification": "converter.llm.results",
     "Note": "transforms.ir.context",
     "OnnxConversion": "converter.to_onnx",
     "Verification": "converter.verify.report",
     "check": "converter.api",
     "convert": "converter.api",
+    "convert_llm": "converter.llm.api",
     "inspect": "converter.inspection",
     "to_onnx": "converter.to_onnx",
     "verify": "converter.verify.verifier",

@@ -28,10 +28,11 @@ FLAGS = {
     "check": f"--json {CONVERTING}",
     "batch": f"-j= $--jobs= $--shard= $--scheduler= $--junit= $--json= $--markdown= {CONVERTING} {THEN_VERIFYING}",
     "inspect": "--json",
+    "llm": "-o= --output= $--weight-bits= --inputs= $--verify --no-verify",
     "ops": "--json --markdown $--provider=+",
     "to-onnx": f"$--opset= {THEN_VERIFYING}",
 }
-ARGUMENTS = {"verify": ["model", "converted"], "batch": ["sources"], "ops": []}
+ARGUMENTS = {"verify": ["model", "converted"], "batch": ["sources"], "ops": [], "llm": ["source"]}
 MNNCONVERT_FLAGS = """framework modelFile MNNModel bizCode fp16 weightQuantBits weightQuantBlock weightQuantAsymmetric
     weightQuantScaleBit hqq splitBlockQuant compressionParamsFile detectSparseSpeedUp saveExternalData batch
     inputConfigFile saveStaticModel keepInputFormat optimizeLevel optimizePrefer useGeluApproximation

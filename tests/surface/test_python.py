@@ -12,6 +12,7 @@ from tests.surface import assert_still_takes, missing
 FUNCTIONS = {
     "check": "(model, *, providers=(), **options)",
     "convert": "(model, output=None, *, providers=(), **options)",
+    "convert_llm": "(source, output, *, weight_bits=None, inputs=None, verify=False)",
     "inspect": "(model)",
     "to_onnx": "(model, output=None, *, opset=None)",
     "verify": "(model, converted, *, providers=(), **options)",
@@ -37,6 +38,8 @@ STATUSES = {
 RESULTS = {
     "CheckResult": "problems notes ok needs_module_api to_dict",
     "Conversion": "files notes source_nodes source_bytes ops bytes path needs_module_api",
+    "LlmConversion": "path files notes layers source_bytes bytes verification",
+    "LlmVerification": "failures quantised positions error kl_divergence top1_agreement ok summary",
     "Note": "topic text nodes",
     "OnnxConversion": "files opset source_ops source_bytes nodes bytes path",
     "Problem": "reason cause remedy node operator opset",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
@@ -25,9 +25,13 @@ class Interface(NamedTuple):
 
 
 def lower_model(
-    model: ModelProto, read: Callable[[TensorProto], Lazy], registry: Registry, context: Context
+    model: ModelProto,
+    read: Callable[[TensorProto], Lazy],
+    registry: Registry,
+    context: Context,
+    bind: Callable[[Builder, Mapping[str, ValueInfoProto]], Mapping[str, Value]] | None = None,
 ) -> tuple[Interface, list[Problem]]:
-    """Build `context.graph`. It is complete only if there are no problems."""
+    """Build `context.graph`. It is complete only if there are no problems. `bind` may build values for inputs."""
     graph = model.graph
     lowering = Lowering(context, registry, {item.domain: item.version for item in model.opset_import}, read)
     if (opset := lowering.opsets.get("", 0)) > NEWEST_OPSET:
@@ -42,9 +46,10 @@ def lower_model(
     context.port_names = {*declared, *wanted}
     fixed = _fixed_shapes(declared, context)
     with Builder(context, context.graph) as b:
+        bound = bind(b, declared) if bind else {}
         for name, info in declared.items():
             try:
-                names[name] = _input(b, info, fixed.get(name))
+                names[name] = bound[name] if name in bound else _input(b, info, fixed.get(name))
             except Refusal as refusal:
                 names[name] = FAILED
                 lowering.report(Refusal(refusal.reason, f"input '{name}': {refusal.cause}", refusal.remedy), Origin())
@@ -77,7 +82,7 @@ def _fixed_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict
     for name, shape in fixed.items():
         if name not in declared:
             raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, declared)}"))
-        own = _declared_shape(declared[name])
+        own = declared_shape(declared[name])
         if own is not None and (
             len(own) != len(shape) or any(isinstance(a, int) and z not in (a, -1) for a, z in zip(own, shape))
         ):
@@ -85,7 +90,7 @@ def _fixed_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict
     return fixed
 
 
-def _declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
+def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
     tensor = info.type.tensor_type
     if not tensor.HasField("shape"):
         return None
@@ -99,7 +104,7 @@ def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None) -> Val
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
-    sizes = _declared_shape(info)
+    sizes = declared_shape(info)
     if fixed is not None:
         sizes = [own if size == -1 else size for size, own in zip(fixed, sizes or [None] * len(fixed))]
     shape = None if sizes is None else tuple(size if isinstance(size, int) else dims.unknown() for size in sizes)
@@ -118,7 +123,7 @@ def _output(item: object) -> Value:
 def _port(name: str, value: Value, described: dict[str, ValueInfoProto]) -> Port:
     shape: list[int | str | None] | None = None
     if value.shape is not None:
-        labels = _declared_shape(described[name]) if name in described else None
+        labels = declared_shape(described[name]) if name in described else None
         labels = labels if labels and len(labels) == value.rank else [None] * value.rank
         shape = [
             dim if isinstance(dim, int) else label if isinstance(label, str) else None

@@ -22,6 +22,7 @@ Topic = Literal[
     "inputs",
     "half-precision",
     "gpu",
+    "llm",
 ]
 
 

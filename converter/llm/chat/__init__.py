@@ -1,0 +1,1 @@
+"""Chat templates: what Hugging Face renders, and the same in the part of Jinja that the engine gets right."""

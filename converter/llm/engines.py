@@ -1,0 +1,34 @@
+"""MNN's LLM engine, as `io/wire.py` serves it in a child process. This file imports nothing of ours."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+
+class LlmEngine:
+    def load(self, config: str) -> str:
+        """Load a folder with its own settings, but for one thread. Returns MNN's version."""
+        import MNN
+
+        self._llm = MNN.llm.create(config)
+        self._llm.set_config(json.dumps({"thread_num": 1}))
+        if not self._llm.load():
+            raise RuntimeError("it did not load the folder")
+        return str(MNN.version())
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [list(self._llm.tokenizer_encode(text)) for text in texts]
+
+    def decode(self, ids: list[int]) -> list[str]:
+        return [self._llm.tokenizer_decode(token) for token in ids]
+
+    def prompts(self, chats: list[list[dict[str, str]]]) -> list[str]:
+        return [self._llm.apply_chat_template(chat) for chat in chats]
+
+    def logits(self, calls: list[list[int]]) -> Any:
+        """The last row of logits after each call of one sequence."""
+        self._llm.reset()
+        return np.stack([np.array(self._llm.forward(ids).read()).ravel() for ids in calls])

@@ -1,0 +1,96 @@
+"""The files of an engine's folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from onnx2mnn.schema import encode
+from onnx2mnn.schema.external import WeightFile
+from onnx2mnn.schema.lazy import Lazy
+from onnx2mnn.schema.params import Conv
+from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.backend.storage import recipes
+from onnx2mnn.transforms.ir import Context
+from onnx2mnn.transforms.llm.engine_graph import EngineGraph
+from onnx2mnn.version import VERSION
+
+Chunks = Iterable[bytes | memoryview]
+
+FORMAT_VERSION = 1
+CONFIG, MODEL_CONFIG, TOKENIZER, MODEL = "config.json", "llm_config.json", "tokenizer.mtok", "llm.mnn"
+OURS = "onnx2mnn"
+"""The key of `MODEL_CONFIG` that says that we wrote the folder, and with which files."""
+
+_PER_BLOCK = 2
+"""The `dynamic_option` that gives activations a scale for each block of weights, and not one for a whole row."""
+
+
+def is_quantised(graph: EngineGraph) -> bool:
+    tables = (op.main for op in graph.net.ops if isinstance(op.main, Conv))
+    return any(table.coded and table.coded.type == encode.DENSE for table in tables)
+
+
+def folder_files(
+    graph: EngineGraph, tokenizer: bytes, template: str | None, generation: Mapping[str, Any], context: Context
+) -> dict[str, Chunks]:
+    """The contents of each file, by name. Weights are read only as their chunks are."""
+    head = next((op for op in graph.net.ops if isinstance(op.main, Conv) and op.main.coded is graph.tied), None)
+    weights = WeightFile(graph.net)
+    config = {"tokenizer_file": TOKENIZER, "backend_type": "cpu", "thread_num": 4, "precision": "normal"}
+    config |= {"memory": "low", "dynamic_option": _PER_BLOCK} if is_quantised(graph) else {"memory": "normal"}
+    config |= {"max_all_tokens": graph.longest, "use_template": template is not None, **_sampling(generation)}
+    model: dict[str, Any] = {"hidden_size": graph.embedding.shape[1], "layer_nums": graph.layers}
+    model |= {"attention_mask": "float"}
+    model |= {"attention_type": "mix", "sliding_window": graph.window} if graph.window else {}
+    model |= {"jinja": {"chat_template": template}} if template is not None else {}
+    files: dict[str, Chunks] = {TOKENIZER: [tokenizer], MODEL: Encoded(graph.net).chunks()}
+    place = head.main.external if graph.tied and head and isinstance(head.main, Conv) else None
+    if codes := graph.embedding_codes:
+        place = place or weights.place_codes(encode.coded_integers(codes, from_middle=True))
+    if codes and place:
+        scales, size = place[0] + place[1], codes.size * codes.bits // 8
+        model["tie_embeddings"] = [scales - size, scales, place[2], codes.bits, codes.tile[1], int(codes.half_scales)]
+    else:
+        halves = _in_halves(graph.embedding, context)
+        config["embedding_file"] = name = f"embeddings_{'fp16' if halves.dtype == np.float16 else 'bf16'}.bin"
+        model |= {"tie_embeddings": [0, 0, 0, 16, 0]} if halves.dtype == np.float16 else {}
+        files[name] = (np.ascontiguousarray(window).view(np.uint8).data for window in halves.windows())
+    files[f"{MODEL}.weight"] = weights.chunks()
+    model[OURS] = {"format": FORMAT_VERSION, "version": VERSION, "files": sorted([*files, CONFIG, MODEL_CONFIG])}
+    for name, document in (MODEL_CONFIG, model), (CONFIG, config):
+        files[name] = [json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n"]
+    return files
+
+
+def _in_halves(table: Lazy, context: Context) -> Lazy:
+    """The engine reads no float32 embeddings. Of its two 16-bit types, this takes the one that loses less."""
+    losses = {recipes.BFLOAT16: 0.0, np.dtype(np.float16): 0.0}
+    with np.errstate(all="ignore"):
+        for window in table.windows():
+            for dtype in losses:
+                error = np.square(window.astype(dtype).astype(np.float32) - window).sum(dtype=np.float64)
+                losses[dtype] += float(error)
+    dtype = min(losses, key=losses.__getitem__)
+    if losses[dtype]:
+        context.note("precision", f"the embeddings are rounded to {dtype.name}, since the engine reads no float32 ones")
+    return table.astype(dtype)
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The engine's sampler for a `generation_config.json`, with Hugging Face's defaults: greedy, unless it samples."""
+    defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+    given = {name: generation[name] for name in defaults if type(generation.get(name)) in (int, float)}
+    settings = defaults | given
+    samplers = ["penalty"] * (settings["repetition_penalty"] != 1)
+    if generation.get("do_sample") and settings["temperature"] > 0:
+        limits = {"topK": settings["top_k"] > 0, "topP": settings["top_p"] < 1, "min_p": settings["min_p"] > 0}
+        samplers += [*(name for name, applies in limits.items() if applies), "temperature"]
+    elif samplers:
+        samplers.append("greedy")
+    else:
+        return {"sampler_type": "greedy"}
+    return {"sampler_type": "mixed", "mixed_samplers": samplers, **settings}

@@ -1,0 +1,87 @@
+"""Quantised folders: their quality on the real engine, their size, and the codes that they keep."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import onnx2mnn
+from onnx2mnn.converter.llm.probes import PROSE
+from onnx2mnn.schema.feedback import Feedback
+from onnx2mnn.schema.fitting import fitted
+from onnx2mnn.schema.lazy import Held
+from tests.llm.decoders import CONTEXT, HIDDEN, WIDTH, write_source
+from tests.llm.support import Reference, compared, measures, read_json
+from tests.llm.vocabularies import in_style
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(PROSE * 2)
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.03), (4, 0.4)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_logits_stay_close_and_a_tied_table_is_stored_once(bits, most, tied, engine, tmp_path):
+    source = write_source(tmp_path / "source", tied=tied)
+    folder = onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=bits).path
+    assert compared(engine, source, folder, memory="normal")[0] < most
+    assert compared(engine, source, folder)[0] < most + 0.03  # with activations in 8 bits too
+    layers, table = 2 * HIDDEN * (64 + 32 + 32 + 64 + 256) * bits // 8, 600 * HIDDEN
+    rest = (folder / "llm.mnn.weight").stat().st_size - layers - table * (2 - tied) - 2 * CONTEXT * WIDTH * 4
+    assert 0 < rest < table / 2  # scales and biases
+    assert not list(folder.glob("embeddings*"))
+
+
+def test_feedback_is_closer_than_nearest_rounding_and_repeats(engine, text, tmp_path):
+    source, ids = (
+        write_source(tmp_path / "source", windows=(0, 30), norms=True),
+        in_style("gpt2").encode(PROSE).ids[:200],
+    )
+    divergences = []
+    for name, inputs in ("nearest", None), ("feedback", text), ("again", text):
+        folder = onnx2mnn.convert_llm(source, tmp_path / name, weight_bits=4, inputs=inputs).path
+        engine("load", str(folder), {"all_logits": True, "memory": "normal"})
+        divergences.append(measures(engine("logits", [ids]), Reference(source).logits(ids))[1])
+    assert divergences[1] < 0.75 * divergences[0]
+    assert len({(tmp_path / name / "llm.mnn.weight").read_bytes() for name in ("feedback", "again")}) == 1
+
+
+def test_feedback_lowers_the_error_on_unseen_inputs():
+    random = np.random.default_rng(0)
+    mixing = random.standard_normal((160, 160), np.float32) * 0.97 ** np.arange(160, dtype=np.float32)[:, None]
+    seen, unseen = random.standard_normal((2, 2000, 160), np.float32) @ mixing
+    weight = random.standard_normal((24, 160), np.float32)
+    nearest = fitted(Held(weight), 4, 32)
+    scale, zero = nearest.scale.read(), nearest.zero.read()
+    rounded = (Feedback.of(seen.T @ seen).codes(weight, scale, zero, 15) - zero.repeat(32, 1)) * scale.repeat(32, 1)
+    assert np.linalg.norm(unseen @ (rounded - weight).T) < 0.6 * np.linalg.norm(unseen @ (nearest.read() - weight).T)
+    assert np.array_equal(Feedback.of(np.zeros((160, 160))).codes(weight, scale, zero, 15), nearest.codes.read())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_codes_that_arrive_are_kept(bits, engine, text, tmp_path):
+    source = write_source(tmp_path / "source", attention="group", codes=True, embedding="blocks", scale=0.3)
+    done = onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=bits, inputs=text)
+    assert compared(engine, source, done.path, memory="normal")[0] < 1e-4
+    assert read_json(done.path / "llm_config.json")["tie_embeddings"][3:5] == [4, 32]
+    assert any("keep their codes" in note.text for note in done.notes)
+
+
+def test_tables_of_positions_are_not_rounded(engine, tmp_path):
+    source = write_source(tmp_path / "source", positions="learned", codes=True, embedding="blocks")
+    folder = onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=4).path
+    assert compared(engine, source, folder, memory="normal")[0] < 1e-4
+
+
+def test_the_activations_of_one_layer_are_held_at_a_time(text, tmp_path):
+    text.write_text(PROSE * 4)
+    peaks = []
+    for run, layers in enumerate([1, 1, 5]):  # the first run also imports and caches
+        source = write_source(tmp_path / f"source{run}", windows=(0,) * layers)
+        tracemalloc.start()
+        onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=4, inputs=text)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.4 * peaks[1]

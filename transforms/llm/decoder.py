@@ -1,0 +1,195 @@
+"""A decoder lowered for one sequence without padding, and the means to try parts of it on chosen numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import ModelProto, TensorProto, ValueInfoProto
+
+from onnx2mnn.errors import Problem, Reason
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.transforms.frontend.interface import declared_shape, lower_model
+from onnx2mnn.transforms.frontend.registry import Registry
+from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes, ops
+from onnx2mnn.transforms.ir.dims import Atom, Dim
+from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of, ops_behind
+
+AS_PLAIN_GRAPH = "convert it as a plain graph, with `onnx2mnn convert`"
+MISFITS = ValueError, IndexError, Refusal
+"""What evaluation raises at a length that the model cannot run at."""
+
+_WITH_CACHE = "export it for text generation with its key-value cache, as Optimum's task text-generation-with-past does"
+_SHORTEST, _LONGEST = 16, 1 << 20
+_DERIVED: dict[str, Callable[[int, int], int]] = {
+    "floordiv": operator.floordiv,
+    "min": min,
+    "max": max,
+    "broadcast": lambda a, z: z if a == 1 else a,
+}
+
+
+class Unrecognised(Exception):
+    """Part of the decoder is not what the engine computes. `at` is a value of the node at fault."""
+
+    def __init__(self, cause: str, at: Value | None, remedy: str = AS_PLAIN_GRAPH, reason: Reason = "limit") -> None:
+        super().__init__(cause)
+        self.problem = Problem(reason, cause, remedy, *(at.op.origin if at is not None and at.op else Origin()))
+
+
+class Sizes(NamedTuple):
+    """What the model's configuration says, for where its graph does not."""
+
+    context: int | None = None
+    """The most positions that it was made for."""
+    vocabulary: int | None = None
+    cache_heads: int | None = None
+    head_width: int | None = None
+
+
+class Lengths(NamedTuple):
+    """One call: `steps` new positions after `past` earlier ones."""
+
+    steps: int
+    past: int
+
+
+class Decoder:
+    """The lowered model. Its mask is all ones, and every length follows from the engine's `positions`."""
+
+    ids: Value
+    positions: Value
+    past_length: Value
+
+    def __init__(self, context: Context, sizes: Sizes) -> None:
+        self.context, self.graph, self.sizes = context, context.graph, sizes
+        self.steps, self.past = dims.unknown(1, _LONGEST), dims.unknown(0, _LONGEST)
+        self.caches: list[Value] = []
+        self._sizes: dict[Lengths, dict[Atom | None, int]] = {}
+
+    def lower(self, model: ModelProto, read: Callable[[TensorProto], Lazy], registry: Registry) -> list[Problem]:
+        interface, problems = lower_model(model, read, registry, self.context, self._bind)
+        if problems:
+            return problems
+        self.outputs = {port.name: value for port, value in zip(interface.outputs, self.graph.outputs)}
+        if "logits" not in self.outputs:
+            raise Unrecognised("the model has no output named 'logits'", None, _WITH_CACHE, "input-type")
+        self.logits = self.outputs["logits"]
+        self.live = ops_behind([self.logits])
+        self.order = {op: index for index, op in enumerate(self.graph.ops)}
+        self.live.sort(key=self.order.__getitem__)
+        self.from_text = {self.ids, *self.caches}
+        """The values that depend on the tokens. All others are constants, or follow from the positions."""
+        self.shapes: list[Value] = []
+        """The shapes of such values, where the graph reads them. They follow from the lengths all the same."""
+        self._rests: dict[Atom, tuple[Value, int]] = {}
+        """For each size that a Reshape leaves to be worked out: its result, and the axis."""
+        for op in self.graph.ops:
+            if not self.from_text.isdisjoint(operands_of(op)):
+                (self.shapes.extend if isinstance(op.prim, ops.Shape) else self.from_text.update)(op.outputs)
+            for axis, dim in enumerate(op.prim.shape or () if isinstance(op.prim, ops.Reshape) else ()):
+                if (atom := dims.as_atom(dim)) and atom.kind == "size" and not atom.operands:
+                    self._rests.setdefault(atom, (op.outputs[0], axis))
+        self.longest = self._longest()
+        return []
+
+    def _bind(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> dict[str, Value]:
+        if "input_ids" not in declared:
+            raise Unrecognised("the model has no input named 'input_ids'", None, _WITH_CACHE, "input-type")
+        self.positions = b.input(dtypes.INT32, (1, self.steps), (0, _LONGEST))
+        self.past_length = b.cast(b.gather(b.flatten(self.positions), 0), dtypes.INT64)
+        self.past_length.entries = np.array(self.past, object)
+        b.remember(self.past, self.past_length)
+        bound = {name: self._input(b, name, info) for name, info in declared.items()}
+        if not self.caches:
+            raise Unrecognised("the model takes no key-value cache", None, _WITH_CACHE, "input-type")
+        return bound
+
+    def _input(self, b: Builder, name: str, info: ValueInfoProto) -> Value:
+        dtype, shape = dtypes.from_onnx(info.type.tensor_type.elem_type), declared_shape(info)
+        rank = None if shape is None else len(shape)
+        if shape and name in ("input_ids", "attention_mask") and isinstance(shape[-1], int):
+            cause = f"input '{name}' has the fixed length {shape[-1]}, and the engine feeds any number of tokens"
+            raise Unrecognised(cause, None, "export it with a dynamic length", "shape")
+        match name, rank:
+            case "input_ids", 2 | None:
+                self.ids = b.input(dtype, (1, self.steps), (0, (self.sizes.vocabulary or 1 << 24) - 1))
+                return self.ids
+            case "position_ids", 2 | None:
+                return b.cast(self.positions, dtype)
+            case "cache_position", 1:
+                return b.cast(b.flatten(self.positions), dtype)
+            case "attention_mask", 2 | None:
+                return b.fill([1, self.past_length + b.dim(self.positions, 1)], 1, dtype)
+            case "use_cache_branch", _:  # Optimum's merged decoder, whose branch with a cache takes an empty one too
+                return b.const(np.ones([1] * (rank or 0)), dtype)
+            case "num_logits_to_keep" | "logits_to_keep", _:
+                return b.const(np.zeros([1] * (rank or 0)), dtype)
+        if shape and rank == 4 and dtypes.is_float(dtype) and not isinstance(shape[2], int):
+            heads = shape[1] if isinstance(shape[1], int) else self.sizes.cache_heads
+            width = shape[3] if isinstance(shape[3], int) else self.sizes.head_width
+            if heads and width:
+                self.caches.append(b.input(dtype, (1, heads, self.past, width)))
+                self.caches[-1].name = name
+                return self.caches[-1]
+        cause = (
+            f"the engine has nothing to feed to input '{name}', of shape {shape}: it knows token ids, a mask, "
+            "positions, and float caches [batch, heads, any length, head size]"
+        )
+        raise Unrecognised(cause, None, reason="input-type")
+
+    def _longest(self) -> int:
+        """The most positions that the model was made for and that its tables hold."""
+        tables = [y for op in self.live for y in op.outputs if y not in self.from_text]
+
+        def runs(total: int) -> bool:
+            try:
+                self.evaluate(tables, Lengths(1, total - 1))
+            except MISFITS:
+                return False
+            return True
+
+        low, high = 1, min(self.sizes.context or 1 << 17, _LONGEST)
+        while low < high and not runs(high):
+            middle = (low + high) // 2
+            low, high = (middle, high - 1) if runs(middle) else (low, middle - 1)
+        if high < _SHORTEST:
+            cause = f"the model does not run on {_SHORTEST} tokens, fed one at a time"
+            raise Unrecognised(cause, None, "export it with dynamic lengths for the tokens and the cache", "shape")
+        return high
+
+    def evaluate(self, targets: Sequence[Value], at: Lengths, given: Mapping[Value, Array] = {}) -> list[Array]:
+        positions = np.arange(at.past, at.past + at.steps, dtype=np.int32)[None]
+        known = {self.positions: positions, **given}
+        if self.shapes:
+            read = {x for op in ops_behind(targets, [*known, *self.shapes]) for x in operands_of(op)}.union(targets)
+            known |= {y: np.array(self.shape_at(y.args[0], at)) for y in read.intersection(self.shapes)}
+        return evaluate(targets, known)
+
+    def shape_at(self, x: Value, at: Lengths) -> list[int]:
+        """The shape of `x` in one call."""
+        return [self._size_at(dim, at, x) for dim in x.dims]
+
+    def _size_at(self, dim: Dim, at: Lengths, x: Value) -> int:
+        if isinstance(dim, int):
+            return dim
+        terms = dim.terms.items()
+        return sum(factor * math.prod(self._atom_at(atom, at, x) for atom in atoms) for atoms, factor in terms)
+
+    def _atom_at(self, atom: Atom, at: Lengths, x: Value) -> int:
+        known = self._sizes.setdefault(at, {dims.as_atom(self.steps): at.steps, dims.as_atom(self.past): at.past})
+        if atom in known:
+            return known[atom]
+        if atom.operands:
+            known[atom] = functools.reduce(_DERIVED[atom.kind], (self._size_at(dim, at, x) for dim in atom.operands))
+        elif atom in self._rests and atom not in dims.atoms_of(*self._rests[atom][0].args[0].dims):
+            y, axis = self._rests[atom]
+            others = [self._size_at(dim, at, y) for index, dim in enumerate(y.dims) if index != axis]
+            known[atom] = math.prod(self.shape_at(y.args[0], at)) // max(math.prod(others), 1)
+        else:
+            raise Unrecognised("the shape of its result does not follow from the number of tokens", x)
+        return known[atom]

@@ -1,0 +1,118 @@
+"""Putting the engine's inputs and ops in place of what was recognised."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from onnx2mnn.schema import params
+from onnx2mnn.transforms.ir import Builder, Graph, Primitive, Value, dims, dtypes, ops
+from onnx2mnn.transforms.ir.evaluation import operands_of, ops_behind
+from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
+from onnx2mnn.transforms.llm.attention import Layer
+from onnx2mnn.transforms.llm.decoder import Decoder, Unrecognised
+from onnx2mnn.transforms.llm.ends import Embedding, Head
+from onnx2mnn.transforms.llm.positions import Build, simpler_counts, whole_table
+from onnx2mnn.transforms.llm.rotation import Rotation, find_rotation
+from onnx2mnn.transforms.llm.rows import current
+
+
+class EngineInputs(NamedTuple):
+    """The graph's inputs, by the engine's names. `input_ids` holds embeddings, in spite of its name."""
+
+    input_ids: Value
+    attention_mask: Value
+    position_ids: Value
+    logits_index: Value
+
+
+def rebuild(
+    decoder: Decoder, embedding: Embedding, layers: list[Layer], head: Head | None, coded: params.CodedWeights | None
+) -> EngineInputs:
+    """Make the decoder's graph the engine's. If `coded` is given, the head is stored exactly so."""
+    lengths = dims.unknown(), dims.unknown()
+    inputs = EngineInputs(
+        Value(dtypes.FLOAT32, (decoder.steps, 1, embedding.rows.length)),
+        Value(dtypes.FLOAT32, (2, 1, 1, *lengths) if any(layer.window for layer in layers) else (1, 1, *lengths)),
+        decoder.positions,
+        Value(dtypes.INT32, (1,)),
+    )
+    builds: dict[Value, Build] = {
+        **simpler_counts(decoder),
+        embedding.rows.value: lambda b: embedding.rows.write(b, inputs.input_ids),
+    }
+    for layer in layers:
+        rotation = find_rotation(decoder, layer)
+        builds[layer.output.value] = functools.partial(_attention, layer, rotation, inputs.attention_mask)
+    graph = decoder.graph
+    graph.inputs, graph.outputs = list(inputs), [decoder.logits]
+    logits = functools.partial(_logits, decoder, head, coded, inputs.logits_index)
+
+    def replace(b: Builder, y: Value) -> Value | None:
+        return builds.pop(y)(b) if y in builds else whole_table(b, y)
+
+    Sweep([Rewrite("engine", Primitive, replace)], Counter(), continues_lowering=True)(decoder.context)
+    with Builder(decoder.context, graph) as b:
+        graph.outputs = [logits(b)]
+    prune(graph)
+    _check_inputs(graph)
+    for name, value in inputs._asdict().items():
+        value.name = name
+    return inputs
+
+
+def _attention(layer: Layer, rotation: Rotation | None, mask: Value, b: Builder) -> Value:
+    """The engine scales by 1 / sqrt(width), so the rest of the model's scale goes into the queries."""
+    factor = layer.scale * math.sqrt(layer.width) * (rotation.factor if rotation else 1)
+    q, k = (
+        (rotation.rows(b, rotation.query), rotation.rows(b, rotation.key))
+        if rotation
+        else (layer.query.read(b), layer.key.read(b))
+    )
+    q = q if math.isclose(factor, 1, rel_tol=1e-5) else q * factor
+    if rotation:
+        prim = ops.RotaryRows(width=layer.width, turned=2 * rotation.pairs)
+        q, k = b.apply_all(prim, _as_images(b, q), _as_images(b, k), *rotation.tables(b))
+    else:
+        q, k = (b.reshape(x, [1, b.dim(x, 0), x.length(1) // layer.width, layer.width]) for x in (q, k))
+    if mask.rank == 5:  # the causal mask, and then that of the window
+        mask = b.take(mask, 0, int(layer.window > 0), 1)
+    rows = b.apply(ops.CachedAttention(window=layer.window), q, k, _as_images(b, layer.value.read(b)), mask)
+    return layer.output.write(b, rows)
+
+
+def _as_images(b: Builder, rows: Value) -> Value:
+    return b.reshape(rows, [b.dim(rows, 0), rows.length(1), 1, 1])
+
+
+def _logits(decoder: Decoder, head: Head | None, coded: params.CodedWeights | None, index: Value, b: Builder) -> Value:
+    """The logits from position `index` on. The head runs on those positions only."""
+    logits = current(decoder.logits)
+    count, last = logits.length(-1), ops.LastRows(length=dims.unknown(1))
+    bounds = index, *(b.const([number], dtypes.INT32) for number in (dtypes.INT32_MAX, 0, 1))
+    b.context.origin = (head.product if head else logits.op or decoder.live[-1]).origin
+    if head is None:
+        return b.reshape(b.apply(last, b.reshape(logits, [-1, count]), *bounds), [1, -1, count])
+    rows, weight = b.apply(last, head.rows.read(b), *bounds), b.const(head.weight, head.rows.value.dtype)
+    if coded:
+        images, bias = b.reshape(rows, [-1, rows.length(1), 1, 1]), b.const(np.zeros(count, np.float32))
+        y = b.apply(ops.CodedConv(conv=ops.Conv(), coded=coded), images, b.unsqueeze(weight, 2, 3), bias)
+    else:
+        y = b.matmul(rows, weight, transpose_b=True)
+    y = b.reshape(y, [1, -1, count])
+    for op in head.after:
+        b.context.origin = op.origin
+        y = b.apply(op.prim, y, *(b.flatten(x) for x in op.inputs[1:]))
+    return y
+
+
+def _check_inputs(graph: Graph) -> None:
+    for op in ops_behind(graph.outputs):
+        for x in operands_of(op):
+            if x.op is None and x.const is None and x not in graph.inputs:
+                what = f"the cache '{x.name}'" if x.name else "the token ids"
+                raise Unrecognised(f"it reads {what}, which the engine does not give", op.outputs[0])
