@@ -1,0 +1,128 @@
+"""Measure `onnx2mnn llm` on one source folder, beside the plain graph that `onnx2mnn convert` writes for it.
+
+Everything runs on one thread, and times are CPU time. The text is Python's language reference: the weights are
+rounded on its end, and judged on its start. Memory is read from /proc, so this needs Linux.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from onnx2mnn.converter.llm.source import read_source
+from onnx2mnn.converter.llm.verification import measures, reference_logits
+
+CONTEXT, TIMED, PROMPT, SCORED = 1024, 48, 32, 480
+TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+
+
+def convert(*arguments):
+    """The seconds and the MiB that a command takes."""
+    process = subprocess.Popen([sys.executable, "-m", "onnx2mnn", *map(str, arguments)], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def engine_on(folder, _source):
+    import MNN.llm
+
+    engine = MNN.llm.create(str(folder / "config.json"))
+    engine.set_config({"thread_num": 1})
+    engine.load()
+    return engine.forward
+
+
+def graph_on(folder, source):
+    """The plain graph on the Module API under Memory_Low, with its cache fed back."""
+    import MNN
+    import MNN.expr as F
+
+    path, sizes = str(folder / "model.mnn"), read_source(source).sizes
+    manager = MNN.nn.create_runtime_manager(({"backend": 0, "numThread": 1, "memory": 2},))
+    names = MNN.nn.load_module_from_file(path, [], [], runtime_manager=manager).get_info()["inputNames"]
+    pasts = [name for name in names if name.startswith("past_key_values")]
+    outputs = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
+    module = MNN.nn.load_module_from_file(path, names, outputs, runtime_manager=manager)
+    feeds = {name: F.placeholder([1, sizes.cache_heads, 0, sizes.head_width], F.NCHW, F.float) for name in pasts}
+
+    def forward(ids, _keep=manager):
+        seen = feeds[pasts[0]].shape[2]
+        rows = {"input_ids": ids, "attention_mask": [1] * (seen + len(ids))}
+        rows["position_ids"] = list(range(seen, seen + len(ids)))
+        feeds.update({name: F.const(row, [1, len(row)], F.NCHW, F.int) for name, row in rows.items()})
+        logits, *presents = module.forward([feeds[name] for name in names])
+        feeds.update(zip(pasts, presents))
+        return logits
+
+    return forward
+
+
+def resident(field):
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def speed(runner, folder, source, ids):
+    """Tokens a second in the prompt and after it, and the MiB that the model adds at most."""
+    import MNN.llm  # noqa: F401  (the library is not the model's doing)
+
+    before, forward, times = resident("VmRSS"), runner(folder, source), []
+    for call in [ids[:-TIMED], *([token] for token in ids[-TIMED:])]:
+        start = time.process_time()
+        forward(call)
+        times.append(time.process_time() - start)
+    return (len(ids) - TIMED) / times[0], 1 / statistics.median(times[1:]), resident("VmHWM") - before
+
+
+def logits(runner, folder, source, calls):
+    forward = runner(folder, source)
+    return np.stack([np.array(forward(call).read())[0, -1] for call in calls])
+
+
+def in_a_new_process(function, *arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, arguments)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", type=Path)
+    source = parser.parse_args().source
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    given = read_source(source)
+    ids = given.tokenizer.encode(TEXT[:20_000]).ids
+    calls = [ids[:PROMPT], *([token] for token in ids[PROMPT : PROMPT + SCORED - 1])]
+    wanted = reference_logits(given, [calls])
+    print("| Written by | MiB | KL | Top-1 | Prefill | Decode | Peak MiB | To convert |")
+    with tempfile.TemporaryDirectory() as scratch:
+        (text := Path(scratch, "text.txt")).write_text(TEXT[-16_000:], "utf-8")
+        commands = "convert --weight-bits 4 --weight-block 32", "llm", "llm --weight-bits 8", "llm --weight-bits 4"
+        for index, command in enumerate([*commands, "llm --weight-bits 4 --inputs"]):
+            folder, words = Path(scratch, str(index)), [*command.split(), *[text] * command.endswith("--inputs")]
+            plain = command.startswith("convert")
+            seconds, memory = convert(
+                *words, *([given.model, "-o", folder / "model.mnn"] if plain else [source, "-o", folder])
+            )
+            setup = graph_on if plain else engine_on, folder, source
+            _, divergence, agreement = measures(in_a_new_process(logits, *setup, calls), wanted)
+            prefill, decode, peak = in_a_new_process(speed, *setup, ids[:CONTEXT])
+            size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
+            cells = f"`{command}`", f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}"
+            print(
+                "|",
+                " | ".join([*cells, f"{decode:.0f}", f"{peak:.0f}", f"{seconds:.0f} s, {memory:.0f} MiB"]),
+                "|",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
