@@ -15,15 +15,18 @@ from onnx2mnn.transforms.backend import edges, guards, layout, module_api, narro
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
 from onnx2mnn.transforms.backend.half import rescaling
 from onnx2mnn.transforms.backend.kernels import (
+    blocking,
     composites,
     denormals,
     fused,
     gelu,
     gpu_layers,
+    hard_swish,
     int8,
     masked_rows,
     products,
     rounding,
+    tiling,
     upsampling,
     winograd,
 )
@@ -34,7 +37,7 @@ from onnx2mnn.transforms.ir import Context, Graph, Refusal
 from onnx2mnn.transforms.ir.checker import check_graph
 from onnx2mnn.transforms.ir.facts import infer_facts
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune, rewrites_in
-from onnx2mnn.transforms.passes.simplify import activations, algebra, fusion, norms, sinking, views
+from onnx2mnn.transforms.passes.simplify import activations, algebra, attention, channels, fusion, norms, sinking, views
 
 
 class Pass(NamedTuple):
@@ -43,6 +46,8 @@ class Pass(NamedTuple):
     name: str
     rewrites: Sequence[Rewrite] = ()
     function: Callable[[Context], list[Problem] | None] | None = None
+    only_if: Callable[[Graph], bool] | None = None
+    """A quick test that spares most graphs the sweep."""
 
 
 _GUARD_MODULES = [
@@ -72,11 +77,12 @@ PASSES = (
         "recognize",
         [*rewrites_in(activations, norms, algebra, views), products.multiply_instead, *rewrites_in(masked_rows)],
     ),
-    Pass("fuse", [*rewrites_in(fusion, sinking, views), products.dense_as_convolution]),
+    Pass("channels-first", rewrites_in(channels, views), only_if=channels.has_channels_last),
+    Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.dense_as_convolution]),
     Pass("round-with-feedback", function=feedback.round_with_feedback),
-    Pass("choose-kernels", rewrites_in(upsampling, gpu_layers, gelu, fused, int8)),
+    Pass("choose-kernels", rewrites_in(tiling, upsampling, gpu_layers, gelu, fused, int8)),
     Pass("rescale", function=rescaling.rescale),
-    Pass("store-weights", rewrites_in(rounding, winograd, weights, denormals)),
+    Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),
     Pass("note-infinities", function=edges.note_infinite_products),
     Pass("note-half-precision", function=edges.note_half_precision_risks),
@@ -88,7 +94,7 @@ PASSES = (
     Pass("prune-guarded", function=lambda context: prune(context.graph)),
     Pass("note-module-api", function=module_api.note_module_api),
     Pass("lay-out", function=lambda context: layout.lay_out(context.graph)),
-    Pass("guard-copies", _guards("laid-out")),
+    Pass("guard-copies", [*_guards("laid-out"), *rewrites_in(hard_swish)]),
 )
 
 
@@ -138,7 +144,7 @@ class Pipeline:
             for item in step.rewrites
             if (target.has(item.quirk) if isinstance(item, Guard) else item.name not in self.disabled)
         ]
-        if rewrites:
+        if rewrites and (step.only_if is None or step.only_if(context.graph)):
             Sweep(rewrites, self.fired, continues_lowering=step is PASSES[0])(context)
         return None
 

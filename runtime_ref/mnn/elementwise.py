@@ -155,7 +155,7 @@ def apply_binary(kind: BinaryKind, a: Array, b: Array) -> Array:
 
 
 @kernel("UnaryOp")
-def unary(call: Call, x: Array) -> Array:
+def unary(call: Call, x: Array, ignored: Array | None = None) -> Array:
     return apply_unary(call.table(params.Unary).kind, x)
 
 

@@ -19,6 +19,9 @@ NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "si
 NUMBERS |= {"root16": 1.4140625, "tiny": 1e-30, "step": 0.125, "minus_inf": -np.inf}
 VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "rim": [0, 0, 1, 1, 0, 0, 1, 1]}
 VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "double": [2]}
+VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
+VECTORS |= {"times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
+VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
     "halves": (16, 8, 1, 1),
     "singles": (16, 1, 2, 2),
@@ -26,11 +29,14 @@ WEIGHTS = {
     **{name: np.int64(entries) for name, entries in VECTORS.items()},
     "w": (16, 16, 3, 3),
     "w2": (16, 16, 2, 2),
+    "w32": (32, 16, 1, 1),
     "w1": (2, 16, 1, 1),
     "c": (16, 1, 1),
     "row": (4,),
     "column": (4, 1),
     "m": (4, 4),
+    "wide": (256, 16400),
+    "narrow": (256, 4096),
     "table": (80, 64),
     "angles": (2, 4, 2),
     "z8": np.int8(0),
@@ -49,6 +55,12 @@ CODES = "f = Flatten<axis=2>(x) g = Concat<axis=1>(f, f, f, f) u, s, z = Dynamic
 MASKED = "k = Less(x, two) h = Where(k, x, minus_inf) "
 DROP_NAN = "p = Softmax<axis={}>(x) n = IsNaN(p) y = Where(n, zero, p)"
 LIFTED = MASKED + "p = Softmax(h) n = IsNaN(p) d = Where(n, zero, p) "
+LAST = f"{CONV} t = Transpose<perm=[0,2,3,1]>(a) "
+REPEATED = "u = Unsqueeze(x, double) e = Expand(u, thrice) k = Reshape(e, {}) "
+SWISH = "t = Tile(x, {}) a = Conv(t, w32) y = HardSwish(a)"
+LONG = (
+    "t = Tile(x, times130) k = Transpose<perm=[0,1,3,2]>(t) s = MatMul(t, k) p = Softmax<axis={}>(s) y = MatMul(p, t)"
+)
 
 # fmt: off
 GPU = {"target": "gpu"}
@@ -73,6 +85,19 @@ CASES = {
     "undone-view": ("a = Reshape(x, flat) d = Cast<to=11>(a) s = Shape(x) y = Reshape(d, s)", "y = Reshape(x, flat)"),
     "merge-transposes": ("a = Transpose(x) d = Cast<to=11>(a) y = Transpose(d)",
                          "a = Transpose(x) d = Neg(a) y = Transpose(d)"),
+    "merge-gated-residual": (f"{CONV} t = GlobalMaxPool(a) g = Sigmoid(t) p = Mul(a, g) y = Add(a, p)",
+                             f"{CONV} t = GlobalMaxPool(a) g = Sigmoid(t) p = Mul(a, g) y = Add(x, p)"),
+    "compute-channels-first": (LAST + "y = Tanh(t)", LAST + "i = Transpose<perm=[0,3,2,1]>(x) y = Add(t, i)"),
+    "cut-channels-first": (LAST + "y = Pad(t, edges)", "t = Transpose<perm=[0,2,3,1]>(x) y = Pad(t, edges)"),
+    "average-channels-first": (LAST + "y = ReduceMean(t, inner)", LAST + "y = ReduceMean(t, image)"),
+    "scale-queries-only": ("q = Mul(x, half) k = Mul(x, step) y = MatMul(q, k)",
+                           "q = Mul(x, half) k = Mul(x, row) y = MatMul(q, k)"),
+    "group-queries": (REPEATED.format("heads") + "q = Concat<axis=1>(x, x, x) y = MatMul(q, k)",
+                      REPEATED.format("mixed") + "t = Transpose<perm=[0,1,3,2]>(k) y = MatMul(t, k)"),
+    "weights-leave-cache": ("f = Flatten(x) y = MatMul(f, wide)", "f = Flatten(x) y = MatMul(f, narrow)"),
+    "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),
+    "scores-leave-cache": (LONG.format(3), LONG.format(2)),
+    "hardswish-after-avx": (SWISH.format("times6"), SWISH.format("times5")),
     "one-hot-as-lookup": (ONE_HOT.format("classes"), ONE_HOT.format("shuffled")),
     "affine-after-convolution": (f"{CONV} y = Mul(a, c)", f"{CONV} y = Mul(a, row)"),
     "activation-after-convolution": (f"{CONV} y = Clip(a, zero, six)", f"{CONV} y = Clip(a, zero, five)"),

@@ -62,6 +62,11 @@ def arm_fp16(target: Target) -> bool:
     return target.precision == "fp16"
 
 
+def cpu(target: Target) -> bool:
+    """cpu"""
+    return target.device == "cpu"
+
+
 def gpu(target: Target) -> bool:
     """gpu"""
     return target.device == "gpu"

@@ -152,7 +152,7 @@ def _formula(table: dict[int, Formula], kind: int) -> Formula:
 
 
 @rule("UnaryOp")
-def unary(b: Builder, call: Call, x: Value) -> Value:
+def unary(b: Builder, call: Call, x: Value, ignored: Value | None = None) -> Value:
     return apply(b, _formula(_UNARY, call.table(params.Unary).kind), b.number(x))
 
 

@@ -35,6 +35,8 @@ def channel_affine(b: Builder, y: Value) -> Value | None:
     """One pass over a packed tensor in place of two, neither of which has to broadcast."""
     match y:
         case Value(Add(), [Value(Mul(), [x, scale]) as product, shift]) if has_one_use(product) and from_image_op(x):
+            if x.dims[2:] == (1, 1) and scale.size == shift.size == 1:  # it would be called for every 8 elements
+                return None
             factors, terms = channel_vector(b, scale, x), channel_vector(b, shift, x)
             if factors is not None and terms is not None and y.is_float and not last_bit_matters(y, Need.EXACT):
                 return b.apply(ChannelAffine(), x, factors, terms)

@@ -64,6 +64,13 @@ def half_type(data: Lazy) -> DType | None:
     return half_type(data.source) if isinstance(data, Converted | _Moved) else None
 
 
+def arrived_small(data: Lazy) -> bool:
+    """Whether `data`, but for the factors that were folded into it, comes from 16-bit floats or from integers."""
+    while factors := factors_of(data):
+        data = factors[0]
+    return half_type(data) is not None or as_codes(data) is not None
+
+
 def is_made_here(data: Lazy) -> bool:
     """Whether a rule computed `data` from nothing in the model's file, as it does tables of positions and factors."""
     if isinstance(data, Joined | Mapped):

@@ -113,19 +113,13 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
         codes = new_codes(b, weight, data)
     if codes:
         return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
-    if (factors := recipes.factors_of(data)) and wanted.method != "float16" and _arrived_small(factors[0]):
+    if (factors := recipes.factors_of(data)) and wanted.method != "float16" and recipes.arrived_small(factors[0]):
         return _unfolded(b, y, *factors)
     halves = _halves(b, data, lossy)
     if halves is not None and halves.dtype != FLOAT16:
         powers = row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
         return _unfolded(b, y, Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32), powers)
     return None if halves is None else b.apply(CodedConv(conv=prim, coded=encode.coded_halves(halves)), *y.args)
-
-
-def _arrived_small(data: Lazy) -> bool:
-    while factors := recipes.factors_of(data):
-        data = factors[0]
-    return recipes.half_type(data) is not None or recipes.as_codes(data) is not None
 
 
 def by_groups(b: Builder, y: Value) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.transforms.ir import Builder, Value, covers, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import is_moderate, may_round_otherwise
 from onnx2mnn.transforms.ir.facts import may
-from onnx2mnn.transforms.ir.graph import May
+from onnx2mnn.transforms.ir.graph import May, Need
 
 
 @rewrite(ops.Cast)
@@ -71,4 +71,16 @@ def clip(b: Builder, y: Value) -> Value | None:
             return b.relu(x)
         case Value(ops.Minimum(), [Value(ops.Relu(slope=0), [x]) as inner, high]) if has_one_use(inner):
             return b.clip(x, 0, high) if high.shape == () and 0 < (high.scalar or 0) < 1e30 else None
+    return None
+
+
+@rewrite(ops.Add)
+def merge_gated_residual(b: Builder, y: Value) -> Value | None:
+    """`x + x * gate`, with a gate for each channel, is one pass over the image as `x * (gate + 1)`."""
+    for x, product in y.args, y.args[::-1]:
+        if isinstance(product.prim, ops.Mul) and x in product.args and y.is_float and has_one_use(product):
+            gate = product.args[product.args[0] is x]
+            small = gate.shape is not None and gate.rank == 4 and gate.dims[2:] == (1, 1) and gate is not x
+            if small and gate.bounds[0] >= 0 and may_round_otherwise(y) and Need.NAN not in y.needs:
+                return x * (gate + 1)
     return None
