@@ -21,6 +21,7 @@ VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "r
 VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "double": [2]}
 VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
 VECTORS |= {"times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
+VECTORS |= {"signal": [2, 1, 256]}
 VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
     "halves": (16, 8, 1, 1),
@@ -37,6 +38,7 @@ WEIGHTS = {
     "m": (4, 4),
     "wide": (256, 16400),
     "narrow": (256, 4096),
+    "hops": (4, 1, 64),
     "table": (80, 64),
     "angles": (2, 4, 2),
     "z8": np.int8(0),
@@ -95,6 +97,8 @@ CASES = {
     "group-queries": (REPEATED.format("heads") + "q = Concat<axis=1>(x, x, x) y = MatMul(q, k)",
                       REPEATED.format("mixed") + "t = Transpose<perm=[0,1,3,2]>(k) y = MatMul(t, k)"),
     "weights-leave-cache": ("f = Flatten(x) y = MatMul(f, wide)", "f = Flatten(x) y = MatMul(f, narrow)"),
+    "slow-single-channel": ("s = Reshape(x, signal) y = Conv<strides=[32]>(s, hops)",
+                            "s = Reshape(x, signal) y = Conv<strides=[48]>(s, hops)"),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),
     "scores-leave-cache": (LONG.format(3), LONG.format(2)),
     "hardswish-after-avx": (SWISH.format("times6"), SWISH.format("times5")),

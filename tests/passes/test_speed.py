@@ -47,6 +47,21 @@ def test_a_mean_from_tensorflow_is_written_as_one_from_pytorch(keep):
     assert ours["Pooling"] == theirs["Pooling"] > 0 and not ours["Reduction"]
 
 
+@pytest.mark.parametrize("before", ["s = Identity(x)", "s = Concat<axis=2>(x, x)", 's = Pad<mode="edge">(x, pads)'])
+def test_a_signal_is_cut_into_frames_at_every_length(before):
+    text = f"g (float[N,1,L] x) => (y) <int64[6] pads = {{0,0,5,0,0,9}}> {{ {before} y = Conv<strides=[32]>(s, w, b) }}"
+    sizes = (1, 64), (2, 95), (0, 96), (1, 1024), (32, 1024), (3, 1025), (1, 512), (2, 1010)  # some have 32 frames
+    net = assert_converts(text, *({"N": n, "L": length} for n, length in sizes), weights={"w": (5, 1, 64), "b": (5,)})
+    assert [op.main.geometry.input_count for op in net.ops if op.type == "Convolution"] == [32]
+
+
+@pytest.mark.parametrize("attributes", ["strides=[32], pads=[3,0]", "strides=[32], dilations=[2]", "strides=[16]"])
+def test_other_signals_are_not_cut_into_frames(attributes):
+    text = f"g (float[1,1,300] x) => (y) {{ y = Conv<{attributes}>(x, w) }}"
+    net = assert_converts(text, weights={"w": (5, 1, 64)})
+    assert [op.main.geometry.input_count for op in net.ops if op.type == "Convolution"] == [1]
+
+
 def test_tiles_of_attention_may_be_of_unequal_length():
     text = """g (float[2,2,800,8] q, float[2,2,8,700] k, float[2,2,700,4] v) => (y) {
         s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v) }"""

@@ -1,0 +1,40 @@
+"""Running a convolution that hops along a signal, such as a short-time Fourier transform, on frames of that signal."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.target import Effect, Quirk, cpu
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.ops import Conv
+
+_SHORTEST_HOP = 32
+"""A shorter one gains too little to pay for the copy."""
+
+
+@guard(
+    Conv,
+    Quirk(
+        "slow-single-channel",
+        "A convolution pads one input channel to a vector, and gathers each tap on its own.",
+        Effect.SLOWNESS,
+        on=cpu,
+    ),
+)
+def convolve_frames(b: Builder, y: Value) -> Value | None:
+    """Where a long stride divides the kernel, make the samples of one stride the channels."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    hop, taps = prim.strides[1], weight.length(3)
+    is_signal = x.dims[1:3] == weight.dims[1:3] == (1, 1) and not prim.transposed and prim.dilations == (1, 1)
+    if not is_signal or any(prim.pads) or hop < _SHORTEST_HOP or taps % hop or not weight.const:
+        return None
+    filters = _framed(b, weight, hop)
+    return b.apply(replace(prim, strides=(1, 1)), _framed(b, x, hop), filters, bias) if filters.const else None
+
+
+def _framed(b: Builder, x: Value, hop: int) -> Value:
+    """[N, 1, 1, length] as [N, hop, 1, frames]. The samples after the last whole frame reach no result."""
+    frames = b.dim(x, 3) // hop
+    rows = b.reshape(b.take(x, 3, 0, frames * hop), [b.dim(x, 0), 1, frames, hop])
+    return b.transpose(rows, [0, 3, 1, 2])
