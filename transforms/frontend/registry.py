@@ -101,6 +101,10 @@ class _Builtin(Registry):
         self._common = _registry_of(_COMMON)
 
     @functools.cached_property
+    def _next_most_common(self) -> Registry:
+        return _registry_of(("control", "recurrent", "sorting"))
+
+    @functools.cached_property
     def _whole(self) -> Registry:
         return _registry_of(module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
 
@@ -109,7 +113,8 @@ class _Builtin(Registry):
         return self._whole.rules
 
     def claims(self, domain: str, op_type: str) -> list[Rule]:
-        return self._common.claims(domain, op_type) or self._whole.claims(domain, op_type)
+        found = self._common.claims(domain, op_type) or self._next_most_common.claims(domain, op_type)
+        return found or self._whole.claims(domain, op_type)
 
 
 def _registry_of(modules: Iterable[str]) -> Registry:

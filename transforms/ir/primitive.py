@@ -18,16 +18,20 @@ if TYPE_CHECKING:
 
 LayoutNeed = Literal["plain", "packed", "either"]
 
-_frozen = dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+_with_fields = dataclass(kw_only=True, eq=False, repr=False, match_args=False)
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class _Dataclass:
-    """Makes each subclass that gains fields a frozen dataclass."""
+    """Makes each subclass that gains fields a dataclass.
+
+    Only mypy holds it frozen: every method that `dataclass` generates is compiled at each start of the program.
+    """
 
     def __init_subclass__(cls) -> None:
         if len(cls.__bases__) > 1 or any(not kind.startswith("ClassVar") for kind in cls.__annotations__.values()):
-            _frozen(cls)
+            cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature
+            _with_fields(cls)
 
 
 class Primitive(_Dataclass):
