@@ -45,7 +45,7 @@ def inspect(model: StrPath) -> Facts:
 
 def _facts(path: Path) -> Facts:
     """Describe a model of either format, which is told by its contents, or else by its suffix."""
-    if _is_mnn(path):
+    if is_mnn(path):
         file = read_model(path)
         with file.blamed():
             return _mnn_facts(file)
@@ -53,7 +53,7 @@ def _facts(path: Path) -> Facts:
         return _onnx_facts(model)
 
 
-def _is_mnn(path: Path) -> bool:
+def is_mnn(path: Path) -> bool:
     try:
         with sniff.open_regular(path) as file:
             found = sniff.sniff(file.read(sniff.HEAD_BYTES))

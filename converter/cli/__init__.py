@@ -19,7 +19,7 @@ from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.errors import InternalError, Onnx2MnnError, OutputError, describe, did_you_mean, printable
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "verify", "check", "batch", "inspect", "ops", "to-onnx", "llm")
+_COMMANDS = ("convert", "verify", "check", "batch", "bench", "inspect", "ops", "to-onnx", "llm")
 """Each is the function of its name in the module of its name."""
 
 

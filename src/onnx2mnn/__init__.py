@@ -23,6 +23,8 @@ from onnx2mnn.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
+    from onnx2mnn.converter.bench.benchmark import bench
+    from onnx2mnn.converter.bench.report import Benchmark
     from onnx2mnn.converter.inspection import inspect
     from onnx2mnn.converter.llm.api import convert_llm
     from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadFileError",
+    "Benchmark",
     "CannotVerifyError",
     "CheckResult",
     "Conversion",
@@ -50,6 +53,7 @@ __all__ = [
     "UsageError",
     "Verification",
     "__version__",
+    "bench",
     "check",
     "convert",
     "convert_llm",
@@ -59,6 +63,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Benchmark": "converter.bench.report",
     "CheckResult": "converter.results",
     "Conversion": "converter.results",
     "LlmConversion": "converter.llm.results",
@@ -66,6 +71,7 @@ _HOMES = {
     "Note": "transforms.ir.context",
     "OnnxConversion": "converter.to_onnx",
     "Verification": "converter.verify.report",
+    "bench": "converter.bench.benchmark",
     "check": "converter.api",
     "convert": "converter.api",
     "convert_llm": "converter.llm.api",

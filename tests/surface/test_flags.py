@@ -27,12 +27,14 @@ FLAGS = {
         --junit= --html= $--provider=+ {COMPARING}""",
     "check": f"--json {CONVERTING}",
     "batch": f"-j= $--jobs= $--shard= $--scheduler= $--junit= $--json= $--markdown= {CONVERTING} {THEN_VERIFYING}",
+    "bench": f"""{SAMPLES} --input-shape=+ --input-range=+ $--seed= $--timeout= $--mnn-python= --threads= --seconds=
+        $--precision=fp32|fp16 --json --html=""",
     "inspect": "--json",
     "llm": "-o= --output= $--weight-bits= --inputs= $--verify --no-verify",
     "ops": "--json --markdown $--provider=+",
     "to-onnx": f"$--opset= {THEN_VERIFYING}",
 }
-ARGUMENTS = {"verify": ["model", "converted"], "batch": ["sources"], "ops": [], "llm": ["source"]}
+ARGUMENTS = {"verify": ["model", "converted"], "batch": ["sources"], "bench": ["models"], "ops": [], "llm": ["source"]}
 MNNCONVERT_FLAGS = """framework modelFile MNNModel bizCode fp16 weightQuantBits weightQuantBlock weightQuantAsymmetric
     weightQuantScaleBit hqq splitBlockQuant compressionParamsFile detectSparseSpeedUp saveExternalData batch
     inputConfigFile saveStaticModel keepInputFormat optimizeLevel optimizePrefer useGeluApproximation

@@ -10,6 +10,7 @@ from onnx2mnn import provider
 from tests.surface import assert_still_takes, missing
 
 FUNCTIONS = {
+    "bench": "(model, *others, **options)",
     "check": "(model, *, providers=(), **options)",
     "convert": "(model, output=None, *, providers=(), **options)",
     "convert_llm": "(source, output, *, weight_bits=None, inputs=None, verify=False)",
@@ -36,6 +37,8 @@ STATUSES = {
     "CannotVerifyError": 3,
 }
 RESULTS = {
+    "Benchmark": """model engine cpu threads precision input_shapes load_ms first_call_ms latency_ms p10_ms p90_ms calls
+        ratio peak_memory_bytes idle_memory_bytes op_types nodes notes others to_dict to_html""",
     "CheckResult": "problems notes ok needs_module_api to_dict",
     "Conversion": "files notes source_nodes source_bytes ops bytes path needs_module_api",
     "LlmConversion": "path files notes layers source_bytes bytes verification",

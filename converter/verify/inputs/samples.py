@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ class Samples:
     def _generated(self) -> Iterator[Case]:
         settings = self._settings
         shapes, ranges = settings.input_shapes or {}, settings.input_ranges or {}
-        self._check_requests()
+        check_requests(settings, self._specs)
         generator = InputGenerator(self._onnx.model.proto.graph, self._specs, shapes, ranges, settings.seed)
         first, case = self._search(generator, 0, None)
         small = sum(x.size for x in case.sample.feeds.values()) <= _SMALL_INPUT_VALUES
@@ -158,16 +158,18 @@ class Samples:
         self._notes.append(f"the bundled ONNX executor ran, because {error}")
         return True
 
-    def _check_requests(self) -> None:
-        shapes, ranges = self._settings.input_shapes or {}, self._settings.input_ranges or {}
-        for name in (shapes.keys() | ranges.keys()) - self._names:
-            raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, self._names)}"))
-        for spec in self._specs:
-            if spec.name in shapes:
-                check_shape(spec, shapes[spec.name])
-            low, high = ranges.get(spec.name, (0, 0))
-            if not _holds(spec, low, high):
-                raise UsageError(printable(f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'"))
+
+def check_requests(settings: Settings, specs: Sequence[InputSpec]) -> None:
+    """Refuse shapes and ranges for generated inputs that do not fit the model."""
+    shapes, ranges, names = settings.input_shapes or {}, settings.input_ranges or {}, {spec.name for spec in specs}
+    for name in (shapes.keys() | ranges.keys()) - names:
+        raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, names)}"))
+    for spec in specs:
+        if spec.name in shapes:
+            check_shape(spec, shapes[spec.name])
+        low, high = ranges.get(spec.name, (0, 0))
+        if not _holds(spec, low, high):
+            raise UsageError(printable(f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'"))
 
 
 def _not_finite(outputs: dict[str, Any]) -> set[str]:

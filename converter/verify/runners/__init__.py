@@ -17,6 +17,8 @@ class RunSettings(NamedTuple):
 
     precision: Literal["fp32", "fp16"] = "fp32"
     seed: int = 0
+    threads: int | None = None
+    """Given only when the model is timed. A real engine then runs as it would in an app, without our checks."""
 
 
 class Runner(Protocol[File]):

@@ -53,6 +53,10 @@ class DeviceEngine(RealEngine):
             self._ready()  # a lost connection looks like a crash or a hang, but then this raises `CannotVerifyError`
             raise
 
+    def reset(self) -> None:
+        super().reset()
+        self._file = None
+
     def _start(self) -> None:
         patience = max(self._timeout, START_SECONDS)
         try:

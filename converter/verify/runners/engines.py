@@ -9,6 +9,10 @@ import ctypes
 import importlib
 import platform
 import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,8 @@ import numpy as np
 _M_PERTURB = -6
 _STORAGE = {"dtype.float": "float32", "dtype.int": "int32", "dtype.uint8": "uint8", "dtype.int8": "int8"}
 _FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
-_PRECISION_LOW = {"backend": 0, "precision": 2, "memory": 0, "numThread": 1}
+_PRECISIONS = {"fp32": 0, "fp16": 2}
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 
 
 def cpu_description() -> str:
@@ -26,7 +31,44 @@ def cpu_description() -> str:
     return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
 
 
-class OnnxRuntime:
+class Timed:
+    """The methods that `bench` calls. They time the engine's own call, with inputs that it already holds."""
+
+    def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
+        """Load the model, and return a function that calls it."""
+        raise NotImplementedError
+
+    def time_first_call(self, feeds: dict[str, Any], names: list[str]) -> tuple[float, float]:
+        """The seconds that loading takes, and those of the first call."""
+        start = time.perf_counter()
+        self._call = self._open(feeds, names)
+        return time.perf_counter() - start, self.time_calls(0)[0]
+
+    def time_calls(self, seconds: float) -> list[float]:
+        """Call the model for that long, and at least once. Returns the seconds of each call."""
+        taken: list[float] = []
+        end = time.perf_counter() + seconds
+        while not taken or time.perf_counter() < end:
+            start = time.perf_counter()
+            self._call()
+            taken.append(time.perf_counter() - start)
+        return taken
+
+    def peak_memory(self) -> int:
+        """The most bytes that this process has had resident."""
+        if sys.platform == "win32":
+            counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak
+            ctypes.windll.kernel32.K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+            return int(counters[1])
+        elif sys.platform == "darwin":
+            import resource
+
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        else:  # on Linux, `getrusage` would start from the peak of our parent
+            return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+class OnnxRuntime(Timed):
     def start(self) -> str:
         import onnxruntime
 
@@ -36,22 +78,33 @@ class OnnxRuntime:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+        options.log_severity_level = 4
+        self._load: Callable[[], Any] = lambda: onnxruntime.InferenceSession(
+            model, options, providers=["CPUExecutionProvider"]
+        )
+        if settings.get("threads"):  # `_open` loads it
+            options.intra_op_num_threads = settings["threads"]
+            options.add_session_config_entry("session.force_spinning_stop", "1")  # another engine has the next turn
+            return
+        options.enable_cpu_mem_arena = False
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # some change values
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._session = self._load()
 
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
         return list(self._session.run(names, feeds))
 
+    def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
+        session = self._load()
+        return lambda: session.run(names, feeds)
 
-class Mnn:
+
+class Mnn(Timed):
     def start(self) -> str:
         import MNN
 
         # Fresh memory is zero, which would hide a read of memory that was never written until an app meets it.
-        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-            libc.mallopt(_M_PERTURB, 0xBD)
+        _fill_fresh_memory(0xBD)
         return str(MNN.version())
 
     def load(self, path: str, settings: dict[str, Any]) -> None:
@@ -59,8 +112,12 @@ class Mnn:
         import MNN
 
         self._path, self._mode = path, {}
-        if settings["precision"] == "fp16":
-            self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((_PRECISION_LOW,))
+        threads, precision = settings.get("threads"), _PRECISIONS[settings["precision"]]
+        self._config = {"backend": 0, "precision": precision, "memory": 0, "numThread": threads or 1}
+        if threads or precision:  # without a manager, a module takes four threads whatever it is told
+            self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((self._config,))
+        if threads:
+            _fill_fresh_memory(0)
         self._modules: dict[tuple[str, ...], Any] = {}
 
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
@@ -76,6 +133,73 @@ class Mnn:
             raise RuntimeError("it gave no outputs")
         return [_array(result) for result in results]
 
+    def has_half_precision(self) -> bool:
+        """Whether `Precision_Low` really rounds to 11 bits. The CPU must have that, and so must this build of MNN."""
+        import MNN.expr as F
+
+        x = F.placeholder([2], F.NCHW)
+        y = F.multiply(x, x)
+        x.name, y.name = "x", "y"
+        with tempfile.TemporaryDirectory() as folder:
+            F.save([y], path := str(Path(folder, "squares.mnn")))
+            probe = Mnn()
+            probe.load(path, {"precision": "fp16"})
+            return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
+
+    def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
+        import MNN
+
+        module = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
+        variables = [_variable(array) for array in feeds.values()]
+
+        def call() -> dict[str, Any]:
+            if len(results := module.forward(variables)) != len(names):
+                raise RuntimeError("it gave no outputs")
+            return dict(zip(names, results))
+
+        return call
+
+    def time_commands(self, feeds: dict[str, Any], seconds: float) -> list[tuple[str, str, float]]:
+        """The name, type and median seconds of each command in a call. Only the Session API reports its commands.
+
+        It raises if a session cannot do what the module of `time_first_call` does.
+        """
+        import MNN
+
+        results: Any = self._call()
+        shapes = {name: list(result.shape) for name, result in results.items()}
+        del self._call, results  # a small board may lack the memory for both
+        interpreter = MNN.Interpreter(self._path)
+        interpreter.setExternalFile(self._path + ".weight")
+        session = interpreter.createSession(self._config)
+        inputs = interpreter.getSessionInputAll(session)
+        for name, tensor in inputs.items():
+            interpreter.resizeTensor(tensor, feeds[name].shape)
+        interpreter.resizeSession(session)
+        rounds: list[list[tuple[str, str, float]]] = []
+        start, end = 0.0, time.perf_counter() + seconds
+
+        def before(*_: object) -> bool:
+            nonlocal start
+            start = time.perf_counter()
+            return True
+
+        def after(_: object, command: Any) -> bool:
+            taken = time.perf_counter() - start
+            rounds[-1].append((command.getName(), command.getType().strip(), taken))
+            return True
+
+        while len(rounds) < _FEWEST_ROUNDS or (time.perf_counter() < end and len(rounds) < _MOST_ROUNDS):
+            for name, tensor in inputs.items():
+                if feeds[name].size:
+                    tensor.copyFrom(_tensor(feeds[name]))
+            rounds.append([])
+            if interpreter.runSessionWithCallBackInfo(session, before, after):
+                raise RuntimeError("the session failed")
+        if any(list(interpreter.getSessionOutput(session, name).getShape()) != shapes[name] for name in shapes):
+            raise RuntimeError("the session gave other shapes")
+        return [(same[0][0], same[0][1], float(np.median([row[2] for row in same]))) for same in zip(*rounds)]
+
 
 class FarMnn(Mnn):
     """The runtime on a machine that has none of our files. It works in a temporary folder."""
@@ -87,17 +211,19 @@ class FarMnn(Mnn):
         with open(name, "ab") as file:
             file.write(data)
 
-    def has_half_precision(self) -> bool:
-        """Whether `Precision_Low` really rounds to 11 bits. The CPU must have that, and so must this build of MNN."""
-        import MNN.expr as F
 
-        x = F.placeholder([2], F.NCHW)
-        y = F.multiply(x, x)
-        x.name, y.name = "x", "y"
-        F.save([y], "squares.mnn")
-        probe = Mnn()
-        probe.load("squares.mnn", {"precision": "fp16"})
-        return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
+def _fill_fresh_memory(byte: int) -> None:
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_PERTURB, byte)
+
+
+def _tensor(array: Any) -> Any:
+    """An array as the Session API takes it. It has no int8, whose bytes pass as uint8."""
+    import MNN
+
+    kind = {"float32": MNN.Halide_Type_Float, "int32": MNN.Halide_Type_Int}.get(array.dtype.name, MNN.Halide_Type_Uint8)
+    data = np.ascontiguousarray(array).ravel().view(np.uint8 if array.itemsize == 1 else array.dtype)
+    return MNN.Tensor(array.shape, kind, data, MNN.Tensor_DimensionType_Caffe)
 
 
 def _variable(array: Any) -> Any:

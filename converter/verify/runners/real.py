@@ -65,6 +65,16 @@ class RealEngine:
                 self._child.stop()  # its heap may be corrupt
             raise
 
+    def measure(self, method: str, *arguments: object) -> Any:
+        """Call one of the engine's methods for timing. Raises `ChildFailure`."""
+        self._ready()
+        return self._call(method, *arguments)
+
+    def reset(self) -> None:
+        """End the process, so that the next model is loaded in a fresh one."""
+        self._child.stop()
+        self._model, self._version = None, ""
+
     def close(self) -> None:
         self._child.stop()
         self._log.close()

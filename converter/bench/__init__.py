@@ -1,0 +1,1 @@
+"""`onnx2mnn bench`: timing files on the real engines."""

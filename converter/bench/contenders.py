@@ -1,0 +1,180 @@
+"""The files of a benchmark, each with a real engine in a process of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, helper
+
+from onnx2mnn.converter.bench.charging import Command, by_node, by_op_type, with_loops_named
+from onnx2mnn.converter.bench.report import Benchmark
+from onnx2mnn.converter.bench.settings import Timing
+from onnx2mnn.converter.io.child import ChildFailure
+from onnx2mnn.converter.load import load
+from onnx2mnn.converter.verify.inputs.loader import input_specs
+from onnx2mnn.converter.verify.inputs.sizes import InputSpec
+from onnx2mnn.converter.verify.runners import Feeds, RunSettings
+from onnx2mnn.converter.verify.runners.device import DeviceEngine
+from onnx2mnn.converter.verify.runners.engines import cpu_description
+from onnx2mnn.converter.verify.runners.real import RealEngine, start_engine
+from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.errors import CannotVerifyError, UsageError, printable
+from onnx2mnn.runtime_ref.mnn import MnnExecutor
+from onnx2mnn.schema.file import ModelFile, read_model
+from onnx2mnn.schema.metadata import Port, metadata_of
+from onnx2mnn.schema.naming import weights_of
+
+_WORTH_EXTERNAL_BYTES = 16 << 20
+_NO_NODES = "there is no time by node, since"
+_NO_SESSION = f"{_NO_NODES} only MNN's Session API reports it, and that cannot run"
+
+
+class Contender:
+    """One file. `seconds` has the time of each call after the first, and `busy` their sum."""
+
+    runner: RealEngine
+    specs: Sequence[InputSpec]
+    outputs: Sequence[str]
+    seeds: Sequence[str] = ()
+    """The input that `--random seed-input` adds, which a sample may leave out."""
+
+    def __init__(self, path: Path, timing: Timing) -> None:
+        self.path, self.timing = path, timing
+        self.seconds: list[float] = []
+        self.busy = 0.0
+        self.graph = GraphProto()
+        """What shows which values the inputs may have. It is empty for a .mnn file."""
+
+    def feeds_from(self, sample: Feeds) -> Feeds:
+        return {spec.name: sample[spec.name].astype(spec.dtype, copy=False) for spec in self.specs}
+
+    def start(self, sample: Feeds) -> None:
+        """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
+        self._feeds = self.feeds_from(sample)
+        self.runner.load(str(self.path), RunSettings(self.timing.precision, threads=self.timing.threads))
+        self._idle_bytes = self.runner.measure("peak_memory")
+        self._load_seconds, self._first_seconds = self.runner.measure("time_first_call", self._feeds, self.outputs)
+
+    def call_for(self, seconds: float) -> None:
+        """Call it for that long, and at least once."""
+        taken = self.runner.measure("time_calls", seconds)
+        self.seconds += taken
+        self.busy += sum(taken)
+
+    def result(self, baseline: Contender) -> Benchmark:
+        low, median, high = (1000 * np.percentile(self.seconds, [10, 50, 90])).tolist()
+        return Benchmark(
+            model=str(self.path),
+            engine=self.runner.engine,
+            cpu=self.runner.cpu if isinstance(self.runner, DeviceEngine) else cpu_description(),
+            threads=self.timing.threads,
+            precision=self.timing.precision,
+            input_shapes={name: list(array.shape) for name, array in self._feeds.items()},
+            load_ms=1000 * self._load_seconds,
+            first_call_ms=1000 * self._first_seconds,
+            latency_ms=median,
+            p10_ms=low,
+            p90_ms=high,
+            calls=len(self.seconds),
+            ratio=float(np.median(self.seconds) / np.median(baseline.seconds)),
+            peak_memory_bytes=self.runner.measure("peak_memory"),
+            idle_memory_bytes=self._idle_bytes,
+        )
+
+    def explain(self, result: Benchmark) -> None:
+        """Add to `result` where the time goes."""
+        raise NotImplementedError
+
+
+class OnnxContender(Contender):
+    """An ONNX model on ONNX Runtime, with all its optimisations. It always runs here, and in the model's own types."""
+
+    def __init__(self, path: Path, timing: Timing, settings: Settings, stack: ExitStack) -> None:
+        super().__init__(path, timing._replace(precision="fp32"))
+        if settings.mnn_python:
+            cause = f"{path} would run on this machine, and not on that of --mnn-python"
+            raise UsageError(printable(f"{cause}; give only .mnn files"))
+        self.graph = stack.enter_context(load(path)).proto.graph
+        self.specs, self.outputs = input_specs(self.graph, None), [info.name for info in self.graph.output]
+        self.runner = stack.enter_context(closing(_installed("onnxruntime", settings)))
+
+    def explain(self, result: Benchmark) -> None:
+        result.notes.append(f"{_NO_NODES} it ran on ONNX Runtime; convert it to see where MNN's time goes")
+
+
+class MnnContender(Contender):
+    """A .mnn file from any converter, timed through the Module API."""
+
+    def __init__(self, path: Path, timing: Timing, settings: Settings, stack: ExitStack) -> None:
+        super().__init__(path, timing)
+        self._file = file = read_model(path)
+        with file.blamed():
+            self._metadata, self._executor = metadata_of(file.net), MnnExecutor(file)
+        _require_weights(file)
+        ports = {port.name: port for port in self._metadata.inputs} if self._metadata else {}
+        self.specs = [_spec(*info, ports.get(info.name)) for info in self._executor.inputs]
+        self.outputs = self._executor.outputs
+        if self._metadata and self._metadata.options.get("random") == "seed-input":
+            self.seeds = [spec.name for spec in self.specs if spec.name == "seed"]
+        command = settings.mnn_python
+        runner = DeviceEngine(command, settings.timeout) if command else _installed("mnn", settings)
+        self.runner = stack.enter_context(closing(runner))
+        if timing.precision == "fp16" and not self.runner.measure("has_half_precision"):
+            cpu = runner.cpu if isinstance(runner, DeviceEngine) else cpu_description()
+            remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
+            raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({cpu}); {remedy}"))
+
+    def feeds_from(self, sample: Feeds) -> Feeds:
+        return self._executor.narrowed(sample)
+
+    def explain(self, result: Benchmark) -> None:
+        commands = with_loops_named(self._commands(result.notes), self._file.net)
+        result.op_types, result.nodes = by_op_type(commands), by_node(commands, self._file.net)
+        if commands and not self._metadata:
+            result.notes.append("another converter wrote it, so the nodes have the names that it gave its ops")
+        if self._file.nbytes >= _WORTH_EXTERNAL_BYTES and not weights_of(self.path).exists():
+            cost = (
+                f"the runtime keeps all {self._file.nbytes >> 20:,} MiB of the file beside its own copy of the weights"
+            )
+            result.notes.append(f"{cost}; convert with --external-weights to load sooner and in less memory")
+
+    def _commands(self, notes: list[str]) -> list[Command]:
+        if self._file.net.subgraphs:
+            notes.append(f"{_NO_SESSION} control flow")
+            return []
+        try:
+            rows = self.runner.measure("time_commands", self._feeds, self.timing.seconds / 2)
+        except ChildFailure:
+            notes.append(f"{_NO_SESSION} this file; a shape that depends on data is the usual cause")
+            return []
+        return [Command(name, kind, 1000 * seconds) for name, kind, seconds in rows]
+
+
+def _installed(name: str, settings: Settings) -> RealEngine:
+    runner = start_engine(name, name, settings.timeout)
+    assert runner
+    return runner
+
+
+def _require_weights(file: ModelFile) -> None:
+    """Refuse a `.weight` file that is missing or short, in place of which the runtime would read zeros."""
+    for ops in file.net.ops, *(graph.ops for graph in file.net.subgraphs):
+        for op in ops:
+            if len(place := getattr(op.main, "external", None) or ()) > 1:
+                file.external(sum(place), 0)
+
+
+def _spec(name: str, sizes: Sequence[int], dtype: np.dtype[np.generic], port: Port | None) -> InputSpec:
+    """An input of a file. Our metadata adds its ONNX type and its dimensions' names, which guide the generator."""
+    dims = [size if size >= 0 else None for size in sizes]
+    if port is None or port.onnx_type not in helper.get_all_tensor_dtypes():
+        is_batch = len(dims) > 1 and dims[0] == 1  # MNN's converter writes a dynamic batch as 1
+        return InputSpec(name, dtype, [None, *dims[1:]] if is_batch else dims)
+    named = port.shape
+    if dims:
+        labels = named if named and len(named) == len(dims) else dims
+        named = [label if size is None else size for size, label in zip(dims, labels)]
+    return InputSpec(name, np.dtype(helper.tensor_dtype_to_np_dtype(port.onnx_type)), named)

@@ -1,0 +1,51 @@
+"""The one set of inputs that all the files of a benchmark are called with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnx2mnn.converter.bench.contenders import Contender, OnnxContender
+from onnx2mnn.converter.verify.inputs.generated import InputGenerator
+from onnx2mnn.converter.verify.inputs.loader import SampleLoader
+from onnx2mnn.converter.verify.inputs.matching import dims_text, fits
+from onnx2mnn.converter.verify.inputs.samples import check_requests
+from onnx2mnn.converter.verify.inputs.sizes import InputSpec
+from onnx2mnn.converter.verify.runners import Feeds
+from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.errors import UsageError, printable
+
+
+def samples_to_try(contenders: Sequence[Contender], settings: Settings) -> Iterator[Feeds]:
+    """The user's first sample, or else generated ones of ever other sizes, of which the models may reject some."""
+    best_first = sorted(contenders, key=lambda contender: not isinstance(contender, OnnxContender))
+    specs = _common_specs(best_first)
+    if settings.inputs is not None:
+        outputs = list(dict.fromkeys(name for contender in best_first for name in contender.outputs))
+        seeds = {name for contender in contenders for name in contender.seeds}
+        loader = SampleLoader(settings, [spec for spec in specs if spec.name not in seeds], outputs, list(seeds))
+        yield dict.fromkeys(seeds, np.array([settings.seed], np.int32)) | next(iter(loader)).feeds
+        return
+    check_requests(settings, specs)
+    shapes, ranges = settings.input_shapes or {}, settings.input_ranges or {}
+    for _, feeds in InputGenerator(best_first[0].graph, specs, shapes, ranges, settings.seed).candidates(0, None):
+        yield feeds
+
+
+def _common_specs(contenders: Sequence[Contender]) -> list[InputSpec]:
+    """Every input of every file. A size that one file fixes holds for all."""
+    specs: dict[str, InputSpec] = {}
+    for contender in contenders:
+        for spec in contender.specs:
+            known = specs.setdefault(spec.name, spec)
+            if spec.dims is None:
+                continue
+            if not fits(known, [size if isinstance(size, int) else -1 for size in spec.dims]):
+                cause = (
+                    f"input '{spec.name}' is {dims_text(spec)} in {contender.path}, and {dims_text(known)} in another"
+                )
+                raise UsageError(printable(f"{cause} file; time them one at a time"))
+            pairs = zip(spec.dims, known.dims or spec.dims)
+            specs[spec.name] = known._replace(dims=[own if isinstance(own, int) else other for own, other in pairs])
+    return list(specs.values())
