@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from onnx2mnn import limits
 from onnx2mnn.converter.io.output import check_output, recover, write_output
@@ -43,7 +44,8 @@ def to_onnx(model: StrPath, output: StrPath | None = None, *, opset: int | None 
     """
     model = as_path(model, "the model")
     if opset is not None and (type(opset) is not int or opset not in OPSETS):
-        raise UsageError(printable(f"opset {opset!r} cannot be written; choose one from {OPSETS[0]} to {OPSETS[-1]}"))
+        known = f"choose one from {OPSETS[0]} to {OPSETS[-1]}"
+        raise UsageError(printable(f"opset {opset!r} cannot be written with onnx {onnx.__version__}; {known}"))
     file = read_model(model)
     path = Path(os.path.splitext(model)[0] + ".onnx") if output is None else as_output_file(output)
     weights_path, sources = weights_of(path), [file.path, weights_of(file.path)]

@@ -52,7 +52,7 @@ class Lazy:
         return self if np.dtype(dtype) == self.dtype else Converted(self, dtype)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
-        return np.array(self.read(), dtype, copy=copy or None)
+        return (np.array if copy else np.asarray)(self.read(), dtype)
 
 
 def cut(array: Array, axis: int, start: int, stop: int) -> Array:

@@ -22,7 +22,7 @@ def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
     try:
         distributed: Any = importlib.import_module("distributed")
     except ImportError:
-        raise UsageError('--scheduler needs Dask; get it with: pip install "onnx2mnn[dask]"') from None
+        raise UsageError('--scheduler needs Dask; get it with: pip install "dask[distributed]"') from None
     try:
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:

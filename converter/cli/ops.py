@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
-@click.option("--markdown", is_flag=True, help="Print the list as the table of docs/operators.md.")
+@click.option("--markdown", is_flag=True, help="Print the list as a Markdown table.")
 @provider_flag
 def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
     """List the operators that convert, with their opsets and limits.

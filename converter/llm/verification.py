@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
 from onnx2mnn.converter.llm import probes
 from onnx2mnn.converter.llm.chat import reference
@@ -37,7 +37,7 @@ _SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 160, 64, 4400
 def require_engines() -> None:
     for package in "MNN", "onnxruntime":
         if not importlib.util.find_spec(package):
-            raise CannotVerifyError(f'{package} is not installed; get it with: pip install "onnx2mnn[engines]"')
+            raise CannotVerifyError(f"{package} is not installed; get it with: pip install {package}")
 
 
 def verify_folder(
@@ -134,7 +134,7 @@ def reference_logits(source: Source, sequences: list[list[list[int]]]) -> Array:
         graph, sizes = model.proto.graph, source.sizes
         given = {tensor.name for tensor in graph.initializer}
         inputs = {
-            info.name: (helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type), declared_shape(info) or [])
+            info.name: (onnx_library.numpy_type(info.type.tensor_type.elem_type), declared_shape(info) or [])
             for info in graph.input
             if info.name not in given
         }

@@ -6,6 +6,7 @@ onnx's version converter takes it as far as opset 6. The last step is ours, beca
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +63,7 @@ def upgraded(model: ModelProto) -> ModelProto:
                 node.domain = _HIDDEN
     model.opset_import.append(helper.make_opsetid(_HIDDEN, 1))
     try:
-        model = _with_shapes(model if opset == 6 else version_converter.convert_version(model, 6))
+        model = _with_shapes(model if opset == 6 else _at_opset_6(model))
     except (RuntimeError, ValueError, IndexError, *_ONNX_ERRORS) as error:
         detail = str(error).rsplit("failed: ", 1)[-1].strip()[:300]
         raise Fault(f"it uses opset {opset}, and onnx could not raise it to a newer one ({detail})", _NEWER) from None
@@ -72,6 +73,37 @@ def upgraded(model: ModelProto) -> ModelProto:
     del model.opset_import[:]
     model.opset_import.extend(helper.make_opsetid(*entry) for entry in imports.items() if entry[0] != _HIDDEN)
     return model
+
+
+def _at_opset_6(model: ModelProto) -> ModelProto:
+    """Run onnx's converter, round two faults of its older releases.
+
+    It forgets where external data is, so those tensors pass it as marks. It gives no dims to the shape of a Reshape.
+    """
+    external = [tensor for tensor in _tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
+    originals = {f"{_HIDDEN}{number}".encode(): copy.deepcopy(tensor) for number, tensor in enumerate(external)}
+    for tensor, mark in zip(external, originals):
+        tensor.ClearField("external_data")
+        tensor.data_location, tensor.raw_data = TensorProto.DEFAULT, mark
+    model = version_converter.convert_version(model, 6)
+    for tensor in _tensors(model):
+        if (original := originals.get(tensor.raw_data)) is not None:
+            original.name = tensor.name
+            tensor.CopyFrom(original)
+    shapes = {node.input[1] for node in all_nodes(model.graph.node) if node.op_type == "Reshape" and node.input[1:]}
+    for node in all_nodes(model.graph.node):
+        if node.op_type == "Constant" and shapes.intersection(node.output) and _lacks_dims(node):
+            node.attribute[0].t.dims[:] = [len(node.attribute[0].t.int64_data)]
+    return model
+
+
+def _lacks_dims(constant: NodeProto) -> bool:
+    return any(item.t.int64_data and not item.t.dims for item in constant.attribute[:1])
+
+
+def _tensors(model: ModelProto) -> list[TensorProto]:
+    held = [item.t for node in all_nodes(model.graph.node) for item in node.attribute if item.HasField("t")]
+    return [*held, *(tensor for graph in all_graphs(model.graph) for tensor in graph.initializer)]
 
 
 def _with_shapes(model: ModelProto) -> ModelProto:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, helper
 
-from onnx2mnn import limits
+from onnx2mnn import limits, onnx_library
 from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, quoted
 from onnx2mnn.converter.load.memory import Borrowed, Densified
 from onnx2mnn.converter.load.parse import as_text
@@ -31,7 +31,7 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "string_data", "int64_da
 @functools.cache
 def _element(data_type: int) -> tuple[np.dtype[Any], int, str]:
     """The NumPy type, the bits that an element takes as raw data, and the field that holds typed data."""
-    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(data_type))
+    dtype = onnx_library.numpy_type(data_type)
     narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
     return dtype, int(narrow[1]) if narrow else dtype.itemsize * 8, helper.tensor_dtype_to_field(data_type)
 
@@ -95,6 +95,9 @@ class Tensors:
         try:
             dtype, bits, field = _element(tensor.data_type)
         except KeyError:
+            if onnx_library.is_newer_type(tensor.data_type):
+                cause = f"the tensor {quoted(name)} has an element type that is newer than the installed onnx"
+                raise Fault(cause, onnx_library.UPGRADE) from None
             raise Fault(f"the tensor {quoted(name)} has the unknown element type {tensor.data_type}") from None
         if tensor.HasField("segment"):
             raise Fault(f"the tensor {quoted(name)} is stored in segments", "store it in one piece")
@@ -129,7 +132,7 @@ class Tensors:
             whole = np.frombuffer(raw, dtype) if bits >= 8 else decode(np.frombuffer(raw, np.uint8), dtype, bits)
             held = Held(whole[: math.prod(shape)].reshape(shape))
         else:
-            held = Held(numpy_helper.to_array(tensor))
+            held = Held(onnx_library.to_array(tensor))
         if held.key is held:
             held.key = (dtype, held.shape, digest([held.array.tobytes()]))
         return held

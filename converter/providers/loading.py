@@ -196,7 +196,9 @@ def _collect(source: str, module: ModuleType) -> _Loaded:
     held = [item for value in vars(module).values() for item in (value if type(value) in (list, tuple) else [value])]
     operators = tuple(dict.fromkeys(item for item in held if isinstance(item, Operator)))
     if not operators:
-        raise ProviderError(printable(f"{source} declares no operator; see docs/providers.md"))
+        raise ProviderError(
+            printable(f"{source} declares no operator; decorate a function with onnx2mnn.provider.operator")
+        )
     return _Loaded(source, module, operators)
 
 

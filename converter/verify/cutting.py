@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, subgraphs
 from onnx2mnn.schema.lazy import Array
 
@@ -47,6 +48,6 @@ def cut(model: ModelProto, outputs: Sequence[str], known: Container[str] = ()) -
 
 def described(values: Mapping[str, Array]) -> list[ValueInfoProto]:
     return [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        helper.make_tensor_value_info(name, onnx_library.type_code(array.dtype), array.shape)
         for name, array in values.items()
     ]

@@ -131,9 +131,15 @@ class Call:
         results = kernel.function(self, *arrays)
         results = results if isinstance(results, list) else [results]
         tensors = [result if isinstance(result, Tensor) else Tensor(np.asarray(result), layout) for result in results]
+        tensors = [_narrowed(tensor) if tensor.data.itemsize == 8 else tensor for tensor in tensors]
         if channels_last:
             return [tensor._replace(data=np.moveaxis(tensor.data, 1, -1)) for tensor in tensors]
         return tensors
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
+    """NumPy 1 may widen what meets a Python number, a scalar above all. The runtime has no types of 64 bits."""
+    return tensor._replace(data=tensor.data.astype(f"{tensor.data.dtype.kind}4"))
 
 
 def is_shuffled(tensor: Tensor) -> bool:

@@ -234,13 +234,15 @@ def select(call: Call, condition: Array, a: Array, b: Array) -> Tensor:
 
 @kernel("ReLU")
 def relu(call: Call, x: Array) -> Array:
-    return fn.leaky(fn.float_bits(x), call.optional_table(params.Relu).slope).view(x.dtype)
+    return (
+        fn.leaky(fn.float_bits(x), call.optional_table(params.Relu).slope).astype(np.float32, copy=False).view(x.dtype)
+    )
 
 
 @kernel("ReLU6")
 def relu6(call: Call, x: Array) -> Array:
     table = call.optional_table(params.Relu6)
-    return fn.clamp(fn.float_bits(x), table.min, table.max).view(x.dtype)
+    return fn.clamp(fn.float_bits(x), table.min, table.max).astype(np.float32, copy=False).view(x.dtype)
 
 
 @kernel("PReLU", floats=True)

@@ -9,7 +9,7 @@ from onnx2mnn import limits
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, UsageError, printable
 from onnx2mnn.schema.net import Op
 
-USE_THE_RUNTIME = 'install the real runtime with: pip install "onnx2mnn[engines]"'
+USE_THE_RUNTIME = "install the real runtime with: pip install MNN"
 
 
 class RuntimeFault(Onnx2MnnError):

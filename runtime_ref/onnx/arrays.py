@@ -7,11 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
-from onnx import helper
 
-from onnx2mnn import limits
+from onnx2mnn import limits, onnx_library
 
 # NumPy's stubs lose track of ranks and element types in nearly every expression that a kernel writes.
 Array: TypeAlias = Any
@@ -19,7 +17,7 @@ Ints: TypeAlias = "Sequence[int] | Array"
 
 
 def numpy_type(onnx_type: int) -> np.dtype[Any]:
-    return np.dtype(helper.tensor_dtype_to_np_dtype(onnx_type))
+    return onnx_library.numpy_type(onnx_type)
 
 
 def ints(values: Ints) -> list[int]:
@@ -41,12 +39,12 @@ def check_broadcast(*operands: Array) -> None:
 
 
 def axis_of(x: Array, axis: int) -> int:
-    return normalize_axis_index(int(axis), x.ndim)
+    return _from_the_front(int(axis), x.ndim)
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
     """`vector` shaped to broadcast along one axis of a tensor."""
-    return vector.reshape(vector.size, *[1] * (rank - 1 - normalize_axis_index(axis, rank)))
+    return vector.reshape(vector.size, *[1] * (rank - 1 - _from_the_front(axis, rank)))
 
 
 def sliced(x: Array, axis: int, part: slice) -> Array:
@@ -67,3 +65,9 @@ def lowest(dtype: np.dtype[Any]) -> Any:
 
 def highest(dtype: np.dtype[Any]) -> Any:
     return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
+
+
+def _from_the_front(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise np.exceptions.AxisError(axis, rank)
+    return axis % rank

@@ -6,9 +6,11 @@ import functools
 import math
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_broadcast, numpy_type
 from onnx2mnn.runtime_ref.onnx.erf import erf
 from onnx2mnn.runtime_ref.onnx.halves import wide
@@ -255,13 +257,16 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: Any = "up") -> Arr
         return x.astype(np.str_).astype(object)
     if x.dtype.kind in "OU":
         x = x.astype(np.str_).astype(np.int64 if dtype.kind in "iu" else np.float64)
-    if to == TensorProto.FLOAT8E8M0:
+    if to == onnx_library.FLOAT8E8M0:
         size = np.abs(x if x.dtype == np.float64 else x.astype(np.float32))
         inside = np.clip(size, 2.0**-127, 2.0**127)  # the library departs from the standard's table at both ends
         size = inside if saturate else np.where(inside == size, size, np.nan)
         return numpy_helper.to_float8e8m0(size, True, round_mode).astype(dtype)
     if to in _FLOAT8 and saturate:
-        return numpy_helper.saturate_cast(x, dtype)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        return np.asarray(np.clip(x if x.dtype == np.float64 else x.astype(np.float32), -largest, largest)).astype(
+            dtype
+        )
     if x.dtype.isbuiltin == 2:  # ml_dtypes cannot cast between every two of its own types
         x = x.astype(np.float32)
     if x.dtype.kind == "f" and "int" in dtype.name and dtype.itemsize < 8:
@@ -271,4 +276,4 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: Any = "up") -> Arr
 
 @kernel("CastLike")
 def cast_like(x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up") -> Array:
-    return cast(x, to=helper.np_dtype_to_tensor_dtype(like.dtype), saturate=saturate, round_mode=round_mode)
+    return cast(x, to=onnx_library.type_code(like.dtype), saturate=saturate, round_mode=round_mode)

@@ -19,13 +19,12 @@ from onnx import (
     TensorProto,
     defs,
     helper,
-    numpy_helper,
 )
 
-from onnx2mnn import limits
+from onnx2mnn import limits, onnx_library
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
-from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, plain
+from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, narrow, plain
 from onnx2mnn.runtime_ref.onnx.library import library_kernel
 from onnx2mnn.runtime_ref.onnx.plan import Context, Plan, Step, domain_of
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, find_kernel
@@ -50,10 +49,12 @@ class OnnxExecutor:
         self,
         model: ModelProto,
         *,
-        read: Callable[[TensorProto], Array] = numpy_helper.to_array,
+        read: Callable[[TensorProto], Array] = onnx_library.to_array,
         kernels: Mapping[tuple[str, str], Kernel] | None = None,
         intercept: Intercept | None = None,
     ) -> None:
+        if cause := onnx_library.too_old_for(_opsets(model)):
+            raise CannotVerifyError(f"{cause}; {onnx_library.UPGRADE}")
         self._read, self._intercept = read, intercept
         self._kernels = {(domain_of(domain), name): function for (domain, name), function in (kernels or {}).items()}
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
@@ -200,6 +201,9 @@ class _Scope:
             if any(step.outputs[len(results) :]):
                 raise ValueError(f"it has {len(step.outputs)} outputs, but its kernel gave {len(results)}")
             outputs = [_as_value(y) if name else None for name, y in zip(step.outputs, results)]
+            for position, y in enumerate(outputs):
+                if isinstance(y, np.ndarray) and not y.ndim and y.itemsize == 8:
+                    outputs[position] = _narrow_scalar(y, step.node, position, inputs, self.plan.context)
             return outputs + [None] * (len(step.outputs) - len(outputs))
         except Exception as error:
             _fail(step.node, error)
@@ -252,6 +256,17 @@ def _defaults(domain: str, op_type: str, opset: int) -> dict[str, AttributeProto
         return {}
     attributes = defs.get_schema(op_type, opset, domain).attributes
     return {name: a.default_value for name, a in attributes.items() if a.default_value.type}
+
+
+def _narrow_scalar(y: Array, node: NodeProto, position: int, inputs: list[Any], context: Context) -> Array:
+    """Give a scalar result the type that the standard gives it. NumPy 1 widens one that meets a Python number."""
+    opset = context.opsets.get("", 0)
+    if domain_of(node.domain) or not defs.has(node.op_type, opset) or node.op_type in ("If", "Loop", "Scan"):
+        return y
+    schema = defs.get_schema(node.op_type, opset)
+    kind = schema.outputs[min(position, len(schema.outputs) - 1)].type_str
+    alike = [x for x, formal in zip(inputs, schema.inputs) if formal.type_str == kind and isinstance(x, np.ndarray)]
+    return y.astype(np.float32) if kind == "tensor(float)" else narrow(y, alike[0]) if alike else y
 
 
 def _parameters(function: Kernel) -> frozenset[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping
 
-from onnx import AttributeProto, NodeProto
+from onnx import AttributeProto, NodeProto, defs
 
 from onnx2mnn import limits
 from onnx2mnn.runtime_ref.onnx.registry import Kernel
@@ -20,6 +20,8 @@ TRUSTED = {
     *("RegexFullMatch", "SoftmaxCrossEntropyLoss", "SpaceToDepth", "StringConcat", "StringNormalizer"),
     *("StringSplit", "TensorScatter", "Trilu", "Unpack"),
 }
+if defs.onnx_opset_version() < limits.NEWEST_OPSET:  # older releases count an ignored target whose score is infinite
+    TRUSTED -= {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
 def library_kernel(domain: str, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:

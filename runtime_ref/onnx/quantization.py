@@ -6,8 +6,8 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.runtime_ref.onnx.arrays import Array, along, numpy_type, plus
 from onnx2mnn.runtime_ref.onnx.convolution import conv
 from onnx2mnn.runtime_ref.onnx.elementwise import cast
@@ -52,7 +52,7 @@ def quantize(
     if "int" in dtype.name:
         return saturated(ratio, zero, dtype)
     ratio = ratio if zero is None or not zero.any() else ratio + zero.astype(ratio.dtype)
-    return cast(np.asarray(ratio), to=helper.np_dtype_to_tensor_dtype(dtype), saturate=saturate)
+    return cast(np.asarray(ratio), to=onnx_library.type_code(dtype), saturate=saturate)
 
 
 @kernel("DequantizeLinear")

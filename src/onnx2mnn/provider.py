@@ -1,4 +1,18 @@
-"""What a provider imports. `docs/providers.md` lists the methods of `Builder` and `Value` that are stable."""
+"""What a provider imports. A provider is a Python file that adds operators; pass it with `--provider FILE.py`.
+
+    import numpy as np
+    from onnx2mnn.provider import operator
+
+    def reference(x, *, gain):
+        return np.maximum(x, 0) * gain
+
+    @operator("GainRelu", domain="com.example", inputs={"x": None}, attributes={"gain": 1.0}, reference=reference)
+    def gain_relu(b, x, *, gain):
+        return b.relu(x) * gain
+
+The decorated function builds the operator from the methods of the `Builder` `b`, and from arithmetic on each `Value`.
+`verify` checks the result against `reference`.
+"""
 
 from __future__ import annotations
 

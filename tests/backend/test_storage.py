@@ -131,7 +131,8 @@ def qdq(middle, shape="[n, 24, h, 7]"):
 
 
 def qdq_weights(*shape, dtype="int8", centred=True):
-    grids = {"xs": np.float32(0.02), "xz": codes((), dtype) // 2, "ys": np.float32(0.07), "yz": codes((), dtype) // 2}
+    grids = {"xs": np.float32(0.02), "ys": np.float32(0.07)}
+    grids |= {name: (codes((), dtype) // 2).astype(dtype) for name in ("xz", "yz")}
     zero = np.zeros(shape[0], "int8") if centred else codes(shape[0]) // 8
     limits = {"lo": np.float32(0), "hi": np.float32(6)}
     return {"q": codes(shape), "s": scales(shape[0]) / 4, "z": zero, "b": (shape[0],), **grids, **limits}

@@ -34,4 +34,4 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_bytes():
 def test_without_dask_the_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert main(["batch", str(save(MODELS / "a.onnx")), "-o", "out", "--scheduler", "unused"]) == 2
-    assert "onnx2mnn[dask]" in capsys.readouterr().err
+    assert "dask[distributed]" in capsys.readouterr().err

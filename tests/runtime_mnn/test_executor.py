@@ -34,7 +34,7 @@ def test_only_needed_ops_run_and_any_tensor_can_be_asked_for():
     last = graph.op("Svd", None, first)
     executor = graph.executor(last)
     assert np.array_equal(executor.run(graph.feeds, [first])[first], -noise(3))
-    with pytest.raises(CannotVerifyError, match=r"lacks Svd.*onnx2mnn\[engines\]"):
+    with pytest.raises(CannotVerifyError, match=r"lacks Svd.*pip install MNN"):
         executor.run(graph.feeds)
     with pytest.raises(RuntimeFault, match="computes nothing"):
         executor.run(graph.feeds, ["nothing"])

@@ -34,7 +34,7 @@ def test_without_the_real_engines(tmp_path, monkeypatch):
     files = converted(tmp_path, TWO)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert names(onnx2mnn.verify(*files)) == ["reference", "reference"]
-    assert "onnx2mnn[engines]" in onnx2mnn.verify(*files, mnn_engine="mnn").obstacle
+    assert "pip install MNN" in onnx2mnn.verify(*files, mnn_engine="mnn").obstacle
 
 
 def test_the_bundled_executor_takes_what_onnxruntime_cannot_load(tmp_path):
@@ -104,7 +104,7 @@ def test_an_op_that_the_bundled_executor_lacks_never_passes(tmp_path):
     rewrite(file, lambda net: setattr(op_named(net, "second", "UnaryOp"), "type", "DetectionOutput"))
     report = onnx2mnn.verify(model, file, **BUNDLED)
     assert (report.ok, report.exit_status) == (False, 3)
-    assert "onnx2mnn[engines]" in report.summary
+    assert "pip install MNN" in report.summary
 
 
 @pytest.mark.parametrize(("lost", "message"), [("y", "no such output"), ("x", "which the ONNX model does not have")])

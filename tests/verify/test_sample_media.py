@@ -174,7 +174,7 @@ def test_the_preparation_of_sound_is_stated():
 )
 def test_a_missing_library_is_named(monkeypatch, module, path, package):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UsageError, match=rf"onnx2mnn\[media\].*pip install {package}$"):
+    with pytest.raises(UsageError, match=rf"needs {package} .*pip install {package}$"):
         load(path, None)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import NodeProto
 
-_PROVIDER = "add one with --provider; see docs/providers.md"
+_PROVIDER = "add one with --provider FILE.py; help(onnx2mnn.provider) in Python shows how"
 
 _ATEN = (
     "it is a PyTorch operator that the exporter could not translate: export with dynamo=True or a newer opset, and "

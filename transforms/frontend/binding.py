@@ -56,12 +56,14 @@ def standard_of(domain: str, op_type: str, opset: int) -> Standard | None:
     except onnx.defs.SchemaError:
         return None
     attributes = schema.attributes
+    # A parameter's own `types` cannot be read in onnx 1.20.
+    allowed = {item.type_param_str: item.allowed_type_strs for item in schema.type_constraints}
     return Standard(
         schema,
         {name: item.default_value for name, item in attributes.items() if item.default_value.type},
         {name: cast(Any, item.type).value for name, item in attributes.items()},
         frozenset(name for name, item in attributes.items() if item.required),
-        [frozenset(formal.types) for formal in schema.inputs],
+        [frozenset(allowed.get(formal.type_str, [formal.type_str])) for formal in schema.inputs],
         [formal.option == OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
     )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
+from onnx2mnn import onnx_library
 from onnx2mnn.errors import Problem, UsageError, did_you_mean, printable
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.schema.lazy import Lazy
@@ -37,6 +38,8 @@ def lower_model(
     if (opset := lowering.opsets.get("", 0)) > NEWEST_OPSET:
         cause = f"the model uses opset {opset}, and the newest that this onnx2mnn has read is opset {NEWEST_OPSET}"
         return Interface([], []), [Problem("opset", cause, "export it at an older opset, or upgrade onnx2mnn")]
+    if cause := onnx_library.too_old_for(lowering.opsets):
+        return Interface([], []), [Problem("opset", cause, f"{onnx_library.UPGRADE}, or export at an older opset")]
     names: Names = {item.name: item for item in graph.initializer}
     declared = {item.name: item for item in graph.input if item.name not in names}
     for item in graph.input if model.ir_version >= 4 else ():  # before that, every initializer had to be an input too

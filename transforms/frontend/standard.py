@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx
-from onnx import NodeProto, TypeProto, helper, numpy_helper
+from onnx import NodeProto, TypeProto, helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.transforms.frontend import binding
 from onnx2mnn.transforms.ir import Value, dtypes
 
@@ -26,7 +27,7 @@ def violation(node: NodeProto, opsets: Mapping[str, int], operands: Mapping[str,
         return None
     types = {name: _type_of(value) for name, value in operands.items()}
     small = {name: value for name, value in operands.items() if value.const and value.const.size <= 64}
-    data = {name: numpy_helper.from_array(value.array().astype(value.dtype)) for name, value in small.items()}
+    data = {name: onnx_library.from_array(value.array().astype(value.dtype)) for name, value in small.items()}
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     try:
         onnx.shape_inference.infer_node_outputs(standard.schema, node, types, data, opset_imports=imports)

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
+from onnx2mnn import onnx_library
 from onnx2mnn.transforms.ir.refusal import Refusal
 
 DType: TypeAlias = np.dtype[Any]
@@ -27,9 +28,13 @@ UNBOUNDED = (-math.inf, math.inf)
 @functools.cache
 def from_onnx(code: int) -> DType:
     """The type with this `TensorProto` number. Refuses the types that the runtime cannot stand in for."""
-    if code not in helper.get_all_tensor_dtypes():
-        raise Refusal("input-type", f"{code} is not an ONNX element type", "export the model again")
-    return supported(helper.tensor_dtype_to_np_dtype(code))
+    try:
+        return supported(onnx_library.numpy_type(code))
+    except KeyError:
+        if onnx_library.is_newer_type(code):
+            cause = f"the element type {code} is newer than the installed onnx"
+            raise Refusal("input-type", cause, onnx_library.UPGRADE) from None
+        raise Refusal("input-type", f"{code} is not an ONNX element type", "export the model again") from None
 
 
 def supported(dtype: DType) -> DType:
@@ -43,7 +48,7 @@ def supported(dtype: DType) -> DType:
 
 
 def to_onnx(dtype: DType) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(dtype))
+    return onnx_library.type_code(dtype)
 
 
 @functools.cache

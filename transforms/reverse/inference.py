@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TypeProto, defs, helper, numpy_helper, shape_inference
+from onnx import NodeProto, TypeProto, defs, helper, shape_inference
 
+from onnx2mnn import onnx_library
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.refusal import Refusal
@@ -26,6 +27,8 @@ class NeedsOpset(Refusal):
 @functools.cache
 def schema_of(op_type: str, opset: int) -> defs.OpSchema:
     if not defs.has(op_type, opset):
+        if not defs.has(op_type, NEWEST_OPSET):
+            raise Refusal("opset", f"{op_type} is newer than the installed onnx", onnx_library.UPGRADE)
         raise NeedsOpset(op_type, next(n for n in range(opset, NEWEST_OPSET + 1) if defs.has(op_type, n)))
     return defs.get_schema(op_type, opset)
 
@@ -48,7 +51,7 @@ def type_of(x: Value, shape: Sizes | None) -> TypeProto:
 
 def node_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> NodeProto:
     ready: dict[str, Any] = {
-        key: numpy_helper.from_array(x) if isinstance(x, np.ndarray) else x for key, x in attributes.items()
+        key: onnx_library.from_array(x) if isinstance(x, np.ndarray) else x for key, x in attributes.items()
     }
     return helper.make_node(op_type, inputs, outputs, **ready)
 
@@ -61,13 +64,17 @@ def infer(
     results = [f"o{position}" for position in range(count)]
     node = node_proto(op_type, [f"i{k}" if x else "" for k, x in enumerate(inputs)], results, attributes)
     data = {
-        name: numpy_helper.from_array(x.const, name)
+        name: onnx_library.from_array(x.const, name)
         for name, x in given.items()
         if x.const is not None and x.const.size <= MOST_ENTRIES and (not x.is_float or op_type in _SIZES_AS_FLOATS)
     }
     types = {name: type_of(x, x.shape) for name, x in given.items()}
     opsets = [helper.make_opsetid("", opset)]
-    found = shape_inference.infer_node_outputs(schema_of(op_type, opset), node, types, data, None, opsets)
+    schema = schema_of(op_type, opset)
+    if not schema.has_type_and_shape_inference_function and op_type.endswith("OrEqual"):  # in older releases of onnx
+        node.op_type = op_type.removesuffix("OrEqual")
+        schema = schema_of(node.op_type, opset)
+    found = shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
     return [_value(found[name].tensor_type) for name in results]
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from onnx import defs
+
 from onnx2mnn.errors import RefusedError
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout
@@ -18,8 +20,8 @@ from onnx2mnn.transforms.reverse.graph import Graph, TensorList, Value, damaged,
 from onnx2mnn.transforms.reverse.inference import require_type
 from onnx2mnn.transforms.reverse.walker import Scope, Tagged, Walker
 
-OPSETS = range(14, 29)
-"""From the first in which Reshape can give an empty tensor, to the last that ONNX Runtime 1.32 loads."""
+OPSETS = range(14, min(28, defs.onnx_opset_version()) + 1)
+"""From the first in which Reshape can give an empty tensor, to the last that ONNX Runtime 1.32 loads and onnx knows."""
 DEFAULT_OPSET = 21
 
 # The runtime reports an input of any other type as float.

@@ -17,9 +17,9 @@ from typing import IO, Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.lib import format as npy
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from onnx2mnn import limits
+from onnx2mnn import limits, onnx_library
 from onnx2mnn.converter.load.faults import Fault, blamed_on, quoted
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.schema import sniff
@@ -105,7 +105,7 @@ def read_tensor(path: Path) -> tuple[str, Array]:
             raise Fault("its data is in another file", "save the tensor with its data inside it")
         if math.prod(tensor.dims) > 4 * file.tell():
             raise ValueError(f"it has too little data for the shape {tensor.dims[:20]}")
-        return as_text(tensor.name), numpy_helper.to_array(tensor)
+        return as_text(tensor.name), onnx_library.to_array(tensor)
 
 
 def read_numbers(path: Path) -> Array:

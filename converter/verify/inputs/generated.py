@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, helper
+from onnx import GraphProto, ValueInfoProto
 
-from onnx2mnn import limits
+from onnx2mnn import limits, onnx_library
 from onnx2mnn.converter.load.graphs import declared_dims
 from onnx2mnn.converter.verify.compare import is_exact
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec, Sizes, shapes_for, tries
@@ -25,7 +25,7 @@ _FARTHEST_CLIP = 5000  # a larger constant is a mask, or stands for no limit
 def spec_of(info: ValueInfoProto) -> InputSpec:
     tensor = info.type.tensor_type
     try:
-        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+        dtype = onnx_library.numpy_type(tensor.elem_type)
     except KeyError:
         dtype = np.dtype(object)
     if dtype.kind in "Oc":

@@ -12,8 +12,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import numpy_helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.converter.io.output import write_file
 from onnx2mnn.converter.load.faults import Fault, quoted
 from onnx2mnn.converter.verify.compare import is_exact
@@ -134,7 +134,7 @@ def write_data_set(folder: Path, data: Sample, sources: Sequence[Path]) -> None:
     for stem, arrays in ("input", data.feeds), ("output", data.expected):
         for number, (name, array) in enumerate(arrays.items()):
             written.add(path := folder / f"{stem}_{number}.pb")
-            write_file(path, numpy_helper.from_array(array, name).SerializeToString(), sources)
+            write_file(path, onnx_library.from_array(array, name).SerializeToString(), sources)
     for _, path in numbered(folder, TENSOR_FILE, flags=0) if written else ():
         if path not in written and not any(path.samefile(source) for source in sources):
             try:

@@ -24,7 +24,7 @@ def library(module: str, package: str, path: Path) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
-        cause = f"reading {path} needs {package}, from the extra onnx2mnn[media] ({error})"
+        cause = f"reading {path} needs {package} ({error})"
         raise UsageError(printable(f"{cause}; get it with: pip install {package}")) from None
 
 

@@ -7,7 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto
+
+from onnx2mnn import onnx_library
 
 _KEEPS_VALUES = {
     *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"),
@@ -88,7 +90,7 @@ class Uses:
 
     def _note_scalar(self, name: str, tensor: TensorProto) -> None:
         plain = tensor.data_type in (*_FLOATS, TensorProto.INT32, TensorProto.INT64) and not tensor.external_data
-        if plain and math.prod(tensor.dims) == 1 and abs(value := float(numpy_helper.to_array(tensor).item())) < 1e5:
+        if plain and math.prod(tensor.dims) == 1 and abs(value := float(onnx_library.to_array(tensor).item())) < 1e5:
             self._scalars[name] = value
 
     def _read(self, graph: GraphProto) -> None:

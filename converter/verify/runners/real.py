@@ -26,7 +26,7 @@ def start_engine(name: str, asked: str | None, timeout: float) -> RealEngine | N
     if asked != "reference" and importlib.util.find_spec(package):
         return RealEngine(name, command_for(ENGINES, server), timeout)
     if asked == name:
-        raise CannotVerifyError(f'{package} is not installed; get it with: pip install "onnx2mnn[engines]"')
+        raise CannotVerifyError(f"{package} is not installed; get it with: pip install {package}")
     return None
 
 

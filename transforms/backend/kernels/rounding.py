@@ -47,7 +47,7 @@ def spell_float_rounding(b: Builder, y: Value) -> Value:
     b.needs_float32("exact rounding")
     info = ml_dtypes.finfo(prim.to)  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
-    if prim.to == ops.POWERS_OF_TWO:
+    if prim.to.name == ops.POWERS_OF_TWO:
         return b.where(b.not_equal(x, x), x, _power_of_two(b, b.abs(x), prim, smallest, largest))
     size, rounder = b.abs(x), 1.5 * 2.0 ** (23 - info.nmant) * smallest
     size = b.where(size < smallest, (size + rounder) - rounder, _to_digits(b, size, info.nmant))

@@ -98,7 +98,7 @@ def _bits_of(b: Builder, x: Value) -> Value:
     rounded = b.cast(narrowed(b, x, x.dtype) if x.dtype == FLOAT16 else x, FLOAT32)
     size, wide = b.abs(rounded), b.apply(Reinterpret(to=INT32), rounded)
     bits = (wide & 0x7FFFFFFF) >> 23 - info.nmant
-    if x.dtype != POWERS_OF_TWO:
+    if x.dtype.name != POWERS_OF_TWO:
         if info.nexp < 8:
             fraction = b.cast(b.minimum(size, smallest) * (2**info.nmant / smallest), INT32)
             bits = b.where(size < smallest, fraction, bits - (126 + info.minexp << info.nmant))

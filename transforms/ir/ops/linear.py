@@ -32,7 +32,8 @@ class MatMul(Primitive):
         return Value(a.dtype, (*(broadcast_shapes(a.shape[:-2], b.shape[:-2]) or ()), rows, columns))
 
     def fold(self, a: Array, b: Array) -> Array:
-        return np.asarray((a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b))
+        a, b = (x.swapaxes(-1, -2) if turned else x for x, turned in ((a, self.transpose_a), (b, self.transpose_b)))
+        return np.asarray(a @ b)
 
 
 class Packed(Primitive):

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, DType
 from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.ops.elementwise import Elementwise
 from onnx2mnn.transforms.ir.ops.inference import SameShape, broadcast_shapes
 from onnx2mnn.transforms.ir.ops.linear import Conv, Packed
 
-POWERS_OF_TWO = dtypes.from_onnx(TensorProto.FLOAT8E8M0)
+POWERS_OF_TWO = "float8_e8m0fnu"
+"""The name of a type that is only an exponent. Older releases of onnx and ml_dtypes lack it."""
 
 
 class Grid(NamedTuple):
@@ -64,7 +64,7 @@ class RoundToFloat(SameShape, Elementwise):
     """The direction of rounding to `POWERS_OF_TWO`."""
 
     def fold(self, x: Array) -> Array:
-        if self.to == POWERS_OF_TWO:
+        if self.to.name == POWERS_OF_TWO:
             inside = np.clip(np.abs(x), 2.0**-127, 2.0**127)
             x = inside if self.saturate else np.where(inside == np.abs(x), inside, np.nan)
             return np.asarray(numpy_helper.to_float8e8m0(x, True, self.mode))

@@ -93,7 +93,7 @@ class CumSum(Primitive):
 
     def fold(self, x: Array, axis: Array) -> Array:
         x = np.moveaxis(x, axis.item(), 0)[:: -1 if self.reverse else 1]
-        sums = np.cumulative_sum(x, axis=0, include_initial=True)
+        sums = np.cumsum(np.insert(x, 0, 0, axis=0), axis=0)
         return np.moveaxis((sums[:-1] if self.exclusive else sums[1:])[:: -1 if self.reverse else 1], 0, axis.item())
 
 
