@@ -21,9 +21,6 @@ from onnx2mnn.schema.naming import weights_of
 
 FORMAT_VERSION = 1
 FOLDER = ".onnx2mnn-cache"
-_FIRST_OPTIONS = """input_shapes outputs random fast_math fp16 weight_bits weight_block external_weights target_version
-    biz_code inputs input_ranges seed runs rtol atol rel_l2 onnx_engine mnn_engine precision timeout all_nodes
-    save_inputs reduce share"""
 
 
 class Record(NamedTuple):
@@ -41,9 +38,8 @@ def key_of(*facts: object) -> str:
 
 
 def keyed(options: Any) -> dict[str, Any]:
-    """The options that go into a key. One that is newer than the format counts only if set, so old keys stay good."""
-    first, defaults = _FIRST_OPTIONS.split(), options._field_defaults
-    return {name: value for name, value in options._asdict().items() if name in first or value != defaults[name]}
+    """The options that go into a key: those that are set."""
+    return {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
 
 
 def digests(files: Iterable[Path]) -> list[str]:

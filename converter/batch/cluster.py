@@ -13,7 +13,7 @@ from onnx2mnn.converter.batch.job import Job, Outcome
 from onnx2mnn.converter.batch.pool import Results, Worker, largest_first
 from onnx2mnn.errors import UsageError, printable
 
-_POLL_SECONDS = 5
+_POLL_SECONDS, _CANCEL_SECONDS = 5, 0.2
 _this_thread = threading.local()
 
 
@@ -28,7 +28,7 @@ def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
     except (OSError, ValueError) as error:
         raise UsageError(printable(f"cannot reach the Dask scheduler at {address}: {error}")) from error
     with client:
-        waiting = {client.submit(_run, job, pure=False): job for job in largest_first(jobs)}
+        waiting = {client.submit(_run, job, client.id, pure=False): job for job in largest_first(jobs)}
         finished, patience = distributed.as_completed(waiting, loop=client.loop), max(job.timeout for job in jobs)
         manned = time.monotonic()
         while waiting and time.monotonic() - manned < patience:
@@ -56,6 +56,28 @@ def _outcome(future: Any, patience: float) -> Outcome:
     return outcome
 
 
-def _run(job: Job) -> Outcome:
-    worker: Worker = vars(_this_thread).setdefault("worker", Worker())
-    return worker.run(job)
+def _run(job: Job, batch: str) -> Outcome:
+    """Do a job in this thread's worker process. Each batch gets a new one, which imports the providers anew."""
+    kept, done = vars(_this_thread), threading.Event()
+    if kept.get("batch") != batch:
+        if "worker" in kept:
+            kept["worker"].stop()
+        kept.update(batch=batch, worker=Worker())
+    dask_worker = importlib.import_module("distributed").get_worker()
+    task = dask_worker.state.tasks[dask_worker.get_current_task()]
+
+    def end_if_cancelled() -> None:
+        """Dask cancels the tasks of a client that is gone, however it ended, but cannot stop one that is running."""
+        while not done.wait(_CANCEL_SECONDS):
+            if task.state == "cancelled":
+                kept.pop("batch", None)
+                kept["worker"].close()
+
+    watcher = threading.Thread(target=end_if_cancelled, daemon=True)
+    watcher.start()
+    try:
+        outcome: Outcome = kept["worker"].run(job)
+    finally:
+        done.set()
+        watcher.join()
+    return outcome

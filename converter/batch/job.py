@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.version import VERSION
 
 Status = Literal[
     "converted", "up-to-date", "refused", "differs", "unverified", "error", "crashed", "timeout", "not-run"
@@ -31,7 +30,8 @@ class Job(NamedTuple):
     samples: Settings | None = None
     """The samples that the conversion is given, if they change the file."""
     debug: bool = False
-    version: str = VERSION
+    version: str = ""
+    """The `code_version` that the worker must have."""
 
     @property
     def output(self) -> Path:

@@ -1,4 +1,4 @@
-"""Reading a TOML manifest: `[defaults]`, and a `[[models]]` table for each file or folder."""
+"""Reading a TOML manifest: `[defaults]`, and a `[[models]]` table for each file, folder or pattern."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from onnx2mnn import limits
 from onnx2mnn.converter.batch.choices import KEYS, Choices, anchored, choices_from, path_from
+from onnx2mnn.converter.batch.patterns import is_pattern, matches
+from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.errors import UsageError, did_you_mean, printable
 
 FORMAT_VERSION = 1
@@ -25,7 +27,10 @@ class Entry(NamedTuple):
 
 
 def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
-    """A model's own options win over `flags`, and those over the manifest's defaults."""
+    """A model's own options win over `flags`, and those over the manifest's defaults.
+
+    An entry that names a path wins over a pattern that matches it, and a later pattern over an earlier one.
+    """
     folder = Path(os.path.abspath(path)).parent
     with _located(str(path)):
         top = _parse(path)
@@ -42,7 +47,15 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         models = top.get("models")
         if not isinstance(models, list) or not models:
             raise UsageError("it needs a [[models]] table, with two brackets, for each model or folder")
-        return [_entry(number, table, folder, {**defaults, **flags}) for number, table in enumerate(models, 1)]
+        named, matched = list[Entry](), dict[Path, Entry]()
+        for number, table in enumerate(models, 1):
+            entries, by_pattern = _entries(number, table, folder, {**defaults, **flags})
+            if by_pattern:
+                matched |= {entry.path: entry for entry in entries}
+            else:
+                named += entries
+        paths = {entry.path for entry in named}
+        return [*named, *(entry for entry in matched.values() if entry.path not in paths)]
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -72,18 +85,25 @@ def _check_integers(key: str, value: object) -> None:
             _check_integers(*pair)
 
 
-def _entry(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> Entry:
+def _entries(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> tuple[list[Entry], bool]:
+    """The entries that one table stands for, and whether its path is a pattern."""
     named = isinstance(table, dict) and isinstance(table.get("path"), str)
     with _located(f"model {number} ({table['path']})" if named else f"model {number}"):
         own = dict(_check_keys(table, ("path", "output", *KEYS)))
         if "path" not in own:
             raise UsageError("it has no path")
-        path, target = path_from(folder, own.pop("path"), "path"), _target(own.pop("output", None))
+        given, target = as_path(own.pop("path"), "path"), _target(own.pop("output", None))
+        if is_pattern(given, folder):
+            if target:
+                raise UsageError("a pattern cannot have one output")
+            choices = choices_from({**inherited, **anchored(own, folder)})
+            return [Entry(path, choices) for path in matches(given, folder, [".onnx"])], True
+        path = path_from(folder, given, "path")
         if not os.path.lexists(path):
             raise UsageError(f"{path} does not exist; paths start from the manifest's folder")
         if target and os.path.isdir(path):
             raise UsageError("a folder of models cannot have one output")
-        return Entry(path, choices_from({**inherited, **anchored(own, folder)}), target)
+        return [Entry(path, choices_from({**inherited, **anchored(own, folder)}), target)], False
 
 
 def _target(text: object) -> str | None:

@@ -9,15 +9,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
 from onnx2mnn.converter.batch.choices import anchored, choices_from
+from onnx2mnn.converter.batch.code import code_version
 from onnx2mnn.converter.batch.job import Job
 from onnx2mnn.converter.batch.manifest import Entry, read_manifest
+from onnx2mnn.converter.batch.patterns import is_pattern, matches, models_in
 from onnx2mnn.errors import UsageError, printable
 
 
 def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> list[Job]:
     """The jobs in the order of their outputs, which is the same on every machine."""
     flags, entries, homes = anchored(flags, Path.cwd()), list[Entry](), []
-    for source in sources:
+    for source in _expanded(sources):
         if not os.path.lexists(source):
             raise UsageError(printable(f"{source} does not exist; check the path"))
         path = Path(os.path.abspath(source))
@@ -28,8 +30,14 @@ def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> lis
     jobs = []
     for model, choices, target in _models(entries):
         name = PurePosixPath(model.relative_to(root).as_posix())
-        jobs.append(Job(str(name), model, folder, target or str(name.with_suffix(".mnn")), *choices))
+        target = target or str(name.with_suffix(".mnn"))
+        jobs.append(Job(str(name), model, folder, target, *choices)._replace(version=code_version()))
     return _distinct(sorted(jobs, key=lambda job: job.target))
+
+
+def _expanded(sources: Sequence[Path]) -> Iterator[Path]:
+    for source in sources:
+        yield from matches(source, Path.cwd(), (".onnx", ".toml")) if is_pattern(source, Path.cwd()) else [source]
 
 
 def _common_folder(paths: Sequence[Path]) -> Path:
@@ -46,23 +54,12 @@ def _models(entries: Sequence[Entry]) -> Iterator[Entry]:
         if not os.path.isdir(entry.path):
             yield entry
             continue
-        found = list(_search(entry.path))
+        found = list(models_in(entry.path))
         if not found:
             raise UsageError(printable(f"{entry.path} has no .onnx file in it; check the path"))
         for model in found:
             if next(place for place in (model, *model.parents) if place in paths) == entry.path:
                 yield entry._replace(path=model)
-
-
-def _search(folder: Path) -> Iterator[Path]:
-    """Find a folder's models. Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
-
-    def fail(error: OSError) -> NoReturn:
-        raise UsageError(printable(f"cannot search {error.filename}: {error.strerror}"))
-
-    for place, folders, files in os.walk(folder, onerror=fail):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from (Path(place, name) for name in files if name.lower().endswith(".onnx") and not name.startswith("."))
 
 
 def _distinct(jobs: Sequence[Job]) -> list[Job]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx2mnn.converter.batch import cache
+from onnx2mnn.converter.batch.code import code_version
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
@@ -20,7 +21,8 @@ from onnx2mnn.converter.verify.inputs.functions import yielded
 from onnx2mnn.converter.verify.inputs.sources import Listing, Source
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
-from onnx2mnn.version import VERSION
+
+Stamps = dict[Path, tuple[int, ...]]
 
 _STATUSES: dict[str, Status] = {"fail": "differs", "unverified": "unverified"}
 
@@ -28,19 +30,24 @@ _STATUSES: dict[str, Status] = {"fail": "differs", "unverified": "unverified"}
 class JobServer:
     """What a worker process serves to the pool."""
 
+    def __init__(self) -> None:
+        self._loaded: Stamps = {}
+
     def start(self) -> None:
         """Answer once the imports are done, so that they do not count against the first job's time."""
+        code_version()
 
     def perform(self, job: dict[str, Any]) -> Outcome:
-        return perform(Job.from_wire(job))
+        return perform(Job.from_wire(job), self._loaded)
 
 
-def perform(job: Job) -> Outcome:
+def perform(job: Job, loaded: Stamps | None = None) -> Outcome:
+    """`loaded` has the providers' files as this process first saw them."""
     try:
-        if job.version != VERSION:
-            raise UsageError(f"the worker has onnx2mnn {VERSION}, not {job.version}; install the same one everywhere")
+        if job.version != (own := code_version()):
+            raise UsageError(f"the worker has onnx2mnn {own}, not {job.version}; install the same one everywhere")
         with cache.held(job):
-            return _perform(job)
+            return _perform(job, _providers(job, {} if loaded is None else loaded))
     except RefusedError as refused:
         return Outcome("refused", str(RefusedError(job.name, refused.problems)), refused.problems)
     except Exception as error:
@@ -48,11 +55,19 @@ def perform(job: Job) -> Outcome:
         return Outcome("refused" if isinstance(error, BadFileError) else "error", message)
 
 
-def _perform(job: Job) -> Outcome:
+def _providers(job: Job, loaded: Stamps) -> Providers:
+    """Python imports a module once, so after an edit the key would name other code than that which runs."""
     providers = Providers(job.providers)
+    for path in providers.files():
+        if loaded.setdefault(path, stamp := _stamp(path)) != stamp:
+            raise UsageError(printable(f"{path} changed during the batch; run the batch again"))
+    return providers
+
+
+def _perform(job: Job, providers: Providers) -> Outcome:
     with _unchanging([job.model]), _unchanging(files := model_files(job.model)), _sampled(job.samples) as samples:
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
-        key = cache.key_of(VERSION, cache.digests(files), cache.keyed(job.options), code, *samples)
+        key = cache.key_of(job.version, cache.digests(files), cache.keyed(job.options), code, *samples)
         known = cache.recall(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -92,15 +107,8 @@ def _sampled(settings: Settings | None) -> Iterator[list[object]]:
     files = list(listing.files()) if listing else []
     with _unchanging(files):
         digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
-        names = _names(settings.inputs, listing, files) if settings and listing else []
+        names = [listing.name_of(str(file)) for file in files] if listing else []
         yield [cache.keyed(settings._replace(inputs=None)), names, digests] if settings else []
-
-
-def _names(inputs: object, listing: Listing, files: Sequence[Path]) -> list[str]:
-    """The names of the samples' files in a key. A single .npz or data set is named as in the first format of keys."""
-    if isinstance(inputs, Path) and listing.sources[0].kind in ("arrays", "zoo", "testdir"):
-        return [file.relative_to(inputs).as_posix() for file in files]
-    return [listing.name_of(str(file)) for file in files]
 
 
 def _yield_digests(sources: Iterable[Source]) -> list[str]:

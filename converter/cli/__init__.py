@@ -63,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     debug = "--debug" in words
     if arguments is None:
         _spare_the_collector()
+        _open_closed_streams()
     try:
         with _terminating_cleanly():
             status = _run([word for word in words if word != "--debug"], debug)
@@ -86,6 +87,14 @@ def _spare_the_collector() -> None:
     """Keep the garbage collector from scanning the imports, which is a fifth of a small conversion's time."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def _open_closed_streams() -> None:
+    """Give the null device to a standard stream that was closed, or the next file that we open would take its place."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 def _run(words: list[str], debug: bool) -> object:

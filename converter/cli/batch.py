@@ -39,6 +39,7 @@ def _parse_shard(_context: object, _flag: object, text: str) -> slice:
 @flag("--junit", callback=output_file, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
 @flag("--json", "json_file", callback=output_file, metavar="FILE", help="Write the results as JSON.")
 @flag("--markdown", callback=output_file, metavar="FILE", help="Write a summary for a CI job's page.")
+@flag("--html", callback=output_file, metavar="FILE", help="Write one self-contained page for all models.")
 @conversion_flags
 @flag("--verify/--no-verify", help="Also run each pair of models, and compare them.")
 @flags_of(Settings, [name for name in COMPARING if name != "timeout"])
@@ -54,11 +55,13 @@ def batch(
     junit: Path | None,
     json_file: Path | None,
     markdown: Path | None,
+    html: Path | None,
     **options: Any,
 ) -> int:
     """Convert many models, and skip those that are up to date.
 
-    A SOURCE is a model, a folder to search for *.onnx, or a TOML manifest. A model that fails does not stop the others.
+    A SOURCE is a model, a folder to search for *.onnx, a TOML manifest, or a pattern such as "v*/*.onnx". A model that
+    fails does not stop the others.
 
     \b
     Example:
@@ -68,11 +71,12 @@ def batch(
     from onnx2mnn.converter.batch.planning import plan
     from onnx2mnn.converter.io.output import write_file
     from onnx2mnn.converter.reports import batch as reports
+    from onnx2mnn.converter.reports.batch_html import as_html
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
     jobs = [job._replace(debug=bool(context.obj)) for job in every_job[shard]]
-    wanted = (junit, reports.as_junit), (json_file, reports.as_json), (markdown, reports.as_markdown)
+    wanted = (junit, reports.as_junit), (json_file, reports.as_json), (markdown, reports.as_markdown), (html, as_html)
     _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
     outcomes: dict[str, Outcome] = {}
     try:

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 def echo(text: str, *, nl: bool = True, err: bool = False) -> None:
-    """Print text. Neither a narrow encoding nor a closed pipe stops a command or changes its status."""
+    """Print text. No narrow encoding, closed pipe or failing standard error stops a command or changes its status."""
     stream = sys.stderr if err else sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     text = text.encode(encoding, "backslashreplace").decode(encoding)
     try:
         click.echo(text, nl=nl, err=err, color=False if os.environ.get("NO_COLOR") else None)
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+        if not err and error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for the first
             raise
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())

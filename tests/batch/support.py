@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import onnx
+import psutil
 from onnx import numpy_helper
 
 from onnx2mnn.converter.cli import main
@@ -73,3 +74,10 @@ def waiting_processes(folder):
     """The ids of the worker that is held up in a "wait" node, and of its parent."""
     eventually((folder / "pid").exists)
     return tuple(map(int, (folder / "pid").read_text().split()))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

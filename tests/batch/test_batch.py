@@ -1,6 +1,7 @@
 """Whole batches, with real worker processes."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.cli import main
-from tests.batch.support import batch, contents, eventually, save, save_trouble, statuses, waiting_processes
+from tests.batch.support import batch, contents, eventually, is_gone, save, save_trouble, statuses, waiting_processes
 
 MODELS = Path("models")
 
@@ -77,13 +78,6 @@ def test_no_worker_outlives_a_stopped_batch_and_a_rerun_carries_on(name):
     assert {path.suffix for path in Path("out").rglob("*")} == {"", ".mnn", ".json"}
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_a_terminal_gets_a_bar_and_variables_give_options(capsys, monkeypatch):
     save(MODELS / "a.onnx")
     for name, value in {"TERM": "xterm", "ONNX2MNN_FP16": "1", "ONNX2MNN_JOBS": "1", "ONNX2MNN_VERIFY": "1"}.items():
@@ -115,3 +109,27 @@ def test_wrong_usage_stops_before_any_work(words):
     save(MODELS / "a.onnx")
     assert main(["batch", "models", "-o", "out", *words]) == 2
     assert not Path("out").exists()
+
+
+def test_one_page_for_all_models():
+    save(MODELS / "good.onnx")
+    save(MODELS / "unknown.onnx", "y = my.Nothing (x)")
+    flags = [*save_trouble(MODELS / "wrong.onnx", "wrong"), "--onnx-engine=reference", "--mnn-engine=reference"]
+    assert batch(MODELS, *flags, "--verify", "--html", "all.html", "-j1")[0] == 1
+    page = Path("all.html").read_text("utf-8")
+    assert re.findall(r"<details( open)?><summary>(\w+)", page) == [
+        (" open", "unknown"),
+        (" open", "wrong"),
+        ("", "good"),
+    ]
+    assert "1 of 3 models passed" in page and "my::Nothing" in page and "first divergence</dt><dd>Trouble(y)" in page
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
+@pytest.mark.parametrize("redirection", ["2>&-", "2</dev/null", "<&- >&- 2>&-"])
+@pytest.mark.parametrize("command", ["convert models/a.onnx -o a.mnn", "batch models -o . -j1"])
+def test_a_closed_standard_error_changes_nothing(command, redirection):
+    wanted = onnx2mnn.convert(save(MODELS / "a.onnx", "y = RandomUniformLike (x)"), "wanted.mnn")
+    assert wanted.notes
+    assert subprocess.call(["sh", "-c", f'"$0" -m onnx2mnn {command} {redirection}', sys.executable]) == 0
+    assert Path("a.mnn").read_bytes() == wanted.path.read_bytes()

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -59,9 +61,35 @@ def test_options_and_our_version_are_in_the_key(monkeypatch):
     save(MODEL)
     assert [run().status, run(fp16=True).status, run(fp16=True).status] == ["converted", "converted", "up-to-date"]
     (job,) = plan([MODEL], Path("out"), {"fp16": True})
-    monkeypatch.setattr(work, "VERSION", "9.9")
+    monkeypatch.setattr(work, "code_version", lambda: "9.9")
     assert "install the same one" in work.perform(job).message
     assert work.perform(job._replace(version="9.9")).status == "converted"
+
+
+def test_other_code_under_the_same_version_number_converts_again():
+    def status():
+        words = [sys.executable, "-m", "onnx2mnn", "batch", "models", "-o", "out", "-j1"]
+        return subprocess.check_output(words, env=os.environ | {"PYTHONPATH": "site"}, text=True).split()[-1]
+
+    save(MODEL)
+    checkout, copy = Path(__file__).parents[2], Path("site/onnx2mnn")
+    parts = ("converter", "runtime_ref", "schema", "transforms")
+    shutil.copytree(checkout / "src/onnx2mnn", copy, ignore=shutil.ignore_patterns(*parts))
+    for name in parts:
+        shutil.copytree(checkout / name, copy / name)
+    rule = copy / "transforms/frontend/rules/casting.py"
+    rule.write_bytes(rule.read_bytes().replace(b"\r\n", b"\n").replace(b"\n", b"\r\n"))
+    assert (run().status, status()) == ("converted", "up-to-date")
+    rule.write_bytes(rule.read_bytes() + b"# fixed")
+    assert status() == "converted"
+
+
+def test_a_provider_that_is_edited_during_a_batch_leaves_no_record():
+    save_trouble(MODEL, "fine")
+    server, (job,) = work.JobServer(), plan([MODEL], Path("out"), {"providers": [str(PROVIDER)]})
+    assert server.perform(job.to_wire()).status == "converted"
+    PROVIDER.write_text(TROUBLE + "\n# edited")
+    assert "changed during the batch" in server.perform(job.to_wire()).message
 
 
 def test_the_key_tells_the_modules_of_a_package_apart_and_follows_their_helpers(monkeypatch):

@@ -115,3 +115,31 @@ def test_the_manifest_in_the_docs_is_valid():
     page = (Path(__file__).parents[2] / "docs/batch.md").read_text()
     touch("zoo/models/detector.onnx", "zoo/models/text/encoder.onnx")
     assert len(jobs_of(manifest(page.split("```toml")[1].split("```")[0]))) == 3
+
+
+def test_patterns_in_a_manifest():
+    text = """
+        [[models]]
+        path = "sub/c.onnx"
+        biz_code = "named"
+        [[models]]
+        path = "**/*"
+        biz_code = "first"
+        [[models]]
+        path = "s?b/[bc].onnx"
+        biz_code = "later"
+    """
+    touch("zoo/notes/readme.txt", "zoo/.hidden.onnx")
+    found = {target: job.options.biz_code for target, job in jobs_of(manifest(text)).items()}
+    assert found == {"a.mnn": "first", "sub/b.mnn": "later", "sub/c.mnn": "named"}
+    for lines, cause in {'path = "*.txt"': "no model matches", 'path = "*"\noutput = "x.mnn"': "one output"}.items():
+        with pytest.raises(UsageError, match=f"model 1 .*{cause}"):
+            jobs_of(manifest(f"[[models]]\n{lines}"))
+
+
+def test_patterns_that_no_shell_has_expanded():
+    touch("a.onnx", "b.onnx", "c.txt", "v[1].onnx", "v1.onnx")
+    assert list(jobs_of("*.onnx")) == list(jobs_of("*")) == ["a.mnn", "b.mnn", "v1.mnn", "v[1].mnn"]
+    assert list(jobs_of("v[1].onnx")) == ["v[1].mnn"]
+    with pytest.raises(UsageError, match="no model matches"):
+        jobs_of("x*.onnx")

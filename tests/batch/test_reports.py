@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from onnx2mnn.converter.batch.job import Job, Outcome
 from onnx2mnn.converter.reports import batch as reports
+from onnx2mnn.converter.reports.batch_html import as_html
 from onnx2mnn.transforms.options import Options
 
 NAME = "<script>`|[a](b)\x1b[2J\0\udcff\r\n::error::&.onnx"
@@ -30,3 +31,8 @@ def test_markdown():
 def test_the_log():
     for line in reports.log_lines(*ROWS[0]):
         assert line.isprintable() and not line.lstrip().startswith("::")
+
+
+def test_html():
+    page = as_html(ROWS).decode()
+    assert page.count("<script>") == 1 and page.count("&lt;script&gt;`|[a](b)\\x1b") == 7

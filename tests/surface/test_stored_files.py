@@ -115,14 +115,14 @@ def write_as_released(target, converting, verifying, data):
     )
 
 
-def test_a_manifest_with_every_key_finds_its_cache_up_to_date():
+def test_a_manifest_with_every_key_opens_and_what_other_code_has_cached_is_done_again():
     Path("all.toml").write_text(MANIFEST)
     np.savez("data.npz", x=np.ones((1, 2), np.float32))
     for target, keyed in KEYED.items():
         write_as_released(target, *keyed, {".": Path("data.npz").read_bytes()} if target == "given.mnn" else {})
-    status, entries = batch("all.toml", "-j1")
-    found = {name: (entry["status"], entry["message"], entry["notes"]) for name, entry in entries.items()}
-    assert (status, found) == (0, dict.fromkeys(KEYED, ("up-to-date", "verified in an earlier run", ["a note"])))
+    for wanted in "converted", "up-to-date":
+        status, entries = batch("all.toml", "-j1")
+        assert (status, {name: entry["status"] for name, entry in entries.items()}) == (0, dict.fromkeys(KEYED, wanted))
 
 
 def test_a_converted_file_is_inspected_verified_and_taken_back():

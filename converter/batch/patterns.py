@@ -1,0 +1,36 @@
+"""Finding models: in a folder, and by wildcards, which no shell expands in a manifest or on Windows."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from onnx2mnn.errors import UsageError, printable
+
+
+def is_pattern(path: Path, folder: Path) -> bool:
+    """A file that is really called `model[1].onnx` is no pattern."""
+    return any(mark in str(path) for mark in "*?[") and not os.path.lexists(folder / path)
+
+
+def matches(pattern: Path, folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files with these suffixes that `pattern` names, starting from `folder`, and the folders that hold a model."""
+    found = [Path(os.path.abspath(folder / name)) for name in glob.glob(str(pattern), root_dir=folder, recursive=True)]
+    kept = {path for path in found if (any(models_in(path)) if path.is_dir() else path.suffix.lower() in suffixes)}
+    if not kept:
+        raise UsageError(printable(f"no model matches {pattern} in {folder}; check the pattern"))
+    return sorted(kept)
+
+
+def models_in(folder: Path) -> Iterator[Path]:
+    """Find a folder's models. Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
+
+    def fail(error: OSError) -> NoReturn:
+        raise UsageError(printable(f"cannot search {error.filename}: {error.strerror}"))
+
+    for place, folders, files in os.walk(folder, onerror=fail):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(place, name) for name in files if name.lower().endswith(".onnx") and not name.startswith("."))
