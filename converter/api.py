@@ -26,6 +26,7 @@ class ConvertOptions(TypedDict, total=False):
     target_version: str | None
     biz_code: str | None
     target: Literal["arm-fp16", "gpu"] | None
+    static: bool
 
 
 class ConvertKeywords(ConvertOptions, SampleOptions, total=False):

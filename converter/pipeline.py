@@ -30,6 +30,7 @@ from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit import emit
 from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
+from onnx2mnn.transforms.backend.static import as_static
 from onnx2mnn.transforms.frontend.interface import lower_model
 from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 from onnx2mnn.transforms.ir.context import Context
@@ -131,7 +132,7 @@ def build_net(model: LoadedModel, context: Context, registry: Registry | None, p
     net = emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
     if context.options.target == "gpu":
         note_fallbacks(net, context)
-    return net
+    return as_static(net, context) if context.options.static else net
 
 
 def _is_language_model(inputs: list[str]) -> bool:

@@ -79,11 +79,25 @@ class QuantInfo(Table):
     dtype: DataType = DataType.INVALID
 
 
+class View(Table):
+    offset: int = 0
+    strides: Ints = None
+
+
+class Region(Table):
+    """In a static file, a box that a Raster copies from the tensor `origin`."""
+
+    source: View | None = None
+    target: View | None = None
+    size: Ints = None
+    origin: int = 0
+
+
 class TensorInfo(Table):
     blob: Blob | None = None
     index: int = 0
     name: str = ""
-    _regions: Unused = None
+    regions: Sequence[Region] = ()
     quant: QuantInfo | None = None
 
 

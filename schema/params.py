@@ -22,6 +22,7 @@ from onnx2mnn.schema.enums import (
     UnaryKind,
 )
 from onnx2mnn.schema.net import Op, TensorInfo
+from onnx2mnn.schema.net import View as View
 from onnx2mnn.schema.table import Byte, ByteData, FloatData, HalfData, IntData, Ints, Longs, Table, Unused
 
 
@@ -396,11 +397,6 @@ class GridSample(Table, tag=91):
     mode: SampleMode = SampleMode.BILINEAR
     border: BorderMode = BorderMode.ZEROS
     align_corners: bool = False
-
-
-class View(Table):
-    offset: int = 0
-    strides: Ints = None
 
 
 class RegionCommand(Table):

@@ -39,6 +39,7 @@ class Options(NamedTuple):
         Literal["arm-fp16", "gpu"] | None,
         Option("Write a file for half precision on an ARM CPU, or for MNN's GPU backends."),
     ] = None
+    static: Annotated[bool, Option("Write MNN's static form, for fixed shapes, which MNN_BUILD_MINI needs.")] = False
 
     @property
     def uses_samples(self) -> bool:

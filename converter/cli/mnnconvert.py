@@ -82,6 +82,7 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
             weight_block=(bits and given.get("weightQuantBlock")) or None,
             external_weights="saveExternalData" in given,
             target_version=str(given["targetVersion"]) if "targetVersion" in given else None,
+            static="saveStaticModel" in given,
             biz_code=given.get("bizCode", "MNNTest"),
         )
     except RefusedError as refused:

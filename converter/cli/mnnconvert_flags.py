@@ -68,7 +68,7 @@ FLAGS = {
         "give a positive size",
     ),
     "inputConfigFile": Flag("text", "Fixes the shapes in its `input_names` and `input_dims`, as `--input-shape` does"),
-    "saveStaticModel": Flag("switch", "Requires every input's shape to be fixed, and folds what follows from them"),
+    "saveStaticModel": Flag("switch", "As `--static`, and requires every input's shape to be fixed"),
     "keepInputFormat": Flag(
         "bool",
         "On: inputs keep ONNX's layout",

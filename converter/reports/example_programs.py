@@ -56,6 +56,7 @@ _CPP_HEAD = """\
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -136,6 +137,7 @@ _CPP_SESSION = Template(
 // Gives an input one value everywhere. CAFFE means plain row-major order, at any rank.
 template <typename T>
 static void fill(MNN::Tensor* input, T value, MNN::Tensor::DimensionType layout) {
+    if (!input) return;  // a session drops an input that nothing reads
     MNN::Tensor host(input, layout);
     std::fill_n(host.host<T>(), host.elementSize(), value);
     input->copyFromHostTensor(&host);
@@ -150,6 +152,7 @@ static void fill(MNN::Tensor* input, T value, MNN::Tensor::DimensionType layout)
     if (!session) return fail("load");
 
     // Put your own data here, and keep the types. The file is static, so the shapes cannot change.
+    std::map<std::string, MNN::Tensor*> inputs = net->getSessionInputAll(session);
 $inputs
     if (net->runSession(session) != MNN::NO_ERROR) return fail("run");
     for (size_t i = 0; i < outputNames.size(); ++i) {
@@ -190,7 +193,7 @@ def cpp_program(facts: Facts, inputs: Sequence[Filled]) -> str:
     for x, port in zip(inputs, facts["inputs"]):
         kind, layout = _CPP_TYPES[x.dtype], port["layout"] if port["layout"] in _PYTHON_LAYOUTS else "NCHW"
         if is_static:
-            tensor = f"net->getSessionInput(session, {_cpp_text(x.name)})"
+            tensor = f"inputs[{_cpp_text(x.name)}]"
             call = f"fill<{kind}>({tensor}, {x.value}, MNN::Tensor::{'TENSORFLOW' if layout == 'NHWC' else 'CAFFE'})"
         else:
             call = f"inputs.push_back(filled<{kind}>({{{', '.join(map(str, x.shape))}}}, {x.value}, {layout}))"

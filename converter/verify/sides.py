@@ -15,6 +15,7 @@ from onnx2mnn.converter.verify.runners.bundled import BundledMnn, BundledOnnx, K
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.runtime_ref.onnx.executor import Draw
+from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import metadata_of
@@ -91,8 +92,11 @@ class MnnSide:
 
     def run(self, feeds: Feeds, names: Sequence[str]) -> dict[str, Array]:
         stored = {name: RESHAPED + name if self.is_real and name in self.reshaped else name for name in names}
+        fetch = list(stored.values())
+        if self.is_real and self.file.net.usage == Usage.INFERENCE_STATIC:  # a module for a part of it would crash
+            fetch += [name for name in self.file.net.output_names if name not in fetch]
         try:
-            values = self.runner.run(self.executor.narrowed(feeds), list(stored.values()))
+            values = self.runner.run(self.executor.narrowed(feeds), fetch)
         except ChildFailure as failure:
             self.hung |= failure.hung
             raise RuntimeFault(f"the MNN runtime failed: {failure}") from None

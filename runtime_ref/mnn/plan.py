@@ -10,8 +10,9 @@ from onnx2mnn.runtime_ref.mnn import int8
 from onnx2mnn.runtime_ref.mnn.call import KERNELS
 from onnx2mnn.runtime_ref.mnn.faults import USE_THE_RUNTIME
 from onnx2mnn.runtime_ref.mnn.placement import Placement
+from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.schema.net import Net, Op, Subgraph, is_pin
+from onnx2mnn.schema.net import Net, Op, Subgraph, TensorInfo, is_pin
 
 if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.fusion import Deferred
@@ -27,10 +28,13 @@ class Graph:
         self.tensors, self.position = source.tensors, position
         self.inputs = tuple(source.inputs or ()) if isinstance(source, Subgraph) else ()
         self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()
+        is_static = isinstance(source, Net) and source.usage == Usage.INFERENCE_STATIC
+        self.described = {info.index: info for info in source.tensor_infos if is_static}
+        """What a static file states about each tensor."""
         self.nodes = [Node(self, op) for op in source.ops]
         self.constants = {index: node for node in self.nodes if node.op.type in CONSTANTS for index in node.outputs}
         self.pins = {info.index for info in source.tensor_infos if is_pin(info)}
-        if grids := [info for info in source.tensor_infos if info.index not in self.pins]:
+        if grids := [info for info in source.tensor_infos if info.quant and info.index not in self.pins]:
             int8.assign_grids(self.nodes, grids)
         self._placements: dict[Sequence[int], Placement] = {}
         self._plans: dict[Sequence[int], list[tuple[Node, list[int]]]] = {}
@@ -83,6 +87,10 @@ class Node:
     def __init__(self, graph: Graph, op: Op) -> None:
         self.graph, self.op = graph, op
         self.inputs, self.outputs = op.inputs or (), op.outputs or ()
+
+    @property
+    def described(self) -> TensorInfo | None:
+        return self.graph.described.get(self.outputs[0]) if self.outputs else None
 
     @property
     def label(self) -> str:

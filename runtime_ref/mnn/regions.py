@@ -13,7 +13,7 @@ from onnx2mnn.runtime_ref.mnn.indexing import ACCUMULATORS
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.schema.net import Attribute, Extra
+from onnx2mnn.schema.net import Attribute, Blob, Extra, Region
 
 _TYPE_CODES = "iuf"
 _REGION_INTS = 11
@@ -36,6 +36,8 @@ def _listed(attribute: Attribute) -> list[int]:
 
 @kernel("Raster")
 def raster(call: Call, *arrays: Array) -> Tensor:
+    if (info := call.node.described) and info.regions and info.blob:
+        return _static_raster(info.blob, info.regions, arrays)
     attributes = {attribute.key: attribute for attribute in call.table(Extra).attributes}
     kind = _TYPE_CODES[attributes["code"].i] if "code" in attributes else arrays[0].dtype.kind
     width = attributes["bits"].i // 8 if "bits" in attributes else arrays[0].itemsize
@@ -46,6 +48,28 @@ def raster(call: Call, *arrays: Array) -> Tensor:
         source = _box(array.ravel().view(result.dtype), region[0], region[1:4], region[8:])
         _box(result.reshape(-1), region[4], region[5:8], region[8:])[...] = source
     return Tensor(result, Layout(attributes["format"].i) if "format" in attributes else call.inputs[0].layout)
+
+
+def _static_raster(blob: Blob, regions: Sequence[Region], arrays: Sequence[Array]) -> Tensor:
+    """A static file has the regions in its description of the result."""
+    result = np.zeros(reserve(blob.dims or ()), dtype_of(blob.dtype))
+    for array, region in zip(arrays, regions, strict=True):
+        if not (region.source and region.target):
+            raise Fault("a region has no source or no target")
+        source = _box(array.ravel().view(result.dtype), region.source.offset, region.source.strides, region.size)
+        _box(result.reshape(-1), region.target.offset, region.target.strides, region.size)[...] = source
+    return Tensor(result, blob.layout)
+
+
+def _multiply(command: params.RegionCommand, flats: dict[int, Array], moves: Sequence[int]) -> None:
+    """A matrix product. Of the three sizes, the result lacks the second, and the operands the third and the first."""
+    if len(command.views) != 3 or command.fuse >= 0:
+        raise Unsupported("a matrix product with a bias in a region loop")
+    matrices = []
+    for index, view, move, lacking in zip(command.indexes or (), command.views, moves, (1, 2, 0)):
+        strides, sizes = (np.delete(list(x or ()), lacking).tolist() for x in (view.strides, command.size))
+        matrices.append(_box(flats[index], view.offset + move, strides, sizes))
+    matrices[0][...] = matrices[1] @ matrices[2]
 
 
 def region_loop(call: Call, loop: params.RegionLoop) -> list[Tensor]:
@@ -75,7 +99,8 @@ def region_loop(call: Call, loop: params.RegionLoop) -> list[Tensor]:
 def _execute(command: params.RegionCommand, flats: dict[int, Array], moves: Sequence[int]) -> None:
     table = command.op.main if command.op else None
     if isinstance(table, params.MatMul):
-        raise Unsupported("a matrix product in a region loop")
+        _multiply(command, flats, moves)
+        return
     target, *sources = (
         _box(flats[index], view.offset + move, view.strides, command.size)
         for index, view, move in zip(command.indexes or (), command.views, moves)

@@ -78,6 +78,12 @@ def _target(table: params.Interp, x: Array, given: Array | None) -> list[int]:
 @kernel("Interp", accepts="image", floats=True)
 def interp(call: Call, x: Array, given: Array | None = None) -> Array:
     table = call.table(params.Interp)
+    if (info := call.node.described) and info.blob:  # a static file has the map of positions in the table
+        sides = (3, table.width_scale, table.width_offset), (2, table.height_scale, table.height_offset)
+        for axis, scale, offset in sides:
+            steps = np.arange(reserve(info.blob.dims or ())[axis], dtype=np.float32)
+            x = _resampled(x, axis, steps * np.float32(scale) + np.float32(offset), table.resize_type)
+        return x
     shape = reserve(_target(table, x, given))
     first = next((axis for axis in range(min(x.ndim, 2)) if shape[axis] != x.shape[axis]), 2)
     axes, kind = range(first, x.ndim), table.resize_type

@@ -75,7 +75,7 @@ def linspace(call: Call, start: Array, stop: Array, count: Array) -> Array:
 
 
 @kernel("RandomUniform", "RandomNormal")
-def random(call: Call, shape: Array) -> Array:
+def random(call: Call, shape: Array, *_: Array) -> Array:
     """Draw numbers. Every execution restarts one of two streams: the seeded ops', or the unseeded ones'."""
     table, dims = call.table(params.Random), reserve(integers(shape))
     generator = np.random.default_rng([call.session.seed % 2**64, bool(table.seed or table.seed2)])

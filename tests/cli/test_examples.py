@@ -80,6 +80,13 @@ def test_control_flow_and_a_weight_file(tmp_path, capsys, run):
 
 
 @in_both_languages
+def test_a_static_file(tmp_path, capsys, run):
+    text = "g (float[n,3] x, int64[2] i, float unused) => (y, j) { y = Transpose(x) j = Neg(i) }"
+    _, path = converted(tmp_path, text, static=True, input_shapes={"x": [2, 3]})
+    assert "Session" in program(capsys, path, "cpp") and unquoted(run(capsys, path)) == ["y [3, 2]", "j [2]"]
+
+
+@in_both_languages
 def test_names_stay_text(tmp_path, capsys, run):
     model = model_of("g (float[n,2] x) => (y) { y = Neg(x) }")
     model.graph.input[0].name = model.graph.node[0].input[0] = HOSTILE + "in"

@@ -23,6 +23,7 @@ Topic = Literal[
     "half-precision",
     "gpu",
     "llm",
+    "static",
 ]
 
 

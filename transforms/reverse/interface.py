@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from onnx import defs
 
-from onnx2mnn.errors import RefusedError
+from onnx2mnn.errors import Problem, RefusedError
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.enums import DataType, Layout, Usage
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Port, metadata_of
 from onnx2mnn.schema.net import Net
@@ -37,6 +37,9 @@ class Reversed(NamedTuple):
 
 def reverse(file: ModelFile, opset: int | None) -> Reversed:
     """Without an `opset` it is the default, or a later one if the model needs that. Raises `RefusedError`."""
+    if file.net.usage == Usage.INFERENCE_STATIC:
+        cause = "the file is in the static form, whose ops are raw copies and loops"
+        raise RefusedError(file.path.name, [Problem("unknown-operator", cause, "use a file that is not static")])
     metadata, chosen, any_batch = metadata_of(file.net), opset or DEFAULT_OPSET, True
     while True:
         walker = Walker(file, metadata)

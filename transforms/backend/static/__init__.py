@@ -1,0 +1,34 @@
+"""MNN's static form of a file, which is all that its smallest build (`MNN_BUILD_MINI`) runs.
+
+That build can neither work out a shape nor turn an op into copies. So a static file states the shape of every tensor,
+and holds only ops that have a kernel: every rearrangement is a `Raster` of strided boxes.
+"""
+
+from __future__ import annotations
+
+from onnx2mnn import limits
+from onnx2mnn.schema.net import Net
+from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.backend.half.pins import Tensors
+from onnx2mnn.transforms.backend.static import copies, kernels  # noqa: F401  (these register the rules)
+from onnx2mnn.transforms.backend.static.writer import NotStatic, StaticWriter
+from onnx2mnn.transforms.ir import Context
+
+_ORDINARY = "this is an ordinary file, which MNN_BUILD_MINI cannot run, because"
+
+
+def as_static(net: Net, context: Context) -> Net:
+    """The static form of `net`. If there is none, `net` itself, with a note that says why."""
+    try:
+        if context.options.target == "arm-fp16":
+            raise NotStatic("the repairs for half precision are worked out for that form")
+        if context.options.external_weights:
+            raise NotStatic("that build cannot read a .weight file")
+        static = StaticWriter(net, context.shared(Tensors).indices[""]).rewritten()
+        encoded = Encoded(static)
+        if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
+            raise NotStatic("its static form would be too large for one file")
+        return static
+    except NotStatic as cause:
+        context.note("static", f"{_ORDINARY} {cause}", cause.node)
+        return net
