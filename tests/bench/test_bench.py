@@ -144,7 +144,7 @@ def test_without_the_runtime_it_says_what_to_install(monkeypatch, capsys):
     real = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "MNN" else real(name, *rest))
     assert main(["bench", "model.mnn"]) == 3
-    assert 'pip install "onnx2mnn[engines]"' in capsys.readouterr().err
+    assert "pip install MNN" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
