@@ -1,5 +1,7 @@
 """Compare the size and the error of compressed models with those of MNN's converter at the same settings.
 
+The peer gets `--hqq`, its most accurate rounding.
+
 A case is a folder with a `model.onnx` and `test_data_set_N` folders of ONNX Runtime's inputs and outputs. The error is
 the relative L2 distance from those outputs, over all data sets, on the MNN runtime. The exit status is 1 if a ratio
 (ours / theirs) is over its limit.
@@ -23,8 +25,8 @@ from tests.harness.runtime import run_on_runtime
 
 SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "fp16": ({"fp16": True}, ["--fp16"]),
-    "8": ({"weight_bits": 8}, ["--weightQuantBits=8"]),
-    "4/32": ({"weight_bits": 4, "weight_block": 32}, ["--weightQuantBits=4", "--weightQuantBlock=32"]),
+    "8": ({"weight_bits": 8}, ["--weightQuantBits=8", "--hqq"]),
+    "4/32": ({"weight_bits": 4, "weight_block": 32}, ["--weightQuantBits=4", "--weightQuantBlock=32", "--hqq"]),
 }
 
 

@@ -1,8 +1,9 @@
 """`onnx2mnn.convert` and `onnx2mnn.check`."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
+from onnx2mnn.converter.budget.files import BudgetFiles, BudgetKeywords
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers.loading import Provider, Providers
@@ -27,9 +28,11 @@ class ConvertOptions(TypedDict, total=False):
     biz_code: str | None
     target: Literal["arm-fp16", "gpu"] | None
     static: bool
+    max_error: float | None
+    int8: bool
 
 
-class ConvertKeywords(ConvertOptions, SampleOptions, total=False):
+class ConvertKeywords(ConvertOptions, SampleOptions, BudgetKeywords, total=False):
     """The keywords of `convert`, which also takes samples."""
 
 
@@ -44,11 +47,12 @@ def convert(
 
     Raises `RefusedError`, with every problem, if the result would not give ONNX's values. An earlier output stays whole
     on any failure. `providers` add operators, for this call alone. `inputs` are samples as `verify` takes them: they
-    must fit the model, and change the file only with `target="arm-fp16"`.
+    must fit the model, and change the file only with `target="arm-fp16"`, `max_error`, `int8` or a `plan`.
     """
-    samples = settings_from({name: value for name, value in options.items() if name in FOR_SAMPLES})
-    converting = options_from({name: value for name, value in options.items() if name not in FOR_SAMPLES})
-    return convert_model(model, output, converting, Providers(providers), samples=samples)
+    given: dict[str, Any] = dict(options)
+    samples = settings_from({name: given.pop(name) for name in FOR_SAMPLES if name in given})
+    files = BudgetFiles(**{name: given.pop(name) for name in BudgetFiles._fields if name in given})
+    return convert_model(model, output, options_from(given), Providers(providers), samples=samples, files=files)
 
 
 def check(model: Source, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:

@@ -5,17 +5,18 @@ from __future__ import annotations
 import gc
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import ModelProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.io.output import check_output, recover, write_output
+from onnx2mnn.converter.budget.files import BudgetFiles
+from onnx2mnn.converter.io.output import check_output, recover, write_file, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.load.graphs import all_graphs
@@ -23,6 +24,7 @@ from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem, RefusedError, UsageError
+from onnx2mnn.option import need
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
@@ -34,15 +36,19 @@ from onnx2mnn.transforms.backend.static import as_static
 from onnx2mnn.transforms.frontend.interface import lower_model
 from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 from onnx2mnn.transforms.ir.context import Context
-from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.options import Options, options_from
 from onnx2mnn.transforms.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from onnx2mnn.converter.budget.plan_file import Plan
 
 Source: TypeAlias = StrPath | ModelProto
 Chunk: TypeAlias = bytes | memoryview
 Samples: TypeAlias = Callable[[], Iterable[dict[str, Array]]]
+Build: TypeAlias = Callable[[Context, Pipeline | None], Net]
 
 
-class _Plan(NamedTuple):
+class _Layout(NamedTuple):
     """A conversion that is ready to be written: everything but the weights' bytes."""
 
     encoded: Encoded
@@ -54,7 +60,7 @@ def check_model(source: Source, options: Options, registry: Registry | None = No
     context = Context(options)
     with load(source) as model:
         try:
-            _plan(model, context, registry)
+            _laid_out(model, _finished(_builder(model, registry), context, None, None), context)
         except RefusedError as refused:
             return CheckResult(refused.problems, ())
     return CheckResult((), tuple(context.notes))
@@ -68,33 +74,76 @@ def convert_model(
     progress: Callable[[str], None] | None = None,
     pipeline: Pipeline | None = None,
     samples: Settings | None = None,
+    files: BudgetFiles = BudgetFiles(),  # noqa: B008
 ) -> Conversion:
     path = _output_path(source, output)
     recover(path)
+    replayed, options = _replayed(files, options)
+    has_samples = samples is not None and samples.inputs is not None
+    need(has_samples or not options.is_calibrated, "max_error, int8 and plan round the weights on samples; give inputs")
     context = Context(options, progress)
     with load(source) as model:
-        check_output(path, [*model.files, *(providers.files() if providers else ())])
-        read = _sample_reader(model, samples, path, context) if samples and samples.inputs is not None else None
-        plan = _plan(model, context, providers.registry if providers else None, pipeline, read)
+        sources = [*model.files, *(providers.files() if providers else ())]
+        outputs = _checked_outputs(path, files, sources)
+        read = _sample_reader(model, samples, outputs, context) if samples and has_samples else None
+        build = _builder(model, providers.registry if providers else None)
+        finish, beside = partial(_finished, build, context, read), {}
+        if read and options.is_calibrated:
+            from onnx2mnn.converter.budget.shrinking import shrunk
+
+            net, text, page = shrunk(build, finish, read(), context, replayed, model.name if files.html else None)
+            beside = {Path(file): data for file, data in [(files.save_plan, text.encode()), (files.html, page)] if file}
+        else:
+            net = finish(pipeline)
+        layout = _laid_out(model, net, context)
         if read and not options.uses_samples:
             deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
-        chunks = _counted(plan.encoded.chunks(), plan.encoded.size, "the model", context)
-        weights = _counted(plan.weights.chunks(), plan.weights.size, "the weights", context) if plan.weights else None
+        chunks = _counted(layout.encoded.chunks(), layout.encoded.size, "the model", context)
+        weights = (
+            _counted(layout.weights.chunks(), layout.weights.size, "the weights", context) if layout.weights else None
+        )
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
+        for file, data in beside.items():
+            write_file(file, data)
         nodes = sum(len(graph.node) for graph in all_graphs(model.proto.graph))
-        files = (path, weights_of(path)) if plan.weights else (path,)
-        size = plan.encoded.size + (plan.weights.size if plan.weights else 0)
-        return Conversion(files, tuple(context.notes), nodes, model.nbytes, plan.ops, size)
+        written = (path, weights_of(path)) if layout.weights else (path,)
+        size = layout.encoded.size + (layout.weights.size if layout.weights else 0)
+        return Conversion(written, tuple(context.notes), nodes, model.nbytes, layout.ops, size)
 
 
-def _sample_reader(model: LoadedModel, settings: Settings, output: Path, context: Context) -> Samples:
+def _replayed(files: BudgetFiles, options: Options) -> tuple[Plan | None, Options]:
+    """The plan to replay, and the options with the budget that it was made for."""
+    if files.plan is None:
+        need(options.is_calibrated or not any(files), "save_plan and html show a search; give max_error or int8")
+        return None, options
+    from onnx2mnn.converter.budget.plan_file import read_plan
+
+    plan = read_plan(as_path(files.plan, "the plan"))
+    agrees = options.max_error in (None, plan.max_error) and options.int8 <= plan.int8
+    need(agrees, "the plan was made with another max_error or int8; leave those out, or search again without it")
+    return plan, options_from(options._asdict() | {"max_error": plan.max_error, "int8": plan.int8})
+
+
+def _checked_outputs(path: Path, files: BudgetFiles, sources: Sequence[Path]) -> list[Path]:
+    """Every file that the conversion writes. A plan may be saved over the one that is replayed."""
+    outputs = [path, *(as_output_file(file) for file in (files.save_plan, files.html) if file is not None)]
+    for output in outputs:
+        is_plan = files.save_plan is not None and output == Path(files.save_plan)
+        check_output(output, [*sources, *([Path(files.plan)] if files.plan and not is_plan else [])])
+    distinct = {os.path.realpath(output) for output in [*outputs, weights_of(path)]}
+    need(len(distinct) > len(outputs), "the model, the plan and the page each need a path of their own")
+    return outputs
+
+
+def _sample_reader(model: LoadedModel, settings: Settings, written: Sequence[Path], context: Context) -> Samples:
     from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
 
     graph, options = model.proto.graph, context.options
     specs, outputs = input_specs(graph, options.input_shapes), [info.name for info in graph.output]
     takes_seed = options.random == "seed-input" and all(spec.name != "seed" for spec in specs)
     samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], ["seed"] * takes_seed)
-    check_output(output, list(samples.listing.files()))
+    for path in written:
+        check_output(path, list(samples.listing.files()))
 
     def read() -> Iterator[dict[str, Array]]:
         for sample in samples:
@@ -141,19 +190,20 @@ def _is_language_model(inputs: list[str]) -> bool:
     return "input_ids" in inputs and cached and not any("encoder" in name for name in inputs)
 
 
-def _plan(
-    model: LoadedModel,
-    context: Context,
-    registry: Registry | None,
-    pipeline: Pipeline | None = None,
-    samples: Samples | None = None,
-) -> _Plan:
-    build = collector_paused()(partial(build_net, model, registry=registry, pipeline=pipeline))
-    net = build(context)
+def _builder(model: LoadedModel, registry: Registry | None) -> Build:
+    return collector_paused()(lambda context, pipeline: build_net(model, context, registry, pipeline))
+
+
+def _finished(build: Build, context: Context, samples: Samples | None, pipeline: Pipeline | None) -> Net:
+    net = build(context, pipeline)
     if context.options.target == "arm-fp16":
         from onnx2mnn.converter.half.repair import repaired
 
-        net = repaired(net, context, build, samples)
+        net = repaired(net, context, lambda inner: build(inner, pipeline), samples)
+    return net
+
+
+def _laid_out(model: LoadedModel, net: Net, context: Context) -> _Layout:
     with collector_paused():
         weights = WeightFile(net) if context.options.external_weights else None
         encoded = Encoded(net)
@@ -164,7 +214,7 @@ def _plan(
         cause = "the file would be too large for the runtime to load"
         raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
     ops = [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
-    return _Plan(encoded, weights, sum(op.type not in ("Const", "Input") for op in ops))
+    return _Layout(encoded, weights, sum(op.type not in ("Const", "Input") for op in ops))
 
 
 @contextmanager

@@ -49,13 +49,19 @@ class _Dense(_Stream):
     def windows(self) -> Iterator[Array]:
         yield np.frombuffer(self.header, np.int8)
         rows, length = self.codes.shape
-        step = 2 * max(1, WINDOW_BYTES // 8 // length)  # an even count of rows ends on a byte
+        step = 8 * max(1, WINDOW_BYTES // 32 // length)  # eight rows end on a byte
         for start in range(0, rows, step):
-            places: Array = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
-            if self.bits == 4:
-                places = np.pad(places, (0, places.size % 2))
-                places = places[0::2] << 4 | places[1::2]
-            yield places.view(np.int8)
+            places = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
+            yield _packed(places, self.bits).view(np.int8)
+
+
+def _packed(places: Array, bits: int) -> Array:
+    if bits == 8:
+        return places
+    if bits == 4:  # the usual width, which this packs several times faster
+        places = np.pad(places, (0, places.size % 2))
+        return np.asarray(places[0::2] << 4 | places[1::2])
+    return np.packbits(np.unpackbits(places).reshape(-1, 8)[:, 8 - bits :])
 
 
 def coded_halves(halves: Lazy) -> CodedWeights:
@@ -63,7 +69,7 @@ def coded_halves(halves: Lazy) -> CodedWeights:
 
 
 def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights:
-    """Encode a `weight` of 4 or 8 bits, laid out as `Quantized.in_rows` gives it.
+    """Encode a `weight` of 2 to 8 bits, laid out as `Quantized.in_rows` gives it.
 
     A block states its value at the least code, or else `from_middle`, the only form that the LLM engine's reader of
     embeddings knows. Scales in float16 take that form too: it is the smaller number, and so the more exact.

@@ -33,7 +33,7 @@ class Feedback(NamedTuple):
         upper = np.linalg.cholesky(matrix)[::-1, ::-1]  # times its transpose, it is the moments in `order`
         return Feedback(order, np.ascontiguousarray((upper / np.diag(upper)).T, np.float32))
 
-    def codes(self, weight: Array, scale: Array, zero: Array, top: int) -> Array:
+    def codes(self, weight: Array, scale: Array, zero: Array, top: int | Array) -> Array:
         """Codes from 0 to `top` for a matrix with a row for each output, and a grid for each block of a row."""
         block = weight.shape[1] // scale.shape[1]
         exact, scale, zero = (np.ascontiguousarray(x.T) for x in (weight[:, self.order], scale, zero))

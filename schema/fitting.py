@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.lazy import Array, Lazy, Mapped, Sliced, cut
 from onnx2mnn.schema.quantized import Quantized
 
 _CACHED_ELEMENTS = 1 << 16
 _REFINEMENTS = 3
+_LIKENESS = 0.7
+"""The correlation of two neighbouring positions that is reckoned with."""
+_MEAN_POWER = 4
+"""The square of an input's mean that is reckoned with, as a multiple of its variance."""
 _recent: WeakKeyDictionary[Lazy, Array] = WeakKeyDictionary()
 
 
@@ -49,19 +55,39 @@ class _Fitted(Quantized):
         return False
 
 
-def fitted(weight: Lazy, bits: int, block: int, half_scales: bool = False) -> Quantized:
-    """A finite `weight` as a matrix of codes, with a scale and a zero for each `block` consecutive entries of a row."""
+class _Symmetric(Quantized):
+    def is_centred(self) -> bool:
+        return True
+
+
+def fitted(
+    weight: Lazy,
+    bits: int,
+    block: int,
+    half_scales: bool = False,
+    symmetric: bool = False,
+    window: tuple[int, int] = (1, 1),
+) -> Quantized:
+    """A finite `weight` as a matrix of codes, with a scale and a zero for each `block` consecutive entries of a row.
+
+    If it is `symmetric`, the middle code stands for 0, and so the zeros need not be stored. `window` is the
+    height and width of a convolution's kernel, whose weights lie side by side.
+    """
     rows, top = weight.shape[0], (1 << bits) - 1
     blocks = weight.reshape([rows, weight.size // rows // block, block])
 
     def measure(x: Array) -> Array:
-        grids = _best_grids(x.reshape(-1, block), top)
-        return _in_halves(grids, (top + 1) // 2) if half_scales else grids
+        grids = (_symmetric_grids if symmetric else _best_grids)(x.reshape(-1, block), top)
+        return np.tile(_in_halves(grids, (top + 1) // 2), 2) if half_scales else grids
 
-    grids = _PerRow(("grids", bits, half_scales), measure, blocks, (blocks.shape[1], 2))
-    scale, zero = Sliced(grids, 2, 0, 1), Sliced(grids, 2, 1, 2)
-    codes = Mapped(("codes", bits), lambda *arrays: _codes(*arrays, top=top), [blocks, scale, zero], np.uint8)
-    result = _Fitted(codes, scale, zero, bits, 0)
+    grids = _PerRow(("grids", bits, half_scales, symmetric), measure, blocks, (blocks.shape[1], 4))
+    scale, zero, *rounding = (Sliced(grids, 2, at, at + 1) for at in range(4))
+    if window == (1, 1):
+        codes = Mapped(("codes", bits), partial(_codes, top=top), [blocks, *rounding], np.uint8)
+    else:
+        diffusing = partial(_codes_of_windows, top=top, window=window)
+        codes = Mapped(("codes", bits, window), diffusing, [blocks, scale, zero], np.uint8)
+    result = (_Symmetric if symmetric else _Fitted)(codes, scale, zero, bits, 0)
     result.half_scales = half_scales
     return result.in_rows()
 
@@ -80,14 +106,37 @@ def _codes(*arrays: Array, top: int) -> Array:
     return np.asarray(np.clip(np.rint(codes, out=codes), 0, top, out=codes))
 
 
+def _codes_of_windows(*arrays: Array, top: int, window: tuple[int, int]) -> Array:
+    """Neighbouring positions of an image are much alike, so a weight's error is made up for by those next to it."""
+    x, *grid = arrays
+    down, across = (_LIKENESS ** np.abs(np.subtract.outer(range(size), range(size))) for size in window)
+    kernels = x.astype(np.float32, copy=False).reshape(-1, window[0] * window[1])
+    scale, zero = (np.broadcast_to(field, x.shape)[..., :: kernels.shape[1]].reshape(-1, 1) for field in grid)
+    return Feedback.of(np.kron(down, across)).codes(kernels, scale, zero, top).reshape(x.shape)
+
+
+def _symmetric_grids(blocks: Array, top: int) -> Array:
+    """Like `_best_grids`, with the zero in the middle: the best of several ranges."""
+    x, middle = blocks.astype(np.float32, copy=False), (top + 1) // 2
+    x = np.ascontiguousarray(x.T) if x.shape[1] <= 64 else x.T
+    span = np.maximum(np.maximum(x.max(0) / (middle - 0.75), -x.min(0) / (middle + 0.25)), 2.0**-120)
+    x, shares = x / span, np.geomspace(1, min(0.2 * top**0.4, 0.95), 8 if top < 32 else 3, dtype=np.float32)
+    errors = [
+        np.square((_codes(x, share, np.array(middle, np.float32), top=top) - middle) * share - x).sum(0)
+        for share in shares
+    ]
+    return np.stack([span * shares[np.argmin(errors, 0)], np.full_like(span, middle)] * 2, 1)
+
+
 def _best_grids(blocks: Array, top: int) -> Array:
     """(scale, zero) for each row of `blocks`: the least squared error that several starting ranges lead to.
 
     Each step rounds to the grid, then fits the grid to those codes by least squares. That also makes each block's
-    errors sum to zero, so they cancel on inputs with a common mean, such as those after a ReLU.
+    errors sum to zero, so they cancel on inputs with a common mean, such as those after a ReLU. It holds only for
+    those very codes, so two more columns have the grid that they were rounded to.
     """
     x = blocks.astype(np.float32, copy=False)
-    x = np.ascontiguousarray(x.T) if x.shape[1] <= 64 else x.T  # NumPy reduces short rows slowly
+    x = weights = np.ascontiguousarray(x.T) if x.shape[1] <= 64 else x.T  # NumPy reduces short rows slowly
     mean = x.mean(0)
     low, high = x.min(0) - mean, x.max(0) - mean
     unit = np.where(high > low, np.maximum(high, -low), 1)
@@ -97,9 +146,35 @@ def _best_grids(blocks: Array, top: int) -> Array:
     tried = np.array([_refined(x, span * share, -low / span, top) for share in shares])
     scale, zero, _ = np.take_along_axis(tried, tried[:, 2].argmax(0)[None, None], 0)[0]
     for _ in range(_REFINEMENTS):
-        scale, zero, _ = _refined(x, scale, zero, top)
-    scale = np.maximum(scale * unit, np.maximum(np.abs(mean) * 2.0**-30, 2.0**-120))
-    return np.stack([scale, zero - mean / scale], 1)
+        rounding = scale, zero
+        scale, zero, gain = _refined(x, scale, zero, top)
+    fields = []
+    for step, origin in (scale, zero), rounding:
+        step = np.maximum(step * unit, np.maximum(np.abs(mean) * 2.0**-30, 2.0**-120))
+        fields += [step, origin - mean / step]
+    return _minding_zeros(weights, np.stack(fields, 1), -gain / scale**2, top)
+
+
+def _minding_zeros(x: Array, grids: Array, squares: Array, top: int) -> Array:
+    """The grids of the columns of `x`, which have these squared errors in steps, or better ones that hold 0.
+
+    Weights that are all but 0 get one and the same error, and the fit makes the others' sum to the opposite. That does
+    not cancel where the former are the weights of dead inputs, so a block with many of them tries other grids.
+    """
+    scale, zero = grids[:, 0], grids[:, 1]
+    tiny = np.abs(x) < scale / 64
+    drifts = tiny.sum(0) * (zero - np.rint(zero))
+    (at,) = np.nonzero(2 * _MEAN_POWER * drifts**2 > squares)
+    x, least = x[:, at], (squares[at] + 2 * _MEAN_POWER * drifts[at] ** 2) * scale[at] ** 2
+    steps, low = scale[at], -zero[at] * scale[at]
+    for share in 1 + np.linspace(-1, 2, 12, dtype=np.float32) / max(2 * top, 32) if at.size else ():
+        step = steps * share
+        origin = np.rint(top / 2 - (low + steps * top / 2) / step)
+        errors = (_codes(x, step, origin, top=top) - origin) * step - x
+        loss = np.einsum("ij,ij->j", errors, errors) + _MEAN_POWER * errors.sum(0) ** 2
+        better = loss < least
+        grids[at[better]], least = np.stack([step, origin] * 2, 1)[better], np.minimum(loss, least)
+    return grids
 
 
 def _refined(x: Array, scale: Array, zero: Array, top: int) -> tuple[Array, Array, Array]:

@@ -109,10 +109,12 @@ def metadata_of(net: Net) -> Metadata | None:
 
 
 def _options(options: dict[str, Any]) -> dict[str, Any]:
-    """The conversion's options. The shapes are checked, since verification generates inputs from them."""
+    """The conversion's options. Those that verification relies on are checked."""
     for shape in dict(options.get("input_shapes") or {}).values():
         if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
             raise ValueError("not a shape")
+    if not 0 < options.get("max_error", 1) <= 1 or options.get("weight_bits", 8) not in range(2, 9):
+        raise ValueError("not a budget, or not a width")
     return options
 
 

@@ -8,7 +8,8 @@ from onnx2mnn.limits import MAX_ELEMENTS
 from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
 
 _NAMES = "a non-empty list of names", lambda x: isinstance(x, list | tuple) and x and all(isinstance(n, str) for n in x)
-_BITS = "8 or 4", lambda n: type(n) is int and n in (4, 8)
+_BITS = "from 2 to 8", lambda n: type(n) is int and 2 <= n <= 8
+_BUDGET = "a number from 0.001 to 1, such as 0.05", lambda x: 0.001 <= x <= 1
 _BLOCK = "a positive multiple of 16, below 2**31", lambda n: type(n) is int and 0 < n <= MAX_ELEMENTS and n % 16 == 0
 _RELEASE = "text like 3.0", lambda x: isinstance(x, str) and re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", x)
 
@@ -30,7 +31,7 @@ class Options(NamedTuple):
     ] = "native"
     fast_math: Annotated[bool, Option("Allow the runtime's coarser GELU, which is off by up to 5e-4.")] = False
     fp16: Annotated[bool, Option("Store weights in half precision.")] = False
-    weight_bits: Annotated[int | None, Option("Store weights as integers of this many bits.", "8|4", _BITS)] = None
+    weight_bits: Annotated[int | None, Option("Store weights as integers of this many bits.", "2..8", _BITS)] = None
     weight_block: Annotated[int | None, Option("Give every N weights a scale, not every channel.", "N", _BLOCK)] = None
     external_weights: Annotated[bool, Option("Put the weights in OUT.mnn.weight. Automatic past 2 GiB.")] = False
     target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
@@ -40,11 +41,21 @@ class Options(NamedTuple):
         Option("Write a file for half precision on an ARM CPU, or for MNN's GPU backends."),
     ] = None
     static: Annotated[bool, Option("Write MNN's static form, for fixed shapes, which MNN_BUILD_MINI needs.")] = False
+    max_error: Annotated[
+        float | None,
+        Option("Write the smallest file whose relative error stays within this. It needs --inputs.", "E", _BUDGET),
+    ] = None
+    int8: Annotated[bool, Option("Run convolutions and products on int8 kernels. It needs --inputs.")] = False
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the weights are rounded on samples."""
+        return self.max_error is not None or self.int8
 
     @property
     def uses_samples(self) -> bool:
         """Whether samples change the file."""
-        return self.target == "arm-fp16"
+        return self.target == "arm-fp16" or self.is_calibrated
 
 
 def options_from(given: Mapping[str, Any]) -> Options:
@@ -54,6 +65,10 @@ def options_from(given: Mapping[str, Any]) -> Options:
     need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
     need(bits or not options.weight_block, "weight_block needs weight_bits")
     need(release_of(options.target_version or "3.0") >= (3, 0), "the oldest target_version is 3.0; upgrade the runtime")
+    chosen = options.fp16 or bits
+    need(not (chosen and options.is_calibrated), "max_error and int8 choose the widths; leave out fp16 and weight_bits")
+    has_int8 = options.target != "gpu" and release_of(options.target_version or "3.6") >= (3, 6)
+    need(has_int8 or not options.int8, "int8 needs the CPU backend of MNN 3.6; max_error works for every target")
     return options
 
 

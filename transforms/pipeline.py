@@ -31,7 +31,7 @@ from onnx2mnn.transforms.backend.kernels import (
     upsampling,
     winograd,
 )
-from onnx2mnn.transforms.backend.storage import feedback, weights
+from onnx2mnn.transforms.backend.storage import feedback, substitution, weights
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.target import Quirk, Target
 from onnx2mnn.transforms.ir import Context, Graph, Refusal
@@ -82,6 +82,7 @@ PASSES = (
     Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.dense_as_convolution]),
     Pass("round-with-feedback", function=feedback.round_with_feedback),
     Pass("choose-kernels", rewrites_in(tiling, upsampling, framing, gpu_layers, gelu, fused, int8)),
+    Pass("substitute-weights", function=substitution.substitute_weights),
     Pass("rescale", function=rescaling.rescale),
     Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),

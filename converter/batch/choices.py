@@ -17,7 +17,7 @@ from onnx2mnn.transforms.options import Options, options_from
 DEFAULT_TIMEOUT = 1800
 _FOR_VERIFYING = {name: name for name, option in fields_of(Settings).items() if option.reach != "command"}
 _FOR_VERIFYING["verify_shapes"] = _FOR_VERIFYING.pop("input_shapes")  # that key is the conversion's
-KEYS = (*Options._fields, "providers", "verify", *_FOR_VERIFYING)
+KEYS = (*Options._fields, "plan", "providers", "verify", *_FOR_VERIFYING)
 
 
 class Choices(NamedTuple):
@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     verification: Settings | None
     timeout: float
     samples: Settings | None
+    plan: Path | None
 
 
 def choices_from(given: Mapping[str, Any]) -> Choices:
@@ -38,8 +39,9 @@ def choices_from(given: Mapping[str, Any]) -> Choices:
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})
     settings = settings_from({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
     samples = settings_from({key: kept[key] for key in FOR_SAMPLES if key in kept})
-    used = samples if options.uses_samples and samples.inputs is not None else None
-    return Choices(options, kept.get("providers", ()), settings if "verify" in kept else None, settings.timeout, used)
+    plan, verification = kept.get("plan"), settings if "verify" in kept else None
+    used = samples if (options.uses_samples or plan) and samples.inputs is not None else None
+    return Choices(options, kept.get("providers", ()), verification, settings.timeout, used, plan)
 
 
 def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -48,6 +50,8 @@ def anchored(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if (inputs := given.get("inputs", False)) is not False:
         paths = [path_from(folder, x, "inputs") for x in (inputs if isinstance(inputs, list) and inputs else [inputs])]
         result["inputs"] = paths if len(paths) > 1 else paths[0]
+    if (plan := given.get("plan", False)) is not False:
+        result["plan"] = path_from(folder, plan, "plan")
     if (command := given.get("mnn_python", False)) is not False:
         program, *arguments = command_words(command, folder) or [""]
         result["mnn_python"] = [str(folder / program) if os.path.dirname(program) else program, *arguments]

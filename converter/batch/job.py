@@ -29,6 +29,7 @@ class Job(NamedTuple):
     timeout: float
     samples: Settings | None = None
     """The samples that the conversion is given, if they change the file."""
+    plan: Path | None = None
     debug: bool = False
     version: str = ""
     """The `code_version` that the worker must have."""

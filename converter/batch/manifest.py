@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import tomllib
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
-from onnx2mnn import limits
 from onnx2mnn.converter.batch.choices import KEYS, Choices, anchored, choices_from, path_from
 from onnx2mnn.converter.batch.patterns import is_pattern, matches
 from onnx2mnn.converter.io.paths import as_path
-from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.converter.io.toml_files import located, read_toml
+from onnx2mnn.errors import UsageError, did_you_mean
 
 FORMAT_VERSION = 1
 
@@ -32,8 +30,8 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
     An entry that names a path wins over a pattern that matches it, and a later pattern over an earlier one.
     """
     folder = Path(os.path.abspath(path)).parent
-    with _located(str(path)):
-        top = _parse(path)
+    with located(str(path)):
+        top = read_toml(path, "list folders, or split it")
         version = top.get("format", FORMAT_VERSION)
         if type(version) is not int:
             raise UsageError(f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
@@ -42,7 +40,7 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         if misplaced := [key for key in top if key in KEYS]:
             raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
         _check_keys(top, ("format", "defaults", "models"))
-        with _located("[defaults]"):
+        with located("[defaults]"):
             defaults = anchored(_check_keys(top.get("defaults", {}), KEYS), folder)
         models = top.get("models")
         if not isinstance(models, list) or not models:
@@ -58,37 +56,10 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         return [*named, *(entry for entry in matched.values() if entry.path not in paths)]
 
 
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.MAX_MANIFEST_BYTES + 1)
-        if len(data) > limits.MAX_MANIFEST_BYTES:
-            raise UsageError(f"it is over {limits.MAX_MANIFEST_BYTES >> 20} MiB; list folders, or split it")
-        top = tomllib.loads(data.decode("utf-8-sig"))
-        _check_integers("", top)
-        return top
-    except OSError as error:
-        raise UsageError(f"cannot read it: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        raise UsageError("it is not UTF-8, which TOML requires; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        hint = "; write paths with forward slashes" if "\\" in str(error) or "hex value" in str(error) else ""
-        raise UsageError(f"it is not valid TOML: {error}{hint}") from None
-
-
-def _check_integers(key: str, value: object) -> None:
-    """TOML's integers have 64 bits. Python's parser reads any size, even one that it cannot print."""
-    if isinstance(value, int) and value.bit_length() > 63:
-        raise ValueError(f"an integer in '{key}' is too large")
-    if isinstance(value, dict | list):
-        for pair in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            _check_integers(*pair)
-
-
 def _entries(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> tuple[list[Entry], bool]:
     """The entries that one table stands for, and whether its path is a pattern."""
     named = isinstance(table, dict) and isinstance(table.get("path"), str)
-    with _located(f"model {number} ({table['path']})" if named else f"model {number}"):
+    with located(f"model {number} ({table['path']})" if named else f"model {number}"):
         own = dict(_check_keys(table, ("path", "output", *KEYS)))
         if "path" not in own:
             raise UsageError("it has no path")
@@ -123,11 +94,3 @@ def _check_keys(table: Any, known: Collection[str]) -> dict[str, Any]:
             hint = did_you_mean(key[:100].lower(), known) or f"; the keys are {', '.join(known)}"
             raise UsageError(f"there is no key '{key}'{hint}")
     return table
-
-
-@contextmanager
-def _located(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(printable(f"{place}: {error}")) from None

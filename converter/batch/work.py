@@ -14,6 +14,8 @@ from typing import Any
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.code import code_version
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
+from onnx2mnn.converter.budget.files import BudgetFiles
+from onnx2mnn.converter.budget.plan_file import read_plan
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.converter.providers.loading import Providers
@@ -67,7 +69,8 @@ def _providers(job: Job, loaded: Stamps) -> Providers:
 def _perform(job: Job, providers: Providers) -> Outcome:
     with _unchanging([job.model]), _unchanging(files := model_files(job.model)), _sampled(job.samples) as samples:
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
-        key = cache.key_of(job.version, cache.digests(files), cache.keyed(job.options), code, *samples)
+        plan = [read_plan(job.plan)] if job.plan else []
+        key = cache.key_of(job.version, cache.digests(files), cache.keyed(job.options), code, *samples, *plan)
         known = cache.recall(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -78,7 +81,9 @@ def _perform(job: Job, providers: Providers) -> Outcome:
 
 
 def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
-    done = convert_model(job.model, job.output, job.options, providers, samples=job.samples)
+    done = convert_model(
+        job.model, job.output, job.options, providers, samples=job.samples, files=BudgetFiles(job.plan)
+    )
     return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
+from onnx2mnn.converter.budget.files import BudgetFiles
 from onnx2mnn.converter.cli.flags import (
     PATH,
     conversion_flags,
+    flags_of,
     output_file,
     sample_flags,
     take_verification,
@@ -28,6 +30,7 @@ from onnx2mnn.transforms.options import options_from
     "-o", "--output", callback=output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
 )
 @conversion_flags
+@flags_of(BudgetFiles)
 @sample_flags
 @verify_flags
 def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
@@ -44,12 +47,13 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
 
     verification = take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
+    files = BudgetFiles(*map(options.pop, BudgetFiles._fields))
     samples, converting = settings_from(sampling), options_from(options)
     with slow_progress() as progress:
-        done = convert_model(model, output, converting, Providers(providers), progress, samples=samples)
+        done = convert_model(model, output, converting, Providers(providers), progress, samples=samples, files=files)
     show_conversion(done)
     if not verification:
-        if samples.inputs is not None and not converting.uses_samples:
+        if samples.inputs is not None and not (converting.uses_samples or files.plan):
             echo("the samples fit the model, and did not change the file; --verify would run both models on them")
         return 0
     from onnx2mnn.converter.cli.verify import run_and_show

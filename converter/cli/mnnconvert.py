@@ -18,7 +18,7 @@ from onnx2mnn.version import VERSION
 _DEFAULT_THRESHOLD = 0.01
 _NEEDS = {
     "thredhold": "testdir",
-    **dict.fromkeys(("weightQuantBlock", "weightQuantAsymmetric", "weightQuantScaleBit"), "weightQuantBits"),
+    **dict.fromkeys(("weightQuantBlock", "weightQuantAsymmetric", "weightQuantScaleBit", "hqq"), "weightQuantBits"),
 }
 
 

@@ -41,7 +41,7 @@ FLAGS = {
     "MNNModel": Flag("text", "The file to write"),
     "bizCode": Flag("text", "As `--biz-code`, with MNNConvert's default, `MNNTest`"),
     "fp16": Flag("switch", "As `--fp16`"),
-    "weightQuantBits": Flag("int", "8 or 4, as `--weight-bits`; 0 is off", (0, 4, 8), "use 8 or 4"),
+    "weightQuantBits": Flag("int", "From 2 to 8, as `--weight-bits`; 0 is off", (0, *range(2, 9)), "use 2 to 8"),
     "weightQuantBlock": Flag(
         "int",
         "As `--weight-block`; -1 or 0 gives each channel one scale",
@@ -54,11 +54,9 @@ FLAGS = {
     "weightQuantScaleBit": Flag(
         "int", "32: scales are float32", (32,), "leave it out, and use a larger `--weightQuantBlock` for fewer scales"
     ),
-    "hqq": _stops(
-        "switch", "leave it out: `--weightQuantBits` always fits its scales to the weights, by least squares"
-    ),
+    "hqq": Flag("switch", "On: scales and zero points are always fitted to the weights"),
     "splitBlockQuant": _stops("switch", "leave out `--weightQuantBlock` too, if your backend cannot run blocks"),
-    "compressionParamsFile": _stops("text", "quantise the ONNX model and convert that, or use `--weightQuantBits`"),
+    "compressionParamsFile": _stops("text", "use `onnx2mnn convert --inputs SAMPLES` with `--int8` or `--max-error`"),
     "detectSparseSpeedUp": _stops("switch", f"leave it out: weights are stored dense; {_COMPRESS}"),
     "saveExternalData": Flag("switch", "As `--external-weights`"),
     "batch": Flag(

@@ -9,14 +9,14 @@ from onnx import GraphProto, TensorProto
 
 from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
 from onnx2mnn.converter.verify.policy import (
-    BITS_4,
-    BITS_8,
+    CALIBRATED,
     FAST_MATH,
     FULL,
     HALF,
     INT8_KERNELS,
     SIMULATED,
     Accuracy,
+    for_width,
     loosest,
 )
 from onnx2mnn.converter.verify.sides import MnnSide
@@ -28,7 +28,7 @@ from onnx2mnn.schema.params import Conv, If, Unary, While
 
 _HALVES = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
 _CODE_BITS: dict[int, int] = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorProto.INT4: 4, TensorProto.UINT4: 4}
-_SMALLEST_TABLE = 2048  # bytes; we quantise no smaller constant
+_SMALLEST_TABLE = 1024  # bytes; we quantise no smaller constant
 
 
 def own_accuracies(graph: GraphProto, mnn: MnnSide) -> list[Accuracy]:
@@ -59,21 +59,21 @@ class _OpAccuracy:
     """Tells what one op loses. Integer weights lose nothing if they are the model's own."""
 
     def __init__(self, graph: GraphProto, mnn: MnnSide) -> None:
-        self._file, self._is_ours = mnn.file, mnn.is_ours
+        self._file, self._is_ours, self._is_calibrated = mnn.file, mnn.is_ours, mnn.is_calibrated
         self._options = mnn.metadata.options if mnn.metadata else {}
         codes = {name: _CODE_BITS[t.data_type] for name, t in _weights(graph) if t.data_type in _CODE_BITS}
         if mnn.is_ours:
-            self._bits = self._options.get("weight_bits")
+            self._bits = 8 if mnn.is_calibrated else self._options.get("weight_bits")
         else:  # a layer with few distinct weights is narrow by chance, so the widest integers count
             widths = [weight_bits(op.main, mnn.file) for op in mnn.all_ops if isinstance(op.main, Conv)]
             widest = max((width for width in widths if width <= 8), default=None)
             self._bits = widest and not codes and (8 if widest > 6 else 4)
-        self._quantised_nodes = _readers(graph, {name for name, bits in codes.items() if self._bits in (8, bits)})
+        self._quantised_nodes = _readers(graph, {name for name, bits in codes.items() if bits <= (self._bits or 0)})
 
     def __call__(self, op: Op) -> Accuracy:
         table, bits = op.main, 32
         if op.type == "ConvInt8" and self._is_ours:
-            return INT8_KERNELS
+            return CALIBRATED if self._is_calibrated else INT8_KERNELS
         if isinstance(table, Unary) and table.kind == UnaryKind.GELU and self._options.get("fast_math"):
             return FAST_MATH
         if isinstance(table, Conv):
@@ -82,8 +82,10 @@ class _OpAccuracy:
             bits = 16
         elif isinstance(table, Blob) and table.dtype in (DataType.INT8, DataType.UINT8) and self._is_ours:
             bits = 8 if math.prod(table.dims or ()) >= _SMALLEST_TABLE else 32
+        if bits <= 16 and self._is_calibrated and op.name not in self._quantised_nodes:
+            return CALIBRATED
         if bits <= 8 and self._bits and op.name not in self._quantised_nodes:
-            return BITS_8 if self._bits == 8 else BITS_4
+            return for_width(self._bits)
         return HALF if bits == 16 and (self._options.get("fp16") or not self._is_ours) else FULL
 
 

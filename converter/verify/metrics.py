@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from onnx2mnn.converter.verify.compare import is_exact, level_of
+from onnx2mnn.converter.verify.error import RelativeError
 from onnx2mnn.converter.verify.report import Check, Metric
 from onnx2mnn.schema.lazy import Array
 
@@ -15,11 +16,12 @@ _USUAL = ("rel_l2", "cosine", "psnr", "top1", "top5", "iou")
 
 
 class Metrics:
-    """The metrics of one output. A share is taken over all runs together; any other figure is the worst run's."""
+    """The metrics of one output. Shares and `error` are over all runs together; the others are the worst run's."""
 
     def __init__(self, output: str, limits: Mapping[str, float]) -> None:
         self._output, self._limits = output, limits
         self._worst: dict[str, float] = {}
+        self._error = RelativeError()
         self._counts: dict[str, tuple[float, float]] = {}
 
     def add(self, got: Array, want: Array, check: Check) -> None:
@@ -29,7 +31,9 @@ class Metrics:
         got, want = (np.asarray(array, np.float64 if exact else np.float32) for array in (got, want))
         for name in dict.fromkeys([*_USUAL, *self._limits]):
             asked = name in self._limits
-            if name == "iou" or name.startswith("top"):
+            if name == "error":
+                self._error.add(got, want)
+            elif name == "iou" or name.startswith("top"):
                 counts = _overlap(got, want, exact, asked) if name == "iou" else _top(got, want, exact, int(name[3:]))
                 if counts:
                     hits, total = self._counts.get(name, (0, 0))
@@ -40,6 +44,7 @@ class Metrics:
 
     def __iter__(self) -> Iterator[Metric]:
         values = self._worst | {name: hits / total if total else 1.0 for name, (hits, total) in self._counts.items()}
+        values |= {"error": self._error.value()} if "error" in self._limits else {}
         for name in dict.fromkeys([*_USUAL, *self._limits]):
             if name in values or name in self._limits:
                 yield Metric(self._output, name, values.get(name), self._limits.get(name))

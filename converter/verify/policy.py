@@ -52,8 +52,20 @@ SIMULATED = Accuracy(4e-3, Tolerance(2e-2, 1e-2), "half-precision arithmetic")
 BITS_8 = Accuracy(3e-2, Tolerance(rel_l2=0.1, offset=0.02), "8-bit weights", 0.9)
 INT8_KERNELS = BITS_8._replace(cause="int8 kernels, which may round an activation to the next level")
 BITS_4 = Accuracy(0.3, Tolerance(rel_l2=0.5, offset=0.02), "4-bit weights", 0.6)
+CALIBRATED = BITS_4._replace(rounding=0.35, cause="weights that were rounded on samples")
 
 _PROBABILITY_RATIO = 0.02
+
+
+def for_width(bits: int) -> Accuracy:
+    """Each bit fewer than 8 doubles the error that is allowed, as far as that of 4 bits."""
+    if bits in (8, 4):
+        return BITS_8 if bits == 8 else BITS_4
+    if bits < 6:
+        return BITS_4._replace(cause=f"{bits}-bit weights")
+    factor = 2 ** (8 - bits)
+    tolerance = BITS_8.tolerance._replace(rel_l2=0.1 * factor)
+    return Accuracy(BITS_8.rounding * factor, tolerance, f"{bits}-bit weights", 1 - 0.1 * factor)
 
 
 def loosest(*accuracies: Accuracy) -> Accuracy:

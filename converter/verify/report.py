@@ -51,8 +51,8 @@ class Metric(NamedTuple):
     def problem(self) -> str:
         if self.limit is None or self.value is None:
             return ""
-        if self.name == "rel_l2":
-            return "" if self.value <= self.limit else f"rel_l2 is {self.value:.4g}, above {self.limit:g}"
+        if self.name in ("rel_l2", "error"):
+            return "" if self.value <= self.limit else f"{self.name} is {self.value:.4g}, above {self.limit:g}"
         return "" if self.value >= self.limit else f"{self.name} is {self.value:.6g}, below {self.limit:g}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +16,7 @@ from onnx2mnn.converter.verify import draws
 from onnx2mnn.converter.verify.accuracy import least_accuracy, own_accuracies, passed_on, softmax_outputs
 from onnx2mnn.converter.verify.compare import Tolerance
 from onnx2mnn.converter.verify.inputs.samples import Samples
-from onnx2mnn.converter.verify.policy import FULL, Accuracy, for_type, loosest, tolerance_for
+from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, Accuracy, for_type, loosest, tolerance_for
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.converter.verify.runners.bundled import Kernels
@@ -71,12 +72,16 @@ class ModelPair:
         settings = self.settings
         if name in self.onnx.outputs and (rel_l2 := self.limits_for(name).get("rel_l2")) is not None:
             settings = settings._replace(rtol=None, atol=None, rel_l2=rel_l2)
-        return tolerance_for(self.accuracy_of(name, dtype), settings, probabilities=name in self.probabilities)
+        accuracy = self.accuracy_of(name, dtype)
+        if accuracy is CALIBRATED and name in self.onnx.outputs and "error" in self.limits_for(name):
+            accuracy = accuracy._replace(tolerance=Tolerance(rel_l2=math.inf))  # the limit is on all runs together
+        return tolerance_for(accuracy, settings, probabilities=name in self.probabilities)
 
     def limits_for(self, output: str) -> dict[str, float]:
-        """The limits that the user gave for an output."""
-        given = self.settings.limits or {}
-        return {**given.get("*", {}), **given.get(output, {})}
+        """The limits that the user gave for an output, and on the user's samples the file's own budget."""
+        given, budget = self.settings.limits or {}, self.mnn.max_error
+        recorded = {"error": budget} if budget and self.settings.inputs is not None else {}
+        return {**recorded, **given.get("*", {}), **given.get(output, {})}
 
     def run_mnn(self, feeds: Feeds) -> tuple[dict[str, Array], draws.Drawn]:
         """The file's outputs and its random draws. Raises `RuntimeFault` if the runtime fails on it."""

@@ -17,7 +17,7 @@ Inputs: TypeAlias = _Samples | Iterable[_Samples]
 Ranges: TypeAlias = Mapping[str, tuple[float, float]]
 Limits: TypeAlias = Mapping[str, Mapping[str, float]]
 
-_METRICS = r"rel_l2|cosine|psnr|iou|top[1-9][0-9]{0,5}"
+_METRICS = r"rel_l2|error|cosine|psnr|iou|top[1-9][0-9]{0,5}"
 _LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
 _SEED = "an integer from 0 to 2147483647", lambda n: type(n) is int and 0 <= n < 2**31
 _COUNT = "a positive integer", lambda n: type(n) is int and n > 0
@@ -45,9 +45,9 @@ def _limits(limits: Any) -> dict[str, dict[str, float]] | None:
     except (AttributeError, TypeError, ValueError, OverflowError):
         raise UsageError('limits must map an output\'s name, or "*", to limits such as {"top1": 0.99}') from None
     for metric, limit in (pair for own in figures.values() for pair in own.items()):
-        known = "top1, top5 or another topK, cosine, psnr, iou and rel_l2"
+        known = "top1, top5 or another topK, cosine, psnr, iou, rel_l2 and error"
         need(re.fullmatch(_METRICS, metric), f"there is no metric '{metric}'; there are {known}")
-        unbounded = metric in ("psnr", "rel_l2")
+        unbounded = metric in ("psnr", "rel_l2", "error")
         span = "a number, 0 or more" if unbounded else "from 0 to 1"
         need(0 <= limit < math.inf and (unbounded or limit <= 1), f"the limit for {metric} must be {span}")
     return figures or None
@@ -135,7 +135,8 @@ class Settings(NamedTuple):
     ] = None
     reduce: Annotated[StrPath | None, _for_command("Write the faulty part as a model, with its data.", "DIR")] = None
     limits: Annotated[
-        Limits | None, Option("A limit on top1, top5, cosine, psnr, iou or rel_l2.", normalise=_limits, flag="limit")
+        Limits | None,
+        Option("A limit on top1, top5, cosine, psnr, iou, rel_l2 or error.", normalise=_limits, flag="limit"),
     ] = None
     strict: Annotated[bool, Option("Fail on a miss even if rounding is proved to be its cause.")] = False
     share: float | None = None

@@ -71,6 +71,9 @@ class MnnSide:
         with file.blamed():
             self.metadata = metadata_of(file.net)
         self.is_ours = self.metadata is not None
+        options = self.metadata.options if self.metadata else {}
+        self.max_error: float | None = options.get("max_error")
+        self.is_calibrated = bool(self.max_error or options.get("int8"))
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
         self._bundled = BundledMnn()
         self._bundled.load(file, settings)

@@ -89,7 +89,7 @@ class Totals:
 
 
 def _may_differ(want: Array, limits: Mapping[str, float]) -> bool:
-    return is_exact(want.dtype) and not limits.keys().isdisjoint(["iou", "top1"])
+    return is_exact(want.dtype) and not limits.keys().isdisjoint(["iou", "top1", "error"])
 
 
 def _state(array: Array) -> str:

@@ -87,6 +87,8 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     report.tolerance = tolerance_for(pair.accuracy, settings)
     if pair.accuracy.cause and not is_given(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
+    if pair.mnn.max_error and settings.inputs is None:
+        report.unexercised.append(f"the budget of {pair.mnn.max_error:g}, which is for real samples; give --inputs")
     if given := pair.samples.given:
         report.preparation = given.preparation  # which grows as the samples are read
     progress("loading the models")

@@ -49,12 +49,15 @@ def _altered_node(
 ) -> str | None:
     """The first node whose weights are not those that converting `model` gives.
 
-    Only a file that this release wrote, and that has the ops which it would write again, can be compared.
+    Only a file that this release wrote, and that has the ops which it would write again, can be compared. Weights that
+    were rounded on samples cannot be made again without those.
     """
     if metadata.version != VERSION:
         return None
     try:
         context = Context(options_from(metadata.options))
+        if context.options.is_calibrated:
+            return None
         context.shared(Scaling).exponents = metadata.exponents
         fresh = build_net(model, context, registry)
     except (RefusedError, UsageError, InternalError):

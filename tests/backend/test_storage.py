@@ -6,6 +6,8 @@ import pytest
 
 from onnx2mnn import limits
 from onnx2mnn.converter.pipeline import check_model, convert_model
+from onnx2mnn.schema.fitting import fitted
+from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.options import Options
 from tests.harness.runtime import run_on_runtime
@@ -88,6 +90,59 @@ def test_options_round_weights(use, options, bits, error):
     spread = 1 if use == "table" else np.sqrt(np.prod(shape[1:]) if use != "matmul" else shape[0])
     net = assert_converts(using(use), weights={"w": shape}, atol=3 * error * spread, **options)
     assert bits_per_weight(net, use) < bits + 3
+
+
+@pytest.mark.parametrize("bits", [2, 3, 5, 6, 7])
+@pytest.mark.parametrize("use", ["matmul", "conv", "depthwise", "table"])
+def test_every_width_holds_the_weights_that_lie_on_its_grid(use, bits):
+    """Each filter or row has both ends of the grid, so nothing is rounded, and a misplaced bit would show."""
+    weight = RNG.integers(0, 1 << bits, USES[use][1]).astype("f4")
+    rows = weight.T if use == "matmul" else weight.reshape(len(weight), -1)
+    rows[:, 0], rows[:, 1] = 0, (1 << bits) - 1
+    net = assert_converts(using(use), weights={"w": weight / (1 << bits) - 0.4}, weight_bits=bits)
+    assert bits_per_weight(net, use) < bits + 1.5
+
+
+def rounding_errors(weight, bits, **how):
+    rows = weight.reshape(len(weight), -1)
+    return fitted(Held(weight), bits, rows.shape[1], **how).read() - rows
+
+
+def test_the_errors_of_a_row_cancel_on_inputs_with_a_common_mean():
+    errors = rounding_errors(RNG.normal(size=(64, 240)).astype("f4"), 6)
+    assert np.median(np.abs(errors.sum(1))) < 0.01 * errors.std()
+
+
+def test_the_weights_of_dead_inputs_do_not_tilt_the_errors_of_the_others():
+    weight = RNG.normal(size=(64, 480)).astype("f4") * (np.arange(480) >= 120)
+    errors = rounding_errors(weight.astype("f4"), 8)
+    assert np.sqrt(np.square(errors[:, 120:].sum(1)).mean()) < 0.5 * errors[:, 120:].std() * np.sqrt(360)
+
+
+def test_the_errors_of_a_kernel_cancel_on_a_smooth_image():
+    weight = RNG.normal(size=(16, 32, 3, 3)).astype("f4")
+    plain, diffused = (rounding_errors(weight, 5, window=window).reshape(-1, 9).sum(1) for window in [(1, 1), (3, 3)])
+    assert diffused.std() < 0.6 * plain.std()
+
+
+@pytest.mark.parametrize(("length", "bits"), [(50, 3), (50, 5), (49, 2), (52, 5)])
+def test_a_table_whose_rows_would_not_end_on_a_byte_gets_wider_codes(length, bits):
+    weight = RNG.integers(0, 2, (100, length)).astype("f4")
+    assert_converts(using("table"), weights={"w": weight}, weight_bits=bits)
+
+
+@pytest.mark.parametrize(
+    ("options", "noted"),
+    [
+        ({"weight_bits": 4}, True),
+        ({"weight_bits": 2}, True),
+        ({"weight_bits": 5}, False),
+        ({"weight_bits": 4, "weight_block": 32}, False),
+    ],
+)
+def test_few_bits_with_one_scale_for_a_channel_get_a_note(options, noted):
+    notes = check_model(model_of(using("matmul"), weights={"w": (96, 64)}), Options(**options)).notes
+    assert any("--weight-block" in note.text for note in notes) == noted
 
 
 @pytest.mark.parametrize(("options", "value"), [({"fp16": True}, 7e4), ({"weight_bits": 8}, -np.inf)])

@@ -57,6 +57,7 @@ def test_the_table_has_every_flag_and_is_the_one_in_the_docs():
     ("flags", "options"),
     [
         ("", {}),
+        ("--weightQuantBits 3 --hqq", {"weight_bits": 3}),
         ("--bizCode biz", {"biz_code": "biz"}),
         ("--bizCode=first --bizCode= a=b --", {"biz_code": "a=b"}),
         *((spelling, {"fp16": True}) for spelling in ("--fp16", "--fp16=1", "--fp16=true", "--fp16 True", "--fp16=")),
@@ -93,7 +94,7 @@ def test_a_flag_does_what_its_option_does(run, flags, options):
         ("--saveExternalData false", "as on"),
         ("--fp16=maybe", "1 or 0"),
         ("--fp16 --weightQuantBits 8", "choose one"),
-        ("--weightQuantBits 3", "use 8 or 4"),
+        ("--weightQuantBits 9", "use 2 to 8"),
         ("--weightQuantBits 8bits", "an integer"),
         ("--weightQuantBit 8", "did you mean 'weightQuantBits'"),
         ("--thredhold nan", "a number"),

@@ -57,7 +57,8 @@ def test_feedback_lowers_the_error_on_unseen_inputs():
     scale, zero = nearest.scale.read(), nearest.zero.read()
     rounded = (Feedback.of(seen.T @ seen).codes(weight, scale, zero, 15) - zero.repeat(32, 1)) * scale.repeat(32, 1)
     assert np.linalg.norm(unseen @ (rounded - weight).T) < 0.6 * np.linalg.norm(unseen @ (nearest.read() - weight).T)
-    assert np.array_equal(Feedback.of(np.zeros((160, 160))).codes(weight, scale, zero, 15), nearest.codes.read())
+    closest = np.clip(np.rint(weight / scale.repeat(32, 1) + zero.repeat(32, 1)), 0, 15)
+    assert np.array_equal(Feedback.of(np.zeros((160, 160))).codes(weight, scale, zero, 15), closest)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -106,7 +106,7 @@ def test_a_flag_its_variable_and_its_keyword_write_the_same_file(flags, keywords
         ("convert relu.onnx --debug", 0),
         ("convert unknown.onnx", 1),
         ("convert absent.onnx", 2),
-        ("convert relu.onnx --weight-bits 3", 2),
+        ("convert relu.onnx --weight-bits 9", 2),
         ("convert relu.onnx --rtol 1", 2),
         ("check relu.onnx", 0),
         ("check unknown.onnx --json", 1),

@@ -24,6 +24,7 @@ Topic = Literal[
     "gpu",
     "llm",
     "static",
+    "budget",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.inputs.samples import Case
 from onnx2mnn.converter.verify.measuring import Measured
-from onnx2mnn.converter.verify.policy import FULL, INT8_KERNELS, is_given
+from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, INT8_KERNELS, is_given
 from onnx2mnn.converter.verify.report import Check, Excuse
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError
@@ -51,9 +52,12 @@ def _proofs(
     accuracy = FULL if pair.accuracy is INT8_KERNELS else pair.accuracy  # those kernels differ only by ties
     prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
     given = [_is_held_to_given(pair, miss) for miss in misses]
-    if case.is_probe and pair.accuracy is not FULL and not any(given):
+    is_unusual = case.is_probe or (pair.mnn.is_calibrated and pair.settings.inputs is None)
+    if is_unusual and pair.accuracy is not FULL and not any(given):
         exact = Prover(run, pair.tolerance_for, FULL.rounding, progress)
-        if exact.sound_walk(names, pair.op_accuracies):
+        unbounded = CALIBRATED._replace(rounding=math.inf)  # far outside the samples, int8 may lose everything
+        own = [unbounded if x is CALIBRATED and case.is_probe else x for x in pair.op_accuracies]
+        if exact.sound_walk(names, own):
             return [Proof("lossy")] * len(misses)
     if accuracy.tolerance.rel_l2 is not None:  # on any other inputs, quantised weights must keep to their limit
         return [None] * len(misses)

@@ -241,7 +241,7 @@ class _Walk(Tracer):
     def _is_within_its_weights(self, name: str, got: Array, own: Array) -> bool:
         if (accuracy := self.coarse.get(name, FULL)) is FULL or name in self.trace.misshapen:
             return False
-        limit = min(_EXTREME * accuracy.rounding, _MOST_LOSS)
+        limit = min(_EXTREME * accuracy.rounding, _MOST_LOSS) if accuracy.rounding < math.inf else math.inf
         return not compare(got.astype(np.float32), own.astype(np.float32), Tolerance(rel_l2=limit)).problem
 
     def _noise_covers(self, name: str, got: Array, own: Array, rounding: float) -> bool:

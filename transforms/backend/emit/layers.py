@@ -60,10 +60,10 @@ def layer_op(op: Op) -> MnnOp:
             heads, key_heads = (y.length(2) for y in op.outputs)
             return MnnOp("RoPE", params.Rope(turned=turned, heads=heads, key_heads=key_heads, width=width))
         case ops.ToInt8(grid=grid):
-            return MnnOp("FloatToInt8", _conversion(1 / grid.scale, grid))
+            return MnnOp("FloatToInt8", int8_conversion(1 / grid.scale, grid))
         case ops.FromInt8():
             grid = x.prim_as(ops.Int8Result).grid
-            return MnnOp("Int8ToFloat", _conversion(grid.scale, grid))
+            return MnnOp("Int8ToFloat", int8_conversion(grid.scale, grid))
     raise TypeError(f"{prim} has no MNN op, and no pass has spelled it out")
 
 
@@ -103,7 +103,7 @@ def _coded_convolution(prim: ops.CodedConv, x: Value, weight: Value, bias: Value
     return MnnOp("ConvInt8" if isinstance(prim, ops.ConvInt8 | ops.ConvInt8ToFloat) else name, table, inputs)
 
 
-def _conversion(factor: float, grid: ops.Grid) -> params.Int8Param:
+def int8_conversion(factor: float, grid: ops.Grid) -> params.Int8Param:
     scale = np.array([factor], np.float32)
     return params.Int8Param(tensor_scale=scale, zero_point=grid.zero, clamp_min=grid.low, clamp_max=grid.high)
 

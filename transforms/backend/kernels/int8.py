@@ -47,16 +47,32 @@ def _clamped(grid: ops.Grid, activation: str) -> ops.Grid:
     return grid._replace(low=max(grid.low, grid.zero), high=high) if activation else grid
 
 
+def suits_kernel(b: Builder, prim: ops.Conv, weight: Value) -> bool:
+    lacking = any(map(b.context.shared(Target).has, (_NO_INT8, _NO_INT8_ON_GPUS)))
+    return not (lacking or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS)
+
+
 def _filters(b: Builder, conv: Value) -> Quantized | None:
     """The weight as rows of bytes with a scale each, if the kernel suits this convolution."""
     prim, (_, weight, bias) = conv.prim_as(ops.Conv), conv.args
     codes = as_codes(weight.const) if weight.const and bias.const else None
-    if codes is None or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS:
+    if codes is None or not suits_kernel(b, prim, weight):
         return None
     codes = codes.in_rows()
-    arithmetic = b.context.shared(StoragePlan).arithmetic_of(conv.op.origin.node if conv.op else "")
-    wanted = arithmetic == "int8" and not any(map(b.context.shared(Target).has, (_NO_INT8, _NO_INT8_ON_GPUS)))
+    wanted = b.context.shared(StoragePlan).arithmetic_of(conv.op.origin.node if conv.op else "") == "int8"
     return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
+
+
+def between_grids(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -> Value | None:
+    """The convolution on the int8 kernel, with its input rounded to `source` and its result to `target`."""
+    (x, weight, bias), prim = conv.args, conv.prim_as(ops.Conv)
+    if (codes := _filters(b, conv)) is None:
+        return None
+    attribute_to(b, conv)
+    b.context.state[Int8Kernels] = True
+    grid = _clamped(target, prim.activation)
+    kernel = ops.ConvInt8(conv=replace(prim, activation=""), coded=coded_integers(codes), grid=grid)
+    return b.apply(ops.FromInt8(), b.apply(kernel, b.apply(ops.ToInt8(grid=source), x), weight, bias))
 
 
 @rewrite(ops.FakeQuantize)
@@ -71,16 +87,11 @@ def int8_convolution(b: Builder, y: Value) -> Value | None:
         or y.shape is None
     ):
         return None
-    (x, weight, bias), prim = conv.args, conv.prim
-    source, target = _grid_of(x), _clamped(rounding.grid, prim.activation)
-    if source is None or (codes := _filters(b, conv)) is None:
+    source = _grid_of(conv.args[0])
+    if source is None or (result := between_grids(b, conv, source, rounding.grid)) is None:
         return None
-    attribute_to(b, conv)
     b.note("weights", "its quantised convolutions run in int8, where a value may round to the next step")
-    b.context.state[Int8Kernels] = True
-    kernel = ops.ConvInt8(conv=replace(prim, activation=""), coded=coded_integers(codes), grid=target)
-    sums = b.apply(kernel, b.apply(ops.ToInt8(grid=source), x), weight, bias)
-    return b.reshape(b.apply(ops.FromInt8(), sums), b.dims(y.args[0]))
+    return b.reshape(result, b.dims(y.args[0]))
 
 
 @rewrite(ops.Conv)

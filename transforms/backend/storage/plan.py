@@ -5,9 +5,11 @@ The weight flags fill it and the passes that write weights read it, so those nee
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.transforms.ir.ops import Conv, Grid
 from onnx2mnn.transforms.options import Options
 
 Arithmetic = Literal["int8", "float32"]
@@ -29,6 +31,28 @@ class WeightFormat(NamedTuple):
     """Whether the scales are float16, where the weight's range suits that."""
 
 
+class Weight(NamedTuple):
+    """A float weight that may be stored in less space, with the first node that reads it."""
+
+    node: str
+    data: Lazy
+    conv: Conv | None
+    """The convolution whose kernel it is."""
+    is_table: bool
+    """Whether its rows are gathered, as those of an embedding are."""
+    suits_int8: bool
+
+
+class Substitute(NamedTuple):
+    """What takes the place of a weight."""
+
+    data: Lazy
+    bias_shift: Array | None = None
+    """What is added to the convolution's bias, to make up for the mean of the rounding error."""
+    grids: tuple[Grid, Grid] | None = None
+    """Those of the input and the result, if the convolution is to run in int8."""
+
+
 class StoragePlan(NamedTuple):
     """Choices by the name of the ONNX node, and one for all other nodes."""
 
@@ -36,6 +60,8 @@ class StoragePlan(NamedTuple):
     arithmetic: Arithmetic = "int8"
     weights_by_node: Mapping[str, WeightFormat] = {}
     arithmetic_by_node: Mapping[str, Arithmetic] = {}
+    substitutes: Callable[[Weight], Substitute | None] | None = None
+    """Gives the weights that a search has rounded on samples."""
 
     @staticmethod
     def from_options(options: Options) -> StoragePlan:

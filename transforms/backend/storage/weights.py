@@ -19,11 +19,11 @@ from onnx2mnn.transforms.ir import Builder, Context, Graph, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
 from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
 
-_SMALLEST_KERNEL = 256
+SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097
 """Anything smaller may have been folded from exact numbers, and saves little."""
 _TABLE_BLOCK = 64
-_LANES = 16
+LANES = 16
 """The runtime's low-memory kernels take blocks of whole multiples of this many input channels."""
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _WEIGHTED = ("Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul")
@@ -34,7 +34,7 @@ def _format(b: Builder) -> WeightFormat:
     return b.context.shared(StoragePlan).weights_of(b.context.origin.node)
 
 
-def _is_weight(b: Builder, data: Lazy) -> bool:
+def is_weight(b: Builder, data: Lazy) -> bool:
     """Whether the plan may round it."""
     return b.context.origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
 
@@ -51,9 +51,9 @@ def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
     return None
 
 
-def _fitted(b: Builder, data: Lazy, bits: int, block: int) -> Quantized | None:
+def _fitted(b: Builder, data: Lazy, bits: int, block: int, window: tuple[int, int] = (1, 1)) -> Quantized | None:
     if (magnitude := recipes.magnitude(data)) < 1e30:
-        return fitted(data, bits, block, _format(b).half_scales and recipes.suits_half_scales(magnitude))
+        return fitted(data, bits, block, _format(b).half_scales and recipes.suits_half_scales(magnitude), window=window)
     b.note("weights", "a weight is not finite, so it is not quantised")
     return None
 
@@ -77,7 +77,7 @@ def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
     codes = _codes_to_keep(weight.const, _format(b).bits)
     if codes is None or not _saves_space(codes := codes.in_rows()):
         return None
-    lane = _LANES * weight.length(2) * weight.length(3)
+    lane = LANES * weight.length(2) * weight.length(3)
     return codes if codes.scale.shape[1] == 1 or not _is_dense(prim, weight) or codes.tile[1] % lane == 0 else None
 
 
@@ -85,17 +85,17 @@ def _kernel_block(b: Builder, weight: Value) -> int:
     """A block counts input channels. Where it does not divide them, a filter is one block."""
     channels, wanted = weight.length(1), _format(b).block
     wanted = math.gcd(channels, wanted) if wanted and _format(b).block_shrinks else wanted
-    block = wanted if wanted and channels % wanted == 0 and wanted % _LANES == 0 else channels
+    block = wanted if wanted and channels % wanted == 0 and wanted % LANES == 0 else channels
     return block * weight.length(2) * weight.length(3)
 
 
-def new_codes(b: Builder, weight: Value, data: Lazy) -> Quantized | None:
+def new_codes(b: Builder, weight: Value, data: Lazy, window: tuple[int, int] = (1, 1)) -> Quantized | None:
     """The nearest codes for a convolution's `weight`, whose contents are `data`, if the plan wants new codes for it."""
     assert weight.const
     bits = _format(b).bits
-    if not bits or data.size < _SMALLEST_KERNEL or not _is_weight(b, weight.const):
+    if not bits or data.size < SMALLEST_KERNEL or not is_weight(b, weight.const):
         return None
-    codes = _fitted(b, data, bits, _kernel_block(b, weight))
+    codes = _fitted(b, data, bits, _kernel_block(b, weight), window)
     return codes if codes and _saves_space(codes) else None
 
 
@@ -103,15 +103,16 @@ def new_codes(b: Builder, weight: Value, data: Lazy) -> Quantized | None:
 def small_kernel(b: Builder, y: Value) -> Value | None:
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     data, wanted = weight.const, _format(b)
-    if data is None or bias.const is None or data.size < _SMALLEST_KERNEL:
+    if data is None or bias.const is None or data.size < SMALLEST_KERNEL:
         return None
-    lossy = _is_weight(b, data)
+    lossy = is_weight(b, data)
     bits, codes = wanted.bits if lossy else None, _kernel_codes(b, prim, weight)
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
-        return by_groups(b, y) if data.size // prim.group >= _SMALLEST_KERNEL else None
+        return by_groups(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
     if codes is None and bits:
-        codes = new_codes(b, weight, data)
+        codes = new_codes(b, weight, data, (1, 1) if prim.transposed else (weight.length(2), weight.length(3)))
     if codes:
+        _note_coarse_rows(b, prim, weight, codes)
         return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
     if (factors := recipes.factors_of(data)) and wanted.method != "float16" and recipes.arrived_small(factors[0]):
         return _unfolded(b, y, *factors)
@@ -120,6 +121,13 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
         powers = row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
         return _unfolded(b, y, Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32), powers)
     return None if halves is None else b.apply(CodedConv(conv=prim, coded=encode.coded_halves(halves)), *y.args)
+
+
+def _note_coarse_rows(b: Builder, prim: Conv, weight: Value, codes: Quantized) -> None:
+    wanted = _format(b)
+    could_have_blocks = _is_dense(prim, weight) and weight.length(1) % LANES == 0 and weight.length(1) > 32
+    if wanted.bits == codes.bits <= 4 and not wanted.block and codes.scale.shape[1] == 1 and could_have_blocks:
+        b.note("weights", f"{codes.bits} bits with one scale for a whole channel are coarse; try --weight-block 32")
 
 
 def by_groups(b: Builder, y: Value) -> Value:
@@ -158,9 +166,9 @@ def small_table(b: Builder, y: Value) -> Value | None:
     if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
         return None
     codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
-    if codes is None and bits and length >= _LANES and _is_weight(b, data):
+    if codes is None and bits and length >= LANES and is_weight(b, data):
         block = math.gcd(length, _format(b).block or _TABLE_BLOCK)
-        codes = _fitted(b, data, bits, block if block >= _LANES else length)
+        codes = _fitted(b, data, bits, block if block >= LANES else length)
     if codes is None or not _saves_space(codes := codes.as_matrix(1)):
         return None
     return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
@@ -175,7 +183,7 @@ def small_constants(context: Context, graph: Graph | None = None) -> None:
         for op in ops:
             for inner in op.prim.graphs:
                 small_constants(context, inner)
-            large = list(filter(_is_large, op.inputs))
+            large = list(filter(is_large, op.inputs))
             if large and not op.prim.graphs:
                 context.origin, tensors = op.origin, mnn_op(op, context.shared(Target)).inputs
                 for x in large:
@@ -183,10 +191,10 @@ def small_constants(context: Context, graph: Graph | None = None) -> None:
                         stored[x] = _small_constant(b, x)
                 op.inputs[:] = [stored.get(x, x) if tensors is None or x in tensors else x for x in op.inputs]
             graph.ops.append(op)
-        graph.outputs = [_small_constant(b, x) if _is_large(x) else x for x in graph.outputs]
+        graph.outputs = [_small_constant(b, x) if is_large(x) else x for x in graph.outputs]
 
 
-def _is_large(x: Value) -> bool:
+def is_large(x: Value) -> bool:
     return x.const is not None and x.is_float and x.const.size >= _SMALLEST_CONSTANT
 
 
@@ -197,5 +205,5 @@ def _small_constant(b: Builder, x: Value) -> Value:
         codes = min(codes.as_matrix(1), codes.as_matrix(-1), key=lambda matrix: matrix.scale.size)
         if _saves_space(codes):
             return b.reshape(widening.whole(b, codes), data.shape)
-    halves = _halves(b, data, _is_weight(b, data))
+    halves = _halves(b, data, is_weight(b, data))
     return x if halves is None else widening.from_halves(b, halves)

@@ -7,7 +7,7 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.encode import half_blob
 from onnx2mnn.schema.enums import DataType
-from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
+from onnx2mnn.schema.lazy import Array, Lazy, Mapped, Sliced
 from onnx2mnn.schema.net import Blob
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.emit.ops import runtime_type
@@ -45,22 +45,40 @@ def _parameters(matrix: Quantized) -> tuple[Lazy, Lazy]:
     return matrix.scale, Mapped(("above", matrix.low), lambda zero: zero - matrix.low, [matrix.zero], np.float32)
 
 
+def table_bits(bits: int, length: int) -> int:
+    """The bits that a code takes in a table whose rows have this length, since a row must end on a byte."""
+    return next(width for width in range(bits, 9) if length * (width & -width) % 8 == 0)
+
+
 def _codes(b: Builder, matrix: Quantized, indices: Value | None) -> Value:
-    """The codes of some rows or of all, counted from 0. With 4 bits, a byte holds one from each half of a row."""
-    data: Lazy = Mapped(("above", matrix.low), lambda codes: codes - matrix.low, [matrix.codes], UINT8)
-    half, odd = divmod(matrix.shape[1], 2)
-    paired = matrix.bits == 4 and not odd
-    if paired:
-        sides = [Sliced(data, 1, 0, half), Sliced(data, 1, half, 2 * half)]
-        data = Mapped("pair", lambda left, right: left << 4 | right, sides, UINT8)
+    """The codes of some rows or of all, counted from 0. Their bits are stored as fields of 8, 4, 2 or 1."""
+    data = Mapped(("above", matrix.low), lambda codes: codes - matrix.low, [matrix.codes], UINT8)
+    bits = table_bits(matrix.bits, matrix.shape[1])
+    if bits == 8:
+        return _cast(b, _bytes(b, data, indices), FLOAT32)
+    widths = [width for width in (4, 2, 1) if bits & width]
+    codes, *lower = (_field(b, data, indices, width, bits % width) for width in widths)
+    for width, field in zip(widths[1:], lower):
+        codes = (codes << width) + field
+    return b.cast(codes, FLOAT32)
+
+
+def _field(b: Builder, data: Lazy, indices: Value | None, width: int, lowest: int) -> Value:
+    """`width` bits of each code, from bit `lowest`. A byte holds one field from each equal part of a row."""
+    shifts, mask, length = range(8 - width, -1, -width), (1 << width) - 1, data.shape[1] * width // 8
+    parts = [Sliced(data, 1, start, start + length) for start in range(0, data.shape[1], length)]
+
+    def pack(*codes: Array) -> Array:
+        return np.asarray(sum((part >> lowest & mask) << shift for part, shift in zip(codes, shifts)))
+
+    packed = _cast(b, _bytes(b, Mapped(("fields", width, lowest), pack, parts, UINT8), indices), INT32)
+    return b.concat([packed >> shifts[0], *(packed >> shift & mask for shift in shifts[1:-1]), packed & mask], 1)
+
+
+def _bytes(b: Builder, data: Lazy, indices: Value | None) -> Value:
     blob = Blob(dims=data.shape, dtype=DataType.UINT8, uint8s=data)
     (stored,) = b.native("Const", blob, [], Result(UINT8, data.shape))
-    if indices is not None:
-        stored = b.gather(stored, indices)
-    if not paired:
-        return _cast(b, stored, FLOAT32)
-    pairs = _cast(b, stored, INT32)
-    return b.cast(b.concat([pairs >> 4, pairs & 15], 1), FLOAT32)
+    return stored if indices is None else b.gather(stored, indices)
 
 
 def _floats(b: Builder, data: Lazy) -> Value:
