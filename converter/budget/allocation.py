@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2mnn.converter.budget.costs import Costs
+from onnx2mnn.converter.budget.float_model import Layer
 from onnx2mnn.converter.budget.formats import EXACT, INT8, Format
-from onnx2mnn.converter.budget.probe import Layer
 
 Choices = dict[Layer, Format]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from onnx2mnn.converter.budget.probe import Layer, Place, Probe
+from onnx2mnn.converter.budget.float_model import FloatModel, Layer, Place
 from onnx2mnn.converter.budget.rounding import Rounder
 from onnx2mnn.converter.budget.samples import Sample, Samples
 from onnx2mnn.converter.budget.spool import Spool
@@ -33,8 +33,8 @@ class Draft(NamedTuple):
 class Calibration:
     """After `run`, `rounders` has each layer that a sample reaches, and `work` its multiply-adds on the samples."""
 
-    def __init__(self, probe: Probe, samples: Samples, spool: Spool, context: Context) -> None:
-        self._probe, self._samples, self._spool, self._context = probe, samples, spool, context
+    def __init__(self, model: FloatModel, samples: Samples, spool: Spool, context: Context) -> None:
+        self._model, self._samples, self._spool, self._context = model, samples, spool, context
         self.rounders: dict[Layer, Rounder] = {}
         self.work: dict[Layer, int] = {}
 
@@ -65,7 +65,7 @@ class Calibration:
         return Rounder(layer, half_scales, grids=(source, result) if layer.suits_int8 and source and result else None)
 
     def _sizes_and_grids(self, samples: Sequence[Sample]) -> dict[Place | None, Grid]:
-        layers, work = list(self._probe.layers.values()), defaultdict[Layer, int](int)
+        layers, work = list(self._model.layers.values()), defaultdict[Layer, int](int)
 
         def count(layer: Layer, result: Array) -> None:
             work[layer] += result.size * layer.values.shape[1] if layer.conv else 0
@@ -85,7 +85,7 @@ class Calibration:
                 yield sample
 
         if watchers:
-            watch(self._probe, counted(), watchers)
+            watch(self._model, counted(), watchers)
 
 
 def _itself(item: T) -> T:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx2mnn.converter.budget.calibration import Draft
+from onnx2mnn.converter.budget.float_model import FloatModel
 from onnx2mnn.converter.budget.formats import EXACT, HALF, INT8, Format, coded_formats
-from onnx2mnn.converter.budget.probe import Probe
 from onnx2mnn.converter.budget.samples import Sample, measure
 
 _LEAST_SQUARE, _MOST_SQUARE = 1e-9, 1e6
@@ -22,7 +22,7 @@ class Cost(NamedTuple):
 Costs = dict[Format, Cost]
 
 
-def costs_of(draft: Draft, probe: Probe, samples: Sequence[Sample], budget: float) -> Costs:
+def costs_of(draft: Draft, model: FloatModel, samples: Sequence[Sample], budget: float) -> Costs:
     """The model is run with this layer in one format, and the others follow by the layer's own errors.
 
     That holds while errors are small, so a layer that alone breaks the budget is measured again with more bits.
@@ -33,7 +33,7 @@ def costs_of(draft: Draft, probe: Probe, samples: Sequence[Sample], budget: floa
         substitute = rounder.substitute(form)
         assert substitute
         return min(
-            max(measure(probe.with_substitute(layer, substitute), samples).error ** 2, _LEAST_SQUARE), _MOST_SQUARE
+            max(measure(model.with_substitute(layer, substitute), samples).error ** 2, _LEAST_SQUARE), _MOST_SQUARE
         )
 
     forms = coded_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)

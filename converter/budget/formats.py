@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from onnx2mnn.converter.budget.probe import Layer
+from onnx2mnn.converter.budget.float_model import Layer
 from onnx2mnn.transforms.backend.storage.weights import LANES
 from onnx2mnn.transforms.backend.storage.widening import table_bits
 

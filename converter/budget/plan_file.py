@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnx2mnn.converter.budget.float_model import Layer
 from onnx2mnn.converter.budget.formats import INT8, Format, blocks_of
-from onnx2mnn.converter.budget.probe import Layer
 from onnx2mnn.converter.io.toml_files import located, read_toml
 from onnx2mnn.errors import printable
 from onnx2mnn.option import need

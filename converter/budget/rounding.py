@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.converter.budget.float_model import Layer
 from onnx2mnn.converter.budget.formats import Format, block_length, size_of
-from onnx2mnn.converter.budget.probe import Layer
 from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.fitting import fitted
 from onnx2mnn.schema.lazy import Array, Held

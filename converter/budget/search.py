@@ -11,9 +11,9 @@ from onnx2mnn.converter.budget import allocation
 from onnx2mnn.converter.budget.allocation import Choices
 from onnx2mnn.converter.budget.calibration import Calibration, Draft
 from onnx2mnn.converter.budget.costs import Costs, costs_of
+from onnx2mnn.converter.budget.float_model import FloatModel, Layer, executor_of, key_of, loaded
 from onnx2mnn.converter.budget.formats import EXACT, HALF, Format
 from onnx2mnn.converter.budget.plan_file import Plan
-from onnx2mnn.converter.budget.probe import Layer, Probe, executor_of, key_of, loaded
 from onnx2mnn.converter.budget.samples import Feeds, Measured, divided, measure
 from onnx2mnn.converter.budget.spool import Spool
 from onnx2mnn.option import need
@@ -45,12 +45,12 @@ class Search:
     def __init__(
         self, build: Callable[[Context, Pipeline], Net], feeds: Iterable[Feeds], spool: Spool, context: Context
     ) -> None:
-        self._build, self._context, self.probe = build, context, Probe()
-        recording = Pipeline(_KEEPS_WEIGHTS_WHOLE, plan=StoragePlan(substitutes=self.probe.record))
-        self.probe.load(build(Context(context.options._replace(static=False), context.progress), recording))
-        self.layers = list(self.probe.layers.values())
-        self.samples = divided(feeds, executor_of(self.probe.net), spool)
-        self.calibration = Calibration(self.probe, self.samples, spool, context)
+        self._build, self._context, self.model = build, context, FloatModel()
+        recording = Pipeline(_KEEPS_WEIGHTS_WHOLE, plan=StoragePlan(substitutes=self.model.record))
+        self.model.load(build(Context(context.options._replace(static=False), context.progress), recording))
+        self.layers = list(self.model.layers.values())
+        self.samples = divided(feeds, executor_of(self.model.net), spool)
+        self.calibration = Calibration(self.model, self.samples, spool, context)
         self.costs: dict[Layer, Costs] = {}
         self.trials: list[Trial] = []
         self._rounded: dict[tuple[Layer, Format], Substitute | None] = {}
@@ -72,7 +72,7 @@ class Search:
             self._context.progress(f"measuring layer {len(self.costs) + 1} of {len(work)} on its own")
             each = sum(work.values()) * len(work) / (len(self.samples.fitting) + len(tuning))
             some = tuning[: max(2, int(_COSTING_WORK / max(each, 1)))]
-            self.costs[draft.rounder.layer] = costs_of(draft, self.probe, some, self._context.options.max_error or 1)
+            self.costs[draft.rounder.layer] = costs_of(draft, self.model, some, self._context.options.max_error or 1)
 
         self.calibration.run(cost)
 
@@ -129,7 +129,7 @@ class Search:
 
     def pipeline(self, choices: Choices, base: Pipeline | None = None) -> Pipeline:
         def substitute(weight: Weight) -> Substitute | None:
-            layer = self.probe.layers.get(key_of(weight))
+            layer = self.model.layers.get(key_of(weight))
             if layer is None or (form := choices[layer]) == EXACT:
                 return None
             if (layer, form) not in self._rounded:

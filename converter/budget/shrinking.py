@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from onnx2mnn.converter.budget.float_model import executor_of, loaded
 from onnx2mnn.converter.budget.formats import EXACT
 from onnx2mnn.converter.budget.plan_file import Plan, plan_of
-from onnx2mnn.converter.budget.probe import executor_of, loaded
 from onnx2mnn.converter.budget.samples import ENOUGH, Feeds, measure
 from onnx2mnn.converter.budget.search import Search, Trial
 from onnx2mnn.converter.budget.spool import Spool
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema import metadata
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.ir import Context
 from onnx2mnn.transforms.pipeline import Pipeline
@@ -77,6 +78,7 @@ def _in_half_precision(
     context.note("budget", text)
     if half.error > (context.options.max_error or math.inf):
         context.needs_float32(f"the budget: {text}", "")
+        metadata.amend(net, precision="fp32")
     return net, trial
 
 

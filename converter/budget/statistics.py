@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnx2mnn.converter.budget.probe import Layer, Place, Probe, executor_of
+from onnx2mnn.converter.budget.float_model import FloatModel, Layer, Place, executor_of
 from onnx2mnn.converter.budget.samples import Sample
 from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.lazy import Array
@@ -29,7 +29,7 @@ _CLIPPING = 8
 """Clipping counts this many times its squared error, since the largest values tend to be those that matter."""
 
 
-def watch(probe: Probe, samples: Iterable[Sample], watchers: Iterable[tuple[Place | None, Watcher]]) -> None:
+def watch(model: FloatModel, samples: Iterable[Sample], watchers: Iterable[tuple[Place | None, Watcher]]) -> None:
     """Run the samples, and show each watcher its tensor."""
     by_place: dict[Place | None, list[Watcher]] = defaultdict(list)
     for place, watcher in watchers:
@@ -39,7 +39,7 @@ def watch(probe: Probe, samples: Iterable[Sample], watchers: Iterable[tuple[Plac
         for watcher in by_place.get((graph, tensor), ()):
             watcher(array)
 
-    executor = executor_of(probe.net)
+    executor = executor_of(model.net)
     for sample in samples:
         executor.run(sample.feeds(), observe=observe)
 

@@ -179,3 +179,9 @@ def test_the_budget_holds_in_half_precision_on_arm(int8, tmp_path):
     done = onnx2mnn.convert(model, tmp_path / "m.mnn", **options)
     assert "Precision_High" not in said(done) and done.bytes < 40_000
     assert error_of(done.path, model, images(4, seed=1), functools.partial(run_on_arm, precision="fp16")) < 0.05
+
+
+def test_a_budget_that_half_precision_alone_breaks_asks_for_float32(tmp_path):
+    done = onnx2mnn.convert(network(), tmp_path / "m.mnn", inputs=images(8), max_error=0.001, target="arm-fp16")
+    assert "Precision_High" in said(done) and onnx2mnn.inspect(done.path)["precision"] == "fp32"
+    assert error_of(done.path, network(), images(4, seed=1)) < 0.001

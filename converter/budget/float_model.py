@@ -88,7 +88,7 @@ def executor_of(net: Net, precision: Literal["fp32", "fp16"] = "fp32") -> MnnExe
     return MnnExecutor(ModelFile(Path("model.mnn"), net, 0), precision=precision)
 
 
-class Probe:
+class FloatModel:
     """`layers` has, by their keys, the weights that a search may change."""
 
     def __init__(self) -> None:
