@@ -30,9 +30,11 @@ class Options(NamedTuple):
         Option("Random ops repeat their draws on every call (native, the default), or draw from a new input 'seed'."),
     ] = "native"
     fast_math: Annotated[bool, Option("Allow the runtime's coarser GELU, which is off by up to 5e-4.")] = False
-    fp16: Annotated[bool, Option("Store weights in half precision.")] = False
+    fp16: Annotated[bool, Option("Store weights as float16. The arithmetic stays as it is.")] = False
     weight_bits: Annotated[int | None, Option("Store weights as integers of this many bits.", "2..8", _BITS)] = None
-    weight_block: Annotated[int | None, Option("Give every N weights a scale, not every channel.", "N", _BLOCK)] = None
+    weight_block: Annotated[
+        int | None, Option("With --weight-bits: a scale for every N input channels.", "N", _BLOCK)
+    ] = None
     external_weights: Annotated[bool, Option("Put the weights in OUT.mnn.weight. Automatic past 2 GiB.")] = False
     target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
     biz_code: Annotated[str | None, Option("The label that the runtime reports as the bizCode.", "TEXT")] = None

@@ -41,8 +41,8 @@ class _Commands(click.Group):
 def cli() -> None:
     """Convert ONNX models to MNN, and verify that they give the same values.
 
-    Exit statuses: 0 done, 1 model refused or outputs differ, 2 wrong usage, 3 could not verify. With --debug, anywhere
-    on the line, an error comes with its traceback.
+    Exit statuses: 0 done, 1 model refused or outputs differ, 2 wrong usage, 3 could not verify or time a model.
+    With --debug, anywhere on the line, an error comes with its traceback.
 
     \b
     Example:

@@ -41,6 +41,7 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     \b
     Example:
       onnx2mnn convert model.onnx -o model.mnn --fp16 --verify
+      onnx2mnn convert model.onnx --target arm-fp16 --inputs photos --max-error 0.05
     """
     from onnx2mnn.converter.pipeline import convert_model
     from onnx2mnn.converter.providers.loading import Providers
