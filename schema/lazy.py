@@ -64,7 +64,8 @@ class Held(Lazy):
 
     def __init__(self, array: Array) -> None:
         small = array.nbytes <= 4096
-        super().__init__(array.shape, array.dtype, (array.dtype, array.shape, array.tobytes()) if small else self)
+        # With `self` for its key it would be a cycle, and stay in memory while the collector is paused.
+        super().__init__(array.shape, array.dtype, (array.dtype, array.shape, array.tobytes()) if small else object())
         self.array = array
 
     def read(self) -> Array:

@@ -133,7 +133,7 @@ class Tensors:
             held = Held(whole[: math.prod(shape)].reshape(shape))
         else:
             held = Held(onnx_library.to_array(tensor))
-        if held.key is held:
+        if not isinstance(held.key, tuple):  # it is too large to be its own key
             held.key = (dtype, held.shape, digest([held.array.tobytes()]))
         return held
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
+from onnx2mnn.converter.llm.api import write_llm
 from onnx2mnn.converter.llm.probes import PROSE
 from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.fitting import fitted
@@ -76,13 +77,16 @@ def test_tables_of_positions_are_not_rounded(engine, tmp_path):
     assert compared(engine, source, folder, memory="normal")[0] < 1e-4
 
 
-def test_the_activations_of_one_layer_are_held_at_a_time(text, tmp_path):
-    text.write_text(PROSE * 4)
-    peaks = []
-    for run, layers in enumerate([1, 1, 5]):  # the first run also imports and caches
-        source = write_source(tmp_path / f"source{run}", windows=(0,) * layers)
-        tracemalloc.start()
-        onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=4, inputs=text)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] < 1.4 * peaks[1]
+def test_memory_does_not_grow_from_layer_to_layer(text, tmp_path):
+    source, held = write_source(tmp_path / "source", windows=(0,) * 5), []
+
+    def measure(step):
+        if step.startswith("rounding layer"):
+            tracemalloc.start()  # only the first call has an effect
+            held.append(tracemalloc.get_traced_memory()[0])
+
+    write_llm(source, tmp_path / "out", 4, text, False, measure)
+    tracemalloc.stop()
+    projections, weight_bytes = 6, HIDDEN * (64 + 32 + 32 + 64 + 256) * 4
+    assert len(held) == 5 * projections
+    assert held[4 * projections] - held[2 * projections] < weight_bytes  # two layers keep less than one's weights
