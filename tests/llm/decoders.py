@@ -27,6 +27,7 @@ class Design:
     biases: bool = False
     tied: bool = False
     codes: bool = False  # MatMulNBits
+    experts: bool = False  # each token goes through one of several, so sizes depend on the text
     takes_positions: bool = True
     embedding: str = "plain"  # or "int8", "blocks" for GatherBlockQuantized, or "twice"
     head: str = "plain"  # or "capped", or "normalised"
@@ -71,8 +72,7 @@ class _Decoder:
             x = g.Add(x, g.Gather(self.noise(CONTEXT + 2, HIDDEN), g.Add(self.positions, 2)))
         for index, window in enumerate(design.windows):
             x = g.Add(x, self.dense(self.attention(self.norm(x), index, window), HEADS * WIDTH, HIDDEN))
-            inner = self.dense(self.norm(x), HIDDEN, 128)
-            x = g.Add(x, self.dense(g.Mul(inner, g.Sigmoid(inner)), 128, HIDDEN))
+            x = g.Add(x, (self.routed if design.experts else self.feed_forward)(self.norm(x)))
         x = self.norm(x) if design.embedding != "twice" else g.Add(x, g.Gather(-self.table, "input_ids"))
         y = g.Mul(g.MatMul(x, self.table.T), 0.2) if design.tied else self.dense(x, HIDDEN, vocabulary)
         y = {"capped": lambda: g.Mul(g.Tanh(g.Div(y, 3.0)), 3.0), "normalised": lambda: g.LogSoftmax(y)}.get(
@@ -109,6 +109,20 @@ class _Decoder:
         else:
             y = g.MatMul(x, self.noise(inputs, outputs) / inputs**0.5)
         return g.Add(y, self.noise(outputs) / 4) if self.design.biases else y
+
+    def feed_forward(self, x):
+        inner = self.dense(x, HIDDEN, 128)
+        return self.dense(self.g.Mul(inner, self.g.Sigmoid(inner)), 128, HIDDEN)
+
+    def routed(self, x):
+        g = self.g
+        rows = g.Reshape(x, [-1, HIDDEN])
+        choices = g.ArgMax(self.dense(rows, HIDDEN, 3), axis=1, keepdims=0)
+        for expert in range(3):
+            places = g.Transpose(g.NonZero(g.Equal(choices, expert)))
+            results = self.feed_forward(g.GatherND(rows, places))
+            rows = g.ScatterElements(rows, g.Expand(places, g.Shape(results)), results)
+        return g.Reshape(rows, g.Shape(x))
 
     def tables(self):
         turned = self.design.turned
@@ -197,6 +211,19 @@ def decoder(design, vocabulary):
     graph = helper.make_graph(built.g.nodes, "decoder", inputs, outputs, built.g.tensors)
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def to_float16(path):
+    """Make a saved decoder hold and compute in float16."""
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == FLOAT:
+            halves = np.maximum(numpy_helper.to_array(tensor), -6e4).astype(np.float16)
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(halves), tensor.name))
+    for info in *model.graph.input, *model.graph.output:
+        if info.type.tensor_type.elem_type == FLOAT:
+            info.type.tensor_type.elem_type = TensorProto.FLOAT16
+    onnx.save(model, path)
 
 
 def write_source(folder, tokenizer=None, template=vocabularies.CHATML, **design):

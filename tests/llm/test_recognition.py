@@ -23,6 +23,7 @@ DESIGNS = {
     "interleaved after norms": dict(positions="interleaved", norms=True),
     "scaled": dict(amplitude=1.2, norms=True, scale=1.0, embedding="int8"),
     "cut tables": dict(positions="cut", takes_positions=False, head="normalised"),
+    "experts": dict(experts=True),
     "one window": dict(windows=(0, 7)),
     "long window": dict(windows=(100, 100), attention="standard"),
 }

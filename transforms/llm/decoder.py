@@ -85,12 +85,13 @@ class Decoder:
         self.from_text = {self.ids, *self.caches}
         """The values that depend on the tokens. All others are constants, or follow from the positions."""
         self.shapes: list[Value] = []
-        """The shapes of such values, where the graph reads them. They follow from the lengths all the same."""
+        """The shapes of such values, where the graph reads them and they follow from the lengths alone."""
         self._rests: dict[Atom, tuple[Value, int]] = {}
         """For each size that a Reshape leaves to be worked out: its result, and the axis."""
         for op in self.graph.ops:
             if not self.from_text.isdisjoint(operands_of(op)):
-                (self.shapes.extend if isinstance(op.prim, ops.Shape) else self.from_text.update)(op.outputs)
+                is_shape = isinstance(op.prim, ops.Shape) and self._follows_lengths(op.inputs[0])
+                (self.shapes.extend if is_shape else self.from_text.update)(op.outputs)
             for axis, dim in enumerate(op.prim.shape or () if isinstance(op.prim, ops.Reshape) else ()):
                 if (atom := dims.as_atom(dim)) and atom.kind == "size" and not atom.operands:
                     self._rests.setdefault(atom, (op.outputs[0], axis))
@@ -141,6 +142,13 @@ class Decoder:
             "positions, and float caches [batch, heads, any length, head size]"
         )
         raise Unrecognised(cause, None, reason="input-type")
+
+    def _follows_lengths(self, x: Value) -> bool:
+        """Whether the lengths decide the shape of `x`. They do not for the tokens that are routed to one expert."""
+        try:
+            return x.shape is not None and self.shape_at(x, Lengths(1, 0)) is not None
+        except Unrecognised:
+            return False
 
     def _longest(self) -> int:
         """The most positions that the model was made for and that its tables hold."""
