@@ -18,7 +18,7 @@ from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
 from onnx2mnn.converter.llm.source import Source, read_source, read_text
 from onnx2mnn.converter.llm.tokenizer.writer import EngineTokenizer
 from onnx2mnn.converter.llm.unsupported import Unsupported
-from onnx2mnn.converter.llm.verification import require_engines, verify_folder
+from onnx2mnn.converter.llm.verification import Traits, require_engines, verify_folder
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.pipeline import collector_paused
 from onnx2mnn.errors import BadFileError, Problem, RefusedError, UsageError, printable
@@ -87,9 +87,8 @@ def write_llm(
     paths = tuple(folder / name for name in sorted(files))
     notes = tuple(note for note in context.notes if note.topic != "module-api")  # the engine is built on that API
     done = LlmConversion(folder, paths, notes, graph.layers, model.nbytes, sum(path.stat().st_size for path in paths))
-    return done, functools.partial(
-        verify_folder, given, folder, text.prefix, is_quantised(graph), graph.window, graph.longest
-    )
+    traits = Traits(text.prefix, is_quantised(graph), graph.in_halves, graph.window, graph.longest)
+    return done, functools.partial(verify_folder, given, folder, traits)
 
 
 class _TextSide(NamedTuple):
@@ -105,10 +104,8 @@ def _text_side(source: Source, context: Context) -> tuple[_TextSide | None, list
         tokenizer = EngineTokenizer(library, min(source.sizes.vocabulary or 0, 1 << 22), note)
     except Unsupported as fault:
         return None, [Problem("attribute", f"tokenizer.json: {fault}", _OWN_TOKENIZER)]
-    prefix, template = (
-        Prefix("".join(library.id_to_token(token) or "" for token in tokenizer.prefix), tokenizer.after_prefix),
-        None,
-    )
+    prefix = Prefix("".join(library.id_to_token(token) or "" for token in tokenizer.prefix), tokenizer.after_prefix)
+    template = None
     if source.template and source.template.strip():
         try:
             template = engine_template(source.template, source.special_tokens, prefix, note)

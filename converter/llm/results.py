@@ -31,9 +31,8 @@ class LlmVerification:
         return self.ok
 
     def summary(self) -> str:
-        lines = ["FAIL" if self.failures else "PASS: the engine gives the tokenizer's ids and the model's logits"]
-        if self.quantised and self.ok:
-            lines = ["PASS: the engine gives the tokenizer's ids, and logits near the model's"]
+        logits = "logits near the model's" if self.quantised else "the model's logits"
+        lines = [f"PASS: the engine gives the tokenizer's ids and {logits}" if self.ok else "FAIL"]
         if self.positions:
             figures = f"KL divergence {self.kl_divergence:.3g}, top-1 agreement {self.top1_agreement:.1%}"
             lines.append(f"  {self.positions} positions: {figures if self.quantised else f'within {self.error:.1e}'}")

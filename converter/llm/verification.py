@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +27,23 @@ from onnx2mnn.transforms.frontend.interface import declared_shape
 
 MOST_ERROR = 0.01
 """For the logits of a folder that is not quantised. Embeddings in 16 bits move them by up to 0.003."""
+MOST_ERROR_IN_HALVES = 0.05
+"""The same, if the ONNX model computes in 16-bit floats. ONNX Runtime's own logits are then off by 0.01 or more."""
 MOST_DIVERGENCE = 1.0
 """For a quantised folder, in nats. Beyond it, a model no longer writes what the original would."""
 
 _SECONDS = 3600
 _SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 160, 64, 4400
+
+
+class Traits(NamedTuple):
+    """What the conversion found out about a model, which decides how it is tried and judged."""
+
+    prefix: Prefix
+    quantised: bool
+    in_halves: bool
+    window: int
+    longest: int
 
 
 def require_engines() -> None:
@@ -40,16 +52,9 @@ def require_engines() -> None:
             raise CannotVerifyError(f"{package} is not installed; get it with: pip install {package}")
 
 
-def verify_folder(
-    source: Source,
-    folder: Path,
-    prefix: Prefix,
-    quantised: bool,
-    window: int,
-    longest: int,
-    progress: Callable[[str], None],
-) -> LlmVerification:
-    sequences = _sequences(source, window, longest)
+def verify_folder(source: Source, folder: Path, traits: Traits, progress: Callable[[str], None]) -> LlmVerification:
+    quantised, most_error = traits.quantised, MOST_ERROR_IN_HALVES if traits.in_halves else MOST_ERROR
+    sequences = _sequences(source, traits.window, traits.longest)
     progress("running the ONNX model")
     wanted = reference_logits(source, sequences)
     progress("running the engine")
@@ -57,7 +62,7 @@ def verify_folder(
     with tempfile.TemporaryFile() as log, closing(_Served(server, log)) as engine:
         try:
             engine("load", str((folder / CONFIG).absolute()))
-            failures = list(_text_failures(engine, source, prefix))
+            failures = list(_text_failures(engine, source, traits.prefix))
             got = np.concatenate([engine("logits", calls) for calls in sequences])
         except ChildFailure as failure:
             return LlmVerification((f"the engine failed: {failure}",), quantised)
@@ -66,8 +71,8 @@ def verify_folder(
     error, divergence, agreement = measures(got, wanted)
     if quantised and not divergence <= MOST_DIVERGENCE:
         failures.append(f"the KL divergence is over {MOST_DIVERGENCE:g}; use --weight-bits 8, or give --inputs")
-    if not quantised and not error <= MOST_ERROR:
-        failures.append(f"the logits are off by more than {MOST_ERROR:g}")
+    if not quantised and not error <= most_error:
+        failures.append(f"the logits are off by more than {most_error:g}")
     return LlmVerification(tuple(failures), quantised, len(got), error, divergence, agreement)
 
 

@@ -12,7 +12,7 @@ import onnx2mnn
 from onnx2mnn.converter.cli import main
 from onnx2mnn.converter.llm import api, output
 from onnx2mnn.converter.llm.probes import PROSE
-from tests.llm.decoders import write_source
+from tests.llm.decoders import to_float16, write_source
 from tests.llm.support import edit_json, read_json
 from tests.llm.vocabularies import CHATML, in_style, save
 
@@ -46,6 +46,15 @@ def test_a_quantised_folder_is_reported_by_its_divergence(source, tmp_path):
     assert sorted(done.files) == sorted(done.path.iterdir()) and done.bytes == sum(
         map(len, contents(done.path).values())
     )
+
+
+def test_verify_allows_for_the_rounding_of_a_float16_model_and_no_more(tmp_path):
+    checks = {}
+    for name, scale in ("right", 8.0), ("other", 9.0):
+        to_float16(write_source(tmp_path / name, scale=scale) / "model.onnx")
+        _, checks[name] = api.write_llm(tmp_path / name, tmp_path / "out", None, None, True)
+        found = checks["right"](print)
+        assert found.failures == (("the logits are off by more than 0.05",) if name == "other" else ())
 
 
 def test_verify_finds_each_kind_of_fault(source, tmp_path):

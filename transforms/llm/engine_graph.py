@@ -46,6 +46,8 @@ class EngineGraph(NamedTuple):
     layers: int
     window: int
     longest: int
+    in_halves: bool
+    """Whether the ONNX model computes in 16-bit floats."""
 
 
 class Refused(Exception):
@@ -95,7 +97,8 @@ def _converted(
         raise Refused(problems)
     ports = [_port(name, value) for name, value in inputs._asdict().items()]
     net = emit(context, ports, [_port("logits", context.graph.outputs[0])], {})
-    return EngineGraph(net, embedding.table, codes, tied, len(layers), window, decoder.longest)
+    in_halves = any(layer.query.value.dtype.itemsize == 2 for layer in layers)
+    return EngineGraph(net, embedding.table, codes, tied, len(layers), window, decoder.longest, in_halves)
 
 
 def _window(layers: list[Layer]) -> int:
