@@ -1,7 +1,7 @@
 """Measure `onnx2mnn llm` on one source folder, beside the plain graph that `onnx2mnn convert` writes for it.
 
 Everything runs on one thread, and times are CPU time. The text is Python's language reference: the weights are
-rounded on its end, and judged on its start. Memory is read from /proc, so this needs Linux.
+rounded on its end, and judged on its start. Memory is read from /proc, so this needs Linux, and GNU time.
 """
 
 import argparse
@@ -25,11 +25,10 @@ TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
 
 
 def convert(*arguments):
-    """The seconds and the MiB that a command takes."""
-    process = subprocess.Popen([sys.executable, "-m", "onnx2mnn", *map(str, arguments)], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    """The seconds and the MiB that a command takes. Our own child would inherit this process's peak."""
+    command = ["/usr/bin/time", "-f", "%U %S %M", sys.executable, "-m", "onnx2mnn", *map(str, arguments)]
+    user, system, peak = subprocess.run(command, capture_output=True, check=True).stderr.split()[-3:]
+    return float(user) + float(system), int(peak) / 1024
 
 
 def engine_on(folder, _source):
@@ -116,12 +115,8 @@ def main():
             prefill, decode, peak = in_a_new_process(speed, *setup, ids[:CONTEXT])
             size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
             cells = f"`{command}`", f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}"
-            print(
-                "|",
-                " | ".join([*cells, f"{decode:.0f}", f"{peak:.0f}", f"{seconds:.0f} s, {memory:.0f} MiB"]),
-                "|",
-                flush=True,
-            )
+            cells += f"{decode:.0f}", f"{peak:.0f}", f"{seconds:.0f} s, {memory:.0f} MiB"
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
