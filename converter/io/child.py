@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -38,6 +38,7 @@ class Child:
         self._command, self._log, self._own_group = command, log, own_group
         self._process: subprocess.Popen[bytes] | None = None
         self._lock, self._closed = threading.Lock(), False
+        self._leash = ExitStack()
 
     @property
     def is_running(self) -> bool:
@@ -60,6 +61,14 @@ class Child:
                 )
             except OSError as error:
                 raise ChildFailure(f"it cannot start: {error}") from error
+            self._tie(self._process.pid)
+
+    def _tie(self, pid: int) -> None:
+        """On Windows, which has no process groups, make the child and its own children end when we do."""
+        if sys.platform == "win32":
+            from onnx2mnn.converter.io.windows_job import WindowsJob
+
+            self._leash.callback(WindowsJob(pid).close)
 
     def _environment(self) -> dict[str, str]:
         """The child finds whatever we can import, and leaves the other cores to its siblings."""
@@ -124,10 +133,11 @@ class Child:
                 if self._own_group and sys.platform != "win32":
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.kill()
+            self._leash.close()
 
 
 def _cause_of_death(status: int) -> str:
     with suppress(ValueError):
         name = signal.Signals(-status).name
         return "it was killed, perhaps for lack of memory" if name == "SIGKILL" else f"it crashed with {name}"
-    return f"it crashed with status {status}"
+    return f"it crashed with status {status:#x}" if status > 0xFF else f"it crashed with status {status}"

@@ -31,6 +31,9 @@ class FarChild(Child):
     def _environment(self) -> dict[str, str]:
         return dict(os.environ)
 
+    def _tie(self, pid: int) -> None:
+        """It leaves a process behind on purpose, which removes its temporary folder."""
+
     def introduce(self, timeout: float) -> None:
         """Send the program, and wait until it runs: anything sent earlier would be read as Python."""
         first, *sources = (Path(file).read_text("utf-8") for file in (far_end.__file__, wire.__file__, self._file))

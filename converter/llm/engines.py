@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ class LlmEngine:
         """Load a folder with its own settings, but for one thread. Returns MNN's version."""
         import MNN
 
-        self._llm = MNN.llm.create(config)
+        folder, name = os.path.split(config)
+        os.chdir(folder)  # on Windows, MNN opens only a path that the ANSI code page can spell
+        self._llm = MNN.llm.create(f"./{name}")
         self._llm.set_config(json.dumps({"thread_num": 1}))
         if not self._llm.load():
             raise RuntimeError("it did not load the folder")

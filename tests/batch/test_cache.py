@@ -160,7 +160,9 @@ def test_a_change_in_any_source_of_samples_is_verified_once(change):
         save_rows(path)
     Path("near.py").write_text("GAIN = 1")
     Path("feeds.py").write_text("import near, numpy\ndef rows(): yield {'x': numpy.load('read.npy') * near.GAIN}")
-    Path("all.toml").write_text(f'[[models]]\npath = "{MODEL}"\ninputs = ["data", "other.npy", "feeds.py:rows"]')
+    Path("all.toml").write_text(
+        f'[[models]]\npath = "{MODEL.as_posix()}"\ninputs = ["data", "other.npy", "feeds.py:rows"]'
+    )
     names = [entry["name"] for entry in run(Path("all.toml"), **VERIFY).verification["runs"]]
     assert names == ["data/a.npy", "other.npy", "feeds.py:rows #1"]
     Path("data/notes.txt").write_text("no sample")

@@ -1,12 +1,13 @@
 """A Dask cluster on this machine's loopback interface."""
 
+import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
-from distributed import LocalCluster
+import pytest
 
 from onnx2mnn.converter.cli import main
 from tests.batch.support import (
@@ -21,6 +22,10 @@ from tests.batch.support import (
     waiting_processes,
 )
 
+if sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
+    pytest.skip("under Wine, Dask never finishes calibrating its clock", allow_module_level=True)
+
+LocalCluster = pytest.importorskip("distributed").LocalCluster
 MODELS = Path("models")
 LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
 

@@ -19,7 +19,7 @@ import struct
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +114,10 @@ def write_ordinary(out: Path) -> None:
     for file in folder / "model.onnx", folder / "model.onnx_data":
         blob = Path("../../blobs", hashlib.sha256(file.read_bytes()).hexdigest())
         file.rename(folder / blob)
-        file.symlink_to(blob)
+        with suppress(OSError):
+            file.symlink_to(blob)
+        if not file.is_symlink():  # the cache then holds copies, as it does on Windows
+            shutil.copyfile(folder / blob, file)
 
     with case("typed_data") as (model, _):
         for tensor in model.graph.initializer:

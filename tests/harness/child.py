@@ -1,8 +1,10 @@
 """Call a function in a child process, which stays warm between calls and is replaced when it dies.
 
-The child imports its engine once and forks a worker, so that a crash costs a fork and not a new interpreter.
+The child imports its engine once and forks a worker, so that a crash costs a fork and not a new interpreter. Windows
+cannot fork, so there the child is the worker.
 """
 
+import faulthandler
 import importlib
 import itertools
 import os
@@ -29,6 +31,8 @@ def supervise(*modules):
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for name in modules:
         importlib.import_module(name)
+    if not hasattr(os, "fork"):
+        os._exit(_work(answers))
     status = None
     while status != _FINISHED:
         if not (worker := os.fork()):
@@ -42,14 +46,23 @@ def _work(answers):
     """Answer calls until there are no more, or until one raises, after which the engine is not to be trusted."""
     while sys.stdin.buffer.peek(1):
         number, function, arguments, timeout = pickle.load(sys.stdin.buffer)
-        signal.alarm(timeout)
+        _end_after(timeout)
         try:
             _send(answers, number, True, function(*arguments))
         except Exception as error:
             _send(answers, number, False, repr(error))
             return _RAISED
-        signal.alarm(0)
+        _end_after(0)
     return _FINISHED
+
+
+def _end_after(seconds):
+    if hasattr(signal, "alarm"):
+        signal.alarm(seconds)
+    elif seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _send(pipe, *message):
@@ -66,7 +79,12 @@ def call_in_child(engine, function, *arguments, timeout=120, python=sys.executab
     _send(_children[key].stdin, number, function, arguments, timeout)
     answered = -1
     while answered not in (None, number):  # an earlier call may have been given up
-        answered, returned, answer = pickle.load(_children[key].stdout)
+        try:
+            answered, returned, answer = pickle.load(_children[key].stdout)
+        except EOFError:
+            answered, returned, answer = None, False, f"{DIED}, and ended with status {_children[key].wait()}"
     if not returned:
+        if not hasattr(os, "fork"):
+            _children.pop(key).communicate()
         raise ChildFailed(answer)
     return answer

@@ -1,5 +1,7 @@
 """Small models for the loader's tests, and ways to put them on disk."""
 
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
@@ -74,9 +76,9 @@ def assert_refused(source, words):
 
 
 def link(path, target):
-    try:
+    with suppress(OSError):
         path.symlink_to(target)
-    except OSError:
+    if not path.is_symlink():  # Wine reports success
         pytest.skip("this system does not let us make symbolic links")
 
 

@@ -17,7 +17,7 @@ from onnx2mnn.schema import metadata
 from tests.batch.support import batch
 from tests.support import model_of
 
-ROOT = Path(onnx2mnn.__file__).parent
+ROOT = Path(__file__).parents[2]
 MODEL = "g (float[n,2] x) => (float[n,2] y) <float[2] k = {1, 2}> { a = Add (x, k) y = Relu (a) }"
 RELEASED_FILE = zlib.decompress(
     base64.b64decode(

@@ -2,19 +2,22 @@
 
 import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from onnx2mnn.converter.io import wire
 from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
 from onnx2mnn.converter.verify.runners import RunSettings, real
+from tests.batch.support import eventually, is_gone
 from tests.verify.models import converted
 
 SERVER = """
-import os, time
+import ctypes, os, pathlib, time
 class Server:
     def echo(self, item):
         print("noise")
@@ -22,6 +25,9 @@ class Server:
     def fail(self): raise KeyError("why")
     def die(self): os._exit(7)
     def hang(self): time.sleep(600)
+    def hold(self, path):
+        pathlib.Path(path).write_text(str(os.getpid()))
+        ctypes.PyDLL("kernel32").Sleep(100_000)  # as MNN does, it keeps the interpreter's lock
 """
 
 
@@ -83,3 +89,18 @@ def test_the_far_end_needs_nothing_of_ours(tmp_path):
         assert runner.run({"x": np.float32([1, -2])}, ["y"])["y"].tolist() == [-1, 2]
     finally:
         runner.close()
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="elsewhere a child that is held up ends by its own timer")
+def test_on_windows_a_child_in_native_code_ends_with_its_parent(tmp_path):
+    (tmp_path / "server.py").write_text(SERVER)
+    code = """import sys
+from onnx2mnn.converter.io.child import Child, command_for
+child = Child(command_for(sys.argv[1], "Server"))
+child.start()
+child.call("hold", sys.argv[2], timeout=600)"""
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "server.py", tmp_path / "pid"]) as parent:
+        eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        engine = psutil.Process(int((tmp_path / "pid").read_text()))
+        parent.kill()
+    eventually(lambda: is_gone(engine))

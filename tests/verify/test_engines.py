@@ -11,7 +11,7 @@ import onnx2mnn
 from onnx2mnn.converter.inspection import inspect
 from onnx2mnn.converter.verify.runners import real
 from tests.support import model_of
-from tests.verify.models import BUNDLED, as_foreign, converted, op_named, rewrite, stack
+from tests.verify.models import BUNDLED, REAL, alter_weight, as_foreign, converted, op_named, rewrite, stack
 
 TWO = "g (float[2,4] x) => (float[2,4] y) { [first] a = Sin (x) [second] y = Cos (a) }"
 
@@ -143,3 +143,18 @@ def test_the_tolerance_follows_the_compression_in_anyones_file(tmp_path, options
         assert cause in report.notes[0]
         rewrite(file, as_foreign)
     assert not onnx2mnn.verify(model, file, rtol=0, atol=1e-5, **BUNDLED).ok
+
+
+@pytest.mark.parametrize(("name", "look_alike"), [("模型/m", "__/m"), ("Łódź/m", "Lódz/m"), ("Łódź", "Lódz")])
+def test_the_runtime_runs_the_file_that_was_named(name, look_alike, tmp_path, monkeypatch):
+    """On Windows MNN spells a path in the ANSI code page, as nearly as it can."""
+    monkeypatch.chdir(tmp_path)
+    model, _ = converted(tmp_path, *stack(1))
+    right, wrong = (
+        onnx2mnn.convert(model, f"{stem}.mnn", external_weights=stem == name).path for stem in (name, look_alike)
+    )
+    alter_weight(wrong, "layer0")
+    assert onnx2mnn.verify(model, right, runs=1, **REAL).ok
+    wrong.replace(right)
+    onnx2mnn.convert(model, wrong)
+    assert onnx2mnn.verify(model, right, runs=1, **REAL).status == "fail"

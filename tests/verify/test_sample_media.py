@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
-from PIL import Image
 
 from onnx2mnn import BadFileError, UsageError, limits
 from onnx2mnn.converter.verify.inputs.loader import SampleLoader
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec
 from onnx2mnn.converter.verify.settings import settings_from
+
+soundfile, Image = pytest.importorskip("soundfile"), pytest.importorskip("PIL.Image")
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 CHW = RGB.transpose(2, 0, 1)

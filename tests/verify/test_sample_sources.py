@@ -3,13 +3,13 @@
 import json
 import sys
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from PIL import Image
 
 import onnx2mnn
 from onnx2mnn import BadFileError, UsageError
@@ -102,7 +102,8 @@ def test_a_folder_as_users_have_it():
         Path("in", name).write_text("raise SystemExit")
     Path("in/zoo/Test_Data_Set_0").mkdir(parents=True)
     onnx.save_tensor(numpy_helper.from_array(X), "in/zoo/Test_Data_Set_0/INPUT_0.PB")
-    Path("in/cats/back").symlink_to("..")
+    with suppress(OSError):  # Windows may forbid it
+        Path("in/cats/back").symlink_to("..")
     samples = loader("in")
     assert [sample.name for sample in samples] == ["2.NPY", "10.npy", "cats/A.Npz", "zoo/Test_Data_Set_0"]
     assert values(samples) == [{"x": X.tolist()}] * 4  # they can be read again
@@ -194,7 +195,7 @@ def test_samples_are_streamed_with_a_bar():
 def test_convert_checks_samples_and_writes_the_same_file(capsys):
     model, file = converted(Path(), POOL)
     plain = file.read_bytes()
-    Image.new("RGB", (9, 7), "red").save("a.png")
+    pytest.importorskip("PIL.Image").new("RGB", (9, 7), "red").save("a.png")
     assert onnx2mnn.convert(model, inputs=["a.png"], image_mean=0.5).path.read_bytes() == plain
     words = ["convert", "model.onnx", "--inputs", "a.png", "--image-mean", "0.5, 0.4, 0.3", "--image-size", "4x5"]
     assert main(words) == main([*words, "--verify", *ENGINES]) == 0
@@ -215,7 +216,7 @@ def test_no_output_replaces_a_sample():
 
 def test_a_manifest_prepares_images():
     converted(Path(), POOL)
-    Image.new("RGB", (9, 7), "red").save("a.png")
+    pytest.importorskip("PIL.Image").new("RGB", (9, 7), "red").save("a.png")
     models = '[[models]]\npath = "model.onnx"\ninputs = "a.png"\n[[models]]\npath = "model.onnx"\noutput = "b.mnn"'
     Path("all.toml").write_text(f"[defaults]\nverify = true\nimage_size = [4, 5]\n{models}")
     status, entries = batch("all.toml", "-j1", *ENGINES)

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import os
 import platform
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +113,9 @@ class Mnn(Timed):
         """Only note the path: a module is made for given outputs, which `run` names."""
         import MNN
 
+        if sys.platform == "win32" and not path.isascii():  # MNN would open a look-alike in the ANSI code page
+            folder, path = os.path.split(path)
+            os.chdir(folder)
         self._path, self._mode = path, {}
         threads, precision = settings.get("threads"), _PRECISIONS[settings["precision"]]
         self._config = {"backend": 0, "precision": precision, "memory": 0, "numThread": threads or 1}
@@ -140,10 +145,12 @@ class Mnn(Timed):
         x = F.placeholder([2], F.NCHW)
         y = F.multiply(x, x)
         x.name, y.name = "x", "y"
-        with tempfile.TemporaryDirectory() as folder:
-            F.save([y], path := str(Path(folder, "squares.mnn")))
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            stack.callback(os.chdir, os.getcwd())
+            os.chdir(folder)
+            F.save([y], "squares.mnn")
             probe = Mnn()
-            probe.load(path, {"precision": "fp16"})
+            probe.load("squares.mnn", {"precision": "fp16"})
             return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
 
     def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
 from onnx2mnn.converter.verify.report import Engine
 from onnx2mnn.converter.verify.runners import Feeds, RunSettings
 from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.schema.naming import weights_of
 
 ENGINES = Path(__file__).with_name("engines.py")
 _PACKAGES = {"onnxruntime": ("onnxruntime", "OnnxRuntime"), "mnn": ("MNN", "Mnn")}  # and the class in `ENGINES`
@@ -37,6 +40,7 @@ class RealEngine:
         self._name, self._timeout, self._version = name, timeout, ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `close`)
         self._child = self._child_for(command)
+        self._copies = ExitStack()
         self._model: tuple[str | bytes, dict[str, Any]] | None = None
         with suppress(ChildFailure):  # the first call tries again, and reports it
             self._child.start()
@@ -53,8 +57,20 @@ class RealEngine:
     def load(self, file: str | bytes, settings: RunSettings) -> None:
         """Load a model from its path or, on ONNX Runtime, from its bytes."""
         self._ready()
+        if sys.platform == "win32" and self._name == "mnn" and isinstance(file, str) and not file.isascii():
+            file = self._with_an_ascii_name(Path(file).absolute())
         self._call("load", file, settings._asdict())
         self._model = file, settings._asdict()
+
+    def _with_an_ascii_name(self, model: Path) -> str:
+        """The model, or a copy. On Windows MNN misreads any other path; the engine gets round the folder's part."""
+        if model.name.isascii():
+            return str(model)
+        copy = Path(self._copies.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "model.mnn")
+        shutil.copyfile(model, copy)
+        if weights_of(model).is_file():
+            shutil.copyfile(weights_of(model), weights_of(copy))
+        return str(copy)
 
     def run(self, inputs: Feeds, fetch: Sequence[str]) -> dict[str, Any]:
         self._ready()
@@ -78,6 +94,7 @@ class RealEngine:
     def close(self) -> None:
         self._child.stop()
         self._log.close()
+        self._copies.close()
 
     def _ready(self) -> None:
         """Wait for the engine to start, and give a fresh process the model. Failing to start says nothing of it."""
