@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, helper
 
+from onnx2mnn import onnx_library
 from onnx2mnn.converter.bench.charging import Command, by_node, by_op_type, with_loops_named
 from onnx2mnn.converter.bench.report import Benchmark
 from onnx2mnn.converter.bench.settings import Timing
@@ -177,4 +178,4 @@ def _spec(name: str, sizes: Sequence[int], dtype: np.dtype[np.generic], port: Po
     if dims:
         labels = named if named and len(named) == len(dims) else dims
         named = [label if size is None else size for size, label in zip(dims, labels)]
-    return InputSpec(name, np.dtype(helper.tensor_dtype_to_np_dtype(port.onnx_type)), named)
+    return InputSpec(name, onnx_library.numpy_type(port.onnx_type), named)
