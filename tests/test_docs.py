@@ -20,8 +20,7 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.batch.planning import plan
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.llm.probes import PROSE
-from tests.llm.decoders import write_source
+from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -66,13 +65,22 @@ def folder(tmp_path, monkeypatch):
     np.savez("data.npz", image=np.random.default_rng(0).random((1, 3, 32, 32), np.float32))
     os.mkdir("models")
     shutil.copy("model.onnx", "models/detector.onnx")
+
+
+def write_language_model():
+    skip_under_wine(NO_TOKENIZERS)
+    from onnx2mnn.converter.llm.probes import PROSE
+    from tests.llm.decoders import write_source
+
     write_source(Path("smollm2"), windows=(0,))
-    Path("text.txt").write_text(PROSE)
+    Path("text.txt").write_text(PROSE, "utf-8")
 
 
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, folder):
     names = {"__name__": "example"}
+    if any("smollm2" in block for kind, block in blocks(page) if kind in ("sh", "python")):
+        write_language_model()
     for kind, block in blocks(page):
         if kind == "python":
             exec(compile(block, page.name, "exec"), names)

@@ -1,6 +1,5 @@
 """A Dask cluster on this machine's loopback interface."""
 
-import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +20,9 @@ from tests.batch.support import (
     statuses,
     waiting_processes,
 )
+from tests.harness.wine import skip_under_wine
 
-if sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
-    pytest.skip("under Wine, Dask never finishes calibrating its clock", allow_module_level=True)
-
+skip_under_wine("Dask never finishes calibrating its clock")
 LocalCluster = pytest.importorskip("distributed").LocalCluster
 MODELS = Path("models")
 LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}

@@ -28,7 +28,7 @@ REFUSALS = Path(__file__).with_name("refusals.txt")
 
 def build(kind, folder):
     command = [sys.executable, "-m", f"tests.cases.{kind}", str(folder)]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.DEVNULL)
     return folder
 
 

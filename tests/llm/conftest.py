@@ -5,7 +5,9 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.io.child import Child, command_for
-from tests.llm.decoders import write_source
+from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
+
+skip_under_wine(NO_TOKENIZERS)
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +27,8 @@ def engine(engine_process):
 
 @pytest.fixture(scope="session")
 def plain_folder(tmp_path_factory):
+    from tests.llm.decoders import write_source
+
     root = tmp_path_factory.mktemp("plain")
     return onnx2mnn.convert_llm(write_source(root / "source", windows=(0,)), root / "out").path
 

@@ -33,7 +33,7 @@ BRANCH = """g (bool c, float[n] x) => (float[m] y) {
 @pytest.mark.parametrize(("kind", "count"), [("node", 200), ("field", 30)])
 def test_a_seeded_sample_of_the_cases_survives(kind, count, tmp_path):
     command = [sys.executable, "-m", f"tests.cases.{kind}", str(tmp_path / "cases")]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.DEVNULL)
     cases, statuses = sorted(path.parent for path in tmp_path.rglob("model.onnx")), {}
     for case in random.Random(0).sample(cases, count):
         try:
