@@ -27,6 +27,8 @@ OURS = "onnx2mnn"
 
 _PER_BLOCK = 2
 """The `dynamic_option` that gives activations a scale for each block of weights, and not one for a whole row."""
+_IN_CHUNKS = {"attention_mode": 0, "chunk": 512}
+"""Plain attention decodes faster than flash attention, but holds all the scores of a call, so calls are kept short."""
 
 
 def is_quantised(graph: EngineGraph) -> bool:
@@ -42,6 +44,7 @@ def folder_files(
     weights = WeightFile(graph.net)
     config = {"tokenizer_file": TOKENIZER, "backend_type": "cpu", "thread_num": 4, "precision": "normal"}
     config |= {"memory": "low", "dynamic_option": _PER_BLOCK} if is_quantised(graph) else {"memory": "normal"}
+    config |= _IN_CHUNKS if graph.in_chunks else {}
     config |= {"max_all_tokens": graph.longest, "use_template": template is not None, **_sampling(generation)}
     model: dict[str, Any] = {"hidden_size": graph.embedding.shape[1], "layer_nums": graph.layers}
     model |= {"attention_mask": "float"}

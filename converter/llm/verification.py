@@ -33,7 +33,7 @@ MOST_DIVERGENCE = 1.0
 """For a quantised folder, in nats. Beyond it, a model no longer writes what the original would."""
 
 _SECONDS = 3600
-_SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 160, 64, 4400
+_SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 520, 64, 4400  # the long one takes two chunks
 
 
 class Traits(NamedTuple):

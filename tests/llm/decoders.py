@@ -17,7 +17,7 @@ FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 @dataclass
 class Design:
     attention: str = "eager"  # or "sdpa", "standard" for the operator Attention, or "group" for GroupQueryAttention
-    positions: str = "halves"  # or "interleaved", "learned", "cut" for tables cut to the length, or "per-head"
+    positions: str = "halves"  # or "interleaved", "learned", "cut" for tables cut short, "per-head" or "by length"
     turned: int = WIDTH
     amplitude: float = 1.0
     groups: int = 2
@@ -137,6 +137,8 @@ class _Decoder:
         tables = [g.Slice(t, [0], g.Unsqueeze(self.total, [0])) if style == "cut" else t for t in tables]
         cos, sin = (g.Unsqueeze(g.Gather(table, self.positions), [1]) for table in tables)
         sin = g.Mul(sin, np.linspace(1, -1, heads)[:, None, None]) if style == "per-head" else sin
+        if style == "by length":
+            sin = g.Mul(sin, g.Where(g.Greater(self.total, 100), -1.0, 1.0))
         part = g.Slice(x, [0], [turned], [3])
         if style == "interleaved":
             even, odd = (g.Unsqueeze(g.Slice(part, [start], [turned], [3], [2]), [4]) for start in (0, 1))

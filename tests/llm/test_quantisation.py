@@ -12,7 +12,7 @@ from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.fitting import fitted
 from onnx2mnn.schema.lazy import Held
 from tests.llm.decoders import CONTEXT, HIDDEN, WIDTH, write_source
-from tests.llm.support import Reference, compared, measures, read_json
+from tests.llm.support import IDS, Reference, compared, measures, read_json
 from tests.llm.vocabularies import in_style
 
 
@@ -33,6 +33,16 @@ def test_the_logits_stay_close_and_a_tied_table_is_stored_once(bits, most, tied,
     rest = (folder / "llm.mnn.weight").stat().st_size - layers - table * (2 - tied) - 2 * CONTEXT * WIDTH * 4
     assert 0 < rest < table / 2  # scales and biases
     assert not list(folder.glob("embeddings*"))
+
+
+@pytest.mark.parametrize("design", [{}, dict(windows=(0, 7)), dict(positions="learned"), dict(positions="by length")])
+def test_prompts_go_in_chunks_unless_that_changes_the_logits(design, engine, tmp_path):
+    source = write_source(tmp_path / "source", **design)
+    folder = onnx2mnn.convert_llm(source, tmp_path / "out", weight_bits=8).path
+    in_chunks = "chunk" in read_json(folder / "config.json")
+    assert in_chunks == (design.get("positions") != "by length")
+    engine("load", str(folder), {"memory": "normal", "chunk": 32 * in_chunks})
+    assert measures(engine("logits", [IDS[:-1], IDS[-1:]]), Reference(source).logits(IDS)[-2:])[0] < 0.03
 
 
 def test_feedback_is_closer_than_nearest_rounding_and_repeats(engine, text, tmp_path):

@@ -26,6 +26,7 @@ from onnx2mnn.transforms.ir import Context, Refusal, Value, dtypes, ops
 from onnx2mnn.transforms.llm.attention import Layer, find_layers
 from onnx2mnn.transforms.llm.decoder import AS_PLAIN_GRAPH, Decoder, Sizes, Unrecognised
 from onnx2mnn.transforms.llm.ends import are_equal, find_embedding, find_head
+from onnx2mnn.transforms.llm.positions import ignores_later_positions
 from onnx2mnn.transforms.llm.rebuilding import EngineInputs, rebuild
 from onnx2mnn.transforms.pipeline import Pipeline
 
@@ -33,6 +34,8 @@ BLOCK = 64
 """How many weights share a scale, where that divides a layer's inputs."""
 
 _SAMPLE_TOKENS, _MOST_SAMPLES = 512, 16
+_LONGEST_IN_CHUNKS = 8192
+"""Up to this context, the scores of one chunk of a prompt take at most 50 MB on each thread."""
 
 
 class EngineGraph(NamedTuple):
@@ -48,6 +51,8 @@ class EngineGraph(NamedTuple):
     longest: int
     in_halves: bool
     """Whether the ONNX model computes in 16-bit floats."""
+    in_chunks: bool
+    """Whether the engine is to feed prompts in chunks, so that it can do without its slower flash attention."""
 
 
 class Refused(Exception):
@@ -86,6 +91,11 @@ def _converted(
         else None
     )
     inputs = rebuild(decoder, embedding, layers, head, tied)
+    in_chunks = (
+        bool(context.options.weight_bits)
+        and decoder.longest <= _LONGEST_IN_CHUNKS
+        and ignores_later_positions(context.graph, inputs.position_ids, decoder.longest)
+    )
     if bits := context.options.weight_bits:
         wanted = WeightFormat(
             "nearest" if text is None else "feedback", bits, BLOCK, block_shrinks=True, half_scales=True
@@ -98,7 +108,7 @@ def _converted(
     ports = [_port(name, value) for name, value in inputs._asdict().items()]
     net = emit(context, ports, [_port("logits", context.graph.outputs[0])], {})
     in_halves = any(layer.query.value.dtype.itemsize == 2 for layer in layers)
-    return EngineGraph(net, embedding.table, codes, tied, len(layers), window, decoder.longest, in_halves)
+    return EngineGraph(net, embedding.table, codes, tied, len(layers), window, decoder.longest, in_halves, in_chunks)
 
 
 def _window(layers: list[Layer]) -> int:
