@@ -116,3 +116,11 @@ def test_a_product_recovers_from_a_call_with_nothing_to_sum(batch):
     runs = {"K": 0}, {"K": 2}, {"K": 0}, {"K": 3}, {"M": 0}, {"K": 1}
     body = "p = MatMul(a, b) y = Transpose(p)"
     assert_converts(f"g (float[{batch}M,K] a, float[{batch}K,2] b) => (y) {{ {body} }}", *runs)
+
+
+@pytest.mark.parametrize("shape", [(1, 16), (1, 3), (1, 10, 12), (1, 3, 12)])
+def test_a_probability_that_is_only_denormal_is_not_zero(shape):
+    text = f"g (float{list(shape)} x) => (y) <float zero = {{0}}> {{ p = Softmax <axis=1> (x) y = Equal(p, zero) }}"
+    x = np.zeros(shape, np.float32)
+    runs = [{"x": np.concatenate([x[:, :1] + 48, x[:, 1:] + 48 - gap], 1)} for gap in (86, 88, 95, 102, 105, np.inf)]
+    assert_converts(text, *runs)

@@ -15,6 +15,8 @@ from onnx2mnn.transforms.ir.graph import May, Need
 
 _SMALLEST_EXPONENTIAL = 2e-38
 """Just above e^-87, where the runtime's exponential is clamped."""
+_UNDERFLOW = math.log(2.0**-150)
+"""The exponential of anything less is 0 in float32."""
 _POOL_FLOOR = -(2.0**24)
 _SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Elu, ops.ChannelRelu
 
@@ -69,7 +71,10 @@ def flush_to_zero(b: Builder, y: Value) -> Value | None:
     if not shows or magnitude(x.bounds) < 40:
         return None
     (rough,) = settled(b, y.prim, x)
-    return b.where(rough <= _SMALLEST_EXPONENTIAL, 0, rough)
+    flushed = b.where(rough <= _SMALLEST_EXPONENTIAL, 0, rough)
+    if isinstance(y.prim, ops.Softmax) and Need.ZERO in y.needs:  # a denormal result is as tiny, but it is not 0
+        return b.where(x - b.reduce("max", x, y.prim.axis, keep=True) > _UNDERFLOW, rough, flushed)
+    return flushed
 
 
 @guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
