@@ -149,6 +149,8 @@ class Mnn(Timed):
             stack.callback(os.chdir, os.getcwd())
             os.chdir(folder)
             F.save([y], "squares.mnn")
+            if sys.platform == "win32":  # there it writes the file in text mode
+                Path("squares.mnn").write_bytes(Path("squares.mnn").read_bytes().replace(b"\r\n", b"\n"))
             probe = Mnn()
             probe.load("squares.mnn", {"precision": "fp16"})
             return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
