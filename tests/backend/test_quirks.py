@@ -56,6 +56,8 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
         assert_runs_close(run_on_runtime(path, calls, python=python), expected, "MNN runtime")
 
     assert_right(converted("guarded.mnn"))
+    if sys.platform == "win32" and quirk.name == "squeeze-stale-strides":
+        pytest.skip("the guarded file is right, but the fault itself does not show on the Windows wheel")
     unguarded = converted("unguarded.mnn", quirk.name)
     with pytest.raises((AssertionError, ChildFailed)):
         assert_right(unguarded)

@@ -7,6 +7,7 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn import provider
+from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
 from tests.surface import assert_still_takes, missing
 
 FUNCTIONS = {
@@ -64,6 +65,8 @@ def test_the_names():
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, *PROVIDER_FUNCTIONS])
 def test_the_signatures(name):
+    if name == "convert_llm":
+        skip_under_wine(NO_TOKENIZERS)
     module = onnx2mnn if name in FUNCTIONS else provider
     assert_still_takes(getattr(module, name), (FUNCTIONS | PROVIDER_FUNCTIONS)[name])
 
