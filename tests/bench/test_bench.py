@@ -54,7 +54,7 @@ def test_the_json(capsys):
     assert sum(row["ms"] for row in nodes.values()) == pytest.approx(sum(row["ms"] for row in report["op_types"]))
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("_tools"), reason="this MNN comes without its converter")
+@pytest.mark.skipif(not peer.INSTALLED, reason="this MNN comes without its converter")
 def test_several_files_get_the_same_inputs_and_ratios():
     fixed = converted(name="fixed", input_shapes={"x": [2, 4, 6, 5]}, external_weights=True)
     assert peer.convert(Path("fixed.onnx"), Path("theirs.mnn").resolve())

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
 
 # The native module, not the `mnnconvert` script: that one runs pip and uploads usage logs.
+INSTALLED = importlib.util.find_spec("_tools") is not None
 _CALL = "import sys, _tools; _tools.mnnconvert(sys.argv)"
 EXACT_GELU = "--useGeluApproximation=0"
 """By default it swaps GELU for an approximation, whose error would hide what is being measured."""

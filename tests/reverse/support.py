@@ -3,6 +3,7 @@
 from collections import Counter
 
 import onnx
+import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.load.graphs import all_nodes
@@ -15,6 +16,8 @@ def round_trip(folder, text, *runs, weights=None, opset=21, back_at=None, by_pee
     original, source, converted = model_of(text, opset, weights), folder / "in.onnx", folder / "model.mnn"
     if by_peer:
         onnx.save(original, source)
+        if not peer.INSTALLED:
+            pytest.skip("this MNN comes without its converter")
         assert peer.convert(source, converted, *options.get("flags", ()))
     else:
         onnx2mnn.convert(original, converted, **options)
