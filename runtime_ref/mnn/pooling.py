@@ -168,6 +168,8 @@ def _slides(table: params.Pool, x: Array) -> list[Axis]:
 @kernel("Pooling", accepts="image", floats=True)
 def pooling(call: Call, x: Array) -> list[Array]:
     table, rank = call.table(params.Pool), x.ndim
+    if rank == 4 and not (len(x) or table.is_global) and call.output_count == 1:  # only the shape is worked out
+        return [np.zeros((0, x.shape[1], *(slide.windows for slide in _slides(table, x))), x.dtype)]
     require(rank in (3, 4) and all(x.shape[2:]), f"it cannot pool a tensor of shape {list(x.shape)}")
     x = x.reshape(*x.shape[:3], x.shape[3] if rank == 4 else 1)
     slides = _whole(x) if table.is_global else _slides(table, x)

@@ -124,3 +124,19 @@ def test_a_probability_that_is_only_denormal_is_not_zero(shape):
     x = np.zeros(shape, np.float32)
     runs = [{"x": np.concatenate([x[:, :1] + 48, x[:, 1:] + 48 - gap], 1)} for gap in (86, 88, 95, 102, 105, np.inf)]
     assert_converts(text, *runs)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    "window", ["kernel_shape=[2,2]", "kernel_shape=[3,3], strides=[2,2]", "kernel_shape=[1,2], ceil_mode=1"]
+)
+def test_a_pool_of_an_image_smaller_than_its_window_is_empty(op, window):
+    sizes = [(1, 5, 4, 4), (2, 5, 1, 4), (1, 3, 4, 1), (1, 8, 1, 1), (0, 2, 4, 3), (1, 5, 4, 4)]
+    sizes += [(0, 2, 0, 1)] * ("ceil" in window)
+    text = f"g (float[N,C,H,W] x) => (y) {{ p = {op} <{window}> (x) y = Relu(p) }}"
+    assert_converts(text, *(dict(zip("NCHW", shape)) for shape in sizes))
+
+
+def test_a_pool_whose_padding_holds_a_window_needs_no_guard():
+    text = "g (float[N,C,H,W] x) => (y) { y = MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]> (x) }"
+    assert not op_counts(assert_converts(text))["MUL"]

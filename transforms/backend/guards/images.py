@@ -1,4 +1,4 @@
-"""Guards for the kernels that convolve and sample images."""
+"""Guards for the kernels that convolve, pool and sample images."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
-from onnx2mnn.transforms.ir import Builder, Value, ops
+from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 
 _OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
 
@@ -70,3 +70,24 @@ def crop_afterwards(b: Builder, y: Value) -> Value | None:
         return None
     top, left, bottom, right = prim.pads
     return b.pad(b.apply(replace(prim, pads=(0, 0, 0, 0)), *y.args), [(0, 0), (0, 0), (-top, -bottom), (-left, -right)])
+
+
+@guard(
+    ops.Pool,
+    Quirk("pool-never-empty", "`Pooling` shrinks its window to a smaller image, so that it gives a row for none."),
+    "late",
+)
+@shown_by("(float[1,1,H,4] x) => (y) { y = MaxPool<kernel_shape=[2,2]>(x) }", {"H": 1})
+def empty_by_broadcasting(b: Builder, y: Value) -> Value | None:
+    """Multiply by a 1 that has no rows or columns where the result has none.
+
+    As in ONNX Runtime, an image that falls short of the window by less than a stride still gives one.
+    """
+    prim, (x,) = y.prim_as(ops.Pool), y.args
+    if prim.kernel is None:
+        return None
+    fewest = [prim.kernel[axis] - prim.strides[axis] + 1 - sum(prim.pads[axis::2]) for axis in (0, 1)]
+    if all(dims.low(size) >= least for size, least in zip(x.dims[2:], fewest)):
+        return None
+    sizes = [b.least(b.greatest(size - least + 1, 0), 1) for size, least in zip(b.dims(x)[2:], fewest)]
+    return b.apply(ops.Mul(), settled(b, prim, x)[0], b.fill([1, 1, *sizes], 1, y.dtype))
