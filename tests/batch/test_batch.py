@@ -97,7 +97,7 @@ def test_a_terminal_gets_a_bar_and_variables_give_options(capsys, monkeypatch):
         ["--shard", "3/2"],
         ["--jobs", "0"],
         ["--timeout", "0"],
-        ["--weight-bits", "3"],
+        ["--weight-bits", "9"],
         ["--provider", "nowhere.py"],
         ["--json", "models/a.onnx"],
         ["--json", "out/a.mnn"],

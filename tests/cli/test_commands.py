@@ -44,7 +44,7 @@ def test_flags_and_environment_variables_reach_the_file(saved, tmp_path, monkeyp
     [
         (["--input-shape", "x"], "NAME=1,3,224,224"),
         (["--input-shape", "z=1,4"], "no input named 'z'"),
-        (["--weight-bits", "5"], "8 or 4"),
+        (["--weight-bits", "1"], "from 2 to 8"),
         (["--weight-block", "32"], "needs weight_bits"),
         (["--fp16", "--weight-bits", "8"], "choose one"),
         (["--target-version", "2.9"], "oldest"),
