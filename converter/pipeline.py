@@ -32,7 +32,6 @@ from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit import emit
 from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
-from onnx2mnn.transforms.backend.static import as_static
 from onnx2mnn.transforms.frontend.interface import lower_model
 from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 from onnx2mnn.transforms.ir.context import Context
@@ -142,8 +141,9 @@ def _sample_reader(model: LoadedModel, settings: Settings, written: Sequence[Pat
     specs, outputs = input_specs(graph, options.input_shapes), [info.name for info in graph.output]
     takes_seed = options.random == "seed-input" and all(spec.name != "seed" for spec in specs)
     samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], ["seed"] * takes_seed)
+    files = list(samples.listing.files())
     for path in written:
-        check_output(path, list(samples.listing.files()))
+        check_output(path, files)
 
     def read() -> Iterator[dict[str, Array]]:
         for sample in samples:
@@ -181,7 +181,11 @@ def build_net(model: LoadedModel, context: Context, registry: Registry | None, p
     net = emit(context, *interface, {item.key: item.value for item in model.proto.metadata_props})
     if context.options.target == "gpu":
         note_fallbacks(net, context)
-    return as_static(net, context) if context.options.static else net
+    if context.options.static:
+        from onnx2mnn.transforms.backend.static import as_static
+
+        return as_static(net, context)
+    return net
 
 
 def _is_language_model(inputs: list[str]) -> bool:

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.converter.unwritten import executor_of, loaded
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema import params
-from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array, Lazy, Mapped
 from onnx2mnn.schema.net import Blob, Net, Op
-from onnx2mnn.schema.reader import from_bytes
-from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit.layers import int8_conversion
 from onnx2mnn.transforms.backend.half.pins import graphs_of
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.backend.storage.plan import Substitute, Weight
 from onnx2mnn.transforms.ir.ops import Conv, Grid
 
-Substitutes = Callable[[Weight], Substitute | None]
 Place = tuple[str, str]
 """A tensor, by the name of its graph and its own."""
 
@@ -64,8 +60,8 @@ class Layer:
         return bool(np.abs(self.values).max() <= np.finfo(np.float16).max)
 
 
-def key_of(weight: Weight) -> Hashable:
-    """What tells a weight in every build of the model."""
+def key_of(weight: Weight) -> tuple[str, tuple[int, ...], Hashable]:
+    """What tells a weight in every build of the model: its digest, its shape and the kind of its use."""
     return _digest(weight.data), weight.data.shape, weight.conv and (weight.conv.group, weight.conv.transposed)
 
 
@@ -74,18 +70,6 @@ def _digest(data: Lazy | Array) -> str:
     for window in data.astype(np.float32).windows() if isinstance(data, Lazy) else [data]:
         digest.update(np.ascontiguousarray(window).data)
     return digest.hexdigest()
-
-
-def loaded(net: Net) -> Net:
-    """`net` as the runtime would find it in a file."""
-    data = bytearray()
-    for chunk in Encoded(net).chunks():
-        data += chunk
-    return from_bytes(Net, memoryview(data).toreadonly())
-
-
-def executor_of(net: Net, precision: Literal["fp32", "fp16"] = "fp32") -> MnnExecutor:
-    return MnnExecutor(ModelFile(Path("model.mnn"), net, 0), precision=precision)
 
 
 class FloatModel:
@@ -100,7 +84,7 @@ class FloatModel:
         if not recipes.magnitude(weight.data) < 1e30:
             return None
         key, bits = key_of(weight), 32 if recipes.half_type(weight.data) is None else 16
-        layer = Layer(weight.node, weight.data.shape, _digest(weight.data), *weight[2:], bits)
+        layer = Layer(weight.node, weight.data.shape, key[0], *weight[2:], bits)
         self.layers.setdefault(key, layer)
         return Substitute(Mapped("float32", np.asarray, [weight.data], np.float32))
 

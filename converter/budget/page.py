@@ -54,7 +54,7 @@ def budget_page(title: str, search: Search, chosen: Trial, context: Context) -> 
 
 
 def _layers(search: Search, chosen: Trial) -> list[tuple[bool, list[str]]]:
-    squares = {layer: costs[chosen.choices[layer]].square for layer, costs in search.costs.items()}
+    squares = search.squares(chosen)
     total, rows = sum(squares.values()), []
     for number, (layer, form) in enumerate(chosen.choices.items(), 1):
         rounder = search.calibration.rounders.get(layer)

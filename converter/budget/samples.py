@@ -17,7 +17,7 @@ from onnx2mnn.schema.lazy import Array
 
 Feeds = dict[str, Array]
 
-FEWEST, ENOUGH = 4, 32
+ENOUGH = 32
 _MOST_FOR_TUNING = 12
 _DEVIATIONS = 2
 """The standard errors by which the measured error must lie within the budget, so that it holds on other inputs."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -11,11 +10,12 @@ from onnx2mnn.converter.budget import allocation
 from onnx2mnn.converter.budget.allocation import Choices
 from onnx2mnn.converter.budget.calibration import Calibration, Draft
 from onnx2mnn.converter.budget.costs import Costs, costs_of
-from onnx2mnn.converter.budget.float_model import FloatModel, Layer, executor_of, key_of, loaded
+from onnx2mnn.converter.budget.float_model import FloatModel, Layer, key_of
 from onnx2mnn.converter.budget.formats import EXACT, HALF, Format
 from onnx2mnn.converter.budget.plan_file import Plan
 from onnx2mnn.converter.budget.samples import Feeds, Measured, divided, measure
 from onnx2mnn.converter.budget.spool import Spool
+from onnx2mnn.converter.unwritten import executor_of, loaded
 from onnx2mnn.option import need
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
@@ -101,6 +101,10 @@ class Search:
         net = loaded(self._build(Context(self._context.options), Pipeline(plan=StoragePlan(weights))))
         return Encoded(net).size, measure(executor_of(net), self.samples.held_out).error
 
+    def squares(self, trial: Trial) -> dict[Layer, float]:
+        """The squared error that each layer adds to a file. After a replay there are none, since none was measured."""
+        return {layer: costs[trial.choices[layer]].square for layer, costs in self.costs.items()}
+
     def _is_much_the_same(self, trial: Trial, choices: Choices) -> bool:
         pairs = [(costs, trial.choices[layer], choices[layer]) for layer, costs in self.costs.items()]
         saving = sum(costs[old].size - costs[new].size for costs, old, new in pairs)
@@ -127,7 +131,7 @@ class Search:
     def _tables(self, choices: Choices) -> Net:
         return loaded(self._build(Context(self._context.options, self._context.progress), self.pipeline(choices)))
 
-    def pipeline(self, choices: Choices, base: Pipeline | None = None) -> Pipeline:
+    def pipeline(self, choices: Choices) -> Pipeline:
         def substitute(weight: Weight) -> Substitute | None:
             layer = self.model.layers.get(key_of(weight))
             if layer is None or (form := choices[layer]) == EXACT:
@@ -137,4 +141,4 @@ class Search:
                 self._rounded[layer, form] = self.calibration.rounders[layer].substitute(form)
             return self._rounded[layer, form]
 
-        return dataclasses.replace(base or Pipeline(), plan=StoragePlan(substitutes=substitute))
+        return Pipeline(plan=StoragePlan(substitutes=substitute))

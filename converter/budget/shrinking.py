@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from onnx2mnn.converter.budget.float_model import executor_of, loaded
 from onnx2mnn.converter.budget.formats import EXACT
 from onnx2mnn.converter.budget.plan_file import Plan, plan_of
 from onnx2mnn.converter.budget.samples import ENOUGH, Feeds, measure
 from onnx2mnn.converter.budget.search import Search, Trial
 from onnx2mnn.converter.budget.spool import Spool
+from onnx2mnn.converter.unwritten import executor_of, loaded
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema import metadata
@@ -97,7 +97,7 @@ def _summarise(search: Search, trial: Trial, context: Context) -> None:
     if search.costs and budget and all(form == EXACT for form in trial.choices.values()):
         text = "no rounding keeps the budget; if an output jumps, as indices do, choose earlier ones with --outputs"
         context.note("budget", text)
-    squares = {layer: costs[trial.choices[layer]].square for layer, costs in search.costs.items()}
+    squares = search.squares(trial)
     if total := sum(squares.values()):
         worst = [layer for layer in sorted(squares, key=squares.__getitem__, reverse=True)[:3] if squares[layer]]
         parts = [f"{layer.node} ({trial.choices[layer]}, {squares[layer] / total:.0%})" for layer in worst]

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from onnx2mnn.converter.budget.float_model import FloatModel, Layer, Place, executor_of
+from onnx2mnn.converter.budget.float_model import FloatModel, Layer, Place
 from onnx2mnn.converter.budget.samples import Sample
+from onnx2mnn.converter.unwritten import executor_of
 from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op

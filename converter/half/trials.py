@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.converter.unwritten import executor_of, loaded
 from onnx2mnn.converter.verify.compare import level_of
 from onnx2mnn.converter.verify.policy import SIMULATED
 from onnx2mnn.errors import CannotVerifyError
-from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
-from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Net, Op
-from onnx2mnn.schema.reader import from_bytes
-from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.half.pins import Pin, graphs_of, with_pins
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 
@@ -71,7 +68,7 @@ class Trials:
     """One build of a model, with its weights in memory. `peaks` has each float tensor that a sample has reached."""
 
     def __init__(self, net: Net) -> None:
-        self.net = from_bytes(Net, b"".join(Encoded(net).chunks()))
+        self.net = loaded(net)
         self.peaks: dict[Place, float] = {}
         self.reached: set[str] = set()
         """The graphs that have run."""
@@ -85,7 +82,7 @@ class Trials:
 
     def case(self, feeds: Feeds) -> Case:
         """Run a sample in float32, and take note of the ranges."""
-        return Case(feeds, _executor(self.net).run(feeds, observe=self._observe))
+        return Case(feeds, executor_of(self.net).run(feeds, observe=self._observe))
 
     def _observe(self, graph: str, op: Op, tensor: str, array: Array) -> None:
         self.reached.add(graph)
@@ -99,7 +96,7 @@ class Trials:
         net, worst = with_pins(self.net, pins), 0.0
         for feeds, outputs in cases:
             try:
-                results = _executor(net, headroom).run(feeds)
+                results = executor_of(net, "fp16", headroom).run(feeds)
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
             worst = max(worst, *(excess(results[name], want, self.is_deep) for name, want in outputs.items()), 0)
@@ -108,8 +105,8 @@ class Trials:
     def blamed(self, pins: Collection[Pin], case: Case) -> Op | None:
         """The last op of the main graph that rounds before a value is off, or before the run fails."""
         net, rounding = with_pins(self.net, pins), None
-        halves = _executor(net, 1).steps(case.feeds)
-        for step in _executor(net).steps(case.feeds):
+        halves = executor_of(net, "fp16").steps(case.feeds)
+        for step in executor_of(net).steps(case.feeds):
             try:
                 half = next(halves)
             except (RuntimeFault, CannotVerifyError):
@@ -118,8 +115,3 @@ class Trials:
             if any(excess(half.outputs[name], want) > _NOTICEABLE for name, want in step.outputs.items()):
                 return rounding or step.op
         return rounding
-
-
-def _executor(net: Net, headroom: float | None = None) -> MnnExecutor:
-    file = ModelFile(Path("model.mnn"), net, 0)
-    return MnnExecutor(file) if headroom is None else MnnExecutor(file, precision="fp16", headroom=headroom)

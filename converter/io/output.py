@@ -48,7 +48,7 @@ def write_output(
     check_output(path, sources)
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch_for(path) as scratch:
+        with scratch_for(path, _settle) as scratch:
             new = _write_aside(scratch, chunks, path)
             new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
             if before_commit:
@@ -64,7 +64,7 @@ def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = (
     check_output(path, sources)
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch_for(path) as scratch:
+        with scratch_for(path, _settle) as scratch:
             rename(_write_aside(scratch, [data], path), path)
 
 
@@ -91,7 +91,7 @@ def check_parent(path: Path) -> None:
 def recover(path: Path) -> None:
     """Put back what a killed run left aside, and remove its temporary files. Costs one `stat` if there are none."""
     if path.name and os.path.isdir(scratch_of(path)):
-        with explained(path), _scratch_for(path):
+        with explained(path), scratch_for(path, _settle):
             pass
 
 
@@ -121,14 +121,15 @@ def explained(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch_for(path: Path) -> Iterator[Path]:
+def scratch_for(path: Path, settle: Callable[[Path, Path], None]) -> Iterator[Path]:
+    """The locked scratch folder of `path`. `settle` undoes an unfinished swap in it, before and after the block."""
     scratch = scratch_of(path)
     with locking.locked_folder(scratch):
-        _settle(scratch, path)
+        settle(scratch, path)
         try:
             yield scratch
         finally:
-            _settle(scratch, path)
+            settle(scratch, path)
 
 
 def _write_aside(scratch: Path, chunks: Iterable[bytes | memoryview], replaces: Path) -> Path:

@@ -9,12 +9,11 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from onnx2mnn.converter.io import locking
-from onnx2mnn.converter.io.output import check_parent, explained, rename, scratch_of
+from onnx2mnn.converter.io.output import check_parent, explained, rename, scratch_for, scratch_of
 from onnx2mnn.converter.llm.folder import MODEL_CONFIG, OURS, Chunks
 from onnx2mnn.errors import UsageError, printable
 
@@ -29,7 +28,7 @@ def check_folder(path: Path) -> None:
             raise UsageError(printable(f"the output {path} is or holds the current folder; name a new one"))
         check_parent(path)
         if scratch_of(path.resolve()).is_dir():
-            with _scratch_for(path.resolve()):
+            with scratch_for(path.resolve(), _settle):
                 pass
         _check_replaceable(path)
 
@@ -40,7 +39,7 @@ def write_folder(
     with explained(path):
         target = path.resolve()  # a link to a folder stays a link
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch_for(target) as scratch:
+        with scratch_for(target, _settle) as scratch:
             (scratch / _NEW).mkdir()
             for name, chunks in files.items():
                 with (scratch / _NEW / name).open("xb") as file:
@@ -65,17 +64,6 @@ def _check_replaceable(path: Path) -> None:
     if others := sorted(name for name in os.listdir(path) if name not in ours or (path / name).is_dir()):
         cause = f"the output {path} holds {others[0]}, which onnx2mnn did not write"
         raise UsageError(printable(f"{cause}; name a new folder, or move that away"))
-
-
-@contextmanager
-def _scratch_for(path: Path) -> Iterator[Path]:
-    scratch = scratch_of(path)
-    with locking.locked_folder(scratch):
-        _settle(scratch, path)
-        try:
-            yield scratch
-        finally:
-            _settle(scratch, path)
 
 
 def _settle(scratch: Path, path: Path) -> None:
