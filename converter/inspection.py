@@ -22,9 +22,9 @@ from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
-from onnx2mnn.schema.modules import OUTSIDE, module_numbers
+from onnx2mnn.schema.modules import first_split
 from onnx2mnn.schema.naming import node_label, operator_label, weights_of
-from onnx2mnn.schema.net import Blob, Net, Op, Subgraph
+from onnx2mnn.schema.net import Blob, Net, Op, Subgraph, all_ops, external_places
 from onnx2mnn.schema.table import Table
 
 FORMAT_VERSION = 1
@@ -142,8 +142,7 @@ def _onnx_value(value: Any) -> Any:
 
 def _mnn_facts(file: ModelFile) -> Facts:
     net, ours = file.net, metadata_of(file.net)
-    graphs: list[Net | Subgraph] = [net, *net.subgraphs]
-    ops = [op for graph in graphs for op in graph.ops]
+    ops = all_ops(net)
     inputs = [_mnn_input(net, op) for op in net.ops if op.type == "Input" and op.outputs]
     read = {index for op in net.ops for index in op.inputs or ()}
     names = net.output_names or [net.tensors[i] for op in net.ops for i in op.outputs or () if i not in read]
@@ -156,12 +155,12 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "runtime_version": version,
         "biz_code": net.biz_code,
         "options": ours.options if ours else {},
-        "needs_module_api": any(number != OUTSIDE and number % 2 for number in module_numbers(net.ops)),
+        "needs_module_api": first_split(net.ops) is not None,
         "static": net.usage == Usage.INFERENCE_STATIC,
         "oldest_runtime": ".".join(version.split(".")[:2]) if ours else None,
         "target": (ours.options.get("target") or "cpu") if ours else None,
         "precision": ours.precision if ours else None,
-        "weight_file": weights_of(file.path).name if any(_is_external(op.main) for op in ops) else None,
+        "weight_file": weights_of(file.path).name if external_places(net) else None,
         "inputs": _as_declared(inputs, ours.inputs if ours else ()),
         "outputs": _as_declared(outputs, ours.outputs if ours else ()),
         "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
@@ -170,10 +169,6 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "graph": _mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
         "subgraphs": [_mnn_graph(graph) for graph in net.subgraphs],
     }
-
-
-def _is_external(table: Table | None) -> bool:
-    return len(getattr(table, "external", None) or ()) > 1
 
 
 def _mnn_type(dtype: object) -> str:

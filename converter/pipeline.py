@@ -28,7 +28,7 @@ from onnx2mnn.option import need
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
-from onnx2mnn.schema.net import Net
+from onnx2mnn.schema.net import Net, working_op_count
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit import emit
 from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
@@ -217,8 +217,7 @@ def _laid_out(model: LoadedModel, net: Net, context: Context) -> _Layout:
     if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
         cause = "the file would be too large for the runtime to load"
         raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
-    ops = [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
-    return _Layout(encoded, weights, sum(op.type not in ("Const", "Input") for op in ops))
+    return _Layout(encoded, weights, working_op_count(net))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import KEY, properties_of
 from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.schema.net import working_op_count
 from onnx2mnn.transforms.reverse.interface import OPSETS, reverse
 from onnx2mnn.transforms.reverse.serialize import Encoded
 
@@ -65,8 +66,7 @@ def to_onnx(model: StrPath, output: StrPath | None = None, *, opset: int | None 
         encoded = Encoded(result, properties, weights_path.name)
     weights = encoded.weight_chunks() if encoded.weights_size else None
     write_output(path, encoded.chunks(), weights=weights, sources=sources, before_commit=keep_original)
-    listed = [*file.net.ops, *(op for graph in file.net.subgraphs for op in graph.ops)]
-    ops = sum(op.type not in ("Const", "Input") for op in listed)
+    ops = working_op_count(file.net)
     source_bytes = sum(source.stat().st_size for source in sources if source.is_file())
     files = (path, weights_path) if weights else (path,)
     return OnnxConversion(files, result.opset, ops, source_bytes, encoded.nodes, encoded.size + encoded.weights_size)

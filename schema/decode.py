@@ -14,7 +14,7 @@ from onnx2mnn.errors import BadFileError
 from onnx2mnn.schema.encode import BYTES, DENSE, HALVES, SPARSE
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array, Lazy
-from onnx2mnn.schema.net import Blob
+from onnx2mnn.schema.net import Blob, is_external
 from onnx2mnn.schema.params import CodedWeights, Conv, Conv3D
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def blob_array(blob: Blob, file: ModelFile) -> Array:
         raise BadFileError(f"the runtime cannot load a constant of type {getattr(blob.dtype, 'name', blob.dtype)}")
     field, dtype = _BLOB_STORAGE[blob.dtype]
     shape = tuple(blob.dims or ())
-    values = _typed(_parts(blob.external, file)[0] if _is_external(blob.external) else getattr(blob, field), dtype)
+    values = _typed(_parts(blob.external, file)[0] if is_external(blob.external) else getattr(blob, field), dtype)
     if len(shape) > limits.MAX_RANK or min(shape, default=0) < 0 or values.size < math.prod(shape):
         raise BadFileError(f"a constant of shape {list(shape)} holds {values.size} values")
     values = values[: math.prod(shape)].reshape(shape)
@@ -56,7 +56,7 @@ def float_pair(
     first: Array | Lazy | None, second: Array | Lazy | None, external: Sequence[int] | None, file: ModelFile
 ) -> tuple[Array, Array]:
     """The two vectors of a Scale, a LayerNorm or a float convolution, stored in the table or beside the file."""
-    if _is_external(external):
+    if is_external(external):
         first, second = _parts(external, file)[:2]
     return _typed(first, "<f4"), _typed(second, "<f4")
 
@@ -73,7 +73,7 @@ def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
         conv.bias,
         coded.index,
     )
-    if _is_external(conv.external) and buffer is None:
+    if is_external(conv.external) and buffer is None:
         buffer, alpha, outer_bias, outer_index = _parts(conv.external, file)
         bias = bias if _typed(bias, "<f4").size else outer_bias
         index = outer_index if outer_index.size else index
@@ -94,14 +94,10 @@ def weight_bits(conv: Conv, file: ModelFile) -> int:
     coded = conv.coded
     if coded is None or coded.type != DENSE:
         return 32 if coded is None or coded.index is not None else 16 if coded.type == HALVES else 8
-    outside = coded.buffer is None and _is_external(conv.external)
+    outside = coded.buffer is None and is_external(conv.external)
     stream = _Stream(_typed(_parts(conv.external, file)[0] if outside else coded.buffer, "u1"))
     stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2")
     return max(1, ((stream.number("u1") or 256) - 1).bit_length())
-
-
-def _is_external(external: Sequence[int] | None) -> bool:
-    return len(external or ()) > 1
 
 
 def _parts(external: Sequence[int] | None, file: ModelFile) -> list[Array]:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array, Held, Lazy
-from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.schema.net import Blob, Net, Op, all_ops
 from onnx2mnn.schema.params import CodedWeights, Conv
-from onnx2mnn.schema.table import Table, fields_of
+from onnx2mnn.schema.table import Table, changed, fields_of
 from onnx2mnn.schema.writer import raw_chunks
-
-T = TypeVar("T", bound=Table)
 
 _WORTH_MOVING = 1024
 _BLOB_FIELDS = ("float32s", "int32s", "int8s", "uint8s")
@@ -27,9 +24,8 @@ class WeightFile:
         self.size = 0
         self._parts: list[Lazy] = []
         self._offsets: dict[Hashable, int] = {}
-        for ops in [net.ops, *(graph.ops for graph in net.subgraphs)]:
-            for op in ops:
-                self._move(op)
+        for op in all_ops(net):
+            self._move(op)
 
     def chunks(self) -> Iterator[memoryview]:
         for part in self._parts:
@@ -46,15 +42,15 @@ class WeightFile:
             name = next((name for name in _BLOB_FIELDS if getattr(table, name) is not None), _BLOB_FIELDS[0])
             if place := self._place(_vector(table, name)):
                 stub = np.zeros(2, np.uint8) if table.dtype == DataType.HALF else None  # the loader insists on one
-                op.main = _changed(table, external=place, **{name: stub})
+                op.main = changed(table, external=place, **{name: stub})
         elif isinstance(table, Conv) and table.coded:
             coded = table.coded
             if place := self.place_codes(coded, _vector(table, "bias")):
-                coded = _changed(coded, buffer=None, alpha=None, alpha_fp16=None)
+                coded = changed(coded, buffer=None, alpha=None, alpha_fp16=None)
                 sizes = place[:3] if table.bias is None else [*place, 0]  # an empty bias would be read as zeros
-                op.main = _changed(table, external=sizes, coded=coded, bias=None)
+                op.main = changed(table, external=sizes, coded=coded, bias=None)
         elif isinstance(table, Conv) and (place := self._place(_vector(table, "weight"), _vector(table, "bias"))):
-            op.main = _changed(table, external=place, weight=None, bias=None)
+            op.main = changed(table, external=place, weight=None, bias=None)
 
     def _place(self, *parts: Lazy) -> list[int] | None:
         """The offset of `parts`, laid end to end, and then their sizes. None if they are better left inside."""
@@ -73,8 +69,3 @@ def _vector(table: Table, name: str) -> Lazy:
     data: Array | Lazy | None = getattr(table, name)
     lazy = data if isinstance(data, Lazy) else Held(np.asarray([] if data is None else data))
     return lazy.astype("<" + fields_of(type(table))[name].code)
-
-
-def _changed(table: T, **fields: object) -> T:
-    """A changed copy of a table, since ops may share the original."""
-    return type(table)(**{**vars(table), **fields})

@@ -44,3 +44,8 @@ def module_numbers(ops: Sequence[Op]) -> list[int]:
         elif op.inputs and (not unknown or op.type in SHAPE_READERS):
             known.update(op.outputs or ())
     return numbers
+
+
+def first_split(ops: Sequence[Op]) -> Op | None:
+    """The first op that has a module to itself. Only the Module API runs a graph with such an op."""
+    return next((op for op, number in zip(ops, module_numbers(ops)) if number != OUTSIDE and number % 2), None)

@@ -133,3 +133,23 @@ class Net(Table):
     tensor_count: int = 0
     usage: Usage = Usage.INFERENCE
     subgraphs: Sequence[Subgraph] = ()
+
+
+def all_ops(net: Net) -> list[Op]:
+    """The ops of the main graph, and then those of each subgraph."""
+    return [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
+
+
+def working_op_count(net: Net) -> int:
+    """The number of ops that compute something, which inputs and constants do not."""
+    return sum(op.type not in ("Const", "Input") for op in all_ops(net))
+
+
+def is_external(external: Sequence[int] | None) -> bool:
+    """Whether a table's `external` field, an offset and sizes, points into the `.weight` file."""
+    return len(external or ()) > 1
+
+
+def external_places(net: Net) -> list[Sequence[int]]:
+    """The offset and the sizes of what each op keeps in the `.weight` file."""
+    return [place for op in all_ops(net) if is_external(place := getattr(op.main, "external", ()))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
 from onnx2mnn.schema.enums import OP_CODES, ByteEnum
 from onnx2mnn.schema.lazy import Array, Lazy
@@ -67,6 +67,14 @@ class UnknownTable(Table):
     """An op's parameter of a type that is not declared here."""
 
     number: int = 0
+
+
+T = TypeVar("T", bound=Table)
+
+
+def changed(table: T, **fields: Any) -> T:
+    """A copy of a table with other values in these fields. Ops may share the original."""
+    return type(table)(**vars(table) | fields)
 
 
 _LAYOUTS: dict[type[Table], dict[str, Field]] = {}

@@ -27,6 +27,7 @@ from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import Port, metadata_of
 from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.schema.net import external_places
 
 _WORTH_EXTERNAL_BYTES = 16 << 20
 _NO_NODES = "there is no time by node, since"
@@ -162,10 +163,8 @@ def _installed(name: str, settings: Settings) -> RealEngine:
 
 def _require_weights(file: ModelFile) -> None:
     """Refuse a `.weight` file that is missing or short, in place of which the runtime would read zeros."""
-    for ops in file.net.ops, *(graph.ops for graph in file.net.subgraphs):
-        for op in ops:
-            if len(place := getattr(op.main, "external", None) or ()) > 1:
-                file.external(sum(place), 0)
+    for place in external_places(file.net):
+        file.external(sum(place), 0)
 
 
 def _spec(name: str, sizes: Sequence[int], dtype: np.dtype[np.generic], port: Port | None) -> InputSpec:

@@ -20,7 +20,7 @@ from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.schema.naming import RESHAPED
-from onnx2mnn.schema.net import Net
+from onnx2mnn.schema.net import Net, all_ops
 
 _BATCH_BYTES = 256 << 20
 
@@ -79,7 +79,7 @@ class MnnSide:
         self._bundled.load(file, settings)
         self.runner: Runner[Any] = self._bundled
         self.executor = self._bundled.executor
-        self.all_ops = [*file.net.ops, *(op for graph in file.net.subgraphs for op in graph.ops)]
+        self.all_ops = all_ops(file.net)
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
     def use(self, runner: Runner[str]) -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, Coordinates, DataType, UnaryKind
 from onnx2mnn.schema.net import Op, View
+from onnx2mnn.schema.table import changed
 from onnx2mnn.transforms.backend.static.boxes import Box, merged_axes
 from onnx2mnn.transforms.backend.static.copies import add_loop, concatenate
-from onnx2mnn.transforms.backend.static.writer import Kind, StaticWriter, changed, ports, rule, table_of
+from onnx2mnn.transforms.backend.static.writer import Kind, StaticWriter, ports, rule, table_of
 
 _UNCHANGED = """Input Const Cast UnaryOp ReLU ReLU6 PReLU Scale Softmax LayerNorm Pooling Convolution
     ConvolutionDepthwise Deconvolution DeconvolutionDepthwise ConvInt8 FloatToInt8 Int8ToFloat GridSample ROIAlign

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout, Usage
 from onnx2mnn.schema.lazy import Array, Held
-from onnx2mnn.schema.modules import OUTSIDE, SIZING_INPUTS, module_numbers
+from onnx2mnn.schema.modules import SIZING_INPUTS, first_split
 from onnx2mnn.schema.net import Blob, Net, Op, Region, TensorInfo
-from onnx2mnn.schema.table import Table
+from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import blob_of
 from onnx2mnn.transforms.backend.static.boxes import Box, regions
 from onnx2mnn.transforms.ir import Value, ops
@@ -67,11 +67,6 @@ def table_of(op: Op, kind: type[T]) -> T:
     return op.main
 
 
-def changed(table: T, **fields: Any) -> T:
-    """A copy of a table with other values in these fields."""
-    return type(table)(**vars(table) | fields)
-
-
 class StaticWriter:
     """Tensors keep their numbers. A rearranged one is only noted as a box, and is copied once a kernel reads it."""
 
@@ -101,7 +96,7 @@ class StaticWriter:
                 raise
         named = {name: index for index, name in enumerate(net.tensors)}
         ops = self._needed_for([self.real(named[name]) for name in net.output_names])
-        if cut := next((op for op, number in zip(ops, module_numbers(ops)) if number != OUTSIDE and number % 2), None):
+        if cut := first_split(ops):
             raise NotStatic("a shape is known only at run time", cut.name)
         quants = {info.index: info.quant for info in net.tensor_infos}
         made = sorted(index for op in ops if op.type != "Input" for index in op.outputs or ())
