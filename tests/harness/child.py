@@ -4,7 +4,6 @@ The child imports its engine once and forks a worker, so that a crash costs a fo
 cannot fork, so there the child is the worker.
 """
 
-import faulthandler
 import importlib
 import itertools
 import os
@@ -12,12 +11,15 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 DIED = "it died or hung"
 _ROOT = str(Path(__file__).parents[2])
 _START = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import supervise; supervise(*sys.argv[1:])"
 _FINISHED, _RAISED = 100, 101  # how a worker ends on purpose
+_SECONDS_TO_START = 20
 _children, _numbers = {}, itertools.count()
 
 
@@ -59,15 +61,33 @@ def _work(answers):
 def _end_after(seconds):
     if hasattr(signal, "alarm"):
         signal.alarm(seconds)
-    elif seconds:
-        faulthandler.dump_traceback_later(seconds, exit=True)
-    else:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def _send(pipe, *message):
     pipe.write(pickle.dumps(message))
     pipe.flush()
+
+
+@contextmanager
+def _killed_after(seconds, child):
+    """Windows has no alarm, and a worker that has overwritten its heap cannot be trusted to end itself."""
+    timer = threading.Timer(seconds, child.kill)
+    if not hasattr(signal, "alarm"):
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _answer(child, number):
+    answered = -1
+    while answered not in (None, number):  # an earlier call may have been given up
+        try:
+            answered, returned, answer = pickle.load(child.stdout)
+        except EOFError:
+            return False, f"{DIED}, and ended with status {child.wait()}"
+    return returned, answer
 
 
 def call_in_child(engine, function, *arguments, timeout=120, python=sys.executable, quiet=False):
@@ -77,12 +97,8 @@ def call_in_child(engine, function, *arguments, timeout=120, python=sys.executab
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL if quiet else None}
         _children[key] = subprocess.Popen([python, "-P", "-c", _START, engine, function.__module__], **pipes)
     _send(_children[key].stdin, number, function, arguments, timeout)
-    answered = -1
-    while answered not in (None, number):  # an earlier call may have been given up
-        try:
-            answered, returned, answer = pickle.load(_children[key].stdout)
-        except EOFError:
-            answered, returned, answer = None, False, f"{DIED}, and ended with status {_children[key].wait()}"
+    with _killed_after(timeout + _SECONDS_TO_START, _children[key]):
+        returned, answer = _answer(_children[key], number)
     if not returned:
         if not hasattr(os, "fork"):
             _children.pop(key).communicate()
