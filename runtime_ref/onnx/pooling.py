@@ -15,6 +15,11 @@ from onnx2mnn.runtime_ref.onnx.registry import Kernel, kernel
 from onnx2mnn.runtime_ref.onnx.window import WindowAxis, padded, slides, taps
 
 
+def _axes(x: Array, window: dict[str, Any]) -> list[WindowAxis]:
+    """ONNX Runtime and ONNX's shape inference round the count of a pool's windows towards zero."""
+    return slides(x.shape[2:], **window, may_overhang=True)
+
+
 def _pool(function: Kernel, x: Array, axes: Sequence[WindowAxis], fill: Any) -> Array:
     """Pool one axis at a time, as sums and maxima allow."""
     x = padded(x, axes, fill)
@@ -25,7 +30,7 @@ def _pool(function: Kernel, x: Array, axes: Sequence[WindowAxis], fill: Any) -> 
 
 @kernel("MaxPool", widen=True)
 def max_pool(x: Array, *, storage_order: int = 0, output_count: int, **window: Any) -> Array:
-    axes = slides(x.shape[2:], **window)
+    axes = _axes(x, window)
     y = _pool(np.maximum, x, axes, lowest(x.dtype))
     if output_count < 2:
         return y
@@ -40,9 +45,9 @@ def max_pool(x: Array, *, storage_order: int = 0, output_count: int, **window: A
 
 @kernel("AveragePool", widen=True)
 def average_pool(x: Array, *, count_include_pad: int = 0, **window: Any) -> Array:
-    axes = slides(x.shape[2:], **window)
+    axes = _axes(x, window)
     y = _pool(np.add, x, axes, 0)
-    if count_include_pad and any(axis.dilation > 1 for axis in axes):
+    if count_include_pad and window.get("ceil_mode") and any(axis.dilation > 1 for axis in axes):
         # Does what ceil_mode overhangs count as padding? PyTorch and ONNX Runtime say no. The standard's tests ask
         # only of a dilated window, which PyTorch does not have, and say yes.
         return y / math.prod(axis.kernel for axis in axes)
@@ -56,7 +61,7 @@ def average_pool(x: Array, *, count_include_pad: int = 0, **window: Any) -> Arra
 
 @kernel("LpPool", widen=True)
 def lp_pool(x: Array, *, p: int, **window: Any) -> Array:
-    return _pool(np.add, np.abs(x) ** p, slides(x.shape[2:], **window), 0) ** (1 / p)
+    return _pool(np.add, np.abs(x) ** p, _axes(x, window), 0) ** (1 / p)
 
 
 @kernel("GlobalAveragePool", widen=True)

@@ -41,7 +41,9 @@ def slides(
     pads: Sequence[int] = (),
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    may_overhang: bool = False,
 ) -> list[WindowAxis]:
+    """With `may_overhang`, an axis that falls short of the window by less than a stride gives one position."""
     rank, result = len(sizes), []
     axes = zip(sizes, kernel_shape, strides or [1] * rank, dilations or [1] * rank, strict=True)
     for i, (size, kernel, stride, dilation) in enumerate(axes):
@@ -54,7 +56,8 @@ def slides(
             begin = needed // 2 if auto_pad == "SAME_UPPER" else needed - needed // 2
             end = needed - begin
         room = size + begin + end - extent
-        count = (-(-room // stride) if ceil_mode else room // stride) + 1
+        rounds_up = ceil_mode or (may_overhang and room < 0 < size)
+        count = (-(-room // stride) if rounds_up else room // stride) + 1
         if ceil_mode and (count - 1) * stride >= size + begin:  # no window starts in the end padding
             count -= 1
         if count < 0:

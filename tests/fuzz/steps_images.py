@@ -14,20 +14,20 @@ def _image(g, ranks=(3, 4, 4, 4), filled=True):
     return g.take(ranks=ranks, filled=filled, finite=True, layout=layout)
 
 
-def _window(g, x, dilated=True):
-    """The attributes of a window that fits `x` in every call."""
+def _window(g, x, dilated=True, fits=True):
+    """The attributes of a window. If it `fits`, it is no larger than the padded `x` in any call."""
     square = g.pick(None, 1, 2, 3, 3)
     kernel, pads, dilations = [], [[], []], []
     for sizes in x.dims[2:]:
         size, dilation = square or g.pick(1, 2, 3, 5), g.pick(1, 1, 1, 2) if dilated else 1
         before, after = g.pick((0, 0), (size // 2,) * 2, (g.between(0, size - 1), g.between(0, size - 1)))
-        if (size - 1) * dilation >= min(sizes) + before + after:
+        if fits and (size - 1) * dilation >= min(sizes) + before + after:
             size, dilation = (size, 1) if size <= min(sizes) + before + after else (max(min(sizes), 1), 1)
         kernel.append(size)
         dilations.append(dilation)
         pads[0].append(min(before, size - 1))
         pads[1].append(min(after, size - 1))
-    strides = [g.pick(1, 2, 3) for _ in kernel] if g.chance(0.3) else None
+    strides = [g.pick(1, 2, 3) for _ in kernel] if g.chance(0.3 if fits else 0.8) else None
     dilations = dilations if max(dilations) > 1 else None
     return {"kernel_shape": kernel, "pads": pads[0] + pads[1], "strides": strides, "dilations": dilations}
 
@@ -78,9 +78,10 @@ def pool(g):
     )
     if "Max" in kind and g.chance(0.4):
         x = g.op("Where", g.data(g.broadcasting(x.dims), BOOL, constant=0.2), x, FINITE_MASK)
+        require(x.filled)
     if kind.startswith("Global"):
         return g.op(kind, x)
-    window = _window(g, x, dilated=False) | {"ceil_mode": g.pick(None, None, 1)}
+    window = _window(g, x, dilated=False, fits=g.chance(0.7)) | {"ceil_mode": g.pick(None, None, 1)}
     if kind == "AveragePool":
         return g.op(kind, x, count_include_pad=g.pick(0, 1), **window)
     return g.op(kind, x, outputs=2 if x.exact and g.chance(0.15) else 1, **window)

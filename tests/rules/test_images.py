@@ -101,6 +101,33 @@ def test_operators_with_channels_last():
     assert_converts(image(node, "2,5,5,4"), weights={"s": (4,), "t": (4,)}, onnxruntime_fails=why)
 
 
+SMALL_IMAGE_POOLS = {
+    "maximum": "y = MaxPool <kernel_shape = [5, 4], strides = [3, 2]> (x)",
+    "padded": "y = AveragePool <kernel_shape = [5, 6], strides = [3, 2], pads = [0, 1, 0, 1]> (x)",
+    "counted": "y = AveragePool <kernel_shape = [5, 6], strides = [3, 2], pads = [0,1,0,1], count_include_pad=1> (x)",
+    "uneven": "y = AveragePool <kernel_shape = [5, 5], strides = [3, 2], pads = [0,1,0,0], count_include_pad=1> (x)",
+    "dilated": "y = AveragePool <kernel_shape = [3, 4], strides = [3, 2], dilations = [2,1], count_include_pad=1> (x)",
+    "norm": "y = LpPool <kernel_shape = [5, 4], strides = [3, 2]> (x)",
+    "rounded up": "y = MaxPool <kernel_shape = [5, 4], strides = [3, 2], ceil_mode = 1> (x)",
+    "indices": "v, i = MaxPool <kernel_shape = [5, 4], strides = [3, 2]> (x) y = Cast <to = 1> (i)",
+    "exact": "r = Round (x) m = AveragePool <kernel_shape = [5, 4], strides = [3, 2]> (r) y = Floor (m)",
+}
+
+
+@pytest.mark.parametrize("node", SMALL_IMAGE_POOLS.values(), ids=SMALL_IMAGE_POOLS)
+def test_a_pool_of_an_image_that_is_smaller_than_its_window(node):
+    """One that falls short by less than a stride gives a row, and a smaller one gives none."""
+    sizes = (8, 6), (4, 3), (3, 6), (2, 6), (5, 2), (5, 3)
+    assert_converts(image(node, "1,2,H,W"), *({"H": height, "W": width} for height, width in sizes))
+    for height, width in sizes[1:4]:
+        assert_converts(image(node, f"1,2,{height},{width}"))
+
+
+def test_a_pool_of_a_volume_that_is_smaller_than_its_window():
+    node = "y = MaxPool <kernel_shape = [3, 3, 3], strides = [3, 2, 2]> (x)"
+    assert_converts(image(node, "1,2,D,H,W"), {"D": 1, "H": 5, "W": 2}, {"D": 6, "H": 2, "W": 3}, {"H": 1})
+
+
 @pytest.mark.parametrize(
     ("node", "word"),
     [

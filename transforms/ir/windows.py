@@ -25,6 +25,8 @@ class Window(NamedTuple):
     dilation: int = 1
     before: Size = 0
     after: Size = 0
+    slack: int = 0
+    """How far the padded axis may fall short of the window and still give one position."""
 
     @property
     def reach(self) -> Size:
@@ -34,8 +36,16 @@ class Window(NamedTuple):
     def is_static(self) -> bool:
         return not any(isinstance(field, Value) for field in self)
 
+    def overhang(self, b: Builder, size: Size) -> Size:
+        """How much of the slack an axis of this size takes."""
+        return b.least(b.greatest(self.reach - self.before - self.after - size, 0), self.slack) if self.slack else 0
+
+    def without_slack(self, b: Builder, size: Size) -> Window:
+        """A window with the same positions, whose overhang is padding."""
+        return self._replace(after=b.size(self.after + self.overhang(b, size)), slack=0)
+
     def positions(self, b: Builder, size: Size) -> Size:
-        count = b.size((size + self.before + self.after - self.reach) // self.stride + 1)
+        count = b.size((size + self.before + self.after + self.overhang(b, size) - self.reach) // self.stride + 1)
         require(isinstance(count, Value) or count >= 0, "the kernel is larger than the padded input")
         return b.greatest(count, 0)
 

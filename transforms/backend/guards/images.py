@@ -81,13 +81,13 @@ def crop_afterwards(b: Builder, y: Value) -> Value | None:
 def empty_by_broadcasting(b: Builder, y: Value) -> Value | None:
     """Multiply by a 1 that has no rows or columns where the result has none.
 
-    As in ONNX Runtime, an image that falls short of the window by less than a stride still gives one.
+    An image that is itself empty is no valid input of a pool.
     """
     prim, (x,) = y.prim_as(ops.Pool), y.args
     if prim.kernel is None:
         return None
-    fewest = [prim.kernel[axis] - prim.strides[axis] + 1 - sum(prim.pads[axis::2]) for axis in (0, 1)]
-    if all(dims.low(size) >= least for size, least in zip(x.dims[2:], fewest)):
+    fewest = [prim.kernel[axis] - prim.slack[axis] - sum(prim.pads[axis::2]) for axis in (0, 1)]
+    if all(max(dims.low(size), 1) >= least for size, least in zip(x.dims[2:], fewest)):
         return None
     sizes = [b.least(b.greatest(size - least + 1, 0), 1) for size, least in zip(b.dims(x)[2:], fewest)]
     return b.apply(ops.Mul(), settled(b, prim, x)[0], b.fill([1, 1, *sizes], 1, y.dtype))

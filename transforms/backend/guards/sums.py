@@ -14,6 +14,7 @@ from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX
 from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
+from onnx2mnn.transforms.ir.windows import Window, padded
 
 _LONGEST_RUN = 1 << 13
 """A running float32 sum of this many equal terms is off by at most 1.2e-4 of itself."""
@@ -56,10 +57,12 @@ def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
     box = np.pad(np.ones(prim.kernel, np.float32), ((0, 0), (0, extra)))
     conv = ops.Conv(strides=prim.strides, pads=(top, left, bottom, right + extra))
     operands = b.const(box[None, None]), b.const([0.0])
-    sums = b.apply(conv, b.reshape(x, [batch * channels, 1, *sizes]), *operands)
+    slides = map(Window, prim.kernel, prim.strides, (1, 1), (top, left), (bottom, right), prim.slack)
+    overhangs = [Window(after=slide.overhang(b, size)) for slide, size in zip(slides, sizes)]
+    sums = b.apply(conv, padded(b, b.reshape(x, [batch * channels, 1, *sizes]), overhangs), *operands)
     counted = b.fill([1, 1, sizes[0] + down + min(down, bottom), sizes[1] + across + min(across, right)], 1.0)
     uncounted = top - down, left - across, max(bottom - down, 0), max(right - across, 0) + extra
-    counts = b.apply(replace(conv, pads=uncounted), counted, *operands)
+    counts = b.apply(replace(conv, pads=uncounted), padded(b, counted, overhangs), *operands)
     return b.reshape(sums / b.maximum(counts, 1), [batch, channels, *b.dims(sums)[2:]])
 
 

@@ -29,8 +29,8 @@ def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **window: 
     x, given, slides = _placed(b, x, **window)
     if not count_include_pad:
         return pool(b, "average", x, slides)
-    if any(slide.dilation > 1 for slide in slides):  # the standard's tests count what ceil_mode overhangs here
-        given = slides
+    if window.get("ceil_mode") and any(slide.dilation > 1 for slide in slides):
+        given = slides  # the standard's tests count what ceil_mode overhangs here
     elif all(slide.is_static and slide.before == slide.after for slide in given):
         return pool(b, "average", x, slides, counts_padding=True)
     overhangs = [s._replace(before=0, after=b.size(s.after - old.after)) for s, old in zip(slides, given)]
@@ -40,6 +40,7 @@ def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **window: 
 @rule("LpPool", 2)
 def lp_pool(b: Builder, x: Value, *, p: int, **window: Any) -> Value:
     x, _, slides = _placed(b, x, **window)
+    slides = _without_slack(b, x, slides)
     powers, area = windows.padded(b, _power(b, x, p), slides), float(math.prod(window["kernel_shape"]))
     return _root(b, pool(b, "average", powers, [s.unpadded() for s in slides]) * area, p)
 
@@ -93,15 +94,31 @@ def _placed(
     pads: Ints = None,
     strides: Ints = None,
 ) -> tuple[Value, list[Window], list[Window]]:
-    """`x` at the kernel's rank, its windows as the attributes give them, and those windows after `ceil_mode`.
+    """`x` at the kernel's rank, its windows as the attributes give them, and those windows with what they overhang.
 
     Rounding the count of windows up is more padding at the end, though never so much that a window starts in it.
+    Without `ceil_mode`, ONNX Runtime and ONNX's shape inference round towards zero, so an image that falls short of
+    the window by less than a stride still gives one position.
     """
     x = b.ranked(x, len(kernel_shape) + 2)
     given = windows.windows_over(b, windows.spatial(b, x), kernel_shape, auto_pad, dilations, pads, strides)
-    if not ceil_mode or auto_pad.startswith("SAME"):
+    if auto_pad.startswith("SAME"):
         return x, given, given
-    return x, given, [slide._replace(after=b.least(slide.after + slide.stride, slide.reach) - 1) for slide in given]
+    if ceil_mode:
+        return x, given, [s._replace(after=b.least(s.after + s.stride, s.reach) - 1) for s in given]
+    return x, given, [_with_slack(b, slide, size) for slide, size in zip(given, windows.spatial(b, x))]
+
+
+def _with_slack(b: Builder, slide: Window, size: Size) -> Window:
+    """The slack stays only where the size is dynamic, since `Pool` takes no padding that is computed."""
+    most_short = slide.reach - slide.before - slide.after - 1
+    assert isinstance(most_short, int)
+    slide = slide._replace(slack=max(min(slide.stride - 1, most_short), 0))
+    return slide.without_slack(b, size) if isinstance(size, int) else slide
+
+
+def _without_slack(b: Builder, x: Value, slides: Sequence[Window]) -> list[Window]:
+    return [slide.without_slack(b, size) for slide, size in zip(slides, windows.spatial(b, x))]
 
 
 def pool(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool = False) -> Value:
@@ -118,7 +135,7 @@ def pool(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padd
             if _fits_pool(name, slide):
                 lines = _planar(b, name, lines, [slide, Window()], counts_padding)
             else:
-                lines = _by_taps(b, name, lines, slide)
+                lines = _by_taps(b, name, lines, slide.without_slack(b, b.dim(lines, 2)))
             x = b.reshape(lines, [*sizes[: axis + 1], *b.dims(x)[axis + 1 :]])
     return x
 
@@ -133,7 +150,10 @@ def _fits_pool(name: Name, slide: Window) -> bool:
 def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool) -> Value:
     kernel, strides = windows.pair(slides, "kernel"), windows.pair(slides, "stride")
     pads = *windows.pair(slides, "before"), *windows.pair(slides, "after")
-    return b.apply(Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding), x)
+    slack = windows.pair(slides, "slack")
+    return b.apply(
+        Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding, slack=slack), x
+    )
 
 
 def _by_taps(b: Builder, name: Name, x: Value, slide: Window) -> Value:
@@ -147,6 +167,7 @@ def _by_taps(b: Builder, name: Name, x: Value, slide: Window) -> Value:
 
 def _max_indices(b: Builder, x: Value, slides: Sequence[Window], column_major: int) -> Value:
     """Where in the flattened `x` each window's first maximum lies."""
+    slides = _without_slack(b, x, slides)
     sizes, counts = windows.spatial(b, x), windows.positions(b, x, slides)
     tap = b.reshape(b.argmax(windows.unfold(b, x, slides, -math.inf), 2), [*b.dims(x)[:2], *counts])
     index = b.reshape(b.iota(b.count(b.dims(x)[:2])) * b.count(sizes), [*b.dims(x)[:2], *[1] * len(sizes)])

@@ -15,7 +15,8 @@ class Pool(Packed):
     """Without a `kernel` the window is the whole image. `pads` are top, left, bottom, right.
 
     Every window of a `max` must meet the image, and no result is below -2^24. An average that `counts_padding` counts
-    as much of it after the image as there is before.
+    as much of it after the image as there is before. A padded image that falls short of the window by no more than
+    `slack` gives one row or column, from the part of the window that it fills.
     """
 
     name: Literal["max", "average"]
@@ -23,14 +24,13 @@ class Pool(Packed):
     strides: tuple[int, int] = (1, 1)
     pads: tuple[int, int, int, int] = (0, 0, 0, 0)
     counts_padding: bool = False
+    slack: tuple[int, int] = (0, 0)
 
     def infer(self, x: Value) -> Value:
-        sizes = [
-            (size + before + after - kernel) // stride + 1
-            for size, kernel, stride, before, after in zip(
-                x.dims[2:], self.kernel or x.dims[2:], self.strides, self.pads, self.pads[2:]
-            )
-        ]
+        sizes = []
+        for axis, (size, kernel) in enumerate(zip(x.dims[2:], self.kernel or x.dims[2:])):
+            room = size + sum(self.pads[axis::2]) - kernel
+            sizes.append((room + dims.minimum(dims.maximum(-room, 0), self.slack[axis])) // self.strides[axis] + 1)
         return Value(x.dtype, (*x.dims[:2], *sizes), x.bounds if self.name == "max" else None)
 
 
