@@ -85,6 +85,7 @@ def test_files_that_are_named_after_the_inputs_make_one_sample():
 @pytest.mark.parametrize(("data", "message"), [(b"", "empty"), (b"version https://git-lfs", "git lfs pull")])
 @pytest.mark.parametrize("name", ["a.npy", "a.png", "a.wav"])
 def test_a_file_of_another_kind_is_named(name, data, message):
+    pytest.importorskip({"a.png": "PIL", "a.wav": "soundfile"}.get(name, "numpy"))
     Path(name).write_bytes(data)
     with pytest.raises(BadFileError, match=f"{name}.*{message}"):
         list(loader(name))
