@@ -107,6 +107,8 @@ SMALL_IMAGE_POOLS = {
     "counted": "y = AveragePool <kernel_shape = [5, 6], strides = [3, 2], pads = [0,1,0,1], count_include_pad=1> (x)",
     "uneven": "y = AveragePool <kernel_shape = [5, 5], strides = [3, 2], pads = [0,1,0,0], count_include_pad=1> (x)",
     "dilated": "y = AveragePool <kernel_shape = [3, 4], strides = [3, 2], dilations = [2,1], count_include_pad=1> (x)",
+    "dilated and padded": """y = AveragePool
+        <kernel_shape = [4, 4], strides = [3, 2], dilations = [2,1], pads = [1,0,1,0], count_include_pad = 1> (x)""",
     "norm": "y = LpPool <kernel_shape = [5, 4], strides = [3, 2]> (x)",
     "rounded up": "y = MaxPool <kernel_shape = [5, 4], strides = [3, 2], ceil_mode = 1> (x)",
     "indices": "v, i = MaxPool <kernel_shape = [5, 4], strides = [3, 2]> (x) y = Cast <to = 1> (i)",

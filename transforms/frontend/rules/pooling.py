@@ -29,9 +29,10 @@ def average_pool(b: Builder, x: Value, *, count_include_pad: int = 0, **window: 
     x, given, slides = _placed(b, x, **window)
     if not count_include_pad:
         return pool(b, "average", x, slides)
-    if window.get("ceil_mode") and any(slide.dilation > 1 for slide in slides):
+    is_dilated = any(slide.dilation > 1 for slide in slides)
+    if is_dilated and window.get("ceil_mode"):
         given = slides  # the standard's tests count what ceil_mode overhangs here
-    elif all(slide.is_static and slide.before == slide.after for slide in given):
+    elif not is_dilated and all(slide.is_static and slide.before == slide.after for slide in given):
         return pool(b, "average", x, slides, counts_padding=True)
     overhangs = [s._replace(before=0, after=b.size(s.after - old.after)) for s, old in zip(slides, given)]
     return pool(b, "average", windows.padded(b, x, given), overhangs)
