@@ -59,3 +59,13 @@ def test_a_bin_that_cancels_exactly_still_has_a_phase(tmp_path):
     path = onnx2mnn.convert(model_of(text), tmp_path / "model.mnn").path
     (outputs,) = run_on_runtime(path, [{"x": np.ones((1, 4, 1), np.float32)}])
     assert not outputs["y"].any()
+
+
+@pytest.mark.parametrize("noop", [0, 1])
+def test_a_list_of_axes_that_turns_out_to_be_empty(noop):
+    text = f"g (float[2,3] x, int64[K] axes) => (y) {{ y = ReduceSum <noop_with_empty_axes = {noop}> (x, axes) }}"
+    assert_converts(text, {"axes": [1]}, {"axes": []}, {"axes": [-1, 0]})
+
+
+def test_hardmax_of_an_empty_axis():
+    assert_converts("g (float[2,0] x) => (y) { y = Hardmax (x) }")

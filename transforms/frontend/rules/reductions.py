@@ -24,16 +24,21 @@ def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[
         def reduce(name: ReduceName, y: Value, keep: bool = bool(keepdims)) -> Value:
             if axes is None or axes.size == 0:
                 return b.reduce(name, y, [] if noop_with_empty_axes else None, keep)
-            return b.reduce(name, y, axes.ints(), keep) if axes.const else _over_unknown_axes(b, name, y, axes, keep)
+            if axes.const:
+                return b.reduce(name, y, axes.ints(), keep)
+            return _over_unknown_axes(b, name, y, axes, keep, none_means_all=not noop_with_empty_axes)
 
         return b.cast(formula(b, x, reduce), x.dtype)
 
     return transform
 
 
-def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep: bool) -> Value:
+def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep: bool, none_means_all: bool) -> Value:
     """Each axis in turn is split in two, of which the first is reduced. It has size 1 if the axis is not listed."""
-    listed = b.sizes(b.cast(marked(b, axes, x.rank), INT64))
+    marks = marked(b, axes, x.rank)
+    if none_means_all and axes.size is None:
+        marks |= b.equal(b.count(b.dims(axes)), 0)
+    listed = b.sizes(b.cast(marks, INT64))
     total: Size = 1
     for axis, chosen in enumerate(listed):
         sizes = b.dims(x)
@@ -185,4 +190,4 @@ def hardmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
         positions = b.along(b.iota(b.dim(y, at)), at, y.rank)
         return b.cast(b.equal(positions, b.unsqueeze(b.argmax(y, at), y.axis(at))), y.dtype)
 
-    return _over_rows(b, x, axis, node, along)
+    return x if x.size == 0 else _over_rows(b, x, axis, node, along)
