@@ -155,15 +155,20 @@ def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -
 
 def _settle(scratch: Path, path: Path) -> None:
     """Undo an unfinished swap and empty `scratch`. If this is interrupted, running it again completes it."""
-    left = set(os.listdir(scratch))
+    left = _names_in(scratch)
     if left.intersection(_WAITING) and not os.path.lexists(path):
         if _WAITING_PAIRED in left and _NEW_WEIGHTS not in left:
             _rename_if_there(weights_of(path), scratch / _NEW_WEIGHTS)
         _rename_if_there(scratch / _OLD_WEIGHTS, weights_of(path))
         _rename_if_there(scratch / _OLD_MODEL, path)
-    for name in sorted(os.listdir(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
+    for name in sorted(_names_in(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
         if name != locking.LOCK_NAME:
             (scratch / name).unlink()
+
+
+def _names_in(scratch: Path) -> set[str]:
+    """Windows denies the listing while the last holder of the lock tries to remove the folder."""
+    return set(locking.retry_if_denied(lambda: os.listdir(scratch)))
 
 
 def _rename_if_there(source: Path, target: Path) -> None:

@@ -258,6 +258,21 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
     assert everything(tmp_path) == NEW["paired"]
 
 
+def test_windows_waits_for_a_scratch_folder_that_is_briefly_held(tmp_path, system, monkeypatch):
+    if not locking.WINDOWS:
+        pytest.skip("only Windows holds a folder while it tries to remove it")
+    listdir, denials = os.listdir, [PermissionError(errno.EACCES, "Sharing violation")]
+
+    def denied_once(folder):
+        if denials:
+            raise denials.pop()
+        return listdir(folder)
+
+    monkeypatch.setattr(os, "listdir", denied_once)
+    write(tmp_path, NEW["alone"])
+    assert not denials and everything(tmp_path) == NEW["alone"]
+
+
 def test_runs_on_one_output_take_turns(tmp_path, system):
     seen = []
 
