@@ -15,6 +15,7 @@ import numpy as np
 from onnx import ModelProto
 
 from onnx2mnn import limits
+from onnx2mnn.converter.blas import one_blas_thread
 from onnx2mnn.converter.budget.files import BudgetFiles
 from onnx2mnn.converter.io.output import check_output, recover, write_file, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
@@ -65,6 +66,7 @@ def check_model(source: Source, options: Options, registry: Registry | None = No
     return CheckResult((), tuple(context.notes))
 
 
+@one_blas_thread()
 def convert_model(
     source: Source,
     output: StrPath | None,

@@ -1,0 +1,45 @@
+"""Keeps NumPy's BLAS on one thread while a model converts.
+
+BLAS splits a product by the number of its threads, which changes the order of the sums and so their last bits. Folded
+constants and calibrated weights would then differ between `onnx2mnn.convert` and the command line, and between machines
+with more or fewer cores.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+THREADS_VARIABLE = "OPENBLAS_NUM_THREADS"
+
+_lock = threading.Lock()
+_limit = ExitStack()
+_conversions = 0
+
+
+def start_with_one_thread() -> None:
+    """Ask for one thread, unless the user chose a number. BLAS reads the variable only when NumPy is first imported."""
+    if "numpy" not in sys.modules:
+        os.environ.setdefault(THREADS_VARIABLE, "1")
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The limit holds for the whole process, so the last of several concurrent conversions is the one to lift it."""
+    global _conversions
+    with _lock:
+        if _conversions == 0 and os.environ.get(THREADS_VARIABLE) != "1":
+            from threadpoolctl import threadpool_limits
+
+            _limit.enter_context(threadpool_limits(1, "blas"))
+        _conversions += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _conversions -= 1
+            if _conversions == 0:
+                _limit.close()
