@@ -33,6 +33,11 @@ def test_sizes_may_shrink_to_one_element_and_to_nothing(op):
     assert_converts(recurrent(op, hidden=1), *runs, onnxruntime_fails=why)
 
 
+def test_an_input_without_features_leaves_the_bias_and_the_state():
+    text = "g (float[2,3,F] x, float[1,4,F] w) => (y, h) { y, h = RNN <hidden_size = 4> (x, w, r, b) }"
+    assert_converts(text, {"F": 2}, {"F": 0}, {"F": 3}, weights={"r": (1, 4, 4), "b": (1, 8)})
+
+
 @pytest.mark.parametrize(("steps", "loops"), [("4", 0), ("T", 2)])
 def test_what_the_kernel_lacks_is_unrolled_or_looped(steps, loops):
     counts = op_counts(assert_converts(recurrent("LSTM", ", clip = 0.5", steps)))

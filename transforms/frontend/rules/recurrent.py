@@ -127,7 +127,7 @@ def _recurrent(
         cell = kind(b.gather(w, d), b.gather(r, d), biases[0], biases[1], functions[own], clip, *extras(d))
         states = [b.fill([batch, hidden], 0, x.dtype) if s is None else b.gather(s, d) for s in given]
         native = cell.plain and tuple(names[own]) == kind.activations and x.size != 0 and b.symbol(steps) != 1
-        native = native and b.offers(kind.primitive)
+        native = native and dims.low(w.dims[2]) > 0 and b.offers(kind.primitive)  # the primitive needs a feature
         y, *finals = _forwards(b, cell, native, _reversed(b, x, lengths) if backwards else x, states, lengths)
         results.append([_reversed(b, y, lengths) if backwards else y, *finals])
     y, *finals = (b.stack(column, int(k == 0)) for k, column in enumerate(zip(*results)))
