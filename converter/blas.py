@@ -7,23 +7,13 @@ with more or fewer cores.
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
-THREADS_VARIABLE = "OPENBLAS_NUM_THREADS"
+from contextlib import ExitStack, contextmanager, suppress
 
 _lock = threading.Lock()
 _limit = ExitStack()
 _conversions = 0
-
-
-def start_with_one_thread() -> None:
-    """Ask for one thread, unless the user chose a number. BLAS reads the variable only when NumPy is first imported."""
-    if "numpy" not in sys.modules:
-        os.environ.setdefault(THREADS_VARIABLE, "1")
 
 
 @contextmanager
@@ -31,10 +21,11 @@ def one_blas_thread() -> Iterator[None]:
     """The limit holds for the whole process, so the last of several concurrent conversions is the one to lift it."""
     global _conversions
     with _lock:
-        if _conversions == 0 and os.environ.get(THREADS_VARIABLE) != "1":
-            from threadpoolctl import threadpool_limits
+        if _conversions == 0:
+            with suppress(ImportError):  # an install with --no-deps may lack it, and still writes a right file
+                from threadpoolctl import threadpool_limits
 
-            _limit.enter_context(threadpool_limits(1, "blas"))
+                _limit.enter_context(threadpool_limits(1, "blas"))
         _conversions += 1
     try:
         yield

@@ -15,7 +15,6 @@ from typing import NoReturn
 
 import click
 
-from onnx2mnn.converter.blas import start_with_one_thread
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.errors import InternalError, Onnx2MnnError, OutputError, describe, did_you_mean, printable
 from onnx2mnn.version import VERSION
@@ -50,6 +49,8 @@ def cli() -> None:
       onnx2mnn convert model.onnx --verify
       onnx2mnn -f ONNX --modelFile model.onnx --MNNModel model.mnn   (MNNConvert's flags: -f ONNX --help)
     """
+    # Idle BLAS threads spin, which on a busy machine costs the bundled executors far more than they gain.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Terminated(KeyboardInterrupt):
@@ -60,8 +61,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. No error leaves as a traceback unless `--debug` asks for it."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
-    # Idle BLAS threads spin, which on a busy machine costs the bundled executors far more than they gain.
-    start_with_one_thread()
     if arguments is None:
         _spare_the_collector()
         _open_closed_streams()

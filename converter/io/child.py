@@ -12,7 +12,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from onnx2mnn.converter.blas import THREADS_VARIABLE
 from onnx2mnn.converter.io import wire
 
 
@@ -74,7 +73,7 @@ class Child:
     def _environment(self) -> dict[str, str]:
         """The child finds whatever we can import, and leaves the other cores to its siblings."""
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
-        return os.environ | {"PYTHONPATH": path, THREADS_VARIABLE: "1"}
+        return os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
         """Call a method of the started object, and return its result or raise `ChildFailure`."""

@@ -5,15 +5,10 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.blas import THREADS_VARIABLE, one_blas_thread
+from onnx2mnn.converter.blas import one_blas_thread
 from tests.budget.models import images, network
 
 threadpoolctl = pytest.importorskip("threadpoolctl", reason="it sets the number of threads")
-
-
-@pytest.fixture(autouse=True)
-def no_number_is_chosen(monkeypatch):
-    monkeypatch.delenv(THREADS_VARIABLE, raising=False)
 
 
 def threads():
