@@ -70,15 +70,20 @@ class Timed:
             return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
+def _import_onnxruntime() -> Any:
+    """Import ONNX Runtime with its telemetry off. It would store a device id, and send events to Microsoft."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    return onnxruntime
+
+
 class OnnxRuntime(Timed):
     def start(self) -> str:
-        import onnxruntime
-
-        return str(onnxruntime.__version__)
+        return str(_import_onnxruntime().__version__)
 
     def load(self, model: str | bytes, settings: dict[str, Any]) -> None:
-        import onnxruntime
-
+        onnxruntime = _import_onnxruntime()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         self._load: Callable[[], Any] = lambda: onnxruntime.InferenceSession(
