@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from onnx2mnn.converter.batch.job import Job
 from onnx2mnn.converter.io import locking
 from onnx2mnn.converter.io.output import recover, write_file
+from onnx2mnn.converter.io.syncing import make_folder
 from onnx2mnn.errors import OutputError
 from onnx2mnn.schema.naming import weights_of
 
@@ -58,7 +59,7 @@ def output_files(job: Job) -> list[Path]:
 def held(job: Job) -> Iterator[None]:
     """Keep other batches from this output, so that a record never vouches for what another has written."""
     path = _path(job)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     with locking.locked_folder(path.with_suffix(".lock")):
         recover(job.output)
         recover(path)

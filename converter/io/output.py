@@ -5,7 +5,7 @@ Everything is written in a locked scratch folder beside the output, then renamed
 in, new model in. Until that last rename the new model waits under a name from `_WAITING`, which tells whoever holds the
 lock next to undo the others.
 
-Nothing is synced to the disk: that guards only against a power cut, and would double the time of writing a large model.
+Each file is synced before it is renamed, and the folders after each rename, so all this holds after a power cut too.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnx2mnn.converter.io import locking
+from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename
 from onnx2mnn.errors import OutputError, UsageError, printable
 from onnx2mnn.schema.naming import weights_of
 
@@ -47,7 +48,7 @@ def write_output(
     """
     check_output(path, sources)
     with explained(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with scratch_for(path, _settle) as scratch:
             new = _write_aside(scratch, chunks, path)
             new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
@@ -63,7 +64,7 @@ def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = (
     """Replace `path`, which is not a model and so has no `.weight` file."""
     check_output(path, sources)
     with explained(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with scratch_for(path, _settle) as scratch:
             rename(_write_aside(scratch, [data], path), path)
 
@@ -134,7 +135,7 @@ def scratch_for(path: Path, settle: Callable[[Path, Path], None]) -> Iterator[Pa
 
 def _write_aside(scratch: Path, chunks: Iterable[bytes | memoryview], replaces: Path) -> Path:
     aside = scratch / os.urandom(8).hex()  # so that runs cannot share a file even where locks do not work
-    with aside.open("xb") as file:
+    with create_synced(aside) as file:
         with suppress(OSError):
             aside.chmod(replaces.stat().st_mode & 0o777 | stat.S_IWUSR)
         for chunk in chunks:
@@ -174,7 +175,3 @@ def _names_in(scratch: Path) -> set[str]:
 def _rename_if_there(source: Path, target: Path) -> None:
     if os.path.lexists(source):
         rename(source, target)
-
-
-def rename(source: Path, target: Path) -> None:
-    locking.retry_if_denied(lambda: os.replace(source, target))

@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from onnx2mnn.converter.io.output import check_parent, explained, rename, scratch_for, scratch_of
+from onnx2mnn.converter.io.output import check_parent, explained, scratch_for, scratch_of
+from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename, sync_folder
 from onnx2mnn.converter.llm.folder import MODEL_CONFIG, OURS, Chunks
 from onnx2mnn.errors import UsageError, printable
 
@@ -38,14 +39,15 @@ def write_folder(
 ) -> None:
     with explained(path):
         target = path.resolve()  # a link to a folder stays a link
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
         with scratch_for(target, _settle) as scratch:
             (scratch / _NEW).mkdir()
             for name, chunks in files.items():
-                with (scratch / _NEW / name).open("xb") as file:
+                with create_synced(scratch / _NEW / name) as file:
                     for chunk in chunks:
                         progress(f"writing {name}: {file.tell() >> 20} MiB")
                         file.write(chunk)
+            sync_folder(scratch / _NEW)
             before_commit()
             _check_replaceable(path)
             if target.exists():
