@@ -10,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, helper
 
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.cutting import needed, reads
-from onnx2mnn.converter.verify.diagnosis.operators import DISCONTINUOUS, QUANTISERS, WEIGHTED
+from onnx2mnn.converter.verify.diagnosis.operators import QUANTISERS, WEIGHTED, Roles
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, Trace
 from onnx2mnn.converter.verify.policy import HALF
 from onnx2mnn.converter.verify.report import Divergence, Kind, Loss, NodeError
@@ -29,9 +29,9 @@ _LONGEST_LIST, _LONGEST_SEARCH = 32, 64
 _EXPLANATIONS: dict[Kind, str] = {
     "node": "given the same operands, the two sides compute this node differently",
     "span": "given the same operands, the two sides compute these nodes differently; no name inside them survived",
-    "near-tie": "a near tie: the operands agree to within rounding, but fall on different sides of a step. "
-    "No node is at fault",
-    "drift": "no node is at fault: each adds only rounding, which builds up and first passes the tolerance here",
+    "near-tie": "a near tie: the operands agree to within rounding, but fall on different sides of a step",
+    "drift": "no node is at fault: each adds only rounding, which builds up or is magnified, and first passes "
+    "the tolerance here",
     "overflow": "a value here is beyond 65,504, the largest that half precision holds",
     "crash": "the MNN side cannot compute this value",
     "elusive": "the difference is gone when intermediate values are fetched and the bundled ONNX executor is the "
@@ -44,11 +44,12 @@ class Diagnosis:
 
     def __init__(self, trace: Trace, run: PairedRun, failing: Collection[str], rounding: float) -> None:
         self._trace, self._mnn, self._failing, self._rounding = trace, run.mnn, failing, rounding
-        self._run = run
+        self._run, self._roles = run, Roles(trace.nodes, run.feeds)
         self._errors = {row.value: row.error for row in trace.rows}
         self._before = self._errors_before()
 
-    def divergence(self, run: str, losses: Sequence[Loss]) -> Divergence | None:
+    def divergence(self, run: str, losses: Sequence[Loss], is_excused: bool) -> Divergence | None:
+        """Return the first divergence. With `is_excused`, the misses have been proved to be rounding."""
         if (found := self._find()) is None:
             return None
         kind, value = found
@@ -68,6 +69,8 @@ class Diagnosis:
             kind, explanation = "span", _EXPLANATIONS["span"]
         elif row and kind == "node" and self._may_be_winograd(node, row):
             explanation += "; so small an error is usual for the Winograd kernels that the runtime may pick"
+        elif kind == "near-tie":
+            explanation += ". No node is at fault" if is_excused else ", and rounding is not proved to be the cause"
         if row and row.problem and kind != "elusive":
             explanation += f" ({row.problem})"
         return Divergence(
@@ -125,8 +128,10 @@ class Diagnosis:
     def _is_tie(self, row: NodeError) -> bool:
         before = self._before.get(row.value, 0.0)
         jumps = row.error > max(20 * before, 10 * self._rounding) and before <= 10 * self._rounding
-        explained = row.own_error <= self._rounding or self._is_one_step(row)
-        return jumps and explained and any(node.op_type in DISCONTINUOUS for node in self._span(row.value))
+        explained = row.value not in self._trace.undefined and (
+            row.own_error <= self._rounding or self._is_one_step(row)
+        )
+        return jumps and explained and any(map(self._roles.is_step, self._span(row.value)))
 
     def _errors_before(self) -> dict[str, float]:
         """For each value, the largest error among the nearest compared values that it is computed from."""
@@ -182,7 +187,7 @@ class Diagnosis:
 
         def weight(node: NodeProto) -> tuple[bool, ...]:
             heavy = any(word in node.op_type for word in WEIGHTED)
-            steps = kind == "near-tie" and node.op_type in DISCONTINUOUS
+            steps = kind == "near-tie" and self._roles.is_step(node)
             named = node_label(node) in op_names
             return steps, heavy, named and self._mnn.is_ours, node.op_type not in _MINOR, named
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+
+import numpy as np
 
 from onnx2mnn.converter.verify.compare import compare, is_exact
 from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.inputs.samples import Case
 from onnx2mnn.converter.verify.measuring import Measured
-from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, INT8_KERNELS, is_given
+from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, INT8_KERNELS, Accuracy, is_given
 from onnx2mnn.converter.verify.report import Check, Excuse
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError
@@ -32,6 +34,8 @@ def excuse(pair: ModelPair, case: Case, measured: Measured, progress: Callable[[
     comparable = all((check.name, check.against) in measured.want for check in failed.values())
     if not failed or not comparable or pair.settings.precision == "fp16":  # its rounding is what is being asked about
         return checks
+    if any(check.max_abs == math.inf for check in failed.values()):  # NaN or infinity, on one side only
+        return checks
     misses = [Miss(c.name, measured.got[c.name], measured.want[c.name, c.against]) for c in failed.values()]
     with suppress(CannotVerifyError):
         for (at, check), proof in zip(failed.items(), _proofs(pair, case, measured, misses, progress)):
@@ -48,12 +52,28 @@ def excuse(pair: ModelPair, case: Case, measured: Measured, progress: Callable[[
 def _proofs(
     pair: ModelPair, case: Case, measured: Measured, misses: list[Miss], progress: Callable[[str], None]
 ) -> list[Proof | None]:
+    is_full = [pair.accuracy_of(miss.name, np.dtype(np.float32)) is FULL for miss in misses]
+    proofs: dict[bool, Iterator[Proof | None]] = {}
+    for full in set(is_full):  # an output that no lossy weight reaches gets no allowance for them
+        group = [miss for miss, kind in zip(misses, is_full) if kind == full]
+        proofs[full] = iter(_proofs_at(FULL if full else pair.accuracy, pair, case, measured, group, progress))
+    return [next(proofs[full]) for full in is_full]
+
+
+def _proofs_at(
+    reached: Accuracy,
+    pair: ModelPair,
+    case: Case,
+    measured: Measured,
+    misses: list[Miss],
+    progress: Callable[[str], None],
+) -> list[Proof | None]:
     run, names = PairedRun(pair.onnx, pair.mnn, case.sample.feeds, measured.drawn), {miss.name for miss in misses}
-    accuracy = FULL if pair.accuracy is INT8_KERNELS else pair.accuracy  # those kernels differ only by ties
+    accuracy = FULL if reached is INT8_KERNELS else reached  # those kernels differ only by ties
     prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
     given = [_is_held_to_given(pair, miss) for miss in misses]
     is_unusual = case.is_probe or (pair.mnn.is_calibrated and pair.settings.inputs is None)
-    if is_unusual and pair.accuracy is not FULL and not any(given):
+    if is_unusual and reached is not FULL and not any(given):
         exact = Prover(run, pair.tolerance_for, FULL.rounding, progress)
         unbounded = CALIBRATED._replace(rounding=math.inf)  # far outside the samples, int8 may lose everything
         own = [unbounded if x is CALIBRATED and case.is_probe else x for x in pair.op_accuracies]

@@ -40,7 +40,8 @@ def explain(
         trace = trace_values(run, pair.tolerance_for, progress)
         report.nodes = trace.rows
         diagnosis = Diagnosis(trace, run, failing, pair.accuracy.rounding)
-        found = diagnosis.divergence(data.name, report.losses or _simulated_losses(pair, data))
+        losses = report.losses or _simulated_losses(pair, data)
+        found = diagnosis.divergence(data.name, losses, all(check.excuse for check in failed))
         if found and found.kind == "elusive" and all(check.against == "stored" for check in failed):
             return  # the two models agree, and a warning already says that the stored outputs are the odd ones out
         report.first_divergence = found or report.first_divergence

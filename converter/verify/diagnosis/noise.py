@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from onnx2mnn.converter.verify.compare import is_exact, level_of
-from onnx2mnn.converter.verify.diagnosis.operators import EXACT, QUANTISERS, is_sum
+from onnx2mnn.converter.verify.diagnosis.operators import EXACT, LINEAR, QUANTISERS, Roles, is_sum
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.draws import Replay
 from onnx2mnn.errors import CannotVerifyError
@@ -24,39 +24,58 @@ _REACH = 2  # a miss may be this many times the movement: both sides round, and 
 
 def noisy_runs(run: PairedRun, part: ModelProto, feeds: dict[str, Any], rounding: float) -> Iterator[dict[str, Any]]:
     """The outputs of `part` under several noises. Each is followed by its negative, so that one of them flips a tie."""
+    roles = Roles(run.onnx.proto.graph.node, run.feeds)
     for seed in range(_PAIRS):
         for sign in (1, -1):
-            noise = _Noise(sign * rounding / _DEVIATIONS, seed)
+            noise = _Noise(sign * rounding / _DEVIATIONS, seed, roles)
             with suppress(CannotVerifyError):  # a flipped tie may lead to something that cannot be run
                 yield run.onnx.bundled.executor_for(part, noise).run(feeds, draw=Replay(run.drawn))
 
 
 class _Noise:
-    def __init__(self, deviation: float, seed: int) -> None:
-        self._deviation, self._rng = np.float32(deviation), np.random.default_rng(seed)
+    def __init__(self, deviation: float, seed: int, roles: Roles) -> None:
+        self._deviation, self._rng, self._roles = np.float32(deviation), np.random.default_rng(seed), roles
 
     def __call__(self, node: NodeProto, inputs: list[Any], compute: Callable[[list[Any]], Any]) -> Any:
+        if self._roles.must_be_exact(node):
+            return compute(inputs)
         if node.op_type in QUANTISERS:  # these round their own quotient
             return compute([self._disturbed(x, False) for x in inputs])
         result = compute(inputs)
         if node.op_type in EXACT:
             return result
         results = result if isinstance(result, tuple) else (result,)
-        return tuple(self._disturbed(y, is_sum(node)) for y in results)
+        terms = _size_of_terms(inputs, compute) if node.op_type in LINEAR and _is_rounded(results[0]) else np.inf
+        return tuple(self._disturbed(y, is_sum(node), terms) for y in results)
 
-    def _disturbed(self, value: Any, summed: bool) -> Any:
-        """A sum's rounding follows the size of its terms, for which that of the other results stands in."""
-        if not isinstance(value, np.ndarray | np.generic) or not (value.dtype.kind == "f" or is_half(value)):
+    def _disturbed(self, value: Any, summed: bool, terms: Array | float = np.inf) -> Any:
+        """A sum rounds by the size of the other results, or by that of its own `terms` if they are smaller."""
+        if not _is_rounded(value):
             return value
         x = np.asarray(wide(value))
         size = np.abs(x)
         if summed and x.size:
             ordinary = size < level_of(x).mask
-            size = np.maximum(size, size.mean(where=ordinary) if ordinary.any() else 0)
-        # A value with few digits, such as 0, 1 or 0.5, is almost always exact, and a tie on it is a true one.
-        exact = (x.astype(np.float32, copy=False).view(np.uint32) & 0xFFFF == 0) | ~np.isfinite(x)
+            size = np.maximum(size, np.fmin(terms, size.mean(where=ordinary) if ordinary.any() else 0))
+        exact = has_few_digits(x) | ~np.isfinite(x)
         noisy = x + self._deviation * size * self._rng.standard_normal(x.shape, np.float32)
         return narrow(np.where(exact, x, noisy), value)
+
+
+def _is_rounded(value: Any) -> bool:
+    """Whether a value has the rounding of float32. A model has doubles where that would be too much."""
+    return isinstance(value, np.ndarray | np.generic) and (value.dtype == np.float32 or is_half(value))
+
+
+def _size_of_terms(inputs: list[Any], compute: Callable[[list[Any]], Any]) -> Array:
+    result = compute([np.abs(wide(x)) if _is_rounded(x) else x for x in inputs])
+    return np.asarray(np.abs(result[0] if isinstance(result, tuple) else result))
+
+
+def has_few_digits(x: Array) -> Array:
+    """Which elements are such as 0, 1 or 0.5. Those are almost always exact, and a tie on one is a true tie."""
+    with np.errstate(over="ignore"):
+        return np.asarray(np.asarray(x, np.float32).view(np.uint32) & 0xFFFF == 0)
 
 
 class Movement:
@@ -69,22 +88,23 @@ class Movement:
         if noisy.shape != self._clean.shape:
             self._reshaped = True
             return
-        gaps = _gaps(noisy, self._clean)
+        gaps = distances(noisy, self._clean)
+        gaps[np.isinf(gaps)] = 0
         self._farthest, self._norm = np.maximum(self._farthest, gaps), max(self._norm, _norm(gaps))
 
     def covers(self, a: Array, b: Array, negligible: float) -> bool:
         """Whether noise moves the value as far as `a` is from `b`, and in the same elements.
 
         A gap up to `negligible`, as a share of the largest value, needs no cause. Where noise moves most elements,
-        which of them move in a given run is chance, so only the distance counts.
+        which of them move in a given run is chance, so only the distance counts. Noise explains no NaN or infinity.
         """
         if is_exact(a.dtype) != is_exact(b.dtype):
             return False
         if not a.shape == b.shape == self._clean.shape:
             return self._reshaped
-        gaps = _gaps(a, b)
+        gaps = distances(a, b)
         if not np.isfinite(gaps).all():
-            return bool(np.isinf(self._farthest[np.isinf(gaps)]).all())
+            return False
         floor = 0 if is_exact(b.dtype) else negligible * np.maximum(level_of(b).peak, np.abs(b.astype(np.float64)))
         missing = gaps > floor
         missing = missing if missing.any() else gaps > 0
@@ -93,7 +113,7 @@ class Movement:
         return bool(in_place and _norm(gaps[missing]) <= _REACH * self._norm)
 
 
-def _gaps(a: Array, b: Array) -> Array:
+def distances(a: Array, b: Array) -> Array:
     """The distance of each pair of elements, which is infinite if only one of them is NaN."""
     x, y = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -102,4 +122,4 @@ def _gaps(a: Array, b: Array) -> Array:
 
 
 def _norm(gaps: Array) -> float:
-    return float(np.linalg.norm(gaps[np.isfinite(gaps)]))
+    return float(np.linalg.norm(gaps))

@@ -8,18 +8,20 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from onnx import NodeProto
 
 from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.accuracy import passed_on
-from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric, only_error
+from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric, level_of, only_error
 from onnx2mnn.converter.verify.cutting import cut, needed
-from onnx2mnn.converter.verify.diagnosis.noise import Movement, noisy_runs
-from onnx2mnn.converter.verify.diagnosis.operators import DISCONTINUOUS
+from onnx2mnn.converter.verify.diagnosis.noise import Movement, distances, noisy_runs
+from onnx2mnn.converter.verify.diagnosis.operators import Roles
+from onnx2mnn.converter.verify.diagnosis.ties import TieFollower
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, ToleranceFor, Tracer, trace_values
 from onnx2mnn.converter.verify.policy import FULL, HALF, Accuracy
 from onnx2mnn.converter.verify.report import Excuse
@@ -31,7 +33,8 @@ from onnx2mnn.schema.params import Conv
 
 _WINOGRAD = 2e-3  # of a result's largest value: twice the worst that has been measured
 _AGREEING = 50  # times a node's rounding: what may have built up in the operands of a near tie
-_JUMP = 10  # times its operands' error: a node that adds so much has flipped something
+_GROWTH = 10  # times its operands' error: a node that makes so much of it has magnified it
+_MOST_FROM_WINOGRAD = _GROWTH * _WINOGRAD  # as a relative L2 error; any more has been magnified, by whatever node
 _EXTREME, _MOST_LOSS = 10, 0.9  # on a probe, rounded weights may add so many times their usual error, up to so much
 
 
@@ -81,13 +84,13 @@ class Prover:
         return walk if walk.is_sound and not walk.trace.fault and walk.outputs.keys() >= set(outputs) else None
 
     def _prove(self, miss: Miss, walk: _Walk, noise: _OutputNoise) -> Proof | None:
-        traced, settled, tie = walk.outputs[miss.name]
-        if tie and self._agree(miss.name, miss.got, settled):
+        traced, settled, origin = walk.outputs[miss.name]
+        if (tie := origin.tie) and self._agree(miss.name, miss.got, settled):
             clean = noise.clean[miss.name]  # the expected value may come from another engine, with ties of its own
             if self._agree(miss.name, clean, miss.want) or noise.covers(miss.name, clean, miss.want):
-                return Proof("near-tie", tie)
-        if walk.winograd and self._is_like_the_traced_miss(miss, traced):
-            return Proof("winograd", walk.winograd)
+                return Proof("winograd", origin.winograd) if origin.has_wide_tie else Proof("near-tie", tie)
+        if origin.winograd and not origin.magnified and self._is_like_the_traced_miss(miss, traced):
+            return Proof("winograd", origin.winograd)
         if noise.covers(miss.name, miss.got, miss.want):
             return Proof("near-tie", tie) if is_exact(miss.want.dtype) else Proof("chaos")
         return None
@@ -109,10 +112,12 @@ class Prover:
 
     def _is_like_the_traced_miss(self, miss: Miss, traced: Array) -> bool:
         """Whether the walk saw this miss. It loads a new module, which may pick other tiles and so round otherwise."""
+        if is_exact(traced.dtype):  # only a tie changes an integer
+            return False
         if self._agree(miss.name, miss.got, traced):
             return True
         apart, seen = (compare(traced, other, Tolerance()) for other in (miss.got, miss.want))
-        return not is_exact(traced.dtype) and apart.error <= 2 * seen.error < math.inf
+        return apart.error <= 2 * seen.error < math.inf
 
     def _agree(self, name: str, got: Array, want: Array) -> bool:
         return not compare(got, want, self._tolerance_for(name, want.dtype)).problem
@@ -148,17 +153,27 @@ class _Origin(NamedTuple):
 
     error: float = 0.0
     """The largest error among those."""
-    step: str = ""
-    """A node on the way whose result can jump."""
+    step: bool = False
+    """Whether a node on the way has a result that can jump."""
     convolution: str = ""
+    """A convolution on the way, with no magnifier after it."""
+    magnifier: bool = False
+    """Whether a division, a root or the like is on the way."""
     tie: str = ""
     """The first near tie anywhere before the value."""
+    winograd: str = ""
+    """The first convolution anywhere before the value that has rounded coarsely."""
+    magnified: bool = False
+    """Whether a node anywhere before the value has made more than rounding of an error, which still lasts."""
+    has_wide_tie: bool = False
+    """Whether a tie before the value had operands that Winograd's error had parted too far for a near tie."""
 
 
 class _Walk(Tracer):
     """A walk that stops at a node which adds more than rounding, and lets the ONNX side follow each near tie.
 
     Since both sides then decide every tie alike, the next one's operands must agree again, and so must the outputs.
+    Only the decisions are followed: an error that is passed on or magnified beside them stays.
     """
 
     def __init__(
@@ -171,10 +186,10 @@ class _Walk(Tracer):
     ) -> None:
         super().__init__(run, tolerance_for, progress, ignored)
         self.is_sound, self.winograd = True, ""
-        self.outputs: dict[str, tuple[Array, Array, str]] = {}
-        """The MNN side's value, the ONNX side's with the same ties, and the first of those ties."""
+        self.outputs: dict[str, tuple[Array, Array, _Origin]] = {}
+        """The MNN side's value, the ONNX side's with the same ties, and what lies before them."""
         self.coarse: Mapping[str, Accuracy] = {}
-        self._paired, self._rounding = run, rounding
+        self._paired, self._rounding, self._roles = run, rounding, Roles(self.trace.nodes, run.feeds)
         self._origins: dict[str, _Origin] = {}
         self._followed: dict[str, Array] = {}
         self._has_winograd = run.mnn.is_real and any(_winograd_fits(op.main) for op in run.mnn.all_ops)
@@ -191,23 +206,29 @@ class _Walk(Tracer):
         for name in self.trace.shared.keys() & until.keys():
             self._expiring.setdefault(until[name], []).append(name)
         self._kept: dict[str, Any] = dict(self._feeds)
+        self._settled: dict[str, Any] = dict(self._feeds)
 
     def _observe(self, node: NodeProto, inputs: list[Any], outputs: list[Any]) -> list[Any] | None:
         position, inside = self._position, list(all_nodes([node]))
         before = [self._origins[name] for name in self._reads[position] if name in self._origins]
         jumps = len(inside) > 1 or any(is_numeric(x) and not is_exact(x.dtype) for x in inputs)
-        steps = [node_label(n) for n in inside if jumps and n.op_type in DISCONTINUOUS]
+        magnifies = any(map(self._roles.can_magnify, inside))
         convolutions = [node_label(n) for n in inside if n.op_type in ("Conv", "FusedConv")]
         origin = _Origin(
             max((other.error for other in before), default=0.0),
-            next(filter(None, [*(other.step for other in before), *steps]), ""),
-            next(filter(None, [*convolutions, *(other.convolution for other in before)]), ""),
-            next(filter(None, (other.tie for other in before)), ""),
+            any(other.step for other in before) or (jumps and any(map(self._roles.is_step, inside))),
+            "" if magnifies else _first([*convolutions, *(other.convolution for other in before)]),
+            magnifies or any(other.magnifier for other in before),
+            _first(other.tie for other in before),
+            _first(other.winograd for other in before),
+            any(other.magnified for other in before),
+            any(other.has_wide_tie for other in before),
         )
         self._origins.update(dict.fromkeys(node.output, _Origin() if node.op_type == "Shape" else origin))
         super()._observe(node, inputs, outputs)
         for name in self._expiring.get(position, ()):
             self._kept.pop(name, None)
+            self._settled.pop(name, None)
         followed, self._followed = self._followed, {}
         return [followed.get(name, value) for name, value in zip(node.output, outputs)] if followed else None
 
@@ -218,25 +239,76 @@ class _Walk(Tracer):
         taken = super()._record(position, name, got, want, own)
         row, origin = self.trace.rows[-1], self._origins[name]
         rounding = max(self._rounding, HALF.rounding) if name in self.trace.halves else self._rounding
-        if row.own_error > rounding and not self._is_within_its_weights(name, taken, own):
-            if self._has_winograd and origin.convolution and row.own_error <= _WINOGRAD:
+        allowed = 0 if is_exact(want.dtype) else rounding
+        if name in self.trace.undefined:
+            self._reject()
+        is_inner_tie = False
+        if row.own_error > allowed and not self._is_within_its_weights(name, taken, own):
+            if self._has_winograd and origin.convolution and allowed and row.own_error <= _WINOGRAD:
                 self.winograd = self.winograd or origin.convolution
+                origin = origin._replace(winograd=origin.winograd or origin.convolution)
             elif not self._noise_covers(name, taken if name not in self.trace.misshapen else got, own, rounding):
-                self.is_sound = False
-                raise StopTracing
-            elif name in self.trace.misshapen:
-                taken = got.astype(own.dtype)
-                self._replaced.add(name)
-        agreeing = max(_AGREEING * rounding, 2 * _WINOGRAD if self.winograd else 0)
-        if origin.step and origin.error <= agreeing and row.error > max(_JUMP * origin.error, rounding):
-            self._followed[name] = want = taken
-            self._origins[name] = _Origin(tie=origin.tie or origin.step)
-        else:
-            self._origins[name] = _Origin(row.error, tie=origin.tie)
-        self._kept[name] = taken
+                self._reject()
+            else:
+                is_inner_tie = origin.step
+                if name in self.trace.misshapen:
+                    taken = got.astype(own.dtype)
+                    self._replaced.add(name)
+        settled = self._settle(origin, rounding, taken, want, own if is_inner_tie else None)
+        self._kept[name], self._settled[name] = taken, settled
         if name in self._onnx.outputs:
-            self.outputs[name] = got, want, self._origins[name].tie
+            self.outputs[name] = got, settled, self._origins[name]
         return taken
+
+    def _settle(self, origin: _Origin, rounding: float, taken: Array, want: Array, unflipped: Array | None) -> Array:
+        """Return the ONNX side's value of the last row with its ties followed, and note what error is left in it.
+
+        `unflipped` is given if a tie lies inside the span: it is what the span makes of the MNN side's operands.
+        """
+        row = self.trace.rows[-1]
+        name, allowed = row.value, 0 if is_exact(want.dtype) else rounding
+        settled, tie, error = want, "", row.error
+        agreeing = max(_AGREEING * rounding, 2 * _WINOGRAD if origin.winograd else 0)
+        is_wide = origin.error > agreeing  # as after a Sigmoid, which keeps an error but shrinks the largest value
+        if origin.step and error > allowed and not origin.magnified and (origin.winograd or not is_wide):
+            if origin.error:
+                settled, tie = self._follow_ties(name, want, 2 * origin.error if is_wide else agreeing)
+            if unflipped is not None:
+                settled, tie = _with_flips(settled, taken, unflipped, allowed), tie or self._first_step(name)
+        if tie:
+            self._followed[name] = settled
+            error = self._compare(taken, settled, Tolerance(), True).error
+        grew = origin.magnifier and error > _GROWTH * (origin.error + min(row.own_error, _WINOGRAD))
+        if origin.winograd and error > _MOST_FROM_WINOGRAD:
+            rel_l2 = super()._compare(taken, settled, Tolerance(), True).rel_l2
+            grew = grew or error == math.inf or rel_l2 is None or rel_l2 > _MOST_FROM_WINOGRAD
+        self._origins[name] = _Origin(
+            error,
+            tie=origin.tie or tie,
+            winograd=origin.winograd,
+            magnified=(grew or origin.magnified) and error > _GROWTH * rounding,
+            has_wide_tie=origin.has_wide_tie or (is_wide and bool(tie)),
+        )
+        return settled
+
+    def _reject(self) -> NoReturn:
+        self.is_sound = False
+        raise StopTracing
+
+    def _follow_ties(self, name: str, want: Array, agreeing: float) -> tuple[Array, str]:
+        """Return the ONNX side's value with the decisions that the MNN side's operands give, and the first of those."""
+        follower = TieFollower(self._paired, self._roles, agreeing)
+        with suppress(CannotVerifyError):
+            settled = follower.follow(cut(self._onnx.proto, [name], self._kept), self._settled, self._kept)[name]
+            if follower.met_exact_tie and self._rounding <= FULL.rounding:  # 16-bit floats have few digits by chance
+                self._reject()
+            if follower.first:
+                return settled, follower.first
+        return want, ""
+
+    def _first_step(self, name: str) -> str:
+        span = all_nodes(self.trace.nodes[at] for at in needed(self.trace.nodes, [name], self._kept))
+        return _first(node_label(node) for node in span if self._roles.is_step(node))
 
     def _is_within_its_weights(self, name: str, got: Array, own: Array) -> bool:
         if (accuracy := self.coarse.get(name, FULL)) is FULL or name in self.trace.misshapen:
@@ -252,6 +324,17 @@ class _Walk(Tracer):
             if movement.covers(got, own, rounding):
                 return True
         return False
+
+
+def _with_flips(settled: Array, got: Array, own: Array, rounding: float) -> Array:
+    """Return `settled`, with the elements in which `got` differs from `own` by more than a share of `rounding`."""
+    if not settled.shape == got.shape == own.shape:
+        return got
+    return np.where(distances(got, own) > rounding * level_of(own).peak, got, settled)
+
+
+def _first(labels: Iterable[str]) -> str:
+    return next(filter(None, labels), "")
 
 
 def _winograd_fits(table: object) -> bool:

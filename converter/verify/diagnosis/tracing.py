@@ -46,6 +46,8 @@ class Trace:
     sparse: set[str] = field(default_factory=set)
     """The values in which the node's own error is confined to a few elements."""
     misshapen: set[str] = field(default_factory=set)
+    undefined: set[str] = field(default_factory=set)
+    """The values in which only one side has a NaN."""
     fault: RuntimeFault | None = None
     """What stopped the MNN side, while the value `stuck_at` was wanted."""
     stuck_at: str = ""
@@ -232,6 +234,8 @@ class Tracer:
         self.trace.rows.append(row)
         if want.dtype.itemsize <= 2 and not is_exact(want.dtype):
             self.trace.halves.add(name)
+        if whole.max_abs == math.inf and (np.isnan(got.reshape(want.shape)) != np.isnan(want)).any():
+            self.trace.undefined.add(name)
         if local.max_abs is None:
             self.trace.misshapen.add(name)
         if local.max_abs is None or not local.error:
