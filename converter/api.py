@@ -18,7 +18,7 @@ class ConvertOptions(TypedDict, total=False):
 
     input_shapes: Shapes | None
     outputs: Sequence[str] | None
-    random: Literal["native", "seed-input"]
+    random: Literal["fresh", "native", "seed-input"]
     fast_math: bool
     fp16: bool
     weight_bits: int | None

@@ -81,7 +81,7 @@ def _failure_on(inputs: list[Filled], side: MnnSide, outputs: list[str]) -> str:
     if sum(math.prod(x.shape) for x in inputs) * 4 > limits.MAX_DATA_SET_BYTES:
         return "it could not be tried: they are too large"
     try:
-        side.run({x.name: np.full(x.shape, x.value, x.dtype) for x in inputs}, outputs)
+        results = side.run({x.name: np.full(x.shape, x.value, x.dtype) for x in inputs}, outputs)
     except RuntimeFault as fault:
         return str(fault)
-    return ""
+    return "it gives NaN" if any(y.dtype.kind == "f" and np.isnan(y).any() for y in results.values()) else ""

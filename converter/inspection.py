@@ -21,9 +21,9 @@ from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.file import ModelFile, read_model
-from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
+from onnx2mnn.schema.metadata import KEY, Metadata, Port, metadata_of, properties_of
 from onnx2mnn.schema.modules import first_split
-from onnx2mnn.schema.naming import node_label, operator_label, weights_of
+from onnx2mnn.schema.naming import SEED, node_label, operator_label, weights_of
 from onnx2mnn.schema.net import Blob, Net, Op, Subgraph, all_ops, external_places
 from onnx2mnn.schema.table import Table
 
@@ -147,6 +147,10 @@ def _mnn_facts(file: ModelFile) -> Facts:
     read = {index for op in net.ops for index in op.inputs or ()}
     names = net.output_names or [net.tensors[i] for op in net.ops for i in op.outputs or () if i not in read]
     outputs = [{"name": name, "type": None, "shape": None} for name in names]
+    optional = [
+        {"name": port.name, "type": "float32" if port.is_float else "int32", "layout": "NCHW"}
+        for port in (ours.optional if ours else ())
+    ]
     version = net.extra_info.version if net.extra_info else ""
     return {
         "kind": "mnn",
@@ -162,6 +166,8 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "precision": ours.precision if ours else None,
         "weight_file": weights_of(file.path).name if external_places(net) else None,
         "inputs": _as_declared(inputs, ours.inputs if ours else ()),
+        "optional_inputs": _as_declared(optional, ours.optional if ours else ()),
+        "seed": _seed_of(ours),
         "outputs": _as_declared(outputs, ours.outputs if ours else ()),
         "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
         "weight_bytes": _ranked(pair for op in ops for pair in _mnn_weights(op.main, _weights_type(op, file))),
@@ -169,6 +175,14 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "graph": _mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
         "subgraphs": [_mnn_graph(graph) for graph in net.subgraphs],
     }
+
+
+def _seed_of(ours: Metadata | None) -> str | None:
+    """The input, required or optional, that seeds the file's random draws."""
+    if not ours or not ours.draws:
+        return None
+    name = SEED if ours.options.get("random") == "seed-input" else ours.seed
+    return name if any(port.name == name for port in (*ours.inputs, *ours.optional)) else None
 
 
 def _mnn_type(dtype: object) -> str:

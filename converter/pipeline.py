@@ -28,7 +28,7 @@ from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.option import need
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.schema.naming import seed_name, weights_of
 from onnx2mnn.schema.net import Net, working_op_count
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.emit import emit
@@ -51,9 +51,13 @@ Build: TypeAlias = Callable[[Context, Pipeline | None], Net]
 class _Layout(NamedTuple):
     """A conversion that is ready to be written: everything but the weights' bytes."""
 
+    net: Net
     encoded: Encoded
     weights: WeightFile | None
-    ops: int
+
+    def chunks(self) -> Iterator[Chunk]:
+        """The model's bytes. They hold the checksum of external weights, so those must be written first."""
+        yield from (Encoded(self.net) if self.weights else self.encoded).chunks()
 
 
 def check_model(source: Source, options: Options, registry: Registry | None = None) -> CheckResult:
@@ -99,7 +103,7 @@ def convert_model(
         layout = _laid_out(model, net, context)
         if read and not options.uses_samples:
             deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
-        chunks = _counted(layout.encoded.chunks(), layout.encoded.size, "the model", context)
+        chunks = _counted(layout.chunks(), layout.encoded.size, "the model", context)
         weights = (
             _counted(layout.weights.chunks(), layout.weights.size, "the weights", context) if layout.weights else None
         )
@@ -108,8 +112,8 @@ def convert_model(
             write_file(file, data)
         nodes = sum(len(graph.node) for graph in all_graphs(model.proto.graph))
         written = (path, weights_of(path)) if layout.weights else (path,)
-        size = layout.encoded.size + (layout.weights.size if layout.weights else 0)
-        return Conversion(written, tuple(context.notes), nodes, model.nbytes, layout.ops, size)
+        size = sum(file.stat().st_size for file in written)
+        return Conversion(written, tuple(context.notes), nodes, model.nbytes, working_op_count(layout.net), size)
 
 
 def _replayed(files: BudgetFiles, options: Options) -> tuple[Plan | None, Options]:
@@ -137,12 +141,14 @@ def _checked_outputs(path: Path, files: BudgetFiles, sources: Sequence[Path]) ->
 
 
 def _sample_reader(model: LoadedModel, settings: Settings, written: Sequence[Path], context: Context) -> Samples:
-    from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
+    from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs, optional_specs
 
     graph, options = model.proto.graph, context.options
     specs, outputs = input_specs(graph, options.input_shapes), [info.name for info in graph.output]
-    takes_seed = options.random == "seed-input" and all(spec.name != "seed" for spec in specs)
-    samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], ["seed"] * takes_seed)
+    seed = seed_name({*outputs, *(options.outputs or ()), *(info.name for info in graph.input)})
+    takes_seed = options.random != "native"
+    optional = optional_specs(graph, [seed] * takes_seed)
+    samples = SampleLoader(settings, specs, [*outputs, *(options.outputs or ())], optional)
     files = list(samples.listing.files())
     for path in written:
         check_output(path, files)
@@ -150,7 +156,7 @@ def _sample_reader(model: LoadedModel, settings: Settings, written: Sequence[Pat
     def read() -> Iterator[dict[str, Array]]:
         for sample in samples:
             context.progress(f"{samples.progress} reading {sample.name}")
-            yield {"seed": np.zeros(1, np.int32), **sample.feeds} if takes_seed else sample.feeds
+            yield {seed: np.zeros(1, np.int32), **sample.feeds} if takes_seed else sample.feeds
 
     return read
 
@@ -219,7 +225,7 @@ def _laid_out(model: LoadedModel, net: Net, context: Context) -> _Layout:
     if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
         cause = "the file would be too large for the runtime to load"
         raise RefusedError(model.name, [Problem("limit", cause, "split the model with --outputs")])
-    return _Layout(encoded, weights, working_op_count(net))
+    return _Layout(net, encoded, weights)
 
 
 @contextmanager

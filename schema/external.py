@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.enums import BinaryKind, DataType, Layout
 from onnx2mnn.schema.lazy import Array, Held, Lazy
+from onnx2mnn.schema.naming import CHECKED
 from onnx2mnn.schema.net import Blob, Net, Op, all_ops
-from onnx2mnn.schema.params import CodedWeights, Conv
+from onnx2mnn.schema.params import Binary, CodedWeights, Conv, Reshape
 from onnx2mnn.schema.table import Table, changed, fields_of
 from onnx2mnn.schema.writer import raw_chunks
 
+_MISMATCH = "the .weight file is missing, cut short, or that of another model"
 _WORTH_MOVING = 1024
 _BLOB_FIELDS = ("float32s", "int32s", "int8s", "uint8s")
 
 
 class WeightFile:
-    """Takes the large vectors out of `net`, which then refers to this file. Equal ones are stored once."""
+    """Takes the large vectors out of `net`, which then refers to this file. Equal ones are stored once.
+
+    The file ends in a checksum, which `net` compares with its own copy. So `net` is complete only once `chunks` has
+    been gone through.
+    """
 
     def __init__(self, net: Net) -> None:
         self.size = 0
@@ -26,10 +33,38 @@ class WeightFile:
         self._offsets: dict[Hashable, int] = {}
         for op in all_ops(net):
             self._move(op)
+        self._complement = self._add_check(net) if self._parts and CHECKED in net.tensors else None
 
     def chunks(self) -> Iterator[memoryview]:
+        checksum = 0
         for part in self._parts:
-            yield from raw_chunks(part)
+            for chunk in raw_chunks(part):
+                checksum = zlib.crc32(chunk, checksum)
+                yield chunk
+        if self._complement is not None:
+            word = checksum >> 2 | 1 << 30  # nothing like the zeros and small numbers that memory is left with
+            self._complement[0] = 1 - word
+            yield memoryview(word.to_bytes(4, "little"))
+
+    def _add_check(self, net: Net) -> Array:
+        """Reshape one element to the sum of the stored checksum and its complement, which fails unless that is 1."""
+        checked = net.tensors.index(CHECKED)
+        at = next(i for i, op in enumerate(net.ops) if checked in (op.outputs or ()))
+        (zero, *others), first, complement = net.ops[at].inputs or (), len(net.tensors), np.zeros(1, np.int32)
+        steps: list[tuple[str, Table, list[int]]] = [
+            ("Const", Blob(dims=[1], dtype=DataType.INT32, external=[self.size, 4]), []),
+            ("Const", Blob(dims=[1], dtype=DataType.INT32, int32s=complement), []),
+            ("BinaryOp", Binary(kind=BinaryKind.ADD, dtype=DataType.INT32), [first, first + 1]),
+            ("Reshape", Reshape(layout=Layout.NCHW), [zero, first + 2]),
+        ]
+        added = [
+            Op(type=kind, main=table, inputs=inputs, outputs=[index], name=_MISMATCH, default_layout=Layout.NCHW)
+            for index, (kind, table, inputs) in enumerate(steps, first)
+        ]
+        net.ops = [*net.ops[:at], *added, changed(net.ops[at], inputs=[first + 3, *others]), *net.ops[at + 1 :]]
+        net.tensors = [*net.tensors, *(f"~{first + step}~checksum" for step in range(len(steps)))]
+        net.tensor_count, self.size = len(net.tensors), self.size + 4
+        return complement
 
     def place_codes(self, coded: CodedWeights, *after: Lazy) -> list[int] | None:
         """Add codes and their scales, and give the offset and the sizes."""

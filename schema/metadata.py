@@ -6,7 +6,7 @@ It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from onnx2mnn.schema.writer import to_bytes
 KEY = "onnx2mnn"
 FORMAT_VERSION = 1
 MAX_EXPONENT = 26
+_FLOAT_TYPES = {1, 10, 11, 16, 17, 18, 19, 20, 23, 24}
 
 
 class Port(NamedTuple):
@@ -29,6 +30,11 @@ class Port(NamedTuple):
     onnx_type: int
     """A `TensorProto.DataType`."""
     shape: list[int | str | None] | None
+
+    @property
+    def is_float(self) -> bool:
+        """Whether the file holds it as float32, and not as integers."""
+        return self.onnx_type in _FLOAT_TYPES
 
 
 class Draw(NamedTuple):
@@ -60,6 +66,10 @@ class Metadata(NamedTuple):
     """The values that were scaled down to fit half precision, by their numbers, each with its power of two."""
     precision: Literal["fp32", "fp16"] = "fp32"
     """The lowest precision that the file is known to hold in."""
+    optional: Sequence[Port] = ()
+    """The tensors that an app may feed, though the runtime does not list them among the inputs."""
+    seed: str = ""
+    """The one of those that seeds the draws. A file that has one draws anew on every call that does not feed it."""
 
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
@@ -103,6 +113,8 @@ def metadata_of(net: Net) -> Metadata | None:
             [_draw(*draw) for draw in block["draws"]],
             {int(number): _exponent(power) for number, power in dict(block.get("exponents", {})).items()},
             "fp16" if block.get("precision") == "fp16" else "fp32",
+            tuple(_port(*port) for port in block.get("optional", ())),
+            str(block.get("seed", "")),
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,3 +27,16 @@ def operator_label(domain: str, op_type: str) -> str:
 def weights_of(model: Path) -> Path:
     """Where the runtime looks for the external weights of `model`."""
     return model.parent / f"{model.name}.weight"
+
+
+ALARM = "~alarm"
+"""Starts the name of a tensor that is 0 unless an input has a wrong shape or is not finite. It marks the outputs."""
+
+CHECKED = "~checked"
+"""The name of the result of a file's first check. That of its .weight file is put in front of it."""
+SEED = "seed"
+
+
+def seed_name(ports: Container[str]) -> str:
+    """The name by which an app feeds a seed to a model that has these inputs and outputs."""
+    return next(name for count in itertools.count() if (name := SEED + "_" * count) not in ports)

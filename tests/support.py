@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from onnx2mnn.converter.pipeline import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.schema.alarms import without_alarms
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.options import Options
 from tests.harness.onnx_runtime import run_onnxruntime as run_onnxruntime
@@ -101,7 +102,9 @@ def ask_onnxruntime(model, data_sets, reference, **comparison):
 def assert_converts(
     text, *runs, opset=21, weights=None, rtol=None, atol=None, onnxruntime_fails="", onnxruntime_gaps=(), **options
 ):
-    """Convert, then require that ONNX Runtime, the MNN runtime and both bundled executors agree. Returns the net.
+    """Convert, then require that ONNX Runtime, the MNN runtime and both bundled executors agree.
+
+    Returns the net, without the ops that test its inputs.
 
     Each of `runs` is one data set, as `feeds_for` takes it. ONNX Runtime is always run, and is the truth. Only where
     it fails and the call says why does the bundled ONNX executor take its place:
@@ -125,7 +128,12 @@ def assert_converts(
         engines["MNN executor"] = [MnnExecutor(file).run(feeds) for feeds in data_sets]
     for engine, results in engines.items():
         assert_runs_close(results, expected or reference, engine, **comparison)
-    return file.net
+    return without_alarms(file.net)
+
+
+def convert_text(text, folder, opset=21, weights=None, name="model", **options):
+    """Convert a model into `folder`, and return the file's path."""
+    return convert_model(model_of(text, opset, weights), Path(folder, f"{name}.mnn"), Options(**options)).path
 
 
 def assert_refused(text, *words, opset=21, weights=None, **options):

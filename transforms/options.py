@@ -26,9 +26,12 @@ class Options(NamedTuple):
         Option("Keep only these outputs or intermediate values.", "A,B", _NAMES, lambda names: names and list(names)),
     ] = None
     random: Annotated[
-        Literal["native", "seed-input"],
-        Option("Random ops repeat their draws on every call (native, the default), or draw from a new input 'seed'."),
-    ] = "native"
+        Literal["fresh", "native", "seed-input"],
+        Option(
+            "Random ops draw anew on every call (fresh, the default), repeat their draws (native), "
+            "or draw from a new input 'seed'."
+        ),
+    ] = "fresh"
     fast_math: Annotated[bool, Option("Allow the runtime's coarser GELU, which is off by up to 5e-4.")] = False
     fp16: Annotated[bool, Option("Store weights as float16. The arithmetic stays as it is.")] = False
     weight_bits: Annotated[int | None, Option("Store weights as integers of this many bits.", "2..8", _BITS)] = None

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, printable
-from onnx2mnn.transforms.backend import edges, guards, layout, module_api, narrowing, overflow
+from onnx2mnn.transforms.backend import edges, guards, layout, module_api
+from onnx2mnn.transforms.backend.alarms.exact_layers import make_layers_exact
+from onnx2mnn.transforms.backend.alarms.raising import raise_alarms
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
 from onnx2mnn.transforms.backend.half import rescaling
 from onnx2mnn.transforms.backend.kernels import (
@@ -34,6 +36,7 @@ from onnx2mnn.transforms.backend.kernels import (
 from onnx2mnn.transforms.backend.storage import feedback, substitution, weights
 from onnx2mnn.transforms.backend.storage.plan import StoragePlan
 from onnx2mnn.transforms.backend.target import Quirk, Target
+from onnx2mnn.transforms.backend.wide.widening import carry_wide_numbers
 from onnx2mnn.transforms.ir import Context, Graph, Refusal
 from onnx2mnn.transforms.ir.checker import check_graph
 from onnx2mnn.transforms.ir.facts import infer_facts
@@ -48,7 +51,7 @@ class Pass(NamedTuple):
     rewrites: Sequence[Rewrite] = ()
     function: Callable[[Context], list[Problem] | None] | None = None
     only_if: Callable[[Graph], bool] | None = None
-    """A quick test that spares most graphs the sweep."""
+    """A quick test that spares most graphs the pass."""
 
 
 _GUARD_MODULES = [
@@ -72,6 +75,7 @@ def _infer_facts(context: Context) -> None:
 
 
 PASSES = (
+    Pass("carry-wide-numbers", function=carry_wide_numbers),
     Pass("legalize", [*_guards("early"), *rewrites_in(composites)]),
     Pass("infer-facts", function=_infer_facts),
     Pass(
@@ -80,16 +84,16 @@ PASSES = (
     ),
     Pass("channels-first", rewrites_in(channels, views), only_if=channels.has_channels_last),
     Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.dense_as_convolution]),
+    Pass("make-layers-exact", function=make_layers_exact),
     Pass("round-with-feedback", function=feedback.round_with_feedback),
     Pass("choose-kernels", rewrites_in(tiling, upsampling, framing, gpu_layers, gelu, fused, int8)),
     Pass("substitute-weights", function=substitution.substitute_weights),
     Pass("rescale", function=rescaling.rescale),
+    Pass("infer-facts-for-kernels", function=_infer_facts, only_if=winograd.has_candidates),
     Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),
-    Pass("note-infinities", function=edges.note_infinite_products),
     Pass("note-half-precision", function=edges.note_half_precision_risks),
-    Pass("check-constants", function=narrowing.wide_constants),
-    Pass("check-overflow", function=overflow.overflows),
+    Pass("raise-alarms", function=raise_alarms),
     Pass("store-constants", function=weights.small_constants),
     Pass("guard-late", _guards("late")),
     Pass("guard", [*_guards("early", "last"), composites.spell_stride]),
@@ -138,6 +142,8 @@ class Pipeline:
         return []
 
     def _run(self, step: Pass, context: Context) -> list[Problem] | None:
+        if step.only_if and not step.only_if(context.graph):
+            return None
         if step.function:
             return step.function(context)
         target = context.shared(Target)
@@ -146,8 +152,8 @@ class Pipeline:
             for item in step.rewrites
             if (target.has(item.quirk) if isinstance(item, Guard) else item.name not in self.disabled)
         ]
-        if rewrites and (step.only_if is None or step.only_if(context.graph)):
-            Sweep(rewrites, self.fired, continues_lowering=step is PASSES[0])(context)
+        if rewrites:
+            Sweep(rewrites, self.fired, continues_lowering=step.name == "legalize")(context)
         return None
 
     def _inspect(self, name: str, graph: Graph) -> None:

@@ -42,6 +42,8 @@ class Contender:
     outputs: Sequence[str]
     seeds: Sequence[str] = ()
     """The input that `--random seed-input` adds, which a sample may leave out."""
+    optional: Sequence[InputSpec] = ()
+    """The inputs that the file can do without."""
 
     def __init__(self, path: Path, timing: Timing) -> None:
         self.path, self.timing = path, timing
@@ -116,8 +118,11 @@ class MnnContender(Contender):
         with file.blamed():
             self._metadata, self._executor = metadata_of(file.net), MnnExecutor(file)
         _require_weights(file)
-        ports = {port.name: port for port in self._metadata.inputs} if self._metadata else {}
+        ports = (
+            {port.name: port for port in (*self._metadata.inputs, *self._metadata.optional)} if self._metadata else {}
+        )
         self.specs = [_spec(*info, ports.get(info.name)) for info in self._executor.inputs]
+        self.optional = [_spec(*info, ports.get(info.name)) for info in self._executor.optional_inputs]
         self.outputs = self._executor.outputs
         if self._metadata and self._metadata.options.get("random") == "seed-input":
             self.seeds = [spec.name for spec in self.specs if spec.name == "seed"]

@@ -24,7 +24,8 @@ def samples_to_try(contenders: Sequence[Contender], settings: Settings) -> Itera
     if settings.inputs is not None:
         outputs = list(dict.fromkeys(name for contender in best_first for name in contender.outputs))
         seeds = {name for contender in contenders for name in contender.seeds}
-        loader = SampleLoader(settings, [spec for spec in specs if spec.name not in seeds], outputs, list(seeds))
+        optional = [*(spec for spec in specs if spec.name in seeds), *(x for c in contenders for x in c.optional)]
+        loader = SampleLoader(settings, [spec for spec in specs if spec.name not in seeds], outputs, optional)
         yield dict.fromkeys(seeds, np.array([settings.seed], np.int32)) | next(iter(loader)).feeds
         return
     check_requests(settings, specs)

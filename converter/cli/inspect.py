@@ -65,8 +65,11 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     ops, weights = facts["op_counts"], facts["weight_bytes"]
     sections: dict[str, list[tuple[str, ...]]] = {
         "to run it": list(_needs(facts)) if facts["kind"] == "mnn" else [],
-        "inputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["inputs"]],
-        "outputs": [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts["outputs"]],
+        **{
+            key.replace("_", " "): [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts[key]]
+            for key in ("inputs", "optional_inputs", "outputs")
+            if key in facts
+        },
         f"ops ({sum(ops.values()):,})": [(name, f"{count:,}") for name, count in ops.items()],
         f"weights ({size_text(sum(weights.values()))})": [(name, size_text(count)) for name, count in weights.items()],
         "metadata": [(key, text[:_LONGEST_TEXT]) for key, text in facts["metadata"].items()],

@@ -44,14 +44,14 @@ def write_output(
 ) -> None:
     """Replace `path` with `chunks`, and `<path>.weight` with `weights` or with nothing.
 
-    `chunks` is consumed first. `before_commit` runs once all is written, and may raise to keep the earlier output.
+    `weights` is consumed first. `before_commit` runs once all is written, and may raise to keep the earlier output.
     """
     check_output(path, sources)
     with explained(path):
         make_folder(path.parent)
         with scratch_for(path, _settle) as scratch:
-            new = _write_aside(scratch, chunks, path)
             new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
+            new = _write_aside(scratch, chunks, path)
             if before_commit:
                 before_commit()
             if new_weights or os.path.lexists(weights_of(path)):

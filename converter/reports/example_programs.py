@@ -5,20 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from string import Template
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from onnx2mnn.converter.example_inputs import Filled
 from onnx2mnn.converter.reports.verify_text import shape_text
 from onnx2mnn.errors import printable
-
-if TYPE_CHECKING:
-    from onnx2mnn.converter.example_inputs import Filled
 
 Facts = Mapping[str, Any]
 
 _PYTHON = Template('''\
 """Run an MNN model once. Needs: pip install MNN numpy"""
 
-import MNN
+${imports}import MNN
 import MNN.expr as F
 import numpy as np
 
@@ -58,6 +56,7 @@ _CPP_HEAD = """\
 #include <cstdio>
 #include <map>
 #include <memory>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -172,11 +171,13 @@ _PYTHON_LAYOUTS = {"NHWC": "variable({}, F.NHWC)", "NC4HW4": "F.convert(variable
 
 def python_program(facts: Facts, inputs: Sequence[Filled]) -> str:
     rows, variables = [], []
-    for x, port in zip(inputs, facts["inputs"]):
-        rows.append(f"    {x.name!a}: np.full({x.shape}, {x.value}, np.{x.dtype}),{_about(port, '#')}\n")
+    for x, port in _fed(facts, inputs):
+        value = "secrets.randbits(31)" if x.name == facts["seed"] else x.value
+        rows.append(f"    {x.name!a}: np.full({x.shape}, {value}, np.{x.dtype}),{_about(port, '#')}\n")
         variables.append(_PYTHON_LAYOUTS.get(port["layout"], "variable({})").format(f"inputs[{x.name!a}]"))
     is_plain = all(port["layout"] not in _PYTHON_LAYOUTS for port in facts["inputs"])
     return _PYTHON.substitute(
+        imports="import secrets\n\n" if facts["seed"] else "",
         remarks="".join(f"# {line}\n" for line in _remarks(facts)),
         path=ascii(facts["model"]),
         inputs="".join(rows),
@@ -190,13 +191,14 @@ def python_program(facts: Facts, inputs: Sequence[Filled]) -> str:
 def cpp_program(facts: Facts, inputs: Sequence[Filled]) -> str:
     """A static file gets the Session API, since MNN's smallest build has no other."""
     rows, is_static = [], facts["static"]
-    for x, port in zip(inputs, facts["inputs"]):
+    for x, port in _fed(facts, inputs):
+        value = "std::random_device{}() >> 1" if x.name == facts["seed"] else x.value
         kind, layout = _CPP_TYPES[x.dtype], port["layout"] if port["layout"] in _PYTHON_LAYOUTS else "NCHW"
         if is_static:
             tensor = f"inputs[{_cpp_text(x.name)}]"
-            call = f"fill<{kind}>({tensor}, {x.value}, MNN::Tensor::{'TENSORFLOW' if layout == 'NHWC' else 'CAFFE'})"
+            call = f"fill<{kind}>({tensor}, {value}, MNN::Tensor::{'TENSORFLOW' if layout == 'NHWC' else 'CAFFE'})"
         else:
-            call = f"inputs.push_back(filled<{kind}>({{{', '.join(map(str, x.shape))}}}, {x.value}, {layout}))"
+            call = f"inputs.push_back(filled<{kind}>({{{', '.join(map(str, x.shape))}}}, {value}, {layout}))"
         rows.append(f"    {call};{_about(port, '//', with_shape=is_static)}\n")
     names = [port["name"] for port in facts["outputs"]]
     labels = "" if all(map(str.isprintable, names)) else ", ".join(_cpp_text(printable(name)) for name in names)
@@ -205,13 +207,19 @@ def cpp_program(facts: Facts, inputs: Sequence[Filled]) -> str:
         libraries="-lMNN" if is_static else "-L MNN/build/express -lMNN_Express -lMNN",
         remarks="".join(f"    // {line}\n" for line in _remarks(facts)),
         path=_cpp_text(facts["model"]),
-        names=", ".join(_cpp_text(x.name) for x in inputs),
+        names=", ".join(_cpp_text(x.name) for x, _ in _fed(facts, inputs)),
         inputs="".join(rows),
         outputs=", ".join(map(_cpp_text, names)),
         labels=labels and f"    const std::vector<std::string> labels = {{{labels}}};\n",
         shown="labels" if labels else "outputNames",
         mode=_mode(facts),
     )
+
+
+def _fed(facts: Facts, inputs: Sequence[Filled]) -> list[tuple[Filled, Facts]]:
+    """The inputs with their descriptions, and the optional seed: without it, every launch would draw the same noise."""
+    seeds = [port for port in facts["optional_inputs"] if port["name"] == facts["seed"]]
+    return [*zip(inputs, facts["inputs"]), *((Filled(port["name"], "int32", [1], 0), port) for port in seeds)]
 
 
 def _mode(facts: Facts) -> str:
@@ -224,7 +232,12 @@ def _remarks(facts: Facts) -> Iterator[str]:
     if facts["needs_module_api"]:
         yield "Only the Module API runs it, not the Session (Interpreter) API."
     if facts["weight_file"]:
-        yield _remark(f"Keep {facts['weight_file']} beside it: without that file MNN computes with zeros.")
+        yield _remark(f"Keep {facts['weight_file']} beside it: the model does not run without that file.")
+    if facts["seed"]:
+        yield _remark(f"Feed a new {facts['seed']!a} on every call: equal seeds give equal noise.")
+    for port in facts["optional_inputs"]:
+        if port["name"] != facts["seed"]:
+            yield _remark(f"To override the default of {port['name']!a}, add it to the inputs.")
     if facts["target"] == "gpu":
         yield "It is written for a GPU. To use one, change the backend below."
     if not facts["model"].isascii():

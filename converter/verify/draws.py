@@ -116,6 +116,14 @@ def check_independence(run: str, drawn: Drawn) -> Check | None:
     return Check(run, pair[1].node, "draws", "fail", f"its draws are not independent of {other}")
 
 
+def repeated(first: Drawn, second: Drawn) -> Draw | None:
+    """A node that has drawn the same numbers in two calls."""
+    for (draw, before), (other, after) in zip(first, second):
+        if draw == other and _spread(draw) and before.size and np.array_equal(before, after):
+            return draw
+    return None
+
+
 def misfit(draw: Draw, samples: Sequence[Array]) -> str:
     """What is wrong with the values that one node drew, by its bounds and a Kolmogorov-Smirnov test; or nothing."""
     values = np.concatenate([sample.reshape(-1) for sample in samples])

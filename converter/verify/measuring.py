@@ -55,12 +55,25 @@ def measure(pair: ModelPair, data: Sample, outputs: dict[str, Any]) -> Measured:
             wanted[name, "stored"] = stored = _stored(data, name, want[name])
             checks += _check_stored(pair, data.name, name, got[name], want[name], stored, by_chance)
     checks += draws.check_draws(data.name, drawn, replay.misshapen)
+    if pair.mnn.is_fresh and len(pair.report.runs) == 1:
+        checks += _check_freshness(pair, data)
     if dependent := draws.check_independence(data.name, drawn):
         if pair.mnn.is_ours or by_chance():
             checks.append(dependent)
         else:
             pair.report.warnings.append(f"{dependent.name}: {dependent.problem}")
     return Measured(checks, drawn, got, wanted)
+
+
+def _check_freshness(pair: ModelPair, data: Sample) -> list[Check]:
+    """Call the file twice without a seed, as an app would, and compare the draws."""
+    feeds = {name: array for name, array in data.feeds.items() if name not in pair.samples.seeds}
+    try:
+        first, second = (pair.run_mnn(feeds)[1] for _ in range(2))
+    except RuntimeFault as fault:
+        return [Check(data.name, "MNN run", "run", "fail", f"without a seed, {fault}")]
+    stale = draws.repeated(first, second)
+    return [Check(data.name, stale.node, "draws", "fail", "a second call drew the same numbers")] if stale else []
 
 
 def _stored(data: Sample, name: str, want: Array) -> Array:

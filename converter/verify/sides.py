@@ -71,6 +71,8 @@ class MnnSide:
         with file.blamed():
             self.metadata = metadata_of(file.net)
         self.is_ours = self.metadata is not None
+        self.is_fresh = bool(self.metadata and self.metadata.seed)
+        """Whether the file says that it draws anew on every call."""
         options = self.metadata.options if self.metadata else {}
         self.max_error: float | None = options.get("max_error")
         self.is_calibrated = bool(self.max_error or options.get("int8"))

@@ -14,10 +14,11 @@ from onnx2mnn.converter.verify.diagnosis.causes import divergence_at
 from onnx2mnn.converter.verify.policy import FULL
 from onnx2mnn.converter.verify.report import Check, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
+from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.metadata import Metadata, metadata_of
-from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.schema.net import Blob, Net, Op, external_places
 from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.schema.table import Table
 from onnx2mnn.schema.writer import raw_chunks
@@ -62,6 +63,8 @@ def _altered_node(
         fresh = build_net(model, context, registry)
     except (RefusedError, UsageError, InternalError):
         return None
+    if external_places(stored):
+        WeightFile(fresh)  # which adds the ops that check it
     if _outline(fresh) != _outline(stored):
         return None
     fitted = bool(metadata.options.get("weight_bits"))

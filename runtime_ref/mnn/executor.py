@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.errors import BadFileError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn.call import Tensor
 from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
 from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
@@ -17,6 +18,7 @@ from onnx2mnn.runtime_ref.mnn.session import Observer, Session
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import Metadata, Port, metadata_of
 from onnx2mnn.schema.net import Op
 
 if TYPE_CHECKING:
@@ -64,6 +66,9 @@ class MnnExecutor:
         self._overwritten: dict[Node, Tensor] = {}
         self._histories: dict[frozenset[int], dict[Node, dict[str, int]]] = {}
         self.inputs = [_input_info(node) for node in graph.nodes if node.op.type == "Input" and node.outputs]
+        ports = ours.optional if (ours := _metadata_of(file)) else ()
+        self.optional_inputs = [_optional_info(port) for port in ports]
+        """The tensors that a caller may feed in place of what the file computes."""
         self.outputs = list(file.net.output_names) or _unread(graph)
 
     def run(
@@ -91,7 +96,8 @@ class MnnExecutor:
 
     def narrowed(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Those of `feeds` that the file takes, in the types that it takes them in."""
-        return {info.name: _narrowed(feeds[info.name], info) for info in self.inputs if info.name in feeds}
+        taken = (info for info in (*self.inputs, *self.optional_inputs) if info.name in feeds)
+        return {info.name: _narrowed(feeds[info.name], info) for info in taken}
 
     def _wanted(self, outputs: Sequence[str] | None) -> tuple[int, ...]:
         names = self.outputs if outputs is None else outputs
@@ -113,6 +119,18 @@ def _input_info(node: Node) -> InputInfo:
     table = node.op.main if isinstance(node.op.main, params.Input) else params.Input()
     dtype = np.dtype(_INPUT_TYPES.get(table.dtype, "float32"))
     return InputInfo(node.graph.tensors[node.outputs[0]], tuple(table.dims or ()), dtype)
+
+
+def _metadata_of(file: ModelFile) -> Metadata | None:
+    """The runtime does not read our block, so a damaged one is no reason to fail."""
+    with suppress(BadFileError):
+        return metadata_of(file.net)
+    return None
+
+
+def _optional_info(port: Port) -> InputInfo:
+    dims = tuple(size if isinstance(size, int) else -1 for size in port.shape or ())
+    return InputInfo(port.name, dims, np.dtype("float32" if port.is_float else "int32"))
 
 
 def _unread(graph: Graph) -> list[str]:

@@ -7,11 +7,13 @@ import math
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, axis_of, is_shuffled, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require
+from onnx2mnn.runtime_ref.mnn.faults import Unreproduced, Unsupported, require
 from onnx2mnn.runtime_ref.mnn.pooling import Axis, window_sums
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import float_pair
 from onnx2mnn.schema.lazy import Array
+
+_LONG_ROW, _DRIFT_PER_TERM = 4096, 2.0**-27
 
 
 def _normalized(call: Call, x: Array, width: int) -> Array:
@@ -21,7 +23,11 @@ def _normalized(call: Call, x: Array, width: int) -> Array:
         return x
     rows = x.reshape(-1, width)
     if not table.rms:
-        rows = rows - rows.mean(1, keepdims=True)
+        means = rows.mean(1, keepdims=True)
+        rows = rows - means
+        drifts = np.abs(means[:, 0]) * width * _DRIFT_PER_TERM > 0.1 * math.sqrt(table.epsilon)
+        if width > _LONG_ROW and (np.square(rows[drifts]).mean(1) < table.epsilon).any():
+            raise Unreproduced("flat-row-drifts", "the mean of a long, flat row drifts by more than its spread")
     rows = rows * (1 / np.sqrt(np.square(rows).mean(1, keepdims=True) + table.epsilon))
     gamma, beta = call.weights(lambda: float_pair(table.gamma, table.beta, table.external, call.session.file))
     if gamma.size and beta.size:

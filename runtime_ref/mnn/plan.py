@@ -59,6 +59,13 @@ class Graph:
         return self._placements[wanted]
 
     def _needed(self, wanted: Sequence[int]) -> list[Node]:
+        """An op that writes a constant is needed if any op reads that, even one that comes before it."""
+        nodes = self._leading_to(wanted)
+        read = {index for node in nodes for index in node.inputs if index in self.constants}
+        written = {index for node in self.nodes if node.op.type not in CONSTANTS for index in node.outputs}
+        return self._leading_to([*wanted, *(read & written)]) if read & written else nodes
+
+    def _leading_to(self, wanted: Sequence[int]) -> list[Node]:
         needed, nodes = set(wanted), []
         for node in reversed(self.nodes):
             passed_in = self.name and node.op.type == "Input"

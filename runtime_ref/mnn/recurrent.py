@@ -92,7 +92,9 @@ def gru(call: Call, x: Array, *rest: Array) -> list[Array]:
         inputs = call.arithmetic.product(x, np.hstack([gates[:width], candidate[:width]])) + np.append(
             gate_bias, candidate_bias
         )
-        cell = _gru_cell(call.arithmetic, gates[width:], candidate[width:], bias.reshape(-1), table.linear_before_reset)
+        cell = _gru_cell(
+            call.arithmetic, gates[width:], candidate[width:], bias.reshape(-1)[: 3 * size], table.linear_before_reset
+        )
         finals += _scan(cell, inputs, [initial[direction]], y, direction)
     if not table.keep_all_outputs:
         return [np.stack(finals)]

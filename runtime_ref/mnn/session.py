@@ -99,6 +99,8 @@ class Session:
                         x._replace(data=fake_quantize(x.data, grid)) for x, grid in zip(inputs, node.grids.inputs)
                     ]
                 call = Call(node, inputs, self)
+                if not node.graph.name and node.op.type != "Input" and self._is_fed(node):
+                    return [sources.fed(call)]
                 if placement:
                     outputs = run_on_arm(call, placement)
                 else:
@@ -119,6 +121,9 @@ class Session:
                 raise
             raise error_for_op(error, node.op, node.label) from error
         return outputs
+
+    def _is_fed(self, node: Node) -> bool:
+        return len(node.outputs) == 1 and node.graph.tensors[node.outputs[0]] in self.feeds
 
     def subgraph(self, name: str, caller: Graph) -> Graph:
         graph = self.subgraphs.get(name)

@@ -22,7 +22,9 @@ def total(x: Array, axes: Axes) -> Array:
 
 
 def average(x: Array, axes: Axes) -> Array:
-    return (x.sum(axes, np.float64, keepdims=True) / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    """The standard leaves the mean of nothing open. ONNX Runtime gives 0."""
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    return (x.sum(axes, np.float64, keepdims=True) / count).astype(x.dtype)
 
 
 def _largest(x: Array, axes: Axes) -> Array:

@@ -1,6 +1,7 @@
 """What the format, the runtime and this tool can hold. `docs/limits.md` explains each figure."""
 
 MAX_RANK = 9
+MAX_SIZE_IN_ARITHMETIC = 2**28
 MAX_ELEMENTS = 2**31 - 1
 MAX_FILE_BYTES = 2**31 - 1
 MAX_TABLES = 1_000_000

@@ -77,9 +77,9 @@ def test_a_row_that_is_masked_throughout_is_nan_unless_the_model_says_otherwise(
     converts(f"m = Where(keep, x, minus) p = Softmax<axis={axis}>(m) {end}")
 
 
-@pytest.mark.parametrize("body", ["y = Softmax(x)", "p = Sigmoid(x) y = Greater(p, fifth)", "t = Tanh(x) y = Abs(t)"])
-def test_an_ordinary_activation_gets_no_guard(body):
-    assert not op_counts(converts(body))["Select"]
+@pytest.mark.parametrize("body", ["y = Softmax(h)", "p = Sigmoid(h) y = Greater(p, fifth)", "t = Tanh(h) y = Abs(t)"])
+def test_an_activation_after_a_layer_gets_no_guard(body):
+    assert not op_counts(converts(f"h = MatMul(x, w) {body}"))["Select"]
 
 
 COUNTS = {"x": np.arange(82) < np.array([[41], [82]])}
@@ -108,7 +108,7 @@ def test_a_box_mean_of_ones_is_what_onnx_makes_it(mean):
 
 
 def test_a_layer_with_real_weights_is_fused_though_a_jump_follows():
-    counts = op_counts(converts("s = MatMul(x, w) q = Div(s, n) y = ArgMax<axis=1>(q)"))
+    counts = op_counts(converts("s = MatMul(x, w) q = Mul(s, fifth) y = ArgMax<axis=1>(q)"))
     assert not counts["REALDIV"] and not counts["MUL"]
 
 
@@ -116,26 +116,14 @@ def notes_of(text, **weights):
     return [(note.topic, note.nodes) for note in check_model(model_of(text, weights=weights), Options()).notes]
 
 
-def test_a_mask_that_reaches_a_product_gets_a_note():
-    text = text_of("m = Where(keep, x, minus) [dense] y = MatMul(m, w)")
-    assert notes_of(text, **WEIGHTS) == [("precision", ("dense",))]
+def test_a_mask_that_reaches_a_product_gives_its_infinities():
+    converts("m = Where(keep, x, minus) y = MatMul(m, w)")
 
 
-def test_a_mask_that_ends_in_a_softmax_gets_none():
+def test_a_mask_that_ends_in_a_softmax_gets_no_note():
     assert not notes_of(text_of("m = Where(keep, x, minus) p = Softmax(m) y = MatMul(p, w)"), **WEIGHTS)
 
 
 def test_a_cast_to_float16_and_back_rounds():
     text = "g (float[5] x) => (y) { h = Cast<to=10>(x) y = Cast<to=1>(h) }"
     assert_converts(text, {"x": [1.0001, 2049, 7e4, 1e-8, -0.1]}, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("to", [10, 11])
-def test_other_floats_that_are_computed_in_float32_get_a_note(to):
-    ((topic, nodes),) = notes_of(f"g (float[2] x) => (y) {{ [cast] h = Cast<to={to}>(x) y = Neg(h) }}")
-    assert (topic, nodes[0]) == ("precision", "cast")
-
-
-def test_an_input_with_a_default_value_gets_a_note():
-    text = "g (float[2] x, float gain) => (y) { y = Mul(x, gain) }"
-    assert notes_of(text, gain=np.float32(2)) == [("inputs", ("gain",))]

@@ -73,7 +73,7 @@ def test_a_nearest_resize_between_sizes_known_at_run_time(coordinates, rounding,
 
 def test_a_quotient_that_no_jump_sees_costs_nothing():
     net = assert_converts("g (float[N] x, float[1] d) => (y) { q = Div(x, d) y = Tanh(q) }")
-    assert op_counts(net)["BinaryOp"] == 1
+    assert [op.type for op in net.ops if op.name == "Div(q)"] == ["BinaryOp"]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ AVOIDED = {
     ),
     "large products": (
         "LEFT_SHIFT",
-        "(int64[2] x) => (y, z) <int64 a = {2}, int64 c = {8}> { y = Mul(x, a) z = Mul(x, c) }",
+        "(int32[2] x) => (y, z) <int32 a = {2}, int32 c = {8}> { y = Mul(x, a) z = Mul(x, c) }",
         {"x": [2**27 + 1, -(2**27) - 1]},
     ),
     "range": ("RIGHT_SHIFT", "(int64 n) => (y) <int64 a = {0}, int64 s = {1}> { y = Range(a, n, s) }", {"n": 5}),

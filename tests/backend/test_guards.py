@@ -5,6 +5,7 @@ import pytest
 
 from onnx2mnn.converter.pipeline import check_model
 from onnx2mnn.transforms.options import Options
+from tests.properties.gaps import FLUSHED_PROBABILITIES
 from tests.support import assert_converts, assert_refused, model_of, op_counts
 
 NAN, INF = float("nan"), float("inf")
@@ -123,7 +124,7 @@ def test_a_probability_that_is_only_denormal_is_not_zero(shape):
     text = f"g (float{list(shape)} x) => (y) <float zero = {{0}}> {{ p = Softmax <axis=1> (x) y = Equal(p, zero) }}"
     x = np.zeros(shape, np.float32)
     runs = [{"x": np.concatenate([x[:, :1] + 48, x[:, 1:] + 48 - gap], 1)} for gap in (86, 88, 95, 102, 105, np.inf)]
-    assert_converts(text, *runs)
+    assert_converts(text, *runs, onnxruntime_gaps=[FLUSHED_PROBABILITIES])
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
@@ -138,5 +139,6 @@ def test_a_pool_of_an_image_smaller_than_its_window_is_empty(op, window):
 
 
 def test_a_pool_whose_padding_holds_a_window_needs_no_guard():
-    text = "g (float[N,C,H,W] x) => (y) { y = MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]> (x) }"
+    pool = "MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>"
+    text = f"g (float[N,C,H,W] x) => (y) {{ r = Relu(x) y = {pool} (r) }}"
     assert not op_counts(assert_converts(text))["MUL"]

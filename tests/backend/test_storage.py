@@ -26,7 +26,7 @@ USES = {
     "branch": (
         "[n, 96]",
         (96, 64),
-        """t = ReduceSum <keepdims=0> (x) c = Equal(t, t) y = If(c) <
+        """t = ReduceSum <keepdims=0> (x) c = GreaterOrEqual(t, t) y = If(c) <
             then_branch = a () => (float[?, ?] p) { p = MatMul(x, w) },
             else_branch = b () => (float[?, ?] r) { r = Identity(w) }>""",
     ),
@@ -39,8 +39,11 @@ def using(use, making=""):
 
 
 def bits_per_weight(net, use):
-    """Less what the graph itself takes."""
-    return (Encoded(net).size - 1500 - 130 * len(net.ops)) * 8 / np.prod(USES[use][1]) / (1 + (use == "branch"))
+    """Less what the graph itself takes. A kernel on the model's input has a column more, against Winograd's method."""
+    kernels = [op.main.geometry for op in net.ops if op.type == "Convolution"]
+    widened = max((sizes.kernel_x / sizes.kernel_y for sizes in kernels), default=1)
+    count = np.prod(USES[use][1]) * widened * (1 + (use == "branch"))
+    return (Encoded(net).size - 1500 - 130 * len(net.ops)) * 8 / count
 
 
 def codes(shape, dtype="int8"):

@@ -129,7 +129,7 @@ def test_one_page_for_all_models():
 @pytest.mark.parametrize("redirection", ["2>&-", "2</dev/null", "<&- >&- 2>&-"])
 @pytest.mark.parametrize("command", ["convert models/a.onnx -o a.mnn", "batch models -o . -j1"])
 def test_a_closed_standard_error_changes_nothing(command, redirection):
-    wanted = onnx2mnn.convert(save(MODELS / "a.onnx", "y = RandomUniformLike (x)"), "wanted.mnn")
+    wanted = onnx2mnn.convert(save(MODELS / "a.onnx", "n = NonZero (x) y = Cast <to=1> (n)"), "wanted.mnn")
     assert wanted.notes
     assert subprocess.call(["sh", "-c", f'"$0" -m onnx2mnn {command} {redirection}', sys.executable]) == 0
     assert Path("a.mnn").read_bytes() == wanted.path.read_bytes()

@@ -106,7 +106,7 @@ def test_the_key_tells_the_modules_of_a_package_apart_and_follows_their_helpers(
 
 
 def test_a_fresh_checkout_with_a_restored_cache_writes_nothing():
-    save(MODEL, "y = RandomUniformLike (x)")
+    save(MODEL, "n = NonZero (x) y = Cast <to=1> (n)")
     notes = run().notes
     shutil.copytree("models", "checkout", copy_function=shutil.copyfile)
     shutil.copytree("out", "restored")

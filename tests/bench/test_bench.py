@@ -49,7 +49,7 @@ def test_the_json(capsys):
     assert 0 < report["p10_ms"] <= report["latency_ms"] <= report["p90_ms"]
     assert 10 << 20 < report["idle_memory_bytes"] <= report["peak_memory_bytes"]
     nodes = {row["node"]: row for row in report["nodes"]}
-    assert set(nodes) == {"conv", "gate", "turn", "product"}
+    assert set(nodes) == {"conv", "gate", "turn", "product", "(checks of the inputs)"}
     assert nodes["turn"]["copy_ms"] > 0 and "MatMul" in nodes["product"]["ops"]
     assert sum(row["ms"] for row in nodes.values()) == pytest.approx(sum(row["ms"] for row in report["op_types"]))
 

@@ -135,7 +135,8 @@ def test_outputs_with_one_value_or_masks_or_labels_keep_the_budget(ending, tmp_p
     done = onnx2mnn.convert(model, tmp_path / "m.mnn", inputs=samples, max_error=0.05)
     report = onnx2mnn.verify(model, done.path, inputs=samples)
     assert report.ok and [metric.limit for metric in report.metrics if metric.name == "error"] == [0.05]
-    assert "Max(h)" not in ending or done.bytes < 64 * 32 * 2
+    plain = onnx2mnn.convert(model, tmp_path / "plain.mnn")
+    assert "Max(h)" not in ending or plain.bytes - done.bytes > 64 * 32 * 2  # less than 16 bits for a weight
 
 
 def test_a_weight_that_two_layers_share_is_stored_once(tmp_path):

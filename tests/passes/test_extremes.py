@@ -3,27 +3,20 @@
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.pipeline import check_model
-from onnx2mnn.transforms.options import Options
-from tests.support import assert_converts, assert_refused, model_of, op_counts
+from tests.support import assert_converts, assert_refused, op_counts
 
 NUMBERS = {"k20": 2**20, "k30": 2**30, "k": 40503, "prime": 1000003, "k256": 256, "two": 2, "k40": 40}
+LARGE = {"x": [2_000_000_000, -77777, 5, 1]}
 
 
-def _integer_notes(text, weights=NUMBERS):
-    outcome = check_model(model_of(text, weights=weights), Options())
-    assert not outcome.problems
-    return [note for note in outcome.notes if note.topic == "integers"]
-
-
-def test_a_product_that_always_leaves_int32_is_refused():
+def test_a_product_that_always_leaves_int32_is_carried():
     text = "g (int64[n] x) => (y) { a = Mul(x, k20) b = Mul(a, k20) y = Div(b, k30) }"
-    assert_refused(text, str(2**40), "int32", weights=NUMBERS)
+    assert_converts(text, {"x": [2_000_000, -77777, 5, 0]}, weights=NUMBERS)
 
 
-def test_a_shift_that_always_leaves_int32_is_refused():
+def test_a_shift_that_always_leaves_int32_is_carried():
     text = 'g (uint64[n] x) => (y) { a = BitShift<direction="LEFT">(x, s) y = BitShift<direction="RIGHT">(a, s) }'
-    assert_refused(text, "shift by 40", weights={"s": np.uint64(40)})
+    assert_converts(text, {"x": [2**30 + 5, 77777, 0]}, weights={"s": np.uint64(40)})
 
 
 @pytest.mark.parametrize(
@@ -35,8 +28,8 @@ def test_a_shift_that_always_leaves_int32_is_refused():
         "s = Size(x) r = Range(two, s, two) a = Mul(r, prime) y = Mod(a, k)",
     ],
 )
-def test_a_value_that_may_leave_int32_is_noted(body):
-    assert _integer_notes(f"g (int64[n] x) => (y) {{ {body} }}")
+def test_a_value_that_may_leave_int32_is_right(body):
+    assert_converts(f"g (int64[n] x) => (y) {{ {body} }}", {"x": LARGE["x"] * 2000}, weights=NUMBERS)
 
 
 @pytest.mark.parametrize(
@@ -49,10 +42,9 @@ def test_a_value_that_may_leave_int32_is_noted(body):
         "s = Size(x) r = Range(two, s, two) a = Mul(r, two) y = Cast<to=1>(a)",
     ],
 )
-def test_wrapping_that_ends_on_the_right_number_needs_no_note(body):
-    text = f"g (int64[n] x) => (y) {{ {body} }}"
-    assert not _integer_notes(text)
-    assert_converts(text, {"x": [2_000_000_000, -77777, 5, 1]}, weights=NUMBERS)
+def test_wrapping_that_ends_on_the_right_number_needs_no_second_limb(body):
+    net = assert_converts(f"g (int64[n] x) => (y) {{ {body} }}", LARGE, weights=NUMBERS)
+    assert op_counts(net)["BinaryOp"] < 12
 
 
 @pytest.mark.parametrize(

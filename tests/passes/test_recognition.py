@@ -47,7 +47,8 @@ def test_only_fast_math_uses_the_coarse_gelu(fast_math):
 
 
 def test_silu():
-    assert op_counts(assert_converts(graph({"one": 1}, "s = Sigmoid(x) y = Mul(s, x)"), WIDE))["SILU"] == 1
+    text = graph({"one": 1}, "h = MatMul(x, w) s = Sigmoid(h) y = Mul(s, h)")
+    assert op_counts(assert_converts(text, WIDE, weights={"w": (8, 8)}))["SILU"] == 1
 
 
 def test_a_gate_on_another_value_is_not_silu():
@@ -70,7 +71,9 @@ def norm(axis=-1, centre="m = ReduceMean<axes=[{axis}]>(x) d = Sub(x, m)", finis
 @pytest.mark.parametrize("centre", ["m = ReduceMean<axes=[{axis}]>(x) d = Sub(x, m)", "d = Identity(x)"])
 def test_layer_and_rms_norm_become_one_op(centre, finish):
     net = assert_converts(norm(-1, centre, finish), opset=13, weights={"gamma": (8,), "beta": (8,)})
-    assert [op.type for op in net.ops] == ["Input", "LayerNorm"]
+    counts = op_counts(net)
+    assert counts["LayerNorm"] == 1 and not counts["Reduction"]
+    assert counts["BinaryOp"] == ("Sub" in centre)  # which takes the offset out of the model's input
 
 
 def test_a_norm_over_a_middle_axis_stays_arithmetic():

@@ -108,6 +108,9 @@ SATURATED_PRODUCTS = Gap(
     DIFFERS,
     None,
 )
+FLUSHED_PROBABILITIES = Gap(
+    "Its Softmax for AVX2 gives 0 for a denormal probability. No example shows that on every CPU.", DIFFERS, None
+)
 EMPTY_RECURRENCE = _gap(
     "Its recurrent operators crash on an empty batch, and give other states after no steps.",
     f"{DIED}|{DIFFERS}",

@@ -12,16 +12,16 @@ from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, ReduceKind
 from onnx2mnn.schema.file import read_model
-from onnx2mnn.transforms.backend.target import Target, fast_math_builds
+from onnx2mnn.transforms.backend.target import Target, only_3_4
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline
-from tests.backend.test_quirks import WITHOUT_ONNXRUNTIME, WRONG_VALUES
+from tests.backend.test_quirks import OF_THE_OLD_WHEEL, WITHOUT_ONNXRUNTIME, WRONG_VALUES
 from tests.harness.runtime import run_on_runtime
 from tests.runtime_mnn.harness import check, noise, one_op, x86_only
 from tests.support import assert_runs_close, feeds_for, model_of
 
 pytestmark = x86_only
-ON_LINUX = [quirk for quirk in WRONG_VALUES if Target().has(quirk) and quirk.on is not fast_math_builds]
+ON_LINUX = [quirk for quirk in WRONG_VALUES if Target().has(quirk) and quirk.on not in (*OF_THE_OLD_WHEEL, only_3_4)]
 every_quirk = pytest.mark.parametrize("quirk", ON_LINUX, ids=lambda quirk: quirk.name)
 
 

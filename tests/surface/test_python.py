@@ -94,7 +94,7 @@ def test_the_reasons_of_problems_and_the_topics_of_notes():
     reasons = typing.get_args(typing.get_type_hints(onnx2mnn.Problem)["reason"])
     topics = typing.get_args(typing.get_type_hints(onnx2mnn.Note)["topic"])
     assert not missing("unknown-operator opset input-type attribute not-constant shape limit invalid", reasons)
-    assert not missing("module-api fp32-only random weights integers branches provider", topics)
+    assert not missing("module-api fp32-only random weights provider", topics)
 
 
 @pytest.mark.parametrize(

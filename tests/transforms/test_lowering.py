@@ -13,7 +13,7 @@ from tests.support import assert_converts, assert_refused, model_of
 
 
 def test_names_order_and_dynamic_dimensions_survive():
-    text = "g (int64[N,2] z, float[3] a) => (y, a, twin, b) { t = Neg(a) [act] y = Tanh(t) twin = Identity(y) "
+    text = "g (int64[N,2] z, float[3] a) => (y, a, twin, b) { t = Neg(a) [act] y = Sin(t) twin = Identity(y) "
     net = assert_converts(text + "b = Cast<to=9>(z) }")
     inputs = [(net.tensors[op.outputs[0]], op.main.dims) for op in net.ops if op.type == "Input"]
     assert inputs == [("z", [-1, 2]), ("a", [3])]

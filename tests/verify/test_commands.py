@@ -128,7 +128,8 @@ def test_inspect_both_formats(tmp_path, capsys):
         assert main(["inspect", str(path), "--json"]) == 0
         facts = json.loads(capsys.readouterr().out)
         assert (facts["format"], facts["kind"], facts["op_counts"][conv]) == (1, path.suffix[1:], 2)
-        assert facts["weight_bytes"] == {"float32": 2 * 4 * (16 * 16 * 9 + 16)}
+        taps = 9 if path == model else 12  # the first and the last kernel are widened against Winograd's method
+        assert facts["weight_bytes"]["float32"] == 2 * 4 * (16 * 16 * taps + 16)
         assert [(port["name"], port["shape"]) for port in facts["inputs"]] == [("x0", ["n", 16, 6, 6])]
         assert [node["name"] for node in facts["graph"]["nodes"] if node["op"] == conv] == ["layer0", "layer1"]
     main(["inspect", str(model)])
@@ -144,4 +145,5 @@ def test_inspect_both_formats(tmp_path, capsys):
 def test_inspect_counts_compressed_weights(tmp_path, capsys, options, kind, bits, external):
     _, file = converted(tmp_path, *stack(1, 64), external_weights=external, **options)
     main(["inspect", str(file), "--json"])
-    assert json.loads(capsys.readouterr().out)["weight_bytes"][kind] == pytest.approx(64 * 64 * 9 * bits / 8, rel=0.01)
+    count = 64 * 64 * (12 if kind == "float16" else 9)  # a float kernel on the model's input is widened
+    assert json.loads(capsys.readouterr().out)["weight_bytes"][kind] == pytest.approx(count * bits / 8, rel=0.01)

@@ -1,5 +1,7 @@
 """Only rounding is excused. Each wrong file comes from a slightly different model, or is made without a guard."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
@@ -136,7 +138,8 @@ def with_winograd(folder, body, x, foreign=False, **weights):
     convert_model(folder / "m.onnx", folder / "m.mnn", Options(), pipeline=Pipeline(frozenset({"winograd"})))
     if foreign:
         rewrite(folder / "m.mnn", lambda net: as_foreign(net, rename=("c", "a", "s")))
-    report = onnx2mnn.verify(folder / "m.onnx", folder / "m.mnn", inputs={"x": np.float32(x)}, **REAL)
+    with mock.patch("onnx2mnn.converter.verify.weights.VERSION"):  # this release would write wider kernels
+        report = onnx2mnn.verify(folder / "m.onnx", folder / "m.mnn", inputs={"x": np.float32(x)}, **REAL)
     if not excuses(report):
         pytest.skip("the runtime's kernels for this CPU are within the tolerance")
     return outcome(report)

@@ -6,6 +6,7 @@ write. An op that the runtime first turns into copies and loops, as it does a Ga
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -66,7 +67,8 @@ def note_fallbacks(net: Net, context: Context) -> None:
 
 def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
     """What follows from constants and shapes alone is left out: the runtime works that out on the CPU beforehand."""
-    varying: set[int] = set()
+    writes = Counter(index for op in ops for index in op.outputs or ())
+    varying = {index for index, count in writes.items() if count > 1}  # the counter of calls
     for op in ops:
         is_source = op.type in ("Input", "RandomNormal", "RandomUniform")
         if is_source or (op.type != "Shape" and not varying.isdisjoint(op.inputs or ())):

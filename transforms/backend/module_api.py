@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.ir import Context, Value
-from onnx2mnn.transforms.ir.ops import Shape
+from onnx2mnn.transforms.ir import Context, Op, Value
+from onnx2mnn.transforms.ir.ops import Fail, Measure, Shape
 
 _LOAD = "load it with the Module API; the Session API cannot run"
 
 
-def note_module_api(context: Context) -> None:
-    """A session works out every shape before it runs, from constants and the shapes of its inputs alone."""
-    from_data: set[Value] = set(context.graph.inputs)
+def survey(context: Context) -> tuple[set[Value], list[Op]]:
+    """The values of the main graph that depend on data, and the ops that a session cannot run.
+
+    A session works out every shape before it runs, from constants and the shapes of its inputs alone. It leaves an
+    optional input at its default.
+    """
+    from_data, unable = {x for x in context.graph.inputs if x not in context.defaults}, []
     for op in context.graph.ops:
         sizing = op.prim.shape_operands
-        if op.prim.graphs:
-            context.note("module-api", f"{_LOAD} control flow", op.origin.node)
-        elif sizing is None or any(value in from_data for i, value in enumerate(op.inputs) if i in sizing):
-            context.note("module-api", f"{_LOAD} a shape that depends on data", op.origin.node)
-        if not isinstance(op.prim, Shape) and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
+        if sizing is None or any(value in from_data for i, value in enumerate(op.inputs) if i in sizing):
+            unable.append(op)
+        if not isinstance(op.prim, Shape | Measure) and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
             from_data.update(op.outputs)
+    return from_data, unable
+
+
+def note_module_api(context: Context) -> None:
+    for op in survey(context)[1]:
+        if not isinstance(op.prim, Fail):
+            cause = "control flow" if op.prim.graphs else "a shape that depends on data"
+            context.note("module-api", f"{_LOAD} {cause}", op.origin.node)

@@ -52,6 +52,16 @@ def fast_math_builds(target: Target) -> bool:
     return True  # any file may end up on iOS
 
 
+def misreads_gru_bias(target: Target) -> bool:
+    """before 3.4"""
+    return True  # the way round costs nothing
+
+
+def only_3_4(target: Target) -> bool:
+    """3.4"""
+    return True  # the way round costs one copy
+
+
 def before_3_6(target: Target) -> bool:
     """before 3.6"""
     return target.release < (3, 6)

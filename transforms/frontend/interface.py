@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
@@ -12,12 +12,15 @@ from onnx2mnn.errors import Problem, UsageError, did_you_mean, printable
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.metadata import Port
+from onnx2mnn.transforms.frontend.defaults import optional_inputs
 from onnx2mnn.transforms.frontend.lowering import FAILED, Lowering, Names
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes
 from onnx2mnn.transforms.ir.builder.scope import check_size
+from onnx2mnn.transforms.ir.refusal import FIX_SHAPES
 
 _TENSORS_ONLY = "MNN takes and gives only tensors; export the model with tensors in its place"
+Binder = Callable[[Builder, Mapping[str, ValueInfoProto]], Mapping[str, Value]]
 
 
 class Interface(NamedTuple):
@@ -30,9 +33,32 @@ def lower_model(
     read: Callable[[TensorProto], Lazy],
     registry: Registry,
     context: Context,
-    bind: Callable[[Builder, Mapping[str, ValueInfoProto]], Mapping[str, Value]] | None = None,
+    bind: Binder | None = None,
 ) -> tuple[Interface, list[Problem]]:
     """Build `context.graph`. It is complete only if there are no problems. `bind` may build values for inputs."""
+    wanted = set() if bind else optional_inputs(model)
+    floats = {item.name for item in model.graph.initializer if item.data_type == TensorProto.FLOAT}
+
+    def converts_with(optional: Set[str]) -> bool:
+        trial = Context(context.options)
+        trial.withheld = context.withheld
+        return not _lower(model, read, registry, trial, None, optional)[1]
+
+    choices = () if context.options.static else (wanted, wanted & floats)  # a static file cannot be cut at a tensor
+    optional = next((names for names in choices if names and converts_with(names)), set())
+    for name in sorted(wanted - optional):
+        context.note("inputs", "an input that this file needs as a constant keeps its default, and cannot be fed", name)
+    return _lower(model, read, registry, context, bind, optional)
+
+
+def _lower(
+    model: ModelProto,
+    read: Callable[[TensorProto], Lazy],
+    registry: Registry,
+    context: Context,
+    bind: Binder | None,
+    optional: Set[str],
+) -> tuple[Interface, list[Problem]]:
     graph = model.graph
     lowering = Lowering(context, registry, {item.domain: item.version for item in model.opset_import}, read)
     if (opset := lowering.opsets.get("", 0)) > NEWEST_OPSET:
@@ -41,18 +67,16 @@ def lower_model(
     if cause := onnx_library.too_old_for(lowering.opsets):
         return Interface([], []), [Problem("opset", cause, f"{onnx_library.UPGRADE}, or export at an older opset")]
     names: Names = {item.name: item for item in graph.initializer}
-    declared = {item.name: item for item in graph.input if item.name not in names}
-    for item in graph.input if model.ir_version >= 4 else ():  # before that, every initializer had to be an input too
-        if item.name in names:
-            context.note("inputs", "an input that has a default value is fixed at it, and cannot be fed", item.name)
+    declared = {item.name: item for item in graph.input if item.name not in names or item.name in optional}
     wanted = _chosen_outputs(graph, context.options.outputs)
-    context.port_names = {*declared, *wanted}
+    context.port_names = {*(item.name for item in graph.input), *wanted}
     fixed = _fixed_shapes(declared, context)
     with Builder(context, context.graph) as b:
         bound = bind(b, declared) if bind else {}
         for name, info in declared.items():
             try:
-                names[name] = bound[name] if name in bound else _input(b, info, fixed.get(name))
+                default = lowering.resolve(b, names, name) if name in optional else None
+                names[name] = bound[name] if name in bound else _input(b, info, fixed.get(name), default)
             except Refusal as refusal:
                 names[name] = FAILED
                 lowering.report(Refusal(refusal.reason, f"input '{name}': {refusal.cause}", refusal.remedy), Origin())
@@ -66,7 +90,15 @@ def lower_model(
     described = {item.name: item for item in [*graph.input, *graph.output] if item.name not in fixed}
     inputs = [_port(value.name or "", value, described) for value in b.graph.inputs]
     outputs = [_port(name, value, {} if fixed else described) for name, value in zip(wanted, b.graph.outputs)]
-    return Interface(inputs, outputs), lowering.problems
+    return Interface(inputs, outputs), [_with_remedy_for(problem, b.graph.inputs) for problem in lowering.problems]
+
+
+def _with_remedy_for(problem: Problem, inputs: Sequence[Value]) -> Problem:
+    """Fixing the sizes is no remedy for a model whose inputs have fixed sizes already."""
+    if problem.remedy != FIX_SHAPES or any(dims.static(x.shape) is None for x in inputs):
+        return problem
+    remedy = "it follows from a tensor's values: export that tensor as a constant, or stop there with --outputs"
+    return problem._replace(remedy=remedy)
 
 
 def _chosen_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
@@ -103,7 +135,7 @@ def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
     ]
 
 
-def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None) -> Value:
+def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, default: Value | None) -> Value:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
@@ -111,8 +143,12 @@ def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None) -> Val
     if fixed is not None:
         sizes = [own if size == -1 else size for size, own in zip(fixed, sizes or [None] * len(fixed))]
     shape = None if sizes is None else tuple(size if isinstance(size, int) else dims.unknown() for size in sizes)
-    value = b.input(dtypes.from_onnx(info.type.tensor_type.elem_type), shape)
+    dtype = dtypes.from_onnx(info.type.tensor_type.elem_type)
+    value = b.input(dtype, shape, dtypes.interface_limits(dtype))
     value.name = info.name
+    if default is not None:
+        default.name = None if default.name == info.name else default.name
+        b.context.defaults[value] = default
     check_size(value)
     return value
 

@@ -10,11 +10,10 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from onnx2mnn.errors import Onnx2MnnError, Problem
 from onnx2mnn.schema.lazy import Lazy
-from onnx2mnn.schema.naming import node_label, operator_label
-from onnx2mnn.transforms.frontend import advice, binding
+from onnx2mnn.schema.naming import ALARM, CHECKED, node_label, operator_label
+from onnx2mnn.transforms.frontend import advice, binding, ranks
 from onnx2mnn.transforms.frontend.registry import Registry, Rule
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, invalid, require
-from onnx2mnn.transforms.ir.dtypes import FLOAT64
 from onnx2mnn.transforms.ir.primitive import Input
 
 Names = MutableMapping[str, Any]
@@ -123,11 +122,11 @@ class Lowering:
 
     def _node(self, b: Builder, node: NodeProto, names: Names) -> None:
         if self._expanding:
-            return self._define(node, names, self._convert(b, node, names))
+            return self._define(node, names, self._convert_at_any_rank(b, node, names))
         origin = Origin(node_label(node), operator_label(node.domain, node.op_type), self.opsets.get(node.domain))
         self.context.origin = origin
         try:
-            return self._define(node, names, self._convert(b, node, names))
+            return self._define(node, names, self._convert_at_any_rank(b, node, names))
         except Refusal as refusal:
             self.report(refusal, origin)
         except _OperandFailed:
@@ -146,6 +145,27 @@ class Lowering:
         if cause is None:
             raise origin.bug(error) from error
         return invalid(cause)
+
+    def _convert_at_any_rank(self, b: Builder, node: NodeProto, names: Names) -> Any:
+        """Convert a node. If its rule needs a rank that a squeeze has hidden, branch on that rank."""
+        try:
+            return self._convert(b, node, names)
+        except Refusal as refusal:
+            hidden = [name for name in node.input if isinstance(x := names.get(name), Value) and x.shape is None]
+            if refusal.reason != "shape" or not hidden:
+                raise
+
+            def convert(inner: Builder, ranked: Value) -> Sequence[Value]:
+                results = self._convert_at_any_rank(inner, node, ChainMap({hidden[0]: ranked}, names))
+                results = (results if type(results) in (list, tuple) else [results])[: len(node.output)]
+                if not all(isinstance(result, Value) for result in results):
+                    raise invalid("it does not give tensors")
+                return list(results)
+
+            x = names[hidden[0]]
+            if (results := ranks.branch_on_rank(b, x, ranks.possible_ranks(x), convert)) is None:
+                raise
+            return list(results)
 
     def _convert(self, b: Builder, node: NodeProto, names: Names) -> Any:
         rule, opset = self._rule_for(node)
@@ -210,10 +230,9 @@ class Lowering:
                 and result.name is None
                 and not isinstance(result.prim, Input)
                 and not self._expanding
+                and not name.startswith((ALARM, CHECKED))
             ):
                 result.name = name
-            if isinstance(result, Value) and result.dtype == FLOAT64 and not result.const:
-                self.context.note("precision", "its doubles are computed in float32", self.context.origin.node)
             names[name] = result
 
 

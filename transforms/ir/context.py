@@ -15,8 +15,6 @@ Topic = Literal[
     "fp32-only",
     "random",
     "weights",
-    "integers",
-    "branches",
     "provider",
     "precision",
     "inputs",
@@ -47,6 +45,8 @@ class Context:
         self.op_count = 0
         self.port_names: set[str] = set()
         """The names of the model's inputs and outputs."""
+        self.defaults: dict[Value, Value] = {}
+        """The inputs that an app may leave out, each with the constant that it then is."""
         self.state: dict[type, Any] = {}
         """What a family of rules or passes keeps from node to node, by its class."""
         self.withheld: frozenset[type[Primitive]] = frozenset()

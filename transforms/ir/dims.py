@@ -20,6 +20,7 @@ Kind = Literal["size", "entry", "floordiv", "min", "max", "broadcast"]
 _MAX_TERMS = 12
 _MAX_DEGREE = 12
 _MAX_DEPTH = 12
+_BEYOND_ANY_TYPE = 2**65
 _serials = itertools.count()
 
 
@@ -110,7 +111,7 @@ def _collect(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> Dim:
         return total.get((), 0)
     expr = Expr(total)
     simple = len(total) <= _MAX_TERMS and max(map(len, total)) <= _MAX_DEGREE
-    return expr if simple else unknown(max(expr.low, -MAX_ELEMENTS - 1), min(expr.high, MAX_ELEMENTS), "entry")
+    return expr if simple else unknown(max(expr.low, -_BEYOND_ANY_TYPE), min(expr.high, _BEYOND_ANY_TYPE), "entry")
 
 
 def unknown(low: int = 0, high: int = MAX_ELEMENTS, kind: Kind = "size") -> Dim:
@@ -120,6 +121,14 @@ def unknown(low: int = 0, high: int = MAX_ELEMENTS, kind: Kind = "size") -> Dim:
 
 def atoms_of(*dims: Dim) -> list[Atom]:
     return [atom for dim in dims if isinstance(dim, Expr) for atoms in dim.terms for atom in atoms]
+
+
+def bases(dim: Dim) -> set[Atom]:
+    """The unknowns that `dim` is a product of, or that such a factor broadcasts."""
+    broadcasts = [atom for atom in atoms_of(dim) if atom.kind == "broadcast"]
+    return {atom for atom in atoms_of(dim) if atom.kind != "broadcast"}.union(
+        *(bases(operand) for atom in broadcasts for operand in atom.operands)
+    )
 
 
 def as_atom(dim: Dim) -> Atom | None:

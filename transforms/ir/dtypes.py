@@ -1,4 +1,4 @@
-"""Element types. A value keeps its ONNX type in the graph; the runtime holds it as float32 or int32."""
+"""Element types. A value keeps its ONNX type in the graph, and the back end holds it in float32 or int32 tensors."""
 
 from __future__ import annotations
 
@@ -73,10 +73,16 @@ def limits_of(dtype: DType) -> Bounds:
 
 
 @functools.cache
-def runtime_limits(dtype: DType) -> Bounds:
-    """The range of a computed value of the type: wide integers are promised only while they fit int32."""
+def is_wide(dtype: DType) -> bool:
+    """Whether it is an integer type with values that int32 lacks."""
+    return not is_float(dtype) and limits_of(dtype)[1] > INT32_MAX
+
+
+@functools.cache
+def interface_limits(dtype: DType) -> Bounds:
+    """The range of a model's input of the type, which the app feeds as int32 if it is a wide integer."""
     low, high = limits_of(dtype)
-    return (low, high) if is_float(dtype) else (max(low, INT32_MIN), min(high, INT32_MAX))
+    return (max(low, INT32_MIN), INT32_MAX) if is_wide(dtype) else (low, high)
 
 
 @functools.cache

@@ -17,12 +17,15 @@ _LARGEST_READ = 1 << 22
 """A larger constant is a weight, and is not searched for masks."""
 _MASK = 1e4
 """Exporters hide a score by adding -10,000 or less."""
+_TINY = 1e-2
+"""Adding less than this, as an epsilon does, leaves a rounding error large beside the result."""
 _NOTHING, _NO_NEED = May(0), Need(0)
 
 _PRODUCTS = ops.MatMul, ops.Conv, ops.CodedConv, ops.Recurrent, ops.LayerNorm
 _KEEP_ZERO = ops.Tanh, ops.Erf, ops.Sin, ops.Gelu, ops.GeluTanh, ops.Silu, ops.Elu
-_INEXACT = *_KEEP_ZERO, ops.Softmax, ops.Sigmoid, ops.Exp, ops.Log, ops.Cos, ops.LayerNorm, ops.Recurrent
-_TO_GRID = ops.Floor, ops.Ceil, ops.Round, ops.Sign, ops.FakeQuantize, ops.CentredCodes, ops.RoundToFloat
+_INEXACT = *_KEEP_ZERO, ops.Softmax, ops.Sigmoid, ops.Exp, ops.Cos, ops.LayerNorm, ops.Recurrent
+_QUANTIZERS = ops.FakeQuantize, ops.CentredCodes, ops.RoundToFloat
+_TO_GRID = ops.Floor, ops.Ceil, ops.Round, ops.Sign, *_QUANTIZERS
 _JUMPS = *_TO_GRID, ops.Comparison, ops.Mod, ops.Fmod, ops.FloorDiv, ops.ArgMax, ops.Sort, ops.Reinterpret
 _POLES = ops.Log, ops.Reciprocal, ops.Rsqrt, ops.Pow
 
@@ -30,14 +33,14 @@ _POLES = ops.Log, ops.Reciprocal, ops.Rsqrt, ops.Pow
 def infer_facts(graph: Graph) -> None:
     """Work out `may` and `needs` for every value. Loops are gone over until nothing changes."""
     every = list(graph.walk())
-    copies = [pair for op in every if op.prim.graphs for pair in _copies(op)]
+    copies = [pair for op in every if op.prim.graphs for pair in copies_across(op)]
     for x in graph.inputs:
-        x.facts = May.RAW | May.NAN if x.is_float else _NOTHING
+        x.facts = May.RAW | May.NAN | May.FED if x.is_float else _NOTHING
     for op in every:
         for value in (*op.inputs, *op.outputs):
             value.needs = _NO_NEED
     for y in graph.outputs:
-        y.needs = Need.SEEN
+        y.needs = Need.SEEN | Need.CLOSE
     while True:
         before = [(target.facts, source.needs) for source, target in copies]
         for op in every:
@@ -68,7 +71,7 @@ def last_bit_matters(y: Value, to: Need = Need.EXACT | Need.SEEN) -> bool:
     return bool(y.needs & to) and May.ROUNDED not in may(y)
 
 
-def _copies(op: Op) -> Iterator[tuple[Value, Value]]:
+def copies_across(op: Op) -> Iterator[tuple[Value, Value]]:
     """The pairs of source and target that cross the edges of an op's subgraphs."""
     if isinstance(op.prim, ops.Loop):
         starts, body = op.inputs[2:], op.prim.body
@@ -92,7 +95,7 @@ def infer_forwards(op: Op) -> None:
 def _of_results(op: Op) -> May:
     prim, product = op.prim, isinstance(op.prim, _PRODUCTS)
     operands = [x for x in op.inputs if x.is_float and not (product and x.const)]
-    facts = _NOTHING
+    facts = May.FED if isinstance(prim, ops.Cast) and not operands else _NOTHING
     for x in operands:
         facts |= may(x)
     if product:  # an infinity or a NaN spreads to every result of a layer, so no model sends one through on purpose
@@ -106,13 +109,34 @@ def _of_results(op: Op) -> May:
         facts &= ~May.ROUNDED
     elif isinstance(prim, ops.Log) and op.inputs[0].bounds[0] <= 0:
         facts |= May.INFINITE | May.MASKED | May.NAN
-    elif isinstance(prim, (*_POLES, ops.Div, ops.Exp, ops.Sqrt, ops.Mod, ops.Fmod, ops.Reinterpret)):
-        facts |= _NOTHING if isinstance(prim, ops.Div) and op.inputs[1].const else May.RAW | May.NAN
-    elif isinstance(prim, ops.Reduce) and dims.low(dims.product(op.inputs[0].shape or (0,))) < 1:
-        facts |= May.RAW if prim.name in ("max", "min") else May.NAN
+    elif isinstance(prim, ops.Exp | ops.Reinterpret) or is_partial(op):
+        facts |= May.RAW | May.NAN
+    elif isinstance(prim, ops.ReduceMax | ops.ReduceMin) and dims.low(dims.product(op.inputs[0].shape or (0,))) < 1:
+        facts |= May.RAW
     if May.INFINITE in facts:
         facts |= May.NAN
     return facts | May.ROUNDED if isinstance(prim, _INEXACT) else facts
+
+
+def is_partial(op: Op) -> bool:
+    """Whether a float op may meet finite operands for which it has no finite result, as a division by 0 does."""
+    if not op.inputs or not op.outputs[0].is_float:
+        return False
+    match op.prim:
+        case ops.Div() | ops.Mod() | ops.Fmod() | ops.Reciprocal():
+            low, high = op.inputs[-1].bounds
+            return low <= 0 <= high and (op.inputs[-1].const is None or not op.inputs[-1].array().all())
+        case ops.Log() | ops.Rsqrt():
+            return bool(op.inputs[0].bounds[0] <= 0)
+        case ops.Sqrt():
+            return bool(op.inputs[0].bounds[0] < 0)
+        case ops.Pow():
+            (low, _), exponent = op.inputs[0].bounds, op.inputs[1]
+            is_whole = exponent.scalar is not None and float(exponent.scalar).is_integer()
+            return bool(low <= 0 and (exponent.bounds[0] < 0 or (low < 0 and not is_whole)))
+        case ops.Asin() | ops.Acos() | ops.Acosh() | ops.Atanh():
+            return True
+    return False
 
 
 def _is_coarse(weight: Value) -> bool:
@@ -132,15 +156,36 @@ def _infer_backwards(op: Op) -> None:
         if May.ROUNDED in may(y):
             needs &= ~Need.EXACT
         if isinstance(prim, _PRODUCTS):
-            needs &= ~(Need.SEEN | Need.NAN)
-        shifts = isinstance(prim, ops.Add | ops.Sub) and any(x.const for x in op.inputs)
-        if isinstance(prim, _INEXACT) and not isinstance(prim, _KEEP_ZERO):
-            needs &= Need.NAN
-        elif shifts or (isinstance(prim, ops.Conv) and op.inputs[2].bounds != (0, 0)):
+            needs &= ~(
+                Need.SEEN | Need.NAN | Need.SMALL | (_NO_NEED if isinstance(prim, ops.LayerNorm) else Need.CLOSE)
+            )
+        if _keeps_away_from_zero(op):
+            needs &= ~Need.SMALL
+        if isinstance(prim, (*_INEXACT, ops.Log)) and not isinstance(prim, _KEEP_ZERO):
+            needs &= Need.NAN | Need.CLOSE
+        elif _shifts(op) or (isinstance(prim, ops.Conv) and op.inputs[2].bounds != (0, 0)):
             needs &= ~Need.ZERO
     for position, x in enumerate(op.inputs):
         if x.is_float:
             x.needs |= needs | _tested(op, position)
+
+
+def _shifts(op: Op) -> list[Value]:
+    """The constants that an op adds."""
+    if isinstance(op.prim, ops.ChannelAffine):
+        return [bias for bias in op.inputs[2:] if bias.bounds != (0, 0)]
+    return [x for x in op.inputs if x.const] if isinstance(op.prim, ops.Add | ops.Sub) else []
+
+
+def _keeps_away_from_zero(op: Op) -> bool:
+    """Whether a small operand gives a result that is not small."""
+    if shifts := _shifts(op):
+        return any(map(_is_never_tiny, shifts))
+    return isinstance(op.prim, ops.Maximum | ops.Minimum | ops.Clip) and _is_never_tiny(op.outputs[0])
+
+
+def _is_never_tiny(x: Value) -> bool:
+    return bool(x.bounds[0] >= _TINY or x.bounds[1] <= -_TINY)
 
 
 def _tested(op: Op, position: int) -> Need:
@@ -151,9 +196,19 @@ def _tested(op: Op, position: int) -> Need:
         if other is op.inputs[position]:
             return Need.NAN
         at_zero = other.const is not None and other.bounds[0] <= 1e-36 and other.bounds[1] >= -1e-36
-        return Need.EXACT | (Need.ZERO if at_zero else Need.SEEN)
+        return Need.EXACT | Need.CLOSE | (Need.ZERO if at_zero else Need.SEEN)
     if isinstance(prim, ops.Sign | ops.Ceil):
-        return Need.EXACT | Need.ZERO
+        return Need.EXACT | Need.CLOSE | Need.ZERO
     if isinstance(prim, _JUMPS) or (isinstance(prim, ops.Cast) and not op.outputs[0].is_float):
-        return Need.EXACT | Need.SEEN
-    return Need.ZERO if isinstance(prim, _POLES) or (isinstance(prim, ops.Div) and position) else _NO_NEED
+        return Need.EXACT | Need.SEEN | (_NO_NEED if isinstance(prim, _QUANTIZERS) else Need.CLOSE)
+    if isinstance(prim, _POLES) or (isinstance(prim, ops.Div) and position):
+        return Need.ZERO | Need.SMALL
+    if isinstance(prim, ops.Mul):
+        other = op.inputs[1 - position]
+        if other.const and other.const.size > 1 << 16:
+            return _NO_NEED
+        is_inverse = isinstance(other.prim, ops.Reciprocal | ops.Rsqrt | ops.Div) and not other.args[-1].const
+        may_be_huge = May.MASKED in may(other) or (May.RAW in may(other) and May.FED in may(other))
+        return (Need.SMALL if is_inverse else _NO_NEED) | (Need.ZERO if may_be_huge else _NO_NEED)
+    divides = isinstance(prim, ops.Div) and not op.inputs[1].const and not _is_never_tiny(op.inputs[1])
+    return Need.SMALL if divides or isinstance(prim, ops.Sqrt) else _NO_NEED

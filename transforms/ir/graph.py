@@ -45,9 +45,11 @@ class May(enum.Flag):
     """An infinity from the model's inputs, or from a division or an overflow."""
     NAN = enum.auto()
     NAN_FILLED = enum.auto()
-    """A NaN that the model puts there."""
+    """A NaN that must be kept: the model puts it there, or no later op would show that it was lost."""
     ROUNDED = enum.auto()
     """Its last bits are certain to depend on the kernel that computes it."""
+    FED = enum.auto()
+    """Data that no layer has mixed since the app fed it, so that it may be flat or have any offset."""
 
 
 class Need(enum.Flag):
@@ -61,6 +63,10 @@ class Need(enum.Flag):
     """Whether it is NaN."""
     SEEN = enum.auto()
     """It reaches an output or a decision with no layer in between."""
+    CLOSE = enum.auto()
+    """An error of a thousandth in it reaches an output or a decision with no product in between."""
+    SMALL = enum.auto()
+    """The digits of a small number, which an op such as a root or a division magnifies."""
 
 
 _NO_NEED = Need(0)
@@ -153,7 +159,7 @@ class Value:
     def bounds(self) -> Bounds:
         """No element lies outside these. A NaN is not ruled out."""
         if self._bounds is None:
-            self._bounds = _bounds_of(self.const) if self.const else dtypes.runtime_limits(self.dtype)
+            self._bounds = _bounds_of(self.const) if self.const else dtypes.limits_of(self.dtype)
         return self._bounds
 
     @property

@@ -13,7 +13,7 @@ from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.ir.facts import infer_forwards
 from onnx2mnn.transforms.ir.graph import Graph, Need, Op, Value
-from onnx2mnn.transforms.ir.ops import View
+from onnx2mnn.transforms.ir.ops import Check, View
 from onnx2mnn.transforms.ir.primitive import Input, Primitive
 
 RewriteFunction = Callable[[Builder, Value], Value | Sequence[Value] | None]
@@ -52,7 +52,7 @@ def attribute_to(b: Builder, value: Value) -> None:
 
 
 def prune(graph: Graph) -> None:
-    """Drop the ops that no output needs, and count each value's users."""
+    """Drop the ops that neither an output nor a check needs, and count each value's users."""
     for op in graph.walk():
         for value in (*op.inputs, *op.outputs):
             value.uses = 0
@@ -66,7 +66,7 @@ def _mark(graph: Graph, weight: int) -> None:
         value.uses += 2
     live = []
     for op in reversed(graph.ops):
-        if op.outputs[0].uses or any(value.uses for value in op.outputs):
+        if op.outputs[0].uses or isinstance(op.prim, Check) or any(value.uses for value in op.outputs):
             live.append(op)
             for value in op.inputs:
                 value.uses += 1 if own is None or value in own else weight

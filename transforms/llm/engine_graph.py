@@ -78,6 +78,7 @@ def _converted(
 ) -> EngineGraph:
     context, pipeline = decoder.context, Pipeline()
     pipeline.prepare(context)
+    context.withheld |= {ops.Check}  # the engine makes every input itself
     if problems := decoder.lower(model, read, builtin_registry()):
         raise Refused(problems)
     layers, faults = find_layers(decoder)

@@ -10,6 +10,7 @@ from onnx2mnn.errors import Problem, RefusedError
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout, Usage
 from onnx2mnn.schema.file import ModelFile
+from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Port, metadata_of
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.ir import dtypes
@@ -33,6 +34,8 @@ class Reversed(NamedTuple):
     inputs: list[Port]
     outputs: list[Port]
     opset: int
+    defaults: dict[str, Array]
+    """The values of the inputs that may be left out."""
 
 
 def reverse(file: ModelFile, opset: int | None) -> Reversed:
@@ -57,7 +60,7 @@ def reverse(file: ModelFile, opset: int | None) -> Reversed:
 
 
 def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
-    net, metadata = walker.file.net, walker.metadata
+    net, metadata = walker.net, walker.metadata
     b, scope = Builder(Graph(walker.file.path.stem or "model"), opset), Scope(net)
     declared = {port.name: port for port in (metadata.inputs if metadata else ())}
     inputs, indices = [], {name: index for index, name in enumerate(net.tensors)}
@@ -71,6 +74,15 @@ def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
                 inputs.append(declared.get(name) or _port_of(name, table, any_batch and not metadata))
                 layout = Layout.NHWC if table.layout == Layout.NHWC else Layout.NCHW
                 scope.tensors[op.outputs[0]] = Tagged(_input(b, inputs[-1]), layout)
+        defaults = dict[str, Array]()
+        for port in (port for port in (metadata.optional if metadata else ()) if port.name != walker.seed):
+            found = walker.walk(b, Scope(net), [indices[port.name]]) if port.name in indices else None
+            if not found or found[0].value.const is None:
+                raise damaged(f"its optional input '{port.name}' has no default value")
+            found[0].value.name = ""
+            defaults[port.name] = found[0].value.const.astype(_checked(b, port))
+            inputs.append(port)
+            scope.tensors[indices[port.name]] = Tagged(_input(b, port))
         names = list(dict.fromkeys(net.output_names or _unread(net)))
         fed = {port.name: value for port, value in zip(inputs, b.graph.inputs)}
         if "" in (*names, *fed) or len(fed) < len(inputs) or not names:
@@ -88,7 +100,8 @@ def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
     own = dict(zip(computed, b.graph.outputs)) | fed
     b.graph.outputs = [own[name] for name in names]
     prune(b.graph, set())
-    return Reversed(b.graph, inputs, [_described(name, own[name], declared.get(name)) for name in names], opset)
+    outputs = [_described(name, own[name], declared.get(name)) for name in names]
+    return Reversed(b.graph, inputs, outputs, opset, defaults)
 
 
 def _port_of(name: str, table: params.Input, any_batch: bool) -> Port:

@@ -77,7 +77,7 @@ def gru(b: Builder, call: Call, x: Value, *rest: Value) -> list[Value]:
         parts = views.reshape(b, gates, [1, -1, 2 * hidden]), views.reshape(b, new, [1, -1, hidden])
         matrices.append(transposed(b, b.op("Concat", *parts, axis=2), [0, 2, 1]))
         rows = [views.reshape(b, part, [1, -1]) for part in (gate_bias, new_bias, recurrent_bias)]
-        biases.append(b.op("Concat", *rows, axis=1))
+        biases.append(sliced(b, b.op("Concat", *rows, axis=1), [0], [6 * hidden], [1]))  # the last may be padded
     both = b.op("Concat", *matrices, axis=0)
     weights = sliced(b, both, [0], [-hidden], [2]), sliced(b, both, [-hidden], [2**31], [2])
     states = _states(b, rest[_GRU_TENSORS * directions :][-1:], directions, hidden)

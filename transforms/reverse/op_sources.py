@@ -21,6 +21,7 @@ from onnx2mnn.transforms.reverse.views import replayed, scalar, vector
 from onnx2mnn.transforms.reverse.walker import Tagged
 
 _MOST_WIDENED = 4096
+_PARAMETERS = {"RandomUniform": ("low", "high"), "RandomNormal": ("mean", "scale")}
 _WINDOWING = ("Slice", "Reshape", "Squeeze", "Unsqueeze")
 
 
@@ -67,7 +68,7 @@ def random(b: Builder, call: Call, shape: Value) -> Value:
     table = call.table(params.Random)
     if table.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise inexpressible("it draws integers")
-    names = ("low", "high") if call.op.type == "RandomUniform" else ("mean", "scale")
+    names = _PARAMETERS[call.op.type]
     attributes: dict[str, Any] = dict(
         zip(names, (table.low, table.high)), seed=float(table.seed or table.seed2) or None
     )
@@ -78,14 +79,43 @@ def random(b: Builder, call: Call, shape: Value) -> Value:
 @rule("Identity")
 def identity(b: Builder, call: Call, *values: Value) -> list[Tagged]:
     draw = call.walker.draws.get((call.scope.name, call.scope.source.tensors[(call.op.outputs or ())[0]]))
-    return list(map(Tagged, [_drawn(b, values[0], draw)] if draw else values, call.layouts))
+    drawn = _fresh if call.walker.seed else _drawn
+    return list(map(Tagged, [drawn(b, values[0], draw)] if draw else values, call.layouts))
+
+
+def _windows(window: Value) -> list[Value]:
+    """`window`, and the values that it was cut from in turn."""
+    chain = [window]
+    while chain[-1].kind in _WINDOWING:
+        chain.append(chain[-1].args[0])
+    return chain
+
+
+def _fresh(b: Builder, window: Value, draw: Draw) -> Value:
+    """A node of its own, in place of the hash of a call's number."""
+    kind = "RandomUniform" if draw.distribution == "uniform" else "RandomNormal"
+    attributes: dict[str, Any] = dict(zip(_PARAMETERS[kind], (draw.a, draw.b)), dtype=dtypes.to_onnx(FLOAT32))
+    if sizes := static(window.shape):
+        return b.op(kind, shape=sizes, **attributes)
+    chain = _windows(window)
+    if (counters := _range_behind(chain[-1])) is not None:  # each counter gives two numbers
+        window = replayed(b, chain, filled(b, b.op("Mul", b.op("Shape", counters), 2), b.const(0, FLOAT32)))
+    return b.op(f"{kind}Like", window, **attributes)
+
+
+def _range_behind(x: Value) -> Value | None:
+    """The Range whose hash `x` is. Only the vectors on the way come from it."""
+    while x.kind != "Range":
+        vectors = [arg for arg in x.args if arg.shape is not None and arg.rank == 1 and static(arg.shape) is None]
+        if not vectors:
+            return None
+        x = vectors[0]
+    return x
 
 
 def _drawn(b: Builder, window: Value, draw: Draw) -> Value:
     """A node of its own, in place of a window of the runtime's stream. Hashed noise stays the arithmetic that it is."""
-    chain = [window]
-    while chain[-1].kind in _WINDOWING:
-        chain.append(chain[-1].args[0])
+    chain = _windows(window)
     stream = chain[-1]
     if not stream.kind.startswith("Random"):
         return window

@@ -40,7 +40,7 @@ class Encoded:
 
     def __init__(self, model: Reversed, properties: Mapping[str, str], location: str | None = None) -> None:
         self._values, self._nodes, self._names = _Names(), _Names(), dict[Value, str]()
-        self._constants: list[tuple[str, Array]] = []
+        self._constants = [(_text(name), array) for name, array in model.defaults.items()]
         self.nodes = 0
         ports = zip([*model.graph.inputs, *model.graph.outputs], [*model.inputs, *model.outputs])
         for value, port in ports:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from onnx import checker, shape_inference
 
 from onnx2mnn import limits
 from onnx2mnn.errors import Problem
+from onnx2mnn.schema.alarms import without_alarms
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Metadata
@@ -48,8 +50,12 @@ class Scope:
 class Walker:
     def __init__(self, file: ModelFile, metadata: Metadata | None) -> None:
         self.file, self.metadata = file, metadata
-        self.subgraphs = {graph.name: graph for graph in file.net.subgraphs}
+        self.net = without_alarms(file.net)
+        """ONNX shows a wrong shape or a NaN without help."""
+        self.subgraphs = {graph.name: graph for graph in self.net.subgraphs}
         self.draws = {(draw.graph, draw.tensor): draw for draw in (metadata.draws if metadata else ())}
+        self.seed = metadata.seed if metadata else ""
+        """The tensor that counts the calls, in a file whose draws are fresh. They become ONNX's own random nodes."""
         self.problems: dict[Problem, None] = {}
         self.needed_opset = 0
         self.reranked: set[tuple[str, int]] = set()
@@ -71,7 +77,9 @@ class Walker:
         self._allowance -= len(scope.source.ops) + 1
         if self._allowance < 0:
             raise Refusal("limit", "its subgraphs are used too often to be written out", ORIGINAL)
-        for op in _needed(scope.source.ops, wanted):
+        if not scope.name and self.seed and self.seed in scope.source.tensors:
+            scope.tensors[list(scope.source.tensors).index(self.seed)] = Tagged(b.const(np.zeros(1, np.int32)))
+        for op in _needed(scope.source.ops, wanted, scope.tensors.keys() if self.metadata else ()):
             names = [scope.source.tensors[index] for index in op.outputs or ()]
             b.origin, results = op.name, None
             try:
@@ -120,9 +128,10 @@ _NO_RULE = "use the model that the file was made from, or make the file again wi
 _QUANTISED = "convert the float .mnn file that this one was quantised from"
 
 
-def _needed(ops: Iterable[Op], wanted: Sequence[int]) -> list[Op]:
+def _needed(ops: Iterable[Op], wanted: Sequence[int], given: Container[int]) -> list[Op]:
     """The ops that `wanted` depends on, constants first: the runtime loads those wherever they stand."""
     listed = sorted((op for op in ops if op.type != "Input"), key=lambda op: bool(op.inputs))
+    listed = [op for op in listed if not any(index in given for index in op.outputs or ())]
     needed, kept = set(wanted), []
     for op in reversed(listed):
         if not needed.isdisjoint(op.outputs or ()):

@@ -14,6 +14,7 @@ from onnx2mnn.converter.verify.diagnosis.operators import QUANTISERS, WEIGHTED, 
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, Trace
 from onnx2mnn.converter.verify.policy import HALF
 from onnx2mnn.converter.verify.report import Divergence, Kind, Loss, NodeError
+from onnx2mnn.schema.alarms import without_alarms
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Op
 
@@ -159,7 +160,7 @@ class Diagnosis:
         return [node for node in nodes if node.op_type != "Constant"] or nodes
 
     def _ops(self, value: str) -> list[Op]:
-        net, wanted, found = self._mnn.file.net, {value}, []
+        net, wanted, found = without_alarms(self._mnn.file.net), {value}, []
         for op in reversed(net.ops):
             if op.type not in ("Const", "Input") and any(net.tensors[i] in wanted for i in op.outputs or ()):
                 found.append(op)

@@ -35,6 +35,13 @@ def input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
     return [_narrowed(spec, (fixed or {}).get(spec.name)) for spec in specs]
 
 
+def optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:
+    """What a sample may leave out: the inputs that have a default value, and the seeds of the converted file."""
+    weights = {tensor.name for tensor in graph.initializer}
+    defaulted = [spec_of(info) for info in graph.input if info.name in weights]
+    return [*(InputSpec(name, np.dtype(np.int32), [1]) for name in seeds), *defaulted]
+
+
 def _narrowed(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
     if shape is None:
         return spec
@@ -44,15 +51,15 @@ def _narrowed(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
 class SampleLoader:
     """The samples that `settings.inputs` names, fitted to a model's inputs.
 
-    Each iteration reads them again, in the same order and one at a time. A sample may leave out the `seeds`, which are
-    inputs of the converted file alone. `preparation` says what has been done to the files so far.
+    Each iteration reads them again, in the same order and one at a time. A sample may leave out the `optional`
+    inputs. `preparation` says what has been done to the files so far.
     """
 
     def __init__(
-        self, settings: Settings, specs: Sequence[InputSpec], outputs: Sequence[str], seeds: Sequence[str] = ()
+        self, settings: Settings, specs: Sequence[InputSpec], outputs: Sequence[str], optional: Sequence[InputSpec] = ()
     ) -> None:
         self._settings, self._specs = settings, {spec.name: spec for spec in specs}
-        self._reader = DataReader(specs, [InputSpec(name, np.dtype(np.int32), [1]) for name in seeds], outputs)
+        self._reader = DataReader(specs, optional, outputs)
         self.listing = listing = Listing(settings.inputs)
         self._groups = self._grouped(listing.sources)
         kinds = {source.kind for source in listing.sources}

@@ -13,7 +13,7 @@ from onnx2mnn.converter.verify.compare import is_exact, is_numeric
 from onnx2mnn.converter.verify.inputs.coverage import Coverage
 from onnx2mnn.converter.verify.inputs.generated import PLAIN, STYLES, InputGenerator, Style
 from onnx2mnn.converter.verify.inputs.given import Sample, check_shape
-from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs
+from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs, optional_specs
 from onnx2mnn.converter.verify.inputs.sizes import InputSpec, Sizes
 from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.settings import Settings
@@ -43,11 +43,14 @@ class Samples:
         graph, options = onnx.model.proto.graph, mnn.metadata.options if mnn.metadata else {}
         self._specs = input_specs(graph, shapes_from(options.get("input_shapes")))
         self._coverage, self._all_followed = Coverage(onnx), True
-        self._names = {spec.name for spec in self._specs}
-        extra = [info.name for info in mnn.executor.inputs if info.name not in self._names]
-        self._seeds = extra[:1] if options.get("random") == "seed-input" else []
+        self._names = {info.name for info in graph.input}
+        takes = (*mnn.executor.inputs, *mnn.executor.optional_inputs)
+        extra = [info.name for info in takes if info.name not in self._names]
+        self.seeds = extra[:1] if mnn.is_fresh or options.get("random") == "seed-input" else []
+        """The file's seed, which every run feeds so that it draws the same numbers each time it is looked into."""
         outputs = [*dict.fromkeys([*(info.name for info in graph.output), *onnx.outputs])]
-        self.given = None if settings.inputs is None else SampleLoader(settings, self._specs, outputs, self._seeds)
+        optional = optional_specs(graph, self.seeds)
+        self.given = None if settings.inputs is None else SampleLoader(settings, self._specs, outputs, optional)
 
     def __iter__(self) -> Iterator[Case]:
         given = self.given
@@ -59,7 +62,7 @@ class Samples:
                 self._all_followed &= parts is not None
             else:
                 self._all_followed = False
-            for name in self._seeds:
+            for name in self.seeds:
                 case.sample.feeds.setdefault(name, np.array([(self._settings.seed + number) % 2**31], np.int32))
             yield case
 

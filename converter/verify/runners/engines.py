@@ -128,16 +128,17 @@ class Mnn(Timed):
             self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((self._config,))
         if threads:
             _fill_fresh_memory(0)
-        self._modules: dict[tuple[str, ...], Any] = {}
+        self._modules: dict[object, Any] = {}
 
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
         """Run the model. The first module serves all runs, as in an app: it has to survive a change of shape."""
         import MNN
 
-        if tuple(names) not in self._modules:
+        key = tuple(feeds), tuple(names)
+        if key not in self._modules:
             self._modules = dict(list(self._modules.items())[:1])
-            self._modules[tuple(names)] = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
-        results = self._modules[tuple(names)].forward([_variable(array) for array in feeds.values()])
+            self._modules[key] = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
+        results = self._modules[key].forward([_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
             raise RuntimeError("it gave no outputs")

@@ -13,7 +13,7 @@ _WORTH_A_CAST = 256
 
 
 def blob_of(data: Lazy) -> Blob:
-    """Integers beyond int32 are clamped, which `backend.narrowing` has shown to be harmless."""
+    """Integers beyond int32 are clamped. The model's own are pairs by now, so these only stand for no limit."""
     if data.dtype.kind == "f":
         return Blob(dims=data.shape, float32s=data)
     if data.dtype.itemsize == 1 and data.size >= _WORTH_A_CAST:

@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from onnx2mnn.schema import net, params
 from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.metadata import Draw
-from onnx2mnn.schema.table import Table
+from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import blob_of
-from onnx2mnn.transforms.backend.emit.ops import mnn_op, runtime_type
+from onnx2mnn.transforms.backend.emit.ops import binary_table, mnn_op, runtime_type
 from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, gpu
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
-from onnx2mnn.transforms.ir.ops import Assume, Cast, Gather, If, Int8Result, Loop, RandomDraw, Squeeze, Unsqueeze
+from onnx2mnn.transforms.ir.ops import (
+    Add,
+    Assume,
+    CallCounter,
+    Cast,
+    Gather,
+    If,
+    Int8Result,
+    Loop,
+    RandomDraw,
+    Squeeze,
+    Unsqueeze,
+)
 from onnx2mnn.transforms.ir.primitive import Input
 
 _BYTE_TYPES = {dtypes.INT8: DataType.INT8, dtypes.UINT8: DataType.UINT8}
@@ -75,14 +90,18 @@ class GraphEmitter:
         self._taken: set[str] = set()
         self._ports: dict[Value, str] = {}
 
-    def main(self, graph: Graph, output_names: Sequence[str]) -> None:
+    def main(self, graph: Graph, output_names: Sequence[str], defaults: Mapping[Value, Value]) -> None:
+        """The Module API lets an app feed any tensor by its name, so an optional input is a copy of its default."""
         inputs = [value.name or "" for value in graph.inputs]
-        self._taken.update(inputs, output_names)
+        self._taken.update(inputs, output_names, (op.prim.port for op in graph.ops if isinstance(op.prim, CallCounter)))
         for value, name in zip(graph.outputs, output_names):
             if value.dtype not in _BYTE_TYPES:
                 self._ports.setdefault(_stored(value), name)
         for value, name in zip(graph.inputs, inputs):
-            self._input(value, name, _BYTE_TYPES.get(value.dtype))
+            if value in defaults:
+                (self.index[value],) = self._add("Identity", None, [self._wide(defaults[value])], [name], name)
+            else:
+                self._input(value, name, _BYTE_TYPES.get(value.dtype))
         self._body(graph)
         written = set(self.tensors)
         for value, name in zip(graph.outputs, output_names):
@@ -131,10 +150,23 @@ class GraphEmitter:
                 self._if(op, op.prim)
             elif isinstance(op.prim, Loop):
                 self._loop(op, op.prim)
+            elif isinstance(op.prim, CallCounter):
+                self._count_calls(op, op.prim)
             elif _stored(op.outputs[0]) is op.outputs[0]:
                 self._op(op)
             elif _stored(op.outputs[0]).name is None:
                 self._rename(op.outputs[0])
+
+    def _count_calls(self, op: Op, prim: CallCounter) -> None:
+        """A constant that an op writes keeps its value from call to call.
+
+        The step is the constant's own shape, since the loader leaves the operand of a `Shape` on the float32 backend.
+        """
+        node, add, blob = op.origin.node, binary_table(Add, dtypes.INT32), blob_of(Held(np.zeros(1, np.int32)))
+        state, zero = (self._add("Const", blob, [], [self._name(None)]) for _ in range(2))
+        step = self._add("Shape", None, state, [self._name(None)], node)
+        (self.index[op.outputs[0]],) = count = self._add("BinaryOp", add, [*state, *step], [prim.port], node)
+        self.ops.append(changed(self.ops[-1], inputs=[*count, *zero], outputs=state))
 
     def _rename(self, alias: Value) -> None:
         """An unnamed tensor takes the name of a value that is only another view of it."""

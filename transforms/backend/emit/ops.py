@@ -34,6 +34,7 @@ _WITHOUT_PARAMETERS: dict[type[Primitive], str] = {
     ops.Where: "Select",
     ops.Gather: "GatherV2",
     ops.Shape: "Shape",
+    ops.Measure: "Shape",
     ops.Expand: "BroadcastTo",
     ops.Tile: "Tile",
     ops.Iota: "Range",
@@ -86,7 +87,7 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             return MnnOp("ELU", params.Elu(alpha=prim.alpha))
         case ops.Reshape(zero_copies=True) if inputs[1].const:
             return MnnOp("Reshape", params.Reshape(dims=inputs[1].ints(), layout=Layout.NCHW), inputs[:1])
-        case ops.Reshape():
+        case ops.Reshape() | ops.Fail():
             return MnnOp("Reshape", params.Reshape(layout=Layout.NCHW))
         case ops.Squeeze() | ops.Unsqueeze():
             return MnnOp(type(prim).__name__, params.Squeeze(axes=prim.axes or None))

@@ -1,23 +1,46 @@
-"""Guards for what runtimes before 3.6 lack or get wrong."""
+"""Guards for what runtimes before 3.6 lack or get wrong. Any file is right there, or does not run."""
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk, before_3_6
-from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Gru, Silu
+from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.target import Effect, Quirk, before_3_6, misreads_gru_bias, only_3_4
+from onnx2mnn.transforms.ir import Builder, Value, ops
 
-GRU_MISREADS_BIAS = Quirk(
-    "gru-misreads-bias",
-    "`RNNSequenceGRU` reads the candidate's recurrent bias out of bounds.",
-    shown_by="(float[2,1,1] x, float[1,3,1] w, float[1,6] b) => (y) { y = GRU<hidden_size=1>(x, w, w, b) }",
-    on=before_3_6,
-    way_round="Take the steps one by one.",
-    withholds=Gru,
+_MISREAD_OFFSET = 8
+"""The old kernel looks for the bias this many hidden sizes into its vector, and not two."""
+
+
+@guard(
+    ops.Gru,
+    Quirk(
+        "gru-misreads-bias",
+        "`RNNSequenceGRU` reads the candidate's recurrent bias out of bounds.",
+        on=misreads_gru_bias,
+    ),
 )
+@shown_by("(float[2,1,4] x, float[1,12,4] w, float[1,24] b) => (y) { y = GRU<hidden_size=4>(x, w, w, b) }")
+def repeat_bias(b: Builder, y: Value) -> list[Value] | None:
+    """Repeat the bias as far as the kernel reads, for every target."""
+    prim, operands = y.prim_as(ops.Gru), list(y.args)
+    if prim.linear_before_reset:
+        return None
+    candidate = b.take(operands[5], 0, 2 * prim.hidden, prim.hidden)
+    operands[5] = b.concat([operands[5], b.tile(candidate, [_MISREAD_OFFSET - 2])], 0)
+    return list(settled(b, prim, *operands))
 
 
-@guard(Silu, Quirk("no-silu", "There is no `SILU`.", Effect.MISSING_KERNEL, on=before_3_6), "late")
+@guard(
+    ops.CumSum,
+    Quirk("cumsum-gives-zeros", "A copy of the result of `CumSum` holds only its first entries.", on=only_3_4),
+    "last",
+)
+@shown_by("(float[4] x) => (y) <int64 axis = {0}, int64[1] new = {0}> { c = CumSum(x, axis) y = Unsqueeze(c, new) }")
+def store_sums(b: Builder, y: Value) -> Value:
+    """Pass the sums through a kernel, for every target."""
+    return b.apply(ops.Materialize(), *settled(b, y.prim, *y.args))
+
+
+@guard(ops.Silu, Quirk("no-silu", "There is no `SILU`.", Effect.MISSING_KERNEL, on=before_3_6), "late")
 def silu_as_product(b: Builder, y: Value) -> Value:
     """Multiply by the sigmoid."""
     return y.args[0] * b.sigmoid(y.args[0])

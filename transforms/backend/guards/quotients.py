@@ -1,12 +1,15 @@
-"""Guards for builds with fast math, such as that for iOS, in which a division by a scalar is a product."""
+"""Guards for division. In builds with fast math, such as that for iOS, a division by a scalar is a product."""
 
 from __future__ import annotations
+
+import numpy as np
 
 from onnx2mnn.transforms.backend.emit.ops import binary_table
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, fast_math_builds, gpu
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, ops
 from onnx2mnn.transforms.ir.analysis import is_power_of_two
+from onnx2mnn.transforms.ir.dtypes import INT32_MIN
 from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
 
@@ -79,3 +82,25 @@ def divide_whole_numbers(b: Builder, y: Value) -> Value | None:
     if not y.is_float and x.bounds[0] >= 0 and divisor.bounds[0] > 0:
         return b.apply(ops.Div(), x, divisor)
     return _by_full_divisor(b, y.prim, x, divisor)
+
+
+@guard(
+    (ops.Div, ops.FloorDiv, ops.Mod, ops.Fmod),
+    Quirk("int-division-traps", "On x86, dividing an integer by 0, or the lowest one by -1, kills the process."),
+    "late",
+)
+@shown_by("(int64[1] a, int64[1] b) => (y) { q = Div(a, b) y = Cast<to=1>(q) }", {"a": [-(2**31)], "b": [-1]})
+def divide_by_one_instead(b: Builder, y: Value) -> Value | None:
+    """Divide by 1 in their place, and negate the quotient for -1."""
+    x, divisor = y.args
+    low, high = divisor.bounds
+    may_overflow = low <= -1 <= high and x.bounds[0] <= INT32_MIN
+    if y.is_float or not (low <= 0 <= high or may_overflow):
+        return None
+    if divisor.const and not np.isin(divisor.array(), [0, -1] if may_overflow else [0]).any():
+        return None
+    traps = b.equal(divisor, 0) | b.equal(divisor, -1) if may_overflow else b.equal(divisor, 0)
+    safe = b.assume(b.where(traps, 1, divisor), bounds=(low or 1, max(high, 1)))
+    (result,) = settled(b, y.prim, x, safe)
+    negates = may_overflow and isinstance(y.prim, ops.Div | ops.FloorDiv)
+    return b.where(b.equal(divisor, -1), -result, result) if negates else result

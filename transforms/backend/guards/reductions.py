@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
@@ -11,7 +10,7 @@ from onnx2mnn.transforms.backend.target import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT32_MIN
 
-_START = {"sum": 0, "prod": 1, "mean": math.nan}
+_START = {"sum": 0, "prod": 1, "mean": 0}
 
 
 @guard(
@@ -23,11 +22,10 @@ _START = {"sum": 0, "prod": 1, "mean": math.nan}
 )
 @shown_by("(float[2,N] x) => (y) <int64[1] axes = {1}> { y = ReduceMax(x, axes) }", {"N": 0})
 def append_neutral_element(b: Builder, y: Value) -> Value | None:
-    """Reduce one axis at a time, and append the neutral element."""
+    """Reduce one axis at a time, and append the neutral element. The mean of nothing is 0."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
-    harmless = prim.name == "mean"  # ONNX leaves the mean of nothing undefined
     if x.shape is None:
-        return None if harmless and len(prim.axes) == 1 else at_a_known_rank(b, x, prim)
+        return at_a_known_rank(b, x, prim)
     empty = [axis for axis in prim.axes if dims.low(x.shape[axis]) < 1]
     if not empty:
         return None
@@ -35,11 +33,13 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
         return b.fill(b.dims(y), _neutral(prim.name, y), y.dtype)
     if len(prim.axes) > 1:
         return functools.reduce(lambda z, axis: b.reduce(prim.name, z, axis, prim.keep), reversed(prim.axes), x)
-    if harmless:
-        return None
+    length = b.value(b.dim(x, empty[0]))
+    if prim.name == "mean" and empty[0] == x.rank - 1:  # there it only divides by 0
+        return b.where(length > 0, settled(b, prim, x)[0], 0)
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
     padded = b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0])
-    return native_like(b, y, "Reduction", reduction_table(prim, x.dtype), padded)
+    result = native_like(b, y, "Reduction", reduction_table(prim, x.dtype), padded)
+    return result * (1 + 1 / b.maximum(b.cast(length, x.dtype), 1)) if prim.name == "mean" else result
 
 
 def at_a_known_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:

@@ -15,6 +15,7 @@ from onnx2mnn.transforms.ir.graph import May, Need
 
 _SMALLEST_EXPONENTIAL = 2e-38
 """Just above e^-87, where the runtime's exponential is clamped."""
+_CLAMPED = -87.0
 _UNDERFLOW = math.log(2.0**-150)
 """The exponential of anything less is 0 in float32."""
 _POOL_FLOOR = -(2.0**24)
@@ -24,21 +25,25 @@ _SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops
 def _nan_rows(b: Builder, x: Value, axis: int) -> Value:
     """The rows of `x` whose Softmax is NaN."""
     top = b.reduce("max", x, axis, keep=True)
-    return b.reduce("max", b.not_equal(x, x), axis, keep=True) | b.equal(b.abs(top), math.inf)
+    return b.reduce("max", b.not_equal(x, x), axis, keep=True) | b.not_equal(top - top, 0)
 
 
 @guard(
-    (*_SWALLOW_NAN, ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax, ops.Softmax),
+    (*_SWALLOW_NAN, ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax, ops.Softmax, ops.Pool),
     Quirk("nan-becomes-number", "Activations, `Softmax`, `ABS`, `SIGN`, maxima and minima turn NaN into a number."),
     "late",
 )
 @shown_by("(float[8] x) => (y) { s = Sqrt(x) t = Tanh(s) y = IsNaN(t) }", {"x": [-1] * 8})
 def restore_nan(b: Builder, y: Value) -> Value | None:
-    """Put it back, where the model tests for NaN or fills with it."""
+    """Put it back, where the model tests for NaN or fills with it, and where no later layer's test would show it."""
+    if isinstance(y.prim, ops.Pool) and y.prim.name != "max":
+        return None
     tested = May.NAN if Need.NAN in y.needs else May.NAN_FILLED
     sources = [x for x in y.args if x.is_float and (tested | May.NAN_FILLED) & may(x)]
+    if isinstance(y.prim, ops.Minimum | ops.Maximum) and y.args[1].const and y.args[1] not in sources:
+        return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
-        shows = sources or (Need.SEEN in y.needs and May.INFINITE in may(y.args[0]))
+        shows = sources or (Need.CLOSE in y.needs and May.INFINITE in may(y.args[0]))
         tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
         tests = [b.not_equal(x, x) for x in sources]
@@ -47,6 +52,8 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
     is_nan = functools.reduce(operator.or_, tests)
     if isinstance(y.prim, ops.Reduce):
         is_nan = b.reduce("max", is_nan, y.prim.axes, y.prim.keep)
+    elif isinstance(y.prim, ops.Pool):
+        is_nan = settled(b, y.prim, b.cast(is_nan, y.dtype))[0] > 0
     return b.where(is_nan, math.nan, settled(b, y.prim, *y.args)[0])
 
 
@@ -77,14 +84,29 @@ def flush_to_zero(b: Builder, y: Value) -> Value | None:
     return flushed
 
 
+@guard(ops.Silu, Quirk("silu-of-mask", "`SILU` multiplies a huge negative number by about 1e-38, not by 0."), "late")
+@shown_by("(float[8] x) => (y) { s = Sigmoid(x) y = Mul(x, s) }", {"x": [-3e38, 1] * 4})
+def gate_with_zero(b: Builder, y: Value) -> Value | None:
+    """Select a gate of 0 for such entries, where the operand may be masked."""
+    (x,) = y.args
+    return x * b.where(x < _CLAMPED, 0, b.sigmoid(x)) if may(x) & (May.MASKED | May.RAW) else None
+
+
 @guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
 @shown_by(
     "(float[1,1,2,2] x) => (y) <float mask = {-1e9}> { m = Add(x, mask) y = MaxPool<kernel_shape=[2,2]>(m) }",
 )
 def pool_scaled_down(b: Builder, y: Value) -> Value | None:
-    """Where the operand may be masked, pool it again at a scale that brings every float above the floor."""
+    """Unless bounds rule that out, pool again at a scale that brings every float above the floor."""
     (x,) = y.args
-    if y.prim_as(ops.Pool).name != "max" or May.MASKED not in may(x):
+    if y.prim_as(ops.Pool).name != "max" or _lowest(x) >= _POOL_FLOOR:
         return None
     (near,), (far,) = settled(b, y.prim, x), settled(b, y.prim, x * 2.0**-104)
     return b.where(b.not_equal(near, _POOL_FLOOR), near, far * 2.0**104)
+
+
+def _lowest(x: Value) -> float:
+    """A lower bound, which may have become known for a source of `x` only after `x` was built."""
+    low: float = x.bounds[0]
+    selects = isinstance(x.prim, ops.Rearrangement | ops.Transpose | ops.Assume | ops.Pool)
+    return max(low, min(_lowest(x.args[0]), 0)) if selects and not isinstance(x.prim, ops.Pad) else low

@@ -16,7 +16,7 @@ from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
 from onnx2mnn.transforms.ir.windows import Window, padded
 
-_LONGEST_RUN = 1 << 13
+LONGEST_RUN = 1 << 13
 """A running float32 sum of this many equal terms is off by at most 1.2e-4 of itself."""
 LONGEST_HALF_RUN = 1 << 10
 """`Pooling` may sum in half precision, where the mean of this many terms is off by about 1%."""
@@ -44,7 +44,7 @@ def divide_the_sum(b: Builder, y: Value) -> Value | None:
 
 
 def _count(b: Builder, x: Value, axes: Sequence[int]) -> Value:
-    return b.cast(b.count([b.dim(x, axis) for axis in axes]), x.dtype)
+    return b.maximum(b.cast(b.count([b.dim(x, axis) for axis in axes]), x.dtype), 1)
 
 
 def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
@@ -76,9 +76,9 @@ def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
     {"v": [[[[0.7]]]], "size": [1, 1, 512, 512]},
 )
 def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
-    """Sum short runs, and then their sums. A Softmax that is known to be long is divided by such a sum.
+    """Sum short runs, and then their sums. A Softmax that may be long is divided by such a sum.
 
-    A Softmax of dynamic length is left alone: it sums in lanes, and would pay in every layer of attention.
+    One that feeds only products is left alone unless it is known to be long: it would pay in every layer of attention.
     """
     (x,), prim = y.args, y.prim
     if isinstance(prim, ops.Pool):
@@ -87,14 +87,16 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
         tiles, factor = tile_means(b, x, 16)
         return settled(b, prim, tiles)[0] * factor
     if isinstance(prim, ops.Softmax):
-        if x.shape is None or dims.low(x.shape[prim.axis]) <= 4 * _LONGEST_RUN:
+        length = dims.unknown() if x.shape is None else x.shape[prim.axis]
+        if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
             return None
         (weights,) = settled(b, prim, x)
-        return weights * (1 / b.reduce("sum", weights, prim.axis, keep=True))
+        total = b.reduce("sum", weights, prim.axis, keep=True)
+        return b.assume(weights / b.maximum(total, 0.5), shape=y.shape)  # a row that is wholly masked may sum to 0
     axes, keep = y.prim_as(ops.Reduce).axes, y.prim_as(ops.Reduce).keep
     if x.is_float and x.shape is None:
         return at_a_known_rank(b, x, y.prim_as(ops.Reduce))
-    if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in axes)) <= _LONGEST_RUN:
+    if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in axes)) <= LONGEST_RUN:
         return None
     for axis in reversed(axes):
         x = _in_chunks(b, x, replace(y.prim_as(ops.Reduce), axes=(axis,), keep=False))
@@ -104,15 +106,10 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
 def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
     """A sum or a mean along one axis. A mean is one of means, since the sum might not fit half precision."""
     (axis,) = prim.axes
-    if dims.high(x.dims[axis]) <= _LONGEST_RUN:
+    if dims.high(x.dims[axis]) <= LONGEST_RUN:
         return b.reduce(prim.name, x, axis)
-    sizes = b.dims(x)
-    length = sizes[axis]
-    count = length // _CHUNK + 1
-    each = length // count + 1
-    spare = b.size(b.assume(b.value(count * each - length), bounds=(1, INT32_MAX)))
-    x = b.grow(x, [(0, spare if at == axis else 0) for at in range(x.rank)], "constant")
-    x = b.reshape(x, [*sizes[:axis], count, each, *sizes[axis + 1 :]])
+    length = b.dim(x, axis)
+    x, count, each = cut_into_runs(b, x, axis, _CHUNK)
     for at in axis + 1, axis:
         (x,) = settled(b, replace(prim, axes=(at,)), x)
     if prim.name == "sum":
@@ -120,9 +117,20 @@ def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
     return x * b.cast(_ratio(b, count * each, length), x.dtype)
 
 
+def cut_into_runs(b: Builder, x: Value, axis: int, longest: int) -> tuple[Value, Size, Size]:
+    """Pad an axis with zeros, and split it into runs of equal length. Also return their count and their length."""
+    sizes = b.dims(x)
+    length = sizes[axis]
+    count = length // longest + 1
+    each = length // count + 1
+    spare = b.size(b.assume(b.value(count * each - length), bounds=(1, INT32_MAX)))
+    x = b.grow(x, [(0, spare if at == axis else 0) for at in range(x.rank)], "constant")
+    return b.reshape(x, [*sizes[:axis], count, each, *sizes[axis + 1 :]]), count, each
+
+
 def _ratio(b: Builder, padded: Size, size: Size) -> Value:
     """It is near 1 if the sizes are large, and so it survives half precision, which clamps both."""
-    return b.cast(b.value(padded), FLOAT32) / b.cast(b.value(size), FLOAT32)
+    return b.cast(b.value(padded), FLOAT32) / b.maximum(b.cast(b.value(size), FLOAT32), 1)
 
 
 def tile_means(b: Builder, x: Value, side: int) -> tuple[Value, Value]:

@@ -7,7 +7,8 @@ import numpy as np
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.target import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.analysis import is_moderate, may_round_otherwise
+from onnx2mnn.transforms.ir.analysis import is_moderate, is_power_of_two, may_round_otherwise
+from onnx2mnn.transforms.ir.graph import Need
 from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 
 
@@ -15,9 +16,14 @@ from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 def multiply_instead(b: Builder, y: Value) -> Value | None:
     """Multiply by the reciprocal of a constant, where the last bit does not matter."""
     x, divisor = y.args
-    if y.is_float and is_moderate(divisor) and may_round_otherwise(y, divisor):
+    if y.is_float and is_moderate(divisor) and (is_power_of_two(divisor.scalar) or _may_estimate(y)):
         return x * (1 / divisor)
     return None
+
+
+def _may_estimate(quotient: Value) -> bool:
+    """Even a rounded operand may be a whole multiple of the divisor, as the sigmoid of 0 is of 0.1."""
+    return Need.EXACT not in quotient.needs and may_round_otherwise(quotient)
 
 
 @guard(
@@ -35,5 +41,6 @@ def dense_as_convolution(b: Builder, y: Value) -> Value | None:
         return None
     x = b.move_axis(x, -1, -2) if prim.transpose_a else x
     outputs, inputs = kernel.length(0), kernel.length(1)
+    x = b.assume(x, shape=(*x.dims[:-1], inputs))
     rows = b.apply(Conv(), b.reshape(x, [-1, inputs, 1, 1]), kernel, b.const(np.zeros(outputs, np.float32)))
     return b.reshape(rows, [*[1] * (y.rank - x.rank), *b.dims(x)[:-1], outputs])

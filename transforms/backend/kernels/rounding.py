@@ -9,8 +9,11 @@ from onnx2mnn.transforms.backend.guards.quotients import quotient_to_quantise
 from onnx2mnn.transforms.backend.kernels.int8 import Int8Kernels
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import from_image_op
+from onnx2mnn.transforms.ir.dtypes import FLOAT16, magnitude
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May
+
+_LAST_FINITE_IN_FLOAT16 = float(np.nextafter(np.float32(65520), np.float32(0)))
 
 
 @rewrite(ops.FakeQuantize)
@@ -44,6 +47,8 @@ def same_codes(b: Builder, y: Value) -> Value | None:
 @rewrite(ops.RoundToFloat)
 def spell_float_rounding(b: Builder, y: Value) -> Value:
     (x,), prim = y.args, y.prim_as(ops.RoundToFloat)
+    if prim.to == FLOAT16:
+        return _to_float16(b, x)
     b.needs_float32("exact rounding")
     info = ml_dtypes.finfo(prim.to)  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
@@ -54,6 +59,21 @@ def spell_float_rounding(b: Builder, y: Value) -> Value:
     beyond = largest if prim.saturate else float(np.array(np.inf).astype(prim.to))
     size = b.where(size <= largest, size, beyond)
     return b.where(b.abs(x) > 0, b.where(x < 0, size * -1, size), x)
+
+
+def _to_float16(b: Builder, x: Value) -> Value:
+    """Round by Veltkamp's splitting, in a form that changes nothing where the runtime itself uses half precision.
+
+    There the splitting overflows, so its result is taken only if it is near `x`.
+    """
+    size, spread = b.abs(x), x * (2.0**13 + 1)
+    rounded = b.where(size < 2.0**-14, ((size + 0.75) - 0.75) * b.unary(ops.Sign, x), spread - (spread - x))
+    is_near = b.square(rounded - x) < b.square(size * 2.0**-10 + 2.0**-24)
+    is_near &= size > 0  # which keeps the sign of a zero
+    rounded = b.where(is_near, rounded, x)
+    if magnitude(x.bounds) <= _LAST_FINITE_IN_FLOAT16:
+        return rounded
+    return b.where(size > _LAST_FINITE_IN_FLOAT16, x * np.inf, rounded)
 
 
 def _to_digits(b: Builder, size: Value, digits: int) -> Value:

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnx2mnn.schema.lazy import Held
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.backend.target import Quirk
-from onnx2mnn.transforms.ir import Builder, Value, ops
-from onnx2mnn.transforms.ir.facts import last_bit_matters
-from onnx2mnn.transforms.ir.graph import Need
+from onnx2mnn.transforms.ir import Builder, Graph, Value, ops
+from onnx2mnn.transforms.ir.facts import last_bit_matters, may
+from onnx2mnn.transforms.ir.graph import May, Need
 
 
 def may_use_winograd(y: Value) -> bool:
@@ -19,16 +21,33 @@ def may_use_winograd(y: Value) -> bool:
     return bool(square) and not (prim.group > 1 and weight.dims[1] == 1) and not prim.transposed
 
 
+def has_candidates(graph: Graph) -> bool:
+    return any(isinstance(op.prim, ops.Conv) and may_use_winograd(op.outputs[0]) for op in graph.walk())
+
+
+def _error_shows(b: Builder, y: Value) -> bool:
+    """The error follows the size of the operand: it is large on data with an offset, and spreads into zeros."""
+    if y.prim_as(ops.Conv).direct or last_bit_matters(y, Need.EXACT):
+        return True
+    x, weight, _ = y.args
+    assert weight.const
+    # Integer weights are coarser than the method, and a wider kernel would not keep their codes.
+    is_coded = b.options.is_calibrated or b.options.weight_bits or recipes.as_codes(weight.const)
+    return Need.SMALL in y.needs or (not is_coded and (Need.CLOSE in y.needs or May.FED in may(x)))
+
+
 @guard(ops.Conv, Quirk("winograd", "A square convolution with stored weights may use Winograd's method, which rounds."))
 @shown_by(
     """(float[1,16,24,24] x) => (y) <float one = {1}, int64[4] size = {16, 16, 3, 3}> {
         w = Expand(one, size) r = Round(x) c = Conv(r, w) y = Floor(c) }"""
 )
 def widen_kernel(b: Builder, y: Value) -> Value | None:
-    """Widen the kernel by a column of zeros, where sums must be exact. Other convolutions are left to it."""
+    """Widen the kernel by a column of zeros, except between two layers where no op magnifies the error."""
     prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
-    if not may_use_winograd(y) or not (prim.direct or last_bit_matters(y, Need.EXACT)):
+    if not may_use_winograd(y) or not _error_shows(b, y):
         return None
-    zeros = b.const(np.zeros([*map(weight.length, range(3)), 1], np.float32), weight.dtype)
+    assert weight.const
+    column = np.zeros([*map(weight.length, range(3)), 1], recipes.half_type(weight.const) or np.float32)
+    zeros = b.const(Held(column), weight.dtype)
     top, left, bottom, right = prim.pads
     return b.apply(replace(prim, pads=(top, left, bottom, right + 1)), x, b.concat([weight, zeros], 3), bias)

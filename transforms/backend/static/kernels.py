@@ -33,6 +33,12 @@ def count(w: StaticWriter, op: Op) -> None:
     w.const(np.arange(start, stop, step, dtype=np.int32)[: w.kinds[ports(op)[1]].shape[0]], ports(op)[1])
 
 
+@rule("Shape")
+def measure(w: StaticWriter, op: Op) -> None:
+    (x,), y = ports(op)
+    w.const(np.array(w.kinds[x].shape, np.int32), y)
+
+
 @rule("BinaryOp", "Select")
 def elementwise(w: StaticWriter, op: Op) -> None:
     inputs, y = ports(op)

@@ -81,6 +81,8 @@ class StaticWriter:
         self._node, self._region_count = "", 0
         self._anchor: int | None = None
         self.kinds: dict[int, Kind] = {}
+        self._state: list[int] = []
+        """The constants that an op writes, which keep their values from call to call."""
 
     def rewritten(self) -> Net:
         net = self._net
@@ -89,6 +91,7 @@ class StaticWriter:
             try:
                 if op.type not in RULES:
                     raise NotStatic(_WITHOUT_A_FORM.get(op.type, f"the op {op.type} has no static form"))
+                self._state += [index for index in op.outputs or () if index in self._blobs]
                 self.kinds.update((index, self._kind_of(op, index)) for index in op.outputs or ())
                 RULES[op.type](self, op)
             except NotStatic as cause:
@@ -99,7 +102,7 @@ class StaticWriter:
         if cut := first_split(ops):
             raise NotStatic("a shape is known only at run time", cut.name)
         quants = {info.index: info.quant for info in net.tensor_infos}
-        made = sorted(index for op in ops if op.type != "Input" for index in op.outputs or ())
+        made = sorted({index for op in ops if op.type != "Input" for index in op.outputs or ()})
         infos = [self.described(index) for index in made]
         for info in infos:
             info.regions, info.quant = self._regions.get(info.index, ()), quants.get(info.index)
@@ -110,6 +113,7 @@ class StaticWriter:
     def _needed_for(self, outputs: Sequence[int]) -> list[Op]:
         """The inputs, and the ops that the outputs need. The Module API crashes if another tensor is described."""
         read, kept = set[int](), []
+        outputs = [*outputs, *self._state]
         for op in reversed(self._ops):
             if op.type == "Input" and set(outputs).intersection(op.outputs or ()) - read:
                 raise NotStatic(f"the input {op.name} is only passed on as an output, which a session cannot do")
@@ -136,6 +140,10 @@ class StaticWriter:
             kind = Kind(tuple(table.dims or ()), DataType.FLOAT if table.dtype == DataType.HALF else table.dtype)
         elif isinstance(table, params.Cast) or op.type == "Identity":
             kind = inputs[0]._replace(dtype=table.target) if isinstance(table, params.Cast) else inputs[0]
+        elif op.type == "Shape":
+            kind = Kind((len(inputs[0].shape),), DataType.INT32)
+        elif index in self._state:
+            kind = self.kinds[index]
         elif op.type == "GatherV2":
             (data, indices, _), (axis,) = inputs, self.constant(op, 2).ravel()
             kind = Kind((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)

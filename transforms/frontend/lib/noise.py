@@ -1,7 +1,7 @@
-"""Independent random numbers, made from the two fixed streams of `RandomStream` and from integer arithmetic.
+"""Independent random numbers, made from integer arithmetic or from the two fixed streams of `RandomStream`.
 
-The first few draws of the main graph take consecutive windows of a native stream. Every other draw hashes a counter:
-one in a subgraph, one that follows the `seed` input, and those for which skipping the earlier windows would cost much.
+A draw hashes a counter, with a key that holds the number of the call or the app's seed. With `--random native` the key
+is fixed, and the first few draws of the main graph take consecutive windows of a stream instead.
 """
 
 from __future__ import annotations
@@ -15,17 +15,17 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from onnx2mnn.schema.naming import SEED, seed_name
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX
-from onnx2mnn.transforms.ir.ops import RandomDraw, RandomStream, Reshape
+from onnx2mnn.transforms.ir.ops import CallCounter, RandomDraw, RandomStream, Reshape
 
 Distribution = Literal["uniform", "normal"]
 Sizes: TypeAlias = "Sequence[Size] | Value"
 """A size for each axis, or a vector of them if the rank is unknown."""
 Words = tuple[Value, Value]
 
-SEED_INPUT = "seed"
 _MAX_WINDOWS = 4
 """A window costs as much as all those before it, so a model draws at most this many times what it uses."""
 _SEED_OFFSETS = 4093
@@ -61,7 +61,7 @@ def _draw(
     noise.draws += 1
     count, native = _count(b, sizes), b.options.random == "native"
     if native:
-        b.note("random", "its random numbers repeat from call to call; --random seed-input gives fresh ones")
+        b.note("random", "its random numbers repeat from call to call; without --random native they are fresh")
     proper = second > (first if kind == "uniform" else 0)
     if native and proper and b.parent is None and len(noise.window_ends.get(kind, ())) < _MAX_WINDOWS:
         numbers = _window(b, noise, kind, count, first, second, seed)
@@ -113,30 +113,44 @@ def _node_key(serial: int, seed: float | None) -> int:
 
 
 def _seed_input(b: Builder, noise: _Noise) -> Value:
-    if noise.seed_input is None:
-        if SEED_INPUT in b.context.port_names:
-            cause = f"--random seed-input adds an input named '{SEED_INPUT}', and the model already uses that name"
-            raise Refusal("attribute", cause, "rename the model's input or output, or use --random native")
+    if noise.seed_input is None and b.options.random == "fresh":
+        while b.parent:  # the runtime keeps state only in the main graph
+            b = b.parent
+        noise.seed_input = b.apply(CallCounter(port=seed_name(b.context.port_names)))
+    elif noise.seed_input is None:
+        if SEED in b.context.port_names:
+            cause = f"--random seed-input adds an input named '{SEED}', and the model already uses that name"
+            raise Refusal("attribute", cause, "rename the model's input or output, or leave the option out")
         noise.seed_input = Value(INT32, (1,))
-        noise.seed_input.name = SEED_INPUT
+        noise.seed_input.name = SEED
         b.context.graph.inputs.append(noise.seed_input)
     return noise.seed_input
 
 
 def _hashed(b: Builder, kind: Distribution, count: Size, first: float, second: float, key: Words) -> Value:
     """At least `count` numbers: each counter gives two."""
-    b.needs_float32("random numbers that are made from integers")
     zero = b.const(0, INT32)
     innermost, *outer = [b.cast(iteration, INT32) for iteration in _iterations(b)] or [zero]
     for iteration in outer:
         key = threefry(key, (iteration, zero))
     words = threefry(key, (b.cast(b.iota((count + 1) // 2), INT32), innermost))
-    u, v = (b.cast(word & 0xFFFFFF, FLOAT32) * 2.0**-24 for word in words)
     if kind == "normal":  # Box and Muller's transform
-        radius, angle = b.sqrt(b.log(1 - u) * -2) * second, v * math.tau
+        above_zero = _fraction(b, ~words[0], 1)
+        radius = b.sqrt(b.log(b.where(above_zero > 0, above_zero, 2.0**-14)) * -2) * second
+        angle = _fraction(b, words[1]) * math.tau
         return b.concat([radius * b.unary("cos", angle), radius * b.unary("sin", angle)], 0) + first
-    numbers = b.concat([u, v], 0) * (second - first) + first
+    shares = b.concat([_fraction(b, word) for word in words], 0)
+    numbers = b.where(shares < 1, shares, 1 - 2.0**-11) * (second - first) + first
     return b.minimum(numbers, float(np.nextafter(np.float32(second), np.float32(first)))) if first < second else numbers
+
+
+def _fraction(b: Builder, word: Value, more: int = 0) -> Value:
+    """The low 24 bits of a word, plus `more`, over 2^24.
+
+    Every step fits half precision. The result may round to 0 or to 1 there, and callers mend that.
+    """
+    upper, lower = b.cast((word >> 13) & 0x7FF, FLOAT32), b.cast((word & 0x1FFF) + more, FLOAT32)
+    return (upper + lower * 2.0**-13) * 2.0**-11
 
 
 def _iterations(b: Builder) -> list[Value]:

@@ -6,9 +6,10 @@ import functools
 import math
 from collections.abc import Callable
 
+from onnx2mnn.transforms.frontend.lib.wide_inputs import require_feedable
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, covers, dtypes, ops, require, unsupported
-from onnx2mnn.transforms.ir.dtypes import FLOAT64, INT32
+from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops, require, unsupported
+from onnx2mnn.transforms.ir.dtypes import FLOAT64, INT64
 
 
 def _unary(kind: type[ops.Unary]) -> Callable[[Builder, Value], Value]:
@@ -16,11 +17,19 @@ def _unary(kind: type[ops.Unary]) -> Callable[[Builder, Value], Value]:
 
 
 def _binary(kind: type[ops.Binary], swapped: bool = False) -> Callable[[Builder, Value, Value], Value]:
-    return lambda b, x, y: b.binary(kind, y, x) if swapped else b.binary(kind, x, y)
+    return lambda b, x, y: _combine(b, kind, y, x) if swapped else _combine(b, kind, x, y)
 
 
 def _variadic(kind: type[ops.Binary]) -> Callable[..., Value]:
-    return lambda b, *inputs: functools.reduce(functools.partial(b.binary, kind), inputs)
+    return lambda b, *inputs: functools.reduce(functools.partial(_combine, b, kind), inputs)
+
+
+def _combine(b: Builder, kind: type[ops.Binary], x: Value, y: Value) -> Value:
+    if not x.is_float:
+        require_feedable(kind, x, y)
+        if kind in (ops.Div, ops.Mod, ops.Fmod) and y.bounds[0] <= 0 <= y.bounds[1]:
+            b.check(b.equal(y, 0), "an integer is divided by 0")
+    return b.binary(kind, x, y)
 
 
 _UNARY_SINCE = {
@@ -58,7 +67,7 @@ def mean(b: Builder, first: Value, *others: Value) -> Value:
 
 @rule("Mod", 10)
 def mod(b: Builder, x: Value, y: Value, *, fmod: int) -> Value:
-    return b.binary(ops.Fmod if fmod else ops.Mod, x, y)
+    return _combine(b, ops.Fmod if fmod else ops.Mod, x, y)
 
 
 @rule("Pow", 7)
@@ -74,14 +83,15 @@ def power(b: Builder, x: Value, y: Value) -> Value:
         return b.cast(b.cast(x, FLOAT64) ** b.cast(y, FLOAT64), x.dtype)
     if x.const and y.const and not dtypes.is_narrow(x.dtype) and (folded := x ** b.cast(y, x.dtype)).const:
         return folded
-    return _integer_power(b, x, b.cast(y, INT32))
+    return _integer_power(b, x, b.cast(y, INT64))
 
 
 def _integer_power(b: Builder, x: Value, y: Value) -> Value:
-    """By squaring, which is exact. Past five bits only a base of 0, 1 or -1 still fits."""
-    steps = b.where(y > 31, 30 + (y & 1), b.abs(y))
+    """By squaring, which is exact. Past the type's width, only a base of 0, 1 or -1 still fits."""
+    most = 63 if x.dtype.itemsize == 8 else 31
+    steps = b.assume(b.where(b.abs(y) > most, most - 1 + (y & 1), b.abs(y)), bounds=(0, most))
     result = b.where(b.equal(steps & 1, 1), x, 1)
-    for bit in range(1, int(min(dtypes.magnitude(y.bounds), 31)).bit_length()):
+    for bit in range(1, int(min(dtypes.magnitude(y.bounds), most)).bit_length()):
         x = b.where(steps >= 1 << bit, x * x, x) if bit > 1 else x * x
         result = result * b.where(b.not_equal(steps & 1 << bit, 0), x, 1)
     return b.where((y < 0) & b.not_equal(b.abs(result), 1), 0, result) if y.bounds[0] < 0 else result
@@ -92,9 +102,7 @@ def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT"):
         raise unsupported("direction", direction)
     # A count outside the type's width shifts every bit out.
-    width = min(8 * x.dtype.itemsize, 64 if x.const and y.const else 32)
-    if direction == "LEFT" and y.const and width <= y.bounds[1] < 8 * x.dtype.itemsize:
-        raise Refusal("limit", f"a shift by {y.bounds[1]} does not fit int32", "keep the model's integers within int32")
+    width = 8 * x.dtype.itemsize
     inside, count = (y >= 0) & (y < width), y & max(width, 32) - 1
     shifted, emptied = (x << count, 0) if direction == "LEFT" else (x >> count, x >> (width - 1))
     return b.where(inside, shifted, emptied if x.dtype.kind == "i" else 0)

@@ -8,6 +8,7 @@ from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
+from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL
 from onnx2mnn.transforms.ir.heads import default_scale, grouped_product, per_head, similarities
@@ -99,7 +100,7 @@ def rotary_embedding(
     rotary_embedding_dim: int,
 ) -> Value:
     if positions is not None:
-        cos, sin = (b.gather(b.ranked(table, 2), b.ranked(positions, 2)) for table in (cos, sin))
+        cos, sin = (gather(b, b.ranked(table, 2), b.ranked(positions, 2)) for table in (cos, sin))
     y = heads.split_heads(b, x, num_heads)
     y = heads.rotate(b, y, b.ranked(cos, 3), b.ranked(sin, 3), bool(interleaved), rotary_embedding_dim or None)
     return heads.merge_heads(b, y) if x.rank == 3 else y

@@ -14,16 +14,12 @@ from onnx2mnn.transforms.ir.ops import POWERS_OF_TWO, Cast, Reinterpret, RoundTo
 
 @rule("Cast", 6, limits="no strings")
 def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """float16 and double are computed as float32. A value is rounded to float16 if it is cast straight back."""
     dtype = dtypes.from_onnx(to)
-    if x.dtype == FLOAT16 != dtype and isinstance(x.prim, Cast) and not _fits_float16(x.args[0]):
-        x = narrowed(b, x.args[0], FLOAT16)
-    if dtype == FLOAT16 and not x.const and not _fits_float16(x):
-        b.note("precision", "a cast to float16 rounds only if it is cast straight back; other values stay float32")
-    if dtype == x.dtype or not dtypes.is_float(dtype):
+    if dtype == x.dtype or not dtypes.is_float(dtype) or dtype == FLOAT64:
         return b.cast(x, dtype)
-    if dtype in (FLOAT32, FLOAT64) or (dtype == FLOAT16 and not x.const):
-        return b.cast(b.context.shared(_FloatTwins).get(x, x), dtype)
+    x = b.context.shared(_FloatTwins).get(x, x)
+    if dtype == FLOAT32 or (dtype == FLOAT16 and not x.const and _fits_float16(x)):
+        return b.cast(x, dtype)
     if round_mode not in ("up", "down", "nearest"):
         raise unsupported("round_mode", round_mode)
     return narrowed(b, x, dtype, bool(saturate) and dtype.name.startswith("float8"), round_mode)
@@ -31,7 +27,8 @@ def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = 
 
 def _fits_float16(x: Value) -> bool:
     if x.is_float:
-        return x.dtype == FLOAT16 or x.dtype.itemsize == 1 or isinstance(x.prim, RoundToFloat)
+        is_widened = isinstance(x.prim, Cast) and x.args[0].dtype == FLOAT16
+        return is_widened or (x.dtype.itemsize == 1 and x.dtype.name != POWERS_OF_TWO)
     return bool(dtypes.magnitude(x.bounds) <= 2048)
 
 

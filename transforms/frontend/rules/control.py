@@ -21,7 +21,7 @@ def if_(b: Builder, condition: Value, *, then_branch: Body, else_branch: Body, n
     with b.subgraph() as otherwise:
         if_false = node.lowering.unless_invalid(lambda: else_branch(otherwise))
     if if_true is None or if_false is None:  # exporters guard a Squeeze with an If, even where its axis is never 1
-        b.note("branches", "one branch of an If is not valid for the model's shapes, so the other is always taken")
+        b.check(~condition if if_false is None else condition, "the branch that is taken is not valid for the shapes")
         return (then_branch if if_false is None else else_branch)(b)
     require(len(if_true) == len(if_false), "the branches give different numbers of results")
     forms = [Form.of(x).join(Form.of(z)) for x, z in zip(if_true, if_false)]
@@ -45,21 +45,20 @@ def loop(
         return tensor(again), results[: len(carried)], results[len(carried) :]
 
     count = None if trips is None else b.size(trips)
-    may_idle = (count is not None and b.value(count).bounds[0] < 1) or (
-        condition is not None and not condition.bounds[0]
-    )
-    finals, stacks = _unless_idle(b, may_idle, body, 1, initial, lambda: iterate(b, count, condition, initial, step))
+    runs = b.const(True) if count is None else b.value(count) > 0
+    runs = runs if condition is None else runs & condition
+    finals, stacks = _unless_idle(b, runs, body, 1, initial, lambda: iterate(b, count, condition, initial, step))
     return [*finals, *stacks]
 
 
 def _unless_idle(
-    b: Builder, may_idle: bool, body: Body, skipped: int, carried: Sequence[Any], build: Callable[[], Outcome]
+    b: Builder, runs: Value, body: Body, skipped: int, carried: Sequence[Any], build: Callable[[], Outcome]
 ) -> Outcome:
-    """The loop that `build` makes. A body that is not valid does no harm in a loop that may not run: it never does.
+    """The loop that `build` makes. A body that is not valid does no harm in a loop that does not run.
 
     The stacks of such a loop are as the body declares its outputs, after `skipped` others and the carried ones.
     """
-    if not may_idle:
+    if runs.bounds[0]:
         return build()
     rows = [info.type.tensor_type for info in body.proto.output[skipped + len(carried) :]]
     declared = [[max(dim.dim_value, 0) for dim in row.shape.dim] for row in rows]
@@ -67,7 +66,7 @@ def _unless_idle(
         return outcome[0], [_as_declared_if_empty(b, stack, sizes) for stack, sizes in zip(outcome[1], declared)]
     if not all(row.elem_type for row in rows):
         return build()
-    b.note("branches", "the body of a loop is not valid for the model's shapes, so the loop is taken never to run")
+    b.check(runs, "the body of the loop is not valid for the shapes")
     empty = [b.fill([0, *sizes], 0, dtypes.from_onnx(row.elem_type)) for sizes, row in zip(declared, rows)]
     return list(carried), empty
 
@@ -112,8 +111,8 @@ def scan(
         results = body(b, *carried, *(b.gather(x, iteration, axis) for x, axis in zip(inputs, axes)))
         return None, results[: len(carried)], results[len(carried) :]
 
-    may_idle = b.value(trips).bounds[0] < 1
-    finals, stacks = _unless_idle(b, may_idle, body, 0, states, lambda: iterate(b, trips, None, states, step))
+    runs = b.value(trips) > 0
+    finals, stacks = _unless_idle(b, runs, body, 0, states, lambda: iterate(b, trips, None, states, step))
     reverse = _for_each(scan_output_directions, len(stacks), "scan_output_directions")
     stacks = [b.flip(y, 0) if back else y for y, back in zip(stacks, reverse)]
     targets = _for_each(scan_output_axes, len(stacks), "scan_output_axes")

@@ -33,13 +33,12 @@ def blackman_window(b: Builder, size: Value, *, periodic: int, output_datatype: 
     return _cosine_sum(b, size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
-@rule("MelWeightMatrix", 17, limits="with computed operands, a band's edge within float32's error of a bin may move")
+@rule("MelWeightMatrix", 17)
 def mel_weight_matrix(
     b: Builder, bands: Value, length: Value, rate: Value, low: Value, high: Value, *, output_datatype: int
 ) -> Value:
     count, size = b.size(bands), b.size(length)
     if not all(operand.const for operand in (bands, length, rate, low, high)):
-        b.note("precision", "its operands are computed, so a band's edge within float32's error of a bin may move")
         b.needs_float32("the bins of a mel filterbank")
     # Equal steps in mel are equal ratios of 700 + hertz. One power rounds less than a logarithm and an exponential.
     first, last = (b.cast(b.reshape(edge, []), FLOAT64) for edge in (low, high))

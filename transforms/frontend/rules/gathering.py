@@ -9,7 +9,7 @@ import numpy as np
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.ops import NonZero, common_size
+from onnx2mnn.transforms.ir.ops import Mod, NonZero, common_size
 
 TUPLE_LIMIT = "the last size of the indices must be known"
 
@@ -17,6 +17,14 @@ TUPLE_LIMIT = "the last size of the indices must be known"
 def inside(b: Builder, indices: Value, length: Size) -> Value:
     """Indices that are known to be in `0 .. length - 1`."""
     return b.assume(indices, bounds=(0, max(min(dims.high(b.symbol(length)), INT32_MAX) - 1, 0)))
+
+
+def positions_in(b: Builder, indices: Value, length: Size) -> Value:
+    """The model's indices, checked and counted from the front. Even a faulty one stays inside, so a write is safe."""
+    indices = b.wrap(b.checked(indices, length), length)
+    if not indices.const and indices.bounds[1] >= b.value(length).bounds[0] and not isinstance(indices.prim, Mod):
+        indices = indices % b.greatest(length, 1)
+    return inside(b, indices, length)
 
 
 def _offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[Size], varying: Sequence[int]) -> Value:
@@ -38,7 +46,7 @@ def element_offsets(b: Builder, x: Value, indices: Value, axis: int) -> Value:
     fits = all(dims.low(m) <= dims.high(n) for i, (m, n) in enumerate(zip(indices.dims, x.dims)) if i != axis)
     require(fits, "the indices are larger than the data")
     coordinates = [_positions(b, indices, other, x.rank) for other in range(x.rank)]
-    coordinates[axis] = inside(b, b.wrap(indices, b.dim(x, axis)), b.dim(x, axis))
+    coordinates[axis] = positions_in(b, indices, b.dim(x, axis))
     return b.assume(_offsets(b, coordinates, b.dims(x), [axis]), shape=indices.shape)
 
 
@@ -49,7 +57,7 @@ def tuple_offsets(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple
     sizes = b.dims(x)[:depth]
     coordinates = [_positions(b, indices, axis, rank) for axis in range(batch)]
     for axis, size in enumerate(sizes[batch:]):
-        coordinates.append(inside(b, b.wrap(b.gather(indices, axis, -1), size), size))
+        coordinates.append(positions_in(b, b.gather(indices, axis, -1), size))
     rows = _offsets(b, coordinates, sizes, range(batch, depth))
     return b.assume(rows, shape=indices.dims[:-1]) if depth > batch else b.expand(rows, b.dims(indices)[:-1]), depth
 
@@ -62,8 +70,8 @@ def true_positions(b: Builder, mask: Value) -> Value:
 
 
 @rule("Gather")
-def gather(b: Builder, x: Value, indices: Value, *, axis: int) -> Value:
-    return b.gather(x, indices, axis)
+def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return b.gather(x, b.checked(indices, b.dim(x, axis)), axis)
 
 
 @rule("GatherElements", 11)
@@ -82,9 +90,10 @@ def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> V
 @rule("OneHot", 9)
 def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
     require(values.size in (2, None), "values must hold an off and an on value")
-    axis, indices, count = indices.axis(axis, 1), b.cast(indices, INT64), b.size(depth)
+    axis, indices, count = indices.axis(axis, 1), b.cast(indices, INT64), b.size(b.as_index(depth))
     require(dims.high(b.symbol(count)) >= 0, "the depth must not be negative")
-    indices = b.where(indices < 0, indices + count, indices)
+    low, high = indices.bounds
+    indices = b.assume(b.where(indices < 0, indices + count, indices), bounds=(min(low, 0), max(high, INT32_MAX)))
     hot = b.equal(b.unsqueeze(indices, axis), b.along(b.iota(count), axis, indices.rank + 1))
     return b.where(hot, b.gather(b.flatten(values), 1), b.gather(b.flatten(values), 0))
 
@@ -105,7 +114,9 @@ def compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Val
 @rule("ReverseSequence", 10)
 def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch_axis and time_axis must be the first two axes")
-    lengths = b.cast(b.ranked(lengths, 1), INT64)
+    lengths = b.as_index(b.ranked(lengths, 1))
+    b.check((lengths < 0) | (lengths > b.dim(x, time_axis)), "a length is out of range")
+    lengths = b.assume(lengths, bounds=(0, INT32_MAX))
     common_size(lengths.dims[0], x.dims[batch_axis])
     sizes, lengths = b.dims(x), b.along(lengths, batch_axis, 2)
     coordinates = [_positions(b, x, axis, 2) for axis in (0, 1)]

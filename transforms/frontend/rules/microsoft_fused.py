@@ -7,6 +7,7 @@ from onnx import helper
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import gelu, swish
+from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.frontend.rules.products import gemm
 from onnx2mnn.transforms.ir import Builder, Value, present, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
@@ -113,10 +114,10 @@ def embed_layer_normalization(
 ) -> tuple[Value, Value, Value]:
     ids = b.ranked(ids, 2)
     batch, steps = b.dims(ids)
-    total = b.gather(present(words, "word_embedding"), ids)
-    terms = [b.gather(present(places, "position_embedding"), b.iota(steps) if positions is None else positions)]
+    total = gather(b, present(words, "word_embedding"), ids)
+    terms = [gather(b, present(places, "position_embedding"), b.iota(steps) if positions is None else positions)]
     if segment_ids is not None:
-        terms.append(b.gather(present(segments, "segment_embedding"), segment_ids))
+        terms.append(gather(b, present(segments, "segment_embedding"), segment_ids))
     total = b.assume(sum(terms, total), shape=total.shape)
     counts = b.fill([batch], 0, INT32) if mask is None else b.reduce("sum", b.cast(b.equal(mask, 1), INT32), 1)
     return b.layer_norm(total, 1, epsilon, gamma, beta), counts, total

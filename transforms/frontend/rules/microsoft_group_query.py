@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
-from onnx2mnn.transforms.frontend.rules.gathering import inside
+from onnx2mnn.transforms.frontend.rules.gathering import gather, inside
 from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT8, INT32, INT64, UINT8
 
@@ -134,7 +134,7 @@ def group_query_attention(
     if do_rotary:
         cos, sin = present(cos, "cos_cache"), present(sin, "sin_cache")
         at = b.clip(_positions(b, positions, steps, span, query_counts is not None), 0, b.dim(cos, 0) - 1)
-        angles = b.gather(cos, at), b.gather(sin, at)
+        angles = gather(b, cos, at), gather(b, sin, at)
         q = heads.rotate(b, q, *angles, bool(rotary_interleaved))
         cos, sin = (table if written is span else b.take(table, 1, 0, b.dim(k, 2)) for table in angles)
         k = heads.rotate(b, k, cos, sin, bool(rotary_interleaved))

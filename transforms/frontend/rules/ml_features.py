@@ -11,9 +11,9 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib.scores import Floats, Integers, Strings, ml_rule
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.frontend.rules.gathering import inside
+from onnx2mnn.transforms.frontend.rules.gathering import gather, inside
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, unsupported
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT32_MIN, INT64
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 
 _NO_STRINGS = "MNN has no string tensors"
 _NO_MAPS = "MNN has no maps"
@@ -108,7 +108,7 @@ def binarizer(b: Builder, x: Value, *, threshold: float) -> Value:
 
 @ml_rule("ArrayFeatureExtractor")
 def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
-    picked = b.gather(x, b.flatten(indices), -1)
+    picked = gather(b, x, b.flatten(indices), axis=-1)
     return b.unsqueeze(picked, 0) if x.rank == 1 else picked
 
 
@@ -161,8 +161,7 @@ def label_encoder(b: Builder, x: Value, *, node: Node, **attributes: Any) -> Val
     keys, values = given.array(), table.array()
     if node.opset >= 4 and np.isnan(keys).any():
         result = b.where(b.not_equal(x, x), b.const(values[np.isnan(keys)][0], table.dtype), result)
-    # No computed integer is beyond int32.
-    possible = ~np.isnan(keys) if x.is_float or x.const else (keys >= INT32_MIN) & (keys <= INT32_MAX)
+    possible = ~np.isnan(keys) if x.is_float else (keys >= x.bounds[0]) & (keys <= x.bounds[1])
     keys, first = np.unique(keys[possible], return_index=True)
     if not len(keys):
         return result

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
@@ -12,6 +11,7 @@ from onnx2mnn.transforms.frontend.rules.shapes import marked, squeeze
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
 from onnx2mnn.transforms.ir.ops import ReduceName, neutral
+from onnx2mnn.transforms.ir.scanning import scan_by_doubling, shift_along
 
 Reducer = Callable[..., Value]
 """`reduce(name, x, keep=None)` over a node's axes. `keep` overrides the node's `keepdims`."""
@@ -47,7 +47,7 @@ def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep
         gone, left = b.where(is_listed, sizes[axis], 1), b.where(is_listed, 1, sizes[axis])
         part = b.reduce("sum" if name == "mean" else name, b.reshape(x, [outer, gone, left * inner]), 1)
         x, total = b.reshape(part, [*sizes[:axis], left, *sizes[axis + 1 :]]), total * gone
-    x = x / b.cast(total if x.is_float else b.greatest(total, 1), x.dtype) if name == "mean" else x
+    x = x / b.cast(b.greatest(total, 1), x.dtype) if name == "mean" else x
     return x if keep else squeeze(b, x, axes)
 
 
@@ -113,23 +113,6 @@ def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, i
     return b.reshape_like(apply(b.reshape(x, sizes), 1), x)
 
 
-def _shifted(b: Builder, x: Value, axis: int, by: int, reverse: bool, filling: float) -> Value:
-    """`x` moved `by` places later along `axis`, or earlier if `reverse`."""
-    pads = [((0, by) if reverse else (by, 0)) if i == axis else (0, 0) for i in range(x.rank)]
-    return b.take(b.pad(x, pads, filling=filling), axis, by if reverse else 0, b.dim(x, axis))
-
-
-def _scan(
-    b: Builder, x: Value, axis: int, reverse: bool, filling: float, combine: Callable[[Any, Any], Value]
-) -> Value:
-    """A running total by doubling. If the length is unknown, a step past it shifts by that length."""
-    length = b.dim(x, axis)
-    for step in range(max(min(dims.high(x.dims[axis]), INT32_MAX) - 1, 0).bit_length()):
-        by: Any = b.least(1 << step, length)
-        x = combine(x, _shifted(b, x, axis, by, reverse, filling))
-    return x
-
-
 @rule("CumSum", 11)
 def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
     return _along_any_axis(b, x, axis, lambda y, at: b.cumsum(y, at, bool(exclusive), bool(reverse)))
@@ -138,8 +121,8 @@ def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -
 @rule("CumProd", 26)
 def cumprod(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
     def along(y: Value, at: int) -> Value:
-        y = _shifted(b, y, at, 1, bool(reverse), 1) if exclusive else y
-        return _scan(b, y, at, bool(reverse), 1, lambda p, q: p * q)
+        y = shift_along(b, y, at, 1, bool(reverse), 1) if exclusive else y
+        return scan_by_doubling(b, y, at, bool(reverse), 1, lambda p, q: p * q)
 
     return _along_any_axis(b, x, axis, along)
 
@@ -151,7 +134,7 @@ def log_cumsum_exp(b: Builder, x: Value, *, axis: int) -> Value:
         total = b.where(b.abs(top) < math.inf, top + b.log(b.exp(-b.abs(p - q)) + 1), top)
         return b.where(b.not_equal(p, p), p, b.where(b.not_equal(q, q), q, total))
 
-    return _scan(b, x, x.axis(axis), False, neutral("max", x.dtype), log_add_exp)
+    return scan_by_doubling(b, x, x.axis(axis), False, neutral("max", x.dtype), log_add_exp)
 
 
 def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:

@@ -180,7 +180,7 @@ def _resized(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter
         if how.coordinates == "tf_crop_and_resize":
             outside = outside | b.along((at < 0) | (at > real(b, stretch.size - 1)), axis, x.rank)
     if y.is_float and not x.is_float:
-        y = b.cast(b.clip(b.round(y), *dtypes.runtime_limits(x.dtype)), x.dtype)
+        y = b.cast(b.clip(b.round(y), *dtypes.interface_limits(x.dtype)), x.dtype)
     return b.where(outside, b.cast(b.const(how.extrapolation), x.dtype), y)
 
 

@@ -8,11 +8,17 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.gathering import TUPLE_LIMIT, element_offsets, inside, tuple_offsets
-from onnx2mnn.transforms.frontend.rules.sorting import sort
+from onnx2mnn.transforms.frontend.rules.gathering import (
+    TUPLE_LIMIT,
+    element_offsets,
+    inside,
+    positions_in,
+    tuple_offsets,
+)
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT32_MAX, INT64
 from onnx2mnn.transforms.ir.ops import common_size
+from onnx2mnn.transforms.ir.ordering import sort
 
 _ON_BOOL = {"add": "max", "mul": "min"}
 
@@ -55,10 +61,10 @@ def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: boo
 def _integer_sum(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
     """With equal rows side by side, each sum is the difference of two running totals."""
     rows, order = sort(b, rows)
-    updates = b.cast(b.gather(updates, order), INT32)  # the totals may wrap
-    totals, zeros = b.cumsum(updates, 0), b.fill(b.dims(data), 0, INT32)
+    updates = b.gather(updates, order)
+    totals, zeros = b.cumsum(updates, 0), b.fill(b.dims(data), 0, data.dtype)
     before = b.scatter_rows(zeros, b.flip(rows, 0), b.flip(totals - updates, 0))
-    return data + b.cast(b.scatter_rows(zeros, rows, totals) - before, data.dtype)
+    return data + (b.scatter_rows(zeros, rows, totals) - before)
 
 
 def _integer_product(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
@@ -112,7 +118,8 @@ def tensor_scatter(
     if starts is not None:
         common_size(b.ranked(starts, 1).dims[0], cache.dims[0])
         steps = b.along(b.cast(b.ranked(starts, 1), INT64), 0, 3) + steps
-    steps = steps % b.greatest(sizes[axis], 1) if mode == "circular" else inside(b, steps, sizes[axis])
+    steps = b.as_index(steps)
+    steps = steps % b.greatest(sizes[axis], 1) if mode == "circular" else positions_in(b, steps, sizes[axis])
     sequences = b.reshape(b.iota(b.count(sizes[:axis])), [sizes[0], b.count(sizes[1:axis]), 1])
     rows = inside(b, b.flatten(sequences * sizes[axis] + steps), b.count(sizes[: axis + 1]))
     return b.reshape_like(scatter(b, b.flatten(cache, axis + 1), rows, b.flatten(update, axis + 1), "none"), cache)

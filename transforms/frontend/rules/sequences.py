@@ -22,6 +22,8 @@ def _position(b: Builder, sequence: Tensors, given: Size, beyond: int = 0) -> Si
     position, count = b.size(given), containers.length(b, sequence)
     if isinstance(position, int) and isinstance(count, int):
         require(-count <= position < count + beyond, f"position {position} is outside a sequence of {count}")
+    outside = (b.value(position) >= b.value(count) + beyond) | (b.value(position) < -b.value(count))
+    b.check(outside, "a position is outside the sequence")
     if isinstance(position, int) and position >= 0:
         return position
     position = b.value(position)

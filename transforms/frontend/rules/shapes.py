@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.ranks import checked_rank
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
@@ -33,13 +34,28 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = b.sizes(shape)
     require(all(isinstance(n, Value) or n >= -1 for n in sizes), f"{sizes} is not a shape")
     symbols = [b.symbol(n) for n in sizes]
-    if all(isinstance(n, int) or dims.is_size(n) for n in symbols):
-        return b.reshape(
-            x, [b.dim(x, i) if isinstance(n, int) and not n and not allowzero else n for i, n in enumerate(sizes)]
-        )
-    # An entry that comes from data may be 0 or -1, so it says nothing about the result.
+    total = None if x.shape is None else dims.product(x.shape)
+    is_plain = [isinstance(n, int) or _is_a_real_size(n, total) for n in symbols]
+    if all(
+        plain or (dims.is_size(n) and dims.low(n) >= 0 and x.shape is not None) for n, plain in zip(symbols, is_plain)
+    ):
+        for axis, n in enumerate(sizes if not allowzero else ()):
+            if symbols[axis] == 0 or (not is_plain[axis] and dims.low(symbols[axis]) == 0 and axis < x.rank):
+                sizes[axis] = b.size(n + b.dim(x, axis) * (1 - b.least(n, 1)))
+        return b.reshape(x, sizes)
+    # Any other entry may be 0 or -1, so it says nothing about the result.
     known = tuple(n if dims.low(n) > 0 else dims.unknown() for n in symbols)
     return b.apply(Reshape(shape=known, zero_copies=not allowzero), x, shape)
+
+
+def _is_a_real_size(size: dims.Dim, total: dims.Dim | None) -> bool:
+    """Whether a computed entry of a target is never -1, and is 0 only if the tensor of `total` elements is empty."""
+    if not dims.is_size(size) or total is None:
+        return dims.is_size(size) and dims.low(size) > 0
+    if dims.low(size) > 0 or dims.exact_quotient(total, size) is not None:
+        return True
+    factors = dims.atoms_of(size)
+    return dims.product(dims.Expr({(atom,): 1}) for atom in factors) == size and dims.bases(total) >= dims.bases(size)
 
 
 @rule("Flatten")
@@ -86,7 +102,9 @@ def _reshape_to(b: Builder, x: Value, shape: Value) -> Value:
 
 @rule("Transpose")
 def transpose(b: Builder, x: Value, *, perm: list[int] | None) -> Value:
-    return b.transpose(x, range(x.rank)[::-1] if perm is None else perm)
+    if perm is None:
+        return b.transpose(x, range(x.rank)[::-1])
+    return b.transpose(checked_rank(b, x, len(perm)), perm)
 
 
 @rule("Concat", 4)

@@ -21,11 +21,19 @@ def per_axis(b: Builder, axes: Value, rank: int, entries: list[Size], default: i
     return result
 
 
+def _padded(b: Builder, vector: Value, length: int, filling: int) -> Value:
+    return b.take(b.concat([b.ranked(vector, 1), b.fill([length], filling, vector.dtype)], 0), 0, 0, length)
+
+
 @rule("Slice")
 def slice_(
     b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
     count = next((v.size for v in (starts, ends, axes, steps) if v is not None and v.size is not None), None)
+    if count is None and axes is None:  # the bounds are for the first axes, however many
+        count = x.rank
+        starts, ends = _padded(b, starts, count, 0), _padded(b, ends, count, INT32_MAX)
+        steps = None if steps is None else _padded(b, steps, count, 1)
     first, last = b.sizes(starts, count), b.sizes(ends, count)
     strides: list[Size] = [1] * len(first) if steps is None else b.sizes(steps, count)
     listed = list(range(len(first))) if axes is None else axes.ints() if axes.const else list(range(x.rank))
@@ -33,6 +41,8 @@ def slice_(
         first, last = per_axis(b, axes, x.rank, first, 0), per_axis(b, axes, x.rank, last, INT32_MAX)
         strides = [1] * x.rank if steps is None else per_axis(b, axes, x.rank, strides, 1)
     require(len(first) == len(last) == len(strides) == len(listed), "starts, ends, axes and steps differ in length")
+    if x.shape is None and (needed := max((max(axis + 1, -axis) for axis in listed), default=0)):
+        b.check(b.value(b.dim(b.shape(x), 0)) < needed, "an axis is out of range")
     for axis, start, stop, step in zip(listed, first, last, strides):
         x = b.slice(x, axis, start, stop, step)
     return x

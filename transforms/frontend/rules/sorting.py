@@ -5,58 +5,13 @@ The primitives leave ties in any order, where ONNX wants the order of the indice
 
 from __future__ import annotations
 
-import math
-
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.gathering import gather_elements, inside, true_positions
+from onnx2mnn.transforms.frontend.rules.gathering import inside, true_positions
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.ops import NonMaxSuppression, Sort, common_size
-
-_THREE_DIGITS = 2**23
-"""The longest row whose indices are three digits that each fit into int32 beside a position in the row."""
-
-
-def sort(b: Builder, x: Value, count: Size | None = None, largest: bool = False) -> tuple[Value, Value]:
-    """The first `count` values in order along the last axis, and their indices. Ties are in any order."""
-    count = b.dim(x, -1) if count is None else count
-    if 0 in (*x.dims[:-1], b.symbol(count)):
-        nothing = [*b.dims(x)[:-1], count]
-        return b.fill(nothing, 0, x.dtype), b.fill(nothing, 0, INT64)
-    values, indices = b.apply_all(Sort(largest=largest, length=b.symbol(count)), x, b.value(count))
-    return values, indices
-
-
-def _changes(b: Builder, x: Value) -> Value:
-    """Whether each entry along the last axis differs from the one before it. The first does not."""
-    before = b.relu(b.iota(b.dim(x, -1)) - 1)
-    return b.not_equal(x, b.gather(x, before, -1))
-
-
-def _running_count(b: Builder, flags: Value) -> Value:
-    return inside(b, b.cumsum(b.cast(flags, INT64), -1), b.dim(flags, -1))
-
-
-def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
-    """The indices that sort the last axis, with ties in index order.
-
-    Each run of equal values gets a number, and is sorted again by that number joined with a digit of the index.
-    """
-    length, most = b.dim(x, -1), dims.high(x.dims[-1])
-    radix: Size
-    if most <= _THREE_DIGITS or isinstance(length, int):
-        bits = max(most - 1, 1).bit_length()
-        width = max(min(bits, 31 - bits), 1)
-        radix, digits = 1 << width, math.ceil(bits / width)
-    else:
-        radix, digits = b.greatest(b.least(INT32_MAX // b.greatest(length, 1), length), 1), 3
-    keys, order = sort(b, x, largest=largest)
-    for place in reversed(range(digits)):
-        digit = order // b.count([radix] * place) % radix
-        keys, moved = sort(b, _running_count(b, _changes(b, keys)) * radix + digit)
-        order = gather_elements(b, order, moved, axis=-1)
-    return order
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
+from onnx2mnn.transforms.ir.ops import NonMaxSuppression, common_size
+from onnx2mnn.transforms.ir.ordering import changes, running_count, sort, stable_order, take_along
 
 
 def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
@@ -70,7 +25,7 @@ def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
     beats, loses = (x > edge, x < edge) if largest else (x < edge, x > edge)
     position = b.iota(length)
     _, chosen = sort(b, b.where(beats, position - length, b.where(loses, length, position)), count)
-    return gather_elements(b, chosen, stable_order(b, gather_elements(b, x, chosen, axis=-1), largest), axis=-1)
+    return take_along(b, chosen, stable_order(b, take_along(b, x, chosen), largest))
 
 
 def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
@@ -78,6 +33,7 @@ def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool
         return b.around(x, axis, lambda rows: _top(b, rows, k, 1, largest, indices))
     rows, count = b.move_axis(x, axis, -1), b.size(k)
     require(isinstance(count, Value) or 0 <= count <= dims.high(rows.dims[-1]), f"k={count} does not fit the axis")
+    b.check((b.value(count) < 0) | (b.value(count) > b.dim(rows, -1)), "k does not fit the axis")
     count = b.least(b.greatest(count, 0), b.dim(rows, -1)) if isinstance(count, Value) else count
     return b.move_axis(_top_indices(b, rows, count, largest) if indices else sort(b, rows, count, largest)[0], -1, axis)
 
@@ -90,7 +46,7 @@ def top_k(b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted
 def _ranks(b: Builder, x: Value) -> Value:
     """For each entry of a vector, the number of distinct smaller ones."""
     values, order = sort(b, x)
-    return _placed(b, order, _running_count(b, _changes(b, values)), b.dim(x, 0))
+    return _placed(b, order, running_count(b, changes(b, values)), b.dim(x, 0))
 
 
 def _placed(b: Builder, positions: Value, values: Value, length: Size) -> Value:
@@ -109,8 +65,8 @@ def _row_ranks(b: Builder, rows: Value) -> Value:
         minor = b.gather(rows, column, 1)
         order = sort(b, minor)[1]
         order = b.gather(order, stable_order(b, b.gather(ranks[0], order)))
-        changes = _changes(b, b.gather(ranks[0], order)) | _changes(b, b.gather(minor, order))
-        return None, [_placed(b, order, _running_count(b, changes), count)], []
+        differs = changes(b, b.gather(ranks[0], order)) | changes(b, b.gather(minor, order))
+        return None, [_placed(b, order, running_count(b, differs), count)], []
 
     (ranks,), _ = b.loop(b.dim(rows, 1), None, [b.fill([count], 0, INT64)], refine)
     return inside(b, b.assume(ranks, shape=rows.dims[:1]), count)

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.builder.indexing import Indexing
-from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, magnitude
+from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, INT64, magnitude
 from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, Fmod, LayerNorm, MatMul, ReduceName, Reshape, Softmax
+from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Reshape, Softmax
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -31,13 +31,12 @@ class Algebra(Indexing):
         return self.apply(REDUCTIONS[name](axes=chosen, keep=keep), x)
 
     def _integer_mean(self, x: Value, axes: tuple[int, ...], keep: bool) -> Value:
-        """Where the sum may leave int32, quotients and remainders by the count are summed apart."""
-        count = self.value(self.greatest(self.count([self.dim(x, axis) for axis in axes]), 1))
-        if magnitude(x.bounds) * count.bounds[1] <= dtypes.INT32_MAX:
-            return self.reduce("sum", x, axes, keep) / count
-        rests = self.reduce("sum", self.binary(Fmod, x, count), axes, keep)
-        mean, rest = self.reduce("sum", x / count, axes, keep) + rests / count, self.binary(Fmod, rests, count)
-        return mean - self.cast((mean > 0) & (rest < 0), x.dtype) + self.cast((mean < 0) & (rest > 0), x.dtype)
+        count = self.greatest(self.count([self.dim(x, axis) for axis in axes]), 1)
+        total = self.reduce("sum", x if x.dtype.itemsize == 8 else self.cast(x, INT64), axes, keep)
+        mean = total / self.cast(count, total.dtype)
+        if x.dtype.itemsize < 8 or magnitude(x.bounds) <= 2**32:  # the sum has not wrapped
+            mean = self.assume(mean, bounds=(min(x.bounds[0], 0), max(x.bounds[1], 0)))
+        return self.cast(mean, x.dtype)
 
     def argmax(self, x: Value, axis: int, smallest: bool = False) -> Value:
         """The position of the first greatest, or least, entry along `axis`, which is dropped."""

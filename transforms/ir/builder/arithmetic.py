@@ -223,5 +223,7 @@ def _interchangeable(a: DType, b: DType) -> bool:
 
 def _lossless(x: Value, to: DType) -> bool:
     if dtypes.is_float(to):
-        return x.is_float or dtypes.magnitude(x.bounds) <= (2**53 if to == dtypes.FLOAT64 else dtypes.EXACT_IN_FLOAT)
+        if x.is_float:
+            return x.dtype != dtypes.FLOAT64 or to == dtypes.FLOAT64
+        return bool(dtypes.magnitude(x.bounds) <= (2**53 if to == dtypes.FLOAT64 else dtypes.EXACT_IN_FLOAT))
     return not x.is_float and dtypes.within(x.bounds, dtypes.limits_of(to))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from onnx2mnn import limits
-from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.builder.algebra import Algebra
 from onnx2mnn.transforms.ir.dims import Shape
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64, Bounds, DType
-from onnx2mnn.transforms.ir.graph import Graph, Size, Value
+from onnx2mnn.transforms.ir.graph import Graph, Op, Size, Value
 from onnx2mnn.transforms.ir.ops import If, Loop, Result, union_bounds
 from onnx2mnn.transforms.ir.refusal import Refusal, require
 
@@ -29,7 +30,7 @@ class Control(Algebra):
         value = Value(dtype, shape, bounds)
         self.graph.inputs.append(value)
         for axis, dim in enumerate(shape or ()):
-            if not self._computable(dim) and (atom := dims.as_atom(dim)):
+            if not self.can_compute(dim) and (atom := dims.as_atom(dim)):
                 atom.origin = value, axis
         return value
 
@@ -127,8 +128,15 @@ class Control(Algebra):
     def without_trips(self, loop: Loop, carried: Sequence[Value]) -> list[Value]:
         """The results of a loop that does not run: the carried values as they came, and empty stacks."""
         stacks = loop.results[len(carried) :]
-        shapes = [[self._compute(n) if self._computable(n) else 0 for n in (y.shape or ())[1:]] for y in stacks]
+        shapes = [[self.compute(n) if self.can_compute(n) else 0 for n in (y.shape or ())[1:]] for y in stacks]
         return [*carried, *(self.fill([0, *shape], 0, y.dtype) for shape, y in zip(shapes, stacks))]
+
+
+def reconnect(op: Op, inputs: Sequence[Value], outputs: Sequence[Value]) -> Op:
+    """A branch or a loop with other operands and results, for a pass that has changed the edges of its subgraphs."""
+    assert isinstance(op.prim, If | Loop)
+    results = tuple(Result(y.dtype, y.shape, y.bounds) for y in outputs)
+    return Op(replace(op.prim, results=results), list(inputs), list(outputs), op.origin)
 
 
 def _joined(a: Shape | None, b: Shape | None) -> Shape | None:
@@ -157,5 +165,5 @@ def _without(shape: Shape | None, varying: set[dims.Dim]) -> Shape | None:
 def _stacked(length: dims.Dim, value: Value, outside: Control) -> Result:
     if value.shape is None:
         return Result(value.dtype, None)
-    sizes = (size if outside._computable(size) else dims.unknown() for size in value.shape)
-    return Result(value.dtype, (length, *sizes), None if value.is_float else dtypes.runtime_limits(value.dtype))
+    sizes = (size if outside.can_compute(size) else dims.unknown() for size in value.shape)
+    return Result(value.dtype, (length, *sizes))

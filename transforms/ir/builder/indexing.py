@@ -24,11 +24,29 @@ class Indexing(Shaping):
         if indices.const and isinstance(length, int) and indices.size:
             low, high = indices.bounds
             require(-length <= low and high < length, f"the index {low if low < -length else high} is out of range")
+        indices = self.as_index(indices)
         if indices.bounds[0] >= 0:
             return indices
         if indices.bounds[1] < 0:
             return self.assume(indices + length, bounds=(0, INT32_MAX))
         return indices % self.greatest(length, 1)
+
+    def as_index(self, indices: Value) -> Value:
+        """Integers that count elements, and so are no larger than a tensor can be."""
+        return self.assume(self.cast(indices, INT64), bounds=(-INT32_MAX - 1, INT32_MAX))
+
+    def checked(self, indices: Value, length: Size) -> Value:
+        """The model's own indices into `length` entries. A call fails if one of them is out of range."""
+        require(not indices.is_float, "indices must be integers")
+        indices, fewest = self.as_index(indices), self.value(length).bounds[0]
+        if indices.const and isinstance(length, int):
+            return indices  # `wrap` refuses the model
+        low, high = indices.bounds
+        if high >= fewest:
+            self.check((high if indices.const else indices) >= self.value(length), "an index is out of range")
+        if low < -fewest:
+            self.check((low if indices.const else indices) < -self.value(length), "an index is out of range")
+        return indices
 
     def leading_and_trailing(self, x: Value, axis: int) -> tuple[Size, Size]:
         """The products of the sizes before `axis` and of the others, whatever the rank."""
@@ -57,7 +75,7 @@ class Indexing(Shaping):
             indices = self.wrap(indices, self.dim(x, axis))
         if indices.shape == () and indices.const and x.shape is not None and (x.rank > 1 or x.is_float):
             return self.squeeze(self.take(x, axis, indices.scalar, 1), axis)  # a slice merges with other copies
-        return self.apply(Gather(wraps=wraps), x, self.cast(indices, INT64), self.const(axis))
+        return self.apply(Gather(wraps=wraps), x, self.as_index(indices), self.const(axis))
 
     def scatter_rows(
         self, data: Value, rows: Value, updates: Value, combine: Literal["assign", "add", "mul"] = "assign"

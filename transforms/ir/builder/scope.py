@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import Token
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.context import Context, Topic
 from onnx2mnn.transforms.ir.dims import Dim, Expr
 from onnx2mnn.transforms.ir.graph import Graph, Op, Value, active_builder
-from onnx2mnn.transforms.ir.ops import Native, Result
+from onnx2mnn.transforms.ir.ops import Check, Native, Result
 from onnx2mnn.transforms.ir.primitive import Constant, Primitive
 from onnx2mnn.transforms.ir.refusal import Refusal
 
@@ -36,13 +37,14 @@ class Scope:
         self.rewriter: Rewriter | None = parent.rewriter if parent else None
         self._built: dict[Hashable, Sequence[Value]] = {}
         self._scalars: dict[Dim, Value] = {}
+        self._tokens: list[Token[Any]] = []
 
     def __enter__(self) -> Self:
-        self._token = active_builder.set(self)  # type: ignore[arg-type]
+        self._tokens.append(active_builder.set(self))  # type: ignore[arg-type]
         return self
 
     def __exit__(self, *error: object) -> None:
-        active_builder.reset(self._token)
+        active_builder.reset(self._tokens.pop())
 
     def note(self, topic: Topic, text: str) -> None:
         """Tell the user something about the node being converted."""
@@ -51,6 +53,12 @@ class Scope:
     def needs_float32(self, what: str) -> None:
         """Declare that the node would go wrong in the runtime's half-precision mode, because of `what`."""
         self.context.needs_float32(what, self.context.origin.node)
+
+    def check(self, fault: Value, what: str) -> None:
+        """Make a call fail loudly if any element of the bool tensor `fault` is true. `what` is wrong in that case."""
+        if fault.bounds[1] and fault.size != 0 and self.offers(Check):
+            node = self.context.origin.node
+            self.apply(Check(message=f"{what} at node {node}" if node else what), fault)
 
     def const(self, data: Any, dtype: DTypeLike | None = None) -> Value:
         """A constant from a number, a list, an array or a lazy array. Python's floats become float32."""
@@ -216,13 +224,20 @@ def _fits(result: Value, entries: list[Dim]) -> bool:
     """Whether symbolic entries can be trusted not to have wrapped. If so, they tighten the bounds."""
     least, most = min(map(dims.low, entries)), max(map(dims.high, entries))
     sizes = result.dtype in (dtypes.INT32, dtypes.INT64) and all(map(dims.is_size, entries))
-    if not sizes and result.dtype != dtypes.INT64 and not dtypes.within((least, most), dtypes.limits_of(result.dtype)):
+    sizes = sizes and _is_modest(entries, result.dtype)
+    if not sizes and not dtypes.within((least, most), dtypes.limits_of(result.dtype)):
         return False
     low, high = result.bounds
     if least < 0 and all(dims.at_most(0, entry) for entry in entries):
         least = 0
     result._bounds = max(low, min(least, high)), min(high, max(most, low))
     return True
+
+
+def _is_modest(sizes: list[Dim], dtype: dtypes.DType) -> bool:
+    """Whether these are sums and products of sizes, as in a shape, and not of large constants, as in a hash."""
+    largest = limits.MAX_ELEMENTS if dtype == dtypes.INT64 else 1 << 12
+    return all(abs(factor) <= largest for n in sizes if isinstance(n, Expr) for factor in n.terms.values())
 
 
 def check_size(value: Value) -> None:

@@ -74,8 +74,8 @@ class Shaping(Sizes):
         source = source_of_view(x)
         if source.shape == prim.shape:
             return source
-        if source is not x and all(map(self._computable, prim.shape or ())):
-            return self.reshape(source, [self._compute(dim) for dim in prim.shape or ()])
+        if source is not x and all(map(self.can_compute, prim.shape or ())):
+            return self.reshape(source, [self.compute(dim) for dim in prim.shape or ()])
         return self.apply(prim, x)
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:

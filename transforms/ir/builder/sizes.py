@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx2mnn.limits import MAX_ELEMENTS
 from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.builder.arithmetic import Arithmetic
 from onnx2mnn.transforms.ir.dims import Atom, Dim, Expr
@@ -31,14 +32,14 @@ class Sizes(Arithmetic):
             return self._pick(shape, axis if axis >= 0 else self.value(self.dim(shape, 0) + axis))
         axis = x.axis(axis)
         size = x.shape[axis]
-        return self._compute(size) if self._computable(size) else self._pick(self.apply(Shape(), x), axis)
+        return _of_a_tensor(self.compute(size)) if self.can_compute(size) else self._pick(self.apply(Shape(), x), axis)
 
     def dims(self, x: Value) -> list[Size]:
         return [self.dim(x, axis) for axis in range(x.rank)]
 
     def count(self, sizes: Sequence[Size]) -> Size:
-        """The product of `sizes`."""
-        return self.size(functools.reduce(operator.mul, sizes, 1))
+        """The number of elements of a tensor with these sizes."""
+        return _of_a_tensor(self.size(functools.reduce(operator.mul, sizes, 1)))
 
     def shape(self, x: Value) -> Value:
         """The sizes of `x` as a vector."""
@@ -58,8 +59,8 @@ class Sizes(Arithmetic):
         x = self.cast(x, INT64)
         if x.shape == ():
             return x
-        if x.entries is not None and self._computable(x.entries.item()):
-            return self._compute(x.entries.item())
+        if x.entries is not None and self.can_compute(x.entries.item()):
+            return self.compute(x.entries.item())
         return self.apply(Squeeze(axes=tuple(range(len(x.shape or ()))), shape=()), x)
 
     def sizes(self, vector: Value, length: int | None = None) -> list[Size]:
@@ -74,7 +75,7 @@ class Sizes(Arithmetic):
         vector = self.cast(self.assume(self.ranked(vector, 1), shape=(length,)), INT64)
         entries = self.entries(vector)
         return [
-            self._compute(entries[i]) if entries is not None and self._computable(entries[i]) else self._pick(vector, i)
+            self.compute(entries[i]) if entries is not None and self.can_compute(entries[i]) else self._pick(vector, i)
             for i in range(length)
         ]
 
@@ -107,28 +108,30 @@ class Sizes(Arithmetic):
 
     def _same_sizes(self, prim: Primitive, result: Value, entries: list[Dim]) -> Value | None:
         """Every vector of sizes takes one form, whatever ops the exporter spelled it with."""
-        if len(result.dims) == 1 and not isinstance(prim, Stack | Shape) and all(map(self._computable, entries)):
-            return self.vector([self._compute(entry) for entry in entries])
+        if len(result.dims) == 1 and not isinstance(prim, Stack | Shape) and all(map(self.can_compute, entries)):
+            return self.vector([self.compute(entry) for entry in entries])
         return super()._same_sizes(prim, result, entries)
 
-    def _computable(self, dim: Dim) -> bool:
+    def can_compute(self, dim: Dim) -> bool:
+        """Whether this graph has, or can work out, a value that holds the symbolic size."""
         if isinstance(dim, int) or self.recall(dim) is not None:
             return True
         return all(
             atom.origin is not None
             or self.recall(Expr({(atom,): 1})) is not None
-            or (bool(atom.operands) and all(map(self._computable, atom.operands)))
+            or (bool(atom.operands) and all(map(self.can_compute, atom.operands)))
             for atom in dims.atoms_of(dim)
         )
 
-    def _compute(self, dim: Dim) -> Size:
+    def compute(self, dim: Dim) -> Size:
+        """The value of a symbolic size that `can_compute` accepts."""
         if isinstance(dim, int):
             return dim
         if (known := self.recall(dim)) is not None:
             return known
         total: Size = 0
         for atoms, factor in sorted(dim.terms.items(), reverse=True):
-            total = total + self.count([self._compute_atom(atom) for atom in atoms]) * factor
+            total = total + functools.reduce(operator.mul, map(self._compute_atom, atoms), 1) * factor
         return self._holding(dim, total)
 
     def _compute_atom(self, atom: Atom) -> Size:
@@ -143,7 +146,7 @@ class Sizes(Arithmetic):
             "max": self.greatest,
             "broadcast": lambda a, b: self.where(self.equal(a, 1), b, a),
         }[atom.kind]
-        return self._holding(dim, functools.reduce(combine, map(self._compute, atom.operands)))
+        return self._holding(dim, functools.reduce(combine, map(self.compute, atom.operands)))
 
     def _holding(self, dim: Expr, size: Size) -> Size:
         if isinstance(size, Value) and not size.const:
@@ -151,3 +154,10 @@ class Sizes(Arithmetic):
             size._bounds = max(size.bounds[0], dim.low), min(size.bounds[1], dim.high)
             self.remember(dim, size)
         return size
+
+
+def _of_a_tensor(size: Size) -> Size:
+    """Record that `size` counts a tensor's elements, of which there cannot be more than the runtime holds."""
+    if isinstance(size, Value):
+        size._bounds = max(size.bounds[0], -MAX_ELEMENTS - 1), min(size.bounds[1], MAX_ELEMENTS)
+    return size

@@ -2,6 +2,7 @@
 
 from onnx2mnn.transforms.ir.ops.attention import *
 from onnx2mnn.transforms.ir.ops.binary import *
+from onnx2mnn.transforms.ir.ops.checks import *
 from onnx2mnn.transforms.ir.ops.control import *
 from onnx2mnn.transforms.ir.ops.draws import *
 from onnx2mnn.transforms.ir.ops.elementwise import *

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir import dims, dtypes
+from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.dims import Dim, product_bounds
 from onnx2mnn.transforms.ir.dtypes import BOOL, Bounds, magnitude, within
 from onnx2mnn.transforms.ir.graph import Value
@@ -22,7 +22,7 @@ from onnx2mnn.transforms.ir.ops.inference import broadcast_shapes
 class Binary(Elementwise):
     """`Div` truncates integers. `Mod` has the sign of the divisor, and `Fmod` that of the dividend.
 
-    A shift's count is from 0 to 31.
+    A shift's count is from 0 to 31, or to 63 for a 64-bit type. An integer that is divided by 0 gives any number.
     """
 
     function: ClassVar[Callable[..., Any]]
@@ -46,8 +46,12 @@ class Binary(Elementwise):
             pick = min if isinstance(self, Minimum) else max
             return pick(a.bounds[0], b.bounds[0]), pick(a.bounds[1], b.bounds[1])
         if a.is_float:
+            if isinstance(self, SquaredDifference) or (isinstance(self, Mul) and a is b and a.bounds[1] == math.inf):
+                return 0, math.inf
             if not math.isfinite(magnitude(a.bounds)) or not math.isfinite(magnitude(b.bounds)):
-                return None
+                if isinstance(self, Add):
+                    return ranges.fitted(self.exact_bounds(a.bounds, b.bounds), a.dtype)
+                return (0, math.inf) if isinstance(self, Mul | Div) and min(a.bounds[0], b.bounds[0]) >= 0 else None
             if isinstance(self, Div) and b.bounds[0] > 0:
                 return ranges.fitted(product_bounds(a.bounds, (1 / b.bounds[1], 1 / b.bounds[0])), a.dtype)
         bounded = isinstance(self, Add | Sub | Mul) if a.is_float else a.dtype != BOOL
@@ -65,17 +69,23 @@ class Binary(Elementwise):
             case Div() | FloorDiv() if b[0] >= 0:
                 step = max(b[0], 1)
                 return min(a[0] // step, 0), max(a[1] // step, 0)
-            case Mod() if b[0] >= 0:
-                return 0, b[1] - 1
+            case Div() | FloorDiv():
+                return -magnitude(a), magnitude(a)
+            case Mod():
+                return min(b[0] + 1, 0), max(b[1] - 1, 0)
             case Fmod():
-                return (0 if a[0] >= 0 else 1 - magnitude(b)), magnitude(b) - 1
+                most = max(magnitude(b) - 1, 0)
+                return max(min(a[0], 0), -most), min(max(a[1], 0), most)
             case And() if a[0] >= 0 or b[0] >= 0:
                 return 0, min(bounds[1] for bounds in (a, b) if bounds[0] >= 0)
             case Or() | Xor() if a[0] >= 0 and b[0] >= 0:
                 return 0, (1 << int(max(a[1], b[1])).bit_length()) - 1
-            case ShiftRight() if within(b, (0, 31)):
+            case And() | Or() | Xor():
+                bits = max(int(bound if bound >= 0 else ~bound).bit_length() for bound in (*a, *b))
+                return -(1 << bits), (1 << bits) - 1
+            case ShiftRight() if within(b, (0, 63)):
                 return min(a[0] >> b[0], 0), max(a[1] >> b[0], 0)
-            case ShiftLeft() if within(b, (0, 31)):
+            case ShiftLeft() if within(b, (0, 63)):
                 return product_bounds(a, (1 << b[0], 1 << b[1]))
         return None
 
@@ -102,7 +112,8 @@ def _truncated(a: Dim, b: Dim) -> Dim:
     if dims.low(a) >= 0 and dims.low(b) >= 0:
         return dims.floordiv(a, b)
     exact = dims.exact_quotient(a, b)
-    return dims.unknown(dtypes.INT32_MIN, kind="entry") if exact is None else exact
+    reach = max(-dims.low(a), dims.high(a))
+    return dims.unknown(-reach, reach, "entry") if exact is None else exact
 
 
 def _less(a: Dim, b: Dim) -> Dim:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from onnx2mnn.transforms.ir.dims import Dim
-from onnx2mnn.transforms.ir.dtypes import FLOAT32
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
 from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.ops.inference import SameShape
 from onnx2mnn.transforms.ir.primitive import Primitive
@@ -33,3 +33,13 @@ class RandomStream(Primitive):
 
     def infer(self, count: Value) -> Value:
         return Value(FLOAT32, (self.length,))
+
+
+class CallCounter(Primitive):
+    """The number of calls so far, as a vector of one int32. An app may feed a seed in its place, by the name `port`."""
+
+    pure = False
+    port: str
+
+    def infer(self) -> Value:
+        return Value(INT32, (1,))

@@ -23,7 +23,7 @@ class Elementwise(Primitive):
 
 
 class Cast(Elementwise):
-    """Integers wrap and floats truncate. Nothing is rounded to a narrower float: all of them compute as float32."""
+    """Integers wrap and floats truncate. Nothing is rounded to under 32 bits: those floats compute as float32."""
 
     to: DType
 
@@ -42,6 +42,13 @@ class Cast(Elementwise):
 
     def trace(self, x: Array) -> Array | None:
         return x if self.to in (dtypes.INT32, dtypes.INT64) and dims.high(max(x.flat, key=dims.high)) < 2**63 else None
+
+
+class LowWord(Cast):
+    """A cast to int32 of a number that may not fit, so that what is known of the number says nothing of the result."""
+
+    def trace(self, x: Array) -> None:
+        return None
 
 
 class Reinterpret(Primitive):

@@ -14,9 +14,9 @@ from onnx2mnn.transforms.ir.ops.linear import Packed
 class Pool(Packed):
     """Without a `kernel` the window is the whole image. `pads` are top, left, bottom, right.
 
-    Every window of a `max` must meet the image, and no result is below -2^24. An average that `counts_padding` counts
-    as much of it after the image as there is before. A padded image that falls short of the window by no more than
-    `slack` gives one row or column, from the part of the window that it fills.
+    Every window of a `max` must meet the image. An average that `counts_padding` counts as much of it after the image
+    as there is before. A padded image that falls short of the window by no more than `slack` gives one row or column,
+    from the part of the window that it fills.
     """
 
     name: Literal["max", "average"]

@@ -5,23 +5,20 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, Bounds, DType, magnitude, within
+from onnx2mnn.transforms.ir.dtypes import BOOL, Bounds, DType, magnitude, within
 from onnx2mnn.transforms.ir.graph import Value
 
 _FLOAT_SLACK = 1e-6
 
 
 def fitted(bounds: Bounds | None, dtype: DType) -> Bounds | None:
-    """Exact bounds, as they hold for a computed value of the type: int32 wraps, and wider ones are promised to fit."""
+    """Exact bounds, as they hold for a computed value of the type, which wraps if it is an integer."""
     if bounds is None or not bounds[0] <= bounds[1]:
         return None
     if dtypes.is_float(dtype):
-        return bounds[0] - abs(bounds[0]) * _FLOAT_SLACK, bounds[1] + abs(bounds[1]) * _FLOAT_SLACK
-    low, high = limits = dtypes.runtime_limits(dtype)
-    if within(bounds, limits):
-        return bounds
-    promised = dtype == dtypes.INT64 and bounds[0] <= high and bounds[1] >= low
-    return (max(bounds[0], low), min(bounds[1], high)) if promised else None
+        low, high = bounds
+        return low * (1 - math.copysign(_FLOAT_SLACK, low)), high * (1 + math.copysign(_FLOAT_SLACK, high))
+    return bounds if within(bounds, dtypes.limits_of(dtype)) else None
 
 
 def of_cast(x: Value, to: DType) -> Bounds | None:
@@ -32,7 +29,5 @@ def of_cast(x: Value, to: DType) -> Bounds | None:
     if not x.is_float:
         return x.bounds if within(x.bounds, dtypes.limits_of(to)) else None
     low, high = x.bounds
-    if to.itemsize > INT32.itemsize:
-        low, high = max(low, dtypes.INT32_MIN), min(high, dtypes.INT32_MAX)
-    fits = low <= high and within((low, high), dtypes.runtime_limits(to))
+    fits = low <= high and within((low, high), dtypes.limits_of(to))
     return (math.trunc(low), math.trunc(high)) if fits else None

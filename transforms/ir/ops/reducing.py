@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from onnx2mnn.limits import MAX_ELEMENTS
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.dtypes import Bounds, DType
@@ -23,15 +24,19 @@ def neutral(name: ReduceName, dtype: DType) -> Any:
     return dtypes.limits_of(dtype)[name == "min"]
 
 
+def _sign_bounds(x: Value) -> Bounds | None:
+    return (0, math.inf) if x.bounds[0] >= 0 else None
+
+
 def _sum_bounds(x: Value, count: dims.Dim) -> Bounds | None:
     if not math.isfinite(dtypes.magnitude(x.bounds)):
-        return None
-    most = dims.high(count)
+        return _sign_bounds(x)
+    most = min(dims.high(count), MAX_ELEMENTS)
     return ranges.fitted((min(x.bounds[0], 0) * most, max(x.bounds[1], 0) * most), x.dtype)
 
 
 class Reduce(Primitive):
-    """`axes` are in order, and are negative only if the rank is unknown. `mean` takes floats."""
+    """`axes` are in order, and are negative only if the rank is unknown. `mean` takes floats, and is 0 for none."""
 
     name: ClassVar[ReduceName]
     axes: tuple[int, ...]
@@ -44,11 +49,14 @@ class Reduce(Primitive):
         count = dims.product(x.shape[axis] for axis in self.axes)
         if self.name in ("max", "min"):
             return Value(x.dtype, shape, x.bounds if dims.low(count) > 0 else None)
-        return Value(x.dtype, shape, _sum_bounds(x, count) if self.name == "sum" else None)
+        if self.name == "sum":
+            return Value(x.dtype, shape, _sum_bounds(x, count))
+        return Value(x.dtype, shape, _sign_bounds(x) if x.is_float else None)
 
     def fold(self, x: Array) -> Array | None:
         if self.name == "mean":
-            return np.asarray(x.sum(self.axes, keepdims=self.keep) / math.prod(x.shape[axis] for axis in self.axes))
+            count = math.prod(x.shape[axis] for axis in self.axes)
+            return np.asarray(x.sum(self.axes, keepdims=self.keep) / max(count, 1))
         start = {"initial": neutral(self.name, x.dtype)} if self.name in ("max", "min") else {}
         return np.asarray(getattr(x, self.name)(self.axes, keepdims=self.keep, **start))
 

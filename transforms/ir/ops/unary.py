@@ -43,6 +43,10 @@ class Unary(Elementwise):
                 return 0, 1
             case Tanh() | Erf() | Sin() | Cos() | Sign():
                 return -1, 1
+            case Sqrt() if low > 0:
+                return ranges.fitted((math.sqrt(low), math.inf), x.dtype)
+            case Silu() | HardSwish() | Gelu() | GeluTanh():
+                return -1, math.inf
             case Exp() | Sqrt() | Square() | Rsqrt():
                 return 0, math.inf
         return None
