@@ -1,0 +1,125 @@
+"""A NaN or an infinity in an input never comes out as a plausible number."""
+
+import numpy as np
+import pytest
+
+from tests.harness.runtime import run_on_runtime
+from tests.support import assert_close, assert_converts, convert_text, feeds_for, model_of, op_counts, run_onnxruntime
+
+INF, NAN = np.inf, np.nan
+SPECIAL = [NAN, INF, -INF, 0.5, -2, 0, 3e38, -3e38] * 2 + [NAN, INF, -INF]
+WEIGHTS = {
+    "w": (4, 4),
+    "k": (4, 4, 3, 3),
+    "lstm": (1, 12, 4),
+    "recurrence": (1, 12, 3),
+    "rows": np.int64([-1, 4]),
+    "heads": np.int64([0, 0, 2, 2]),
+    "last": np.int64([-1]),
+    "zero": np.float32(0),
+    "six": np.float32(6),
+    "yes": np.bool_(True),
+}
+UNARY = """Relu LeakyRelu Elu Selu Sigmoid Tanh HardSigmoid HardSwish Softplus Softsign Abs Neg Sign Exp Log Sqrt
+    Reciprocal Floor Ceil Round Erf Gelu Mish Sin Atan Softmax LogSoftmax ReduceSum ReduceMean ReduceL1"""
+
+
+@pytest.mark.parametrize(
+    "body", [*(f"y = {op}(x)" for op in UNARY.split()), "y = Clip(x, zero, six)", "y = Max(x, six)"]
+)
+def test_a_model_without_layers_is_exact(body):
+    x = [value for value in SPECIAL if abs(value) != 3e38]
+    assert_converts(f"g (float[N] x) => (y) {{ {body} }}", {"x": x}, {"x": [1, -INF]}, weights=WEIGHTS)
+
+
+def spoilt(shape, at, value):
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x[at] = value
+    return x
+
+
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+@pytest.mark.parametrize(
+    ("declared", "body"),
+    [
+        ("3,4", "a = MatMul(x, w) r = Relu(a) b = MatMul(r, w) y = Sigmoid(b)"),
+        ("N,4,H,W", "a = Conv(x, k) r = Relu(a) p = GlobalMaxPool(r) f = Flatten(p) y = Gemm(f, w)"),
+        ("N,T,4", "f = Reshape(x, rows) a = MatMul(f, w) t = Tanh(a) s = Shape(x) y = Reshape(t, s)"),
+        (
+            "N,T,4",
+            """a = MatMul(x, w) h = Reshape(a, heads) q = Transpose<perm=[0,2,1,3]>(h) t = Transpose<perm=[0,2,3,1]>(h)
+            s = MatMul(q, t) p = Softmax(s) y = MatMul(p, q)""",
+        ),
+        (
+            "N,T,4",
+            """t = Transpose<perm=[1,0,2]>(x) all, h = LSTM<hidden_size=3>(t, lstm, recurrence)
+            y = Transpose<perm=[1,0,2]>(h)""",
+        ),
+        (
+            "N,4",
+            """n = Shape<end=1>(x) y = Loop(n, yes, x) <body = b (int64 i, bool c, float[N,4] s) => (bool d, t) {
+                d = Identity(c) m = MatMul(s, w) t = Tanh(m) }>""",
+        ),
+        (
+            "N,4",
+            """a = MatMul(x, w) n = Size(x) c = Cast<to=9>(n)
+            y = If(c) <then_branch = p () => (u) { m = MatMul(a, w) u = Relu(m) },
+                       else_branch = q () => (v) { v = Neg(x) }>""",
+        ),
+    ],
+)
+def test_the_faulty_sample_is_nan_and_the_others_are_right(declared, body, value, tmp_path):
+    text = f"g (float[{declared}] x) => (y) {{ {body} }}"
+    shape = [{"N": 3, "T": 5, "H": 6, "W": 6}.get(size) or int(size) for size in declared.split(",")]
+    x = spoilt(shape, (1, *[2] * (len(shape) - 1)), value)
+    (want,) = run_onnxruntime(model_of(text, weights=WEIGHTS), [{"x": x}])
+    (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [{"x": x}])
+    assert_close(got["y"][::2], want["y"][::2])
+    assert np.isnan(got["y"][1]).any() and (np.isnan(got["y"][1]) | np.isclose(got["y"][1], want["y"][1], 1e-3)).all()
+
+
+def test_samples_that_a_model_mixes_are_all_spoilt():
+    text = "g (float[3,4] x) => (y) { a = MatMul(x, w) t = Transpose(a) m = MatMul(t, a) y = Sigmoid(m) }"
+    assert_converts(text, {"x": spoilt((3, 4), (1, 2), NAN)}, weights=WEIGHTS)
+
+
+def test_an_output_that_the_faulty_input_does_not_reach_is_right():
+    text = "g (float[2,4] x, float[2,4] z) => (p, q) { p = MatMul(x, w) q = MatMul(z, w) }"
+    assert_converts(text, {"x": spoilt((2, 4), (0, 0), NAN)}, weights=WEIGHTS)
+
+
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = Conv<pads=[1,1,1,1]>(x, k) y = IsNaN(c)",
+        "c = Conv(x, k) y = IsInf(c)",
+        "c = Conv(x, k) r = Relu(c) d = ConvTranspose(r, k) n = IsNaN(d) y = Where(n, six, zero)",
+        "t = Transpose<perm=[0,1,3,2]>(x) m = MatMul(x, t) y = IsNaN(m)",
+        "n = IsNaN(x) i = IsInf(x) bad = Or(n, i) clean = Where(bad, zero, x) y = Conv(clean, k)",
+    ],
+)
+def test_a_model_that_tests_for_them_is_exact(body, value):
+    x = spoilt((2, 4, 8, 8), (0, 1, 1, 2), value)
+    assert_converts(f"g (float[2,4,8,8] x) => (y) {{ {body} }}", {"x": x}, weights=WEIGHTS)
+
+
+ATTENTION = """g (float[2,3,4] x, float[2,1,3] mask) => (y) { q = MatMul(x, w) t = Transpose<perm=[0,2,1]>(q)
+    s = MatMul(q, t) m = Add(s, mask) p = Softmax(m) y = MatMul(p, q) }"""
+
+
+@pytest.mark.parametrize("value", [-INF, -3e38, NAN, INF])
+def test_a_mask_may_hold_minus_infinity_and_nothing_else(value):
+    net = assert_converts(ATTENTION, {"mask": [[[0, 0, 0]], [[0, value, 0]]]}, weights=WEIGHTS)
+    assert not op_counts(net)["Select"]
+
+
+def test_a_nan_that_a_division_makes_is_not_lost_either():
+    text = "g (float[2,4] x) => (y) { n = ReduceL2(x, last) u = Div(x, n) a = MatMul(u, w) y = Sigmoid(a) }"
+    assert_converts(text, {"x": [[0, 0, 0, 0], [1, 2, 3, 4]]}, weights=WEIGHTS)
+
+
+def test_only_the_ops_before_the_first_layer_pay():
+    text = "g (float[2,4] x) => (y) { a = MatMul(x, w) t = Tanh(a) s = Add(t, x) r = Tanh(s) y = MatMul(r, w) }"
+    model = model_of(text, weights=WEIGHTS)
+    assert not op_counts(assert_converts(model, feeds_for(model, {})))["Select"]
