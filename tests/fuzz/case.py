@@ -7,6 +7,8 @@ import numpy as np
 
 from tests.support import model_of
 
+TYPE_NAMES = {"float32": "float", "float64": "double"}
+
 
 class Node(NamedTuple):
     op: str
@@ -93,7 +95,7 @@ class Case(NamedTuple):
             return name
         dtype, sizes = self.types[name]
         shape = f"[{','.join('?' if size is None else str(size) for size in sizes)}]" if sizes else ""
-        return f"{'float' if dtype.kind == 'f' else dtype.name}{shape} {name}"
+        return f"{TYPE_NAMES.get(dtype.name, dtype.name)}{shape} {name}"
 
     def _node_text(self, node, indent):
         attributes = ", ".join(

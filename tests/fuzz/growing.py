@@ -9,10 +9,14 @@ import numpy as np
 from onnx import helper
 
 from tests.fuzz.case import Case, Graph, Node
-from tests.fuzz.evaluation import Evaluator, Invalid, require, tensor_of
+from tests.fuzz.evaluation import Evaluator, carried, constant_of
+from tests.fuzz.promise import may_be_output
+from tests.fuzz.tensors import DOUBLE, FLOAT, HALF, Invalid, require, tensor_of
 
-FLOAT, INT64, INT32, BOOL = map(np.dtype, ("float32", "int64", "int32", "bool"))
+INT64, INT32, UINT64, UINT32, BOOL = map(np.dtype, ("int64", "int32", "uint64", "uint32", "bool"))
 NARROW = [np.dtype(name) for name in ("uint8", "int8", "int16", "uint16")]
+LOWEST = float(np.finfo(FLOAT).min)
+MASKS = -np.inf, LOWEST, -1e9
 STEPS = {}
 """Each step with its weight. A step takes a `Grower`, adds some nodes, and returns the values to go on from."""
 
@@ -70,6 +74,7 @@ class Grower:
         self.styles = [self.pick(*FLOAT_STYLES) for _ in range(2)]
         self.wide_integers = self.chance(0.4)
         self.nodes, self.pool, self.inputs, self.types, self.constants = [], [], {}, {}, {}
+        self.chosen = None
         self.scopes = [{} for _ in range(self.calls)]
         self.leaves = [{} for _ in range(self.calls)]
         self.evaluator, self.counter = Evaluator(self.types), itertools.count()
@@ -121,8 +126,8 @@ class Grower:
 
     def constant(self, data, dtype=None):
         name, array = self.name("k"), np.asarray(data, dtype)
-        self.constants[name] = array = array.astype(FLOAT) if array.dtype.kind == "f" else array
-        return self._leaf(name, [tensor_of(array, "constant")] * self.calls)
+        self.constants[name] = array = array.astype(FLOAT) if array.dtype.kind == "f" and not dtype else array
+        return self._leaf(name, [constant_of(array)] * self.calls)
 
     def input(self, arrays, loose=0.0):
         """A new input. A size that is the same in every call is still declared dynamic with the chance `loose`."""
@@ -141,6 +146,8 @@ class Grower:
 
     def data(self, dims, dtype=FLOAT, style=None, constant=0.5):
         """A new operand of random values."""
+        if dtype in (HALF, DOUBLE):  # the interface has no such types
+            return self.cast(self.data(dims, FLOAT, style, constant), dtype)
         loose = 0.2 * self.dynamic
         if dtype == FLOAT:
             draw = style or self.pick(*self.styles, eighths)
@@ -172,13 +179,18 @@ class Grower:
         for scope in self.scopes:
             results.append(self.evaluator.run_node(node, scope))
             for y, first in zip(results[-1], results[0]):
-                require(y.data.ndim == first.data.ndim <= 6 and y.data.size <= self.most_elements)
+                require(y.data.ndim == first.data.ndim or op == "If")
+                require(y.data.ndim <= 6 and y.data.size <= self.most_elements)
         self.nodes.append(node)
         values = [self.bind(name, tensors) for name, tensors in zip(node.outputs, zip(*results))]
         return values[0] if outputs == 1 else values
 
     def take(self, kinds="f", ranks=range(5), exact=False, filled=False, finite=False, layout=None):
         """A value to go on from, most often the latest. If none fits, it is a new input with the sizes `layout`."""
+        if x := self.chosen:
+            self.chosen = None
+            require(x.rank in ranks and x.exact >= exact and x.finite >= finite and x.filled >= filled)
+            return x
         fits = [
             x
             for x in self.pool
@@ -195,6 +207,39 @@ class Grower:
         require(x.finite >= finite)
         self.pool.append(x)
         return x
+
+    def apply(self, step, x):
+        """The first result of a step that goes on from `x`, whatever its type. The pool stays as it is."""
+        pool, self.chosen = list(self.pool), x
+        try:
+            made = step(self)
+        finally:
+            self.pool, self.chosen = pool, None
+        return made if isinstance(made, Value) else made[0]
+
+    def chain(self, x, links, count):
+        """Pass `x` through `count` of `links`, each called as `link(g, x)`. One that does not suit is undone."""
+        for _ in range(3 * count):
+            nodes = len(self.nodes)
+            try:
+                x = self.pick(*links)(self, x)
+            except Invalid:
+                del self.nodes[nodes:]
+                continue
+            if not (count := count - 1):
+                break
+        return x
+
+    def narrowed(self, x):
+        """A value that an output can hold, and that depends on some of the bits of the wide integer `x`."""
+        how = self.pick("Mod", "Mod", "Mod", "mask", "Clip", "int32", "float")
+        if how in ("int32", "float"):
+            return self.cast(x, INT32 if how == "int32" else FLOAT)
+        if how == "Clip":
+            return self.op(how, x, *(self.constant(n, x.dtype) for n in (self.pick(0, 3), self.pick(1000, 2**30))))
+        if how == "mask":
+            return self.op("BitwiseAnd", x, self.constant(self.pick(255, 0x7FFF0000, 2**30 - 1), x.dtype))
+        return self.op("Mod", x, self.constant(self.pick(7, 997, 1024, 1_000_003, 2**31 - 19), x.dtype))
 
     def partner(self, x, dtype=None, exact=False):
         """A value that broadcasts with `x`. An axis may be 1 in only some calls, and `x` may broadcast too."""
@@ -269,7 +314,7 @@ class Grower:
         self.nodes, self.pool, self.scopes = [], list(self.pool), [dict(scope) for scope in self.scopes]
         self.depth += 1
         try:
-            values = [self.bind(self.name("p"), [x._replace(source="node") for x in tensors]) for tensors in inputs]
+            values = [self.bind(self.name("p"), [carried(x) for x in tensors]) for tensors in inputs]
             self.types.update({x.name: (x.dtype, (None,) * x.rank) for x in values})
             results, names = build(*values), []
             for y in results:  # ONNX Runtime wants each output to come from a node of its own
@@ -289,14 +334,10 @@ class Grower:
         """The finished case. Its outputs are mostly values that nothing reads, since an output prevents fusions."""
         graph = Graph(tuple(self.inputs), tuple(self.nodes), ())
         read, computed = graph.names_read(), {name for node in self.nodes for name in node.outputs}
-        outputs = [
-            x.name
-            for x in self.pool
-            if x.name in computed and (x.name not in read or self.chance(0.1))
-            if not any(tensor.only_for_is_nan for tensor in self.tensors_of(x))
-        ]
+        ends = [x for x in self.pool if x.name in computed and (x.name not in read or self.chance(0.1))]
+        outputs = [(x if all(map(may_be_output, self.tensors_of(x))) else self.narrowed(x)).name for x in ends]
         calls = [{name: x.arrays[call] for name, x in self.inputs.items()} for call in range(self.calls)]
-        graph = graph._replace(outputs=tuple(dict.fromkeys(outputs)))
+        graph = graph._replace(nodes=tuple(self.nodes), outputs=tuple(dict.fromkeys(outputs)))
         return Case(graph, self.types, self.constants, calls, self.opset).pruned()
 
 
@@ -333,4 +374,19 @@ def special(g, shape):
     return np.where(g.numbers.random(shape) < 0.3, g.numbers.choice(extremes, shape), ties(g, shape))
 
 
-FLOAT_STYLES = eighths, eighths, eighths, ties, ties, ties, counts, normal, offset, offset, spread, special
+def zero_region(g, shape):
+    """Values that are exactly 0 past some point of the last axis, as after a letterbox or a mask."""
+    return normal(g, shape) * _leading_part(g, shape)
+
+
+def flat_region(g, shape):
+    """Values that are all the same past some point of the last axis, as in silence or a clear sky."""
+    level = g.pick(0.7, -23.025851, 273.15, 1000.0)
+    return level + eighths(g, shape) * _leading_part(g, shape)
+
+
+def _leading_part(g, shape):
+    return np.arange(shape[-1]) < g.pick(0, 0.4, 0.4, 0.5) * shape[-1] if shape else 0
+
+
+FLOAT_STYLES = [eighths, ties] * 4 + [offset] * 2 + [counts, normal, spread, special, zero_region, flat_region]

@@ -11,12 +11,14 @@ import numpy as np
 
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.pipeline import build_net
-from onnx2mnn.errors import Onnx2MnnError, RefusedError
+from onnx2mnn.errors import RefusedError
 from onnx2mnn.schema.writer import to_bytes
 from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline
-from tests.fuzz.evaluation import Evaluator, Invalid
+from tests.fuzz.evaluation import Evaluator
+from tests.fuzz.rounding import Noise
+from tests.fuzz.tensors import Invalid
 from tests.harness.child import ChildFailed
 from tests.harness.onnx_runtime import try_onnxruntime
 from tests.harness.runtime import run_on_runtime
@@ -38,9 +40,10 @@ OUTCOMES = {
 GAPS = {
     "is till opset 28": "It reads no opset after 28.",
     "Pad reflect": "It does not reflect twice.",
+    "Batchwise recurrent": "Its recurrent operators do not take layout 1.",
 }
 FAR_POINTS = "Its weights cancel for a point that is far outside the image."
-NOISY_RUNS = 8
+NOISY_RUNS = 12
 
 
 class Verdict(NamedTuple):
@@ -72,10 +75,12 @@ class Trial:
             results = run_on_runtime(path, self.case.calls, timeout=20, quiet=True)
         except RefusedError as refused:
             return Verdict("refused", f"{refused.problems[0].operator}: {refused.problems[0].cause}", excuse)
-        except Onnx2MnnError as error:
-            return Verdict("crash", str(error), excuse)
         except ChildFailed as failure:
             return Verdict("unrunnable", str(failure), excuse)
+        except Exception as error:  # it must not end a long campaign
+            return Verdict("crash", f"{type(error).__name__}: {error}", excuse)
+        if _difference(results, expected):
+            results = self._without_allowed_nans(results, expected)
         if not _difference(results, expected):
             return Verdict("right by the reference" if excuse else "right")
         if self._noise is None or not (detail := _difference(results, expected, self._noise)):
@@ -85,6 +90,16 @@ class Trial:
         # ONNX Runtime rounds too, and its long sums drift, so the file must also be far from the bundled kernels.
         wrong = _difference(results, self._reference, self._noise)
         return Verdict("wrong", detail, excuse) if wrong else Verdict("rounding")
+
+    def _without_allowed_nans(self, results, expected):
+        """Put the expected value for each NaN in a sample in which a layer took a NaN or an infinity."""
+        results = [dict(got) for got in results]
+        for got, want, scope in zip(results, expected, self._scopes):
+            for name, y in want.items():
+                if (spoiled := scope[name].spoiled) is not None and got[name].shape == y.shape:
+                    samples = spoiled.reshape(spoiled.shape + (1,) * (y.ndim - spoiled.ndim))
+                    got[name] = np.where(samples & np.isnan(got[name]), y, got[name])
+        return results
 
     @functools.cached_property
     def _truth(self):
@@ -100,20 +115,23 @@ class Trial:
 
     @functools.cached_property
     def _reference(self):
-        return self._outputs(noise=None)
+        return self._outputs(self._scopes)
 
-    def _outputs(self, noise):
-        scopes = Evaluator(self.case.types, noise).run_case(self.case)
+    @functools.cached_property
+    def _scopes(self):
+        return Evaluator(self.case.types).run_case(self.case)
+
+    def _outputs(self, scopes):
         return [{name: scope[name].data for name in self.case.graph.outputs} for scope in scopes]
 
     @functools.cached_property
     def _noise(self):
         """For each call and output, how far rounding moves each element. None if it even moves a shape or a branch."""
-        rng = np.random.default_rng(0)
         spreads = [{name: np.zeros(y.shape) for name, y in call.items()} for call in self._reference]
-        for _ in range(NOISY_RUNS):
+        for run in range(NOISY_RUNS):
+            noise = Noise(self.case.graph, seed=run // 2, sign=(-1) ** run)
             try:
-                noisy = self._outputs(rng)
+                noisy = self._outputs(Evaluator(self.case.types, noise).run_case(self.case))
             except Invalid:
                 return None
             for spread, clean, moved in zip(spreads, self._reference, noisy):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tests.fuzz.evaluation import Evaluator, Invalid
+from tests.fuzz.evaluation import Evaluator
 from tests.fuzz.judging import Trial
+from tests.fuzz.tensors import Invalid
 
 MOST_TRIES = 400
 
@@ -12,7 +13,7 @@ def shrink(case, disabled=()):
     """The smallest case found that fails as `case` does, with the guards of the quirks `disabled` switched off."""
     failure, tries, shrunk = _failure_of(case, disabled), 0, True
     largest = max(x.data.size for x in Evaluator(case.types).run_case(case)[0].values())
-    cost = 1 if largest < 10**6 else 40  # a try on a huge tensor takes a second
+    cost = 1 if largest < 10**4 else 8 if largest < 10**6 else 40  # a try on a huge tensor takes a second
     while shrunk:
         shrunk = False
         for kind in (_fewer_calls, _other_outputs, _cuts, _bypasses, _smaller_inputs, _fixed_sizes):

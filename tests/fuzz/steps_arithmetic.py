@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.evaluation import require
-from tests.fuzz.growing import BOOL, FLOAT, INT32, INT64, NARROW, counts, eighths, special, spread, step
+from tests.fuzz.growing import BOOL, FLOAT, INT32, INT64, NARROW, counts, eighths, spread, step
+from tests.fuzz.tensors import require
 
 ACTIVATIONS = """Relu Relu Relu Sigmoid Tanh Exp Exp Neg Abs Erf Softplus Elu LeakyRelu HardSigmoid HardSwish Gelu Mish
     Sin Softsign"""
@@ -52,7 +52,6 @@ def integer_arithmetic(g):
         divisor = g.operand(
             g.broadcasting(x.dims), lambda shape: np.asarray(g.numbers.choice(divisors, shape), x.dtype)
         )
-        # ONNX Runtime takes the truncating remainder of integers through doubles, which holds all of ours.
         return g.op(kind, x, divisor, fmod=g.pick(0, 1) if kind == "Mod" else None)
     require(x.dtype.itemsize != 2 or kind not in ("Max", "Min", "Clip"))
     if kind == "Clip":
@@ -173,7 +172,7 @@ def mask(g):
     if kind == "ReduceMax":
         return g.op(g.pick("Relu", "Exp", "Identity"), g.op(kind, x, [g.axis(x)]))
     y = g.op(kind, x, axis=g.axis(x) if kind == "Softmax" else None)
-    if kind == "Softmax" and not y.finite:
+    if kind == "Softmax" and not y.finite and g.chance():
         return g.op("IsNaN", y)
     return g.op(g.pick("Greater", "Equal"), y, 0.0) if x.exact and g.chance() else y
 
@@ -181,7 +180,7 @@ def mask(g):
 @step(5)
 def reduction(g):
     kind = g.pick("Sum", "Sum", "Mean", "Max", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
-    x = g.take("f" if kind[0] == "L" else "ffi", range(1, 5), filled=kind in ("Mean", "LogSumExp"))
+    x = g.take("f" if kind[0] == "L" else "ffi", range(1, 5), filled=kind == "LogSumExp")
     require(_is_wide(x) and (x.filled or x.dtype == FLOAT or kind not in ("Max", "Min")))
     axes = None if g.chance(0.1) else g.shuffled(range(x.rank))[: g.pick(1, 1, 2, 3)]
     return g.op("Reduce" + kind, x, axes, keepdims=g.pick(0, 1))
@@ -196,16 +195,9 @@ def integer_reduction(g):
     return g.op("Reduce" + g.pick("Mean", "Mean", "Sum", "Max", "Min"), x, [g.axis(x)], keepdims=g.pick(0, 1))
 
 
-@step(2)
-def not_finite(g):
-    """Give NaN and infinities to an operator that is promised to take them."""
-    g.pool.append(g.data([g.size() for _ in range(g.between(1, 3))], style=special, constant=0))
-    return g.pick(arithmetic, by_feature, comparison, where, rounding)(g)
-
-
 @step(3)
 def softmax(g):
-    x = g.take(ranks=range(1, 5), finite=True)
+    x = g.take(ranks=range(1, 5))
     x = g.op("Add", x, g.pick(100.0, -200.0)) if g.chance(0.3) else x
     y = g.op(g.pick("Softmax", "Softmax", "LogSoftmax"), x, axis=g.axis(x))
     g.pool.append(y)

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tests.fuzz.case import Node
-from tests.fuzz.evaluation import require, tensor_of
 from tests.fuzz.growing import BOOL, FLOAT, INT64, step
+from tests.fuzz.tensors import require, tensor_of
 
 
-def _condition(g):
+def condition(g):
     """A boolean with one element: an input, or a test of a size or of data."""
     how = g.pick("input", "input", "size", "data")
     if how == "input":
@@ -37,12 +37,12 @@ def _like(g, x, same_shape=False):
 @step(3)
 def branch(g):
     require(g.depth < 2)
-    condition, starts = _condition(g), [g.take("fffib") for _ in range(g.pick(1, 1, 2))]
+    test, starts = condition(g), [g.take("fffib") for _ in range(g.pick(1, 1, 2))]
     bodies = {
         name: g.subgraph([], lambda: [x if g.chance(0.15) else _like(g, x) for x in starts])[0]
         for name in ("then_branch", "else_branch")
     }
-    return g.op("If", condition, outputs=len(starts), **bodies)
+    return g.op("If", test, outputs=len(starts), **bodies)
 
 
 @step(4)
@@ -61,7 +61,7 @@ def loop(g):
             updated[0] = _out_of_range(g, updated[0])
         again = going
         if stops_early:
-            again = g.op("Less", iteration, g.pick(1, [1])) if g.chance() else _condition(g)
+            again = g.op("Less", iteration, g.pick(1, [1])) if g.chance() else condition(g)
         return [again, *updated, *rows]
 
     first = [[tensor_of(np.array(x))] * g.calls for x in (0, True)]

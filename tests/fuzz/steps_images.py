@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tests.fuzz.evaluation import FINITE_MASK, require
-from tests.fuzz.growing import BOOL, eighths, spread, step
+from tests.fuzz.growing import BOOL, MASKS, eighths, spread, step
 from tests.fuzz.steps_movement import concat, reshape, slice_, transpose
+from tests.fuzz.tensors import require
 
 
-def _image(g, ranks=(3, 4, 4, 4), filled=True):
+def image(g, ranks=(3, 4, 4, 4), filled=True):
     def layout(rank):
         return [g.pick(1, g.size()), g.channels, *(g.size() for _ in range(rank - 2))]
 
@@ -32,7 +32,7 @@ def _window(g, x, dilated=True, fits=True):
     return {"kernel_shape": kernel, "pads": pads[0] + pads[1], "strides": strides, "dilations": dilations}
 
 
-def _groups(g, channels):
+def groups_of(g, channels):
     """The number of groups, and of filters in each."""
     groups = g.pick(1, 1, 1, channels, channels, 2 - channels % 2)
     return groups, g.pick(1, 1, 1, 2) if groups > 1 else g.pick(1, 2, 3, 4, 8, g.channels, channels)
@@ -41,7 +41,7 @@ def _groups(g, channels):
 @step(7)
 def convolution(g):
     padded = g.chance(0.3)
-    x = _image(g, (3, 4, 4, 4, 4, 4, 4, 5), filled=not g.empties)
+    x = image(g, (3, 4, 4, 4, 4, 4, 4, 5), filled=not g.empties)
     if padded:
         pads = [g.between(0, 2) if axis > 1 else 0 for _ in range(2) for axis in range(x.rank)]
         x = g.op("Pad", x, pads)
@@ -49,16 +49,16 @@ def convolution(g):
     channels, window = x.length(1), _window(g, x)
     if not all(map(all, x.dims[2:])):  # the windows of an empty image lie wholly in its padding
         window |= {"pads": window["kernel_shape"] * 2, "dilations": None}
-    groups, filters = _groups(g, channels)
+    groups, filters = groups_of(g, channels)
     weight = g.weight(groups * filters, channels // groups, *window["kernel_shape"])
     return g.op("Conv", x, weight, g.weight(groups * filters) if g.chance() else None, group=groups, **window)
 
 
 @step(3)
 def transposed_convolution(g):
-    x = _image(g)
+    x = image(g)
     channels, axes = x.length(1), range(x.rank - 2)
-    groups, filters = _groups(g, channels)
+    groups, filters = groups_of(g, channels)
     kernel, strides = [g.between(1, 4) for _ in axes], [g.pick(1, 1, 2, 3) for _ in axes]
     lengths = [(min(sizes) - 1) * stride + size for sizes, stride, size in zip(x.dims[2:], strides, kernel)]
     before = [g.between(0, min(length - 1, 2)) * g.pick(0, 1) for length in lengths]
@@ -73,11 +73,11 @@ def transposed_convolution(g):
 @step(4)
 def pool(g):
     x, kind = (
-        _image(g),
+        image(g),
         g.pick("MaxPool", "MaxPool", "AveragePool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"),
     )
     if "Max" in kind and g.chance(0.4):
-        x = g.op("Where", g.data(g.broadcasting(x.dims), BOOL, constant=0.2), x, FINITE_MASK)
+        x = g.op("Where", g.data(g.broadcasting(x.dims), BOOL, constant=0.2), x, g.pick(*MASKS))
         require(x.filled)
     if kind.startswith("Global"):
         return g.op(kind, x)
@@ -90,7 +90,7 @@ def pool(g):
 @step(5)
 def move_beside_a_packed_tensor(g):
     """The runtime fuses a rearrangement with the change of layout before or after a convolution or a pool."""
-    g.pool.append(_image(g))
+    g.pool.append(image(g))
     packed, move = (
         g.pick(convolution, convolution, pool),
         g.pick(transpose, transpose, transpose, reshape, slice_, concat),
@@ -104,13 +104,13 @@ def move_beside_a_packed_tensor(g):
 @step(2)
 def per_channel(g):
     """What exporters put after a convolution, and we fold into it."""
-    x = _image(g)
+    x = image(g)
     return g.op(g.pick("Add", "Mul", "Sub", "PRelu"), x, g.weight(x.length(1), *[1] * (x.rank - 2)))
 
 
 @step(2)
 def resize(g):
-    x, mode = _image(g, [4]), g.pick("nearest", "linear")
+    x, mode = image(g, [4]), g.pick("nearest", "linear")
     how = g.pick("asymmetric", "half_pixel", "align_corners") if mode == "linear" else "asymmetric"
     attributes = {"mode": mode, "coordinate_transformation_mode": how, "nearest_mode": "floor"}
     return g.op("Resize", x, None, [1.0, 1.0, g.pick(1, 2, 3), g.pick(2, 4, 0.5)], **attributes)
@@ -119,7 +119,7 @@ def resize(g):
 @step(2)
 def sample(g):
     """Read an image at computed places, which may be degenerate or far outside it."""
-    x = _image(g, [4])
+    x = image(g, [4])
     if g.chance():
         grid = g.data([x.dims[0], g.pick(1, 3), g.pick(1, 4), 2], style=g.pick(eighths, eighths, spread), constant=0.2)
         far = max(np.abs(array).max() for array in grid.arrays) > 100

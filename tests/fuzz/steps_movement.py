@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests.fuzz.evaluation import require
 from tests.fuzz.growing import BOOL, FLOAT, INT32, INT64, eighths, step
+from tests.fuzz.tensors import require
 
 ANY = "fffiib"
 END = 2**63 - 1
