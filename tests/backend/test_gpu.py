@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import onnx2mnn
+from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, fallbacks
-from tests.support import assert_converts, model_of, op_counts
+from tests.support import assert_converts, convert_text, model_of, op_counts
 
 INTEGERS = {"x": [-(2**31), -70000, -257, -1, 0, 255, 70000, 2**31 - 1]}
 UNIT = {"x": [-1, -0.9999, -0.5, -1e-4, 0, 0.3, 0.9999, 1]}
@@ -120,3 +121,8 @@ def test_arithmetic_on_sizes_gets_no_note():
 def test_the_need_for_float32_is_still_noted():
     notes = onnx2mnn.check(model_of("g (float[4] x) => (y) { t = Tanh(x) y = Round(t) }"), target="gpu").notes
     assert "fp32-only" in [note.topic for note in notes]
+
+
+def test_the_hash_of_fresh_noise_is_known_to_fall_back(tmp_path):
+    path = convert_text("g (float[8] x) => (y) { y = RandomUniformLike(x) }", tmp_path, target="gpu")
+    assert "RIGHT_SHIFT" in falling_back(read_model(path).net)

@@ -123,3 +123,11 @@ def test_only_the_ops_before_the_first_layer_pay():
     text = "g (float[2,4] x) => (y) { a = MatMul(x, w) t = Tanh(a) s = Add(t, x) r = Tanh(s) y = MatMul(r, w) }"
     model = model_of(text, weights=WEIGHTS)
     assert not op_counts(assert_converts(model, feeds_for(model, {})))["Select"]
+
+
+def test_what_is_picked_by_the_argmax_of_a_nan_is_nan(tmp_path):
+    text = "g (float[2,4] x) => (y) { i = ArgMax<axis=1, keepdims=0>(x) y = Gather(w, i) }"
+    model, feeds = model_of(text, weights=WEIGHTS), {"x": np.float32([[0, -INF, 3, 1], [1, NAN, 0, 2]])}
+    (got,), (want,) = run_on_runtime(convert_text(model, tmp_path), [feeds]), run_onnxruntime(model, [feeds])
+    assert_close(got["y"][0], want["y"][0])
+    assert np.isnan(got["y"][1]).all()
