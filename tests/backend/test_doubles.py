@@ -110,3 +110,9 @@ def test_rounding_to_float16_changes_nothing_in_half_precision(tmp_path):
     x = np.float16([0, 1e-3, -0.3, 7.99, 9, 1234, -60000, 65504]).astype(np.float32)
     (outputs,) = run_on_arm(convert_text(ROUNDED, tmp_path), [{"x": x}], "fp16")
     np.testing.assert_array_equal(outputs["y"], np.tile(x, 2))
+
+
+@pytest.mark.parametrize("end", ["y = ArgMax<axis=0>(s)", "y = Greater(s, large)"])
+def test_doubles_that_differ_in_their_42nd_bit_are_no_tie(end):
+    text = f"g (float[2] x) => (y) <double large = {{268435456}}> {{ d = Cast<to=11>(x) s = Add(d, large) {end} }}"
+    assert_converts(text, {"x": [0, 2.0**-14]})

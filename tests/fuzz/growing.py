@@ -233,6 +233,8 @@ class Grower:
     def narrowed(self, x):
         """A value that an output can hold, and that depends on some of the bits of the wide integer `x`."""
         how = self.pick("Mod", "Mod", "Mod", "mask", "Clip", "int32", "float")
+        if how == "Mod" and any(tensor.peak >= 2**63 for tensor in self.tensors_of(x)):
+            how = "mask"  # a remainder of the lowest integer is not promised
         if how in ("int32", "float"):
             return self.cast(x, INT32 if how == "int32" else FLOAT)
         if how == "Clip":

@@ -18,7 +18,7 @@ from onnx2mnn.transforms.ir import Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.scanning import shift_along
 
-_NOISE = 2.0**-40
+_NOISE = 2.0**-44
 """A difference below this share of a number may be the rounding of the pairs, where a double has none."""
 _SUM_ROUNDS = 3
 _LONGEST_PRODUCT = 1024
