@@ -131,3 +131,9 @@ def test_what_is_picked_by_the_argmax_of_a_nan_is_nan(tmp_path):
     (got,), (want,) = run_on_runtime(convert_text(model, tmp_path), [feeds]), run_onnxruntime(model, [feeds])
     assert_close(got["y"][0], want["y"][0])
     assert np.isnan(got["y"][1]).all()
+
+
+@pytest.mark.parametrize("body", ["p = Softmax(x) y = MatMul(p, z)", "s = Add(x, z) y = Relu(s)"])
+def test_a_sum_with_a_fused_relu_keeps_nan(body):
+    x = np.float32([[-INF, -INF], [NAN, 1]])
+    assert_converts(f"g (float[2,2] x, float[2,2] z) => (y) {{ {body} }}", {"x": x})

@@ -29,7 +29,7 @@ def _nan_rows(b: Builder, x: Value, axis: int) -> Value:
 
 
 @guard(
-    (*_SWALLOW_NAN, ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax, ops.Softmax, ops.Pool),
+    (*_SWALLOW_NAN, ops.AddRelu, ops.Minimum, ops.Maximum, ops.ReduceMin, ops.ReduceMax, ops.Softmax, ops.Pool),
     Quirk("nan-becomes-number", "Activations, `Softmax`, `ABS`, `SIGN`, maxima and minima turn NaN into a number."),
     "late",
 )
@@ -46,6 +46,7 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
         shows = sources or (Need.CLOSE in y.needs and May.INFINITE in may(y.args[0]))
         tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
+        sources = [y.args[0] + y.args[1]] if sources and isinstance(y.prim, ops.AddRelu) else sources
         tests = [b.not_equal(x, x) for x in sources]
     if not tests:
         return None
