@@ -160,3 +160,10 @@ def test_invalid_nodes_are_refused(node, word):
 def test_col2im_sums_integers():
     text = "g (int32[1,4,4] x) => (y) { y = Col2Im(x, image, block) }"
     assert_converts(text, weights={"image": [3, 3], "block": [2, 2]}, onnxruntime_fails="Its Col2Im takes only floats.")
+
+
+@pytest.mark.parametrize("shape", ["1,1,3,3", "1,1,H,W"])
+def test_a_symmetric_coordinate_that_is_all_but_whole_is_rounded_as_onnxruntime_does(shape):
+    how = 'mode="nearest", coordinate_transformation_mode="half_pixel_symmetric", nearest_mode="floor"'
+    text = image(f'y = Resize<{how}>(x, "", "", sizes)', shape)
+    assert_converts(text, {"H": 3, "W": 3}, {"H": 6, "W": 7}, weights={"sizes": np.int64([1, 1, 2, 1])})

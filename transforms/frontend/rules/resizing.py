@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx2mnn.schema.enums import Coordinates
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Operand, Size, Value, dims, dtypes, require, unsupported, windows
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, FLOAT64, INT64
 from onnx2mnn.transforms.ir.ops import Concat, Interp
 
 _TIE = 1e-6  # a coordinate this close to a half is a half that float32 has missed
@@ -201,7 +201,8 @@ def _coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
             return b.where(count > 1, (i + 0.5) / scale - 0.5, i)
         case "half_pixel_symmetric":
             offset = real(b, size) / 2 * (1 - real(b, count) / (real(b, size) * scale))
-            return (i + 0.5) / scale - 0.5 + offset
+            i, scale, offset = (b.cast(x, FLOAT64) for x in (i, scale, offset))  # as ONNX Runtime, which decides ties
+            return b.cast(offset + (i + 0.5) / scale - 0.5, FLOAT32)
     return (i + 0.5) / scale - 0.5
 
 
