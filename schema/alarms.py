@@ -45,6 +45,7 @@ def _bypassed(graph: G, prefix: str, outputs: Iterable[int], ports: Container[st
     outputs = list(outputs)
     renamed: dict[int, int] = {}
     fixed: list[int] = [*outputs, *(index for op in ops if op.type == "Input" for index in op.outputs or ())]
+    fixed += [index for op in graph.ops if op.type == "Identity" for index in op.outputs or ()]  # such as a draw
     fixed += [info.index for info in graph.tensor_infos]
     for old, op in zip(graph.ops, ops):
         if op is not old and op.inputs and op.outputs:
