@@ -97,8 +97,8 @@ def test_a_probe_that_never_ends_is_not_run(tmp_path):
 
 
 def test_a_probe_that_makes_nan_inside_the_model_is_left_out(tmp_path):
-    text = ROWS + "{ a = Add (x, two) [root] b = Sqrt (a) c = MatMul (b, w) y = Less (c, half) }"
-    report = against(tmp_path, text, floats(two=2, half=-0.5, w=np.eye(8) * 0.3))
+    text = ROWS + "{ a = Add (x, two) [root] b = Sqrt (a) m = MatMul (b, w) c = Tanh (m) y = Less (c, two) }"
+    report = against(tmp_path, text, floats(two=2, w=np.eye(8) * 0.3))
     assert report.ok
     assert any("left out" in note and "at root" in note for note in report.notes)
 
