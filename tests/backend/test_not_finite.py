@@ -137,3 +137,9 @@ def test_what_is_picked_by_the_argmax_of_a_nan_is_nan(tmp_path):
 def test_a_sum_with_a_fused_relu_keeps_nan(body):
     x = np.float32([[-INF, -INF], [NAN, 1]])
     assert_converts(f"g (float[2,2] x, float[2,2] z) => (y) {{ {body} }}", {"x": x})
+
+
+def test_the_softmax_of_the_maximum_of_nothing_is_nan():
+    text = """g (int64[1] start) => (y) <int64[1] stop = {2}, int64[1] first = {0}> {
+        s = Slice(w, start, stop, first) m = ReduceMax<keepdims=0>(s, first) y = Softmax(m) }"""
+    assert_converts(text, {"start": [2]}, {"start": [0]}, weights=WEIGHTS)
