@@ -148,3 +148,12 @@ def test_a_constant_that_shows_an_input_to_be_too_wide_is_refused():
 
 def test_an_output_that_is_built_beyond_int32_is_refused():
     assert_refused("g (int64[2] x) => (y) <int64 k = {5000000000}> { y = Mul(x, k) }", "5000000000", "Mod")
+
+
+def test_the_range_of_a_carried_value_settles_though_the_body_has_wider_bounds():
+    text = """g (int32[4] x, int64 n) => (y) <uint32 k = {16777619}, bool yes = {1}> {
+        u = Cast<to=12>(x) start = Mul(k, u)
+        last = Loop(n, yes, start) <body = b (int64 i, bool go, uint32[?] h) => (on, next) {
+            next = Sign(h) on = Identity(go) }>
+        y = Cast<to=6>(last) }"""
+    assert_converts(text, {"x": [0, 1, 300, 7], "n": 2}, {"x": [0, 1, 300, 7], "n": 0})

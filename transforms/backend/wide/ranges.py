@@ -86,7 +86,7 @@ class Ranges:
         needed = _union(self.of(source), old or self.of(source))
         steps = (_SIZES, INT32_RANGE) if old else (needed,)
         self._carried[x] = self._narrowed[x] = next((step for step in steps if within(needed, step)), x.bounds)
-        return True
+        return self._carried[x] != old
 
     def _follow_op(self, op: Op) -> None:
         y = op.outputs[0]
