@@ -36,7 +36,7 @@ _STALE_STRIDES = Quirk(
     "squeeze-stale-strides",
     "When sizes change, a `Squeeze` or `Unsqueeze` keeps its old strides, and a copy of it loses a lone element.",
     shown_by="(float[N] x) => (y) <int64[1] a = {0}> { u = Unsqueeze(x, a) y = Concat<axis=0>(u, u) }",
-    at=[{"N": 3}, {"N": 1}],
+    at=[{"N": 3}, {"N": 1}, {"N": 5}, {"N": 1}, {"N": 2}, {"N": 1}],
     way_round="Reshape its operand to its own shape first.",
 )
 _ITERATION_OVERWRITTEN = Quirk(
