@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterable
 from typing import TypeVar
 
@@ -54,7 +55,9 @@ def _bypassed(graph: G, prefix: str, outputs: Iterable[int], ports: Container[st
                 if graph.tensors[dropped].startswith("~") and dropped not in (*renamed, *renamed.values(), *fixed):
                     renamed[dropped] = renamed.get(stays, stays)
                     break
-    needed, kept = set(outputs), []
+    writes = Counter(index for op in graph.ops for index in op.outputs or ())
+    state: list[int] = [index for index, count in writes.items() if count > 1]  # the next call needs the counter
+    needed, kept = {*outputs, *state}, []
     for op in reversed([_renamed(op, renamed) for op in ops]):
         is_bypassed = op.type == "Identity" and op.inputs == op.outputs
         if op.type == "Input" or not (is_bypassed or needed.isdisjoint(op.outputs or ())):

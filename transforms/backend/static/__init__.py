@@ -10,7 +10,6 @@ from onnx2mnn import limits
 from onnx2mnn.schema import metadata
 from onnx2mnn.schema.alarms import without_shape_checks
 from onnx2mnn.schema.net import Net
-from onnx2mnn.schema.table import changed
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.half.pins import Tensors
 from onnx2mnn.transforms.backend.static import copies, kernels  # noqa: F401  (these register the rules)
@@ -27,7 +26,7 @@ def as_static(net: Net, context: Context) -> Net:
             raise NotStatic("the repairs for half precision are worked out for that form")
         if context.options.external_weights:
             raise NotStatic("that build cannot read a .weight file")
-        static = StaticWriter(_unchecked(net), context.shared(Tensors).indices[""]).rewritten()
+        static = StaticWriter(without_shape_checks(net), context.shared(Tensors).indices[""]).rewritten()
         metadata.amend(static, optional=())  # the runtime crashes if a static file is cut at a tensor
         encoded = Encoded(static)
         if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
@@ -36,11 +35,3 @@ def as_static(net: Net, context: Context) -> Net:
     except NotStatic as cause:
         context.note("static", f"{_ORDINARY} {cause}", cause.node)
         return net
-
-
-def _unchecked(net: Net) -> Net:
-    """The net without the checks of its shapes. An op that writes a constant stays, for the next call needs it."""
-    constants = {index for op in net.ops if op.type == "Const" for index in op.outputs or ()}
-    state = [net.tensors[index] for op in net.ops if op.type != "Const" for index in constants & {*(op.outputs or ())}]
-    kept = without_shape_checks(changed(net, output_names=[*net.output_names, *state]))
-    return changed(kept, output_names=net.output_names)
