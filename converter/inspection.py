@@ -15,8 +15,9 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, declared_dims
+from onnx2mnn.converter.load.graphs import declared_dims
 from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import Usage

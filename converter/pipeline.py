@@ -20,11 +20,11 @@ from onnx2mnn.converter.budget.files import BudgetFiles
 from onnx2mnn.converter.io.output import check_output, recover, write_file, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem, RefusedError, UsageError
+from onnx2mnn.onnx_graphs import all_graphs
 from onnx2mnn.option import need
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.lazy import Array

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Container, Iterable
 from typing import TypeVar
 
 from onnx2mnn.schema.metadata import metadata_of
 from onnx2mnn.schema.naming import ALARM, CHECKED, RESHAPED
-from onnx2mnn.schema.net import Net, Op, Subgraph
+from onnx2mnn.schema.net import Net, Op, Subgraph, state_tensors
 from onnx2mnn.schema.table import changed
 
 G = TypeVar("G", Net, Subgraph)
@@ -55,9 +54,7 @@ def _bypassed(graph: G, prefix: str, outputs: Iterable[int], ports: Container[st
                 if graph.tensors[dropped].startswith("~") and dropped not in (*renamed, *renamed.values(), *fixed):
                     renamed[dropped] = renamed.get(stays, stays)
                     break
-    writes = Counter(index for op in graph.ops for index in op.outputs or ())
-    state: list[int] = [index for index, count in writes.items() if count > 1]  # the next call needs the counter
-    needed, kept = {*outputs, *state}, []
+    needed, kept = {*outputs, *state_tensors(graph.ops)}, []
     for op in reversed([_renamed(op, renamed) for op in ops]):
         is_bypassed = op.type == "Identity" and op.inputs == op.outputs
         if op.type == "Input" or not (is_bypassed or needed.isdisjoint(op.outputs or ())):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from onnx2mnn.schema.enums import DataType, Layout, Source, Usage
@@ -138,6 +139,12 @@ class Net(Table):
 def all_ops(net: Net) -> list[Op]:
     """The ops of the main graph, and then those of each subgraph."""
     return [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
+
+
+def state_tensors(ops: Sequence[Op]) -> set[int]:
+    """The constants that an op also writes. They keep their values from call to call, as the counter of calls must."""
+    writes = Counter(index for op in ops for index in op.outputs or ())
+    return {index for index, count in writes.items() if count > 1}
 
 
 def working_op_count(net: Net) -> int:

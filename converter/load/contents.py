@@ -8,9 +8,9 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
-from onnx2mnn.converter.load.graphs import graphs_in
 from onnx2mnn.converter.load.opsets import DEFAULT_DOMAIN_ALIAS
 from onnx2mnn.converter.load.tensors import Tensors
+from onnx2mnn.onnx_graphs import graphs_in
 
 Found = Iterator[tuple[TensorProto, str]]
 

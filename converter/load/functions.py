@@ -9,8 +9,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
-from onnx2mnn.converter.load.graphs import Names, all_nodes, defined_in, graphs_in, sort_graph, subgraphs
+from onnx2mnn.converter.load.graphs import Names, defined_in, sort_graph
 from onnx2mnn.converter.load.opsets import imports_of
+from onnx2mnn.onnx_graphs import all_nodes, graphs_in, subgraphs
 
 Key = tuple[str, str, str]
 

@@ -25,8 +25,9 @@ from onnx import (
 )
 
 from onnx2mnn.converter.load.faults import Fault, label
-from onnx2mnn.converter.load.graphs import Names, all_graphs, all_nodes, subgraphs
+from onnx2mnn.converter.load.graphs import Names
 from onnx2mnn.converter.load.opsets import imports_of
+from onnx2mnn.onnx_graphs import all_graphs, all_nodes, subgraphs
 
 OLDEST_OPSET = 7
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from onnx import ModelProto, OperatorSetIdProto, helper
 
 from onnx2mnn.converter.load.faults import Fault, quoted
-from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.onnx_graphs import all_nodes
 
 DEFAULT_DOMAIN_ALIAS = "ai.onnx"
 _NEWEST = {"ai.onnx.ml": 5, "ai.onnx.preview": 1, "com.microsoft": 1, "mmcv": 1, "mmdeploy": 1}

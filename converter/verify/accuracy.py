@@ -7,7 +7,6 @@ from collections.abc import Container, Iterator, Sequence
 
 from onnx import GraphProto, TensorProto
 
-from onnx2mnn.converter.load.graphs import all_graphs, all_nodes
 from onnx2mnn.converter.verify.policy import (
     CALIBRATED,
     FAST_MATH,
@@ -20,6 +19,7 @@ from onnx2mnn.converter.verify.policy import (
     loosest,
 )
 from onnx2mnn.converter.verify.sides import MnnSide
+from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.schema.naming import node_label

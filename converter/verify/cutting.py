@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from onnx2mnn import onnx_library
-from onnx2mnn.converter.load.graphs import all_graphs, all_nodes, subgraphs
+from onnx2mnn.onnx_graphs import all_graphs, all_nodes, subgraphs
 from onnx2mnn.schema.lazy import Array
 
 

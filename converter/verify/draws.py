@@ -10,10 +10,10 @@ from typing import Literal
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.report import Check
 from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.sides import MnnSide
+from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.naming import node_label

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify import draws
 from onnx2mnn.converter.verify.accuracy import least_accuracy, own_accuracies, passed_on, softmax_outputs
 from onnx2mnn.converter.verify.compare import Tolerance
@@ -26,6 +25,7 @@ from onnx2mnn.converter.verify.runners.saturation import has_integer_products, s
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
+from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array

@@ -143,3 +143,34 @@ def test_the_softmax_of_the_maximum_of_nothing_is_nan():
     text = """g (int64[1] start) => (y) <int64[1] stop = {2}, int64[1] first = {0}> {
         s = Slice(w, start, stop, first) m = ReduceMax<keepdims=0>(s, first) y = Softmax(m) }"""
     assert_converts(text, {"start": [2]}, {"start": [0]}, weights=WEIGHTS)
+
+
+@pytest.mark.parametrize("last", ["y = ArgMax<axis=1, keepdims=0>(a)", "y = Less(a, zero)"])
+def test_a_label_of_the_faulty_sample_is_marked(last, tmp_path):
+    text, x = f"g (float[N,4] x) => (y) {{ a = MatMul(x, w) {last} }}", spoilt((3, 4), (1, 2), NAN)
+    (want,) = run_onnxruntime(model_of(text, weights=WEIGHTS), [{"x": x}])
+    (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [{"x": x}])
+    assert (got["y"][::2] == want["y"][::2]).all() and (got["y"][1] == -(2**31)).all()
+
+
+@pytest.mark.parametrize("function", ["Exp", "Cosh", "Sinh"])
+def test_an_overflow_between_two_layers_is_not_lost(function, tmp_path):
+    text = f"g (float[N,4] x) => (y) {{ a = MatMul(x, w) e = {function}(a) b = MatMul(e, w) y = Softmax(b) }}"
+    weights, x = {"w": np.float32(np.eye(4) + 0.125)}, np.float32([[1, 0, -1, 0], [100, 0, 0, 0]])
+    (want,) = run_onnxruntime(model_of(text, weights=weights), [{"x": x}])
+    (got,) = run_on_runtime(convert_text(text, tmp_path, weights=weights), [{"x": x}])
+    assert np.isnan(want["y"][1]).all()
+    assert_close(got["y"], want["y"])
+
+
+@pytest.mark.parametrize("name", ["ArgMax", "ArgMin"])
+def test_an_infinity_does_not_tie_with_the_most_extreme_float(name):
+    extreme = np.finfo(np.float32).max
+    x = [[-INF, -extreme, -INF], [INF, INF, extreme], [0, 1e-45, -1e-45], [-INF] * 3]
+    assert_converts(f"g (float[N,3] x) => (y) {{ y = {name}<axis=1>(x) }}", {"x": x})
+
+
+def test_the_maximum_of_nothing_spoils_the_layer_after_it(tmp_path):
+    text = "g (float[4,N] x) => (y) { a = MatMul(w, x) m = ReduceMax<keepdims=0>(a, last) y = MatMul(m, w) }"
+    (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [{"x": np.zeros((4, 0), np.float32)}])
+    assert np.isnan(got["y"]).all()

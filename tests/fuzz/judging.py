@@ -2,8 +2,10 @@
 
 import functools
 import re
+import signal
 import tempfile
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +36,7 @@ OUTCOMES = {
     "wrong": "the runtime gives other values or shapes",
     "unrunnable": "the runtime fails, crashes or hangs",
     "refused": "the converter refuses a valid model",
-    "crash": "the converter raises another error",
+    "crash": "the converter raises another error, or does not end",
 }
 # Where ONNX Runtime refuses a valid model in these words, the bundled kernels stand in for it.
 GAPS = {
@@ -44,6 +46,7 @@ GAPS = {
 }
 FAR_POINTS = "Its weights cancel for a point that is far outside the image."
 NOISY_RUNS = 12
+CONVERSION_SECONDS = 30
 
 
 class Verdict(NamedTuple):
@@ -62,7 +65,7 @@ class Trial:
     def convert(self, disabled=(), fired=None):
         """The bytes of the file, with the guards of the quirks `disabled` switched off. `fired` counts rewrites."""
         pipeline = Pipeline(frozenset(disabled), fired=Counter() if fired is None else fired)
-        with load(self.model) as model:
+        with _time_limit(), load(self.model) as model:
             return to_bytes(build_net(model, Context(Options()), None, pipeline))
 
     def judge(self, disabled=(), converted=None):
@@ -140,6 +143,22 @@ class Trial:
                         return None
                     spread[name] = np.maximum(spread[name], _distance(moved[name], clean[name]))
         return spreads
+
+
+@contextmanager
+def _time_limit():
+    """Make a conversion that never ends a crash, since it would hide every later result."""
+
+    def stop(*_):
+        raise TimeoutError(f"the conversion took more than {CONVERSION_SECONDS} s of CPU time")
+
+    before = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, CONVERSION_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
 
 
 @functools.cache

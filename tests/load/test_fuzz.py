@@ -9,8 +9,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx2mnn.converter.load import load, model_files
-from onnx2mnn.converter.load.graphs import all_graphs
 from onnx2mnn.errors import BadFileError
+from onnx2mnn.onnx_graphs import all_graphs
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import Metadata, Port, metadata_of, pack
 from onnx2mnn.schema.writer import to_bytes

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.load.graphs import all_nodes
+from onnx2mnn.onnx_graphs import all_nodes
 from tests.harness import peer
 from tests.support import assert_close, feeds_for, model_of, run_onnxruntime
 

@@ -6,14 +6,13 @@ write. An op that the runtime first turns into copies and loops, as it does a Ga
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
-from onnx2mnn.schema.net import Blob, Net, Op
+from onnx2mnn.schema.net import Blob, Net, Op, state_tensors
 from onnx2mnn.transforms.ir import Context
 
 CL_BUFFERS, CL_IMAGES, METAL, VK_BUFFERS, VK_IMAGES = BACKENDS = (
@@ -67,8 +66,7 @@ def note_fallbacks(net: Net, context: Context) -> None:
 
 def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
     """What follows from constants and shapes alone is left out: the runtime works that out on the CPU beforehand."""
-    writes = Counter(index for op in ops for index in op.outputs or ())
-    varying = {index for index, count in writes.items() if count > 1}  # the counter of calls
+    varying = state_tensors(ops)
     for op in ops:
         is_source = op.type in ("Input", "RandomNormal", "RandomUniform")
         if is_source or (op.type != "Shape" and not varying.isdisjoint(op.inputs or ())):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
+
+from onnx2mnn.onnx_graphs import all_nodes
 
 _LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul", "Normalization", "LSTM", "GRU", "RNN", "PRelu", "Integer", "Linear"
 """The ends of the names of the operators whose constant operands are weights."""
@@ -26,7 +27,7 @@ def optional_inputs(model: ModelProto) -> set[str]:
     if not listed or model.ir_version < 4:  # before that, every initializer had to be an input too
         return set()
     readers: dict[str, list[NodeProto]] = {}
-    for node in _all_nodes(model.graph.node):
+    for node in all_nodes(model.graph.node):
         for name in stored.keys() & set(node.input):
             readers.setdefault(name, []).append(node)
     weights = {name for name, nodes in readers.items() if any(_is_weight(stored[name], node) for node in nodes)}
@@ -40,11 +41,3 @@ def optional_inputs(model: ModelProto) -> set[str]:
 def _is_weight(tensor: TensorProto, node: NodeProto) -> bool:
     is_table = node.op_type == "Gather" and node.input[0] == tensor.name and len(tensor.dims) > 1
     return is_table or node.op_type.endswith(_LAYERS) or node.domain == "com.microsoft"
-
-
-def _all_nodes(nodes: Sequence[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                yield from _all_nodes(attribute.g.node)

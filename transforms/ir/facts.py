@@ -111,7 +111,7 @@ def _of_results(op: Op) -> May:
         facts |= May.INFINITE | May.MASKED | May.NAN
     elif isinstance(prim, ops.Exp | ops.Reinterpret) or is_partial(op):
         facts |= May.RAW | May.NAN
-    elif isinstance(prim, ops.ReduceMax | ops.ReduceMin) and dims.low(dims.product(op.inputs[0].shape or (0,))) < 1:
+    elif is_extreme_of_nothing(op):
         facts |= May.RAW
     if May.INFINITE in facts:
         facts |= May.NAN
@@ -137,6 +137,13 @@ def is_partial(op: Op) -> bool:
         case ops.Asin() | ops.Acos() | ops.Acosh() | ops.Atanh():
             return True
     return False
+
+
+def is_extreme_of_nothing(op: Op) -> bool:
+    """Whether the op may take the maximum or the minimum of no floats at all, which is an infinity."""
+    if not isinstance(op.prim, ops.ReduceMax | ops.ReduceMin) or not (x := op.inputs[0]).is_float:
+        return False
+    return x.shape is None or any(dims.low(x.shape[axis]) < 1 for axis in op.prim.axes)
 
 
 def _is_coarse(weight: Value) -> bool:

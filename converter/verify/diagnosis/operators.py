@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from onnx import NodeProto, TensorProto
 
-from onnx2mnn.converter.load.graphs import subgraphs
 from onnx2mnn.converter.verify.cutting import reads
+from onnx2mnn.onnx_graphs import subgraphs
 
 QUANTISERS = {
     *("DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QGemm", "QLinearAdd", "QLinearConv"),

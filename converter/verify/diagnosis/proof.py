@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from onnx import NodeProto
 
-from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.accuracy import passed_on
 from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric, level_of, only_error
 from onnx2mnn.converter.verify.cutting import cut, needed
@@ -26,6 +25,7 @@ from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, 
 from onnx2mnn.converter.verify.policy import FULL, HALF, Accuracy
 from onnx2mnn.converter.verify.report import Excuse
 from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label

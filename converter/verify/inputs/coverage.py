@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from onnx2mnn.converter.load.graphs import all_nodes, subgraphs
 from onnx2mnn.converter.verify.compare import is_exact, is_numeric
 from onnx2mnn.converter.verify.cutting import cut
 from onnx2mnn.converter.verify.runners import Feeds
 from onnx2mnn.converter.verify.sides import OnnxSide
 from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.onnx_graphs import all_nodes, subgraphs
 from onnx2mnn.runtime_ref.onnx.executor import Draw
 from onnx2mnn.schema.naming import node_label
 

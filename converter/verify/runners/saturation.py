@@ -9,8 +9,8 @@ import numpy as np
 from onnx import GraphProto, parser
 
 from onnx2mnn.converter.io.child import ChildFailure
-from onnx2mnn.converter.load.graphs import all_nodes
 from onnx2mnn.converter.verify.runners import Runner, RunSettings
+from onnx2mnn.onnx_graphs import all_nodes
 
 _PRODUCTS = {
     *("MatMulInteger", "QLinearMatMul", "QLinearConv", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"),

@@ -16,13 +16,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array, Mapped
+from onnx2mnn.transforms.backend.alarms.taint import LARGEST_SEARCHED
 from onnx2mnn.transforms.ir import Builder, Context, Graph, Op, Value, ops
 from onnx2mnn.transforms.ir.facts import copies_across, is_partial, may
 from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
 
 _PRODUCTS = ops.MatMul, ops.Conv
-_LARGEST_SEARCHED = 4096
 
 
 def make_layers_exact(context: Context) -> None:
@@ -43,7 +43,7 @@ def make_layers_exact(context: Context) -> None:
 
 
 def _holds(x: Value, facts: May) -> bool:
-    return (x.const is None or x.const.size <= _LARGEST_SEARCHED) and bool(may(x) & facts)
+    return (x.const is None or x.const.size <= LARGEST_SEARCHED) and bool(may(x) & facts)
 
 
 def _float_edges(op: Op) -> list[tuple[Value, Value]]:

@@ -17,7 +17,7 @@ from onnx2mnn.schema.naming import ALARM, CHECKED
 from onnx2mnn.transforms.backend import module_api
 from onnx2mnn.transforms.backend.alarms import faults
 from onnx2mnn.transforms.backend.alarms.marks import marks_for
-from onnx2mnn.transforms.backend.alarms.taint import Taints
+from onnx2mnn.transforms.backend.alarms.taint import Taints, tests_for_nan
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
 from onnx2mnn.transforms.ir.facts import may
@@ -84,7 +84,7 @@ class _Alarms:
                     self._builders[graph] = inner
                     self.mark_subgraphs(inner)
                     graph.outputs = [self._marked(inner, y, []) for y in graph.outputs]
-            if isinstance(op.prim, ops.Comparison) and op.inputs[0] is op.inputs[1] and op.origin.operator == "IsNaN":
+            if tests_for_nan(op):
                 op.inputs[:] = [self._marked(b, op.inputs[0], [])] * 2
             b.graph.ops.append(op)
 
@@ -108,6 +108,9 @@ class _Alarms:
             return self._marked(b, y, terms, spoilt=None if fault is None else b.where(fault, math.nan, 0.0))
         b.context.origin = _origin_of(y)
         wide = b.apply(ops.LowWord(to=INT32), y) if y.dtype != INT32 else y
+        if self._taints.of(y).is_deep and y.dtype not in (INT8, UINT8) and (tests := self._marks(b, y)):
+            total = functools.reduce(operator.add, tests)
+            terms = [b.where(b.not_equal(total, total), INT32_MIN - wide, terms[0] if terms else 0)]
         marked = wide + self._named(terms[0]) if terms else wide
         marked = marked if fault is None else b.where(fault, INT32_MIN, marked)
         if marked is wide:
@@ -120,7 +123,7 @@ class _Alarms:
         if not y.is_float:
             return y
         b.context.origin = _CHECKS
-        terms = [*terms, *marks_for(b, y, self._taints.losses(y), self._builders)]
+        terms = [*terms, *self._marks(b, y)]
         terms = [self._named(functools.reduce(operator.add, terms))] if terms else []
         if not (terms := [*terms, *([] if spoilt is None else [spoilt])]):
             return y
@@ -128,6 +131,9 @@ class _Alarms:
         b.context.origin = _origin_of(y)
         marked = b.apply(ops.Sub(), y, total)
         return _in_place_of(y, marked, takes_name=not b.parent)
+
+    def _marks(self, b: Builder, y: Value) -> list[Value]:
+        return marks_for(b, y, self._taints.losses(y), self._builders)
 
     def _named(self, alarm: Value) -> Value:
         if not alarm.const and not alarm.name:

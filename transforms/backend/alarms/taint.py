@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from onnx2mnn.limits import MAX_RANK
 from onnx2mnn.transforms.backend.alarms.samples import Place, follow
-from onnx2mnn.transforms.ir import Graph, Op, Value, dims, ops
-from onnx2mnn.transforms.ir.facts import is_partial, may
+from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
+from onnx2mnn.transforms.ir.facts import is_extreme_of_nothing, is_partial, may
 from onnx2mnn.transforms.ir.graph import May
 
 LAYERS = ops.MatMul, ops.Conv, ops.CodedConv, ops.Recurrent, ops.ToInt8
@@ -26,7 +26,8 @@ _PASS_ALL_ON = (
     *(ops.ReduceSum, ops.ReduceMean, ops.LayerNorm),
 )
 """These give a result that is not finite for every such element of an operand."""
-_LARGEST_SEARCHED = 4096
+LARGEST_SEARCHED = 4096
+"""A larger constant operand of a layer is taken to be finite."""
 _AXES = (1 << MAX_RANK) - 1
 
 
@@ -99,7 +100,8 @@ class Taints:
                 self._follow_op(op, graph)
 
     def _follow_op(self, op: Op, graph: Graph) -> None:
-        is_layer, makes_faults = isinstance(op.prim, LAYERS), is_partial(op)
+        is_layer = isinstance(op.prim, LAYERS)
+        makes_faults = is_partial(op) or is_extreme_of_nothing(op) or _overflows_early(op)
         operands = [self._as_operand(op, x, graph) for x in op.inputs]
         if not is_layer and not makes_faults and all(taint is _CLEAN for taint in operands):
             return
@@ -108,7 +110,7 @@ class Taints:
             if is_layer:
                 taint = Taint(0, taint.sources, taint.places, is_deep=True)
             elif not y.is_float:
-                taint = taint._replace(kept=0)
+                taint = taint._replace(kept=0, is_deep=taint.is_deep and not tests_for_nan(op))
             elif makes_faults or (taint.kept and not _passes_all_on(op)):
                 taint = self._start(Source(y, graph), taint)
             self._taints[y] = taint
@@ -119,7 +121,7 @@ class Taints:
     def _as_operand(self, op: Op, x: Value, graph: Graph) -> Taint:
         """The taint that an op reads, which is that of a new source where the op has its own idea of a fault."""
         taint = self.of(x)
-        if isinstance(op.prim, LAYERS) and x.is_float and (x.const is None or x.const.size <= _LARGEST_SEARCHED):
+        if isinstance(op.prim, LAYERS) and x.is_float and (x.const is None or x.const.size <= LARGEST_SEARCHED):
             return self._start(Source(x, graph), taint) if May.INFINITE in may(x) or _is_filled(x, taint) else taint
         if taint.kept and isinstance(op.prim, ops.Sort | ops.ArgMax):
             return self._start(Source(x, graph, True, True), taint, is_lost=True)
@@ -152,6 +154,18 @@ class Taints:
             self._taints.update((x, self._start(Source(x, body))) for x in new)
             self._follow(body)
             sources = body.outputs[1:]
+
+
+def tests_for_nan(op: Op) -> bool:
+    """Whether the op is the model's own IsNaN, whose answer is right for a spoilt sample too."""
+    return isinstance(op.prim, ops.Comparison) and op.inputs[0] is op.inputs[1] and op.origin.operator == "IsNaN"
+
+
+def _overflows_early(op: Op) -> bool:
+    """Whether the op gives an infinity for operands of an ordinary size. Exp is squared by its guard."""
+    is_exponential = isinstance(op.prim, ops.Square) and isinstance(op.inputs[0].prim, ops.Exp)
+    grows_fast = is_exponential or isinstance(op.prim, ops.Sinh | ops.Cosh)
+    return grows_fast and dtypes.magnitude(op.outputs[0].bounds) > dtypes.FLOAT32_MAX
 
 
 def _passes_all_on(op: Op) -> bool:

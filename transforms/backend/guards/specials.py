@@ -9,7 +9,7 @@ import operator
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.target import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
-from onnx2mnn.transforms.ir.dtypes import magnitude
+from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX, magnitude
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May, Need
 
@@ -91,6 +91,30 @@ def gate_with_zero(b: Builder, y: Value) -> Value | None:
     """Select a gate of 0 for such entries, where the operand may be masked."""
     (x,) = y.args
     return x * b.where(x < _CLAMPED, 0, b.sigmoid(x)) if may(x) & (May.MASKED | May.RAW) else None
+
+
+@guard(ops.Neg, Quirk("neg-of-zero", "On x86, `NEG` subtracts from 0, so it never gives -0."), "late")
+@shown_by("(float[8] x) => (y) { n = Neg(x) y = Reciprocal(n) }", {"x": [0] * 8})
+def multiply_by_minus_one(b: Builder, y: Value) -> Value | None:
+    """Multiply by -1, where a division may show the sign of a zero."""
+    (x,) = y.args
+    divides = y.is_float and Need.ZERO in y.needs and Need.SMALL in y.needs
+    return b.apply(ops.Mul(), x, b.const(-1, x.dtype)) if divides and x.bounds[0] <= 0 <= x.bounds[1] else None
+
+
+@guard(
+    ops.ArgMax,
+    Quirk("argmax-skips-lowest", "`ArgMax` never picks the lowest float, nor `ArgMin` the greatest."),
+    "late",
+)
+@shown_by("(float[3] x) => (y) { y = ArgMax(x) }", {"x": [-math.inf, -3.4028235e38, -math.inf]})
+def halve_masked_rows(b: Builder, y: Value) -> Value | None:
+    """Halve the rows whose best entry is huge, where the operand may be masked."""
+    (x,), prim = y.args, y.prim_as(ops.ArgMax)
+    if not may(x) & (May.MASKED | May.RAW) or magnitude(x.bounds) < FLOAT32_MAX:
+        return None
+    best = b.reduce("min" if prim.smallest else "max", x, prim.axis, keep=True)
+    return settled(b, prim, x * b.where(b.abs(best) > 2.0**127, 0.5, 1.0))[0]
 
 
 @guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
