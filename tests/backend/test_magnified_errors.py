@@ -117,3 +117,11 @@ def test_no_guard_is_paid_where_nothing_can_tell(body, kernel):
     weights = {"w": (8, 8), "gamma": (8,), "two": np.float32(2), "three": np.float32(3)}
     counts = op_counts(assert_converts(f"g (float[1,T,8] x) => (y) {{ m = MatMul(x, w) {body} }}", weights=weights))
     assert counts[kernel] == 1 and not counts.keys() & {"Select", "SUB", "REALDIV", "Reduction"}, counts
+
+
+@pytest.mark.parametrize("body", ["c = Conv(x, edges) y = HardSigmoid(c)", "c = Conv(x, edges) y = Mul(c, tenth)"])
+def test_an_edge_filter_still_cancels_an_offset_when_a_factor_follows_it(body):
+    edges = np.tile(np.float32([[0, -1, 0], [-1, 4, -1], [0, -1, 0]]), (4, 16, 1, 1))
+    x = 40000 + RNG.integers(-2, 3, (1, 16, 6, 6)) / 8
+    weights = {"edges": edges, "tenth": np.float32(0.1)}
+    assert_converts(f"g (float[1,16,6,6] x) => (y) {{ {body} }}", {"x": x}, weights=weights)

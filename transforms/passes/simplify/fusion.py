@@ -9,8 +9,8 @@ import numpy as np
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use, rewrite
 from onnx2mnn.transforms.ir.analysis import channel_vector, is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.facts import last_bit_matters
-from onnx2mnn.transforms.ir.graph import Need
+from onnx2mnn.transforms.ir.facts import last_bit_matters, may
+from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, MatMul, Mul, Pad, Relu
 
 
@@ -31,10 +31,22 @@ def _rebuilt(b: Builder, conv: Value, *operands: Value, prim: Conv | None = None
     return b.apply(prim or conv.prim, *operands, *conv.args[len(operands) :])
 
 
+def _cancels_offsets(conv: Value) -> bool:
+    """Whether an edge filter meets raw data. Its sum cancels any offset of the data, but not once its weights round."""
+    x, weight, _ = conv.args
+    if May.FED not in may(x) or May.ROUNDED in may(conv) or (weight.size or 0) > 1 << 16:
+        return False
+    filters = weight.array().swapaxes(0, int(conv.prim_as(Conv).transposed))
+    is_hand_made = np.abs(filters).max(initial=0) <= 16
+    return bool(is_hand_made and (filters.any((1, 2, 3)) & (filters.sum((1, 2, 3)) == 0)).any())
+
+
 def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | None:
     """The weight, with each output channel or each input channel multiplied by its factor."""
     weight, prim = conv.args[1], conv.prim_as(Conv)
     scaled: Value | None
+    if _cancels_offsets(conv) and not (np.abs(np.frexp(factors.array())[0]) == 0.5).all():
+        return None
     if factors.bounds[0] == factors.bounds[1]:
         scaled = weight * b.const(factors.array()[0], weight.dtype)
     elif outputs != prim.transposed or (prim.group, 1) == weight.dims[:2]:
