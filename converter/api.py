@@ -8,7 +8,7 @@ from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.pipeline import Source, check_model, convert_model
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
-from onnx2mnn.converter.verify.settings import FOR_SAMPLES, SampleOptions, settings_from
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, sample_settings_from
 from onnx2mnn.option import Shapes
 from onnx2mnn.transforms.options import options_from
 
@@ -50,7 +50,7 @@ def convert(
     must fit the model, and change the file only with `target="arm-fp16"`, `max_error`, `int8` or a `plan`.
     """
     given: dict[str, Any] = dict(options)
-    samples = settings_from({name: given.pop(name) for name in FOR_SAMPLES if name in given})
+    samples = sample_settings_from({name: given.pop(name) for name in FOR_SAMPLES if name in given})
     files = BudgetFiles(**{name: given.pop(name) for name in BudgetFiles._fields if name in given})
     return convert_model(model, output, options_from(given), Providers(providers), samples=samples, files=files)
 

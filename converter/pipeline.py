@@ -15,14 +15,14 @@ import numpy as np
 from onnx import ModelProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.blas import one_blas_thread
 from onnx2mnn.converter.budget.files import BudgetFiles
+from onnx2mnn.converter.io.blas import one_blas_thread
 from onnx2mnn.converter.io.output import check_output, recover, write_file, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import LoadedModel, load
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
-from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.errors import Problem, RefusedError, UsageError
 from onnx2mnn.onnx_graphs import all_graphs
 from onnx2mnn.option import need
@@ -78,7 +78,7 @@ def convert_model(
     providers: Providers | None = None,
     progress: Callable[[str], None] | None = None,
     pipeline: Pipeline | None = None,
-    samples: Settings | None = None,
+    samples: SampleSettings | None = None,
     files: BudgetFiles = BudgetFiles(),  # noqa: B008
 ) -> Conversion:
     path = _output_path(source, output)
@@ -140,8 +140,8 @@ def _checked_outputs(path: Path, files: BudgetFiles, sources: Sequence[Path]) ->
     return outputs
 
 
-def _sample_reader(model: LoadedModel, settings: Settings, written: Sequence[Path], context: Context) -> Samples:
-    from onnx2mnn.converter.verify.inputs.loader import SampleLoader, input_specs, optional_specs
+def _sample_reader(model: LoadedModel, settings: SampleSettings, written: Sequence[Path], context: Context) -> Samples:
+    from onnx2mnn.converter.samples.loader import SampleLoader, input_specs, optional_specs
 
     graph, options = model.proto.graph, context.options
     specs, outputs = input_specs(graph, options.input_shapes), [info.name for info in graph.output]

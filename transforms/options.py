@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from onnx2mnn.limits import MAX_ELEMENTS
-from onnx2mnn.option import Option, Shapes, checked, need, shapes_from
+from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
 
 _NAMES = "a non-empty list of names", lambda x: isinstance(x, list | tuple) and x and all(isinstance(n, str) for n in x)
 _BITS = "from 2 to 8", lambda n: type(n) is int and 2 <= n <= 8
@@ -65,7 +65,7 @@ class Options(NamedTuple):
 
 def options_from(given: Mapping[str, Any]) -> Options:
     """Options in one form, so that equal requests give equal files."""
-    options = Options(**checked(Options, given))
+    options = parse_options(Options, given)
     bits = options.weight_bits
     need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
     need(bits or not options.weight_block, "weight_block needs weight_bits")

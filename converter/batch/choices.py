@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
-from onnx2mnn.converter.verify.settings import FOR_IMAGES, FOR_SAMPLES, Settings, command_words, settings_from
+from onnx2mnn.converter.runners.settings import command_words
+from onnx2mnn.converter.samples.settings import FOR_IMAGES, FOR_SAMPLES, SampleSettings, sample_settings_from
+from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of
 from onnx2mnn.transforms.options import Options, options_from
@@ -25,7 +27,7 @@ class Choices(NamedTuple):
     providers: tuple[str, ...]
     verification: Settings | None
     timeout: float
-    samples: Settings | None
+    samples: SampleSettings | None
     plan: Path | None
 
 
@@ -35,10 +37,10 @@ def choices_from(given: Mapping[str, Any]) -> Choices:
     if kept.get("verify", True) is not True:
         raise UsageError("verify must be true or false")
     if "inputs" not in kept:  # [defaults] may describe images for those models that have some
-        settings_from({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
+        sample_settings_from({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})
     settings = settings_from({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
-    samples = settings_from({key: kept[key] for key in FOR_SAMPLES if key in kept})
+    samples = sample_settings_from({key: kept[key] for key in FOR_SAMPLES if key in kept})
     plan, verification = kept.get("plan"), settings if "verify" in kept else None
     used = samples if (options.uses_samples or plan) and samples.inputs is not None else None
     return Choices(options, kept.get("providers", ()), verification, settings.timeout, used, plan)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import Problem
+from onnx2mnn.option import from_keywords, to_keywords
 from onnx2mnn.transforms.options import Options
 
 Status = Literal[
@@ -27,7 +29,7 @@ class Job(NamedTuple):
     providers: tuple[str, ...]
     verification: Settings | None
     timeout: float
-    samples: Settings | None = None
+    samples: SampleSettings | None = None
     """The samples that the conversion is given, if they change the file."""
     plan: Path | None = None
     debug: bool = False
@@ -40,12 +42,14 @@ class Job(NamedTuple):
 
     def to_wire(self) -> dict[str, Any]:
         tables = {"options": self.options, "verification": self.verification, "samples": self.samples}
-        return self._asdict() | {name: table and table._asdict() for name, table in tables.items()}
+        return self._asdict() | {name: table and to_keywords(table) for name, table in tables.items()}
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Job:
-        verification, samples = (fields[name] and Settings(**fields[name]) for name in ("verification", "samples"))
-        return cls(**fields)._replace(options=Options(**fields["options"]), verification=verification, samples=samples)
+        kinds = {"options": Options, "verification": Settings, "samples": SampleSettings}
+        return cls(
+            **fields | {name: fields[name] and from_keywords(kind, fields[name]) for name, kind in kinds.items()}
+        )
 
 
 class Outcome(NamedTuple):

@@ -19,8 +19,9 @@ from onnx2mnn.converter.budget.plan_file import read_plan
 from onnx2mnn.converter.load import model_files
 from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.verify.inputs.functions import yielded
-from onnx2mnn.converter.verify.inputs.sources import Listing, Source
+from onnx2mnn.converter.samples.functions import yielded
+from onnx2mnn.converter.samples.settings import SampleSettings
+from onnx2mnn.converter.samples.sources import Listing, Source
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 
@@ -88,8 +89,9 @@ def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
 
 
 def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Record, outcome: Outcome) -> Outcome:
-    with _sampled(settings._replace(timeout=0)) as samples:
-        key = cache.key_of(record.key, *samples, _engine_versions())
+    with _sampled(settings.samples) as samples:
+        judging = cache.keyed(settings._replace(samples=SampleSettings(), timeout=0))
+        key = cache.key_of(record.key, judging, *samples, _engine_versions())
         if record.verified == key and not settings.mnn_python:  # the key cannot tell what is behind a command
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model
@@ -106,7 +108,7 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: cache.Re
 
 
 @contextmanager
-def _sampled(settings: Settings | None) -> Iterator[list[object]]:
+def _sampled(settings: SampleSettings | None) -> Iterator[list[object]]:
     """What a key holds of these settings and of their samples, which must not change during the block."""
     listing = Listing(settings.inputs) if settings and settings.inputs is not None else None
     files = list(listing.files()) if listing else []

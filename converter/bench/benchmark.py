@@ -9,11 +9,10 @@ from typing import Unpack
 from onnx2mnn.converter.bench.contenders import Contender, MnnContender, OnnxContender
 from onnx2mnn.converter.bench.feeding import samples_to_try
 from onnx2mnn.converter.bench.report import Benchmark
-from onnx2mnn.converter.bench.settings import BenchOptions, Timing, bench_settings
-from onnx2mnn.converter.inspection import is_mnn
+from onnx2mnn.converter.bench.settings import BenchOptions, BenchSettings, bench_settings_from
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.io.paths import StrPath, as_path
-from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.load.kinds import is_mnn
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.sniff import require_file
 
@@ -30,21 +29,17 @@ def bench(model: StrPath, *others: StrPath, **options: Unpack[BenchOptions]) -> 
     The `others` are called in turn with it, on the same inputs. Raises `CannotVerifyError` if an engine is not
     installed, or fails on a model.
     """
-    return bench_models([model, *others], *bench_settings(options))
+    return bench_models([model, *others], bench_settings_from(options))
 
 
-def bench_models(
-    models: Sequence[StrPath], timing: Timing, settings: Settings, progress: Progress = lambda _: None
-) -> Benchmark:
+def bench_models(models: Sequence[StrPath], settings: BenchSettings, progress: Progress = lambda _: None) -> Benchmark:
     paths = [as_path(model, "the model") for model in models]
     for path in paths:
         require_file(path)
     with ExitStack() as stack:
-        contenders = [
-            (MnnContender if is_mnn(path) else OnnxContender)(path, timing, settings, stack) for path in paths
-        ]
+        contenders = [(MnnContender if is_mnn(path) else OnnxContender)(path, settings, stack) for path in paths]
         _start(contenders, settings, progress)
-        _take_turns(contenders, timing.seconds, progress)
+        _take_turns(contenders, settings.seconds, progress)
         results = []
         for contender in contenders:
             progress(f"timing the nodes of {contender.path}")
@@ -55,7 +50,7 @@ def bench_models(
     return results[0]
 
 
-def _start(contenders: Sequence[Contender], settings: Settings, progress: Progress) -> None:
+def _start(contenders: Sequence[Contender], settings: BenchSettings, progress: Progress) -> None:
     """Load every model and call it once, on the first sample that all of them take."""
     for contender in contenders:
         progress(f"starting {contender.runner.engine.name}")  # and wait for it, so that it slows no other's loading
@@ -72,7 +67,7 @@ def _start(contenders: Sequence[Contender], settings: Settings, progress: Progre
                 break
             for started in contenders:
                 started.runner.reset()
-    advice = "; give real inputs with --inputs, or their sizes with --input-shape" * (settings.inputs is None)
+    advice = "; give real inputs with --inputs, or their sizes with --input-shape" * (settings.samples.inputs is None)
     raise CannotVerifyError(printable(failures[0] + advice))
 
 

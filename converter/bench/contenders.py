@@ -12,16 +12,15 @@ from onnx import GraphProto, helper
 from onnx2mnn import onnx_library
 from onnx2mnn.converter.bench.charging import Command, by_node, by_op_type, with_loops_named
 from onnx2mnn.converter.bench.report import Benchmark
-from onnx2mnn.converter.bench.settings import Timing
+from onnx2mnn.converter.bench.settings import BenchSettings
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.verify.inputs.loader import input_specs
-from onnx2mnn.converter.verify.inputs.sizes import InputSpec
-from onnx2mnn.converter.verify.runners import Feeds, RunSettings
-from onnx2mnn.converter.verify.runners.device import DeviceEngine
-from onnx2mnn.converter.verify.runners.engines import cpu_description
-from onnx2mnn.converter.verify.runners.real import RealEngine, start_engine
-from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.runners import Feeds, RunSettings
+from onnx2mnn.converter.runners.device import DeviceEngine
+from onnx2mnn.converter.runners.engines import cpu_description
+from onnx2mnn.converter.runners.real import RealEngine, start_engine
+from onnx2mnn.converter.samples.loader import input_specs
+from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import ModelFile, read_model
@@ -45,8 +44,8 @@ class Contender:
     optional: Sequence[InputSpec] = ()
     """The inputs that the file can do without."""
 
-    def __init__(self, path: Path, timing: Timing) -> None:
-        self.path, self.timing = path, timing
+    def __init__(self, path: Path, settings: BenchSettings) -> None:
+        self.path, self.settings = path, settings
         self.seconds: list[float] = []
         self.busy = 0.0
         self.graph = GraphProto()
@@ -58,7 +57,7 @@ class Contender:
     def start(self, sample: Feeds) -> None:
         """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
         self._feeds = self.feeds_from(sample)
-        self.runner.load(str(self.path), RunSettings(self.timing.precision, threads=self.timing.threads))
+        self.runner.load(str(self.path), RunSettings(self.settings.precision, threads=self.settings.threads))
         self._idle_bytes = self.runner.measure("peak_memory")
         self._load_seconds, self._first_seconds = self.runner.measure("time_first_call", self._feeds, self.outputs)
 
@@ -74,8 +73,8 @@ class Contender:
             model=str(self.path),
             engine=self.runner.engine,
             cpu=self.runner.cpu if isinstance(self.runner, DeviceEngine) else cpu_description(),
-            threads=self.timing.threads,
-            precision=self.timing.precision,
+            threads=self.settings.threads,
+            precision=self.settings.precision,
             input_shapes={name: list(array.shape) for name, array in self._feeds.items()},
             load_ms=1000 * self._load_seconds,
             first_call_ms=1000 * self._first_seconds,
@@ -96,8 +95,8 @@ class Contender:
 class OnnxContender(Contender):
     """An ONNX model on ONNX Runtime, with all its optimisations. It always runs here, and in the model's own types."""
 
-    def __init__(self, path: Path, timing: Timing, settings: Settings, stack: ExitStack) -> None:
-        super().__init__(path, timing._replace(precision="fp32"))
+    def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
+        super().__init__(path, settings._replace(precision="fp32"))
         if settings.mnn_python:
             cause = f"{path} would run on this machine, and not on that of --mnn-python"
             raise UsageError(printable(f"{cause}; give only .mnn files"))
@@ -112,8 +111,8 @@ class OnnxContender(Contender):
 class MnnContender(Contender):
     """A .mnn file from any converter, timed through the Module API."""
 
-    def __init__(self, path: Path, timing: Timing, settings: Settings, stack: ExitStack) -> None:
-        super().__init__(path, timing)
+    def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
+        super().__init__(path, settings)
         self._file = file = read_model(path)
         with file.blamed():
             self._metadata, self._executor = metadata_of(file.net), MnnExecutor(file)
@@ -129,7 +128,7 @@ class MnnContender(Contender):
         command = settings.mnn_python
         runner = DeviceEngine(command, settings.timeout) if command else _installed("mnn", settings)
         self.runner = stack.enter_context(closing(runner))
-        if timing.precision == "fp16" and not self.runner.measure("has_half_precision"):
+        if settings.precision == "fp16" and not self.runner.measure("has_half_precision"):
             cpu = runner.cpu if isinstance(runner, DeviceEngine) else cpu_description()
             remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
             raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({cpu}); {remedy}"))
@@ -153,14 +152,14 @@ class MnnContender(Contender):
             notes.append(f"{_NO_SESSION} control flow")
             return []
         try:
-            rows = self.runner.measure("time_commands", self._feeds, self.timing.seconds / 2)
+            rows = self.runner.measure("time_commands", self._feeds, self.settings.seconds / 2)
         except ChildFailure:
             notes.append(f"{_NO_SESSION} this file; a shape that depends on data is the usual cause")
             return []
         return [Command(name, kind, 1000 * seconds) for name, kind, seconds in rows]
 
 
-def _installed(name: str, settings: Settings) -> RealEngine:
+def _installed(name: str, settings: BenchSettings) -> RealEngine:
     runner = start_engine(name, name, settings.timeout)
     assert runner
     return runner

@@ -7,30 +7,31 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from onnx2mnn.converter.bench.contenders import Contender, OnnxContender
-from onnx2mnn.converter.verify.inputs.generated import InputGenerator
-from onnx2mnn.converter.verify.inputs.loader import SampleLoader
-from onnx2mnn.converter.verify.inputs.matching import dims_text, fits
-from onnx2mnn.converter.verify.inputs.samples import check_requests
-from onnx2mnn.converter.verify.inputs.sizes import InputSpec
-from onnx2mnn.converter.verify.runners import Feeds
-from onnx2mnn.converter.verify.settings import Settings
+from onnx2mnn.converter.bench.settings import BenchSettings
+from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.samples.generated import InputGenerator, check_requests
+from onnx2mnn.converter.samples.loader import SampleLoader
+from onnx2mnn.converter.samples.matching import dims_text, fits
+from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.errors import UsageError, printable
 
 
-def samples_to_try(contenders: Sequence[Contender], settings: Settings) -> Iterator[Feeds]:
+def samples_to_try(contenders: Sequence[Contender], settings: BenchSettings) -> Iterator[Feeds]:
     """The user's first sample, or else generated ones of ever other sizes, of which the models may reject some."""
     best_first = sorted(contenders, key=lambda contender: not isinstance(contender, OnnxContender))
     specs = _common_specs(best_first)
-    if settings.inputs is not None:
+    if settings.samples.inputs is not None:
         outputs = list(dict.fromkeys(name for contender in best_first for name in contender.outputs))
         seeds = {name for contender in contenders for name in contender.seeds}
         optional = [*(spec for spec in specs if spec.name in seeds), *(x for c in contenders for x in c.optional)]
-        loader = SampleLoader(settings, [spec for spec in specs if spec.name not in seeds], outputs, optional)
-        yield dict.fromkeys(seeds, np.array([settings.seed], np.int32)) | next(iter(loader)).feeds
+        loader = SampleLoader(settings.samples, [spec for spec in specs if spec.name not in seeds], outputs, optional)
+        yield dict.fromkeys(seeds, np.array([settings.samples.seed], np.int32)) | next(iter(loader)).feeds
         return
-    check_requests(settings, specs)
-    shapes, ranges = settings.input_shapes or {}, settings.input_ranges or {}
-    for _, feeds in InputGenerator(best_first[0].graph, specs, shapes, ranges, settings.seed).candidates(0, None):
+    check_requests(settings.samples, specs)
+    shapes, ranges = settings.samples.input_shapes or {}, settings.samples.input_ranges or {}
+    for _, feeds in InputGenerator(best_first[0].graph, specs, shapes, ranges, settings.samples.seed).candidates(
+        0, None
+    ):
         yield feeds
 
 

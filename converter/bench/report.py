@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.converter.verify.report import Engine
+from onnx2mnn.converter.runners import Engine
 
 FORMAT_VERSION = 1
 
@@ -63,7 +63,7 @@ class Benchmark:
         return report_of(FORMAT_VERSION, {**self._figures(), "others": [other._figures() for other in self.others]})
 
     def to_html(self) -> str:
-        from onnx2mnn.converter.reports.bench_html import html_page
+        from onnx2mnn.converter.bench.report_html import html_page
 
         return html_page(self)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.unwritten import executor_of, loaded
+from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array, Lazy, Mapped
@@ -90,7 +90,7 @@ class FloatModel:
 
     def load(self, net: Net) -> None:
         """Find the recorded weights in the model that was built. One that a later pass has changed is left alone."""
-        self.net = loaded(net)
+        self.net = materialize(net)
         by_digest = {(layer.digest, layer.conv is None): layer for layer in self.layers.values()}
         for name, graph in graphs_of(self.net).items():
             for position, op in enumerate(graph.ops):
@@ -120,7 +120,7 @@ class FloatModel:
                 table.float32s = values
             ops = _between_grids(net, op, *substitute.grids) if substitute.grids else [op]
             graph.ops = [*graph.ops[: site.position], *ops, *graph.ops[site.position + 1 :]]
-        return executor_of(net)
+        return make_executor(net)
 
 
 def _between_grids(net: Net, op: Op, source: Grid, target: Grid) -> list[Op]:

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from onnx2mnn.converter.accuracy.relative_error import RelativeError
 from onnx2mnn.converter.budget.spool import Spool
-from onnx2mnn.converter.verify.error import RelativeError
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.option import need
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault

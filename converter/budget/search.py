@@ -15,7 +15,7 @@ from onnx2mnn.converter.budget.formats import EXACT, HALF, Format
 from onnx2mnn.converter.budget.plan_file import Plan
 from onnx2mnn.converter.budget.samples import Feeds, Measured, divided, measure
 from onnx2mnn.converter.budget.spool import Spool
-from onnx2mnn.converter.unwritten import executor_of, loaded
+from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.option import need
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
@@ -49,7 +49,7 @@ class Search:
         recording = Pipeline(_KEEPS_WEIGHTS_WHOLE, plan=StoragePlan(substitutes=self.model.record))
         self.model.load(build(Context(context.options._replace(static=False), context.progress), recording))
         self.layers = list(self.model.layers.values())
-        self.samples = divided(feeds, executor_of(self.model.net), spool)
+        self.samples = divided(feeds, make_executor(self.model.net), spool)
         self.calibration = Calibration(self.model, self.samples, spool, context)
         self.costs: dict[Layer, Costs] = {}
         self.trials: list[Trial] = []
@@ -98,8 +98,8 @@ class Search:
     def uniform(self, weights: WeightFormat) -> tuple[int, float]:
         """The size and the error of the file that has one format for all weights, rounded without the samples."""
         self._context.progress(f"measuring the file with {weights.bits or 16} bits for all weights")
-        net = loaded(self._build(Context(self._context.options), Pipeline(plan=StoragePlan(weights))))
-        return Encoded(net).size, measure(executor_of(net), self.samples.held_out).error
+        net = materialize(self._build(Context(self._context.options), Pipeline(plan=StoragePlan(weights))))
+        return Encoded(net).size, measure(make_executor(net), self.samples.held_out).error
 
     def squares(self, trial: Trial) -> dict[Layer, float]:
         """The squared error that each layer adds to a file. After a replay there are none, since none was measured."""
@@ -116,7 +116,7 @@ class Search:
             return trial.measured.bound
         self._context.progress("measuring that file on the other samples")
         others = [*self.samples.fitting, *self.samples.tuning]
-        return max(trial.measured.bound, measure(executor_of(self._tables(trial.choices)), others).bound)
+        return max(trial.measured.bound, measure(make_executor(self._tables(trial.choices)), others).bound)
 
     def _trial(self, given: Choices) -> Trial:
         choices = {layer: given.get(layer, EXACT) for layer in self.layers}
@@ -124,12 +124,12 @@ class Search:
             net = self._tables(choices)
             self._context.progress(f"measuring file {len(self.trials) + 1} on the held-out samples")
             self.trials.append(
-                trial := Trial(choices, Encoded(net).size, measure(executor_of(net), self.samples.held_out))
+                trial := Trial(choices, Encoded(net).size, measure(make_executor(net), self.samples.held_out))
             )
         return trial
 
     def _tables(self, choices: Choices) -> Net:
-        return loaded(self._build(Context(self._context.options, self._context.progress), self.pipeline(choices)))
+        return materialize(self._build(Context(self._context.options, self._context.progress), self.pipeline(choices)))
 
     def pipeline(self, choices: Choices) -> Pipeline:
         def substitute(weight: Weight) -> Substitute | None:

@@ -12,7 +12,7 @@ from onnx2mnn.converter.budget.plan_file import Plan, plan_of
 from onnx2mnn.converter.budget.samples import ENOUGH, Feeds, measure
 from onnx2mnn.converter.budget.search import Search, Trial
 from onnx2mnn.converter.budget.spool import Spool
-from onnx2mnn.converter.unwritten import executor_of, loaded
+from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema import metadata
@@ -67,7 +67,7 @@ def _in_half_precision(
     """The arithmetic adds an error of its own, for which the weights leave room if there is any."""
     for left in range(_TIGHTENINGS, -1, -1):
         context.progress("measuring the file in simulated half precision")
-        half = measure(executor_of(loaded(net), "fp16"), search.samples.held_out)
+        half = measure(make_executor(materialize(net), "fp16"), search.samples.held_out)
         room = (budget or 0) ** 2 - (half.bound**2 - trial.measured.bound**2)
         if not (budget and half.bound > budget and room > 0 and left):
             break

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2mnn.converter.budget.float_model import FloatModel, Layer, Place
 from onnx2mnn.converter.budget.samples import Sample
-from onnx2mnn.converter.unwritten import executor_of
+from onnx2mnn.converter.runners.in_memory import make_executor
 from onnx2mnn.schema.feedback import Feedback
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op
@@ -40,7 +40,7 @@ def watch(model: FloatModel, samples: Iterable[Sample], watchers: Iterable[tuple
         for watcher in by_place.get((graph, tensor), ()):
             watcher(array)
 
-    executor = executor_of(model.net)
+    executor = make_executor(model.net)
     for sample in samples:
         executor.run(sample.feeds(), observe=observe)
 

@@ -67,11 +67,11 @@ def batch(
     Example:
       onnx2mnn batch models -o build/mnn --verify --junit report.xml
     """
+    from onnx2mnn.converter.batch import report as reports
     from onnx2mnn.converter.batch.job import Outcome
     from onnx2mnn.converter.batch.planning import plan
+    from onnx2mnn.converter.batch.report_html import as_html
     from onnx2mnn.converter.io.output import write_file
-    from onnx2mnn.converter.reports import batch as reports
-    from onnx2mnn.converter.reports.batch_html import as_html
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
@@ -103,7 +103,7 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
     check_reports(
         reports,
         models=[job.model for job in jobs],
-        data=[given.inputs for job in jobs for given in (job.verification, job.samples) if given],
+        data=[x.inputs for job in jobs for x in (job.verification and job.verification.samples, job.samples) if x],
         sources=[*sources, *code],
         outputs=[folder, *(path for job in jobs for path in (job.output, weights_of(job.output)))],
     )
@@ -118,7 +118,7 @@ def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Res
 
 def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
     """Show progress. A log gets every model; a terminal gets a bar, and the models that have something to say."""
-    from onnx2mnn.converter.reports.batch import log_lines
+    from onnx2mnn.converter.batch.report import log_lines
 
     with closing(results), closing(StatusLine()) as line:
         if line.live:

@@ -20,7 +20,7 @@ from onnx2mnn.converter.cli.flags import (
 )
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
-from onnx2mnn.converter.verify.settings import FOR_SAMPLES, settings_from
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, sample_settings_from
 from onnx2mnn.transforms.options import options_from
 
 
@@ -49,7 +49,7 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     verification = take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
     files = BudgetFiles(*map(options.pop, BudgetFiles._fields))
-    samples, converting = settings_from(sampling), options_from(options)
+    samples, converting = sample_settings_from(sampling), options_from(options)
     with slow_progress() as progress:
         done = convert_model(model, output, converting, Providers(providers), progress, samples=samples, files=files)
     show_conversion(done)

@@ -10,8 +10,10 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 from click.core import ParameterSource
 
+from onnx2mnn.converter.accuracy.limits import Limits
 from onnx2mnn.converter.io.paths import as_output_file
-from onnx2mnn.converter.verify.settings import FOR_SAMPLES, Limits, Ranges, Settings, settings_from
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, Ranges
+from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, fields_of
 from onnx2mnn.transforms.options import Options
@@ -93,7 +95,7 @@ def _parse_numbers(kind: type, _context: object, _flag: object, text: str | None
         raise click.BadParameter(f"{text!r} is not a list of numbers with commas between them") from None
 
 
-def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]:
+def _flag_of(name: str, option: Option) -> Callable[[Any], Any]:
     kind, form = option.type, dict[str, Any](help=option.help, metavar=option.metavar)
     if kind in _BY_INPUT:
         metavar, example, parse = _BY_INPUT[kind]
@@ -108,9 +110,9 @@ def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]
     elif option.repeated:
         form |= {"type": PATH, "multiple": True, "callback": lambda _context, _flag, paths: list(paths) or None}
     elif get_origin(kind) is Literal:
-        form |= {"type": click.Choice(get_args(kind)), "default": default}
+        form |= {"type": click.Choice(get_args(kind)), "default": option.default}
     else:
-        form |= {"type": PATH if kind is os.PathLike else kind, "default": default, "is_flag": kind is bool}
+        form |= {"type": PATH if kind is os.PathLike else kind, "default": option.default, "is_flag": kind is bool}
     declare = flag if option.reach == "everywhere" else click.option
     return declare("--" + (option.flag or name.replace("_", "-")), name, **form)
 
@@ -118,7 +120,7 @@ def _flag_of(name: str, option: Option, default: object) -> Callable[[Any], Any]
 def flags_of(declaration: Any, names: Iterable[str] | None = None) -> Callable[[F], F]:
     """The flags of the options that `declaration` has, or of those among `names`."""
     fields = fields_of(declaration)
-    return together(*(_flag_of(name, fields[name], declaration._field_defaults[name]) for name in names or fields))
+    return together(*(_flag_of(name, fields[name]) for name in names or fields))
 
 
 provider_flag: Callable[[Any], Any] = flag(

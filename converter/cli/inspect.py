@@ -30,11 +30,11 @@ def inspect(model: Path, as_json: bool, example: str | None) -> None:
       onnx2mnn inspect model.mnn
       onnx2mnn inspect model.mnn --example python > run.py
     """
-    from onnx2mnn.converter import inspection
+    from onnx2mnn.converter.inspection import description
 
     if example and as_json:
         raise click.UsageError("--example and --json each print a whole answer; give one of them")
-    facts = inspection.inspect(model)
+    facts = description.inspect(model)
     if example:
         _show_example(facts, example)
     else:
@@ -42,8 +42,8 @@ def inspect(model: Path, as_json: bool, example: str | None) -> None:
 
 
 def _show_example(facts: dict[str, Any], language: str) -> None:
-    from onnx2mnn.converter.example_inputs import example_inputs
-    from onnx2mnn.converter.reports.example_programs import cpp_program, python_program
+    from onnx2mnn.converter.inspection.example_inputs import example_inputs
+    from onnx2mnn.converter.inspection.example_programs import cpp_program, python_program
 
     if facts["kind"] != "mnn":
         raise click.UsageError("--example is for an .mnn file; convert this ONNX model first")
@@ -54,7 +54,7 @@ def _show_example(facts: dict[str, Any], language: str) -> None:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    from onnx2mnn.converter.reports.verify_text import shape_text, table
+    from onnx2mnn.converter.reports.text import shape_text, table
 
     yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
     about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "biz_code")}

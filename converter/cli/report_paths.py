@@ -45,7 +45,7 @@ def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
 
 
 def _data_files(given: Sequence[Path]) -> list[Path]:
-    from onnx2mnn.converter.verify.inputs.sources import Listing
+    from onnx2mnn.converter.samples.sources import Listing
 
     files: list[Path] = []
     for path in given:

@@ -59,7 +59,7 @@ def run_and_show(
 ) -> Verification:
     """Verify, and print the report. `trace` compares the values inside the model even if its outputs agree."""
     from onnx2mnn.converter.providers.loading import Providers
-    from onnx2mnn.converter.reports.verify_text import lines
+    from onnx2mnn.converter.verify.report_text import lines
     from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))

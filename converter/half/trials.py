@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.unwritten import executor_of, loaded
-from onnx2mnn.converter.verify.compare import level_of
+from onnx2mnn.converter.accuracy.compare import level_of
+from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.converter.verify.policy import SIMULATED
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -68,7 +68,7 @@ class Trials:
     """One build of a model, with its weights in memory. `peaks` has each float tensor that a sample has reached."""
 
     def __init__(self, net: Net) -> None:
-        self.net = loaded(net)
+        self.net = materialize(net)
         self.peaks: dict[Place, float] = {}
         self.reached: set[str] = set()
         """The graphs that have run."""
@@ -82,7 +82,7 @@ class Trials:
 
     def case(self, feeds: Feeds) -> Case:
         """Run a sample in float32, and take note of the ranges."""
-        return Case(feeds, executor_of(self.net).run(feeds, observe=self._observe))
+        return Case(feeds, make_executor(self.net).run(feeds, observe=self._observe))
 
     def _observe(self, graph: str, op: Op, tensor: str, array: Array) -> None:
         self.reached.add(graph)
@@ -96,7 +96,7 @@ class Trials:
         net, worst = with_pins(self.net, pins), 0.0
         for feeds, outputs in cases:
             try:
-                results = executor_of(net, "fp16", headroom).run(feeds)
+                results = make_executor(net, "fp16", headroom).run(feeds)
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
             worst = max(worst, *(excess(results[name], want, self.is_deep) for name, want in outputs.items()), 0)
@@ -105,8 +105,8 @@ class Trials:
     def blamed(self, pins: Collection[Pin], case: Case) -> Op | None:
         """The last op of the main graph that rounds before a value is off, or before the run fails."""
         net, rounding = with_pins(self.net, pins), None
-        halves = executor_of(net, "fp16").steps(case.feeds)
-        for step in executor_of(net).steps(case.feeds):
+        halves = make_executor(net, "fp16").steps(case.feeds)
+        for step in make_executor(net).steps(case.feeds):
             try:
                 half = next(halves)
             except (RuntimeFault, CannotVerifyError):

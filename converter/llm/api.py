@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.blas import one_blas_thread
+from onnx2mnn.converter.io.blas import one_blas_thread
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.llm.chat.template import Prefix, end_of_turn, engine_template
 from onnx2mnn.converter.llm.folder import folder_files, is_quantised

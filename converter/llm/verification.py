@@ -20,7 +20,7 @@ from onnx2mnn.converter.llm.folder import CONFIG
 from onnx2mnn.converter.llm.results import LlmVerification
 from onnx2mnn.converter.llm.source import Source
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.verify.runners.real import ENGINES
+from onnx2mnn.converter.runners.real import ENGINES
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.interface import declared_shape

@@ -10,9 +10,9 @@ from typing import Literal
 import numpy as np
 from onnx import GraphProto, NodeProto
 
+from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.converter.verify.report import Check
-from onnx2mnn.converter.verify.runners import Feeds
-from onnx2mnn.converter.verify.sides import MnnSide
 from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Draw
@@ -33,7 +33,7 @@ def has_random_nodes(graph: GraphProto) -> bool:
     return any(node.op_type in (*_DISTRIBUTIONS, "Bernoulli", "Multinomial") for node in all_nodes(graph.node))
 
 
-def draws_of(graph: GraphProto, mnn: MnnSide) -> list[Draw]:
+def draws_of(graph: GraphProto, mnn: RunnableMnn) -> list[Draw]:
     """The file's draws, each with the distribution that the ONNX node asks for, whatever the file says of itself.
 
     In another converter's file, they are the outputs of random nodes whose names survived.
@@ -56,7 +56,7 @@ def _asked(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
 
 
 def run_drawing(
-    mnn: MnnSide, feeds: Feeds, outputs: Sequence[str], draws: Sequence[Draw]
+    mnn: RunnableMnn, feeds: Feeds, outputs: Sequence[str], draws: Sequence[Draw]
 ) -> tuple[dict[str, Array], Drawn]:
     """The outputs, and the values of each execution of each of `draws`."""
     if mnn.is_real:

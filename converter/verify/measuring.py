@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx2mnn.converter.accuracy.compare import Comparison, compare, is_exact, is_numeric
+from onnx2mnn.converter.samples.given import Sample
 from onnx2mnn.converter.verify import draws
-from onnx2mnn.converter.verify.compare import Comparison, compare, is_exact, is_numeric
-from onnx2mnn.converter.verify.inputs.given import Sample
 from onnx2mnn.converter.verify.report import Check
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from onnx2mnn.converter.verify.compare import is_exact, level_of
-from onnx2mnn.converter.verify.error import RelativeError
+from onnx2mnn.converter.accuracy.compare import is_exact, level_of
+from onnx2mnn.converter.accuracy.relative_error import RelativeError
 from onnx2mnn.converter.verify.report import Check, Metric
 from onnx2mnn.schema.lazy import Array
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.verify.compare import Tolerance, is_exact
+from onnx2mnn.converter.accuracy.compare import Tolerance, is_exact
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verify.settings import Settings

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from onnx2mnn.converter.accuracy.compare import Tolerance
 from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.converter.verify.compare import Tolerance
+from onnx2mnn.converter.runners import Engine
+from onnx2mnn.converter.runners.models import Loss
 from onnx2mnn.converter.verify.policy import Findings, Status, verdict
 from onnx2mnn.errors import printable
 
@@ -15,11 +17,6 @@ ALL_RUNS = "all runs"
 
 Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
 Excuse = Literal["near-tie", "winograd", "chaos", "lossy", "stored"]
-
-
-class Engine(NamedTuple):
-    name: str
-    version: str
 
 
 class Check(NamedTuple):
@@ -74,15 +71,6 @@ class NodeError(NamedTuple):
     own_error: float
     """Against this node run on the MNN side's operands: what the node itself adds."""
     problem: str
-
-
-class Loss(NamedTuple):
-    """What rounding to half precision did to one MNN op."""
-
-    node: str
-    op: str
-    overflowed: bool
-    error: float
 
 
 class Divergence(NamedTuple):
@@ -175,12 +163,12 @@ class Verification:
 
     def to_junit(self) -> str:
         """What `--junit` writes, as UTF-8."""
-        from onnx2mnn.converter.reports.verify_text import junit_xml
+        from onnx2mnn.converter.verify.report_text import junit_xml
 
         return junit_xml(self).decode()
 
     def to_html(self) -> str:
         """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
-        from onnx2mnn.converter.reports.verify_html import html_page
+        from onnx2mnn.converter.verify.report_html import html_page
 
         return html_page(self).decode()

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from onnx2mnn.converter.accuracy.compare import Tolerance
 from onnx2mnn.converter.load import LoadedModel
+from onnx2mnn.converter.runners import Feeds, RunSettings
+from onnx2mnn.converter.runners.bundled import Kernels
+from onnx2mnn.converter.runners.device import DeviceEngine
+from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
+from onnx2mnn.converter.runners.real import RealEngine
+from onnx2mnn.converter.runners.saturation import has_integer_products, saturates
 from onnx2mnn.converter.verify import draws
-from onnx2mnn.converter.verify.accuracy import least_accuracy, own_accuracies, passed_on, softmax_outputs
-from onnx2mnn.converter.verify.compare import Tolerance
-from onnx2mnn.converter.verify.inputs.samples import Samples
+from onnx2mnn.converter.verify.cases import CaseSource
+from onnx2mnn.converter.verify.expectations import least_accuracy, own_accuracies, passed_on, softmax_outputs
 from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, Accuracy, for_type, loosest, tolerance_for
 from onnx2mnn.converter.verify.report import Verification
-from onnx2mnn.converter.verify.runners import Feeds, RunSettings
-from onnx2mnn.converter.verify.runners.bundled import Kernels
-from onnx2mnn.converter.verify.runners.device import DeviceEngine
-from onnx2mnn.converter.verify.runners.real import RealEngine
-from onnx2mnn.converter.verify.runners.saturation import has_integer_products, saturates
 from onnx2mnn.converter.verify.settings import Settings
-from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
 from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -42,8 +42,8 @@ class ModelPair:
         self, model: LoadedModel, file: ModelFile, settings: Settings, kernels: Kernels | None, report: Verification
     ) -> None:
         self.settings, self.report, self.kernels = settings, report, kernels or {}
-        self.mnn = mnn = MnnSide(file, RunSettings(settings.precision, settings.seed))
-        self.onnx = OnnxSide(model, _outputs(model, mnn), kernels)
+        self.mnn = mnn = RunnableMnn(file, RunSettings(settings.precision, settings.samples.seed))
+        self.onnx = RunnableOnnx(model, _outputs(model, mnn), kernels)
         graph = self.onnx.proto.graph
         self.draws = draws.draws_of(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
@@ -51,7 +51,7 @@ class ModelPair:
         self._accuracies = {name: loosest(least, x) for name, x in passed_on(file.net, self.op_accuracies).items()}
         self.accuracy = loosest(least, *(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
         self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
-        self.samples = Samples(self.onnx, mnn, settings, report.notes)
+        self.samples = CaseSource(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
         for name in (settings.limits or {}).keys() - {"*", *self.onnx.outputs}:
             raise UsageError(
@@ -80,7 +80,7 @@ class ModelPair:
     def limits_for(self, output: str) -> dict[str, float]:
         """The limits that the user gave for an output, and on the user's samples the file's own budget."""
         given, budget = self.settings.limits or {}, self.mnn.max_error
-        recorded = {"error": budget} if budget and self.settings.inputs is not None else {}
+        recorded = {"error": budget} if budget and self.settings.samples.inputs is not None else {}
         return {**recorded, **given.get("*", {}), **given.get(output, {})}
 
     def run_mnn(self, feeds: Feeds) -> tuple[dict[str, Array], draws.Drawn]:
@@ -155,7 +155,7 @@ class ModelPair:
         return ""
 
 
-def _outputs(model: LoadedModel, mnn: MnnSide) -> list[str]:
+def _outputs(model: LoadedModel, mnn: RunnableMnn) -> list[str]:
     """The outputs that the file must have: the model's, or those that the conversion was told to keep."""
     graph = model.proto.graph
     if mnn.metadata and mnn.metadata.options.get("outputs"):

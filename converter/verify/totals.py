@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx2mnn.converter.verify.compare import is_exact
-from onnx2mnn.converter.verify.inputs.given import Sample
+from onnx2mnn.converter.accuracy.compare import is_exact
+from onnx2mnn.converter.samples.given import Sample
 from onnx2mnn.converter.verify.measuring import Measured
 from onnx2mnn.converter.verify.metrics import Metrics
 from onnx2mnn.converter.verify.policy import is_given
@@ -67,7 +67,7 @@ class Totals:
                 report.checks.append(Check(ALL_RUNS, metric.output, "limit", "fail", metric.problem))
         self._note_dull_outputs()
         report.unexercised += self._pair.samples.unreached()
-        for name, (only,) in self._inputs.items() if self._pair.settings.inputs is None else ():
+        for name, (only,) in self._inputs.items() if self._pair.settings.samples.inputs is None else ():
             report.unexercised += [] if only is None else [f"the input {name}, with any other value than {only:g}"]
 
     def _note_dull_outputs(self) -> None:
@@ -80,7 +80,7 @@ class Totals:
                     f"the output {name} is {dull[name]} on these inputs, so its agreement means little"
                 )
                 report.unexercised.append(f"the output {name}, which is always {dull[name]}")
-        void = {"empty"} if self._pair.settings.inputs is not None else {"empty", "all NaN"}
+        void = {"empty"} if self._pair.settings.samples.inputs is not None else {"empty", "all NaN"}
         blank = [name for name, states in self._states.items() if states <= void]
         if blank and len(dull) == len(self._states):
             remedy = "give inputs that make it compute something with --inputs"

@@ -12,18 +12,18 @@ from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.pipeline import Source
 from onnx2mnn.converter.providers.loading import Provider, Providers
+from onnx2mnn.converter.runners.device import DeviceEngine
+from onnx2mnn.converter.runners.engines import cpu_description
+from onnx2mnn.converter.runners.real import RealEngine, start_engine
+from onnx2mnn.converter.samples.given import Sample, write_data_set, write_npz
+from onnx2mnn.converter.verify.cases import ReferenceRun
+from onnx2mnn.converter.verify.coverage import undefined_at
 from onnx2mnn.converter.verify.diagnosis.excusing import excuse
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
 from onnx2mnn.converter.verify.draws import Replay
-from onnx2mnn.converter.verify.inputs.coverage import undefined_at
-from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set, write_npz
-from onnx2mnn.converter.verify.inputs.samples import Case
 from onnx2mnn.converter.verify.measuring import measure
 from onnx2mnn.converter.verify.policy import FULL, is_given, is_looser, tolerance_for
 from onnx2mnn.converter.verify.report import Run, Verification
-from onnx2mnn.converter.verify.runners.device import DeviceEngine
-from onnx2mnn.converter.verify.runners.engines import cpu_description
-from onnx2mnn.converter.verify.runners.real import RealEngine, start_engine
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
 from onnx2mnn.converter.verify.totals import Totals
@@ -87,7 +87,7 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     report.tolerance = tolerance_for(pair.accuracy, settings)
     if pair.accuracy.cause and not is_given(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
-    if pair.mnn.max_error and settings.inputs is None:
+    if pair.mnn.max_error and settings.samples.inputs is None:
         report.unexercised.append(f"the budget of {pair.mnn.max_error:g}, which is for real samples; give --inputs")
     if given := pair.samples.given:
         report.preparation = given.preparation  # which grows as the samples are read
@@ -107,13 +107,15 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
         report.notes.append("no reproducer was written")
 
 
-def _run(pair: ModelPair, case: Case, totals: Totals, has_failed: bool, progress: Progress) -> bool:
+def _run(pair: ModelPair, case: ReferenceRun, totals: Totals, has_failed: bool, progress: Progress) -> bool:
     """Take one sample through all four parts, and return whether it fails. None of its arrays is kept."""
     report, data, number = pair.report, case.sample, len(pair.report.runs)
     report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
     _save(pair, number, data, wanted=number == 0)
     measured = measure(pair, data, case.outputs)
-    suspect = number and pair.settings.inputs is None and any(check.status == "fail" for check in measured.checks)
+    suspect = (
+        number and pair.settings.samples.inputs is None and any(check.status == "fail" for check in measured.checks)
+    )
     if suspect and (node := undefined_at(pair.onnx, data.feeds, Replay(measured.drawn))):
         report.runs.pop()
         report.notes.append(f"{data.name} is left out: its generated values lead to NaN or an overflow at {node}")

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnx2mnn.converter.accuracy.compare import Tolerance, compare
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.verify.compare import Tolerance, compare
 from onnx2mnn.converter.verify.diagnosis.causes import divergence_at
 from onnx2mnn.converter.verify.policy import FULL
 from onnx2mnn.converter.verify.report import Check, Verification

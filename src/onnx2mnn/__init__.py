@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
     from onnx2mnn.converter.bench.benchmark import bench
     from onnx2mnn.converter.bench.report import Benchmark
-    from onnx2mnn.converter.inspection import inspect
+    from onnx2mnn.converter.inspection.description import inspect
     from onnx2mnn.converter.llm.api import convert_llm
     from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
     from onnx2mnn.converter.results import CheckResult, Conversion
@@ -75,7 +75,7 @@ _HOMES = {
     "check": "converter.api",
     "convert": "converter.api",
     "convert_llm": "converter.llm.api",
-    "inspect": "converter.inspection",
+    "inspect": "converter.inspection.description",
     "to_onnx": "converter.to_onnx",
     "verify": "converter.verify.verifier",
 }

@@ -16,7 +16,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_ori
 
 from onnx2mnn import limits
 from onnx2mnn.errors import UsageError, did_you_mean, printable
+from typing import TypeVar
+from typing import cast
+from collections.abc import Hashable
 
+T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
@@ -37,34 +41,59 @@ class Option(NamedTuple):
     """Whether the flag may be given several times. Its value is then a list."""
     type: Any = None
     """`fields_of` fills this in from the annotation. It leaves out None, and any union with a path is `os.PathLike`."""
+    default: Any = None
+    """`fields_of` fills this in too."""
 
 
 @cache
 def fields_of(declaration: Any) -> dict[str, Option]:
-    """The options that a NamedTuple declares. Its module must not postpone annotations."""
-    fields = {}
+    """The options that a NamedTuple declares, with those of any field that is itself such a NamedTuple.
+
+    Its module must not postpone annotations.
+    """
+    fields: dict[str, Option] = {}
     for name, annotation in declaration.__annotations__.items():
+        fields |= fields_of(annotation) if _is_group(annotation) else {}
         for option in getattr(annotation, "__metadata__", ()):
             hint = annotation.__origin__
             types = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
             kind = os.PathLike if os.PathLike[str] in types else next(t for t in types if t is not NoneType)
-            fields[name] = option._replace(type=kind)
+            fields[name] = option._replace(type=kind, default=declaration._field_defaults[name])
     return fields
 
 
-def checked(declaration: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every option of `declaration`, from `given` or its default, checked and normalised."""
-    fields, defaults, values = fields_of(declaration), declaration._field_defaults, {}
+def parse_options(declaration: type[T], given: Mapping[str, Any]) -> T:
+    """Build `declaration` from keywords, each of which is checked and normalised."""
+    fields, values = fields_of(cast(Hashable, declaration)), {}
     if unknown := [name for name in given if name not in fields]:
         raise UsageError(printable(f"there is no option '{unknown[0]}'{did_you_mean(unknown[0], fields)}"))
     for name, option in fields.items():
-        value = given.get(name, defaults[name])
-        if value is not None or defaults[name] is not None:
+        value = given.get(name, option.default)
+        if value is not None or option.default is not None:
             value = _finite(value) if option.type is float else value
             words, holds = option.must_be or _values_of(option.type)
             need(holds(value), f"{name} must be {words}")
         values[name] = option.normalise(value) if option.normalise else value
-    return values
+    return from_keywords(declaration, values)
+
+
+def from_keywords(declaration: type[T], keywords: Mapping[str, Any]) -> T:
+    """Build `declaration` from those of the keywords that it has, without checking them."""
+    kinds = declaration.__annotations__
+    groups = {name: from_keywords(kind, keywords) for name, kind in kinds.items() if _is_group(kind)}
+    return declaration(**{name: keywords[name] for name in kinds if name in keywords} | groups)
+
+
+def to_keywords(options: Any) -> dict[str, Any]:
+    """The reverse of `from_keywords`."""
+    keywords: dict[str, Any] = {}
+    for name, value in options._asdict().items():
+        keywords |= to_keywords(value) if _is_group(type(value)) else {name: value}
+    return keywords
+
+
+def _is_group(kind: Any) -> bool:
+    return isinstance(kind, type) and hasattr(kind, "_field_defaults")
 
 
 def _values_of(kind: Any) -> tuple[str, Callable[[Any], object]]:

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.inspection import inspect
+from onnx2mnn.converter.inspection.description import inspect
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from tests.harness.arm import needs_arm, run_on_arm

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.inspection import inspect
+from onnx2mnn.converter.inspection.description import inspect
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.naming import weights_of

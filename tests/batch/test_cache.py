@@ -11,7 +11,7 @@ import pytest
 
 from onnx2mnn.converter.batch import work
 from onnx2mnn.converter.batch.planning import plan
-from onnx2mnn.converter.reports.batch import exit_status
+from onnx2mnn.converter.batch.report import exit_status
 from tests.batch.support import TROUBLE, save, save_trouble
 
 MODEL, OUTPUT, PROVIDER = Path("models/a.onnx"), Path("out/a.mnn"), Path("models/trouble.py")

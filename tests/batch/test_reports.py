@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from xml.etree import ElementTree
 
+from onnx2mnn.converter.batch import report as reports
 from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.reports import batch as reports
-from onnx2mnn.converter.reports.batch_html import as_html
+from onnx2mnn.converter.batch.report_html import as_html
 from onnx2mnn.transforms.options import Options
 
 NAME = "<script>`|[a](b)\x1b[2J\0\udcff\r\n::error::&.onnx"

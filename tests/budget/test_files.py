@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import onnx2mnn
+from onnx2mnn.converter.accuracy.relative_error import RelativeError
 from onnx2mnn.converter.budget.search import Search
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.verify.error import RelativeError
 from tests.budget.models import error_of, images, network, said, weights
 from tests.support import model_of
 

@@ -11,7 +11,7 @@ from onnx2mnn.converter.api import ConvertOptions
 from onnx2mnn.converter.batch.cache import keyed
 from onnx2mnn.converter.cli.flags import flags_of
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions
-from onnx2mnn.option import Option, checked, fields_of
+from onnx2mnn.option import Option, fields_of, parse_options
 from onnx2mnn.transforms.options import Options
 
 
@@ -45,7 +45,7 @@ def test_a_new_option_has_a_flag_and_a_variable(monkeypatch):
 )
 def test_a_new_option_is_checked_by_its_type(given, message):
     with pytest.raises(UsageError, match=message):
-        checked(New, given)
+        parse_options(New, given)
 
 
 def test_a_new_option_changes_a_cache_key_only_when_it_is_set():

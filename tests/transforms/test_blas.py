@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.blas import one_blas_thread
+from onnx2mnn.converter.io.blas import one_blas_thread
 from tests.budget.models import images, network
 
 threadpoolctl = pytest.importorskip("threadpoolctl", reason="it sets the number of threads")

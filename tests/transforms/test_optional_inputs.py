@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.inspection import inspect
-from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
+from onnx2mnn.converter.inspection.description import inspect
+from onnx2mnn.converter.samples.given import Sample, write_data_set
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from tests.harness.calls import run_feeding

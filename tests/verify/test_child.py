@@ -12,7 +12,7 @@ import pytest
 
 from onnx2mnn.converter.io import wire
 from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
-from onnx2mnn.converter.verify.runners import RunSettings, real
+from onnx2mnn.converter.runners import RunSettings, real
 from tests.batch.support import eventually, is_gone
 from tests.verify.models import converted
 

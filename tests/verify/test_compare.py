@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.verify.compare import Tolerance, compare
+from onnx2mnn.converter.accuracy.compare import Tolerance, compare
 from onnx2mnn.converter.verify.draws import dependent_pair, misfit
 from onnx2mnn.schema.metadata import Draw
 

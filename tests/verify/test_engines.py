@@ -8,8 +8,8 @@ import pytest
 from hypothesis import settings
 
 import onnx2mnn
-from onnx2mnn.converter.inspection import inspect
-from onnx2mnn.converter.verify.runners import real
+from onnx2mnn.converter.inspection.description import inspect
+from onnx2mnn.converter.runners import real
 from tests.support import model_of
 from tests.verify.models import BUNDLED, REAL, alter_weight, as_foreign, converted, op_named, rewrite, stack
 

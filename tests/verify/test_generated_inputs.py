@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.inputs.generated import STYLES, InputGenerator, spec_of
+from onnx2mnn.converter.samples.generated import STYLES, InputGenerator, spec_of
 from tests.support import model_of
 from tests.verify.models import BUNDLED, converted
 

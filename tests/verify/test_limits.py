@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import onnx2mnn
+from onnx2mnn.converter.accuracy.compare import Tolerance, compare
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.verify.compare import Tolerance, compare
 from onnx2mnn.converter.verify.metrics import Metrics
 from tests.verify.models import BUNDLED, converted
 

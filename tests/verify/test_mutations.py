@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from benchmarks.mutations import trials
-from onnx2mnn.converter.verify.runners.real import start_engine
+from onnx2mnn.converter.runners.real import start_engine
 from tests.harness.folders import write_case
 from tests.support import model_of
 

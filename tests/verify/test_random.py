@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
+from onnx2mnn.converter.samples.given import Sample, write_data_set
 from tests.support import model_of
 from tests.verify.models import BUNDLED, as_foreign, converted, rewrite
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from onnx2mnn import BadFileError, UsageError, limits
-from onnx2mnn.converter.verify.inputs.loader import SampleLoader
-from onnx2mnn.converter.verify.inputs.sizes import InputSpec
+from onnx2mnn.converter.samples.loader import SampleLoader
+from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.verify.settings import settings_from
 
 soundfile, Image = pytest.importorskip("soundfile"), pytest.importorskip("PIL.Image")

@@ -14,8 +14,8 @@ from onnx import numpy_helper
 import onnx2mnn
 from onnx2mnn import BadFileError, UsageError
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.verify.inputs.loader import SampleLoader
-from onnx2mnn.converter.verify.inputs.sizes import InputSpec
+from onnx2mnn.converter.samples.loader import SampleLoader
+from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.verify.settings import settings_from
 from onnx2mnn.converter.verify.verifier import verify_model
 from tests.batch.support import batch

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx2mnn.converter.verify.runners.real import start_engine
+from onnx2mnn.converter.runners.real import start_engine
 
 ROOT, SWITCH = Path(__file__).parents[2], "ORT_DISABLE_TELEMETRY"
 

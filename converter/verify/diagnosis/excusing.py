@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from onnx2mnn.converter.verify.compare import compare, is_exact
+from onnx2mnn.converter.accuracy.compare import compare, is_exact
+from onnx2mnn.converter.verify.cases import ReferenceRun
 from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
-from onnx2mnn.converter.verify.inputs.samples import Case
 from onnx2mnn.converter.verify.measuring import Measured
 from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, INT8_KERNELS, Accuracy, is_given
 from onnx2mnn.converter.verify.report import Check, Excuse
@@ -27,7 +27,7 @@ _CAUSES: dict[Excuse, str] = {
 }
 
 
-def excuse(pair: ModelPair, case: Case, measured: Measured, progress: Callable[[str], None]) -> list[Check]:
+def excuse(pair: ModelPair, case: ReferenceRun, measured: Measured, progress: Callable[[str], None]) -> list[Check]:
     """The run's checks, in which each miss that is proved to be rounding has its excuse, and passes unless strict."""
     checks = list(measured.checks)
     failed = {at: check for at, check in enumerate(checks) if check.status == "fail"}
@@ -50,7 +50,7 @@ def excuse(pair: ModelPair, case: Case, measured: Measured, progress: Callable[[
 
 
 def _proofs(
-    pair: ModelPair, case: Case, measured: Measured, misses: list[Miss], progress: Callable[[str], None]
+    pair: ModelPair, case: ReferenceRun, measured: Measured, misses: list[Miss], progress: Callable[[str], None]
 ) -> list[Proof | None]:
     is_full = [pair.accuracy_of(miss.name, np.dtype(np.float32)) is FULL for miss in misses]
     proofs: dict[bool, Iterator[Proof | None]] = {}
@@ -63,7 +63,7 @@ def _proofs(
 def _proofs_at(
     reached: Accuracy,
     pair: ModelPair,
-    case: Case,
+    case: ReferenceRun,
     measured: Measured,
     misses: list[Miss],
     progress: Callable[[str], None],
@@ -72,7 +72,7 @@ def _proofs_at(
     accuracy = FULL if reached is INT8_KERNELS else reached  # those kernels differ only by ties
     prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
     given = [_is_held_to_given(pair, miss) for miss in misses]
-    is_unusual = case.is_probe or (pair.mnn.is_calibrated and pair.settings.inputs is None)
+    is_unusual = case.is_probe or (pair.mnn.is_calibrated and pair.settings.samples.inputs is None)
     if is_unusual and reached is not FULL and not any(given):
         exact = Prover(run, pair.tolerance_for, FULL.rounding, progress)
         unbounded = CALIBRATED._replace(rounding=math.inf)  # far outside the samples, int8 may lose everything

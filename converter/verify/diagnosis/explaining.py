@@ -6,14 +6,15 @@ from collections.abc import Callable, Collection, Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from onnx2mnn.converter.accuracy.compare import is_numeric
 from onnx2mnn.converter.io.output import write_file
+from onnx2mnn.converter.load.cutting import cut, described, reads
+from onnx2mnn.converter.runners.models import Loss
+from onnx2mnn.converter.samples.given import Sample, write_data_set
 from onnx2mnn.converter.verify import draws
-from onnx2mnn.converter.verify.compare import is_numeric
-from onnx2mnn.converter.verify.cutting import cut, described, reads
 from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis, divergence_at
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, trace_values
-from onnx2mnn.converter.verify.inputs.given import Sample, write_data_set
-from onnx2mnn.converter.verify.report import Check, Loss
+from onnx2mnn.converter.verify.report import Check
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault

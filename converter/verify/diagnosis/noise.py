@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from onnx2mnn.converter.verify.compare import is_exact, level_of
+from onnx2mnn.converter.accuracy.compare import is_exact, level_of
 from onnx2mnn.converter.verify.diagnosis.operators import EXACT, LINEAR, QUANTISERS, Roles, is_sum
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.draws import Replay

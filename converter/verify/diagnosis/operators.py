@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from onnx import NodeProto, TensorProto
 
-from onnx2mnn.converter.verify.cutting import reads
+from onnx2mnn.converter.load.cutting import reads
 from onnx2mnn.onnx_graphs import subgraphs
 
 QUANTISERS = {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from onnx2mnn.converter.verify.compare import is_exact, is_numeric, level_of
+from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric, level_of
 from onnx2mnn.converter.verify.diagnosis.noise import distances, has_few_digits
 from onnx2mnn.converter.verify.diagnosis.operators import Roles
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto
 
-from onnx2mnn.converter.verify.compare import Comparison, Tolerance, compare, is_exact, is_numeric
-from onnx2mnn.converter.verify.cutting import cut, needed, reads
+from onnx2mnn.converter.accuracy.compare import Comparison, Tolerance, compare, is_exact, is_numeric
+from onnx2mnn.converter.load.cutting import cut, needed, reads
+from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
 from onnx2mnn.converter.verify.draws import Drawn, Replay
 from onnx2mnn.converter.verify.policy import FULL
 from onnx2mnn.converter.verify.report import NodeError
-from onnx2mnn.converter.verify.runners import Feeds
-from onnx2mnn.converter.verify.sides import MnnSide, OnnxSide
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
@@ -56,8 +56,8 @@ class Trace:
 class PairedRun(NamedTuple):
     """One run of both sides. `feeds` are the MNN side's, which may have a seed too."""
 
-    onnx: OnnxSide
-    mnn: MnnSide
+    onnx: RunnableOnnx
+    mnn: RunnableMnn
     feeds: Feeds
     drawn: Drawn
 

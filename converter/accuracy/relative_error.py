@@ -1,0 +1,52 @@
+"""The error that `--max-error` limits: the L2 norm of an output's difference, over that of its spread."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2mnn.converter.accuracy.compare import level_of
+from onnx2mnn.schema.lazy import Array
+
+_SOME_SPREAD = 1e-12
+"""A spread below this share of an output's power is rounding."""
+
+
+class RelativeError:
+    """The error of one output over the samples so far. It keeps a few numbers for each."""
+
+    def __init__(self) -> None:
+        self._samples: list[tuple[float, float, float, int]] = []
+
+    def add(self, got: Array, want: Array) -> None:
+        """Masks and infinities do not count towards the spread, where they would hide any error."""
+        if got.shape != want.shape:
+            self._samples.append((math.inf, 0, 0, 1))
+            return
+        ordinary = np.abs(want) < level_of(want).mask if want.dtype.kind == "f" else np.ones(want.shape, bool)
+        values = want[ordinary].astype(np.float64)
+        mean = float(values.mean()) if values.size else 0.0
+        with np.errstate(all="ignore"):
+            gap = float(np.square(got[ordinary] - values).sum())
+        if math.isnan(gap) or not np.allclose(got[~ordinary], want[~ordinary], rtol=0.1, equal_nan=True):
+            gap = math.inf
+        self._samples.append((gap, float(np.square(values - mean).sum()), mean, values.size))
+
+    def value(self, deviations: float = 0) -> float:
+        """The error, raised by so many standard errors of its estimate from these samples."""
+        gaps, spreads = self._squares()
+        if not gaps.any():
+            return 0.0
+        if not (np.isfinite(gaps).all() and spreads.any()):
+            return math.inf
+        square = gaps.sum() / spreads.sum()
+        scatter = np.std(gaps - square * spreads, ddof=1) * math.sqrt(len(gaps)) if len(gaps) > 1 else gaps.sum()
+        return math.sqrt(square + deviations * scatter / spreads.sum())
+
+    def _squares(self) -> tuple[Array, Array]:
+        """An output with one value for each sample has no spread in it, so its spread across samples stands in."""
+        gaps, spreads, means, counts = np.array(self._samples, np.float64).reshape(-1, 4).T
+        powers = counts * means**2
+        across = counts * (means - means @ counts / max(counts.sum(), 1)) ** 2
+        return gaps, next((x for x in (spreads, across) if x.sum() > _SOME_SPREAD * powers.sum()), powers)

@@ -1,0 +1,1 @@
+"""The `inspect` command: what a file holds, and a program that runs it."""

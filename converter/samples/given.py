@@ -1,0 +1,154 @@
+"""Inputs and expected outputs that the user gives: their checks, the zoo's layout and MNN's --testdir."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import os
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx2mnn import onnx_library
+from onnx2mnn.converter.accuracy.compare import is_exact
+from onnx2mnn.converter.io.output import write_file
+from onnx2mnn.converter.load.faults import Fault, quoted
+from onnx2mnn.converter.samples.arrays import check_bytes, opened, read_numbers, read_tensor
+from onnx2mnn.converter.samples.matching import UNNAMED, dims_text, fits
+from onnx2mnn.converter.samples.sizes import InputSpec
+from onnx2mnn.converter.samples.sources import TENSOR_FILE, numbered
+from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
+from onnx2mnn.schema.lazy import Array
+
+
+class Sample(NamedTuple):
+    name: str
+    feeds: dict[str, Array]
+    expected: dict[str, Array]
+    flat: bool = False
+    """Whether `expected` came as bare numbers, with no shape and no type."""
+
+
+class DataReader:
+    """Checks the user's samples, in which `optional` inputs may be left out, and reads those that are folders."""
+
+    def __init__(self, required: Sequence[InputSpec], optional: Sequence[InputSpec], outputs: Sequence[str]) -> None:
+        self._specs = {spec.name: spec for spec in (*required, *optional)}
+        self._required, self._outputs = [spec.name for spec in required], outputs
+
+    def from_zoo(self, folder: Path) -> Sample:
+        feeds = self.feeds(folder, self._tensors(folder, "input", list(self._specs)))
+        return Sample(folder.name, feeds, self._expected(folder, self._tensors(folder, "output", self._outputs)))
+
+    def _tensors(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
+        """Read a folder's tensors by name. One without a name is known by the number of its file."""
+        found = {}
+        for number, path in numbered(folder, stem + r"_(\d+)\.pb"):
+            name, array = read_tensor(path)
+            name = name or (names[number] if number < len(names) else path.name)
+            if name in found:
+                raise UsageError(printable(f"{folder} has two tensors for {quoted(name)}; remove one"))
+            found[name] = array
+        return found
+
+    def from_testdir(self, folder: Path) -> Sample:
+        feeds, expected = {}, {}
+        with opened(folder / "input.json", "the input.json of MNN's --testdir") as file:
+            index = json.load(file)
+            for entry in index["inputs"]:
+                spec = self._spec(folder, entry["name"])
+                shape = [int(size) for size in entry.get("shape", spec.dims)]
+                check_bytes(8 * math.prod(shape))
+                values = np.full(shape, float(entry["value"])) if "value" in entry else self._text(folder, spec.name)
+                if values.size != math.prod(shape):
+                    raise Fault(f"{quoted(spec.name)} has {values.size:,} numbers for the shape {shape}", "correct one")
+                feeds[spec.name] = values.reshape(shape).astype(np.int64 if is_exact(spec.dtype) else np.float64)
+                feeds[spec.name] = feeds[spec.name] != 0 if spec.dtype.kind == "b" else feeds[spec.name]
+            for number, name in enumerate(map(str, index.get("outputs", ()))):
+                expected[name] = self._text(folder, name, str(number))
+        return Sample(folder.name, self.feeds(folder, feeds), self._expected(folder, expected), flat=True)
+
+    def _text(self, folder: Path, *names: str) -> Array:
+        """The numbers in the first of `names` that is a file inside `folder`. A name is never a way out of it."""
+        for name in names:
+            parts = PureWindowsPath(name + ".txt").parts
+            path = folder.joinpath(*(part.strip("\\").replace(":", "_") if "\\" in part else part for part in parts))
+            if "\0" not in name and os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve()):
+                return read_numbers(path)
+        raise Fault(f"the folder has no file {quoted(names[0] + '.txt')}", "put it beside input.json")
+
+    def _expected(self, where: Path, expected: dict[str, Array]) -> dict[str, Array]:
+        for name in expected.keys() - set(self._outputs):
+            hint = did_you_mean(name, self._outputs)
+            raise UsageError(printable(f"{where}: the model has no output named {quoted(name)}{hint}"))
+        return expected
+
+    def _spec(self, where: object, name: object) -> InputSpec:
+        if name not in self._specs:
+            hint = did_you_mean(str(name), self._specs) or f"; its inputs are {', '.join(self._required[:20])}"
+            raise UsageError(printable(f"{where}: the model has no input named {quoted(str(name))}{hint}"))
+        return self._specs[str(name)]
+
+    def admit(self, where: object, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+        """Refuse an array by its header. One without a name has to wait until it has been matched to an input."""
+        if name not in self._specs and UNNAMED.fullmatch(str(name)):
+            return
+        spec = self._spec(where, name)
+        check_shape(spec, shape, f"{where}: ")
+        unreadable = dtype.kind in "OSUcmM" or dtype.name.startswith("void")
+        if unreadable or is_exact(dtype) != is_exact(spec.dtype):
+            raise UsageError(printable(f"{where}: the input {quoted(name)} takes {spec.dtype} values, not {dtype}"))
+
+    def typed(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+        """The arrays, each checked against its input and cast to its type."""
+        feeds = {}
+        for name, array in given.items():
+            self.admit(where, self._spec(where, name).name, array.shape, array.dtype)
+            with np.errstate(all="ignore"):
+                feeds[name] = typed = array.astype(self._specs[name].dtype, order="C", copy=False)
+            if is_exact(typed.dtype) and typed is not array and (typed != array).any():
+                raise UsageError(printable(f"{where}: the values of {quoted(name)} do not fit its type, {typed.dtype}"))
+        return feeds
+
+    def feeds(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
+        """As `typed`, for a whole sample."""
+        feeds = self.typed(where, given)
+        if missing := [name for name in self._required if name not in feeds]:
+            raise UsageError(printable(f"{where} has no values for the input {quoted(missing[0])}"))
+        return feeds
+
+
+def check_shape(spec: InputSpec, shape: Sequence[int], where: str = "") -> None:
+    if not fits(spec, shape):
+        cause = f"the shape {list(shape)} does not fit input '{spec.name}', which is {dims_text(spec)}"
+        raise UsageError(printable(where + cause))
+
+
+def write_data_set(folder: Path, data: Sample, sources: Sequence[Path]) -> None:
+    """Write `folder` in the model zoo's layout. Tensors that an earlier data set left in it go."""
+    written = set()
+    for stem, arrays in ("input", data.feeds), ("output", data.expected):
+        for number, (name, array) in enumerate(arrays.items()):
+            written.add(path := folder / f"{stem}_{number}.pb")
+            write_file(path, onnx_library.from_array(array, name).SerializeToString(), sources)
+    for _, path in numbered(folder, TENSOR_FILE, flags=0) if written else ():
+        if path not in written and not any(path.samefile(source) for source in sources):
+            try:
+                path.unlink()
+            except OSError as error:
+                raise OutputError(printable(f"cannot remove {path}: {error.strerror or error}")) from error
+
+
+def write_npz(path: Path, feeds: Mapping[str, Array], sources: Sequence[Path]) -> None:
+    """Write an .npz. Unlike `np.savez`, this takes any name. Types that NumPy cannot store are widened."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in feeds.items():
+            wide = np.int32 if is_exact(array.dtype) else np.float32
+            with archive.open(name + ".npy", "w") as stream:
+                np.save(stream, array if array.dtype.isbuiltin == 1 else array.astype(wide), allow_pickle=False)
+    write_file(path, buffer.getbuffer(), sources)

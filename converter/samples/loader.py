@@ -1,0 +1,159 @@
+"""The one loader of the user's samples, for `verify`, `convert` and a batch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto
+
+from onnx2mnn.converter.io.bar import bar
+from onnx2mnn.converter.samples.arrays import read_arrays
+from onnx2mnn.converter.samples.functions import arrays_of, label_of, yielded
+from onnx2mnn.converter.samples.generated import spec_of
+from onnx2mnn.converter.samples.given import DataReader, Sample
+from onnx2mnn.converter.samples.images import OWN_SIZE, read_image
+from onnx2mnn.converter.samples.matching import named
+from onnx2mnn.converter.samples.settings import FOR_IMAGES, SampleSettings
+from onnx2mnn.converter.samples.sizes import InputSpec
+from onnx2mnn.converter.samples.sounds import read_sound
+from onnx2mnn.converter.samples.sources import Listing, Source
+from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import Shapes
+from onnx2mnn.schema.lazy import Array
+
+_ONE_ARRAY = ("array", "image", "sound")
+_MOST_NAMES = 3
+
+
+def input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
+    """The inputs of a model, with the sizes that the conversion's `input_shapes` fix."""
+    weights = {tensor.name for tensor in graph.initializer}
+    specs = [spec_of(info) for info in graph.input if info.name not in weights]
+    return [_narrowed(spec, (fixed or {}).get(spec.name)) for spec in specs]
+
+
+def optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:
+    """What a sample may leave out: the inputs that have a default value, and the seeds of the converted file."""
+    weights = {tensor.name for tensor in graph.initializer}
+    defaulted = [spec_of(info) for info in graph.input if info.name in weights]
+    return [*(InputSpec(name, np.dtype(np.int32), [1]) for name in seeds), *defaulted]
+
+
+def _narrowed(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
+    if shape is None:
+        return spec
+    return spec._replace(dims=[own if size < 0 else size for size, own in zip(shape, spec.dims or [None] * len(shape))])
+
+
+class SampleLoader:
+    """The samples that `settings.inputs` names, fitted to a model's inputs.
+
+    Each iteration reads them again, in the same order and one at a time. A sample may leave out the `optional`
+    inputs. `preparation` says what has been done to the files so far.
+    """
+
+    def __init__(
+        self,
+        settings: SampleSettings,
+        specs: Sequence[InputSpec],
+        outputs: Sequence[str],
+        optional: Sequence[InputSpec] = (),
+    ) -> None:
+        self._settings, self._specs = settings, {spec.name: spec for spec in specs}
+        self._reader = DataReader(specs, optional, outputs)
+        self.listing = listing = Listing(settings.inputs)
+        self._groups = self._grouped(listing.sources)
+        kinds = {source.kind for source in listing.sources}
+        self.total = None if "function" in kinds else len(self._groups)
+        self.preparation: list[str] = []
+        self._done, self._spent = 0, set[int]()
+        if strays := listing.strays:
+            names = ", ".join(map(listing.name_of, strays[:_MOST_NAMES]))
+            more = f" and {len(strays) - _MOST_NAMES} more" * (len(strays) > _MOST_NAMES)
+            self.preparation.append(f"not read as samples: {names}{more}")
+        if "image" not in kinds and (unused := [name for name in FOR_IMAGES if getattr(settings, name)]):
+            self.preparation.append(f"not used, since no sample is an image file: {', '.join(unused)}")
+
+    def __iter__(self) -> Iterator[Sample]:
+        self._done = 0
+        for group in self._groups:
+            for sample in self._read(group):
+                yield sample
+                self._done += 1
+
+    @property
+    def progress(self) -> str:
+        """How far the iteration has come: a bar, or a count where a function's samples leave the total unknown."""
+        return f"[{self._done} done]" if self.total is None else bar(self._done, self.total)
+
+    @property
+    def advice(self) -> str:
+        """The end of a message about a sample that the model fails on."""
+        unsized = any(OWN_SIZE in line for line in self.preparation)
+        return "; if the model takes only some sizes of image, give one with --image-size" * unsized
+
+    def _grouped(self, sources: Sequence[Source]) -> list[list[Source]]:
+        """The sources of each sample. Files in one folder that are named after different inputs make one together."""
+        groups, by_folder = list[list[Source]](), dict[str, list[Source]]()
+        for source in sources:
+            if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._input_for(source)):
+                group = by_folder.setdefault(os.path.dirname(source.path), [])
+                if name in map(self._input_for, group):
+                    raise UsageError(printable(f"{source.path} is a second file for input '{name}'; remove one"))
+                groups += [] if group else [group]
+                group.append(source)
+            else:
+                groups.append([source])
+        return groups
+
+    def _input_for(self, source: Source) -> str | None:
+        """The model's only input, or else the one that the file is named after."""
+        stem = Path(source.path).stem
+        if stem in self._specs:
+            return stem
+        names = [name for name in self._specs if len(self._specs) == 1 or name.casefold() == stem.casefold()]
+        return names[0] if len(names) == 1 else None
+
+    def _read(self, group: Sequence[Source]) -> Iterator[Sample]:
+        source, reader = group[0], self._reader
+        path, name = Path(source.path), self.listing.name_of(source.path) if source.path else ""
+        if source.kind == "feeds":
+            yield self._sample(f"run {self._done + 1}", "inputs", arrays_of("inputs", source.item))
+        elif source.kind == "function":
+            yield from self._called(source, name)
+        elif source.kind in ("zoo", "testdir"):
+            yield (reader.from_zoo if source.kind == "zoo" else reader.from_testdir)(path)._replace(name=name)
+        elif len(group) == 1:
+            yield self._sample(name, path, self._arrays(source))
+        else:
+            feeds = {key: array for part in group for key, array in self._arrays(part).items()}
+            yield self._sample(" + ".join(self.listing.name_of(part.path) for part in group), path.parent, feeds)
+
+    def _called(self, source: Source, file: str) -> Iterator[Sample]:
+        if isinstance(source.item, Iterator):
+            if id(source.item) in self._spent:
+                raise UsageError("these inputs are read more than once; give the function, not the iterator it returns")
+            self._spent.add(id(source.item))
+        for number, arrays in enumerate(yielded(source), 1):
+            name = printable(f"{file}:{source.item} #{number}") if file else f"run {self._done + 1}"
+            yield self._sample(name, f"{label_of(source)}, sample {number}", arrays)
+
+    def _sample(self, name: str, where: object, arrays: Mapping[str, Array]) -> Sample:
+        return Sample(name, self._reader.feeds(where, named(where, arrays, list(self._specs.values()))), {})
+
+    def _arrays(self, source: Source) -> dict[str, Array]:
+        path, name = Path(source.path), self._input_for(source)
+        if source.kind in ("array", "arrays"):
+            return read_arrays(path, name or "arr_0", lambda *header: self._reader.admit(path, *header))
+        if name is None:
+            inputs = ", ".join(list(self._specs)[:20]) or "none"
+            remedy = "put a file for each in one folder, named after its input, or give a function as FILE.py:FUNCTION"
+            raise UsageError(printable(f"{path} can fill one input, and the model's inputs are {inputs}; {remedy}"))
+        spec = self._specs[name]
+        array, steps = read_image(path, spec, self._settings) if source.kind == "image" else read_sound(path, spec)
+        if (line := printable(f"{source.kind}s for {name}: {', '.join(steps)}")) not in self.preparation:
+            self.preparation.append(line)
+        return self._reader.typed(path, {name: array})

@@ -1,0 +1,110 @@
+"""The options that say where samples come from, and how images become inputs."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
+
+from onnx2mnn.converter.io.paths import StrPath
+from onnx2mnn.errors import UsageError
+from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
+
+_Samples: TypeAlias = StrPath | Mapping[str, Any] | Callable[[], Iterable[Any]]
+Inputs: TypeAlias = _Samples | Iterable[_Samples]
+Ranges: TypeAlias = Mapping[str, tuple[float, float]]
+_COUNT = "a positive integer", lambda n: type(n) is int and n > 0
+_SEED = "an integer from 0 to 2147483647", lambda n: type(n) is int and 0 <= n < 2**31
+_for_inputs = partial(Option, reach="manifest")
+
+
+def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
+    try:
+        ends = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError("input_ranges must map input names to pairs of numbers") from None
+    for name, (low, high) in ends.items():
+        need(math.isfinite(high - low) and low <= high, f"{low:g} to {high:g} is not a range for input '{name}'")
+    return ends
+
+
+def _numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
+    """An option that takes a number, or a list of up to `most`. Its value becomes a list."""
+
+    def listed(given: Any) -> list[Any]:
+        if isinstance(given, list | tuple):
+            return [x.tolist() if hasattr(x, "tolist") else x for x in given]
+        return listed(given.ravel().tolist()) if hasattr(given, "ravel") else [given]
+
+    def is_valid(given: Any) -> bool:
+        items = listed(given)
+        return 0 < len(items) <= most and all(type(x) in (int, float) and abs(x) < 1e30 and holds(x) for x in items)
+
+    return _for_inputs(text, metavar, (words, is_valid), lambda given: None if given is None else listed(given))
+
+
+_POSITIVE = "a positive number", lambda x: x > 0
+_FOR_EACH = "or one for each channel"
+_IMAGE_MEAN = _numbers("Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite)
+_IMAGE_STD = _numbers(
+    "What each channel is then divided by.", "A,B,C", f"a positive number, {_FOR_EACH}", 4, _POSITIVE[1]
+)
+_IMAGE_SIZE = _numbers("The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1])
+
+
+class SampleSettings(NamedTuple):
+    """The user's samples, or else how to generate some. `docs/verifying.md` describes each field."""
+
+    inputs: Annotated[
+        Inputs | None,
+        _for_inputs("Samples: an .npz, .npy, image or WAV, a folder, or FILE.py:FUNCTION. Repeat it.", repeated=True),
+    ] = None
+    input_shapes: Annotated[
+        Shapes | None, _for_inputs("The shape of a generated input.", normalise=shapes_from, flag="input-shape")
+    ] = None
+    input_ranges: Annotated[
+        Ranges | None, _for_inputs("A generated input's values, ends included.", normalise=_ranges, flag="input-range")
+    ] = None
+    seed: Annotated[int, Option("The seed of generated inputs and of random draws.", must_be=_SEED)] = 0
+    runs: Annotated[
+        int | None, _for_inputs("Sets of inputs to generate: by default 3, or 8 for a small model.", "N", _COUNT)
+    ] = None
+    image_scale: Annotated[
+        float | None, _for_inputs("What pixels, from 0 to 255, are multiplied by. By default 1/255.", must_be=_POSITIVE)
+    ] = None
+    image_mean: Annotated[Sequence[float] | float | None, _IMAGE_MEAN] = None
+    image_std: Annotated[Sequence[float] | float | None, _IMAGE_STD] = None
+    image_size: Annotated[Sequence[int] | int | None, _IMAGE_SIZE] = None
+    image_layout: Annotated[Literal["nchw", "nhwc"] | None, _for_inputs("By default, as the shape shows.")] = None
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, _for_inputs("The model's colours. By default rgb.")] = None
+
+
+FOR_IMAGES = ("image_scale", "image_mean", "image_std", "image_size", "image_layout", "channel_order")
+FOR_SAMPLES = ("inputs", *FOR_IMAGES)
+
+
+class SampleOptions(TypedDict, total=False):
+    """The keywords about the user's samples, which `verify` and `convert` share."""
+
+    inputs: Inputs | None
+    image_scale: float | None
+    image_mean: Sequence[float] | float | None
+    image_std: Sequence[float] | float | None
+    image_size: Sequence[int] | int | None
+    image_layout: Literal["nchw", "nhwc"] | None
+    channel_order: Literal["rgb", "bgr"] | None
+
+
+def check_sample_settings(settings: SampleSettings) -> SampleSettings:
+    """Refuse options that contradict each other."""
+    generating = settings.input_shapes or settings.input_ranges or settings.runs
+    need(
+        settings.inputs is None or not generating,
+        "shapes, ranges and runs are for generated inputs, not for given ones",
+    )
+    for name in FOR_IMAGES if settings.inputs is None else ():
+        need(getattr(settings, name) is None, f"{name} is for image files; give them as inputs")
+    return settings
+
+
+def sample_settings_from(given: Mapping[str, Any]) -> SampleSettings:
+    return check_sample_settings(parse_options(SampleSettings, given))

@@ -1,0 +1,62 @@
+"""A sound file as the input of a model."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from onnx2mnn.converter.accuracy.compare import is_exact
+from onnx2mnn.converter.load.faults import Fault
+from onnx2mnn.converter.samples.arrays import AGAIN, check_bytes, opened
+from onnx2mnn.converter.samples.media import Prepared, fixed_sizes, library, misfit
+from onnx2mnn.converter.samples.sizes import InputSpec
+
+
+def read_sound(path: Path, spec: InputSpec) -> Prepared:
+    """Give a waveform the input's channels and length. It keeps its sample rate, which no model declares."""
+    soundfile, exact = library("soundfile", "soundfile", path), is_exact(spec.dtype)
+    sizes = fixed_sizes(spec, [None, None])
+    with opened(path, "a WAV or FLAC file") as file:
+        try:
+            sound = soundfile.SoundFile(file)
+        except soundfile.LibsndfileError as error:
+            raise ValueError(error.error_string) from None
+        with sound:
+            axes = _axes(sizes)
+            if not axes or (exact and spec.dtype != np.int16):
+                raise misfit(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
+            own, batch = dict(zip(axes, sizes[-len(axes) :])), [size or 1 for size in sizes[: -len(axes)]]
+            length, channels = own["T"] or sound.frames, own.get("C") or 1
+            if channels > 1 and sound.channels > channels:
+                raise misfit(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
+            check_bytes(4 * length * max(sound.channels, channels * math.prod(batch)))
+            wave = sound.read(length, "float32", always_2d=True)
+        if not len(wave):
+            raise Fault("it holds no sound", AGAIN)
+    steps = [f"at its own {sound.samplerate} Hz"]
+    if sound.channels != channels:
+        wave = wave.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+        steps.append("mixed down to mono" if channels == 1 else "copied to both channels")
+    if own["T"]:
+        wave = np.pad(wave, [(0, length - len(wave)), (0, 0)])
+        steps.append(f"cut, or padded with silence, to {length} samples")
+    if exact:
+        wave = np.rint(wave * 32768).clip(-32768, 32767).astype(np.int16)
+    steps.append("as 16-bit integers" if exact else "from -1 to 1")
+    steps += [f"repeated to fill the batch of {math.prod(batch)}"] * (math.prod(batch) > 1)
+    wave = wave.T if axes == "CT" else wave if axes == "TC" else wave[:, 0]
+    return Prepared(np.broadcast_to(wave, (*batch, *wave.shape)).copy(), steps)
+
+
+def _axes(sizes: list[int | None]) -> str:
+    """The order of time and channels in the input's last axes, or nothing if it takes no waveform."""
+    if not 1 <= len(sizes) <= 3 or 0 in sizes:
+        return ""
+    if len(sizes) > 1 and sizes[-1] in (1, 2):
+        return "TC"
+    if len(sizes) < 3:
+        return "T"
+    # A dynamic axis before a fixed one is time before features, such as those of a spectrogram.
+    return "CT" if sizes[1] in (1, 2) or sizes[1:] == [None, None] else ""

@@ -1,0 +1,184 @@
+"""A verification as lines of text, for the terminal, and as JUnit XML, which quotes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import click
+
+from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.text import figure, listed, shape_text, table
+from onnx2mnn.converter.verify.report import ALL_RUNS, Check, Divergence, Verification
+from onnx2mnn.errors import printable
+
+_COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
+_ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
+_AGAINST = {
+    "onnx": "ONNX",
+    "stored": "stored",
+    "weights": "weights",
+    "draws": "distribution",
+    "run": "",
+    "limit": "limit",
+}
+_MOST_ROWS, _MOST_LOSSES, _MOST_RUNS = 8, 5, 20
+
+FIRST = "first divergence"
+CHECK_COLUMNS = ("output", "against", "shape", "max abs", "max rel", "cosine", "verdict")
+NODE_COLUMNS = ("#", "node", "operator", "shape", "error", "own error", "verdict")
+
+
+def setting(report: Verification) -> list[tuple[str, str]]:
+    """What ran, where, and what counted as agreement."""
+    sides = [f"{side.upper()} on {_ENGINES[e.name]} {e.version}" for side, e in report.engines.items()]
+    t = report.tolerance
+    floor = f"{t.share:g} of the largest value" if t.atol is None else f"{t.atol:g}"
+    limit = f"rtol {t.rtol:g}, atol {floor}" if t.rel_l2 is None else f"relative L2 error {t.rel_l2:g}"
+    prepared = [("preparation", line) for line in report.preparation]
+    return [("engines", ", ".join(sides) or "none ran"), ("cpu", report.cpu), ("tolerance", limit), *prepared]
+
+
+def check_cells(check: Check) -> list[str]:
+    cosine = "" if check.cosine is None else f"{float(check.cosine):.6f}"
+    figures = [shape_text(check.shape), figure(check.max_abs), figure(check.max_rel), cosine]
+    return [
+        check.name,
+        _AGAINST[check.against],
+        *figures,
+        "FAIL" if check.status == "fail" else "warning" if check.excuse else check.status,
+    ]
+
+
+def node_cells(report: Verification) -> list[list[str]]:
+    first = report.first_divergence.value if report.first_divergence else None
+    return [
+        [
+            *(
+                str(row.position),
+                row.node,
+                row.operator,
+                shape_text(row.shape),
+                figure(row.error),
+                figure(row.own_error),
+            ),
+            FIRST if row.value == first else "differs" if row.problem else "",
+        ]
+        for row in report.nodes
+    ]
+
+
+def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
+    errors = f"{figure(found.error_before)} before, {figure(found.error_after)} after"
+    facts = {
+        "cause": found.explanation,
+        "attributes": ", ".join(f"{name}={value}" for name, value in found.attributes.items()),
+        "span": f"{len(found.span)} nodes: {listed(found.span)}" if len(found.span) > 1 else "",
+        "value": f"{found.value}, in {found.run}",
+        "MNN ops": listed(found.mnn_ops),
+        "error": f"{errors}, {figure(found.own_error)} of its own",
+    }
+    return [(name, text) for name, text in facts.items() if text and (found.value or name == "cause")]
+
+
+def metric_facts(report: Verification) -> list[tuple[str, str]]:
+    """Each output's metrics on one line."""
+    figures: dict[str, list[str]] = {}
+    for metric in report.metrics:
+        limit = "" if metric.limit is None else f" (limit {metric.limit:g})"
+        digits = 6 if metric.name == "cosine" else 3
+        figures.setdefault(metric.output, []).append(f"{metric.name} {metric.value:.{digits}g}{limit}")
+    return [(output, ", ".join(texts)) for output, texts in figures.items()]
+
+
+def loss_facts(report: Verification) -> list[tuple[str, str]]:
+    overflows = list(dict.fromkeys(f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed))
+    worst = sorted((loss for loss in report.losses if loss.error), key=lambda loss: -loss.error)[:_MOST_LOSSES]
+    facts = [("overflows", listed(overflows))] if overflows else []
+    return facts + [(f"loses {figure(loss.error)}", f"{loss.node} ({loss.op})") for loss in worst]
+
+
+def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
+    """With colour, which `click.echo` drops when it does not write to a terminal."""
+    yield f"{report.model} against {report.converted}"
+    yield from table(setting(report))
+    yield from _run_lines(report)
+    if facts := metric_facts(report):
+        yield "over all runs:"
+        yield from table(facts)
+    yield from _check_lines([check for check in report.checks if check.run == ALL_RUNS])
+    if all_nodes and report.nodes:
+        yield "values that both models have:"
+        yield from table([NODE_COLUMNS, *node_cells(report)])
+    if report.losses:
+        yield "in half precision:"
+        yield from table(loss_facts(report))
+    if found := report.first_divergence:
+        yield click.style(printable(f"first divergence: {found.node} ({found.operator})"), bold=True)
+        yield from table(divergence_facts(found) + [("reproducer", path) for path in filter(None, [report.reproducer])])
+    if report.unexercised:
+        yield "never exercised:"
+        yield from table([[part] for part in report.unexercised[:_MOST_ROWS]])
+        if more := len(report.unexercised[_MOST_ROWS:]):
+            yield f"  and {more} more"
+    yield from (printable(f"note: {note}") for note in report.notes)
+    yield from (click.style("warning: ", "yellow") + printable(warning) for warning in report.warnings)
+    if report.obstacle and report.status == "fail":
+        yield printable(f"could not finish: {report.obstacle}")
+    yield click.style(report.summary, _COLOURS[report.status], bold=True)
+
+
+def _run_lines(report: Verification) -> Iterator[str]:
+    """The first runs, and of the others the first that have a problem."""
+    troubled = {check.run for check in report.checks if check.problem or check.status != "pass"}
+    failed = {check.run for check in report.checks if check.status == "fail"}
+    later = [run for run in report.runs[_MOST_RUNS:] if run.name in troubled]
+    later.sort(key=lambda run: run.name not in failed)
+    for run in report.runs[:_MOST_RUNS] + later[:_MOST_RUNS]:
+        yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
+        yield from _check_lines([check for check in report.checks if check.run == run.name])
+    if more := len(later[_MOST_RUNS:]):
+        yield f"and {more:,} more with a problem, which --json lists"
+    if more := len(report.runs[_MOST_RUNS:]) - len(later):
+        yield f"and {more:,} more that pass"
+
+
+def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
+    """Every check that did not pass, and the first few that did."""
+    shown = [check for position, check in enumerate(checks) if position < _MOST_ROWS or check.problem]
+    if not shown:
+        return
+    head, *rows = table([CHECK_COLUMNS, *map(check_cells, shown)])
+    yield click.style(head, dim=True)
+    for row, check in zip(rows, shown):
+        figures, _, verdict = row.rpartition(" ")
+        yield f"{figures} {click.style(verdict, _COLOURS['unverified' if verdict == 'warning' else check.status])}"
+        if check.problem:
+            yield printable(f"    {check.problem}")
+    if len(shown) < len(checks):
+        yield f"  and {len(checks) - len(shown)} more that pass"
+
+
+def fault_lines(found: Divergence | None) -> list[str]:
+    """The faulty node and its figures, for a CI page."""
+    facts = [(FIRST, f"{found.node} ({found.operator})"), *divergence_facts(found)] if found else []
+    return [f"{key}: {text}" for key, text in facts]
+
+
+def check_line(check: Check) -> str:
+    figures = zip(CHECK_COLUMNS[2:-1], check_cells(check)[2:-1])
+    return f"{check.run}: {check.name}: " + ", ".join(f"{name} {cell}" for name, cell in figures if cell)
+
+
+def junit_xml(report: Verification) -> bytes:
+    found, fault = report.first_divergence, fault_lines(report.first_divergence)
+    where = f"; {FIRST} at {found.node} ({found.operator})" if found else ""
+    cases = [
+        Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, check_line(c)])
+        for c in report.checks
+    ]
+    if report.obstacle or not cases:
+        cases.append(Case("verification", "unverified", report.obstacle, fault))
+    metrics = [f"{output}: {text}" for output, text in metric_facts(report)]
+    unexercised = [f"never exercised: {part}" for part in report.unexercised]
+    output = [*metrics, *unexercised, *report.notes, *report.warnings, report.summary]
+    return xml_of([Suite(report.model, cases, setting(report), output)])
