@@ -160,7 +160,7 @@ def main():
     options, counts = parser.parse_args(), defaultdict(Counter)
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(start_engine("onnxruntime", "onnxruntime", TIMEOUT)) as runner,
+        closing(start_engine("onnxruntime", TIMEOUT)) as runner,
     ):
         for case in cases_in(options.cases):
             for kind, result, details in trials(case, runner, Path(folder), options):

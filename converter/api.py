@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
-from onnx2mnn.converter.budget.files import BudgetFiles, BudgetKeywords
+from onnx2mnn.converter.convert import check_model, convert_model
 from onnx2mnn.converter.io.paths import StrPath
-from onnx2mnn.converter.pipeline import Source, check_model, convert_model
+from onnx2mnn.converter.load.model import ModelSource
+from onnx2mnn.converter.optimize.files import PlanKeywords, PlanPaths
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, sample_settings_from
@@ -32,12 +33,12 @@ class ConvertOptions(TypedDict, total=False):
     int8: bool
 
 
-class ConvertKeywords(ConvertOptions, SampleOptions, BudgetKeywords, total=False):
+class ConvertKeywords(ConvertOptions, SampleOptions, PlanKeywords, total=False):
     """The keywords of `convert`, which also takes samples."""
 
 
 def convert(
-    model: Source,
+    model: ModelSource,
     output: StrPath | None = None,
     *,
     providers: Sequence[Provider] = (),
@@ -51,10 +52,10 @@ def convert(
     """
     given: dict[str, Any] = dict(options)
     samples = sample_settings_from({name: given.pop(name) for name in FOR_SAMPLES if name in given})
-    files = BudgetFiles(**{name: given.pop(name) for name in BudgetFiles._fields if name in given})
+    files = PlanPaths(**{name: given.pop(name) for name in PlanPaths._fields if name in given})
     return convert_model(model, output, options_from(given), Providers(providers), samples=samples, files=files)
 
 
-def check(model: Source, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:
+def check(model: ModelSource, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:
     """Say whether `convert` would succeed with these options, and write nothing."""
     return check_model(model, options_from(options), Providers(providers).registry)

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.errors import Problem
-from onnx2mnn.transforms.ir.context import Note
+from onnx2mnn.transforms.ir.notes import Note
 
 FORMAT_VERSION = 1
 

@@ -63,13 +63,15 @@ class Metadata(NamedTuple):
     outputs: list[Port]
     draws: list[Draw]
     exponents: Mapping[int, int] = {}
-    """The values that were scaled down to fit half precision, by their numbers, each with its power of two."""
+    """The values that were scaled down to fit half precision, by their ids, each with its power of two."""
     precision: Literal["fp32", "fp16"] = "fp32"
     """The lowest precision that the file is known to hold in."""
     optional: Sequence[Port] = ()
     """The tensors that an app may feed, though the runtime does not list them among the inputs."""
     seed: str = ""
     """The one of those that seeds the draws. A file that has one draws anew on every call that does not feed it."""
+    half_error: float | None = None
+    """The relative error within which it holds in half precision, if single values may miss the usual tolerance."""
 
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
@@ -115,6 +117,7 @@ def metadata_of(net: Net) -> Metadata | None:
             "fp16" if block.get("precision") == "fp16" else "fp32",
             tuple(_port(*port) for port in block.get("optional", ())),
             str(block.get("seed", "")),
+            _share(block["half_error"]) if "half_error" in block else None,
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
@@ -128,6 +131,12 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
     if not 0 < options.get("max_error", 1) <= 1 or options.get("weight_bits", 8) not in range(2, 9):
         raise ValueError("not a budget, or not a width")
     return options
+
+
+def _share(number: float) -> float:
+    if not 0 < number <= 1:
+        raise ValueError("not a relative error")
+    return number
 
 
 def _exponent(power: int) -> int:

@@ -160,3 +160,11 @@ def is_external(external: Sequence[int] | None) -> bool:
 def external_places(net: Net) -> list[Sequence[int]]:
     """The offset and the sizes of what each op keeps in the `.weight` file."""
     return [place for op in all_ops(net) if is_external(place := getattr(op.main, "external", ()))]
+
+
+def name_of(graph: Net | Subgraph) -> str:
+    return graph.name if isinstance(graph, Subgraph) else ""
+
+
+def graphs_of(net: Net) -> dict[str, Net | Subgraph]:
+    return {"": net, **{graph.name: graph for graph in net.subgraphs}}

@@ -105,10 +105,10 @@ class Quantized(Lazy):
         finer = [math.gcd(*sizes) for sizes in zip(self.tile, tile)]
         counts = [own // step for own, step in zip(self.tile, finer)]
         shape = [size // step for size, step in zip(self.shape, finer)]
-        return self._with(self.codes, _repeated(self.scale, counts, shape), _repeated(self.zero, counts, shape))
+        return self.with_fields(self.codes, _repeated(self.scale, counts, shape), _repeated(self.zero, counts, shape))
 
     def transpose(self, perm: Sequence[int]) -> Quantized:
-        return self._with(*(field.transpose(perm) for field in (self.codes, self.scale, self.zero)))
+        return self.with_fields(*(field.transpose(perm) for field in (self.codes, self.scale, self.zero)))
 
     def reshape(self, shape: Sequence[int]) -> Quantized:
         """Reshape. In each group of axes that is regrouped, a tile keeps only its longest contiguous run."""
@@ -121,19 +121,19 @@ class Quantized(Lazy):
             old_tile += kept
             new_tile += tile
         finer, counts = self.tiled(old_tile), [size // step for size, step in zip(shape, new_tile)]
-        return self._with(self.codes.reshape(shape), finer.scale.reshape(counts), finer.zero.reshape(counts))
+        return self.with_fields(self.codes.reshape(shape), finer.scale.reshape(counts), finer.zero.reshape(counts))
 
     def sliced(self, axis: int, start: int, stop: int) -> Quantized:
         finer = self.tiled([math.gcd(start, stop) if at == axis else 0 for at in range(len(self.shape))])
         step = finer.tile[axis]
         scale, zero = (Sliced(field, axis, start // step, stop // step) for field in (finer.scale, finer.zero))
-        return self._with(Sliced(self.codes, axis, start, stop), scale, zero)
+        return self.with_fields(Sliced(self.codes, axis, start, stop), scale, zero)
 
     def taken(self, axis: int, positions: Array) -> Quantized:
         if self.scale.shape[axis] == 1:
-            return self._with(Taken(self.codes, axis, positions), self.scale, self.zero)
+            return self.with_fields(Taken(self.codes, axis, positions), self.scale, self.zero)
         finer = self.tiled([int(at == axis) for at in range(len(self.shape))])
-        return self._with(*(Taken(field, axis, positions) for field in (self.codes, finer.scale, finer.zero)))
+        return self.with_fields(*(Taken(field, axis, positions) for field in (self.codes, finer.scale, finer.zero)))
 
     def times(self, factor: Lazy) -> Quantized:
         """The array times `factor`, which has the same rank and broadcasts to this shape."""
@@ -153,7 +153,7 @@ class Quantized(Lazy):
         """Whether every zero is in the middle of the codes' range. Many zeros are not read to find that out."""
         return self.zero.size <= 1 << 20 and bool((self.zero.read() == self.low + (1 << self.bits - 1)).all())
 
-    def _with(self, codes: Lazy, scale: Lazy, zero: Lazy) -> Quantized:
+    def with_fields(self, codes: Lazy, scale: Lazy, zero: Lazy) -> Quantized:
         result = type(self)(codes, scale, zero, self.bits, self.low)
         result.half_scales = self.half_scales
         return result

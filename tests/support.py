@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx2mnn.converter.pipeline import check_model, convert_model
+from onnx2mnn.converter.convert import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.schema.alarms import without_alarms

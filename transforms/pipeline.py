@@ -1,21 +1,34 @@
-"""The passes between lowering and writing, as a list, and the means to watch them."""
+"""The way of a model through the compiler, as two lists of passes.
+
+`prepare_graph` lowers and simplifies a model, once. `compile_graph` makes a file's tables from that, as often as a
+search wants.
+"""
 
 from __future__ import annotations
 
+import gc
 import importlib
+import itertools
 import os
 import pkgutil
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, printable
+from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, RefusedError, printable
 from onnx2mnn.transforms.backend import edges, guards, layout, module_api
 from onnx2mnn.transforms.backend.alarms.exact_layers import make_layers_exact
 from onnx2mnn.transforms.backend.alarms.raising import raise_alarms
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.emit import emit
+from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
+from onnx2mnn.transforms.backend.guards.recurrent import run_in_steps
 from onnx2mnn.transforms.backend.half import rescaling
+from onnx2mnn.transforms.backend.half.pinning import pin_to_float32
+from onnx2mnn.transforms.backend.half.subgraphs import guard_subgraphs
 from onnx2mnn.transforms.backend.kernels import (
     blocking,
     composites,
@@ -33,15 +46,21 @@ from onnx2mnn.transforms.backend.kernels import (
     upsampling,
     winograd,
 )
-from onnx2mnn.transforms.backend.storage import feedback, substitution, weights
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan
-from onnx2mnn.transforms.backend.target import Quirk, Target
+from onnx2mnn.transforms.backend.plan import Plan
+from onnx2mnn.transforms.backend.storage import substitution, weights
 from onnx2mnn.transforms.backend.wide.widening import carry_wide_numbers
-from onnx2mnn.transforms.ir import Context, Graph, Refusal
+from onnx2mnn.transforms.frontend.interface import Interface
+from onnx2mnn.transforms.frontend.model import OnnxModel, lower_model
+from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
+from onnx2mnn.transforms.ir import Context, Graph, Program, Refusal, dims, ops
 from onnx2mnn.transforms.ir.checker import check_graph
+from onnx2mnn.transforms.ir.context import Progress, ignore_progress
+from onnx2mnn.transforms.ir.copying import copy_program
 from onnx2mnn.transforms.ir.facts import infer_facts
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune, rewrites_in
+from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.passes.simplify import activations, algebra, attention, channels, fusion, norms, sinking, views
+from onnx2mnn.transforms.target import Target
 
 
 class Pass(NamedTuple):
@@ -49,9 +68,11 @@ class Pass(NamedTuple):
 
     name: str
     rewrites: Sequence[Rewrite] = ()
-    function: Callable[[Context], list[Problem] | None] | None = None
+    function: Callable[[Compilation], list[Problem] | None] | None = None
     only_if: Callable[[Graph], bool] | None = None
     """A quick test that spares most graphs the pass."""
+    continues_lowering: bool = False
+    """Whether the ops that it builds count as if the rules had built them. See `Sweep`."""
 
 
 _GUARD_MODULES = [
@@ -74,9 +95,28 @@ def _infer_facts(context: Context) -> None:
     infer_facts(context.graph)
 
 
-PASSES = (
+def _assign_ids(context: Context) -> None:
+    prune(context.graph)
+    context.assign_ids()
+
+
+def _step_recurrent_layers(context: Compilation) -> None:
+    if context.plan.steps_recurrent:
+        context.note("half-precision", "its recurrent layers run step by step, since their kernels cannot be pinned")
+        stepping = Rewrite("steps", ops.Recurrent, run_in_steps)
+        Sweep([stepping, products.dense_as_convolution, *rewrites_in(fusion, views)], Counter())(context)
+
+
+def _make_static(context: Compilation) -> None:
+    if context.target.static:
+        from onnx2mnn.transforms.backend.static import make_static  # few conversions need its many rules
+
+        make_static(context)
+
+
+SIMPLIFYING = (
     Pass("carry-wide-numbers", function=carry_wide_numbers),
-    Pass("legalize", [*_guards("early"), *rewrites_in(composites)]),
+    Pass("legalize", [*_guards("early"), *rewrites_in(composites)], continues_lowering=True),
     Pass("infer-facts", function=_infer_facts),
     Pass(
         "recognize",
@@ -85,9 +125,14 @@ PASSES = (
     Pass("channels-first", rewrites_in(channels, views), only_if=channels.has_channels_last),
     Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.dense_as_convolution]),
     Pass("make-layers-exact", function=make_layers_exact),
-    Pass("round-with-feedback", function=feedback.round_with_feedback),
+    Pass("assign-ids", function=_assign_ids),
+)
+COMPILING = (
     Pass("choose-kernels", rewrites_in(tiling, upsampling, framing, gpu_layers, gelu, fused, int8)),
+    Pass("assign-ids-for-weights", function=_assign_ids),
     Pass("substitute-weights", function=substitution.substitute_weights),
+    Pass("step-recurrent-layers", function=_step_recurrent_layers),
+    Pass("assign-ids-for-scaling", function=_assign_ids),
     Pass("rescale", function=rescaling.rescale),
     Pass("infer-facts-for-kernels", function=_infer_facts, only_if=winograd.has_candidates),
     Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
@@ -101,12 +146,18 @@ PASSES = (
     Pass("note-module-api", function=module_api.note_module_api),
     Pass("lay-out", function=lambda context: layout.lay_out(context.graph)),
     Pass("guard-copies", [*_guards("laid-out"), *rewrites_in(hard_swish)]),
+    Pass("emit", function=emit),
+    Pass("guard-subgraphs", function=guard_subgraphs),
+    Pass("note-fallbacks", function=note_fallbacks),
+    Pass("pin", function=pin_to_float32),
+    Pass("make-static", function=_make_static),
 )
+PASSES = SIMPLIFYING + COMPILING
 
 
 @dataclass
 class Pipeline:
-    """Runs `PASSES`. The fields are for developers; `python -m onnx2mnn.converter.cli.passes` has a flag for each."""
+    """Runs passes. The fields are for developers; `python -m onnx2mnn.converter.cli.passes` has a flag for each."""
 
     disabled: frozenset[str] = frozenset()
     """The passes, rewrites and quirks to leave out."""
@@ -114,49 +165,33 @@ class Pipeline:
     """Whether the graph is checked after every pass."""
     after: Callable[[str, Graph], None] | None = None
     """Is shown the graph after `lower`, and after every pass."""
-    plan: StoragePlan | None = None
-    """A storage plan in place of the one that the options give."""
     fired: Counter[str] = field(default_factory=Counter)
+    progress: Progress = ignore_progress
 
-    def prepare(self, context: Context) -> None:
-        """Tell `context` what it is converting for, before the model is lowered."""
-        target = context.state[Target] = Target.from_options(context.options)._replace(ignored=self.disabled)
-        context.state[StoragePlan] = self.plan or StoragePlan.from_options(context.options)
-        quirks = [item for module in _GUARD_MODULES for item in vars(module).values() if isinstance(item, Quirk)]
-        context.withheld |= frozenset(quirk.withholds for quirk in quirks if quirk.withholds and target.has(quirk))
+    def run(self, passes: Iterable[Pass], context: Compilation) -> None:
+        context.target = context.target._replace(ignored=context.target.ignored | self.disabled)
+        with _blaming_the_node(context):
+            for step in passes:
+                if step.name not in context.target.ignored and (problems := self._run_pass(step, context)):
+                    raise RefusedError(context.name, problems)
+                self.inspect(step.name, context.graph)
 
-    def run(self, context: Context) -> list[Problem]:
-        """Make the lowered `context.graph` ready to be written, unless there are problems."""
-        try:
-            self._inspect("lower", context.graph)
-            for step in PASSES:
-                if step.name not in self.disabled and (problems := self._run(step, context)):
-                    return problems
-                self._inspect(step.name, context.graph)
-        except Refusal as refusal:
-            return [Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)]
-        except (Onnx2MnnError, MemoryError, OSError):
-            raise
-        except Exception as error:
-            raise context.origin.bug(error) from error
-        return []
-
-    def _run(self, step: Pass, context: Context) -> list[Problem] | None:
+    def _run_pass(self, step: Pass, context: Compilation) -> list[Problem] | None:
         if step.only_if and not step.only_if(context.graph):
             return None
         if step.function:
             return step.function(context)
-        target = context.shared(Target)
+        target = context.target
         rewrites = [
             item
             for item in step.rewrites
-            if (target.has(item.quirk) if isinstance(item, Guard) else item.name not in self.disabled)
+            if (item.quirk.is_guarded_for(target) if isinstance(item, Guard) else item.name not in target.ignored)
         ]
         if rewrites:
-            Sweep(rewrites, self.fired, continues_lowering=step.name == "legalize")(context)
+            Sweep(rewrites, self.fired, step.continues_lowering)(context)
         return None
 
-    def _inspect(self, name: str, graph: Graph) -> None:
+    def inspect(self, name: str, graph: Graph) -> None:
         if self.after:
             self.after(name, graph)
         if self.check:
@@ -164,3 +199,65 @@ class Pipeline:
                 check_graph(graph)
             except (AssertionError, Refusal) as fault:
                 raise InternalError(printable(f"the graph is malformed after the pass {name}: {fault}")) from fault
+
+
+@contextmanager
+def _blaming_the_node(context: Context) -> Iterator[None]:
+    """Report a refusal or a bug of ours with the node that was being worked on."""
+    try:
+        yield
+    except Refusal as refusal:
+        problem = Problem(refusal.reason, refusal.cause, refusal.remedy, *context.origin)
+        raise RefusedError(context.name, [problem]) from None
+    except (Onnx2MnnError, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise context.origin.bug(error) from error
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector, which would scan the growing graph again and again and find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@collector_paused()
+def prepare_graph(
+    source: OnnxModel,
+    options: Options,
+    registry: Registry | None = None,
+    interface: Interface | None = None,
+    pipeline: Pipeline | None = None,
+) -> Program:
+    """Lower a model, give it its interface and simplify it. Raises `RefusedError` with every problem."""
+    interface, pipeline = interface or Interface(), pipeline or Pipeline()
+    lowered = lower_model(source, registry or builtin_registry(), options, interface, pipeline.progress)
+    with _blaming_the_node(lowered):
+        interface.rebind(lowered)
+    pipeline.inspect("lower", lowered.graph)
+    parts = {item.name: getattr(lowered, item.name) for item in fields(Context)}
+    context = Compilation(**parts, target=Target.from_options(options))
+    pipeline.run(SIMPLIFYING, context)
+    return context
+
+
+@collector_paused()
+def compile_graph(
+    program: Program, target: Target, plan: Plan, pipeline: Pipeline | None = None, stop_before: str = ""
+) -> Compilation:
+    """Make the tables of a file, whose weights are still unread. It changes none of its arguments.
+
+    A search that needs the graph or the net as some pass finds it names that pass in `stop_before`.
+    """
+    pipeline = pipeline or Pipeline()
+    context = Compilation(program.options, progress=pipeline.progress, target=target, plan=plan)
+    copy_program(program, context)
+    with dims.private_atoms():
+        pipeline.run(itertools.takewhile(lambda step: step.name != stop_before, COMPILING), context)
+    return context

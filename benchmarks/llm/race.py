@@ -17,8 +17,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from onnx2mnn.converter.llm.reference import compute_reference_logits
 from onnx2mnn.converter.llm.source import read_source
-from onnx2mnn.converter.llm.verification import measures, reference_logits
+from onnx2mnn.converter.llm.verification import measures
 
 CONTEXT, TIMED, PROMPT, SCORED = 1024, 48, 32, 480
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
@@ -99,7 +100,7 @@ def main():
     given = read_source(source)
     ids = given.tokenizer.encode(TEXT[:20_000]).ids
     calls = [ids[:PROMPT], *([token] for token in ids[PROMPT : PROMPT + SCORED - 1])]
-    wanted = reference_logits(given, [calls])
+    wanted = compute_reference_logits(given, [calls])
     print("| Written by | MiB | KL | Top-1 | Prefill | Decode | Peak MiB | To convert |")
     with tempfile.TemporaryDirectory() as scratch:
         (text := Path(scratch, "text.txt")).write_text(TEXT[-16_000:], "utf-8")

@@ -92,6 +92,11 @@ def _range_below(array: Array, mask: float) -> Level:
     return Level(float(low), float(high), mask) if low <= high else Level(0, 0, mask)
 
 
+def clamp_scale(peak: float) -> float:
+    """Return the size that a tensor with this peak counts as having, of which a tolerance allows a share."""
+    return min(max(peak, _SMALLEST_SCALE), _LARGEST_SCALE)
+
+
 def is_exact(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" or dtype.name.startswith(("int", "uint"))  # int4 and its kin have the kind "V"
 
@@ -129,7 +134,7 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
     has_offset = want.size >= _FEWEST_FOR_OFFSET and 0 < level.high - level.low < level.peak / 2
     if tolerance.offset is not None and has_offset:
         centre = (level.low + level.high) / 2
-    spread = min(max(level.peak - abs(centre), _SMALLEST_SCALE), _LARGEST_SCALE)
+    spread = clamp_scale(level.peak - abs(centre))
     atol = tolerance.share * spread if tolerance.atol is None else tolerance.atol
     atol += min(tolerance.offset or 0, tolerance.rtol) * abs(centre)
     needs_norms = tolerance.rel_l2 is not None or level.mask < math.inf

@@ -1,4 +1,4 @@
-"""The error that `--max-error` limits: the L2 norm of an output's difference, over that of its spread."""
+"""The relative error of an output: the L2 norm of its difference, over that of its spread. `--max-error` limits it."""
 
 from __future__ import annotations
 
@@ -50,3 +50,10 @@ class RelativeError:
         powers = counts * means**2
         across = counts * (means - means @ counts / max(counts.sum(), 1)) ** 2
         return gaps, next((x for x in (spreads, across) if x.sum() > _SOME_SPREAD * powers.sum()), powers)
+
+
+def relative_error(got: Array, want: Array) -> float:
+    """Return the error of a single sample."""
+    error = RelativeError()
+    error.add(got, want)
+    return error.value()

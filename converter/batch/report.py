@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from onnx2mnn.converter.batch.job import Job, Outcome
 from onnx2mnn.converter.reports.json_report import json_text, report_of
-from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.junit import Suite, TestResult, xml_of
 from onnx2mnn.converter.verify.report import Check, Divergence
 from onnx2mnn.converter.verify.report_text import check_line, fault_lines
 from onnx2mnn.errors import printable
@@ -50,7 +50,9 @@ def _fields(job: Job, outcome: Outcome) -> dict[str, Any]:
 
 def as_junit(rows: Rows) -> bytes:
     cases = [
-        Case(label(job), outcome.verdict, f"{outcome.status}: {_one_line(outcome)}", _details(outcome), outcome.seconds)
+        TestResult(
+            label(job), outcome.verdict, f"{outcome.status}: {_one_line(outcome)}", _details(outcome), outcome.seconds
+        )
         for job, outcome in rows
     ]
     notes = [f"{label(job)}: {note}" for job, outcome in rows for note in outcome.notes]

@@ -14,14 +14,14 @@ from typing import Any
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.code import code_version
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
-from onnx2mnn.converter.budget.files import BudgetFiles
-from onnx2mnn.converter.budget.plan_file import read_plan
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.converter.load import model_files
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.optimize.files import PlanPaths
+from onnx2mnn.converter.optimize.plan_file import read_plan
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.samples.functions import yielded
 from onnx2mnn.converter.samples.settings import SampleSettings
-from onnx2mnn.converter.samples.sources import Listing, Source
+from onnx2mnn.converter.samples.sources import Listing, SampleSource
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 
@@ -83,7 +83,12 @@ def _perform(job: Job, providers: Providers) -> Outcome:
 
 def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
     done = convert_model(
-        job.model, job.output, job.options, providers, samples=job.samples, files=BudgetFiles(job.plan)
+        job.model,
+        job.output,
+        job.options,
+        providers,
+        samples=job.samples or SampleSettings(),
+        files=PlanPaths(job.plan),
     )
     return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
 
@@ -118,7 +123,7 @@ def _sampled(settings: SampleSettings | None) -> Iterator[list[object]]:
         yield [cache.keyed(settings._replace(inputs=None)), names, digests] if settings else []
 
 
-def _yield_digests(sources: Iterable[Source]) -> list[str]:
+def _yield_digests(sources: Iterable[SampleSource]) -> list[str]:
     """A digest of what each function yields. Its source is not enough, since it may read any file."""
     digests = []
     for source in sources:

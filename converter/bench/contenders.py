@@ -17,8 +17,8 @@ from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.runners import Feeds, RunSettings
 from onnx2mnn.converter.runners.device import DeviceEngine
-from onnx2mnn.converter.runners.engines import cpu_description
 from onnx2mnn.converter.runners.real import RealEngine, start_engine
+from onnx2mnn.converter.runners.servers.machine import cpu_description
 from onnx2mnn.converter.samples.loader import input_specs
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
@@ -27,6 +27,7 @@ from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import Port, metadata_of
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import external_places
+from onnx2mnn.transforms.target import Target
 
 _WORTH_EXTERNAL_BYTES = 16 << 20
 _NO_NODES = "there is no time by node, since"
@@ -57,13 +58,15 @@ class Contender:
     def start(self, sample: Feeds) -> None:
         """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
         self._feeds = self.feeds_from(sample)
-        self.runner.load(str(self.path), RunSettings(self.settings.precision, threads=self.settings.threads))
-        self._idle_bytes = self.runner.measure("peak_memory")
-        self._load_seconds, self._first_seconds = self.runner.measure("time_first_call", self._feeds, self.outputs)
+        self.runner.load(
+            str(self.path), RunSettings(Target(precision=self.settings.precision), threads=self.settings.threads)
+        )
+        self._idle_bytes = self.runner.call("peak_memory")
+        self._load_seconds, self._first_seconds = self.runner.call("time_first_call", self._feeds, self.outputs)
 
     def call_for(self, seconds: float) -> None:
         """Call it for that long, and at least once."""
-        taken = self.runner.measure("time_calls", seconds)
+        taken = self.runner.call("time_calls", seconds)
         self.seconds += taken
         self.busy += sum(taken)
 
@@ -83,7 +86,7 @@ class Contender:
             p90_ms=high,
             calls=len(self.seconds),
             ratio=float(np.median(self.seconds) / np.median(baseline.seconds)),
-            peak_memory_bytes=self.runner.measure("peak_memory"),
+            peak_memory_bytes=self.runner.call("peak_memory"),
             idle_memory_bytes=self._idle_bytes,
         )
 
@@ -102,7 +105,7 @@ class OnnxContender(Contender):
             raise UsageError(printable(f"{cause}; give only .mnn files"))
         self.graph = stack.enter_context(load(path)).proto.graph
         self.specs, self.outputs = input_specs(self.graph, None), [info.name for info in self.graph.output]
-        self.runner = stack.enter_context(closing(_installed("onnxruntime", settings)))
+        self.runner = stack.enter_context(closing(start_engine("onnxruntime", settings.timeout)))
 
     def explain(self, result: Benchmark) -> None:
         result.notes.append(f"{_NO_NODES} it ran on ONNX Runtime; convert it to see where MNN's time goes")
@@ -126,9 +129,9 @@ class MnnContender(Contender):
         if self._metadata and self._metadata.options.get("random") == "seed-input":
             self.seeds = [spec.name for spec in self.specs if spec.name == "seed"]
         command = settings.mnn_python
-        runner = DeviceEngine(command, settings.timeout) if command else _installed("mnn", settings)
+        runner = DeviceEngine(command, settings.timeout) if command else start_engine("mnn", settings.timeout)
         self.runner = stack.enter_context(closing(runner))
-        if settings.precision == "fp16" and not self.runner.measure("has_half_precision"):
+        if settings.precision == "fp16" and not self.runner.call("has_half_precision"):
             cpu = runner.cpu if isinstance(runner, DeviceEngine) else cpu_description()
             remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
             raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({cpu}); {remedy}"))
@@ -152,17 +155,11 @@ class MnnContender(Contender):
             notes.append(f"{_NO_SESSION} control flow")
             return []
         try:
-            rows = self.runner.measure("time_commands", self._feeds, self.settings.seconds / 2)
+            rows = self.runner.call("time_commands", self._feeds, self.settings.seconds / 2)
         except ChildFailure:
             notes.append(f"{_NO_SESSION} this file; a shape that depends on data is the usual cause")
             return []
         return [Command(name, kind, 1000 * seconds) for name, kind, seconds in rows]
-
-
-def _installed(name: str, settings: BenchSettings) -> RealEngine:
-    runner = start_engine(name, name, settings.timeout)
-    assert runner
-    return runner
 
 
 def _require_weights(file: ModelFile) -> None:

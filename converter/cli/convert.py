@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.budget.files import BudgetFiles
 from onnx2mnn.converter.cli.flags import (
     PATH,
     conversion_flags,
@@ -20,6 +19,7 @@ from onnx2mnn.converter.cli.flags import (
 )
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
+from onnx2mnn.converter.optimize.files import PlanPaths
 from onnx2mnn.converter.samples.settings import FOR_SAMPLES, sample_settings_from
 from onnx2mnn.transforms.options import options_from
 
@@ -30,7 +30,7 @@ from onnx2mnn.transforms.options import options_from
     "-o", "--output", callback=output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
 )
 @conversion_flags
-@flags_of(BudgetFiles)
+@flags_of(PlanPaths)
 @sample_flags
 @verify_flags
 def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
@@ -43,15 +43,18 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
       onnx2mnn convert model.onnx -o model.mnn --fp16 --verify
       onnx2mnn convert model.onnx --target arm-fp16 --inputs photos --max-error 0.05
     """
-    from onnx2mnn.converter.pipeline import convert_model
+    from onnx2mnn.converter.convert import convert_model
     from onnx2mnn.converter.providers.loading import Providers
+    from onnx2mnn.transforms.pipeline import Pipeline
 
     verification = take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
-    files = BudgetFiles(*map(options.pop, BudgetFiles._fields))
+    files = PlanPaths(*map(options.pop, PlanPaths._fields))
     samples, converting = sample_settings_from(sampling), options_from(options)
     with slow_progress() as progress:
-        done = convert_model(model, output, converting, Providers(providers), progress, samples=samples, files=files)
+        done = convert_model(
+            model, output, converting, Providers(providers), Pipeline(progress=progress), samples, files
+        )
     show_conversion(done)
     if not verification:
         if samples.inputs is not None and not (converting.uses_samples or files.plan):

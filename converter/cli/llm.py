@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag
+from onnx2mnn.converter.cli.flags import PATH, flag, flags_of, provider_flag
 from onnx2mnn.converter.cli.progress import slow_progress
 from onnx2mnn.converter.cli.terminal import echo, show_notes, size_text
 from onnx2mnn.errors import printable
+from onnx2mnn.transforms.options import Options
 
 
 @click.command()
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="OUT", help="The folder to write.")
 @flag("--weight-bits", type=int, metavar="8|4", help="Store weights as integers of this many bits.")
+@flags_of(Options, ["weight_block", "fast_math"])
+@provider_flag
 @click.option("--inputs", type=PATH, metavar="TEXT_FILE", help="Round the weights with error feedback on this text.")
 @flag("--verify/--no-verify", help="Then compare tokens and logits on the real engine.")
-def llm(source: Path, output: Path, weight_bits: int | None, inputs: Path | None, verify: bool) -> int:
+def llm(source: Path, output: Path, inputs: Path | None, providers: Sequence[str], verify: bool, **options: Any) -> int:
     """Convert a language model to a folder for MNN's LLM engine.
 
     SOURCE is a folder as Hugging Face lays it out: an ONNX decoder with its key-value cache, tokenizer.json,
@@ -29,9 +34,10 @@ def llm(source: Path, output: Path, weight_bits: int | None, inputs: Path | None
       onnx2mnn llm SmolLM2-135M-Instruct -o smollm2-mnn --weight-bits 4 --inputs text.txt --verify
     """
     from onnx2mnn.converter.llm.api import write_llm
+    from onnx2mnn.converter.providers.loading import Providers
 
     with slow_progress() as progress:
-        done, check = write_llm(source, output, weight_bits, inputs, verify, progress)
+        done, check = write_llm(source, output, inputs, Providers(providers), verify, progress, **options)
     show_notes(done.notes)
     sizes = f"{size_text(done.source_bytes)} -> {size_text(done.bytes)}"
     echo(printable(f"wrote {done.path}: {done.layers} layer{'s' * (done.layers != 1)}, {sizes}"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.errors import Onnx2MnnError
 from onnx2mnn.transforms.backend.quirks import all_quirks
 from onnx2mnn.transforms.ir.graph import Graph

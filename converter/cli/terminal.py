@@ -14,7 +14,7 @@ from onnx2mnn.errors import printable
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.results import Conversion
-    from onnx2mnn.transforms.ir.context import Note
+    from onnx2mnn.transforms.ir.notes import Note
 
 
 def echo(text: str, *, nl: bool = True, err: bool = False) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from onnx2mnn import limits
 from onnx2mnn.converter.runners import RunSettings
 from onnx2mnn.converter.runners.models import RunnableMnn
-from onnx2mnn.converter.runners.real import start_engine
+from onnx2mnn.converter.runners.real import start_preferred_engine
 from onnx2mnn.converter.samples.generated import fixed_value
 from onnx2mnn.converter.samples.sizes import InputSpec, shapes_for, tries
 from onnx2mnn.converter.samples.uses import Use
@@ -46,7 +46,7 @@ def example_inputs(facts: Mapping[str, Any]) -> tuple[list[Filled], str]:
     with ExitStack() as stack:
         try:
             side = RunnableMnn(read_model(facts["model"]), RunSettings())
-            if engine := start_engine("mnn", None, _SECONDS):
+            if engine := start_preferred_engine("mnn", None, _SECONDS):
                 side.use(stack.enter_context(closing(engine)))
             for inputs in candidates:
                 if not (failure := _failure_on(inputs, side, [port["name"] for port in facts["outputs"]])):

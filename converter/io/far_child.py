@@ -22,7 +22,10 @@ _MOST_LINES, _LONGEST_LINE = 1000, 4096  # of a login's greeting
 
 
 class FarChild(Child):
-    """An object of the class `name` of `file`, in the Python that `command` starts. Call `introduce` after `start`."""
+    """An object of the class `name` of `file`, in the Python that `command` starts.
+
+    Call `introduce` after `start`. It sends the file, and the others in its folder.
+    """
 
     def __init__(self, command: Sequence[str], file: Path, name: str, *, log: IO[bytes]) -> None:
         super().__init__([*command, *_AT_THE_PROMPT], log=log, own_group=True)
@@ -36,8 +39,9 @@ class FarChild(Child):
 
     def introduce(self, timeout: float) -> None:
         """Send the program, and wait until it runs: anything sent earlier would be read as Python."""
-        first, *sources = (Path(file).read_text("utf-8") for file in (far_end.__file__, wire.__file__, self._file))
-        line = f"{_PRELUDE}; exec({first!a}); main(*{[*sources, self._name]!a})\n"
+        files = [Path(wire.__file__), *self._file.parent.glob("*.py")]
+        arguments = [{file.name: file.read_text("utf-8") for file in files}, self._file.name, self._name]
+        line = f"{_PRELUDE}; exec({Path(far_end.__file__).read_text('utf-8')!a}); main(*{arguments!a})\n"
 
         def exchange(requests: IO[bytes], answers: IO[bytes]) -> tuple[bool, object]:
             requests.write(line.encode())

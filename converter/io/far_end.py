@@ -20,21 +20,21 @@ READY = b"onnx2mnn: ready for requests"
 _REMOVE = "import shutil, sys, time; sys.stdin.read(); time.sleep(1); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
-def main(wire_source: str, server_source: str, name: str) -> None:
-    """Serve the class `name` of `server_source`, in a folder of its own. It never returns to Python's prompt."""
+def main(sources: dict[str, str], file: str, name: str) -> None:
+    """Serve the class `name` of `file`, in a folder of its own. It never returns to Python's prompt."""
     try:
         if os.isatty(0):
             raise OSError("its standard input is a terminal, which garbles data; leave out the -t of ssh or docker")
         folder = Path(tempfile.mkdtemp(prefix="onnx2mnn-"))
         _janitor = _remove_when_we_end(folder)
         os.chdir(folder)
-        Path("wire.py").write_bytes(wire_source.encode())
-        Path("server.py").write_bytes(server_source.encode())
+        for file_name, text in sources.items():
+            Path(file_name).write_bytes(text.encode())
         serve = runpy.run_path("wire.py")["serve"]
         faulthandler.enable()  # ssh does not pass on the signal of a crash, so it is printed
         sys.stdout.flush()
         os.write(1, b"\n" + READY + b"\n")
-        serve("server.py", name)
+        serve(file, name)
     except BaseException as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
     os._exit(1)

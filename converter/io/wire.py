@@ -11,16 +11,16 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import importlib
 import json
 import os
 import queue
-import runpy
 import signal
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path, PurePath
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -77,7 +77,7 @@ def serve(file: str, name: str) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
-    server = runpy.run_path(file)[name]()
+    server = getattr(_import_with_siblings(Path(file)), name)()
     while True:
         method, arguments, seconds = requests.get()
         # `_listen` cannot run while native code holds the interpreter's lock. This timer can.
@@ -92,6 +92,13 @@ def serve(file: str, name: str) -> None:
             ctypes.CDLL(None).fflush(None)
         send(answers, answer)
         del answer, arguments
+
+
+def _import_with_siblings(file: Path) -> ModuleType:
+    """Import a file as part of a package that holds only its folder, so that it can import the files beside it."""
+    sys.modules["served"] = package = ModuleType("served")
+    package.__path__ = [str(file.absolute().parent)]
+    return importlib.import_module(f"served.{file.stem}")
 
 
 def _listen(source: IO[bytes], requests: queue.SimpleQueue[Any]) -> None:

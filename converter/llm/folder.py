@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnx2mnn.converter.io.folders import Chunks
 from onnx2mnn.schema import encode
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.lazy import Lazy
+from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.params import Conv
 from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.storage import recipes
-from onnx2mnn.transforms.ir import Context
-from onnx2mnn.transforms.llm.engine_graph import EngineGraph
+from onnx2mnn.transforms.llm.engine_interface import EngineInterface
 from onnx2mnn.version import VERSION
-
-Chunks = Iterable[bytes | memoryview]
 
 FORMAT_VERSION = 1
 CONFIG, MODEL_CONFIG, TOKENIZER, MODEL = "config.json", "llm_config.json", "tokenizer.mtok", "llm.mnn"
@@ -31,34 +33,45 @@ _IN_CHUNKS = {"attention_mode": 0, "chunk": 512}
 """Plain attention decodes faster than flash attention, but holds all the scores of a call, so calls are kept short."""
 
 
-def is_quantised(graph: EngineGraph) -> bool:
-    tables = (op.main for op in graph.net.ops if isinstance(op.main, Conv))
+def list_written_files(folder: Path) -> list[str]:
+    """Return the names of the files that an earlier conversion says that it wrote into `folder`."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return list(json.loads((folder / MODEL_CONFIG).read_text("utf-8-sig"))[OURS]["files"])
+    return []
+
+
+def is_quantised(net: Net) -> bool:
+    tables = (op.main for op in net.ops if isinstance(op.main, Conv))
     return any(table.coded and table.coded.type == encode.DENSE for table in tables)
 
 
 def folder_files(
-    graph: EngineGraph, tokenizer: bytes, template: str | None, generation: Mapping[str, Any], context: Context
+    decoder: EngineInterface,
+    tokenizer: bytes,
+    template: str | None,
+    generation: Mapping[str, Any],
+    context: Compilation,
 ) -> dict[str, Chunks]:
     """The contents of each file, by name. Weights are read only as their chunks are."""
-    head = next((op for op in graph.net.ops if isinstance(op.main, Conv) and op.main.coded is graph.tied), None)
-    weights = WeightFile(graph.net)
+    head = next((op for op in context.net.ops if isinstance(op.main, Conv) and op.main.coded is decoder.tied), None)
+    weights = WeightFile(context.net)
     config = {"tokenizer_file": TOKENIZER, "backend_type": "cpu", "thread_num": 4, "precision": "normal"}
-    config |= {"memory": "low", "dynamic_option": _PER_BLOCK} if is_quantised(graph) else {"memory": "normal"}
-    config |= _IN_CHUNKS if graph.in_chunks else {}
-    config |= {"max_all_tokens": graph.longest, "use_template": template is not None, **_sampling(generation)}
-    model: dict[str, Any] = {"hidden_size": graph.embedding.shape[1], "layer_nums": graph.layers}
+    config |= {"memory": "low", "dynamic_option": _PER_BLOCK} if is_quantised(context.net) else {"memory": "normal"}
+    config |= _IN_CHUNKS if decoder.in_chunks else {}
+    config |= {"max_all_tokens": decoder.longest, "use_template": template is not None, **_sampling(generation)}
+    model: dict[str, Any] = {"hidden_size": decoder.embedding.shape[1], "layer_nums": decoder.layers}
     model |= {"attention_mask": "float"}
-    model |= {"attention_type": "mix", "sliding_window": graph.window} if graph.window else {}
+    model |= {"attention_type": "mix", "sliding_window": decoder.window} if decoder.window else {}
     model |= {"jinja": {"chat_template": template}} if template is not None else {}
-    files: dict[str, Chunks] = {TOKENIZER: [tokenizer], MODEL: Encoded(graph.net).chunks()}
-    place = head.main.external if graph.tied and head and isinstance(head.main, Conv) else None
-    if codes := graph.embedding_codes:
+    files: dict[str, Chunks] = {TOKENIZER: [tokenizer], MODEL: Encoded(context.net).chunks()}
+    place = head.main.external if decoder.tied and head and isinstance(head.main, Conv) else None
+    if codes := decoder.embedding_codes:
         place = place or weights.place_codes(encode.coded_integers(codes, from_middle=True))
     if codes and place:
         scales, size = place[0] + place[1], codes.size * codes.bits // 8
         model["tie_embeddings"] = [scales - size, scales, place[2], codes.bits, codes.tile[1], int(codes.half_scales)]
     else:
-        halves = _in_halves(graph.embedding, context)
+        halves = _in_halves(decoder.embedding, context)
         config["embedding_file"] = name = f"embeddings_{'fp16' if halves.dtype == np.float16 else 'bf16'}.bin"
         model |= {"tie_embeddings": [0, 0, 0, 16, 0]} if halves.dtype == np.float16 else {}
         files[name] = (np.ascontiguousarray(window).view(np.uint8).data for window in halves.windows())
@@ -69,7 +82,7 @@ def folder_files(
     return files
 
 
-def _in_halves(table: Lazy, context: Context) -> Lazy:
+def _in_halves(table: Lazy, context: Compilation) -> Lazy:
     """The engine reads no float32 embeddings. Of its two 16-bit types, this takes the one that loses less."""
     losses = {recipes.BFLOAT16: 0.0, np.dtype(np.float16): 0.0}
     with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnx2mnn.errors import printable
-from onnx2mnn.transforms.ir.context import Note
+from onnx2mnn.transforms.ir.notes import Note
 
 
 @dataclass(frozen=True)

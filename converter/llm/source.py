@@ -17,7 +17,7 @@ _NEEDED = "tokenizer.json", "tokenizer_config.json", "config.json"
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFolder:
     model: Path
     tokenizer: Tokenizer
     config: dict[str, Any]
@@ -48,7 +48,7 @@ class Source:
         return list(dict.fromkeys(token for token in named if type(token) is int and 0 <= token < 1 << 31))
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> ModelFolder:
     """`path` is the folder, or one of the ONNX files in it or in its `onnx/`."""
     if not path.exists():
         raise BadFileError(printable(f"{path} does not exist; give the folder that the model was downloaded to"))
@@ -61,7 +61,7 @@ def read_source(path: Path) -> Source:
     config, settings = _read_json(folder / "config.json"), _read_json(folder / "tokenizer_config.json")
     named = _read_json(folder / "special_tokens_map.json") | {name: item for name, item in settings.items() if item}
     tokens = {name: item.get("content") if isinstance(item, dict) else item for name, item in named.items()}
-    return Source(
+    return ModelFolder(
         _find_model(path) if path.is_dir() else path,
         _read_tokenizer(folder / "tokenizer.json"),
         config | text_config if isinstance(text_config := config.get("text_config"), dict) else config,

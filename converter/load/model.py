@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 from onnx import ModelProto, TensorProto
 
-from onnx2mnn.converter.io.paths import as_path
+from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load.contents import tidy_tensors
 from onnx2mnn.converter.load.faults import Fault, blamed_on
 from onnx2mnn.converter.load.functions import inline_functions
@@ -23,6 +23,9 @@ from onnx2mnn.converter.load.tensors import Tensors
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.sniff import require_file
+
+ModelSource: TypeAlias = StrPath | ModelProto
+"""An ONNX model as a user gives it: by its path, or in memory."""
 
 
 class LoadedModel:

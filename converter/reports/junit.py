@@ -11,7 +11,7 @@ from onnx2mnn.errors import printable
 _TAGS = {"fail": "failure", "unverified": "error"}  # never "skipped", which CI shows as green
 
 
-class Case(NamedTuple):
+class TestResult(NamedTuple):
     name: str
     status: Literal["pass", "fail", "unverified"]
     message: str = ""
@@ -21,7 +21,7 @@ class Case(NamedTuple):
 
 class Suite(NamedTuple):
     name: str
-    cases: Sequence[Case]
+    cases: Sequence[TestResult]
     properties: Sequence[tuple[str, str]] = ()
     output: Sequence[str] = ()
 
@@ -49,7 +49,7 @@ def _element(suite: Suite) -> Element:
     return element
 
 
-def _counts(cases: Sequence[Case]) -> dict[str, str]:
+def _counts(cases: Sequence[TestResult]) -> dict[str, str]:
     statuses: list[str] = [case.status for case in cases]
     return {"tests": str(len(cases)), **{f"{tag}s": str(statuses.count(status)) for status, tag in _TAGS.items()}}
 

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.target import Target
 
 Feeds = dict[str, Array]
 File = TypeVar("File", contravariant=True)
 
 
-class RunSettings(NamedTuple):
-    """How a model is run. `seed` is for the random ops of the bundled MNN executor."""
+class Engine(NamedTuple):
+    """The engine that a report names, with its version."""
 
-    precision: Literal["fp32", "fp16"] = "fp32"
+    name: str
+    version: str
+
+
+class RunSettings(NamedTuple):
+    """How a model is run: in the precision of `target`, on its first backend. `seed` is for the bundled executor."""
+
+    target: Target = Target()
     seed: int = 0
     threads: int | None = None
     """Given only when the model is timed. A real engine then runs as it would in an app, without our checks."""
@@ -32,8 +40,3 @@ class Runner(Protocol[File]):
 
     def run(self, inputs: Feeds, fetch: Sequence[str]) -> dict[str, Any]:
         """Compute the values named in `fetch`."""
-
-
-class Engine(NamedTuple):
-    name: str
-    version: str

@@ -44,7 +44,7 @@ class BundledMnn:
     engine = Engine("reference", VERSION)
 
     def load(self, file: ModelFile, settings: RunSettings) -> None:
-        self.executor = MnnExecutor(file, precision=settings.precision, seed=settings.seed)
+        self.executor = MnnExecutor(file, precision=settings.target.precision, seed=settings.seed)
 
     def run(self, inputs: Feeds, fetch: Sequence[str]) -> dict[str, Any]:
         return self.executor.run(inputs, fetch)

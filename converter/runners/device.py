@@ -11,7 +11,7 @@ from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.io.far_child import FarChild
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.runners import Feeds, RunSettings
-from onnx2mnn.converter.runners.real import ENGINES, START_SECONDS, RealEngine
+from onnx2mnn.converter.runners.real import SERVERS, START_SECONDS, RealEngine
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.naming import weights_of
 
@@ -32,12 +32,12 @@ class DeviceEngine(RealEngine):
         super().__init__("mnn", [os.fspath(word) for word in command], timeout)
 
     def _child_for(self, command: Sequence[str]) -> FarChild:
-        return FarChild(command, ENGINES, "FarMnn", log=self._log)
+        return FarChild(command, SERVERS / "mnn_runtime.py", "FarMnn", log=self._log)
 
     def load(self, file: str | bytes, settings: RunSettings) -> None:
         self._ready()
         try:
-            if settings.precision == "fp16" and not self._call("has_half_precision", at_least=START_SECONDS):
+            if settings.target.precision == "fp16" and not self._call("has_half_precision", at_least=START_SECONDS):
                 cause = f"MNN {self._version} has no half precision on the CPU of --mnn-python ({self.cpu})"
                 raise CannotVerifyError(printable(f"{cause}; leave out --precision, or --mnn-python to simulate it"))
             self._file = Path(os.fsdecode(file))

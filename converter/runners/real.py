@@ -1,4 +1,4 @@
-"""ONNX Runtime and the MNN runtime as runners. Each runs in a child process, which serves a class of `engines.py`."""
+"""ONNX Runtime and the MNN runtime as runners. Each runs in a child process, which serves a class of `servers/`."""
 
 from __future__ import annotations
 
@@ -16,20 +16,33 @@ from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
 from onnx2mnn.converter.runners import Engine, Feeds, RunSettings
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.transforms.target import Backend
 
-ENGINES = Path(__file__).with_name("engines.py")
-_PACKAGES = {"onnxruntime": ("onnxruntime", "OnnxRuntime"), "mnn": ("MNN", "Mnn")}  # and the class in `ENGINES`
+SERVERS = Path(__file__).with_name("servers")
+_ENGINES = {
+    "onnxruntime": ("onnxruntime", "onnx_runtime.py", "OnnxRuntime"),
+    "mnn": ("MNN", "mnn_runtime.py", "Mnn"),
+    "mnn-llm": ("MNN", "llm_engine.py", "LlmEngine"),
+}
+"""For each engine: the package that has it, and the file and the class in `SERVERS` that serve it."""
 START_SECONDS, _LOG_TAIL = 60, 2000
 
 
-def start_engine(name: str, asked: str | None, timeout: float) -> RealEngine | None:
-    """Start the engine `name`, unless the bundled one was asked for or, with neither asked for, it is not installed."""
-    package, server = _PACKAGES[name]
-    if asked != "reference" and importlib.util.find_spec(package):
-        return RealEngine(name, command_for(ENGINES, server), timeout)
-    if asked == name:
+def require_engine(name: str) -> None:
+    if not importlib.util.find_spec(package := _ENGINES[name][0]):
         raise CannotVerifyError(f"{package} is not installed; get it with: pip install {package}")
-    return None
+
+
+def start_engine(name: str, timeout: float) -> RealEngine:
+    require_engine(name)
+    _, file, server = _ENGINES[name]
+    return RealEngine(name, command_for(SERVERS / file, server), timeout)
+
+
+def start_preferred_engine(name: str, asked: str | None, timeout: float) -> RealEngine | None:
+    """Start the engine `name`, unless the bundled one was asked for or, with neither asked for, it is not installed."""
+    is_wanted = asked == name or (asked is None and importlib.util.find_spec(_ENGINES[name][0]))
+    return start_engine(name, timeout) if is_wanted else None
 
 
 class RealEngine:
@@ -58,8 +71,10 @@ class RealEngine:
         self._ready()
         if sys.platform == "win32" and self._name == "mnn" and isinstance(file, str) and not file.isascii():
             file = self._with_an_ascii_name(Path(file).absolute())
-        self._call("load", file, settings._asdict())
-        self._model = file, settings._asdict()
+        backend = next(each for each in Backend if each in settings.target.backends)
+        plain = {"backend": backend.name, "precision": settings.target.precision, "threads": settings.threads}
+        self._call("load", file, plain)
+        self._model = file, plain
 
     def _with_an_ascii_name(self, model: Path) -> str:
         """The model, or a copy. On Windows MNN misreads any other path; the engine gets round the folder's part."""
@@ -80,8 +95,8 @@ class RealEngine:
                 self._child.stop()  # its heap may be corrupt
             raise
 
-    def measure(self, method: str, *arguments: object) -> Any:
-        """Call one of the engine's methods for timing. Raises `ChildFailure`."""
+    def call(self, method: str, *arguments: object) -> Any:
+        """Call any other method of the engine's server. Raises `ChildFailure`."""
         self._ready()
         return self._call(method, *arguments)
 

@@ -14,16 +14,16 @@ import numpy as np
 
 from onnx2mnn.converter.load.faults import quoted
 from onnx2mnn.converter.providers.calls import fault_text
-from onnx2mnn.converter.samples.sources import Source
+from onnx2mnn.converter.samples.sources import SampleSource
 from onnx2mnn.errors import UsageError, did_you_mean, printable
 from onnx2mnn.schema.lazy import Array
 
 
-def label_of(source: Source) -> str:
+def label_of(source: SampleSource) -> str:
     return f"{source.path}:{source.item}" if source.path else f"inputs ({getattr(source.item, '__name__', 'given')})"
 
 
-def yielded(source: Source) -> Iterator[dict[str, Array]]:
+def yielded(source: SampleSource) -> Iterator[dict[str, Array]]:
     """Call the function anew, and yield its samples. Arrays without names get those that `np.savez` would give."""
     label, count = label_of(source), 0
     with ExitStack() as stack:

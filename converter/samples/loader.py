@@ -19,7 +19,7 @@ from onnx2mnn.converter.samples.matching import named
 from onnx2mnn.converter.samples.settings import FOR_IMAGES, SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.samples.sounds import read_sound
-from onnx2mnn.converter.samples.sources import Listing, Source
+from onnx2mnn.converter.samples.sources import Listing, SampleSource
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.option import Shapes
 from onnx2mnn.schema.lazy import Array
@@ -95,9 +95,9 @@ class SampleLoader:
         unsized = any(OWN_SIZE in line for line in self.preparation)
         return "; if the model takes only some sizes of image, give one with --image-size" * unsized
 
-    def _grouped(self, sources: Sequence[Source]) -> list[list[Source]]:
+    def _grouped(self, sources: Sequence[SampleSource]) -> list[list[SampleSource]]:
         """The sources of each sample. Files in one folder that are named after different inputs make one together."""
-        groups, by_folder = list[list[Source]](), dict[str, list[Source]]()
+        groups, by_folder = list[list[SampleSource]](), dict[str, list[SampleSource]]()
         for source in sources:
             if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._input_for(source)):
                 group = by_folder.setdefault(os.path.dirname(source.path), [])
@@ -109,7 +109,7 @@ class SampleLoader:
                 groups.append([source])
         return groups
 
-    def _input_for(self, source: Source) -> str | None:
+    def _input_for(self, source: SampleSource) -> str | None:
         """The model's only input, or else the one that the file is named after."""
         stem = Path(source.path).stem
         if stem in self._specs:
@@ -117,7 +117,7 @@ class SampleLoader:
         names = [name for name in self._specs if len(self._specs) == 1 or name.casefold() == stem.casefold()]
         return names[0] if len(names) == 1 else None
 
-    def _read(self, group: Sequence[Source]) -> Iterator[Sample]:
+    def _read(self, group: Sequence[SampleSource]) -> Iterator[Sample]:
         source, reader = group[0], self._reader
         path, name = Path(source.path), self.listing.name_of(source.path) if source.path else ""
         if source.kind == "feeds":
@@ -132,7 +132,7 @@ class SampleLoader:
             feeds = {key: array for part in group for key, array in self._arrays(part).items()}
             yield self._sample(" + ".join(self.listing.name_of(part.path) for part in group), path.parent, feeds)
 
-    def _called(self, source: Source, file: str) -> Iterator[Sample]:
+    def _called(self, source: SampleSource, file: str) -> Iterator[Sample]:
         if isinstance(source.item, Iterator):
             if id(source.item) in self._spent:
                 raise UsageError("these inputs are read more than once; give the function, not the iterator it returns")
@@ -144,7 +144,7 @@ class SampleLoader:
     def _sample(self, name: str, where: object, arrays: Mapping[str, Array]) -> Sample:
         return Sample(name, self._reader.feeds(where, named(where, arrays, list(self._specs.values()))), {})
 
-    def _arrays(self, source: Source) -> dict[str, Array]:
+    def _arrays(self, source: SampleSource) -> dict[str, Array]:
         path, name = Path(source.path), self._input_for(source)
         if source.kind in ("array", "arrays"):
             return read_arrays(path, name or "arr_0", lambda *header: self._reader.admit(path, *header))

@@ -23,7 +23,7 @@ _KINDS.update((suffix, "image") for suffix in _IMAGES)
 _FUNCTION = re.compile(r"(.+\.py):([^:/\\]*)", re.IGNORECASE | re.DOTALL)
 
 
-class Source(NamedTuple):
+class SampleSource(NamedTuple):
     """A file or a folder that holds one sample, or else a function or Python object that gives any number."""
 
     kind: Kind
@@ -37,7 +37,7 @@ class Listing:
     """The sources that `inputs` names, in order. It reads no sample and runs no code."""
 
     def __init__(self, inputs: object) -> None:
-        self.sources: list[Source] = []
+        self.sources: list[SampleSource] = []
         self.strays: list[str] = []
         """The files in folders that are not samples, and the folders that were not searched."""
         homes = []
@@ -45,9 +45,9 @@ class Listing:
             if isinstance(given, str | os.PathLike):
                 homes.append(self._add(as_path(given, "inputs")))
             elif isinstance(given, Mapping):
-                self.sources.append(Source("feeds", item=given))
+                self.sources.append(SampleSource("feeds", item=given))
             elif callable(given) or (isinstance(given, Iterable) and not _looks_like_values(given)):
-                self.sources.append(Source("function", item=given))
+                self.sources.append(SampleSource("function", item=given))
             else:
                 kinds = "a path, a mapping from names to arrays, a function that yields such mappings"
                 raise UsageError(f"inputs must be {kinds}, or a list of those; not {type(given).__name__}")
@@ -83,7 +83,7 @@ class Listing:
         if not os.path.exists(file := call[1] if call else text):
             raise UsageError(printable(f"{file} does not exist; check the path"))
         if call and call[2]:
-            self.sources.append(Source("function", file, call[2]))
+            self.sources.append(SampleSource("function", file, call[2]))
         elif os.path.isdir(path):
             self._search(text, frozenset())
             if len(self.sources) == count:
@@ -94,7 +94,7 @@ class Listing:
         elif file.lower().endswith(".py"):
             raise UsageError(printable(f"name the function that yields the samples, as in {file}:samples"))
         else:
-            self.sources.append(Source(_KINDS.get(path.suffix.lower(), "arrays"), text))
+            self.sources.append(SampleSource(_KINDS.get(path.suffix.lower(), "arrays"), text))
         return Path(file).parent
 
     def _search(self, folder: str, above: frozenset[str]) -> None:
@@ -103,19 +103,19 @@ class Listing:
             return
         names = [name for name in _names_in(folder) if not name.startswith(".") and name != "__MACOSX"]
         if "input.json" in names:
-            self.sources.append(Source("testdir", folder))
+            self.sources.append(SampleSource("testdir", folder))
         elif any(re.fullmatch(TENSOR_FILE, name, re.IGNORECASE) for name in names):
-            self.sources.append(Source("zoo", folder))
+            self.sources.append(SampleSource("zoo", folder))
         else:
             data_sets = {path.name for _, path in numbered(Path(folder), _DATA_SET) if path.is_dir()}
             for name in sorted(names, key=_natural):
                 path, kind = os.path.join(folder, name), _KINDS.get(os.path.splitext(name)[1].lower())
                 if name in data_sets:
-                    self.sources.append(Source("zoo", path))
+                    self.sources.append(SampleSource("zoo", path))
                 elif not data_sets and os.path.isdir(path):
                     self._search(path, above | {real})
                 elif not data_sets and kind:
-                    self.sources.append(Source(kind, path))
+                    self.sources.append(SampleSource(kind, path))
                 else:
                     self.strays.append(path)
 

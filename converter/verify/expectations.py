@@ -7,8 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from onnx import GraphProto, TensorProto
 
-from onnx2mnn.converter.runners.models import RunnableMnn
-from onnx2mnn.converter.verify.policy import (
+from onnx2mnn.converter.accuracy.criteria import (
     CALIBRATED,
     FAST_MATH,
     FULL,
@@ -19,6 +18,7 @@ from onnx2mnn.converter.verify.policy import (
     for_width,
     loosest,
 )
+from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import DataType, UnaryKind

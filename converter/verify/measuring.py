@@ -110,7 +110,9 @@ def _outputs_of_chance(pair: ModelPair, feeds: dict[str, Array], outputs: dict[s
 
 
 def _compare(pair: ModelPair, name: str, got: Array, want: Array) -> Comparison:
-    return compare(got, want, pair.tolerance_for(name, want.dtype))
+    found = compare(got, want, pair.tolerance_for(name, want.dtype))
+    is_met = found.problem and found.max_abs is not None and pair.criterion and pair.criterion.excess(got, want) <= 1
+    return found._replace(problem="") if is_met else found
 
 
 def _as_check(run: str, name: str, against: Any, got: Array, c: Comparison) -> Check:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-import numpy as np
-
-from onnx2mnn.converter.accuracy.compare import Tolerance, is_exact
+from onnx2mnn.converter.accuracy.compare import Tolerance
+from onnx2mnn.converter.accuracy.criteria import FULL, Accuracy
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verify.settings import Settings
@@ -35,46 +34,7 @@ def verdict(found: Findings, strict: bool) -> Status:
     return "pass" if found.compared and not found.incomplete else "unverified"
 
 
-class Accuracy(NamedTuple):
-    """How close a right conversion comes. `rounding` is the most that one sound node adds to the error."""
-
-    rounding: float
-    tolerance: Tolerance
-    cause: str
-    agreement: float | None = None
-    """The least IoU of a mask, or share of equal labels, that lossy weights may give. None asks for equality."""
-
-
-FULL = Accuracy(2e-5, Tolerance(offset=4e-6), "")
-HALF = Accuracy(2e-3, Tolerance(1e-2, 2e-3, offset=2e-3), "16-bit floats")
-FAST_MATH = HALF._replace(cause="fast math")
-SIMULATED = Accuracy(4e-3, Tolerance(2e-2, 1e-2), "half-precision arithmetic")
-BITS_8 = Accuracy(3e-2, Tolerance(rel_l2=0.1, offset=0.02), "8-bit weights", 0.9)
-INT8_KERNELS = BITS_8._replace(cause="int8 kernels, which may round an activation to the next level")
-BITS_4 = Accuracy(0.3, Tolerance(rel_l2=0.5, offset=0.02), "4-bit weights", 0.6)
-CALIBRATED = BITS_4._replace(rounding=0.35, cause="weights that were rounded on samples")
-
 _PROBABILITY_RATIO = 0.02
-
-
-def for_width(bits: int) -> Accuracy:
-    """Each bit fewer than 8 doubles the error that is allowed, as far as that of 4 bits."""
-    if bits in (8, 4):
-        return BITS_8 if bits == 8 else BITS_4
-    if bits < 6:
-        return BITS_4._replace(cause=f"{bits}-bit weights")
-    factor = 2 ** (8 - bits)
-    tolerance = BITS_8.tolerance._replace(rel_l2=0.1 * factor)
-    return Accuracy(BITS_8.rounding * factor, tolerance, f"{bits}-bit weights", 1 - 0.1 * factor)
-
-
-def loosest(*accuracies: Accuracy) -> Accuracy:
-    return max(accuracies, key=lambda accuracy: accuracy.rounding, default=FULL)
-
-
-def for_type(accuracy: Accuracy, dtype: np.dtype[Any]) -> Accuracy:
-    """A value of a 16-bit float type is no more accurate than that type."""
-    return loosest(accuracy, HALF) if dtype.itemsize <= 2 and not is_exact(dtype) else accuracy
 
 
 def is_given(settings: Settings) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.accuracy.compare import Tolerance
+from onnx2mnn.converter.accuracy.metrics import Metric
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.converter.runners import Engine
 from onnx2mnn.converter.runners.models import Loss
@@ -34,23 +35,6 @@ class Check(NamedTuple):
     rel_l2: float | None = None
     excuse: Excuse | None = None
     """The kind of rounding that was proved to cause `problem`."""
-
-
-class Metric(NamedTuple):
-    """A figure of one output over all runs. `value` is None if the output has no such figure."""
-
-    output: str
-    name: str
-    value: float | None
-    limit: float | None
-
-    @property
-    def problem(self) -> str:
-        if self.limit is None or self.value is None:
-            return ""
-        if self.name in ("rel_l2", "error"):
-            return "" if self.value <= self.limit else f"{self.name} is {self.value:.4g}, above {self.limit:g}"
-        return "" if self.value >= self.limit else f"{self.name} is {self.value:.6g}, below {self.limit:g}"
 
 
 class Run(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from onnx2mnn.converter.reports.junit import Case, Suite, xml_of
+from onnx2mnn.converter.reports.junit import Suite, TestResult, xml_of
 from onnx2mnn.converter.reports.text import figure, listed, shape_text, table
 from onnx2mnn.converter.verify.report import ALL_RUNS, Check, Divergence, Verification
 from onnx2mnn.errors import printable
@@ -173,11 +173,11 @@ def junit_xml(report: Verification) -> bytes:
     found, fault = report.first_divergence, fault_lines(report.first_divergence)
     where = f"; {FIRST} at {found.node} ({found.operator})" if found else ""
     cases = [
-        Case(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, check_line(c)])
+        TestResult(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, check_line(c)])
         for c in report.checks
     ]
     if report.obstacle or not cases:
-        cases.append(Case("verification", "unverified", report.obstacle, fault))
+        cases.append(TestResult("verification", "unverified", report.obstacle, fault))
     metrics = [f"{output}: {text}" for output, text in metric_facts(report)]
     unexercised = [f"never exercised: {part}" for part in report.unexercised]
     output = [*metrics, *unexercised, *report.notes, *report.warnings, report.summary]

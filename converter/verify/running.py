@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import Tolerance
+from onnx2mnn.converter.accuracy.criteria import CALIBRATED, FULL, Accuracy, Criterion, for_type, loosest
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.runners import Feeds, RunSettings
 from onnx2mnn.converter.runners.bundled import Kernels
@@ -21,7 +22,7 @@ from onnx2mnn.converter.runners.saturation import has_integer_products, saturate
 from onnx2mnn.converter.verify import draws
 from onnx2mnn.converter.verify.cases import CaseSource
 from onnx2mnn.converter.verify.expectations import least_accuracy, own_accuracies, passed_on, softmax_outputs
-from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, Accuracy, for_type, loosest, tolerance_for
+from onnx2mnn.converter.verify.policy import is_given, tolerance_for
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
@@ -31,6 +32,7 @@ from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.transforms.options import release_of
+from onnx2mnn.transforms.target import Target
 
 _NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
 
@@ -42,7 +44,7 @@ class ModelPair:
         self, model: LoadedModel, file: ModelFile, settings: Settings, kernels: Kernels | None, report: Verification
     ) -> None:
         self.settings, self.report, self.kernels = settings, report, kernels or {}
-        self.mnn = mnn = RunnableMnn(file, RunSettings(settings.precision, settings.samples.seed))
+        self.mnn = mnn = RunnableMnn(file, RunSettings(Target(precision=settings.precision), settings.samples.seed))
         self.onnx = RunnableOnnx(model, _outputs(model, mnn), kernels)
         graph = self.onnx.proto.graph
         self.draws = draws.draws_of(graph, mnn)
@@ -50,6 +52,9 @@ class ModelPair:
         self.op_accuracies, least = own_accuracies(graph, mnn), least_accuracy(graph, settings.precision)
         self._accuracies = {name: loosest(least, x) for name, x in passed_on(file.net, self.op_accuracies).items()}
         self.accuracy = loosest(least, *(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
+        recorded = mnn.metadata.half_error if mnn.metadata and settings.precision == "fp16" else None
+        self.criterion = Criterion(recorded) if recorded and not is_given(settings) else None
+        """The criterion for half precision that the conversion has met, where it differs from the tolerance."""
         self.probabilities = softmax_outputs(graph) if mnn.is_ours else set()
         self.samples = CaseSource(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]

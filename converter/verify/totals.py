@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import is_exact
+from onnx2mnn.converter.accuracy.metrics import Metrics
 from onnx2mnn.converter.samples.given import Sample
 from onnx2mnn.converter.verify.measuring import Measured
-from onnx2mnn.converter.verify.metrics import Metrics
 from onnx2mnn.converter.verify.policy import is_given
 from onnx2mnn.converter.verify.report import ALL_RUNS, Check
 from onnx2mnn.converter.verify.running import ModelPair
@@ -40,7 +40,7 @@ class Totals:
                 self._states.setdefault(check.name, set()).add(_state(want))
                 if check.status != "unverified" and (limits or self._pair.accuracy_of(check.name, want.dtype).cause):
                     metrics = self._metrics.setdefault(check.name, Metrics(check.name, limits))
-                    metrics.add(measured.got[check.name], want, check)
+                    metrics.add(measured.got[check.name], want, check.rel_l2, check.cosine)
             covered = check.against == "onnx" or np.array_equal(want, measured.want[check.name, "onnx"])
             if check.status == "fail" and check.max_abs is not None and _may_differ(want, limits) and covered:
                 checks[position] = check._replace(status="pass", problem="")

@@ -7,14 +7,15 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Unpack
 
+from onnx2mnn.converter.accuracy.criteria import FULL
 from onnx2mnn.converter.io.output import check_output
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.pipeline import Source
+from onnx2mnn.converter.load.model import ModelSource
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.runners.device import DeviceEngine
-from onnx2mnn.converter.runners.engines import cpu_description
-from onnx2mnn.converter.runners.real import RealEngine, start_engine
+from onnx2mnn.converter.runners.real import RealEngine, start_preferred_engine
+from onnx2mnn.converter.runners.servers.machine import cpu_description
 from onnx2mnn.converter.samples.given import Sample, write_data_set, write_npz
 from onnx2mnn.converter.verify.cases import ReferenceRun
 from onnx2mnn.converter.verify.coverage import undefined_at
@@ -22,7 +23,7 @@ from onnx2mnn.converter.verify.diagnosis.excusing import excuse
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
 from onnx2mnn.converter.verify.draws import Replay
 from onnx2mnn.converter.verify.measuring import measure
-from onnx2mnn.converter.verify.policy import FULL, is_given, is_looser, tolerance_for
+from onnx2mnn.converter.verify.policy import is_given, is_looser, tolerance_for
 from onnx2mnn.converter.verify.report import Run, Verification
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
@@ -35,7 +36,7 @@ Progress = Callable[[str], None]
 
 
 def verify_model(
-    source: Source,
+    source: ModelSource,
     converted: StrPath,
     settings: Settings,
     providers: Providers | None = None,
@@ -59,7 +60,7 @@ def verify_model(
                 if engine == "mnn" and settings.mnn_python:
                     runner, report.cpu = DeviceEngine(settings.mnn_python, settings.timeout), ""
                 else:
-                    runner = start_engine(engine, asked, settings.timeout)
+                    runner = start_preferred_engine(engine, asked, settings.timeout)
                 engines.append(runner and stack.enter_context(closing(runner)))
             file = read_model(converted)
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
@@ -87,6 +88,8 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     report.tolerance = tolerance_for(pair.accuracy, settings)
     if pair.accuracy.cause and not is_given(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
+    if pair.criterion:
+        report.notes.append(f"as the file records, an output may have a relative error of {pair.criterion.max_error}")
     if pair.mnn.max_error and settings.samples.inputs is None:
         report.unexercised.append(f"the budget of {pair.mnn.max_error:g}, which is for real samples; give --inputs")
     if given := pair.samples.given:
@@ -144,7 +147,7 @@ def _save(pair: ModelPair, number: int, data: Sample, wanted: bool) -> None:
 
 
 def verify(
-    model: Source, converted: StrPath, *, providers: Sequence[Provider] = (), **options: Unpack[VerifyOptions]
+    model: ModelSource, converted: StrPath, *, providers: Sequence[Provider] = (), **options: Unpack[VerifyOptions]
 ) -> Verification:
     """Run `model`, a path or an `onnx.ModelProto`, and the .mnn file `converted` on the same inputs, and compare.
 

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import Tolerance, compare
+from onnx2mnn.converter.accuracy.criteria import FULL
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.converter.providers.loading import Providers
 from onnx2mnn.converter.verify.diagnosis.causes import divergence_at
-from onnx2mnn.converter.verify.policy import FULL
 from onnx2mnn.converter.verify.report import Check, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
@@ -22,10 +21,11 @@ from onnx2mnn.schema.net import Blob, Net, Op, external_places
 from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.schema.table import Table
 from onnx2mnn.schema.writer import raw_chunks
-from onnx2mnn.transforms.backend.half.rescaling import Scaling
+from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.frontend.registry import Registry
-from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.pipeline import compile_graph, prepare_graph
+from onnx2mnn.transforms.target import Target
 from onnx2mnn.version import VERSION
 
 _REFITTED = Tolerance(rel_l2=0.02)
@@ -56,11 +56,11 @@ def _altered_node(
     if metadata.version != VERSION:
         return None
     try:
-        context = Context(options_from(metadata.options))
-        if context.options.is_calibrated:
+        options = options_from(metadata.options)
+        if options.is_calibrated:
             return None
-        context.shared(Scaling).exponents = metadata.exponents
-        fresh = build_net(model, context, registry)
+        plan = Plan.from_options(options)._replace(exponents=metadata.exponents)
+        fresh = compile_graph(prepare_graph(model, options, registry), Target.from_options(options), plan).net
     except (RefusedError, UsageError, InternalError):
         return None
     if external_places(stored):

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
     from onnx2mnn.converter.results import CheckResult, Conversion
     from onnx2mnn.converter.to_onnx import OnnxConversion, to_onnx
-    from onnx2mnn.converter.verify.verifier import verify
     from onnx2mnn.converter.verify.report import Verification
-    from onnx2mnn.transforms.ir.context import Note
+    from onnx2mnn.converter.verify.verifier import verify
+    from onnx2mnn.transforms.ir.notes import Note
 
 __all__ = [
     "BadFileError",
@@ -68,7 +68,7 @@ _HOMES = {
     "Conversion": "converter.results",
     "LlmConversion": "converter.llm.results",
     "LlmVerification": "converter.llm.results",
-    "Note": "transforms.ir.context",
+    "Note": "transforms.ir.notes",
     "OnnxConversion": "converter.to_onnx",
     "Verification": "converter.verify.report",
     "bench": "converter.bench.benchmark",

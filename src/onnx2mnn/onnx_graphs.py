@@ -1,11 +1,10 @@
 """Walks the nodes and subgraphs of an ONNX graph."""
 
 from __future__ import annotations
-from collections.abc import Container, Iterable, Iterator, Sequence
-from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
-from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep
 
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import AttributeProto, GraphProto, NodeProto
 
 
 def graphs_in(attribute: AttributeProto) -> Sequence[GraphProto]:
@@ -13,12 +12,8 @@ def graphs_in(attribute: AttributeProto) -> Sequence[GraphProto]:
     return (attribute.g,) if kind == AttributeProto.GRAPH else attribute.graphs if kind == AttributeProto.GRAPHS else ()
 
 
-
-
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [graph for attribute in node.attribute[:] for graph in graphs_in(attribute)]
-
-
 
 
 def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -30,9 +25,5 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             pending += [graph.node for graph in subgraphs(node)]
 
 
-
-
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
     return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
-
-

@@ -7,18 +7,15 @@ check of its values. This module is not public.
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, NamedTuple, TypeAlias, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, Union, cast, get_args, get_origin
 
 from onnx2mnn import limits
 from onnx2mnn.errors import UsageError, did_you_mean, printable
-from typing import TypeVar
-from typing import cast
-from collections.abc import Hashable
 
 T = TypeVar("T")
 Shapes: TypeAlias = Mapping[str, Sequence[int]]

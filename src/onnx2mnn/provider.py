@@ -21,11 +21,11 @@ from typing import NoReturn
 
 from onnx2mnn.converter.providers.calls import current_node
 from onnx2mnn.converter.providers.schema import operator
-from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.frontend.foreign import extra_op, plugin_op
+from onnx2mnn.transforms.frontend.lib import noise
+from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.graph import Size, Value
 from onnx2mnn.transforms.ir.refusal import Refusal
-from onnx2mnn.transforms.frontend.lib import noise
 
 __all__ = ["Builder", "Value", "extra_op", "operator", "plugin_op", "random_normal", "random_uniform", "refuse"]
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.transforms.options import Options
 from tests.harness.runtime import run_on_runtime
 from tests.harness.session import run_on_session

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.pipeline import check_model
+from onnx2mnn.converter.convert import check_model
 from onnx2mnn.transforms.options import Options
 from tests.support import assert_converts, model_of, op_counts
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, Effect
 from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
-from onnx2mnn.transforms.backend.target import Effect, Target, arm_fp16, fast_math_builds, misreads_gru_bias, only_3_4
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
+from onnx2mnn.transforms.target import Target
 from tests.harness.arm import needs_arm, run_on_arm
 from tests.harness.child import ChildFailed
 from tests.harness.onnx_runtime import try_onnxruntime
@@ -20,8 +21,8 @@ from tests.harness.runtime import run_on_runtime
 from tests.support import assert_runs_close, feeds_for, model_of
 
 OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
-WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not arm_fp16]
-OF_THE_OLD_WHEEL = fast_math_builds, misreads_gru_bias  # it is built with fast math, and stands in for iOS
+OLDEST = Target(release=(3, 0))
+WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not ARM_FP16]
 # For these the bundled executor is the truth, at the opset given.
 WITHOUT_ONNXRUNTIME = {
     "floormod-inexact": 29,  # ONNX Runtime has no flooring Mod of floats
@@ -42,11 +43,10 @@ def case_of(quirk):
 @pytest.mark.parametrize("quirk", WRONG_VALUES, ids=lambda quirk: quirk.name)
 def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
     python, options = sys.executable, Options()
-    if not Target().has(quirk):
-        python, options = OLD_PYTHON, Options(target_version="3.0")
-    elif quirk.on in OF_THE_OLD_WHEEL:
-        python = OLD_PYTHON
-    elif quirk.on is only_3_4:
+    if quirk.on.in_fast_math_builds or quirk.on.includes(OLDEST) > quirk.on.includes(Target()):
+        python = OLD_PYTHON  # it is built with fast math, and stands in for iOS
+        options = Options() if quirk.is_guarded_for(Target()) else Options(target_version="3.0")
+    elif not quirk.on.includes(Target()):
         python = os.environ.get("ONNX2MNN_3_4_PYTHON")
     if not python:
         pytest.skip("set ONNX2MNN_OLD_PYTHON and ONNX2MNN_3_4_PYTHON to Pythons that have MNN 3.0.0 and 3.4.0")

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from onnx2mnn import limits
-from onnx2mnn.converter.pipeline import check_model, convert_model
-from onnx2mnn.schema.fitting import fitted
+from onnx2mnn.converter.convert import check_model, convert_model
 from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.quantization.fitting import fit_codes
 from tests.harness.runtime import run_on_runtime
 from tests.properties.gaps import SATURATED_PRODUCTS
 from tests.support import assert_converts, feeds_for, model_of, op_counts, run_onnxruntime
@@ -108,7 +108,7 @@ def test_every_width_holds_the_weights_that_lie_on_its_grid(use, bits):
 
 def rounding_errors(weight, bits, **how):
     rows = weight.reshape(len(weight), -1)
-    return fitted(Held(weight), bits, rows.shape[1], **how).read() - rows
+    return fit_codes(Held(weight), bits, rows.shape[1], **how).read() - rows
 
 
 def test_the_errors_of_a_row_cancel_on_inputs_with_a_common_mean():

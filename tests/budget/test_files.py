@@ -6,8 +6,8 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.accuracy.relative_error import RelativeError
-from onnx2mnn.converter.budget.search import Search
 from onnx2mnn.converter.cli import main
+from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch
 from tests.budget.models import error_of, images, network, said, weights
 from tests.support import model_of
 
@@ -33,7 +33,7 @@ def replay(folder, tmp_path, edit=lambda text: text, model=None, **options):
 
 @pytest.mark.parametrize("edit", [lambda text: text, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
 def test_a_plan_gives_the_same_bytes_without_a_search(edit, searched, tmp_path, monkeypatch):
-    monkeypatch.delattr(Search, "find_costs")
+    monkeypatch.delattr(BitWidthSearch, "find_costs")
     assert replay(searched, tmp_path, edit).path.read_bytes() == (searched / "m.mnn").read_bytes()
 
 

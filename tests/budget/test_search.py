@@ -10,7 +10,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx2mnn
-from onnx2mnn.converter.budget.search import Search
+from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch
 from onnx2mnn.schema.file import read_model
 from tests.budget.models import encoder, error_of, images, network, said, tokens, weights
 from tests.harness.arm import needs_arm, run_on_arm
@@ -92,7 +92,7 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(Search, "within", interrupt)
+    monkeypatch.setattr(BitWidthSearch, "within", interrupt)
     with pytest.raises(KeyboardInterrupt):
         onnx2mnn.convert(network(), tmp_path / "m.mnn", inputs=images(8), max_error=0.05, save_plan=tmp_path / "p")
     assert not list(tmp_path.iterdir())

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.pipeline import build_net
 from onnx2mnn.errors import RefusedError
 from onnx2mnn.schema.writer import to_bytes
-from onnx2mnn.transforms.ir.context import Context
+from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.transforms.pipeline import Pipeline
+from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
+from onnx2mnn.transforms.target import Target
 from tests.fuzz.evaluation import Evaluator
 from tests.fuzz.rounding import Noise
 from tests.fuzz.tensors import Invalid
@@ -66,7 +66,9 @@ class Trial:
         """The bytes of the file, with the guards of the quirks `disabled` switched off. `fired` counts rewrites."""
         pipeline = Pipeline(frozenset(disabled), fired=Counter() if fired is None else fired)
         with _time_limit(), load(self.model) as model:
-            return to_bytes(build_net(model, Context(Options()), None, pipeline))
+            return to_bytes(
+                compile_graph(prepare_graph(model, Options(), pipeline=pipeline), Target(), Plan(), pipeline).net
+            )
 
     def judge(self, disabled=(), converted=None):
         expected, excuse = self._truth
@@ -131,17 +133,17 @@ class Trial:
     def _noise(self):
         """For each call and output, how far rounding moves each element. None if it even moves a shape or a branch."""
         spreads = [{name: np.zeros(y.shape) for name, y in call.items()} for call in self._reference]
-        for run in range(NOISY_RUNS):
-            noise = Noise(self.case.graph, seed=run // 2, sign=(-1) ** run)
+        for seed in range(NOISY_RUNS // 2):
             try:
-                noisy = self._outputs(Evaluator(self.case.types, noise).run_case(self.case))
+                evaluators = (Evaluator(self.case.types, Noise(self.case.graph, seed, sign)) for sign in (1, -1))
+                up, down = (self._outputs(evaluator.run_case(self.case)) for evaluator in evaluators)
             except Invalid:
                 return None
-            for spread, clean, moved in zip(spreads, self._reference, noisy):
-                for name in clean:
-                    if moved[name].shape != clean[name].shape:
+            for spread, clean, *moved in zip(spreads, self._reference, up, down):
+                for name, y in clean.items():
+                    if any(run[name].shape != y.shape for run in moved):
                         return None
-                    spread[name] = np.maximum(spread[name], _distance(moved[name], clean[name]))
+                    spread[name] = np.maximum(spread[name], _spread(y, *(run[name] for run in moved)))
         return spreads
 
 
@@ -164,6 +166,14 @@ def _time_limit():
 @functools.cache
 def _scratch_folder():
     return tempfile.TemporaryDirectory()
+
+
+def _spread(clean, up, down):
+    """How far two opposite errors move a result. If they take it round a pole, as a divisor's 0, there is no bound."""
+    is_round_a_pole = (np.sign(up * 1.0) * np.sign(down * 1.0) < 0) & (
+        np.abs(clean) > np.maximum(np.abs(up), np.abs(down))
+    )
+    return np.where(is_round_a_pole, np.inf, np.maximum(_distance(up, clean), _distance(down, clean)))
 
 
 def _distance(a, b):

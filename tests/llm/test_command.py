@@ -10,7 +10,8 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.llm import api, output
+from onnx2mnn.converter.io import folders
+from onnx2mnn.converter.llm import api
 from onnx2mnn.converter.llm.probes import PROSE
 from tests.llm.decoders import to_float16, write_source
 from tests.llm.support import edit_json, read_json
@@ -152,14 +153,14 @@ def test_only_our_own_folder_is_replaced(source, tmp_path, capsys):
 @pytest.mark.parametrize("failing", [0, 1])
 def test_an_interrupted_swap_leaves_the_earlier_folder(failing, source, tmp_path, monkeypatch):
     assert llm() == 0
-    before, calls, rename = contents(tmp_path / "out"), iter(range(9)), output.rename
+    before, calls, rename = contents(tmp_path / "out"), iter(range(9)), folders.rename
 
     def interrupted(*paths):
         if next(calls) == failing:
             raise KeyboardInterrupt
         rename(*paths)
 
-    monkeypatch.setattr(output, "rename", interrupted)
+    monkeypatch.setattr(folders, "rename", interrupted)
     assert llm("--weight-bits", "8") == 130
     assert (contents(tmp_path / "out"), sorted(os.listdir())) == (before, ["out", "source"])
 

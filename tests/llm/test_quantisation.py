@@ -8,9 +8,9 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.llm.api import write_llm
 from onnx2mnn.converter.llm.probes import PROSE
-from onnx2mnn.schema.feedback import Feedback
-from onnx2mnn.schema.fitting import fitted
 from onnx2mnn.schema.lazy import Held
+from onnx2mnn.transforms.quantization.fitting import fit_codes
+from onnx2mnn.transforms.quantization.gptq import Gptq
 from tests.llm.decoders import CONTEXT, HIDDEN, WIDTH, write_source
 from tests.llm.support import IDS, Reference, compared, measures, read_json
 from tests.llm.vocabularies import in_style
@@ -64,12 +64,14 @@ def test_feedback_lowers_the_error_on_unseen_inputs():
     mixing = random.standard_normal((160, 160), np.float32) * 0.97 ** np.arange(160, dtype=np.float32)[:, None]
     seen, unseen = random.standard_normal((2, 2000, 160), np.float32) @ mixing
     weight = random.standard_normal((24, 160), np.float32)
-    nearest = fitted(Held(weight), 4, 32)
+    nearest = fit_codes(Held(weight), 4, 32)
     scale, zero = nearest.scale.read(), nearest.zero.read()
-    rounded = (Feedback.of(seen.T @ seen).codes(weight, scale, zero, 15) - zero.repeat(32, 1)) * scale.repeat(32, 1)
+    rounded = (Gptq.from_hessian(seen.T @ seen).codes(weight, scale, zero, 15) - zero.repeat(32, 1)) * scale.repeat(
+        32, 1
+    )
     assert np.linalg.norm(unseen @ (rounded - weight).T) < 0.6 * np.linalg.norm(unseen @ (nearest.read() - weight).T)
     closest = np.clip(np.rint(weight / scale.repeat(32, 1) + zero.repeat(32, 1)), 0, 15)
-    assert np.array_equal(Feedback.of(np.zeros((160, 160))).codes(weight, scale, zero, 15), closest)
+    assert np.array_equal(Gptq.from_hessian(np.zeros((160, 160))).codes(weight, scale, zero, 15), closest)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

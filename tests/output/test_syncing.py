@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from onnx2mnn.converter.io import locking
+from onnx2mnn.converter.io.folders import write_folder
 from onnx2mnn.converter.io.output import write_file, write_output
 from onnx2mnn.converter.io.syncing import sync_folder
-from onnx2mnn.converter.llm.output import write_folder
 from onnx2mnn.errors import OutputError
 
 WRITERS = {

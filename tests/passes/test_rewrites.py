@@ -8,9 +8,9 @@ import re
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.transforms.backend.guarding import Guard
-from onnx2mnn.transforms.backend.target import Effect
+from onnx2mnn.transforms.backend.quirk import Effect
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 from tests.support import assert_converts, model_of

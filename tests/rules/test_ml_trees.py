@@ -7,8 +7,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx2mnn import limits
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.pipeline import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.transforms.options import Options
 from tests.rules.ml_models import TRANSFORMS, assert_ml, ml_model, normal

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from onnx2mnn.converter.pipeline import check_model, convert_model
+from onnx2mnn.converter.convert import check_model, convert_model
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.metadata import metadata_of

@@ -6,22 +6,22 @@ import numpy as np
 import pytest
 
 from onnx2mnn import verify
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, ReduceKind
 from onnx2mnn.schema.file import read_model
-from onnx2mnn.transforms.backend.target import Target, only_3_4
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline
-from tests.backend.test_quirks import OF_THE_OLD_WHEEL, WITHOUT_ONNXRUNTIME, WRONG_VALUES
+from onnx2mnn.transforms.target import Target
+from tests.backend.test_quirks import WITHOUT_ONNXRUNTIME, WRONG_VALUES
 from tests.harness.runtime import run_on_runtime
 from tests.runtime_mnn.harness import check, noise, one_op, x86_only
 from tests.support import assert_runs_close, feeds_for, model_of
 
 pytestmark = x86_only
-ON_LINUX = [quirk for quirk in WRONG_VALUES if Target().has(quirk) and quirk.on not in (*OF_THE_OLD_WHEEL, only_3_4)]
+ON_LINUX = [quirk for quirk in WRONG_VALUES if quirk.on.includes(Target()) and not quirk.on.in_fast_math_builds]
 every_quirk = pytest.mark.parametrize("quirk", ON_LINUX, ids=lambda quirk: quirk.name)
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from onnx2mnn.schema import encode, lazy
 from onnx2mnn.schema.decode import conv_weights
-from onnx2mnn.schema.fitting import fitted
 from onnx2mnn.schema.lazy import Held, Lazy
 from onnx2mnn.schema.params import Conv
 from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.quantization.fitting import fit_codes
 
 
 def random_codes(rng):
@@ -87,7 +87,7 @@ def test_fitted_scales_beat_the_range_of_each_block(bits, block, gain):
     blocks = weight.reshape(-1, block)
     low, step = blocks.min(1, keepdims=True), np.ptp(blocks, 1, keepdims=True) / (2**bits - 1)
     plain = np.rint((blocks - low) / step) * step + low - blocks
-    error = decoded(fitted(Held(weight), bits, block)) - weight
+    error = decoded(fit_codes(Held(weight), bits, block)) - weight
     assert np.linalg.norm(error) < gain * np.linalg.norm(plain)
 
 
@@ -95,7 +95,7 @@ def test_fitted_scales_beat_the_range_of_each_block(bits, block, gain):
 def test_fitting_keeps_constant_tiny_and_huge_blocks(bits):
     ramp = np.linspace(-1, 1, 16)
     weight = np.array([ramp * 0, ramp * 0 + 3, ramp * 1e-30, ramp * 1e29, ramp * 1e-3 + 1000], np.float32)
-    error = np.abs(decoded(fitted(Held(weight), bits, 16)) - weight).max(1)
+    error = np.abs(decoded(fit_codes(Held(weight), bits, 16)) - weight).max(1)
     assert (error <= 0.01 * np.abs(weight).max(1)).all()
 
 
@@ -117,7 +117,7 @@ class Watched(Lazy):
 
 def test_quantising_reads_nothing_early_and_then_a_window_at_a_time():
     reads = []
-    table = encode.coded_integers(fitted(Watched((4096, 1024), reads), 4, 32))
+    table = encode.coded_integers(fit_codes(Watched((4096, 1024), reads), 4, 32))
     assert not reads
     assert sum(window.size for window in table.buffer.windows()) == table.buffer.size
     assert max(reads) * 4 <= lazy.WINDOW_BYTES

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnx2mnn
-from onnx2mnn.converter.pipeline import check_model
+from onnx2mnn.converter.convert import check_model
 from onnx2mnn.schema.metadata import Port, metadata_of, properties_of
 from onnx2mnn.transforms.frontend.registry import Registry, rule
 from onnx2mnn.transforms.options import Options

@@ -11,21 +11,25 @@ from click.testing import CliRunner
 
 import onnx2mnn
 from onnx2mnn.converter.cli import passes
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
+from onnx2mnn.converter.load import load
+from onnx2mnn.converter.runners.in_memory import materialize
 from onnx2mnn.schema.file import read_model
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan, WeightFormat
+from onnx2mnn.transforms.backend.plan import HALF, Plan, WeightFormat
 from onnx2mnn.transforms.ir.printer import format_graph
 from onnx2mnn.transforms.options import Options
-from onnx2mnn.transforms.pipeline import Pipeline
+from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
+from onnx2mnn.transforms.target import Target
 from tests.support import model_of, op_counts
 from tests.test_docs import blocks
 
 ARCHITECTURE = Path(__file__).parents[2] / "docs" / "architecture.md"
 LAYER = "g (float[1,16,4,4] x) => (y) { [first] a = Conv(x, w) r = Relu(a) [second] y = Conv(r, v) }"
+WEIGHTS = {"w": (16, 16, 1, 1), "v": (32, 16, 1, 1)}
 
 
 def converted(tmp_path, pipeline, text=LAYER):
-    model = model_of(text, weights={"w": (16, 16, 1, 1), "v": (32, 16, 1, 1)})
+    model = model_of(text, weights=WEIGHTS)
     return read_model(convert_model(model, tmp_path / "model.mnn", Options(), pipeline=pipeline).path).net
 
 
@@ -75,8 +79,9 @@ def test_the_checker_names_the_pass_that_broke_the_graph(damage, fault, tmp_path
 
 
 def test_the_writer_follows_a_plan_that_differs_by_node(tmp_path):
-    plan = StoragePlan(WeightFormat("float16"), weights_by_node={"second": WeightFormat("nearest", 4)})
-    net = converted(tmp_path, Pipeline(plan=plan))
+    plan = Plan(weights=HALF, weights_by_node={"second": WeightFormat(4)})
+    with load(model_of(LAYER, weights=WEIGHTS)) as model:
+        net = materialize(compile_graph(prepare_graph(model, Options()), Target(), plan).net)
     assert {op.name: len(op.main.coded.buffer) for op in net.ops if op.type == "Convolution"} == {
         "first": 16 * 16 * np.dtype(np.float16).itemsize,
         "second": 32 * 16 // 2 + 26,  # 4-bit codes after their header and codebook

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -80,10 +81,10 @@ def test_a_failure_says_its_cause(child, method, timeout, cause):
 
 def test_the_far_end_needs_nothing_of_ours(tmp_path):
     _, file = converted(tmp_path, "g (float[2] x) => (float[2] y) { y = Neg (x) }")
-    copies = [tmp_path / source.name for source in (Path(wire.__file__), real.ENGINES)]
-    copies[0].write_text("import sys; sys.modules['onnx2mnn'] = None\n" + f"exec({Path(wire.__file__).read_text()!r})")
-    copies[1].write_text(real.ENGINES.read_text())
-    runner = real.RealEngine("mnn", [sys.executable, *map(str, copies), "Mnn"], 60)
+    serve = tmp_path / "wire.py"
+    serve.write_text("import sys; sys.modules['onnx2mnn'] = None\n" + f"exec({Path(wire.__file__).read_text()!r})")
+    server = shutil.copytree(real.SERVERS, tmp_path / "servers") / "mnn_runtime.py"
+    runner = real.RealEngine("mnn", [sys.executable, str(serve), str(server), "Mnn"], 60)
     try:
         runner.load(str(file), RunSettings())
         assert runner.run({"x": np.float32([1, -2])}, ["y"])["y"].tolist() == [-1, 2]

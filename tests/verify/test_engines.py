@@ -58,12 +58,12 @@ class Mnn:
             {misbehaviour}
         return [numpy.sin(feeds["x"])]
 """
-    (tmp_path / "fake.py").write_text(script)
-    monkeypatch.setattr(real, "ENGINES", tmp_path / "fake.py")
+    (tmp_path / "mnn_runtime.py").write_text(script)
+    monkeypatch.setattr(real, "SERVERS", tmp_path)
 
 
 def test_a_runtime_that_does_not_start_is_not_the_models_fault(tmp_path, monkeypatch):
-    monkeypatch.setattr(real, "ENGINES", tmp_path / "absent.py")
+    monkeypatch.setattr(real, "SERVERS", tmp_path / "absent")
     files = converted(tmp_path, TWO)
     report = onnx2mnn.verify(*files)
     assert (report.exit_status, names(report), len(report.notes)) == (3, ["reference", "reference"], 2)

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.pipeline import convert_model
+from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline
 from tests.support import model_of

@@ -9,8 +9,8 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.accuracy.compare import Tolerance, compare
+from onnx2mnn.converter.accuracy.metrics import Metrics
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.verify.metrics import Metrics
 from tests.verify.models import BUNDLED, converted
 
 FLAGS = ["--onnx-engine", "reference", "--mnn-engine", "reference"]

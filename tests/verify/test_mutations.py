@@ -19,7 +19,7 @@ def test_planted_faults_are_caught_and_named(tmp_path):
     model = model_of(TEXT, weights={"w": (4, 4), "k": np.float32(2)})
     write_case(tmp_path / "case", model, [{"x": np.random.default_rng(0).normal(0, 1, (3, 4)).astype("f")}])
     options = Namespace(seed=0, engines="bundled", per_small=14)
-    with closing(start_engine("onnxruntime", "onnxruntime", 60)) as runner:
+    with closing(start_engine("onnxruntime", 60)) as runner:
         clean, *faults = trials(tmp_path / "case", runner, tmp_path, options)
     assert clean[:2] == ("unmutated", "pass")
     assert len({kind for kind, _, _ in faults}) == 7

@@ -19,7 +19,7 @@ def test_the_engine_is_imported_with_its_telemetry_off(tmp_path, monkeypatch, us
     (tmp_path / "onnxruntime.py").write_text(f"import os\n__version__ = os.environ.get({SWITCH!r})")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv(SWITCH, users) if users else monkeypatch.delenv(SWITCH)
-    with closing(start_engine("onnxruntime", "onnxruntime", 60)) as runner:
+    with closing(start_engine("onnxruntime", 60)) as runner:
         assert runner.engine.version == "1"
     assert os.environ.get(SWITCH) == users
 
@@ -28,7 +28,7 @@ def test_the_product_imports_the_engine_in_one_place():
     pattern = re.compile(r"^\s*(?:import|from) onnxruntime\b", re.MULTILINE)
     folders = (ROOT / name for name in ("converter", "runtime_ref", "schema", "transforms"))
     files = (file for folder in folders for file in folder.rglob("*.py"))
-    assert [file.name for file in files for _ in pattern.findall(file.read_text("utf-8"))] == ["engines.py"]
+    assert [file.name for file in files for _ in pattern.findall(file.read_text("utf-8"))] == ["onnx_runtime.py"]
 
 
 @pytest.mark.parametrize("package", ["tests", "benchmarks"])

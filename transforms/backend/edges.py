@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.guards.sums import LONGEST_HALF_RUN
 from onnx2mnn.transforms.backend.half.ranges import is_large_constant
-from onnx2mnn.transforms.backend.target import Target, arm_fp16
-from onnx2mnn.transforms.ir import Context, ops
+from onnx2mnn.transforms.ir import ops
 
 
-def note_half_precision_risks(context: Context) -> None:
+def note_half_precision_risks(context: Compilation) -> None:
     """Note the ops that are known to go wrong in half precision, in a file that is not written for it."""
-    for op in context.graph.walk() if not arm_fp16(context.shared(Target)) else ():
+    for op in context.graph.walk() if not context.target.is_half else ():
         prim = op.prim
         if isinstance(prim, ops.GridSample) and op.inputs[0].rank == 4:
             context.needs_float32("a fault in ARM's GridSample", op.origin.node)

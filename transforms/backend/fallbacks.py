@@ -13,21 +13,16 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.net import Blob, Net, Op, state_tensors
-from onnx2mnn.transforms.ir import Context
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.target import GPUS, Backend
 
-CL_BUFFERS, CL_IMAGES, METAL, VK_BUFFERS, VK_IMAGES = BACKENDS = (
-    "OpenCL (buffers)",
-    "OpenCL (images)",
-    "Metal",
-    "Vulkan (buffers)",
-    "Vulkan (images)",
-)
+CL_BUFFERS, CL_IMAGES, METAL, VK_BUFFERS, VK_IMAGES = BACKENDS = tuple(each for each in Backend if each in GPUS)
 _OPENCL, _VULKAN = (CL_BUFFERS, CL_IMAGES), (VK_BUFFERS, VK_IMAGES)
 _NOWHERE = """Where NonMaxSuppressionV2 RandomNormal RandomUniform RNNSequenceGRU ConvInt8 FloatToInt8 Int8ToFloat
     LEFT_SHIFT RIGHT_SHIFT"""
 _NOT_ON_VULKAN_IMAGES = """Cast Select ELU LayerNorm Range GREATER GREATER_EQUAL LESS LESS_EQUAL EQUAL NOT_EQUAL
     FLOORDIV FLOORMOD MOD"""
-_LACKING: dict[str, Sequence[str]] = {
+_LACKING: dict[str, Sequence[Backend]] = {
     **dict.fromkeys(_NOWHERE.split(), BACKENDS),
     **dict.fromkeys(_NOT_ON_VULKAN_IMAGES.split(), (VK_IMAGES,)),
     **dict.fromkeys(["BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"], (*_OPENCL, *_VULKAN)),
@@ -42,7 +37,7 @@ _BYTES = DataType.INT8, DataType.UINT8
 _METAL_LARGEST_K = 16
 
 
-def fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[str]]]:
+def fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[Backend]]]:
     """Each op that falls back, with a name for its kind and the backends that lack it."""
     for ops in net.ops, *(graph.ops for graph in net.subgraphs):
         producers = {index: op for op in ops for index in op.outputs or ()}
@@ -52,14 +47,14 @@ def fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[str]]]:
                 yield op, kind, lacking
 
 
-def note_fallbacks(net: Net, context: Context) -> None:
+def note_fallbacks(context: Compilation) -> None:
     """Give one note for each set of backends, the largest first."""
-    found: dict[Sequence[str], list[tuple[str, str]]] = {}
-    for op, kind, lacking in fallbacks(net):
+    found: dict[Sequence[Backend], list[tuple[str, str]]] = {}
+    for op, kind, lacking in fallbacks(context.net) if context.target.backends & GPUS else ():
         found.setdefault(lacking, []).append((kind, op.name))
     for lacking in sorted(found, key=len, reverse=True):
         kinds = ", ".join(sorted({kind for kind, _ in found[lacking]}))
-        where = "every GPU backend" if lacking == BACKENDS else ", ".join(lacking)
+        where = "every GPU backend" if lacking == BACKENDS else ", ".join(backend.value for backend in lacking)
         for _, node in found[lacking]:
             context.note("gpu", f"on {where}, these ops fall back to the CPU: {kinds}", node)
 
@@ -74,7 +69,7 @@ def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
             yield op
 
 
-def _lacking(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[str]]:
+def _lacking(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[Backend]]:
     table, inputs = op.main, op.inputs or ()
     kind = table.kind.name if isinstance(table, params.Binary | params.Unary) and op.type != "ScatterNd" else op.type
     lacking = _LACKING.get(kind, ())

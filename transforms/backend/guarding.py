@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from onnx2mnn.schema.table import Table
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value
 from onnx2mnn.transforms.ir.ops import Result
 from onnx2mnn.transforms.ir.rewriting import Kinds, Rewrite, RewriteFunction

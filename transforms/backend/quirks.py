@@ -7,7 +7,7 @@ import pkgutil
 
 from onnx2mnn.transforms import backend
 from onnx2mnn.transforms.backend.guarding import Guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 
 _AVOIDED = {
     "gather-float-offsets": ("`GatherElements` and `GatherND` work out offsets in float32.", "Gather whole rows."),
@@ -44,6 +44,6 @@ def all_quirks() -> list[Quirk]:
 
 
 def markdown_table() -> str:
-    rows = [(f"`{q.name}`", q.effect.value, q.on.__doc__ or "", q.fault, q.way_round) for q in all_quirks()]
+    rows = [(f"`{q.name}`", q.effect.value, q.on.label, q.fault, q.way_round) for q in all_quirks()]
     header = ("Quirk", "Effect", "Targets", "Fault", "Way round"), ("---",) * 5
     return "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])

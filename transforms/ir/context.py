@@ -1,81 +1,74 @@
-"""What the builders of one conversion share."""
+"""A model in the IR, and what the builders that work on it share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Hashable
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.ir.graph import Graph, Origin, Value
-from onnx2mnn.transforms.ir.primitive import Primitive
+from onnx2mnn.transforms.ir.notes import Notes, Topic
 from onnx2mnn.transforms.options import Options
 
-T = TypeVar("T")
-Topic = Literal[
-    "module-api",
-    "fp32-only",
-    "random",
-    "weights",
-    "provider",
-    "precision",
-    "inputs",
-    "half-precision",
-    "gpu",
-    "llm",
-    "static",
-    "budget",
-]
+Progress: TypeAlias = Callable[[str], None]
 
 
-class Note(NamedTuple):
-    """Something that a user should know about a model that converts. `nodes` are those that cause it."""
-
-    topic: Topic
-    text: str
-    nodes: tuple[str, ...] = ()
+def ignore_progress(text: str) -> None:
+    """Stand in for a display of progress where there is none."""
 
 
-class Context:
-    def __init__(self, options: Options, progress: Callable[[str], None] | None = None) -> None:
-        self.options = options
-        self.progress = progress or (lambda text: None)
-        self.graph = Graph()
-        self.origin = Origin()
-        """The node that new ops are attributed to."""
-        self.constants: dict[Hashable, Value] = {}
-        self.op_count = 0
-        self.port_names: set[str] = set()
-        """The names of the model's inputs and outputs."""
-        self.defaults: dict[Value, Value] = {}
-        """The inputs that an app may leave out, each with the constant that it then is."""
-        self.state: dict[type, Any] = {}
-        """What a family of rules or passes keeps from node to node, by its class."""
-        self.withheld: frozenset[type[Primitive]] = frozenset()
-        """The primitives that the back end cannot write for this conversion."""
-        self.rewrite_name = ""
-        """The rewrite that is running."""
-        self._notes: dict[tuple[Topic, str], dict[str, None]] = {}
+@dataclass(eq=False)
+class Program:
+    """A lowered model: its graph, its interface, and what has been found out about it so far."""
 
-    def restart(self) -> None:
-        """Forget the model and the notes, so that it can be built again in another way."""
-        vars(self).update(vars(Context(self.options, self.progress)))
+    options: Options
+    name: str = ""
+    """The model's name in messages."""
+    graph: Graph = field(default_factory=Graph)
+    inputs: list[Port] = field(default_factory=list)
+    outputs: list[Port] = field(default_factory=list)
+    properties: Mapping[str, str] = field(default_factory=dict)
+    """The model's own metadata, which the file keeps."""
+    defaults: dict[Value, Value] = field(default_factory=dict)
+    """The inputs that an app may leave out, each with the constant that it then is."""
+    constants: dict[Hashable, Value] = field(default_factory=dict)
+    checks_calls: bool = True
+    """Whether the file tests its inputs. It need not if the runtime makes them itself."""
+    notes: Notes = field(default_factory=Notes)
+    float32_nodes: set[str] = field(default_factory=set)
+    """The nodes that are known to go wrong in half precision."""
+    values: list[Value] = field(default_factory=list)
+    """The values that have an id, by that id."""
+    op_count: int = 0
 
-    def shared(self, kind: type[T]) -> T:
-        """This conversion's one object of a class, which is made on first use unless `state` has it."""
-        return cast(T, self.state[kind] if kind in self.state else self.state.setdefault(kind, kind()))
+    def assign_ids(self) -> None:
+        """Give an id to each value of the graph that has none yet. The same graph always gets the same ids."""
+        for graph in self.graph.nested():
+            for value in (*graph.inputs, *(x for op in graph.ops for x in (*op.inputs, *op.outputs))):
+                if value.id < 0:
+                    value.id = len(self.values)
+                    self.values.append(value)
+
+
+@dataclass(eq=False)
+class Context(Program):
+    """A program while rules or passes change it."""
+
+    progress: Progress = ignore_progress
+    origin: Origin = field(default_factory=Origin)
+    """The node that new ops are attributed to."""
+    rewrite_name: str = ""
+    """The rewrite that is running."""
+    loop_depth: int = 0
+    """How many loops are being built, one inside the other."""
+    copied_inputs: Mapping[Value, Value] = field(default_factory=dict)
+    """If the program is a copy: its own input for each of the original's, which symbolic sizes still refer to."""
 
     def note(self, topic: Topic, text: str, node: str = "") -> None:
-        self._notes.setdefault((topic, text), {})[node] = None
+        self.notes.add(topic, text, node)
 
-    def needs_float32(self, what: str, node: str) -> None:
-        """Note that the node would go wrong in the runtime's half-precision mode, because of `what`."""
-        self.note("fp32-only", f"run it with Precision_High, not in half precision, because of {what}", node)
-
-    def withdraw(self, topic: Topic, keeping: Container[str] = ()) -> None:
-        """Take back the notes of a topic, except on the nodes in `keeping`."""
-        for key in [key for key in self._notes if key[0] == topic]:
-            if nodes := {node: None for node in self._notes.pop(key) if node in keeping}:
-                self._notes[key] = nodes
-
-    @property
-    def notes(self) -> list[Note]:
-        return [Note(topic, text, tuple(filter(None, nodes))) for (topic, text), nodes in self._notes.items()]
+    def needs_float32(self, cause: str, node: str) -> None:
+        """Record that the node would go wrong in the runtime's half-precision mode, and tell the user the cause."""
+        self.float32_nodes.add(node)
+        self.notes.advise_float32(cause, node)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
 
 from onnx2mnn.limits import MAX_ELEMENTS
@@ -22,6 +24,7 @@ _MAX_DEGREE = 12
 _MAX_DEPTH = 12
 _BEYOND_ANY_TYPE = 2**65
 _serials = itertools.count()
+_private_atoms: ContextVar[dict[object, Atom]] = ContextVar("private_atoms")
 
 
 class Atom:
@@ -156,12 +159,24 @@ def product(dims: Iterable[Dim]) -> Dim:
     return total
 
 
+@contextmanager
+def private_atoms() -> Iterator[None]:
+    """Forget the atoms that are derived in this block when it ends, so that the next block starts as this one did."""
+    token = _private_atoms.set({})
+    try:
+        yield
+    finally:
+        _private_atoms.reset(token)
+
+
 def _derived(kind: Kind, least: int, most: int, *operands: Dim) -> Dim:
     """The same function of the same operands is the same atom."""
     if least == most:
         return least
     known = min(atoms_of(*operands)).derived
     key = kind, operands if kind == "floordiv" else frozenset(operands)
+    if key not in known:
+        known = _private_atoms.get(known)
     if key not in known:
         atom = Atom(kind, least, most, operands)
         known[key] = atom if atom.depth <= _MAX_DEPTH else Atom("entry", least, most)

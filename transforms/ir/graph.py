@@ -96,12 +96,14 @@ class Value:
 
     __slots__ = (
         *("_bounds", "args", "const", "cost", "dtype", "entries", "facts", "needs", "prim"),
-        *("name", "op", "packed", "replacement", "shape", "uses"),
+        *("id", "name", "op", "packed", "replacement", "shape", "uses"),
     )
     __match_args__ = ("prim", "args")
     __array_ufunc__ = None  # so that `array * value` comes to `__rmul__`
 
     def __init__(self, dtype: DType, shape: Shape | None, bounds: Bounds | None = None) -> None:
+        self.id = -1
+        """What a plan knows it by, once `Program.assign_ids` has seen it."""
         self.dtype = dtype
         self.shape = shape
         """None if not even the rank is known."""
@@ -260,10 +262,18 @@ class Graph:
                 yield from graph.walk()
             yield op
 
+    def nested(self) -> list[Graph]:
+        """This graph, and its subgraphs at any depth."""
+        return [self, *(inner for op in self.walk() for inner in op.prim.graphs)]
+
+    def defined(self) -> list[Value]:
+        """The inputs of this graph, and the results of its own ops."""
+        return [*self.inputs, *(y for op in self.ops for y in op.outputs)]
+
     def captures(self) -> list[Value]:
         """The computed values of outer graphs that this one uses, in order of first use."""
         used: dict[Value, None] = {}
         for op in self.ops:
             used.update(dict.fromkeys([*op.inputs, *(v for graph in op.prim.graphs for v in graph.captures())]))
-        own = {*self.inputs, *(output for op in self.ops for output in op.outputs)}
+        own = set(self.defined())
         return [value for value in used | dict.fromkeys(self.outputs) if value not in own and value.const is None]

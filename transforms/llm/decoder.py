@@ -9,12 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto
+from onnx import ValueInfoProto
 
-from onnx2mnn.errors import Problem, Reason
-from onnx2mnn.schema.lazy import Array, Lazy
-from onnx2mnn.transforms.frontend.interface import declared_shape, lower_model
-from onnx2mnn.transforms.frontend.registry import Registry
+from onnx2mnn.errors import Problem, Reason, RefusedError
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.frontend.model import declared_shape
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dims import Atom, Dim
 from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of, ops_behind
@@ -33,12 +32,12 @@ _DERIVED: dict[str, Callable[[int, int], int]] = {
 }
 
 
-class Unrecognised(Exception):
+class Unrecognised(RefusedError):
     """Part of the decoder is not what the engine computes. `at` is a value of the node at fault."""
 
     def __init__(self, cause: str, at: Value | None, remedy: str = AS_PLAIN_GRAPH, reason: Reason = "limit") -> None:
-        super().__init__(cause)
         self.problem = Problem(reason, cause, remedy, *(at.op.origin if at is not None and at.op else Origin()))
+        super().__init__("", [self.problem])
 
 
 class Sizes(NamedTuple):
@@ -71,11 +70,9 @@ class Decoder:
         self.caches: list[Value] = []
         self._sizes: dict[Lengths, dict[Atom | None, int]] = {}
 
-    def lower(self, model: ModelProto, read: Callable[[TensorProto], Lazy], registry: Registry) -> list[Problem]:
-        interface, problems = lower_model(model, read, registry, self.context, self._bind)
-        if problems:
-            return problems
-        self.outputs = {port.name: value for port, value in zip(interface.outputs, self.graph.outputs)}
+    def analyze(self) -> None:
+        """Find what depends on the tokens, and how long a text the model takes. Call it once the nodes are lowered."""
+        self.outputs = {port.name: value for port, value in zip(self.context.outputs, self.graph.outputs)}
         if "logits" not in self.outputs:
             raise Unrecognised("the model has no output named 'logits'", None, _WITH_CACHE, "input-type")
         self.logits = self.outputs["logits"]
@@ -96,9 +93,8 @@ class Decoder:
                 if (atom := dims.as_atom(dim)) and atom.kind == "size" and not atom.operands:
                     self._rests.setdefault(atom, (op.outputs[0], axis))
         self.longest = self._longest()
-        return []
 
-    def _bind(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> dict[str, Value]:
+    def bind_inputs(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> dict[str, Value]:
         if "input_ids" not in declared:
             raise Unrecognised("the model has no input named 'input_ids'", None, _WITH_CACHE, "input-type")
         self.positions = b.input(dtypes.INT32, (1, self.steps), (0, _LONGEST))

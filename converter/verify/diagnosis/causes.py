@@ -8,11 +8,11 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, NodeProto, helper
 
+from onnx2mnn.converter.accuracy.criteria import HALF
 from onnx2mnn.converter.load.cutting import needed, reads
 from onnx2mnn.converter.runners.models import Loss
 from onnx2mnn.converter.verify.diagnosis.operators import QUANTISERS, WEIGHTED, Roles
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, Trace
-from onnx2mnn.converter.verify.policy import HALF
 from onnx2mnn.converter.verify.report import Divergence, Kind, NodeError
 from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.schema.alarms import without_alarms

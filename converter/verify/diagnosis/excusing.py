@@ -9,11 +9,12 @@ from contextlib import suppress
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import compare, is_exact
+from onnx2mnn.converter.accuracy.criteria import CALIBRATED, FULL, INT8_KERNELS, Accuracy
 from onnx2mnn.converter.verify.cases import ReferenceRun
 from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.measuring import Measured
-from onnx2mnn.converter.verify.policy import CALIBRATED, FULL, INT8_KERNELS, Accuracy, is_given
+from onnx2mnn.converter.verify.policy import is_given
 from onnx2mnn.converter.verify.report import Check, Excuse
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import CannotVerifyError

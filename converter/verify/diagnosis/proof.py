@@ -24,13 +24,13 @@ from onnx2mnn.converter.accuracy.compare import (
     level_of,
     only_error,
 )
+from onnx2mnn.converter.accuracy.criteria import FULL, HALF, Accuracy
 from onnx2mnn.converter.load.cutting import cut, needed
 from onnx2mnn.converter.verify.diagnosis.noise import Movement, distances, noisy_runs
 from onnx2mnn.converter.verify.diagnosis.operators import Roles
 from onnx2mnn.converter.verify.diagnosis.ties import TieFollower
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, ToleranceFor, Tracer, trace_values
 from onnx2mnn.converter.verify.expectations import passed_on
-from onnx2mnn.converter.verify.policy import FULL, HALF, Accuracy
 from onnx2mnn.converter.verify.report import Excuse
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.onnx_graphs import all_nodes

@@ -28,7 +28,7 @@ _NEEDS_MODULES = "the model needs the Module API"
 
 
 def raise_alarms(context: Context) -> None:
-    if ops.Check in context.withheld:
+    if not context.checks_calls:
         return
     graph = context.graph
     with Builder(context, graph) as b:

@@ -13,7 +13,7 @@ from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import blob_of
 from onnx2mnn.transforms.backend.emit.ops import binary_table, mnn_op, runtime_type
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, gpu
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
 from onnx2mnn.transforms.ir.ops import (
     Add,
@@ -29,6 +29,7 @@ from onnx2mnn.transforms.ir.ops import (
     Unsqueeze,
 )
 from onnx2mnn.transforms.ir.primitive import Input
+from onnx2mnn.transforms.target import Target
 
 _BYTE_TYPES = {dtypes.INT8: DataType.INT8, dtypes.UINT8: DataType.UINT8}
 
@@ -53,22 +54,23 @@ _ROWS_REPEAT = Quirk(
     shown_by="""(int64 n, float[2] x) => (y) { last, y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) =>
         (bool g, float[2] next, float[2] row) { g = Identity(c) next = Add(v, v) row = Neg(v) }> }""",
     at=[{"n": 3}],
-    on=arm_fp16,
+    on=ARM_FP16,
     way_round="Return each through a `Cast`, for every target.",
+    always_guarded=True,
 )
 _REPEATED_OUTPUT = Quirk(
     "subgraph-repeats-output",
     "A subgraph crashes if it returns one tensor twice.",
     shown_by="""(bool c, float[2] x) => (y, z) { y, z = If(c) <then_branch = t () => (p, q) { p = Neg(x) q = Abs(x) },
         else_branch = e () => (r, s) { r = Abs(x) s = Identity(r) }> }""",
-    on=before_3_6,
+    on=BEFORE_3_6,
     way_round="Return copies.",
 )
 _NO_BYTES = Quirk(
     "gpu-no-bytes",
     "OpenCL has no op on a tensor of bytes.",
     Effect.MISSING_KERNEL,
-    on=gpu,
+    on=ON_GPUS,
     way_round="Widen a table of bytes when the file is loaded, and not each row as it is gathered.",
 )
 
@@ -115,16 +117,16 @@ class GraphEmitter:
         inner = GraphEmitter(self.target, f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
         inputs = [inner._input(value, inner._name(None)) for value in [*graph.inputs, *captures]]
         inner.index.update({_stored(value): inner.index[value] for value in captures})
-        if returns_captures and _is_used(graph, graph.inputs[0]) and self.target.has(_ITERATION_OVERWRITTEN):
+        if returns_captures and _is_used(graph, graph.inputs[0]) and _ITERATION_OVERWRITTEN.is_guarded_for(self.target):
             inner.index[graph.inputs[0]] = inner._copy(inputs[0], graph.inputs[0])
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
-        if self.target.has(_REPEATED_OUTPUT):
+        if _REPEATED_OUTPUT.is_guarded_for(self.target):
             outputs = [inner._add("Identity", None, [index], [inner._name(None)])[0] for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
             for at, row in enumerate(graph.outputs[carried:], carried):
-                if row.is_float and self.target.avoids(_ROWS_REPEAT):
+                if row.is_float and _ROWS_REPEAT.is_guarded_for(self.target):
                     outputs[at] = inner._copy(outputs[at], row)
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)
@@ -180,7 +182,9 @@ class GraphEmitter:
     def _op(self, op: Op) -> None:
         op_type, table, operands = mnn_op(op, self.target)
         operands = op.inputs if operands is None else operands
-        takes_bytes = isinstance(op.prim, Cast) or (isinstance(op.prim, Gather) and not self.target.has(_NO_BYTES))
+        takes_bytes = isinstance(op.prim, Cast) or (
+            isinstance(op.prim, Gather) and not _NO_BYTES.is_guarded_for(self.target)
+        )
         narrow = self._narrow(operands[0]) if takes_bytes else None
         inputs = [narrow if i == 0 and narrow is not None else self._wide(x) for i, x in enumerate(operands)]
         if narrow is not None and op.prim.moves:
@@ -189,7 +193,7 @@ class GraphEmitter:
         if (
             isinstance(op.prim, Squeeze | Unsqueeze)
             and _may_shrink_to_one(operands[0])
-            and self.target.has(_STALE_STRIDES)
+            and _STALE_STRIDES.is_guarded_for(self.target)
         ):
             inputs = self._viewed(operands[0], inputs[0], op.origin.node)
         outputs = self._results(op, op_type, table, inputs, op.outputs)
@@ -279,7 +283,7 @@ def _may_shrink_to_one(value: Value) -> bool:
 
 
 def _is_used(graph: Graph, value: Value) -> bool:
-    graphs = [graph, *(inner for op in graph.walk() for inner in op.prim.graphs)]
+    graphs = graph.nested()
     return any(value in op.inputs for op in graph.walk()) or any(value in inner.outputs for inner in graphs)
 
 

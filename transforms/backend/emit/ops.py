@@ -8,9 +8,10 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, Layout, PadMode, ReduceKind, Source, UnaryKind
 from onnx2mnn.schema.net import Extra
 from onnx2mnn.transforms.backend.emit.layers import MnnOp, layer_op
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Op, Primitive, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import DType
+from onnx2mnn.transforms.target import Target
 
 _UNARY_KINDS = {
     kind: UnaryKind[{ops.Gelu: "GELU_STANDARD", ops.GeluTanh: "GELU"}.get(kind, kind.__name__.upper())]
@@ -62,12 +63,12 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
     if type(prim) in _WITHOUT_PARAMETERS:
         return MnnOp(_WITHOUT_PARAMETERS[type(prim)])
     match prim:
-        case ops.Less() | ops.LessEqual() if target.has(_LESS_COMPARES_BITS):
+        case ops.Less() | ops.LessEqual() if _LESS_COMPARES_BITS.is_guarded_for(target):
             kind = BinaryKind.GREATER if isinstance(prim, ops.Less) else BinaryKind.GREATER_EQUAL
             return MnnOp("BinaryOp", params.Binary(kind=kind, dtype=runtime_type(inputs[0].dtype)), inputs[::-1])
         case ops.Binary():
             return MnnOp("BinaryOp", binary_table(type(prim), inputs[0].dtype))
-        case ops.Square() if target.has(_SLOW_SQUARE):
+        case ops.Square() if _SLOW_SQUARE.is_guarded_for(target):
             return MnnOp("BinaryOp", binary_table(ops.Mul, inputs[0].dtype), inputs * 2)
         case ops.Unary():
             return MnnOp("UnaryOp", params.Unary(kind=_UNARY_KINDS[type(prim)], dtype=runtime_type(inputs[0].dtype)))

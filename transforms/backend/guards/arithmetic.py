@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
+from onnx2mnn.transforms.backend.compilation import is_guarded
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
-from onnx2mnn.transforms.backend.target import Quirk, Target, arm_fp16
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
@@ -18,7 +19,7 @@ ROUNDER_IS_CLAMPED = Quirk(
     "A constant is clamped to 65,504, which breaks rounding by adding a large number.",
     shown_by="(float[3] x) => (y) <float low = {-9}, float high = {9}> { c = Clip(x, low, high) y = Round(c) }",
     at=[{"x": [1.3, 2.5, -4.7]}],
-    on=arm_fp16,
+    on=ARM_FP16,
     way_round="Round with `ROUND`. Other constants that do not fit are rescaled or pinned.",
 )
 
@@ -57,7 +58,7 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
     if factor == -1:
         return -x
-    if b.context.shared(Target).has(NO_SHIFTS):
+    if is_guarded(b, NO_SHIFTS):
         if factor == 2:
             return x + x
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
@@ -126,7 +127,7 @@ def expand_first_operand(b: Builder, y: Value) -> Value | None:
 def round_half_to_even(b: Builder, y: Value) -> Value:
     """Take twice the rounded half at a tie. Where bounds allow, add and subtract a number that leaves no fraction."""
     (x,) = y.args
-    if magnitude(x.bounds) < 2**22 and not b.context.shared(Target).has(ROUNDER_IS_CLAMPED):
+    if magnitude(x.bounds) < 2**22 and not is_guarded(b, ROUNDER_IS_CLAMPED):
         b.needs_float32("exact rounding")
         return (x + ROUNDER) - ROUNDER
     (nearest,), (half,) = settled(b, y.prim, x), settled(b, y.prim, x * 0.5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Loop
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
 from onnx2mnn.transforms.ir.dims import Dim
 

@@ -5,18 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk, gpu
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, INT32, INT32_MAX
 
-NO_SHIFTS = Quirk("gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.", Effect.MISSING_KERNEL, on=gpu)
-NO_GRU = Quirk(
-    "gpu-no-gru",
-    "No GPU backend has `RNNSequenceGRU`.",
-    Effect.MISSING_KERNEL,
-    on=gpu,
-    way_round="Take the steps one by one.",
-    withholds=ops.Gru,
+NO_SHIFTS = Quirk(
+    "gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.", Effect.MISSING_KERNEL, on=ON_GPUS
 )
 _ON_TRUTH_VALUES = {ops.And: ops.Minimum, ops.Or: ops.Maximum, ops.Xor: ops.NotEqual}
 _OPENCL_SOFTMAX_AXES = (1, 2, 3)
@@ -34,7 +28,9 @@ def shift_by_arithmetic(b: Builder, y: Value) -> Value | None:
 
 @guard(
     (ops.And, ops.Or, ops.Xor),
-    Quirk("gpu-no-bitwise", "OpenCL and Vulkan have no `BITWISE_AND`, `_OR` or `_XOR`.", Effect.MISSING_KERNEL, on=gpu),
+    Quirk(
+        "gpu-no-bitwise", "OpenCL and Vulkan have no `BITWISE_AND`, `_OR` or `_XOR`.", Effect.MISSING_KERNEL, on=ON_GPUS
+    ),
 )
 def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
     """Use `MINIMUM`, `MAXIMUM` and `NOTEQUAL` on booleans, a remainder for a mask, and a difference to invert."""
@@ -58,7 +54,7 @@ def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
 
 @guard(
     (ops.Asin, ops.Acos),
-    Quirk("gpu-no-asin", "OpenCL has no `ASIN` or `ACOS`.", Effect.MISSING_KERNEL, on=gpu),
+    Quirk("gpu-no-asin", "OpenCL has no `ASIN` or `ACOS`.", Effect.MISSING_KERNEL, on=ON_GPUS),
 )
 def by_half_angles(b: Builder, y: Value) -> Value:
     """Take the arctangent of a half or a quarter of the angle, which never divides by 0."""
@@ -70,7 +66,7 @@ def by_half_angles(b: Builder, y: Value) -> Value:
 
 @guard(
     ops.Softmax,
-    Quirk("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3.", Effect.MISSING_KERNEL, on=gpu),
+    Quirk("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3.", Effect.MISSING_KERNEL, on=ON_GPUS),
 )
 def softmax_of_three_axes(b: Builder, y: Value) -> Value | None:
     """Merge the axes before it, and those after it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.guards.sums import tile_means
-from onnx2mnn.transforms.backend.target import Quirk, arm_fp16
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX
 from onnx2mnn.transforms.ir.facts import may
@@ -15,7 +15,7 @@ _TILE = 8
 
 @guard(
     ops.Pool,
-    Quirk("half-pool-stalls", "`Pooling` sums in half precision, where a mean of many values stalls.", on=arm_fp16),
+    Quirk("half-pool-stalls", "`Pooling` sums in half precision, where a mean of many values stalls.", on=ARM_FP16),
     "late",
 )
 @shown_by(
@@ -37,7 +37,7 @@ def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     Quirk(
         "half-grid-sample-corners",
         "In two dimensions, `GridSample` reads `align_corners` from an unset register.",
-        on=arm_fp16,
+        on=ARM_FP16,
     ),
     "late",
 )
@@ -60,7 +60,7 @@ def sample_in_three_dimensions(b: Builder, y: Value) -> Value | None:
     Quirk(
         "half-mask-overflows",
         "A score plus the lowest float overflows, so that a row which is wholly masked gives NaN.",
-        on=arm_fp16,
+        on=ARM_FP16,
     ),
     "late",
 )

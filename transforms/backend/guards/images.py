@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 
 _OUTSIDE = [-4.0, -4.0, -3.0, -3.0]

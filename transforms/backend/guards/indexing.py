@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32_MAX
 

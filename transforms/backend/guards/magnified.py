@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.guards.sums import LONGEST_RUN
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May, Need

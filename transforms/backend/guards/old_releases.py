@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Effect, Quirk, before_3_6, misreads_gru_bias, only_3_4
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, Affected, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 
 _MISREAD_OFFSET = 8
@@ -15,7 +15,8 @@ _MISREAD_OFFSET = 8
     Quirk(
         "gru-misreads-bias",
         "`RNNSequenceGRU` reads the candidate's recurrent bias out of bounds.",
-        on=misreads_gru_bias,
+        on=Affected("before 3.4", before=(3, 4)),
+        always_guarded=True,
     ),
 )
 @shown_by("(float[2,1,4] x, float[1,12,4] w, float[1,24] b) => (y) { y = GRU<hidden_size=4>(x, w, w, b) }")
@@ -31,7 +32,12 @@ def repeat_bias(b: Builder, y: Value) -> list[Value] | None:
 
 @guard(
     ops.CumSum,
-    Quirk("cumsum-gives-zeros", "A copy of the result of `CumSum` holds only its first entries.", on=only_3_4),
+    Quirk(
+        "cumsum-gives-zeros",
+        "A copy of the result of `CumSum` holds only its first entries.",
+        on=Affected("3.4", since=(3, 4), before=(3, 5)),
+        always_guarded=True,
+    ),
     "last",
 )
 @shown_by("(float[4] x) => (y) <int64 axis = {0}, int64[1] new = {0}> { c = CumSum(x, axis) y = Unsqueeze(c, new) }")
@@ -40,7 +46,7 @@ def store_sums(b: Builder, y: Value) -> Value:
     return b.apply(ops.Materialize(), *settled(b, y.prim, *y.args))
 
 
-@guard(ops.Silu, Quirk("no-silu", "There is no `SILU`.", Effect.MISSING_KERNEL, on=before_3_6), "late")
+@guard(ops.Silu, Quirk("no-silu", "There is no `SILU`.", Effect.MISSING_KERNEL, on=BEFORE_3_6), "late")
 def silu_as_product(b: Builder, y: Value) -> Value:
     """Multiply by the sigmoid."""
     return y.args[0] * b.sigmoid(y.args[0])

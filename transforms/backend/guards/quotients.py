@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.emit.ops import binary_table
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, arm_fp16, before_3_6, fast_math_builds, gpu
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, FAST_MATH_BUILDS, ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, ops
 from onnx2mnn.transforms.ir.analysis import is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT32_MIN
@@ -33,7 +34,7 @@ def _by_full_divisor(b: Builder, prim: Primitive, x: Value, divisor: Value) -> V
     Quirk(
         "estimated-quotient",
         "With fast math, `REALDIV` multiplies by a reciprocal, so that 41 / 41 is less than 1.",
-        on=fast_math_builds,
+        on=FAST_MATH_BUILDS,
     ),
     "late",
 )
@@ -45,11 +46,11 @@ def divide_in_doubles(b: Builder, y: Value) -> Value | None:
     it always does in half precision, so that result is taken only where it is close to the plain quotient.
     """
     x, divisor = y.args
-    target = b.context.shared(Target)
-    telling = Need.EXACT | Need.SEEN if before_3_6(target) else Need.EXACT  # there even 1 / 1 is less than 1
+    target = compilation_of(b).target
+    telling = Need.EXACT | Need.SEEN if BEFORE_3_6.includes(target) else Need.EXACT  # there even 1 / 1 is less than 1
     if not y.is_float or not last_bit_matters(y, telling) or _is_safe(y):
         return None
-    if arm_fp16(target) or gpu(target):
+    if target.is_half or ON_GPUS.includes(target):
         return _by_full_divisor(b, y.prim, x, divisor)
     (plain,) = settled(b, y.prim, x, divisor)
     table = binary_table(ops.FloorDiv, y.dtype)
@@ -59,8 +60,12 @@ def divide_in_doubles(b: Builder, y: Value) -> Value | None:
 
 def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
     """`x / scale` for a whole image, where the cheaper of the two ways round is enough: it is exact on iOS."""
-    target, divisor = b.context.shared(Target), b.value(scale, x.dtype)
-    if before_3_6(target) or is_power_of_two(divisor.scalar) or not target.has(divide_in_doubles.quirk):
+    target, divisor = compilation_of(b).target, b.value(scale, x.dtype)
+    if (
+        BEFORE_3_6.includes(target)
+        or is_power_of_two(divisor.scalar)
+        or not divide_in_doubles.quirk.is_guarded_for(target)
+    ):
         return x / divisor
     return b.apply(ops.Div(guarded=(divide_in_doubles.name,)), x, b.expand_like(divisor, x))
 
@@ -71,7 +76,7 @@ def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
         "estimated-floor-quotient",
         "As Clang builds it with fast math, `FLOORDIV` multiplies by the reciprocal of a scalar, so 49 // 49 is 0.",
         Effect.ROUNDING,
-        on=fast_math_builds,
+        on=FAST_MATH_BUILDS,
     ),
 )
 def divide_whole_numbers(b: Builder, y: Value) -> Value | None:

@@ -6,7 +6,7 @@ import functools
 
 from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT32_MIN
 

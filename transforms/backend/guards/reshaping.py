@@ -10,7 +10,7 @@ from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.net import Blob
 from onnx2mnn.transforms.backend.emit.ops import binary_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32
 

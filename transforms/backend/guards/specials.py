@@ -7,7 +7,7 @@ import math
 import operator
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX, magnitude
 from onnx2mnn.transforms.ir.facts import may

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.guards.reductions import at_a_known_rank
-from onnx2mnn.transforms.backend.target import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX
 from onnx2mnn.transforms.ir.facts import last_bit_matters

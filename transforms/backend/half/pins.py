@@ -7,51 +7,26 @@ selects no int8 kernel, so that such a *pin* changes nothing on other backends.
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import TypeVar
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout
-from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo
-from onnx2mnn.transforms.ir import Value
+from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo, name_of
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.plan import Pin
 
 G = TypeVar("G", Net, Subgraph)
 
 
-class Pin(NamedTuple):
-    """A float tensor, by the name of its subgraph and its index there. The main graph has no name."""
-
-    graph: str
-    tensor: int
-    through_cast: bool = False
-    """Whether the tensor is pinned behind a `Cast`, which runs in float32 and stores its result.
-
-    A constant is rounded on loading without one, a copy may be fused with its readers, and an output loses its pin
-    when the app still holds it from the call before.
-    """
-
-
-class Tensors(NamedTuple):
-    """In the context's state once the model is emitted: for each graph by its name, the tensor of each value."""
-
-    indices: Mapping[str, Mapping[Value, int]]
-
-    def floats(self, graph: Net | Subgraph) -> set[int]:
-        """The float tensors, with those that the emitter has added and that hold no value."""
-        found = {index for value, index in self.indices[name_of(graph)].items() if value.is_float}
-        for op in graph.ops:
-            if op.type in ("Cast", "Identity", "Reshape") and op.inputs and op.inputs[0] in found:
-                is_narrowed = isinstance(op.main, params.Cast) and op.main.target != DataType.FLOAT
-                found.update(() if is_narrowed else op.outputs or ())
-        return found
-
-
-def name_of(graph: Net | Subgraph) -> str:
-    return graph.name if isinstance(graph, Subgraph) else ""
-
-
-def graphs_of(net: Net) -> dict[str, Net | Subgraph]:
-    return {"": net, **{graph.name: graph for graph in net.subgraphs}}
+def float_tensors(context: Compilation, graph: Net | Subgraph) -> set[int]:
+    """Find the float tensors of an emitted graph, with those that the emitter has added and that hold no value."""
+    found = {index for value, index in context.tensors[name_of(graph)].items() if value.is_float}
+    for op in graph.ops:
+        if op.type in ("Cast", "Identity", "Reshape") and op.inputs and op.inputs[0] in found:
+            is_narrowed = isinstance(op.main, params.Cast) and op.main.target != DataType.FLOAT
+            found.update(() if is_narrowed else op.outputs or ())
+    return found
 
 
 def with_pins(net: Net, pins: Collection[Pin]) -> Net:

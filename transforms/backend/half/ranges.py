@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator
 
-from onnx2mnn.schema.net import Net, Subgraph
-from onnx2mnn.transforms.backend.half.pins import Pin, Tensors, graphs_of
-from onnx2mnn.transforms.ir import Context, Value, ops
+from onnx2mnn.schema.net import Net, Subgraph, graphs_of
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.plan import Pin
+from onnx2mnn.transforms.ir import Value, ops
 from onnx2mnn.transforms.ir.dtypes import magnitude
 
 LARGEST = 65504
@@ -22,9 +23,9 @@ def is_large_constant(x: Value) -> bool:
     return x.const is not None and x.is_float and LARGEST < magnitude(x.bounds) < SENTINEL
 
 
-def pins_by_bounds(context: Context, net: Net, graphs: Container[str]) -> set[Pin]:
+def pins_by_bounds(context: Compilation, graphs: Container[str]) -> set[Pin]:
     """Pin, in these graphs, what may not fit and the nodes that are known to need float32."""
-    exact = {node for note in context.notes if note.topic == "fp32-only" for node in note.nodes}
+    exact = context.float32_nodes - {""}
     large, wanted = set[Value](), set[Value]()
     for op in context.graph.walk():
         y, floats = op.outputs[0], [x for x in op.inputs if x.is_float]
@@ -40,12 +41,11 @@ def pins_by_bounds(context: Context, net: Net, graphs: Container[str]) -> set[Pi
             wanted.update(
                 x for x in (*floats, *op.outputs) if x.is_float and (x.const or x in large or x in op.outputs)
             )
-    indices = context.shared(Tensors).indices
     return {
         pin
-        for name, graph in graphs_of(net).items()
+        for name, graph in graphs_of(context.net).items()
         if name in graphs
-        for pin in _pins(name, graph, {index for value, index in indices[name].items() if value in wanted})
+        for pin in _pins(name, graph, {index for value, index in context.tensors[name].items() if value in wanted})
     }
 
 

@@ -9,15 +9,16 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from onnx2mnn.schema.metadata import MAX_EXPONENT
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.ranges import HEADROOM, LARGEST, SENTINEL, is_large_constant
 from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
-from onnx2mnn.transforms.backend.target import Target, arm_fp16
-from onnx2mnn.transforms.ir import Builder, Context, Graph, Op, Primitive, Value, ops
+from onnx2mnn.transforms.ir import Builder, Graph, Op, Primitive, Value, ops
 from onnx2mnn.transforms.ir.dtypes import magnitude
-from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
+from onnx2mnn.transforms.ir.notes import count_text
+from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep
 
 WINOGRAD_GAIN = 32
 """About how much larger than a convolution's input and result the values inside Winograd's method are."""
@@ -42,28 +43,14 @@ _POWERS: dict[type[Primitive], float] = {
 _PRODUCTS = ops.Mul, ops.Div, ops.MatMul, ops.Conv, ops.ChannelAffine
 
 
-@dataclass
-class Scaling:
-    """In the context's state: what the pass is told and what it finds. Values go by their numbers in `values`."""
-
-    peaks: Mapping[int, float] = field(default_factory=dict)
-    """The largest magnitudes that samples gave in an earlier build of the model."""
-    exponents: Mapping[int, int] = field(default_factory=dict)
-    """How far each value is scaled down. It follows from `peaks`, if there are any."""
-    values: Sequence[Value] = ()
-
-
-def rescale(context: Context) -> None:
-    if not arm_fp16(context.shared(Target)):
-        return
-    graph, scaling = context.graph, context.shared(Scaling)
-    prune(graph)
-    graphs = [graph, *(inner for op in graph.walk() for inner in op.prim.graphs)]
-    scaling.values = values = [*(x for g in graphs for x in g.inputs), *(y for op in graph.walk() for y in op.outputs)]
-    if scaling.peaks:
-        found = _exponents(graphs, {values[number]: peak for number, peak in scaling.peaks.items()})
-        scaling.exponents = {number: found[value] for number, value in enumerate(values) if value in found}
-    if exponents := {values[number]: power for number, power in scaling.exponents.items() if number < len(values)}:
+def rescale(context: Compilation) -> None:
+    """Scale down the values that the plan names."""
+    values = context.values
+    if exponents := {values[id_]: power for id_, power in context.plan.exponents.items() if id_ < len(values)}:
+        count, most = count_text(len(exponents), "value"), 2 ** max(exponents.values())
+        for x in exponents:
+            text = f"scaled {count} down exactly, by up to {most:,}, to fit half precision"
+            context.note("half-precision", text, x.op.origin.node if x.op else x.name or "")
         Sweep([Rewrite("rescale", Primitive, _Rescaler(exponents, set(values)))], Counter())(context)
 
 
@@ -78,8 +65,11 @@ def _can_scale(op: Op) -> bool:
     return op.prim.moves is not None or isinstance(op.prim, kinds)
 
 
-def _exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> dict[Value, int]:
-    """A region of values that do not fit is scaled only if no op needs one of them as it is. Pins take the others."""
+def choose_exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> dict[int, int]:
+    """Return the plan's exponents, given the largest magnitudes of the values that may not fit.
+
+    A region of such values is scaled only if no op needs one of them as it is. Pins take the others.
+    """
     every = [op for graph in graphs for op in graph.ops]
     large = {x for x, peak in peaks.items() if peak * HEADROOM > LARGEST}
     stuck = [x for graph in graphs for x in (*graph.inputs, *graph.outputs)]
@@ -99,7 +89,7 @@ def _exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> dict[Va
             left_out.add(x)
             stuck += neighbours[x]
     powers = {x: exponent_for(peak * gains.get(x, 1)) for x, peak in peaks.items() if x not in left_out}
-    return {x: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
+    return {x.id: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
 
 
 def _times_power(x: Value, power: int) -> Value:

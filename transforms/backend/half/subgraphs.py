@@ -8,9 +8,9 @@ from collections.abc import Container, Iterator, Mapping
 from onnx2mnn.schema import params
 from onnx2mnn.schema.modules import OUTSIDE, SHAPE_READERS, module_numbers, runs_subgraphs
 from onnx2mnn.schema.net import Net, Op, Subgraph
-from onnx2mnn.transforms.backend.half.pins import Tensors, cast_op, pin_of
-from onnx2mnn.transforms.backend.target import Quirk, Target, arm_fp16
-from onnx2mnn.transforms.ir import Context
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.half.pins import cast_op, float_tensors, pin_of
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 
 STALE_COPY = Quirk(
     "half-stale-copy",
@@ -21,22 +21,22 @@ STALE_COPY = Quirk(
             next = If(near) <then_branch = t () => (p) { w = Mul(row, f) p = Add(w, sum) },
                 else_branch = e () => (q) { q = Neg(sum) }> }> }""",
     at=[{"n": 19}, {"n": 4}],
-    on=arm_fp16,
+    on=ARM_FP16,
     way_round="Pass floats between modules in float32, and read each through a `Cast`.",
 )
 
 
-def guard_subgraphs(context: Context, net: Net) -> None:
+def guard_subgraphs(context: Compilation) -> None:
     """Guard the subgraphs that meet the quirk. That copies their inputs and outputs, so other targets get a note."""
-    target, tensors, graphs = context.shared(Target), context.shared(Tensors), {g.name: g for g in net.subgraphs}
+    target, net, graphs = context.target, context.net, {g.name: g for g in context.net.subgraphs}
     exposed = {op: found for op in net.ops if runs_subgraphs(op) and (found := list(_exposed(op, graphs, False)))}
-    if not arm_fp16(target):
+    if not target.is_half:
         for op in exposed:
             context.needs_float32("a fault that can give a branch or a loop its earlier inputs", op.name)
-    elif exposed and target.has(STALE_COPY):
-        _widen_operands(net, exposed, tensors.floats(net))
+    elif exposed and STALE_COPY.is_guarded_for(target):
+        _widen_operands(net, exposed, float_tensors(context, net))
         for graph, is_renewed in itertools.chain.from_iterable(exposed.values()):
-            _isolate_modules(graph, is_renewed, tensors.floats(graph))
+            _isolate_modules(graph, is_renewed, float_tensors(context, graph))
 
 
 def _exposed(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool) -> Iterator[tuple[Subgraph, bool]]:

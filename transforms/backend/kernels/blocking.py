@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from onnx2mnn.schema.lazy import Lazy, Sliced
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard, settled
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
 from onnx2mnn.transforms.backend.storage import recipes
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan
-from onnx2mnn.transforms.backend.target import Effect, Quirk, cpu
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
@@ -27,7 +27,7 @@ ALIGNMENT = 16
         "weights-leave-cache",
         "A convolution reads its whole weight again for every few positions, however large that is.",
         Effect.SLOWNESS,
-        on=cpu,
+        on=ON_CPU,
     ),
 )
 def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
@@ -57,7 +57,7 @@ def _may_be_coded(b: Builder, data: Lazy) -> bool:
 
     In low-memory mode, each block of integer weights would quantise the input again.
     """
-    if b.context.shared(StoragePlan).weights_of(b.context.origin.node).bits or recipes.as_codes(data):
+    if compilation_of(b).plan.format_of(b.context.origin.node).code_bits or recipes.as_codes(data):
         return True
     return recipes.factors_of(data) is not None and recipes.arrived_small(data)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk, cpu
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
@@ -19,7 +19,7 @@ _SHORTEST_HOP = 32
         "slow-single-channel",
         "A convolution pads one input channel to a vector, and gathers each tap on its own.",
         Effect.SLOWNESS,
-        on=cpu,
+        on=ON_CPU,
     ),
 )
 def convolve_frames(b: Builder, y: Value) -> Value | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk, gpu
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 
@@ -25,7 +25,7 @@ def vectorised_gelu(b: Builder, y: Value) -> Value:
     return _gated(b, x, _fitted_gate(b, x * _GELU_SCALE))
 
 
-@guard(Erf, Quirk("gpu-no-erf", "Metal and Vulkan have no `ERF`.", Effect.MISSING_KERNEL, on=gpu))
+@guard(Erf, Quirk("gpu-no-erf", "Metal and Vulkan have no `ERF`.", Effect.MISSING_KERNEL, on=ON_GPUS))
 def erf_by_tanh(b: Builder, y: Value) -> Value:
     """Take the tanh of the polynomial that is fitted for GELU."""
     return b.tanh(_fitted_gate(b, y.args[0] * (_GELU_SCALE * math.sqrt(2))))

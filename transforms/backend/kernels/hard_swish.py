@@ -9,8 +9,9 @@ from __future__ import annotations
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.transforms.backend.guarding import guard, native_like
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6
+from onnx2mnn.transforms.backend.quirk import Affected, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
+from onnx2mnn.transforms.target import CPU
 
 _TILE = 24
 """The assembly kernel takes this many positions at a time. Compiled code takes the rest, and clears the registers."""
@@ -22,18 +23,13 @@ _HARD_SWISH = params.Unary(kind=UnaryKind.HARDSWISH, dtype=DataType.FLOAT)
 _SLICE = params.StridedSlice(from_type=1)
 
 
-def may_be_x86(target: Target) -> bool:
-    """default"""
-    return target.device == "cpu" and target.precision == "fp32" and not before_3_6(target)
-
-
 @guard(
     ops.HardSwish,
     Quirk(
         "hardswish-after-avx",
         "On x86, `HARDSWISH` is up to eight times as slow after a convolution whose area is a multiple of 24.",
         Effect.SLOWNESS,
-        on=may_be_x86,
+        on=Affected("default", CPU, "fp32", since=(3, 6)),
     ),
     "laid-out",
 )

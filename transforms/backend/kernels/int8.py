@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER, ROUNDER_IS_CLAMPED
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
-from onnx2mnn.transforms.backend.target import Effect, Quirk, Target, before_3_6, gpu
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
 
@@ -21,16 +21,12 @@ _NO_INT8 = Quirk(
     "no-int8-kernels",
     "The int8 kernels do not take the form that we write.",
     Effect.MISSING_KERNEL,
-    on=before_3_6,
+    on=BEFORE_3_6,
     way_round="Compute in floats.",
 )
 _NO_INT8_ON_GPUS = Quirk(
-    "gpu-no-int8", "No GPU backend has `ConvInt8`.", Effect.MISSING_KERNEL, on=gpu, way_round="Compute in floats."
+    "gpu-no-int8", "No GPU backend has `ConvInt8`.", Effect.MISSING_KERNEL, on=ON_GPUS, way_round="Compute in floats."
 )
-
-
-class Int8Kernels:
-    """In the context's state once the model uses them."""
 
 
 def _grid_of(x: Value) -> ops.Grid | None:
@@ -48,7 +44,7 @@ def _clamped(grid: ops.Grid, activation: str) -> ops.Grid:
 
 
 def suits_kernel(b: Builder, prim: ops.Conv, weight: Value) -> bool:
-    lacking = any(map(b.context.shared(Target).has, (_NO_INT8, _NO_INT8_ON_GPUS)))
+    lacking = is_guarded(b, _NO_INT8) or is_guarded(b, _NO_INT8_ON_GPUS)
     return not (lacking or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS)
 
 
@@ -59,8 +55,7 @@ def _filters(b: Builder, conv: Value) -> Quantized | None:
     if codes is None or not suits_kernel(b, prim, weight):
         return None
     codes = codes.in_rows()
-    wanted = b.context.shared(StoragePlan).arithmetic_of(conv.op.origin.node if conv.op else "") == "int8"
-    return codes if wanted and codes.bits == 8 and codes.scale.shape[1] == 1 else None
+    return codes if compilation_of(b).plan.allows_int8 and codes.bits == 8 and codes.scale.shape[1] == 1 else None
 
 
 def between_grids(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -> Value | None:
@@ -69,7 +64,7 @@ def between_grids(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -
     if (codes := _filters(b, conv)) is None:
         return None
     attribute_to(b, conv)
-    b.context.state[Int8Kernels] = True
+    compilation_of(b).uses_int8_kernels = True
     grid = _clamped(target, prim.activation)
     kernel = ops.ConvInt8(conv=replace(prim, activation=""), coded=coded_integers(codes), grid=grid)
     return b.apply(ops.FromInt8(), b.apply(kernel, b.apply(ops.ToInt8(grid=source), x), weight, bias))
@@ -115,7 +110,7 @@ def int8_product(b: Builder, y: Value) -> Value | None:
         return None
     (ratio, zero), (inputs, outputs), count = steps.args, prim.channels(weight), b.dim(x, 0)
     rows = b.concat([b.reshape(ratio, [-1, inputs]), b.fill([1, inputs], 0)], 0)
-    if b.context.shared(Target).has(ROUNDER_IS_CLAMPED):
+    if is_guarded(b, ROUNDER_IS_CLAMPED):
         signed = b.unsqueeze(b.round(rows) + (zero - (steps.prim.low + 128)), 2, 3)
     else:
         b.needs_float32("exact rounding")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.analysis import is_moderate, is_power_of_two, may_round_otherwise
 from onnx2mnn.transforms.ir.graph import Need

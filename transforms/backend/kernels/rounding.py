@@ -5,8 +5,8 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guards.quotients import quotient_to_quantise
-from onnx2mnn.transforms.backend.kernels.int8 import Int8Kernels
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import from_image_op
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, magnitude
@@ -22,7 +22,7 @@ def spell_fake_quantize(b: Builder, y: Value) -> Value:
     scale, zero, low, high = prim.grid
     if prim.exact:
         return x
-    if Int8Kernels in b.context.state and not b.parent and from_image_op(x):
+    if compilation_of(b).uses_int8_kernels and not b.parent and from_image_op(x):
         return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
     ratio = x * (1 / scale) if May.ROUNDED in may(x) else quotient_to_quantise(b, x, scale)
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)

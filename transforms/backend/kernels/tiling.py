@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled
 from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT
-from onnx2mnn.transforms.backend.target import Effect, Quirk, cpu
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use
 from onnx2mnn.transforms.ir.analysis import from_image_op
 from onnx2mnn.transforms.ir.ops import Gelu, MatMul, Softmax
@@ -27,7 +27,7 @@ def _parts(length: int, step: int) -> list[int]:
         "gelu-leaves-cache",
         "Each of the fifteen ops of our GELU passes over the whole tensor.",
         Effect.SLOWNESS,
-        on=cpu,
+        on=ON_CPU,
     ),
 )
 def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
@@ -48,7 +48,7 @@ def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
         "scores-leave-cache",
         "Attention that is spelled out stores the scores of all heads and queries, twice.",
         Effect.SLOWNESS,
-        on=cpu,
+        on=ON_CPU,
     ),
 )
 def attend_by_tiles(b: Builder, y: Value) -> Value | None:

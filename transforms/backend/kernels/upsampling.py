@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.target import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.convolutions import interleaved, phase_filters, planar
 from onnx2mnn.transforms.ir.ops import Conv

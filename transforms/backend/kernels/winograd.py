@@ -8,8 +8,8 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Held
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.backend.storage import recipes
-from onnx2mnn.transforms.backend.target import Quirk
 from onnx2mnn.transforms.ir import Builder, Graph, Value, ops
 from onnx2mnn.transforms.ir.facts import last_bit_matters, may
 from onnx2mnn.transforms.ir.graph import May, Need

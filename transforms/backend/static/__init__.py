@@ -9,29 +9,26 @@ from __future__ import annotations
 from onnx2mnn import limits
 from onnx2mnn.schema import metadata
 from onnx2mnn.schema.alarms import without_shape_checks
-from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded
-from onnx2mnn.transforms.backend.half.pins import Tensors
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.static import copies, kernels  # noqa: F401  (these register the rules)
 from onnx2mnn.transforms.backend.static.writer import NotStatic, StaticWriter
-from onnx2mnn.transforms.ir import Context
 
 _ORDINARY = "this is an ordinary file, which MNN_BUILD_MINI cannot run, because"
 
 
-def as_static(net: Net, context: Context) -> Net:
-    """The static form of `net`. If there is none, `net` itself, with a note that says why."""
+def make_static(context: Compilation) -> None:
+    """Give the net its static form, if the target needs that. If there is none, note why."""
     try:
-        if context.options.target == "arm-fp16":
+        if context.target.is_half:
             raise NotStatic("the repairs for half precision are worked out for that form")
         if context.options.external_weights:
             raise NotStatic("that build cannot read a .weight file")
-        static = StaticWriter(without_shape_checks(net), context.shared(Tensors).indices[""]).rewritten()
+        static = StaticWriter(without_shape_checks(context.net), context.tensors[""]).rewritten()
         metadata.amend(static, optional=())  # the runtime crashes if a static file is cut at a tensor
         encoded = Encoded(static)
         if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:
             raise NotStatic("its static form would be too large for one file")
-        return static
+        context.net = static
     except NotStatic as cause:
         context.note("static", f"{_ORDINARY} {cause}", cause.node)
-        return net

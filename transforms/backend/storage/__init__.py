@@ -1,1 +1,1 @@
-"""Storing weights as the storage plan says."""
+"""Storing weights as the plan says."""

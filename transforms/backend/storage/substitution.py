@@ -1,67 +1,80 @@
-"""The pass that offers each weight to the storage plan's `substitutes`, and puts what it gets in its place.
+"""Lists the weights that a search may round, and puts the plan's rounded ones in their place.
 
-A search rounds the weights itself. What it gives back are codes or halves, which the later passes keep as small as
-they keep the weights that a model brings in those forms.
+Those are codes or halves, which later passes keep as small as the weights that a model brings in these forms.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.schema.lazy import Lazy
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.kernels import int8
+from onnx2mnn.transforms.backend.plan import Substitute, Use
 from onnx2mnn.transforms.backend.storage import recipes
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan, Substitute, Weight
 from onnx2mnn.transforms.backend.storage.weights import SMALLEST_KERNEL, is_large, is_weight
-from onnx2mnn.transforms.ir import Builder, Context, Op, Value
+from onnx2mnn.transforms.ir import Builder, Op, Value
 from onnx2mnn.transforms.ir.ops import Conv, Gather, Grid
-from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
+from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep
 
 
-def substitute_weights(context: Context) -> None:
-    if (substitutes := context.shared(StoragePlan).substitutes) is None:
-        return
-    prune(context.graph)
-    b, main = Builder(context, context.graph), set(context.graph.ops)
-    grids: dict[Value, tuple[Grid, Grid]] = {}
-    for (value, _), users in _users(b).items():
-        assert value.const
-        first = users[0]
-        conv = first.prim if _is_kernel(first, value) and isinstance(first.prim, Conv) else None
-        is_table = all(isinstance(op.prim, Gather) and op.inputs[2].scalar == 0 for op in users)
-        suits_int8 = bool(conv and first in main and int8.suits_kernel(b, conv, value))
-        if substitute := substitutes(Weight(first.origin.node, value.const, conv, is_table, suits_int8)):
-            for op in users:
-                _put(b, op, value, substitute)
-                if substitute.grids:
-                    grids[op.outputs[0]] = substitute.grids
-    if grids:
-        in_int8 = Rewrite("int8", Conv, lambda b, y: int8.between_grids(b, y, *grids[y]) if y in grids else None)
-        Sweep([in_int8], Counter())(context)
+class Weight(NamedTuple):
+    """A float weight that may be stored in less space, with the first node that reads it."""
+
+    node: str
+    data: Lazy
+    uses: list[Use]
+    conv: Conv | None
+    """The convolution whose kernel it is."""
+    is_table: bool
+    """Whether its rows are gathered, as those of an embedding are."""
+    suits_int8: bool
 
 
-def _users(b: Builder) -> dict[tuple[Value, object], list[Op]]:
-    """The ops that read each float weight. Those that take it as the same kind of kernel, or as no kernel, share it."""
+def list_weights(context: Compilation) -> list[Weight]:
+    """List the float weights in graph order. A constant that is used as two kinds of kernel is two weights."""
     users: dict[tuple[Value, object], list[Op]] = defaultdict(list)
-    for op in b.graph.walk():
-        b.context.origin = op.origin
+    for op in context.graph.walk():
         for x in dict.fromkeys(op.inputs):
-            if x.const is None or not x.is_float or not is_weight(b, x.const) or recipes.as_codes(x.const):
+            if x.const is None or not x.is_float or not is_weight(op.origin, x.const) or recipes.as_codes(x.const):
                 continue
             if isinstance(op.prim, Conv) and _is_kernel(op, x):
                 users[x, (op.prim.group, op.prim.transposed)].append(op)
             elif is_large(x) and not isinstance(op.prim, Conv):
                 users[x, None].append(op)
-    return users
+    b, main, weights = Builder(context, context.graph), set(context.graph.ops), []
+    for (x, _), ops in users.items():
+        assert x.const
+        conv = ops[0].prim if isinstance(ops[0].prim, Conv) else None
+        is_table = all(isinstance(op.prim, Gather) and op.inputs[2].scalar == 0 for op in ops)
+        suits_int8 = bool(conv and ops[0] in main and int8.suits_kernel(b, conv, x))
+        uses = [Use(x.id, op.outputs[0].id) for op in ops]
+        weights.append(Weight(ops[0].origin.node, x.const, uses, conv, is_table, suits_int8))
+    return weights
 
 
 def _is_kernel(op: Op, x: Value) -> bool:
-    stored = isinstance(op.prim, Conv) and x is op.inputs[1] and op.inputs[2].const is not None
-    return stored and (x.size or 0) >= SMALLEST_KERNEL
+    return x is op.inputs[1] and op.inputs[2].const is not None and (x.size or 0) >= SMALLEST_KERNEL
+
+
+def substitute_weights(context: Compilation) -> None:
+    b, grids = Builder(context, context.graph), dict[Value, tuple[Grid, Grid]]()
+    for use, substitute in context.plan.substitutes.items():
+        weight, y = context.values[use.weight], context.values[use.result]
+        assert y.op
+        _put(b, y.op, weight, substitute)
+        if substitute.grids:
+            grids[y] = substitute.grids
+    if grids:
+        in_int8 = Rewrite("int8", Conv, lambda b, y: int8.between_grids(b, y, *grids[y]) if y in grids else None)
+        Sweep([in_int8], Counter())(context)
 
 
 def _put(b: Builder, op: Op, weight: Value, substitute: Substitute) -> None:
-    op.inputs[:] = [b.const(substitute.data, weight.dtype) if x is weight else x for x in op.inputs]
+    new = b.const(substitute.data, weight.dtype)
+    op.inputs[:] = [new if x is weight else x for x in op.inputs]
     if substitute.bias_shift is not None:
         op.inputs[2] = b.const((op.inputs[2].array() + substitute.bias_shift).astype(np.float32), weight.dtype)

@@ -8,16 +8,16 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.schema import encode
-from onnx2mnn.schema.fitting import fitted, row_powers
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of
 from onnx2mnn.transforms.backend.emit.ops import mnn_op
+from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
 from onnx2mnn.transforms.backend.storage import recipes, widening
-from onnx2mnn.transforms.backend.storage.plan import StoragePlan, WeightFormat
-from onnx2mnn.transforms.backend.target import Target
-from onnx2mnn.transforms.ir import Builder, Context, Graph, Value, rewrite
+from onnx2mnn.transforms.ir import Builder, Graph, Origin, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
 from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
+from onnx2mnn.transforms.quantization.fitting import fit_codes, row_powers
 
 SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097
@@ -31,19 +31,19 @@ _WEIGHTED = ("Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul")
 
 def _format(b: Builder) -> WeightFormat:
     """What the plan says of the weights of the node that is being rewritten."""
-    return b.context.shared(StoragePlan).weights_of(b.context.origin.node)
+    return compilation_of(b).plan.format_of(b.context.origin.node)
 
 
-def is_weight(b: Builder, data: Lazy) -> bool:
-    """Whether the plan may round it."""
-    return b.context.origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
+def is_weight(origin: Origin, data: Lazy) -> bool:
+    """Whether the plan may round this constant of a node."""
+    return origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
 
 
 def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
     """`data` in a 16-bit type, if it comes from one or may be rounded to one."""
     if (dtype := recipes.half_type(data)) is not None:
         return data.astype(dtype)
-    if not (lossy and _format(b).method == "float16"):
+    if not (lossy and _format(b) == HALF):
         return None
     if recipes.magnitude(data) <= _FLOAT16_MAX:
         return data.astype(FLOAT16)
@@ -51,14 +51,20 @@ def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
     return None
 
 
-def _fitted(b: Builder, data: Lazy, bits: int, block: int, window: tuple[int, int] = (1, 1)) -> Quantized | None:
-    if (magnitude := recipes.magnitude(data)) < 1e30:
-        return fitted(data, bits, block, _format(b).half_scales and recipes.suits_half_scales(magnitude), window=window)
-    b.note("weights", "a weight is not finite, so it is not quantised")
-    return None
+def _fit(form: WeightFormat, data: Lazy, block: int, window: tuple[int, int] = (1, 1)) -> Quantized | None:
+    """Return the nearest codes, or None if the weight is not finite."""
+    if not (magnitude := recipes.magnitude(data)) < 1e30:
+        return None
+    return fit_codes(data, form.bits, block, form.half_scales and recipes.suits_half_scales(magnitude), window=window)
 
 
-def _saves_space(codes: Quantized) -> bool:
+def _note_if_missing(b: Builder, codes: Quantized | None) -> Quantized | None:
+    if codes is None:
+        b.note("weights", "a weight is not finite, so it is not quantised")
+    return codes
+
+
+def saves_space(codes: Quantized) -> bool:
     return codes.bits + 64 * codes.scale.size / codes.size < 32
 
 
@@ -74,29 +80,22 @@ def _is_dense(prim: Conv, weight: Value) -> bool:
 def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
     """The weight's own codes, if the runtime takes their blocks."""
     assert weight.const
-    codes = _codes_to_keep(weight.const, _format(b).bits)
-    if codes is None or not _saves_space(codes := codes.in_rows()):
+    codes = _codes_to_keep(weight.const, _format(b).code_bits)
+    if codes is None or not saves_space(codes := codes.in_rows()):
         return None
     lane = LANES * weight.length(2) * weight.length(3)
     return codes if codes.scale.shape[1] == 1 or not _is_dense(prim, weight) or codes.tile[1] % lane == 0 else None
 
 
-def _kernel_block(b: Builder, weight: Value) -> int:
-    """A block counts input channels. Where it does not divide them, a filter is one block."""
-    channels, wanted = weight.length(1), _format(b).block
-    wanted = math.gcd(channels, wanted) if wanted and _format(b).block_shrinks else wanted
+def fit_kernel(form: WeightFormat, data: Lazy, window: tuple[int, int] = (1, 1)) -> Quantized | None:
+    """Return the nearest codes for a convolution's weight, or None if it is not finite.
+
+    A block counts input channels. Where it does not divide them, a filter is one block.
+    """
+    _, channels, height, width = data.shape
+    wanted = math.gcd(channels, form.block) if form.block and form.block_shrinks else form.block
     block = wanted if wanted and channels % wanted == 0 and wanted % LANES == 0 else channels
-    return block * weight.length(2) * weight.length(3)
-
-
-def new_codes(b: Builder, weight: Value, data: Lazy, window: tuple[int, int] = (1, 1)) -> Quantized | None:
-    """The nearest codes for a convolution's `weight`, whose contents are `data`, if the plan wants new codes for it."""
-    assert weight.const
-    bits = _format(b).bits
-    if not bits or data.size < SMALLEST_KERNEL or not is_weight(b, weight.const):
-        return None
-    codes = _fitted(b, data, bits, _kernel_block(b, weight), window)
-    return codes if codes and _saves_space(codes) else None
+    return _fit(form, data, block * height * width, window)
 
 
 @rewrite(Conv)
@@ -105,16 +104,17 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
     data, wanted = weight.const, _format(b)
     if data is None or bias.const is None or data.size < SMALLEST_KERNEL:
         return None
-    lossy = is_weight(b, data)
-    bits, codes = wanted.bits if lossy else None, _kernel_codes(b, prim, weight)
+    lossy = is_weight(b.context.origin, data)
+    bits, codes = wanted.code_bits if lossy else None, _kernel_codes(b, prim, weight)
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
         return by_groups(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
     if codes is None and bits:
-        codes = new_codes(b, weight, data, (1, 1) if prim.transposed else (weight.length(2), weight.length(3)))
-    if codes:
+        window = (1, 1) if prim.transposed else (weight.length(2), weight.length(3))
+        codes = _note_if_missing(b, fit_kernel(wanted, data, window))
+    if codes and saves_space(codes):
         _note_coarse_rows(b, prim, weight, codes)
         return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
-    if (factors := recipes.factors_of(data)) and wanted.method != "float16" and recipes.arrived_small(factors[0]):
+    if (factors := recipes.factors_of(data)) and wanted != HALF and recipes.arrived_small(factors[0]):
         return _unfolded(b, y, *factors)
     halves = _halves(b, data, lossy)
     if halves is not None and halves.dtype != FLOAT16:
@@ -126,7 +126,7 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
 def _note_coarse_rows(b: Builder, prim: Conv, weight: Value, codes: Quantized) -> None:
     wanted = _format(b)
     could_have_blocks = _is_dense(prim, weight) and weight.length(1) % LANES == 0 and weight.length(1) > 32
-    if wanted.bits == codes.bits <= 4 and not wanted.block and codes.scale.shape[1] == 1 and could_have_blocks:
+    if wanted.code_bits == codes.bits <= 4 and not wanted.block and codes.scale.shape[1] == 1 and could_have_blocks:
         b.note("weights", f"{codes.bits} bits with one scale for a whole channel are coarse; try --weight-block 32")
 
 
@@ -162,19 +162,19 @@ def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
 def small_table(b: Builder, y: Value) -> Value | None:
     """Only the rows that are asked for are widened, so the table stays small in memory too."""
     table, indices, axis = y.args
-    data, bits = table.const, _format(b).bits
+    data, bits = table.const, _format(b).code_bits
     if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
         return None
     codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
-    if codes is None and bits and length >= LANES and is_weight(b, data):
+    if codes is None and bits and length >= LANES and is_weight(b.context.origin, data):
         block = math.gcd(length, _format(b).block or _TABLE_BLOCK)
-        codes = _fitted(b, data, bits, block if block >= LANES else length)
-    if codes is None or not _saves_space(codes := codes.as_matrix(1)):
+        codes = _note_if_missing(b, _fit(_format(b), data, block if block >= LANES else length))
+    if codes is None or not saves_space(codes := codes.as_matrix(1)):
         return None
     return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
 
 
-def small_constants(context: Context, graph: Graph | None = None) -> None:
+def small_constants(context: Compilation, graph: Graph | None = None) -> None:
     """The same for the constants that stay tensors, which the runtime widens once, when it loads the model."""
     graph = graph or context.graph
     ops, graph.ops = graph.ops, []
@@ -185,7 +185,7 @@ def small_constants(context: Context, graph: Graph | None = None) -> None:
                 small_constants(context, inner)
             large = list(filter(is_large, op.inputs))
             if large and not op.prim.graphs:
-                context.origin, tensors = op.origin, mnn_op(op, context.shared(Target)).inputs
+                context.origin, tensors = op.origin, mnn_op(op, context.target).inputs
                 for x in large:
                     if x not in stored and (tensors is None or x in tensors):
                         stored[x] = _small_constant(b, x)
@@ -203,7 +203,7 @@ def _small_constant(b: Builder, x: Value) -> Value:
     assert data
     if codes := recipes.as_codes(data):
         codes = min(codes.as_matrix(1), codes.as_matrix(-1), key=lambda matrix: matrix.scale.size)
-        if _saves_space(codes):
+        if saves_space(codes):
             return b.reshape(widening.whole(b, codes), data.shape)
-    halves = _halves(b, data, is_weight(b, data))
+    halves = _halves(b, data, is_weight(b.context.origin, data))
     return x if halves is None else widening.from_halves(b, halves)

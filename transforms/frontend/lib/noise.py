@@ -10,18 +10,17 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from onnx2mnn.schema.naming import SEED, seed_name
+from onnx2mnn.transforms.frontend.context import Distribution, Noise, lowering_of
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX
 from onnx2mnn.transforms.ir.ops import CallCounter, RandomDraw, RandomStream, Reshape
 
-Distribution = Literal["uniform", "normal"]
 Sizes: TypeAlias = "Sequence[Size] | Value"
 """A size for each axis, or a vector of them if the rank is unknown."""
 Words = tuple[Value, Value]
@@ -34,13 +33,6 @@ _WARM_UP = 16
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13
 _KEY_PARITY = 0x1BD11BDA
-
-
-@dataclass
-class _Noise:
-    draws: int = 0
-    window_ends: dict[Distribution, list[Size]] = field(default_factory=dict)
-    seed_input: Value | None = None
 
 
 def random_uniform(b: Builder, sizes: Sizes, low: float, high: float, seed: float | None, node: Node) -> Value:
@@ -57,7 +49,7 @@ def _draw(
     b: Builder, kind: Distribution, sizes: Sizes, first: float, second: float, seed: float | None, node: Node
 ) -> Value:
     require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
-    noise = b.context.shared(_Noise)
+    noise = lowering_of(b).noise
     noise.draws += 1
     count, native = _count(b, sizes), b.options.random == "native"
     if native:
@@ -88,7 +80,7 @@ def _count(b: Builder, sizes: Sizes) -> Size:
 
 
 def _window(
-    b: Builder, noise: _Noise, kind: Distribution, count: Size, first: float, second: float, seed: float | None
+    b: Builder, noise: Noise, kind: Distribution, count: Size, first: float, second: float, seed: float | None
 ) -> Value:
     """Each distribution has a stream to itself, since the normal numbers of a stream follow from its uniform ones."""
     ends = noise.window_ends.setdefault(kind, [])
@@ -112,13 +104,13 @@ def _node_key(serial: int, seed: float | None) -> int:
     return zlib.crc32(struct.pack("<Id", serial, math.inf if seed is None else seed)) - 2**31
 
 
-def _seed_input(b: Builder, noise: _Noise) -> Value:
+def _seed_input(b: Builder, noise: Noise) -> Value:
     if noise.seed_input is None and b.options.random == "fresh":
         while b.parent:  # the runtime keeps state only in the main graph
             b = b.parent
-        noise.seed_input = b.apply(CallCounter(port=seed_name(b.context.port_names)))
+        noise.seed_input = b.apply(CallCounter(port=seed_name(lowering_of(b).port_names)))
     elif noise.seed_input is None:
-        if SEED in b.context.port_names:
+        if SEED in lowering_of(b).port_names:
             cause = f"--random seed-input adds an input named '{SEED}', and the model already uses that name"
             raise Refusal("attribute", cause, "rename the model's input or output, or leave the option out")
         noise.seed_input = Value(INT32, (1,))

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from onnx2mnn.schema.lazy import Mapped
+from onnx2mnn.transforms.frontend.context import lowering_of
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dtypes, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
@@ -17,7 +18,7 @@ def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = 
     dtype = dtypes.from_onnx(to)
     if dtype == x.dtype or not dtypes.is_float(dtype) or dtype == FLOAT64:
         return b.cast(x, dtype)
-    x = b.context.shared(_FloatTwins).get(x, x)
+    x = lowering_of(b).float_twins.get(x, x)
     if dtype == FLOAT32 or (dtype == FLOAT16 and not x.const and _fits_float16(x)):
         return b.cast(x, dtype)
     if round_mode not in ("up", "down", "nearest"):
@@ -45,13 +46,9 @@ def narrowed(b: Builder, x: Value, to: DType, saturate: bool = False, mode: str 
     return b.cast(b.apply(RoundToFloat(to=to, saturate=saturate or finite, mode=mode), b.cast(x, FLOAT32)), to)
 
 
-class _FloatTwins(dict[Value, Value]):
-    """For an integer result, a faster way to its value as a float."""
-
-
 def with_float_twin(b: Builder, exact: Value, twin: Value) -> Value:
     """`exact`, whose casts to float will take `twin` instead. Whichever goes unused is dropped."""
-    b.context.shared(_FloatTwins)[exact] = twin
+    lowering_of(b).float_twins[exact] = twin
     return exact
 
 

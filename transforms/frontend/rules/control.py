@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx2mnn.transforms.frontend.lib.containers import Form, Item, assembled, disassembled, tensor
-from onnx2mnn.transforms.frontend.lib.iteration import Outcome, iterate
+from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
+from onnx2mnn.transforms.ir.iteration import Outcome
 
 
 @rule("If")

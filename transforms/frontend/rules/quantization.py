@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from onnx2mnn.schema.quantized import Quantized
+from onnx2mnn.transforms.frontend.context import CodeSource, lowering_of
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.casting import narrowed
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, UINT8, DType
 from onnx2mnn.transforms.ir.ops import CentredCodes, FakeQuantize, Grid, common_size
-
-
-class _Source(NamedTuple):
-    """What some codes were made from. `steps` are the codes less their zero point, as floats."""
-
-    real: Value
-    scale: Value
-    zero: Value
-    steps: Value
-
-
-class _Sources(dict[Value, _Source]):
-    """Codes are mostly turned straight back into floats, which then need no integer tensor between them."""
 
 
 @rule("QuantizeLinear", 10)
@@ -66,7 +53,7 @@ def to_codes(b: Builder, ratio: Value, dtype: DType, zero: Value | None, real: V
     shift = b.const(0.0) if zero is None else zero
     steps = b.apply(CentredCodes(low=low, high=high), ratio, shift)
     codes = b.cast(b.assume(steps + shift, bounds=(low, high)), dtype)
-    b.context.shared(_Sources)[codes] = _Source(real, scale, shift, steps)
+    lowering_of(b).code_sources[codes] = CodeSource(real, scale, shift, steps)
     return codes
 
 
@@ -88,7 +75,7 @@ def dequantize(
     if (weight := _as_weight(b, x, scale, shift, axis, block_size)) is not None:
         return b.const(weight, dtype)
     step, shift = (_spread(b, parameter, x, axis, block_size) for parameter in (scale, shift))
-    grid, source = _grid(x.dtype, step, shift), b.context.shared(_Sources).get(x)
+    grid, source = _grid(x.dtype, step, shift), lowering_of(b).code_sources.get(x)
     if grid and source and grid == _grid(x.dtype, source.scale, source.zero):
         return b.cast(b.apply(FakeQuantize(grid=grid), source.real), dtype)
     y = centred(b, x, shift) * step
@@ -97,7 +84,7 @@ def dequantize(
 
 def centred(b: Builder, codes: Value, zero: Value | None) -> Value:
     """`codes - zero` as floats, for a `zero` that broadcasts."""
-    shift, source = b.cast(0.0 if zero is None else zero, FLOAT32), b.context.shared(_Sources).get(codes)
+    shift, source = b.cast(0.0 if zero is None else zero, FLOAT32), lowering_of(b).code_sources.get(codes)
     return source.steps if source and source.zero is shift else b.cast(codes, FLOAT32) - shift
 
 

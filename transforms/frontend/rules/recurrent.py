@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnx2mnn.transforms.frontend.lib.cells import Cell, Function, GruCell, LstmCell, RnnCell
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules import activations
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
+from onnx2mnn.transforms.ir.cells import Cell, Function, GruCell, LstmCell, RnnCell
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
@@ -127,7 +126,7 @@ def _recurrent(
         cell = kind(b.gather(w, d), b.gather(r, d), biases[0], biases[1], functions[own], clip, *extras(d))
         states = [b.fill([batch, hidden], 0, x.dtype) if s is None else b.gather(s, d) for s in given]
         native = cell.plain and tuple(names[own]) == kind.activations and x.size != 0 and b.symbol(steps) != 1
-        native = native and dims.low(w.dims[2]) > 0 and b.offers(kind.primitive)  # the primitive needs a feature
+        native = native and dims.low(w.dims[2]) > 0  # the primitive needs a feature
         y, *finals = _forwards(b, cell, native, _reversed(b, x, lengths) if backwards else x, states, lengths)
         results.append([_reversed(b, y, lengths) if backwards else y, *finals])
     y, *finals = (b.stack(column, int(k == 0)) for k, column in enumerate(zip(*results)))
@@ -193,7 +192,10 @@ def _forwards(
     if b.symbol(steps) == 0 or b.symbol(batch) == 0:
         return [b.fill([*sizes, batch, cell.hidden], 0, x.dtype) for sizes in [[steps], *[[]] * len(states)]]
     alive = None if lengths is None else b.unsqueeze(b.unsqueeze(b.iota(steps), 1) < lengths, 2)
-    y, *memory = cell.kernel(b, x, states, alive) if native else _stepped(b, cell, x, states, alive)
+    if native:
+        y, *memory = cell.kernel(b, x, states, alive)
+    else:
+        y, _, *memory = cell.run_in_steps(b, x, states, alive)
     y = b.reshape(y, [steps, batch, cell.hidden])
     ends = b.value(steps) if lengths is None else b.unsqueeze(lengths, 1)
     memory = [b.where(ends > 0, state, 0) for state in memory]
@@ -208,19 +210,3 @@ def _last(b: Builder, y: Value, lengths: Size) -> Value:
     if lengths.bounds[0] < 1:
         y, lengths = b.concat([b.fill([1, *b.dims(y)[1:]], 0, y.dtype), y], 0), lengths + 1
     return b.squeeze(b.take(y, 0, b.size(lengths - 1), 1), 0) if lengths.shape == () else _at_times(b, y, lengths - 1)
-
-
-def _stepped(b: Builder, cell: Cell, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
-    """What `Cell.kernel` gives, from primitives."""
-    projected = cell.project(b, x)
-    shape = x.dims[1], cell.hidden
-
-    def step(b: Builder, time: Value, old: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        new = cell.step(b, b.gather(projected, time), old)
-        if alive is not None:
-            new[1:] = [b.where(b.gather(alive, time), *pair) for pair in zip(new[1:], old[1:])]
-        new = [b.assume(state, shape=shape) for state in new]
-        return None, new, new[:1]
-
-    finals, (y,) = iterate(b, b.dim(x, 0), None, [b.assume(state, shape=shape) for state in states], step)
-    return [y, *finals[1:]]

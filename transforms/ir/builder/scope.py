@@ -13,9 +13,10 @@ from onnx2mnn import limits
 from onnx2mnn.schema.lazy import Array, Computed, Held, Lazy
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.context import Context, Topic
+from onnx2mnn.transforms.ir.context import Context
 from onnx2mnn.transforms.ir.dims import Dim, Expr
 from onnx2mnn.transforms.ir.graph import Graph, Op, Value, active_builder
+from onnx2mnn.transforms.ir.notes import Topic
 from onnx2mnn.transforms.ir.ops import Check, Native, Result
 from onnx2mnn.transforms.ir.primitive import Constant, Primitive
 from onnx2mnn.transforms.ir.refusal import Refusal
@@ -56,7 +57,7 @@ class Scope:
 
     def check(self, fault: Value, what: str) -> None:
         """Make a call fail loudly if any element of the bool tensor `fault` is true. `what` is wrong in that case."""
-        if fault.bounds[1] and fault.size != 0 and self.offers(Check):
+        if fault.bounds[1] and fault.size != 0 and self.context.checks_calls:
             node = self.context.origin.node
             self.apply(Check(message=f"{what} at node {node}" if node else what), fault)
 
@@ -92,10 +93,6 @@ class Scope:
     def native(self, op_type: str, main: Table | None, inputs: Sequence[Value], *results: Result) -> Sequence[Value]:
         """An MNN op as it is."""
         return self.apply_all(Native(op_type=op_type, main=main, results=results), *inputs)
-
-    def offers(self, kind: type[Primitive]) -> bool:
-        """Whether the back end can write this primitive. If not, a rule composes it from others."""
-        return kind not in self.context.withheld
 
     def apply(self, prim: Primitive, *inputs: Value) -> Value:
         return self.apply_all(prim, *inputs)[0]

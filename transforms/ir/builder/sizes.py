@@ -139,7 +139,8 @@ class Sizes(Arithmetic):
         if (known := self.recall(dim)) is not None:
             return known
         if atom.origin:
-            return self._pick(self.apply(Shape(), atom.origin[0]), atom.origin[1])
+            x, axis = atom.origin
+            return self._pick(self.apply(Shape(), self.context.copied_inputs.get(x, x)), axis)
         combine = {
             "floordiv": operator.floordiv,
             "min": self.least,

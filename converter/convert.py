@@ -1,0 +1,135 @@
+"""The way of a model: load it, lower it once, choose a plan, compile and write. `check` leaves out the last step."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnx import ModelProto
+
+from onnx2mnn.converter.encoding import EncodedModel
+from onnx2mnn.converter.io.blas import one_blas_thread
+from onnx2mnn.converter.io.output import recover, write_file, write_output
+from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
+from onnx2mnn.converter.load import load
+from onnx2mnn.converter.load.model import ModelSource
+from onnx2mnn.converter.optimize.files import PlanPaths
+from onnx2mnn.converter.providers.loading import Providers
+from onnx2mnn.converter.results import CheckResult, Conversion
+from onnx2mnn.converter.samples.settings import SampleSettings
+from onnx2mnn.errors import RefusedError
+from onnx2mnn.onnx_graphs import all_graphs
+from onnx2mnn.option import need
+from onnx2mnn.schema.naming import weights_of
+from onnx2mnn.schema.net import working_op_count
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.plan import Plan
+from onnx2mnn.transforms.frontend.registry import Registry
+from onnx2mnn.transforms.ir import Program
+from onnx2mnn.transforms.ir.notes import Notes
+from onnx2mnn.transforms.options import Options, options_from
+from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
+from onnx2mnn.transforms.target import Target
+
+if TYPE_CHECKING:  # most conversions need no search, and start sooner without importing one
+    from onnx2mnn.converter.optimize.job import ReadSamples
+    from onnx2mnn.converter.optimize.plan_file import PlanFile
+
+
+def check_model(source: ModelSource, options: Options, registry: Registry | None = None) -> CheckResult:
+    with load(source) as model:
+        try:
+            compiled, _ = _plan_and_compile(prepare_graph(model, options, registry), Pipeline(), PlanPaths())
+            EncodedModel(compiled)
+        except RefusedError as refused:
+            return CheckResult(refused.problems, ())
+    return CheckResult((), tuple(compiled.notes))
+
+
+@one_blas_thread()
+def convert_model(
+    source: ModelSource,
+    output: StrPath | None,
+    options: Options,
+    providers: Providers | None = None,
+    pipeline: Pipeline | None = None,
+    samples: SampleSettings = SampleSettings(),  # noqa: B008
+    files: PlanPaths = PlanPaths(),  # noqa: B008
+) -> Conversion:
+    path, pipeline = _choose_output_path(source, output), pipeline or Pipeline()
+    recover(path)
+    saved, options = _read_saved_plan(files, options)
+    has_samples = samples.inputs is not None
+    need(has_samples or not options.is_calibrated, "max_error, int8 and plan round the weights on samples; give inputs")
+    with load(source) as model:
+        outputs, read = files.check_outputs(path, [*model.files, *(providers.files() if providers else ())]), None
+        if has_samples:
+            from onnx2mnn.converter.samples.conversion import make_sample_reader
+
+            read = make_sample_reader(model.proto.graph, samples, options, outputs, pipeline.progress)
+        program = prepare_graph(model, options, providers.registry if providers else None, pipeline=pipeline)
+        compiled, beside = _plan_and_compile(program, pipeline, files, read, saved)
+        encoded = EncodedModel(compiled)
+        if read and not options.uses_samples:
+            deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
+        chunks, weights = encoded.model_chunks(), encoded.weight_chunks()
+        write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
+        for file, data in beside.items():
+            write_file(file, data)
+        nodes = sum(len(graph.node) for graph in all_graphs(model.proto.graph))
+        written = (path, weights_of(path)) if weights else (path,)
+        size = sum(file.stat().st_size for file in written)
+        return Conversion(written, tuple(compiled.notes), nodes, model.nbytes, working_op_count(compiled.net), size)
+
+
+def _plan_and_compile(
+    program: Program,
+    pipeline: Pipeline,
+    files: PlanPaths,
+    read: ReadSamples | None = None,
+    saved: PlanFile | None = None,
+) -> tuple[Compilation, dict[Path, bytes]]:
+    """Return the compiled model, and the contents of the files that a search saves beside it."""
+    options, notes, beside = program.options, Notes(), {}
+    target, plan = Target.from_options(options)._replace(ignored=pipeline.disabled), Plan.from_options(options)
+    if target.is_half or (read and options.is_calibrated):
+        from onnx2mnn.converter.optimize.job import SearchJob
+        from onnx2mnn.converter.optimize.planning import choose_plan
+
+        plan, toml, page = choose_plan(
+            SearchJob(program, target, notes, pipeline.progress), read, saved, bool(files.html)
+        )
+        beside = {Path(file): data for file, data in [(files.save_plan, toml), (files.html, page)] if file}
+    compiled = compile_graph(program, target, plan, pipeline)
+    if _is_language_model([port.name for port in program.inputs]):
+        compiled.note("llm", "this decoder copies its cache for every token; `onnx2mnn llm` writes a faster form of it")
+    compiled.notes.extend(notes)
+    return compiled, beside
+
+
+def _read_saved_plan(files: PlanPaths, options: Options) -> tuple[PlanFile | None, Options]:
+    """Return the plan to replay, if there is one, and the options with the budget that it was made for."""
+    if files.plan is None:
+        need(options.is_calibrated or not any(files), "save_plan and html show a search; give max_error or int8")
+        return None, options
+    from onnx2mnn.converter.optimize.plan_file import read_plan
+
+    plan = read_plan(as_path(files.plan, "the plan"))
+    agrees = options.max_error in (None, plan.max_error) and options.int8 <= plan.int8
+    need(agrees, "the plan was made with another max_error or int8; leave those out, or search again without it")
+    return plan, options_from(options._asdict() | {"max_error": plan.max_error, "int8": plan.int8})
+
+
+def _choose_output_path(source: ModelSource, output: StrPath | None) -> Path:
+    if output is not None:
+        return as_output_file(output)
+    need(not isinstance(source, ModelProto), "a model that is given in memory needs an output path")
+    return Path(os.path.splitext(as_path(source, "the model"))[0] + ".mnn")
+
+
+def _is_language_model(inputs: list[str]) -> bool:
+    """Whether these are the inputs of a decoder with a cache, and without an encoder."""
+    cached = any(name.startswith("past") for name in inputs)
+    return "input_ids" in inputs and cached and not any("encoder" in name for name in inputs)

@@ -1,0 +1,49 @@
+"""What each format of a layer costs: its bytes, and the squared error that it adds to the model's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel
+from onnx2mnn.converter.optimize.bit_widths.formats import coded_formats
+from onnx2mnn.converter.optimize.bit_widths.samples import StoredSample, measure
+from onnx2mnn.converter.optimize.bit_widths.statistics import Draft
+from onnx2mnn.transforms.backend.plan import EXACT, HALF, INT8, WeightFormat
+
+_LEAST_SQUARE, _MOST_SQUARE = 1e-9, 1e6
+"""A rounding that no tuning sample shows is still not free, and one that breaks the model still has a figure."""
+
+
+class Cost(NamedTuple):
+    size: int
+    square: float
+
+
+Costs = dict[WeightFormat, Cost]
+
+
+def costs_of(draft: Draft, model: FloatModel, samples: Sequence[StoredSample], budget: float) -> Costs:
+    """The model is run with this layer in one format, and the others follow by the layer's own errors.
+
+    That holds while errors are small, so a layer that alone breaks the budget is measured again with more bits.
+    """
+    rounder, layer = draft.rounder, draft.rounder.layer
+
+    def measured(form: WeightFormat) -> float:
+        substitute = rounder.substitute(form)
+        assert substitute
+        return min(
+            max(measure(model.with_substitute(layer, substitute), samples).error ** 2, _LEAST_SQUARE), _MOST_SQUARE
+        )
+
+    forms = coded_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
+    own = dict(zip(forms, rounder.own_errors(forms, draft.inputs)))
+    reference = next(form for form in forms if form.bits >= 5)
+    if (square := measured(reference)) > budget**2 and reference.bits < 8:
+        square = measured(reference := WeightFormat(8))
+    factor = square / (own[reference] or max(own.values()) or 1)
+    costs = {form: Cost(rounder.size(form), factor * own[form]) for form in forms}
+    if rounder.grids:
+        costs[INT8] = Cost(rounder.size(INT8), measured(INT8))
+    return costs | {EXACT: Cost(rounder.size(EXACT), 0)}

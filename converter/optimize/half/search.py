@@ -1,0 +1,131 @@
+"""The search for what a model needs to hold in half precision: steps, rescaling and pins."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Collection, Container
+from typing import NamedTuple
+
+from onnx2mnn import limits
+from onnx2mnn.converter.optimize.half.minimizing import fewest_pins, units_of
+from onnx2mnn.converter.optimize.half.trials import ExactRun, Trials
+from onnx2mnn.converter.optimize.job import ReadSamples, SearchJob
+from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.backend.half.ranges import HEADROOM
+from onnx2mnn.transforms.backend.half.rescaling import WINOGRAD_GAIN, choose_exponents, exponent_for
+from onnx2mnn.transforms.backend.plan import Pin, Plan
+from onnx2mnn.transforms.ir import Value
+from onnx2mnn.transforms.ir.ops import Recurrent
+
+_MARGIN = 0.7
+"""The share of the tolerance that the simulation may use. The device rounds in another order."""
+_LAST_MARGIN = 0.9
+"""The same, for a model that no pins bring within `_MARGIN`."""
+_BEYOND_HELP = 10
+"""If the best pins leave this many times the tolerance, the file gets none."""
+
+
+def choose_float32_ops(job: SearchJob, plan: Plan, samples: ReadSamples | None) -> Plan:
+    """Return `plan` with what the samples show that half precision needs. Without them, compiling goes by bounds."""
+    why = "it had no samples; give some with --inputs"
+    if samples:
+        try:
+            why, compiled = "it is too large to simulate", job.compile(plan, "pin")
+            if Encoded(compiled.net).size <= limits.MAX_FILE_BYTES:
+                return _HalfSearch(job, samples).run(Trials(compiled))
+        except (RuntimeFault, CannotVerifyError) as error:
+            job.notes.advise_float32(f"a part that cannot be simulated ({error})")
+            why = "the samples could not be run"
+    job.notes.add("half-precision", f"only bounds say what fits half precision, because {why}")
+    return plan
+
+
+class _HalfSearch(NamedTuple):
+    job: SearchJob
+    samples: ReadSamples
+
+    def run(self, trials: Trials) -> Plan:
+        plan, failing = trials.compiled.plan, self._find_worst_run(trials)
+        is_recurrent = any(isinstance(op.prim, Recurrent) for op in trials.compiled.graph.walk())
+        if failing and is_recurrent and (fused := _best_error(trials, failing)) > _LAST_MARGIN:
+            stepped = Trials(self.job.compile(plan._replace(steps_recurrent=True), "pin"))
+            if not (worst := self._find_worst_run(stepped)) or _best_error(stepped, worst) < fused:
+                plan, trials, failing = stepped.compiled.plan, stepped, worst
+        if failing and (exponents := self._choose_exponents(trials)):
+            trials = Trials(self.job.compile(plan := plan._replace(exponents=exponents), "pin"))
+            failing = self._find_worst_run(trials)
+        pins, holds = self._choose_pins(trials, failing) if failing else (frozenset(), True)
+        half_error = trials.criterion.max_error
+        return plan._replace(pins=pins, simulated_graphs=trials.reached, holds_in_half=holds, half_error=half_error)
+
+    def _find_worst_run(
+        self, trials: Trials, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
+    ) -> ExactRun | None:
+        """Return the sample with the largest error, if that is beyond `limit`. No other is kept in memory."""
+        worst = None
+        for number, feeds in enumerate(self.samples(), 1):
+            self.job.progress(f"simulating half precision on sample {number}")
+            run = trials.run_exactly(feeds)
+            if (error := trials.error(pins, [run], headroom)) > limit:
+                worst, limit = run, error
+        return worst
+
+    def _choose_exponents(self, trials: Trials) -> dict[int, int]:
+        """Find the peak of each value in its tensor, and plan the scaling on the graph as that pass will find it."""
+        compiled, peaks = trials.compiled, trials.peaks
+        places = {
+            x: (name, index) for name in reversed(list(compiled.tensors)) for x, index in compiled.tensors[name].items()
+        }
+        unscaled = self.job.compile(compiled.plan, "rescale")
+        large = {}
+        for x in (x for graph in unscaled.graph.nested() for x in graph.defined()):
+            peak = peaks.get(places.get(_find_stored(compiled.values[x.id], places), ("", -1)), 0)
+            if math.isinf(peak) or exponent_for(peak * WINOGRAD_GAIN):
+                large[x] = peak
+        return choose_exponents(unscaled.graph.nested(), large)
+
+    def _choose_pins(self, trials: Trials, failing: ExactRun) -> tuple[frozenset[Pin], bool]:
+        """Search on the worst sample, and again with each that the result fails on. Also return whether it holds."""
+        units, everything, runs = units_of(trials.net, trials.peaks), _every_pin(trials), [failing]
+        while True:
+
+            @functools.cache
+            def error(pins: frozenset[Pin], headroom: float) -> float:
+                self.job.progress(f"searching for the ops that need float32: trial {error.cache_info().misses}")
+                return trials.error(pins, runs, headroom)
+
+            headroom = HEADROOM if error(everything, HEADROOM) <= max(_MARGIN, error(everything, 1)) else 1
+            best = error(everything, headroom)
+            limit = _MARGIN if best <= _MARGIN else _LAST_MARGIN if best <= _LAST_MARGIN else 1.25 * best
+            if best > _BEYOND_HELP:
+                pins = frozenset[Pin]()
+                break
+            pins = fewest_pins(units, functools.partial(error, headroom=headroom), limit)
+            if not (another := self._find_worst_run(trials, pins, headroom, limit)):
+                break
+            runs.append(another)
+        if best > _LAST_MARGIN:
+            op = trials.blamed(everything, max(runs, key=lambda run: _best_error(trials, run)))
+            what = (
+                "an infinity, or a value that does not fit" if math.isinf(best) else "rounding that reaches the outputs"
+            )
+            self.job.notes.advise_float32(f"{what}, in an op that cannot be pinned to float32", op.name if op else "")
+        return pins, best <= _LAST_MARGIN
+
+
+def _every_pin(trials: Trials) -> frozenset[Pin]:
+    return frozenset(pin for unit in units_of(trials.net, trials.peaks) for pin in unit)
+
+
+def _best_error(trials: Trials, run: ExactRun) -> float:
+    return trials.error(_every_pin(trials), [run], 1)
+
+
+def _find_stored(value: Value, stored: Container[Value]) -> Value:
+    """Return what later passes have put in the place of `value`, or the value that it is only another view of."""
+    while value not in stored and (value.replacement is not None or value.prim.moves):
+        value = value.args[0] if value.replacement is None else value.replacement
+    return value

@@ -1,0 +1,30 @@
+"""What every search is given: one simplified model, its target, and where to report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
+
+from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.plan import Plan
+from onnx2mnn.transforms.ir import Program
+from onnx2mnn.transforms.ir.context import Progress
+from onnx2mnn.transforms.ir.notes import Notes
+from onnx2mnn.transforms.pipeline import Pipeline, compile_graph
+from onnx2mnn.transforms.target import Target
+
+ReadSamples: TypeAlias = Callable[[], Iterable[Feeds]]
+"""Reads the user's samples anew at each call."""
+
+
+class SearchJob(NamedTuple):
+    """A model that a plan is sought for. `notes` gets what the user should know of the search."""
+
+    program: Program
+    target: Target
+    notes: Notes
+    progress: Progress
+
+    def compile(self, plan: Plan, stop_before: str = "") -> Compilation:
+        return compile_graph(self.program, self.target, plan, Pipeline(progress=self.progress), stop_before)

@@ -1,0 +1,35 @@
+"""What the passes of the back end share: the target, the plan, and what earlier passes have made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from onnx2mnn.schema.net import Net
+from onnx2mnn.transforms.backend.plan import Plan
+from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.ir import Builder, Context, Value
+from onnx2mnn.transforms.target import Target
+
+
+@dataclass(eq=False)
+class Compilation(Context):
+    """A program on its way to a file. Once every pass has run, `net` has the file's tables."""
+
+    target: Target = field(default_factory=Target)
+    plan: Plan = field(default_factory=Plan)
+    uses_int8_kernels: bool = False
+    net: Net = field(default_factory=Net)
+    tensors: Mapping[str, Mapping[Value, int]] = field(default_factory=dict)
+    """For each graph of the net by its name, the index of the tensor that holds each value."""
+
+
+def compilation_of(b: Builder) -> Compilation:
+    """Return the context of a builder that a pass of the back end was given."""
+    assert isinstance(b.context, Compilation)
+    return b.context
+
+
+def is_guarded(b: Builder, quirk: Quirk) -> bool:
+    """Whether the file that `b` builds must avoid the quirk."""
+    return quirk.is_guarded_for(compilation_of(b).target)

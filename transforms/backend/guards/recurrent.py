@@ -1,0 +1,37 @@
+"""Runs a recurrent layer one step at a time, where its kernel is missing or cannot be pinned to float32."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.ir import Builder, Value, ops
+from onnx2mnn.transforms.ir.cells import Cell, GruCell, LstmCell, RnnCell
+
+
+def run_in_steps(b: Builder, y: Value) -> list[Value]:
+    """Take the steps one by one."""
+    prim, (x, *operands) = y.prim_as(ops.Recurrent), y.args
+    cell, given = _cell_of(b, prim, operands)
+    states = [b.squeeze(state, 0) for state in given] or [b.fill([b.dim(x, 1), prim.hidden], 0, x.dtype)] * prim.states
+    hidden, *finals = cell.run_in_steps(b, x, states)
+    return [b.reshape(hidden, b.dims(y)), *(b.unsqueeze(state, 0) for state in finals)]
+
+
+def _cell_of(b: Builder, prim: ops.Recurrent, operands: list[Value]) -> tuple[Cell, list[Value]]:
+    """Return the cell that a primitive computes, and its initial states if it has any."""
+    sigmoid, tanh = Builder.sigmoid, Builder.tanh
+    if isinstance(prim, ops.Gru):
+        gates, gates_bias, new, new_bias, r_bias, *given = operands
+        weights = b.transpose(b.concat([gates, new], 1), [1, 0])
+        features = b.dim(weights, 1) - prim.hidden
+        w, r = b.take(weights, 1, 0, features), b.take(weights, 1, features, prim.hidden)
+        w_bias = b.concat([gates_bias, new_bias], 0)
+        return GruCell(w, r, w_bias, r_bias, [sigmoid, tanh], None, prim.linear_before_reset), given
+    w, r, bias = (b.squeeze(operand, 0) for operand in operands[:3])
+    if isinstance(prim, ops.Rnn):
+        return RnnCell(w, r, bias, b.const(0.0), [tanh], None), operands[3:]
+    return LstmCell(w, r, bias, b.const(0.0), [sigmoid, tanh, tanh], None, None, False, None), operands[3:]
+
+
+_NO_GRU = Quirk("gpu-no-gru", "No GPU backend has `RNNSequenceGRU`.", Effect.MISSING_KERNEL, on=ON_GPUS)
+step_gru_on_gpus = guard(ops.Gru, _NO_GRU, "early")(run_in_steps)

@@ -1,0 +1,41 @@
+"""The pass that pins tensors to float32: as the plan says where samples have run, and by bounds elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from onnx2mnn.schema import metadata
+from onnx2mnn.schema.net import graphs_of
+from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.half.pins import with_pins
+from onnx2mnn.transforms.backend.half.ranges import pins_by_bounds
+from onnx2mnn.transforms.backend.plan import Pin
+from onnx2mnn.transforms.ir.notes import count_text
+
+
+def pin_to_float32(context: Compilation) -> None:
+    if not context.target.is_half:
+        return
+    plan = context.plan
+    unreached = {name: graph for name, graph in graphs_of(context.net).items() if name not in plan.simulated_graphs}
+    pins = plan.pins | pins_by_bounds(context, unreached)
+    if plan.simulated_graphs:  # the samples speak for the graphs that they have run
+        nodes = [op.name for graph in unreached.values() for op in graph.ops if op.type not in ("Const", "Input")]
+        context.float32_nodes.intersection_update(nodes)
+        context.notes.withdraw("fp32-only", keeping=context.float32_nodes)
+        for node in nodes:
+            context.note("half-precision", "no sample runs this subgraph, so only bounds say what fits in it", node)
+    _note_pins(context, pins)
+    if plan.holds_in_half and not context.float32_nodes:
+        measure = f", to a relative L2 error of {plan.half_error}" if plan.half_error else ""
+        context.note("half-precision", f"on the samples it holds in simulated half precision{measure}")
+        metadata.amend(context.net, precision="fp16", half_error=plan.half_error)
+    context.net = with_pins(context.net, pins)
+
+
+def _note_pins(context: Compilation, pins: Collection[Pin]) -> None:
+    places = {(pin.graph, pin.tensor) for pin in pins}
+    ops = [(name, op) for name, graph in graphs_of(context.net).items() for op in graph.ops]
+    nodes = [op.name for name, op in ops if any((name, index) in places for index in op.outputs or ())]
+    for node in nodes:
+        context.note("half-precision", f"pinned {len(nodes):,} of {count_text(len(ops), 'op')} to float32", node)

@@ -1,0 +1,64 @@
+"""The description of one fault of the runtime, and of the targets that have it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+from onnx2mnn.transforms.target import CPU, GPUS, Backend, Precision, Release, Target
+
+
+class Effect(Enum):
+    """What a quirk does to a model. A crash counts as a wrong value, and a kernel that cannot be used as missing."""
+
+    WRONG_VALUE = "wrong value"
+    ROUNDING = "rounding"
+    MISSING_KERNEL = "missing kernel"
+    SLOWNESS = "slowness"
+
+
+class Affected(NamedTuple):
+    """The runtimes that have a quirk. `label` names them in the table of quirks."""
+
+    label: str
+    backends: frozenset[Backend] = frozenset(Backend)
+    precision: Precision | None = None
+    """The only precision in which they have it, if they do not have it in both."""
+    since: Release = (0,)
+    before: Release = (1000,)
+    in_fast_math_builds: bool = False
+    """Whether they have it only if they were built with fast math, as the runtime for iOS is."""
+
+    def includes(self, target: Target) -> bool:
+        in_precision = self.precision in (None, target.precision)
+        return in_precision and self.since <= target.release < self.before and bool(self.backends & target.backends)
+
+
+ALL_TARGETS = Affected("all")
+FAST_MATH_BUILDS = Affected("iOS, and before 3.2", in_fast_math_builds=True)
+BEFORE_3_6 = Affected("before 3.6", before=(3, 6))
+ARM_FP16 = Affected("arm-fp16", precision="fp16")
+ON_CPU = Affected("cpu", CPU)
+ON_GPUS = Affected("gpu", GPUS)
+
+
+class Quirk(NamedTuple):
+    """One fault of the runtime."""
+
+    name: str
+    fault: str
+    """One sentence."""
+    effect: Effect = Effect.WRONG_VALUE
+    shown_by: str = ""
+    """For a wrong value: a smallest model that shows it, in ONNX's text syntax."""
+    at: Sequence[Mapping[str, Any]] = ({},)
+    """The calls that show it, in order. Each gives the inputs and named sizes that must not be left to chance."""
+    on: Affected = ALL_TARGETS
+    way_round: str = ""
+    """What is done about it, unless the docstring of a guard says that."""
+    always_guarded: bool = False
+    """Whether the way round costs so little that every target gets it."""
+
+    def is_guarded_for(self, target: Target) -> bool:
+        return (self.always_guarded or self.on.includes(target)) and self.name not in target.ignored

@@ -1,0 +1,47 @@
+"""What the rules remember from one node to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from onnx2mnn.transforms.ir import Builder, Context, Size, Value
+
+Distribution = Literal["uniform", "normal"]
+
+
+class CodeSource(NamedTuple):
+    """The floats that some integer codes were made from. `steps` are the codes less their zero point, as floats."""
+
+    real: Value
+    scale: Value
+    zero: Value
+    steps: Value
+
+
+@dataclass
+class Noise:
+    """The random numbers that the model has drawn so far."""
+
+    draws: int = 0
+    window_ends: dict[Distribution, list[Size]] = field(default_factory=dict)
+    seed_input: Value | None = None
+
+
+@dataclass(eq=False)
+class LoweringContext(Context):
+    """A program while its nodes are lowered."""
+
+    port_names: set[str] = field(default_factory=set)
+    """The names of the model's inputs and outputs."""
+    float_twins: dict[Value, Value] = field(default_factory=dict)
+    """For an integer result, a faster way to its value as a float."""
+    code_sources: dict[Value, CodeSource] = field(default_factory=dict)
+    """Codes are mostly turned straight back into floats, which then need no integer tensor between them."""
+    noise: Noise = field(default_factory=Noise)
+
+
+def lowering_of(b: Builder) -> LoweringContext:
+    """Return the context of a builder that a rule was given."""
+    assert isinstance(b.context, LoweringContext)
+    return b.context

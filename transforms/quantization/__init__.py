@@ -1,0 +1,1 @@
+"""The numerical methods that turn float weights into integer codes."""
