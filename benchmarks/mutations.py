@@ -19,7 +19,7 @@ import onnx
 import onnx2mnn
 from benchmarks.faults import KINDS, sites
 from onnx2mnn.converter.io.child import ChildFailure
-from onnx2mnn.converter.runners import RunSettings
+from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from tests.harness.folders import cases_in, read_tensors, settings_of

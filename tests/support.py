@@ -33,6 +33,11 @@ class Gap(NamedTuple):
     """The arguments of `model_of` for a model that shows it."""
 
 
+def missing(names, found):
+    """Those of `names`, a string of words, that are not in `found`."""
+    return set(names.split()) - set(found)
+
+
 def model_of(text, opset=21, weights=None):
     """`weights` maps a name to an array, or to the shape of a random one. A ModelProto is returned as it is."""
     if isinstance(text, onnx.ModelProto):

@@ -20,9 +20,9 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.batch.planning import plan
 from onnx2mnn.converter.cli import main
+from tests import ROOT
 from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
@@ -70,7 +70,7 @@ def folder(tmp_path, monkeypatch):
 def write_language_model():
     skip_under_wine(NO_TOKENIZERS)
     from onnx2mnn.converter.llm.probes import PROSE
-    from tests.llm.decoders import write_source
+    from tests.converter.llm.decoders import write_source
 
     write_source(Path("smollm2"), windows=(0,))
     Path("text.txt").write_text(PROSE, "utf-8")

@@ -4,7 +4,6 @@ import ast
 import re
 import textwrap
 import tomllib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -15,9 +14,9 @@ from onnx import TensorProto
 import onnx2mnn
 from onnx2mnn import onnx_library, provider
 from onnx2mnn.converter.cli import main
+from tests import ROOT
 from tests.support import model_of
 
-ROOT = Path(__file__).parents[1]
 BUNDLED = {"onnx_engine": "reference", "mnn_engine": "reference"}
 NARROW = {
     "bfloat16": (TensorProto.BFLOAT16, [0x3F80, 0xC000, 0x4040], b"\x80\x3f\x00\xc0\x40\x40"),

@@ -15,7 +15,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from benchmarks.cases import model_tools, models, models_exported
-from tests.llm import vocabularies
+from tests.converter.llm import vocabularies
 
 SIZES = dict(hidden_size=128, num_hidden_layers=2, num_attention_heads=4, max_position_embeddings=1024)
 WIDE = dict(intermediate_size=192)

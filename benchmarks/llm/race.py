@@ -17,9 +17,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from onnx2mnn.converter.accuracy.metrics import measure_logits
 from onnx2mnn.converter.llm.reference import compute_reference_logits
 from onnx2mnn.converter.llm.source import read_source
-from onnx2mnn.converter.llm.verification import measures
 
 CONTEXT, TIMED, PROMPT, SCORED = 1024, 48, 32, 480
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
@@ -112,7 +112,7 @@ def main():
                 *words, *([given.model, "-o", folder / "model.mnn"] if plain else [source, "-o", folder])
             )
             setup = graph_on if plain else engine_on, folder, source
-            _, divergence, agreement = measures(in_a_new_process(logits, *setup, calls), wanted)
+            _, divergence, agreement = measure_logits(in_a_new_process(logits, *setup, calls), wanted)
             prefill, decode, peak = in_a_new_process(speed, *setup, ids[:CONTEXT])
             size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
             cells = f"`{command}`", f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}"

@@ -15,8 +15,8 @@ from onnx2mnn.converter.bench.report import Benchmark
 from onnx2mnn.converter.bench.settings import BenchSettings
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.runners import Feeds, RunSettings
 from onnx2mnn.converter.runners.device import DeviceEngine
+from onnx2mnn.converter.runners.protocol import Feeds, RunSettings
 from onnx2mnn.converter.runners.real import RealEngine, start_engine
 from onnx2mnn.converter.runners.servers.machine import cpu_description
 from onnx2mnn.converter.samples.loader import input_specs

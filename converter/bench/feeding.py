@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.converter.bench.contenders import Contender, OnnxContender
 from onnx2mnn.converter.bench.settings import BenchSettings
-from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.converter.samples.generated import InputGenerator, check_requests
 from onnx2mnn.converter.samples.loader import SampleLoader
 from onnx2mnn.converter.samples.matching import dims_text, fits

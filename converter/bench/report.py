@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.converter.runners import Engine
+from onnx2mnn.converter.runners.protocol import Engine
 
 FORMAT_VERSION = 1
 

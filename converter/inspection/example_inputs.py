@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2mnn import limits
-from onnx2mnn.converter.runners import RunSettings
 from onnx2mnn.converter.runners.models import RunnableMnn
+from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_preferred_engine
 from onnx2mnn.converter.samples.generated import fixed_value
 from onnx2mnn.converter.samples.sizes import InputSpec, shapes_for, tries

@@ -10,7 +10,7 @@ from onnx2mnn import onnx_library
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.llm.source import ModelFolder
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.runners import RunSettings
+from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.schema.lazy import Array

@@ -19,7 +19,7 @@ from onnx2mnn.converter.llm.reference import CALL_SECONDS, compute_reference_log
 from onnx2mnn.converter.llm.results import LlmVerification
 from onnx2mnn.converter.llm.source import ModelFolder
 from onnx2mnn.converter.llm.text_checks import find_text_failures
-from onnx2mnn.converter.runners import RunSettings
+from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
 
 _SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 520, 64, 4400  # the long one takes two chunks

@@ -7,8 +7,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
 from onnx2mnn.converter.optimize.observers import Observer
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.in_memory import make_executor
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema import net
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Graph, Op, Value

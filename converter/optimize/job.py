@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeAlias
 
-from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.ir import Program

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import ModelProto
 
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.runners import Engine, Feeds, RunSettings
+from onnx2mnn.converter.runners.protocol import Engine, Feeds, RunSettings
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.runtime_ref.onnx.executor import Intercept

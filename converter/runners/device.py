@@ -10,7 +10,7 @@ from typing import Any
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.io.far_child import FarChild
 from onnx2mnn.converter.io.paths import StrPath
-from onnx2mnn.converter.runners import Feeds, RunSettings
+from onnx2mnn.converter.runners.protocol import Feeds, RunSettings
 from onnx2mnn.converter.runners.real import SERVERS, START_SECONDS, RealEngine
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.naming import weights_of

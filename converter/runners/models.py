@@ -9,8 +9,8 @@ from onnx2mnn import limits
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.cutting import cut
-from onnx2mnn.converter.runners import Feeds, Runner, RunSettings
 from onnx2mnn.converter.runners.bundled import BundledMnn, BundledOnnx, Kernels
+from onnx2mnn.converter.runners.protocol import Feeds, Runner, RunSettings
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.runtime_ref.onnx.executor import Draw

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
-from onnx2mnn.converter.runners import Engine, Feeds, RunSettings
+from onnx2mnn.converter.runners.protocol import Engine, Feeds, RunSettings
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.transforms.target import Backend

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto, parser
 
 from onnx2mnn.converter.io.child import ChildFailure
-from onnx2mnn.converter.runners import Runner, RunSettings
+from onnx2mnn.converter.runners.protocol import Runner, RunSettings
 from onnx2mnn.onnx_graphs import all_nodes
 
 _PRODUCTS = {

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.converter.samples.generated import PLAIN, STYLES, InputGenerator, Style, check_requests
 from onnx2mnn.converter.samples.given import Sample
 from onnx2mnn.converter.samples.loader import SampleLoader, input_specs, optional_specs

@@ -12,8 +12,8 @@ from onnx import NodeProto
 
 from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric
 from onnx2mnn.converter.load.cutting import cut
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.models import RunnableOnnx
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.onnx_graphs import all_nodes, subgraphs
 from onnx2mnn.runtime_ref.onnx.executor import Draw

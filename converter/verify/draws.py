@@ -10,8 +10,8 @@ from typing import Literal
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.models import RunnableMnn
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.converter.verify.report import Check
 from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.schema.lazy import Array

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple
 from onnx2mnn.converter.accuracy.compare import Tolerance
 from onnx2mnn.converter.accuracy.metrics import Metric
 from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.converter.runners import Engine
 from onnx2mnn.converter.runners.models import Loss
+from onnx2mnn.converter.runners.protocol import Engine
 from onnx2mnn.converter.verify.policy import Findings, Status, verdict
 from onnx2mnn.errors import printable
 

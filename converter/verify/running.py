@@ -13,10 +13,10 @@ import numpy as np
 from onnx2mnn.converter.accuracy.compare import Tolerance
 from onnx2mnn.converter.accuracy.criteria import CALIBRATED, FULL, Accuracy, Criterion, for_type, loosest
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.runners import Feeds, RunSettings
 from onnx2mnn.converter.runners.bundled import Kernels
 from onnx2mnn.converter.runners.device import DeviceEngine
 from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
+from onnx2mnn.converter.runners.protocol import Feeds, RunSettings
 from onnx2mnn.converter.runners.real import RealEngine
 from onnx2mnn.converter.runners.saturation import has_integer_products, saturates
 from onnx2mnn.converter.verify import draws

@@ -17,6 +17,7 @@ import onnx2mnn
 from onnx2mnn.converter.cli import main
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
+from tests import ROOT
 from tests.harness.arm import ARM_PYTHON, needs_arm
 from tests.harness.child import ChildFailed
 from tests.harness.folders import cases_in, difference, read_tensors, settings_of
@@ -28,7 +29,7 @@ REFUSALS = Path(__file__).with_name("refusals.txt")
 
 def build(kind, folder):
     command = [sys.executable, "-m", f"tests.cases.{kind}", str(folder)]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
     return folder
 
 

@@ -133,17 +133,17 @@ class Trial:
     def _noise(self):
         """For each call and output, how far rounding moves each element. None if it even moves a shape or a branch."""
         spreads = [{name: np.zeros(y.shape) for name, y in call.items()} for call in self._reference]
-        for seed in range(NOISY_RUNS // 2):
+        for run in range(NOISY_RUNS):
+            noise = Noise(self.case.graph, seed=run // 2, sign=(-1) ** run)
             try:
-                evaluators = (Evaluator(self.case.types, Noise(self.case.graph, seed, sign)) for sign in (1, -1))
-                up, down = (self._outputs(evaluator.run_case(self.case)) for evaluator in evaluators)
+                noisy = self._outputs(Evaluator(self.case.types, noise).run_case(self.case))
             except Invalid:
                 return None
-            for spread, clean, *moved in zip(spreads, self._reference, up, down):
-                for name, y in clean.items():
-                    if any(run[name].shape != y.shape for run in moved):
+            for spread, clean, moved in zip(spreads, self._reference, noisy):
+                for name in clean:
+                    if moved[name].shape != clean[name].shape:
                         return None
-                    spread[name] = np.maximum(spread[name], _spread(y, *(run[name] for run in moved)))
+                    spread[name] = np.maximum(spread[name], _distance(moved[name], clean[name]))
         return spreads
 
 
@@ -166,14 +166,6 @@ def _time_limit():
 @functools.cache
 def _scratch_folder():
     return tempfile.TemporaryDirectory()
-
-
-def _spread(clean, up, down):
-    """How far two opposite errors move a result. If they take it round a pole, as a divisor's 0, there is no bound."""
-    is_round_a_pole = (np.sign(up * 1.0) * np.sign(down * 1.0) < 0) & (
-        np.abs(clean) > np.maximum(np.abs(up), np.abs(down))
-    )
-    return np.where(is_round_a_pole, np.inf, np.maximum(_distance(up, clean), _distance(down, clean)))
 
 
 def _distance(a, b):

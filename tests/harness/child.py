@@ -13,10 +13,11 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from pathlib import Path
+
+from tests import ROOT
 
 DIED = "it died or hung"
-_ROOT = str(Path(__file__).parents[2])
+_ROOT = str(ROOT)
 _START = f"import sys; sys.path.insert(0, {_ROOT!r}); from {__name__} import supervise; supervise(*sys.argv[1:])"
 _FINISHED, _RAISED = 100, 101  # how a worker ends on purpose
 _SECONDS_TO_START = 20

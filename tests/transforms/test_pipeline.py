@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -20,10 +19,11 @@ from onnx2mnn.transforms.ir.printer import format_graph
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
+from tests import ROOT
 from tests.support import model_of, op_counts
 from tests.test_docs import blocks
 
-ARCHITECTURE = Path(__file__).parents[2] / "docs" / "architecture.md"
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 LAYER = "g (float[1,16,4,4] x) => (y) { [first] a = Conv(x, w) r = Relu(a) [second] y = Conv(r, v) }"
 WEIGHTS = {"w": (16, 16, 1, 1), "v": (32, 16, 1, 1)}
 

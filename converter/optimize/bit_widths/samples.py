@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx2mnn.converter.accuracy.relative_error import RelativeError
 from onnx2mnn.converter.optimize.spool import Spool
-from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.option import need
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault

@@ -15,8 +15,8 @@ from onnx2mnn.converter.optimize.bit_widths.statistics import Draft, LayerStatis
 from onnx2mnn.converter.optimize.job import SearchJob
 from onnx2mnn.converter.optimize.plan_file import PlanFile
 from onnx2mnn.converter.optimize.spool import Spool
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.option import need
 from onnx2mnn.schema.net import Net
 from onnx2mnn.schema.writer import Encoded

@@ -15,7 +15,7 @@ from onnx2mnn.converter.optimize.calibration import NetTracer, Place, calibrate
 from onnx2mnn.converter.optimize.job import SearchJob
 from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, Observer
 from onnx2mnn.converter.optimize.spool import Spool
-from onnx2mnn.converter.runners import Feeds
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6
 from onnx2mnn.transforms.backend.storage.recipes import suits_half_scales

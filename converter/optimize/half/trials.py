@@ -11,8 +11,8 @@ import numpy as np
 from onnx2mnn.converter.accuracy.criteria import Criterion
 from onnx2mnn.converter.optimize.calibration import NetTracer, calibrate
 from onnx2mnn.converter.optimize.observers import MinMax
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array

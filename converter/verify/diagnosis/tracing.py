@@ -19,8 +19,8 @@ from onnx import NodeProto
 from onnx2mnn.converter.accuracy.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.converter.accuracy.criteria import FULL
 from onnx2mnn.converter.load.cutting import cut, needed, reads
-from onnx2mnn.converter.runners import Feeds
 from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
+from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.converter.verify.draws import Drawn, Replay
 from onnx2mnn.converter.verify.report import NodeError
 from onnx2mnn.errors import CannotVerifyError

@@ -1,0 +1,145 @@
+"""Chat templates, stop tokens, sampling and answers, on the real engine."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import onnx2mnn
+from onnx2mnn.converter.llm.chat import reference
+from onnx2mnn.converter.llm.chat.template import Prefix, engine_template
+from onnx2mnn.converter.llm.unsupported import Unsupported
+from tests.converter.llm.decoders import HIDDEN, write_source
+from tests.converter.llm.support import Reference, edit_json, read_json
+from tests.converter.llm.vocabularies import CHATML, END_OF_TURN, EOS, in_style
+
+TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+def each(body):
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+TEMPLATES = {
+    "chatml": CHATML,
+    "white space": "{# a note #}\n  {% for m in messages %}\n  {{ m.role }}\n    {%- if loop.last -%}  .{% endif %}\n{% endfor %}\n",
+    "remainder": each("{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}!{% endif %}{{ loop.revindex % 3 }}"),
+    "trim": each("[{{ m['content'] | trim }}|{{ (m.role + m.content).rstrip() }}|{{ m.content.lstrip('\\n') }}]"),
+    "constants": "{% set on = True %}{% if on and tools is none and nothing is not mapping %}yes{% endif %}{{ 'a' if False }}",
+    "operands": each("{{ m.name or m.role }} {{ m.get('name', '-') }} {{ m['name'] is defined and 'n' or 'none' }}"),
+    "defaults": "{% macro say(x, end='.') %}{{ x ~ missing ~ end }}{% endmacro %}{{ say(title | default('Hi')) }}{{ say(1, '!') }}",
+    "block": "{% set head %}<{{ messages | length }}>{% endset %}{{ head + bos_token + eos_token }}",
+    "selection": "{{ (messages | selectattr('role', 'equalto', 'user') | list | last).content }}{{ ['a', 'b'] | join(', ') }}",
+    "thinking": each("{{ m.content.split('</think>')[-1].lstrip('\\n') }}{% if '<think>' in m.content %}*{% endif %}"),
+    "state": "{% set ns = namespace(n=-1) %}{% for m in messages[::-1] if m.role != 'system' %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
+    "generation": each("{% generation %}{{ m.role | upper }}{% endgeneration %}{{ '\\u00e9\\\\' }}{% if m.role == 'a' %}a{% elif m.role == 'user' %}u{% else %}o{% endif %}"),
+    "no system": each("{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}{{ m.content }}"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
+def test_the_engine_renders_what_jinja_does(template, engine, folder):
+    notes = []
+    written = engine_template(template, TOKENS, Prefix("", ""), notes.append)
+    edit_json(folder / "llm_config.json", jinja={"chat_template": written})
+    engine("load", str(folder), {})
+    chats, wanted = zip(*reference.renderings(template, TOKENS))
+    assert (engine("each", "apply_chat_template", chats), notes) == (list(wanted), [])
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (each("{{ m.content | title }}"), "the filter title"),
+        (each("{{ m.content[:3] }}"), "a slice of a text"),
+        (each("{{ m.content | length }}"), "would give"),
+        (each("{{ m.content }}{% break %}"), "the tag break"),
+        (each("{{ loop.previtem }}"), "loop.previtem"),
+        (each("{{ m }}"), "a value of type dict"),
+        ("{{ '-' * 3 }}", r"the operator \*"),
+        ("{% for %}", "does not run"),
+        ("{{ messages.__class__.__mro__ }}", "does not run"),
+    ],
+)
+def test_a_template_that_it_would_render_otherwise_is_refused(template, cause):
+    with pytest.raises(Unsupported, match=cause):
+        engine_template(template, TOKENS, Prefix("", ""), print)
+
+
+def test_what_plain_conversations_do_not_reach_is_noted_and_shows(engine, folder):
+    notes = []
+    written = engine_template("{% if tools %}{{ tools | unique }}{% endif %}.", TOKENS, Prefix("", ""), notes.append)
+    engine("load", str(folder), {"jinja": {"chat_template": written, "context": {"tools": ["a"]}}})
+    assert engine("each", "apply_chat_template", ["x"]) == ["[MNN cannot render the filter unique]."]
+    assert "the filter unique" in notes[0]
+
+
+@pytest.mark.parametrize("style", ["llama2", "llama3", "mistral"])
+def test_a_prompt_has_one_start_token(style, engine, tmp_path):
+    tokenizer, template = in_style(style), "{{ bos_token }}" + each("[INST] {{ m.content }}{{ eos_token }}")
+    done = onnx2mnn.convert_llm(write_source(tmp_path / "source", tokenizer, template, windows=(0,)), tmp_path / "out")
+    engine("load", str(done.path), {})
+    chats, prompts = zip(*reference.renderings(template, TOKENS))
+    got = engine("each", "tokenizer_encode", engine("each", "apply_chat_template", chats))
+    assert got == [tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
+
+
+def test_a_start_token_that_the_template_lacks_is_noted(tmp_path):
+    done = onnx2mnn.convert_llm(write_source(tmp_path / "source", in_style("llama2"), windows=(0,)), tmp_path / "out")
+    assert any("puts '<s>' before every prompt" in note.text for note in done.notes)
+
+
+def reciting(source, ids):
+    """Give the model weights by which each of `ids` is followed by the next."""
+    model = onnx.load(source / "model.onnx")
+    tensors = {tensor.name: tensor for tensor in model.graph.initializer}
+    table = tensors[next(node for node in model.graph.node if node.input[1:] == ["input_ids"]).input[0]]
+    head = tensors[[node for node in model.graph.node if node.op_type == "MatMul"][-1].input[1]]
+    rows, columns = np.zeros(table.dims, np.float32), np.zeros(head.dims, np.float32)
+    assert len({*ids}) == len(ids) <= HIDDEN
+    for place, (token, following) in enumerate(itertools.pairwise(ids)):
+        rows[token, place], columns[place, following] = 100, 1
+    for tensor, array in (table, rows), (head, columns):
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+    onnx.save(model, source / "model.onnx")
+
+
+@pytest.mark.parametrize(
+    ("style", "stop", "generation"),
+    [("smollm", EOS, {}), ("gemma", END_OF_TURN, {}), ("qwen", 5, {"eos_token_id": [0, 5]})],
+    ids=["the tokenizer's end", "the template's end of turn", "the generation config's"],
+)
+def test_an_answer_is_decoded_and_stops(style, stop, generation, engine, tmp_path):
+    tokenizer, answer = in_style(style), "Köln 猫 🚢"
+    source = write_source(tmp_path / "source", tokenizer, windows=(0,))
+    edit_json(source / "generation_config.json", **generation)
+    ids = list(dict.fromkeys(tokenizer.encode(answer, add_special_tokens=False).ids))
+    reciting(source, [tokenizer.encode("assistant\n").ids[-1], *ids, stop, 50])
+    engine("load", str(onnx2mnn.convert_llm(source, tmp_path / "out").path), {})
+    text, drawn = engine("respond", "Hi", 40)
+    assert (text, drawn) == (tokenizer.decode(ids) + "\n", [*ids, stop])
+    assert {"ö", "猫", "🚢"} <= set(text)
+
+
+def test_an_answer_is_that_of_greedy_decoding(engine, tmp_path):
+    source = write_source(tmp_path / "source")
+    ids, model = (
+        in_style("gpt2").encode("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n").ids,
+        Reference(source),
+    )
+    for _ in range(8):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    engine("load", str(onnx2mnn.convert_llm(source, tmp_path / "out").path), {})
+    assert engine("draw", "Hi", 8) == ids[-8:]
+
+
+def test_sampling_follows_the_generation_config(engine, tmp_path):
+    source = write_source(tmp_path / "source", windows=(0,))
+    edit_json(source / "generation_config.json", do_sample=True, temperature=0.7, top_k=1, repetition_penalty=1.1)
+    folder = onnx2mnn.convert_llm(source, tmp_path / "out").path
+    config = read_json(folder / "config.json")
+    assert (config["mixed_samplers"], config["temperature"]) == (["penalty", "topK", "temperature"], 0.7)
+    engine("load", str(folder), {})
+    assert engine("draw", "Hi", 8) == engine("draw", "Hi", 8)

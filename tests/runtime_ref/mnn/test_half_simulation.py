@@ -1,0 +1,63 @@
+"""The simulation of half precision rounds as MNN's ARM build does."""
+
+import numpy as np
+
+import onnx2mnn
+from onnx2mnn.runtime_ref.mnn.precision import rounded
+from tests.converter.optimize.half.models import Model, normal
+from tests.harness.arm import needs_arm
+from tests.harness.half import on_arm, simulate
+
+POSITIVE = np.exp(normal(512, deviation=3))
+SAME_BITS = {
+    "reciprocal": Model("(float[512] x) => (y) <float one = {1}> { y = Reciprocal(x) }", [{"x": POSITIVE}]),
+    "reciprocal root": Model("(float[512] x) => (y) { r = Sqrt(x) y = Reciprocal(r) }", [{"x": POSITIVE}]),
+    "overflow": Model("(float[4] x) => (y) { y = Mul(x, x) }", [{"x": [1e6, 300, -np.inf, 255]}]),
+    "clamped function": Model("(float[3] x) => (y) { y = Log(x) }", [{"x": [0, 1, 1e9]}]),
+    "running sum": Model("(float[3000] x) => (y) <int64 a = {0}> { y = CumSum(x, a) }", [{"x": [1] * 3000}]),
+    "float32 sum": Model("(float[3000] x) => (y) { y = ReduceSum(x) }", [{"x": [1] * 3000}]),
+    "short product": Model("(float[5,40] a, float[40,8] b) => (y) { y = MatMul(a, b) }", [{}]),
+}
+IMAGE = "(float[1,32,32,32] x) => (y)"
+SAME_ERROR = {
+    "winograd": Model(f"{IMAGE} {{ y = Conv<pads=[1,1,1,1]>(x, w) }}", [{}], {"w": normal(32, 32, 3, 3)}),
+    "strided": Model(f"{IMAGE} {{ y = Conv<strides=[2,2]>(x, w) }}", [{}], {"w": normal(64, 32, 3, 3)}),
+    "long product": Model("(float[16,1536] x) => (y) { y = MatMul(x, w) }", [{}], {"w": normal(1536, 128)}),
+    "stalling product": Model(
+        "(float[8,6000] x) => (y) { y = MatMul(x, w) }",
+        [{"x": normal(8, 6000, mean=1, deviation=0.1)}],
+        {"w": normal(6000, 64, mean=1, deviation=0.1)},
+    ),
+    "pool": Model(f"{IMAGE} {{ y = GlobalAveragePool(x) }}", [{"x": normal(1, 32, 32, 32, mean=2, deviation=0.3)}]),
+    "sigmoid": Model("(float[512] x) => (y) { y = Sigmoid(x) }", [{}]),
+    "lstm": Model(
+        "(float[40,1,16] x) => (y) { y = LSTM<hidden_size=16>(x, w, r) }",
+        [{}],
+        {"w": normal(1, 64, 16, deviation=0.3), "r": normal(1, 64, 16, deviation=0.2)},
+    ),
+}
+
+
+def outputs(case, tmp_path):
+    """The output on the device, in the simulation and on ONNX Runtime."""
+    model, calls, expected = case.build()
+    path = onnx2mnn.convert(model, tmp_path / "model.mnn").path
+    return on_arm(path, calls)[0]["y"], simulate(path, calls)[0]["y"], expected[0]["y"]
+
+
+def test_large_arrays_round_as_small_ones_do():
+    x = (normal(50_000) * np.exp(normal(50_000, deviation=6))).clip(-65504, 65504)
+    x[:4] = 2049, 2051, 2.0**-25, 3 * 2.0**-25
+    np.testing.assert_array_equal(rounded(x), x.astype(np.float16))
+
+
+@needs_arm
+def test_it_gives_the_devices_bits_or_an_error_of_the_same_size(tmp_path):
+    for name, case in SAME_BITS.items():
+        device, simulated, _ = outputs(case, tmp_path)
+        np.testing.assert_array_equal(simulated, device, name)
+    ratios = {}
+    for name, case in SAME_ERROR.items():
+        device, simulated, exact = outputs(case, tmp_path)
+        ratios[name] = np.linalg.norm(simulated - exact) / np.linalg.norm(device - exact)
+    assert all(0.75 < ratio < 1.5 for ratio in ratios.values()), ratios
