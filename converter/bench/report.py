@@ -63,9 +63,9 @@ class Benchmark:
         return report_of(FORMAT_VERSION, {**self._figures(), "others": [other._figures() for other in self.others]})
 
     def to_html(self) -> str:
-        from onnx2mnn.converter.bench.report_html import html_page
+        from onnx2mnn.converter.bench.report_html import render_html
 
-        return html_page(self)
+        return render_html(self).decode()
 
     def _figures(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "others"}

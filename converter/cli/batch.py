@@ -12,9 +12,8 @@ import click
 from click.core import ParameterSource
 
 from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, flags_of, output_file
-from onnx2mnn.converter.cli.progress import StatusLine
+from onnx2mnn.converter.cli.progress import open_bar
 from onnx2mnn.converter.cli.terminal import echo
-from onnx2mnn.converter.io.bar import bar
 from onnx2mnn.converter.verify.settings import Settings
 
 if TYPE_CHECKING:
@@ -120,19 +119,13 @@ def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
     """Show progress. A log gets every model; a terminal gets a bar, and the models that have something to say."""
     from onnx2mnn.converter.batch.report import log_lines
 
-    with closing(results), closing(StatusLine()) as line:
-        if line.live:
-            line.show(_bar(0, total, 0))
+    with closing(results), open_bar("[{bar:24}] {n}/{total}{postfix}", total) as bar:
         failed = 0
         for job, outcome in results:
             outcomes[job.target] = outcome
             failed += outcome.verdict != "pass"
-            if not line.live or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
-                line.close()
+            if bar.disable or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
+                bar.clear()
                 echo(f"[{len(outcomes)}/{total}] " + "\n".join(log_lines(job, outcome)), err=True)
-            if line.live:
-                line.show(_bar(len(outcomes), total, failed))
-
-
-def _bar(done: int, total: int, failed: int) -> str:
-    return bar(done, total) + (f", {failed} failed" if failed else "")
+            bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
+            bar.update()

@@ -3,48 +3,50 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.errors import printable
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _QUIET_SECONDS = 1.0  # a run that is over sooner shows no progress
 _REDRAW_SECONDS, _LOG_SECONDS = 0.1, 30.0
 
 
-class StatusLine:
-    def __init__(self) -> None:
-        self.live = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-        self._shown = 0
+def is_on_a_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
-    def show(self, text: str) -> None:
-        line = printable(text)
-        if self.live:
-            line = line[: shutil.get_terminal_size().columns - 1]
-        echo(f"\r{line:{self._shown}}" if self.live else line, nl=not self.live, err=True)
-        self._shown = len(line)
 
-    def close(self) -> None:
-        """Make way for other output. The line can be shown again afterwards."""
-        if self.live and self._shown:
-            echo(f"\r{'':{self._shown}}\r", nl=False, err=True)
-        self._shown = 0
+def open_bar(bar_format: str, total: int | None = None) -> tqdm[Any]:
+    """Open a line that is erased when it is closed. It shows nothing unless standard error is a terminal."""
+    from tqdm import tqdm  # a short run starts sooner without it
+
+    options: dict[str, Any] = {"leave": False, "ascii": "-#", "mininterval": 0, "miniters": 1, "dynamic_ncols": True}
+    return tqdm(total=total, bar_format=bar_format, disable=not is_on_a_terminal(), **options)
 
 
 @contextmanager
 def slow_progress() -> Iterator[Callable[[str], None]]:
-    """A status line for one task with many small steps, of which only a few are shown."""
-    with closing(StatusLine()) as line:
-        due = time.monotonic() + (_QUIET_SECONDS if line.live else _LOG_SECONDS)
+    """Give a function that shows the steps of one task. Of many small steps, only a few are shown."""
+    with ExitStack() as stack:
+        is_live, line = is_on_a_terminal(), None
+        due = time.monotonic() + (_QUIET_SECONDS if is_live else _LOG_SECONDS)
 
         def show(text: str) -> None:
-            nonlocal due
-            if time.monotonic() >= due:
-                due = time.monotonic() + (_REDRAW_SECONDS if line.live else _LOG_SECONDS)
-                line.show(text)
+            nonlocal due, line
+            if time.monotonic() < due:
+                return
+            due = time.monotonic() + (_REDRAW_SECONDS if is_live else _LOG_SECONDS)
+            if is_live:
+                line = stack.enter_context(open_bar("{desc}")) if line is None else line
+                line.set_description_str(printable(text))
+            else:
+                echo(printable(text), err=True)
 
         yield show

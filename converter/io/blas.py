@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+
+from threadpoolctl import threadpool_limits
 
 _lock = threading.Lock()
 _limit = ExitStack()
@@ -22,10 +24,7 @@ def one_blas_thread() -> Iterator[None]:
     global _conversions
     with _lock:
         if _conversions == 0:
-            with suppress(ImportError):  # an install with --no-deps may lack it, and still writes a right file
-                from threadpoolctl import threadpool_limits
-
-                _limit.enter_context(threadpool_limits(1, "blas"))
+            _limit.enter_context(threadpool_limits(1, "blas"))
         _conversions += 1
     try:
         yield

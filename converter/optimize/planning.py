@@ -48,9 +48,9 @@ def choose_plan(job: SearchJob, samples: ReadSamples | None, saved: PlanFile | N
     note_summary(search, trial)
     chosen = ChosenPlan(plan, plan_of(trial.choices, options.max_error, options.int8).to_toml().encode())
     if draws_page:
-        from onnx2mnn.converter.optimize.bit_widths.page import budget_page
+        from onnx2mnn.converter.optimize.bit_widths.page import render_search_page
 
-        return chosen._replace(page=budget_page(job.program.name, search, trial))
+        return chosen._replace(page=render_search_page(search, trial))
     return chosen
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from onnx import GraphProto
+from tqdm import tqdm
 
-from onnx2mnn.converter.io.bar import bar
 from onnx2mnn.converter.samples.arrays import read_arrays
 from onnx2mnn.converter.samples.functions import arrays_of, label_of, yielded
 from onnx2mnn.converter.samples.generated import spec_of
@@ -87,7 +87,8 @@ class SampleLoader:
     @property
     def progress(self) -> str:
         """How far the iteration has come: a bar, or a count where a function's samples leave the total unknown."""
-        return f"[{self._done} done]" if self.total is None else bar(self._done, self.total)
+        form = "[{n} done]" if self.total is None else "[{bar:24}] {n}/{total}"
+        return tqdm.format_meter(self._done, self.total or 0, 0, ascii="-#", bar_format=form)
 
     @property
     def advice(self) -> str:

@@ -153,6 +153,6 @@ class Verification:
 
     def to_html(self) -> str:
         """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
-        from onnx2mnn.converter.verify.report_html import html_page
+        from onnx2mnn.converter.verify.report_html import render_html
 
-        return html_page(self).decode()
+        return render_html(self).decode()

@@ -49,6 +49,12 @@ def check_cells(check: Check) -> list[str]:
     ]
 
 
+def check_table(checks: Sequence[Check]) -> tuple[list[str], list[list[str]], set[int]]:
+    """Return the columns and the rows of a page's table of checks, and the numbers of the rows that fail."""
+    rows = [[check.run, *check_cells(check), check.problem] for check in checks]
+    return ["run", *CHECK_COLUMNS, "problem"], rows, {at for at, check in enumerate(checks) if check.status == "fail"}
+
+
 def node_cells(report: Verification) -> list[list[str]]:
     first = report.first_divergence.value if report.first_divergence else None
     return [

@@ -3,12 +3,11 @@
 import numpy as np
 import onnx
 import pytest
+import threadpoolctl
 
 import onnx2mnn
 from onnx2mnn.converter.io.blas import one_blas_thread
 from tests.converter.optimize.bit_widths.models import images, network
-
-threadpoolctl = pytest.importorskip("threadpoolctl", reason="it sets the number of threads")
 
 
 def threads():
