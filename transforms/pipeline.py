@@ -41,6 +41,7 @@ from onnx2mnn.transforms.backend.kernels import (
     int8,
     masked_rows,
     products,
+    resizing,
     rounding,
     tiling,
     upsampling,
@@ -115,6 +116,7 @@ def _make_static(context: Compilation) -> None:
 
 
 SIMPLIFYING = (
+    Pass("spell-out", [*_guards("first"), *rewrites_in(resizing)], continues_lowering=True),
     Pass("carry-wide-numbers", function=carry_wide_numbers),
     Pass("legalize", [*_guards("early"), *rewrites_in(composites)], continues_lowering=True),
     Pass("infer-facts", function=_infer_facts),

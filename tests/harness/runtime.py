@@ -8,7 +8,7 @@ import numpy as np
 from tests.harness.child import call_in_child
 
 M_PERTURB = -6  # the option of glibc's mallopt that fills new allocations with a byte
-PRECISION_LOW = {"backend": 0, "precision": 2, "memory": 0, "numThread": 1}
+MODES = {"fp16": {"precision": 2, "memory": 0}, "low-memory": {"precision": 0, "memory": 2}}
 STORAGE = {"dtype.float": np.float32, "dtype.int": np.int32, "dtype.uint8": np.uint8, "dtype.int8": np.int8}
 
 
@@ -45,7 +45,8 @@ def _run_here(path, data_sets, precision="fp32"):
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xBD)
     info = MNN.nn.load_module_from_file(str(path), [], []).get_info()
     dtypes = {name: variable.dtype for name, variable in zip(info["inputNames"], info["inputs"])}
-    mode = {"runtime_manager": MNN.nn.create_runtime_manager((PRECISION_LOW,))} if precision == "fp16" else {}
+    config = {"backend": 0, "numThread": 1, **MODES.get(precision, {})}
+    mode = {"runtime_manager": MNN.nn.create_runtime_manager((config,))} if precision in MODES else {}
     module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **mode)
     runs = []
     for feeds in data_sets:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.backend.quirk import Quirk
-from onnx2mnn.transforms.ir import Builder, Context, Value
+from onnx2mnn.transforms.ir import Builder, Context, Size, Value
 from onnx2mnn.transforms.target import Target
 
 
@@ -19,6 +19,8 @@ class Compilation(Context):
     target: Target = field(default_factory=Target)
     plan: Plan = field(default_factory=Plan)
     uses_int8_kernels: bool = False
+    stream_ends: dict[str, Size] = field(default_factory=dict)
+    """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
     net: Net = field(default_factory=Net)
     tensors: Mapping[str, Mapping[Value, int]] = field(default_factory=dict)
     """For each graph of the net by its name, the index of the tensor that holds each value."""

@@ -12,14 +12,15 @@ from onnx2mnn.transforms.ir import Builder, Primitive, Value
 from onnx2mnn.transforms.ir.ops import Result
 from onnx2mnn.transforms.ir.rewriting import Kinds, Rewrite, RewriteFunction
 
-Stage = Literal["early", "late", "last", "laid-out"]
+Stage = Literal["first", "early", "late", "last", "laid-out"]
 
 
 @dataclass(frozen=True, eq=False)
 class Guard(Rewrite):
     quirk: Quirk
     stage: Stage
-    """`early` runs before simplification, which then tidies what it adds, and again with `last`. `late` sees what
+    """`first` sees the graph as the rules built it, so what it adds may use wide numbers.
+    `early` runs before simplification, which then tidies what it adds, and again with `last`. `late` sees what
     the other passes have made, before any of the last guards has changed it. `laid-out` sees the final graph."""
 
 
@@ -28,11 +29,11 @@ def guard(kinds: Kinds, quirk: Quirk, stage: Stage = "last") -> Callable[[Rewrit
     return lambda function: Guard(quirk.name, kinds, function, quirk._replace(**vars(function)), stage)
 
 
-def shown_by(model: str, *calls: Mapping[str, Any]) -> Callable[[RewriteFunction], RewriteFunction]:
+def shown_by(model: str, *calls: Mapping[str, Any], **options: Any) -> Callable[[RewriteFunction], RewriteFunction]:
     """Give the quirk of the guard above it its smallest model, and the calls that show it. See `Quirk`."""
 
     def mark(function: RewriteFunction) -> RewriteFunction:
-        vars(function).update(shown_by=model, at=calls or [{}])
+        vars(function).update(shown_by=model, at=calls or [{}], options=options)
         return function
 
     return mark

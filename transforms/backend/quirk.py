@@ -29,6 +29,8 @@ class Affected(NamedTuple):
     before: Release = (1000,)
     in_fast_math_builds: bool = False
     """Whether they have it only if they were built with fast math, as the runtime for iOS is."""
+    in_low_memory_mode: bool = False
+    """Whether they have it only if the app asks for `Memory_Low`."""
 
     def includes(self, target: Target) -> bool:
         in_precision = self.precision in (None, target.precision)
@@ -37,6 +39,7 @@ class Affected(NamedTuple):
 
 ALL_TARGETS = Affected("all")
 FAST_MATH_BUILDS = Affected("iOS, and before 3.2", in_fast_math_builds=True)
+LOW_MEMORY = Affected("low-memory mode", in_low_memory_mode=True)
 BEFORE_3_6 = Affected("before 3.6", before=(3, 6))
 ARM_FP16 = Affected("arm-fp16", precision="fp16")
 ON_CPU = Affected("cpu", CPU)
@@ -54,6 +57,8 @@ class Quirk(NamedTuple):
     """For a wrong value: a smallest model that shows it, in ONNX's text syntax."""
     at: Sequence[Mapping[str, Any]] = ({},)
     """The calls that show it, in order. Each gives the inputs and named sizes that must not be left to chance."""
+    options: Mapping[str, Any] = {}
+    """The options of the conversion that shows it."""
     on: Affected = ALL_TARGETS
     way_round: str = ""
     """What is done about it, unless the docstring of a guard says that."""

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from onnx2mnn.transforms.ir import Builder, Context, Size, Value
+from onnx2mnn.transforms.ir import Builder, Context, Value
 
 Distribution = Literal["uniform", "normal"]
 
@@ -24,7 +25,7 @@ class Noise:
     """The random numbers that the model has drawn so far."""
 
     draws: int = 0
-    window_ends: dict[Distribution, list[Size]] = field(default_factory=dict)
+    streams: Counter[Distribution] = field(default_factory=Counter)
     seed_input: Value | None = None
 
 

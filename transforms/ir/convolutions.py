@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2mnn.transforms.ir import windows
 from onnx2mnn.transforms.ir.builder import Builder
-from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.graph import Size, Value
 from onnx2mnn.transforms.ir.ops import Conv
 from onnx2mnn.transforms.ir.windows import Window
 
@@ -70,3 +70,77 @@ def _phases(b: Builder, w: Value, axis: int, slide: Window) -> Value:
         w = windows.padded(b, w, [Window(after=1), *[Window()] * (w.rank - 1 - axis)])
     w = b.move_axis(b.gather(w, windows.indices(b, taps), axis), axis, 1)
     return b.flatten(w, *range(2, w.rank))
+
+
+def correlate(
+    b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int, direct: bool = False
+) -> Value:
+    def sizes() -> list[Size]:  # the primitive itself needs none, and dynamic ones take time to build
+        return [b.dim(x, 0), b.dim(w, 0), *windows.positions(b, x, slides)]
+
+    known = [slide.positions(b, size) for slide, size in zip(slides, x.dims[2:]) if isinstance(size, int)]
+    if x.size == 0 or w.size == 0 or 0 in (x.dims[0], w.dims[0], *known):
+        return biased(b, b.fill(sizes(), 0, x.dtype), bias)
+    if w.size is not None and len(slides) > 2:
+        return b.move_axis(b.reshape(_slices(b, x, w, bias, slides, group, direct), _swapped(sizes())), 1, 2)
+    if w.size is None:
+        return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
+    filters, inputs = w.length(0), w.length(1)
+    if group > 1 and inputs == 1:  # a depthwise `Conv` has no channel multiplier
+        x, group = x if filters == group else b.gather(x, b.iota(filters) // (filters // group), 1), filters
+    elif 1 < group == filters and w.const:  # and is far faster than many groups of one filter
+        y = correlate(b, x, b.unsqueeze(b.flatten(w, *range(2, w.rank)), 1), None, slides, group * inputs)
+        return biased(b, b.reduce("sum", b.reshape(y, [sizes()[0], group, inputs, *sizes()[2:]]), 2), bias)
+    if not all(slide.is_static for slide in slides):
+        x, slides = windows.padded(b, x, slides), [slide.unpadded() for slide in slides]
+    return planar(b, x, w, bias, slides, Conv(group=group, direct=direct))
+
+
+def _swapped(sizes: Sequence[Size]) -> list[Size]:
+    return [sizes[0], sizes[2], sizes[1], *sizes[3:]]
+
+
+def _slices(
+    b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int, direct: bool
+) -> Value:
+    """A convolution of one axis less: the window's positions on the first join the batch, its elements the channels."""
+    depth = b.transpose(windows.unfold_axis(b, b.flatten(x, 1, 2, 3), 2, slides[0]), (0, 3, 1, 2, 4))
+    x = b.reshape(depth, [b.count(b.dims(depth)[:2]), b.count(b.dims(depth)[2:4]), *b.dims(x)[3:]])
+    return correlate(b, x, b.flatten(w, 1, *range(3, w.rank)), bias, slides[1:], group, direct)
+
+
+def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
+    """The weight times the windows [N, C, window elements, positions], as [N, group, filters, positions]."""
+    depth = b.count(b.dims(w)[1:])
+    columns = b.reshape(columns, [b.dim(columns, 0), group, depth, b.dim(columns, 3)])
+    return b.matmul(b.reshape(w, [group, b.dim(w, 0) // group, depth]), columns)
+
+
+def covered_length(slide: Window, count: Size) -> Size:
+    return (count - 1) * slide.stride + slide.reach
+
+
+def spread_sizes(b: Builder, x: Value, slides: Sequence[Window]) -> list[Size]:
+    """Return the spatial sizes of a transposed convolution."""
+    return [covered_length(slide, n) - slide.before - slide.after for slide, n in zip(slides, windows.spatial(b, x))]
+
+
+def cut_to_sizes(b: Builder, y: Value, slides: Sequence[Window], sizes: Sequence[Size]) -> Value:
+    """Cut the padding off a transposed convolution, or add zeros to it, so that it has these spatial sizes."""
+    axes = zip(slides, sizes, b.dims(y)[2:])
+    return windows.padded(b, y, [Window(before=-s.before, after=size + s.before - has) for s, size, has in axes])
+
+
+def spread_by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Window], group: int) -> Value:
+    """Build a transposed convolution from a plain one that computes each phase."""
+    sizes, (filters, plain) = spread_sizes(b, x, slides), phase_filters(b, w, slides, group)
+    return cut_to_sizes(
+        b, interleaved(b, correlate(b, x, filters, None, plain, group, direct=True), slides), slides, sizes
+    )
+
+
+def windows_of(prim: Conv, weight: Value) -> list[Window]:
+    """Return the windows of the primitive's rows and columns."""
+    afters = [pad - extra for pad, extra in zip(prim.pads[2:], prim.output_pads)]
+    kernel = weight.length(2), weight.length(3)
+    return list(map(Window, kernel, prim.strides, prim.dilations, prim.pads[:2], afters))

@@ -12,13 +12,15 @@ _THREE_DIGITS = 2**23
 """The longest row whose indices are three digits that each fit into int32 beside a position in the row."""
 
 
-def sort(b: Builder, x: Value, count: Size | None = None, largest: bool = False) -> tuple[Value, Value]:
-    """The first `count` values in order along the last axis, and their indices. Ties are in any order."""
+def sort(
+    b: Builder, x: Value, count: Size | None = None, largest: bool = False, is_stable: bool = False
+) -> tuple[Value, Value]:
+    """The first `count` values in order along the last axis, and their indices. See `Sort` for ties."""
     count = b.dim(x, -1) if count is None else count
     if 0 in (*x.dims[:-1], b.symbol(count)):
         nothing = [*b.dims(x)[:-1], count]
         return b.fill(nothing, 0, x.dtype), b.fill(nothing, 0, INT64)
-    values, indices = b.apply_all(Sort(largest=largest, length=b.symbol(count)), x, b.value(count))
+    values, indices = b.apply_all(Sort(largest=largest, is_stable=is_stable, length=b.symbol(count)), x, b.value(count))
     return values, indices
 
 
@@ -60,3 +62,9 @@ def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
         keys, moved = sort(b, b.as_index(running_count(b, changes(b, keys)) * radix + digit))
         order = take_along(b, order, moved)
     return order
+
+
+def place_at(b: Builder, positions: Value, values: Value, length: Size) -> Value:
+    """A vector of zeros with `values` at `positions`. The last write wins."""
+    column = b.scatter_rows(b.fill([length, 1], 0, values.dtype), positions, b.unsqueeze(values, 1))
+    return b.squeeze(column, 1)

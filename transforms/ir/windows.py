@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -168,3 +169,12 @@ def as_image(b: Builder, x: Value) -> Value:
 
 def from_image(b: Builder, y: Value, rank: int) -> Value:
     return b.squeeze(y, ROW_AXIS) if rank == 3 else y
+
+
+def pool_by_taps(b: Builder, name: str, x: Value, slide: Window) -> Value:
+    """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
+    if name == "max":
+        return b.reduce("max", unfold_axis(b, x, 2, slide, -math.inf), 2)
+    met = slide.taps(b, b.dim(x, 2)) - slide.before
+    counts = b.reduce("sum", b.cast((met >= 0) & (met < b.dim(x, 2)), x.dtype), 0)
+    return b.reduce("sum", unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)

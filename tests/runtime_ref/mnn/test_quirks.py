@@ -21,13 +21,19 @@ from tests.support import assert_runs_close, feeds_for, model_of
 from tests.transforms.backend.test_quirks import WITHOUT_ONNXRUNTIME, WRONG_VALUES
 
 pytestmark = x86_only
-ON_LINUX = [quirk for quirk in WRONG_VALUES if quirk.on.includes(Target()) and not quirk.on.in_fast_math_builds]
+ON_LINUX = [
+    quirk
+    for quirk in WRONG_VALUES
+    if quirk.on.includes(Target()) and not (quirk.on.in_fast_math_builds or quirk.on.in_low_memory_mode)
+]
 every_quirk = pytest.mark.parametrize("quirk", ON_LINUX, ids=lambda quirk: quirk.name)
 
 
 def smallest_case(quirk, folder, *disabled):
     model = model_of(f"g {quirk.shown_by}", WITHOUT_ONNXRUNTIME.get(quirk.name, 21))
-    path = convert_model(model, folder / "model.mnn", Options(), pipeline=Pipeline(frozenset(disabled))).path
+    path = convert_model(
+        model, folder / "model.mnn", Options(**quirk.options), pipeline=Pipeline(frozenset(disabled))
+    ).path
     return model, path, [feeds_for(model, given, seed) for seed, given in enumerate(quirk.at)]
 
 

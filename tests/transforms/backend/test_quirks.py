@@ -25,6 +25,8 @@ OLDEST = Target(release=(3, 0))
 WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not ARM_FP16]
 # For these the bundled executor is the truth, at the opset given.
 WITHOUT_ONNXRUNTIME = {
+    "expm1-log1p": 29,  # ONNX Runtime reads no such opset
+    "pool-padding": 21,  # it refuses padding that is as wide as the kernel
     "floormod-inexact": 29,  # ONNX Runtime has no flooring Mod of floats
     "grid-sample-far-points": 21,  # it gives 0 for such a point, where the standard has the border
     "pad-reflects-once": 21,  # it refuses to reflect twice
@@ -42,7 +44,7 @@ def case_of(quirk):
 
 @pytest.mark.parametrize("quirk", WRONG_VALUES, ids=lambda quirk: quirk.name)
 def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
-    python, options = sys.executable, Options()
+    python, options = sys.executable, Options(**quirk.options)
     if quirk.on.in_fast_math_builds or quirk.on.includes(OLDEST) > quirk.on.includes(Target()):
         python = OLD_PYTHON  # it is built with fast math, and stands in for iOS
         options = Options() if quirk.is_guarded_for(Target()) else Options(target_version="3.0")
@@ -56,7 +58,11 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
         return convert_model(model, tmp_path / name, options, pipeline=Pipeline(frozenset(disabled))).path
 
     def assert_right(path):
-        assert_runs_close(run_on_runtime(path, calls, python=python), expected, "MNN runtime")
+        assert_runs_close(
+            run_on_runtime(path, calls, "low-memory" if quirk.on.in_low_memory_mode else "fp32", python=python),
+            expected,
+            "MNN runtime",
+        )
 
     assert_right(converted("guarded.mnn"))
     if sys.platform == "win32" and quirk.name == "squeeze-stale-strides":

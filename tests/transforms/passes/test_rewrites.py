@@ -40,6 +40,11 @@ WEIGHTS = {
     "narrow": (256, 4096),
     "hops": (4, 1, 64),
     "table": (80, 64),
+    "gru_w": (1, 12, 16),
+    "gru_r": (1, 12, 4),
+    "rnn_w": (1, 4, 16),
+    "rnn_r": (1, 4, 4),
+    "twice": np.float32([1, 1, 2, 2]),
     "angles": (2, 4, 2),
     "z8": np.int8(0),
     "three8": np.int8(3),
@@ -54,6 +59,7 @@ SCORES = "q = MatMul(x, m) s = MatMul(q, x) y = Mul(s, {})"
 ON_GRID = "{1}8 = QuantizeLinear({0}, {2}, z8) {1} = DequantizeLinear({1}8, {2}, z8) "
 INT8 = "r = Round(x) " + ON_GRID.format("r", "q", "one") + "k = DequantizeLinear(w8, one) a = Conv(q, k) "
 CODES = "f = Flatten<axis=2>(x) g = Concat<axis=1>(f, f, f, f) u, s, z = DynamicQuantizeLinear(g) "
+STEPS = "t = Reshape(x, flat) y = {}<hidden_size=4>(t, {})"
 MASKED = "k = Less(x, two) h = Where(k, x, minus_inf) "
 DROP_NAN = "p = Softmax<axis={}>(x) n = IsNaN(p) y = Where(n, zero, p)"
 LIFTED = MASKED + "p = Softmax(h) n = IsNaN(p) d = Where(n, zero, p) "
@@ -144,6 +150,8 @@ CASES = {
     "gpu-no-asin": ("t = Sin(x) h = Mul(t, half) y = Asin(h)", "y = Atan(x)", GPU),
     "gpu-no-erf": ("y = Erf(x)", "y = Tanh(x)", GPU),
     "gpu-softmax-axis": ("y = Softmax<axis=0>(x)", "y = Softmax(x)", GPU),
+    "gpu-no-gru": (STEPS.format("GRU", "gru_w, gru_r"), STEPS.format("RNN", "rnn_w, rnn_r"), GPU),
+    "choose-resize-kernel": ('y = Resize<mode="linear">(x, , twice)', 'y = Resize<mode="cubic">(x, , twice)'),
     "gpu-no-groups": ("y = Conv<group=2>(x, halves)", "y = Conv<group=16>(x, singles)", GPU),
     "gpu-no-depthwise-deconvolution": ("y = ConvTranspose<group=16>(x, singles)", "y = ConvTranspose(x, w)", GPU),
     "pad-no-wrap": ('y = Pad<mode="wrap">(x, rim)', 'y = Pad<mode="edge">(x, rim)'),

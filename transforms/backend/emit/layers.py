@@ -12,6 +12,9 @@ from onnx2mnn.schema.enums import BorderMode, DataType, PoolCount, PoolKind
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.ir import Op, Value, ops
 
+_INTERP_TYPES = {"nearest": 1, "linear": 2, "cubic": 3}
+_BORDERS = {"zeros": BorderMode.ZEROS, "border": BorderMode.CLAMP, "reflection": BorderMode.REFLECTION}
+
 
 class MnnOp(NamedTuple):
     type: str
@@ -41,12 +44,14 @@ def layer_op(op: Op) -> MnnOp:
         case ops.Pool():
             return _pooling(prim)
         case ops.Interp(mode=mode, coordinates=coordinates):
-            return MnnOp("Interp", params.Interp(resize_type=1 if mode == "nearest" else 2, coordinates=coordinates))
+            return MnnOp("Interp", params.Interp(resize_type=_INTERP_TYPES[mode], coordinates=coordinates))
         case ops.GridSample():
-            border = BorderMode.ZEROS if prim.zeros else BorderMode.CLAMP
-            return MnnOp("GridSample", params.GridSample(border=border, align_corners=prim.align_corners))
+            return MnnOp(
+                "GridSample", params.GridSample(border=_BORDERS[prim.padding], align_corners=prim.align_corners)
+            )
         case ops.RoiAlign(width=width, height=height, sampling_ratio=ratio, aligned=aligned):
             roi = params.Roi(width=width, height=height, spatial_scale=1.0, sampling_ratio=ratio, aligned=aligned)
+            roi.kind = PoolKind.MAX if prim.is_max else PoolKind.AVERAGE
             return MnnOp("ROIAlign", roi)
         case ops.Rnn() | ops.Lstm():
             return MnnOp(type(prim).__name__.upper(), params.Lstm(hidden_size=prim.hidden))

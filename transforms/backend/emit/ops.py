@@ -38,6 +38,7 @@ _WITHOUT_PARAMETERS: dict[type[Primitive], str] = {
     ops.Measure: "Shape",
     ops.Expand: "BroadcastTo",
     ops.Tile: "Tile",
+    ops.Det: "Det",
     ops.Iota: "Range",
     ops.NonMaxSuppression: "NonMaxSuppressionV2",
     ops.Assume: "Identity",
@@ -68,6 +69,8 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             return MnnOp("BinaryOp", params.Binary(kind=kind, dtype=runtime_type(inputs[0].dtype)), inputs[::-1])
         case ops.Binary():
             return MnnOp("BinaryOp", binary_table(type(prim), inputs[0].dtype))
+        case ops.BitShift(is_left=is_left):
+            return MnnOp("BinaryOp", binary_table(ops.ShiftLeft if is_left else ops.ShiftRight, inputs[0].dtype))
         case ops.Square() if _SLOW_SQUARE.is_guarded_for(target):
             return MnnOp("BinaryOp", binary_table(ops.Mul, inputs[0].dtype), inputs * 2)
         case ops.Unary():
@@ -114,7 +117,10 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
         case ops.CumSum():
             return MnnOp("CumSum", params.CumSum(exclusive=prim.exclusive, reverse=prim.reverse))
         case ops.ScatterRows(combine=combine):
-            return MnnOp("ScatterNd", None if combine == "assign" else params.Binary(kind=BinaryKind[combine.upper()]))
+            name = _REDUCE_NAMES.get(combine, combine.upper())
+            return MnnOp("ScatterNd", None if combine == "assign" else params.Binary(kind=BinaryKind[name]))
+        case ops.GatherElements(axis=0):  # another axis would be one more operand
+            return MnnOp("GatherElements")
         case ops.Sort():
             return MnnOp("TopKV2", params.TopK(dtype=runtime_type(inputs[0].dtype), largest=prim.largest))
         case ops.NonZero():

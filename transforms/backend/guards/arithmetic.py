@@ -160,3 +160,25 @@ def expand_last_operand(b: Builder, y: Value) -> Value | None:
     if z.size == 1 or (y.shape is not None and z.shape == y.shape):
         return None
     return native_like(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))
+
+
+@guard((ops.Expm1, ops.Log1p), Quirk("expm1-log1p", "`EXPM1` and `LOG1P` lose small results."), "first")
+@shown_by("(float[8] x) => (y) { e = Expm1(x) y = Div(e, x) }", {"x": [1e-10] * 8})
+def use_series(b: Builder, y: Value) -> Value:
+    """Use a series near 0."""
+    (x,) = y.args
+    if isinstance(y.prim, ops.Expm1):
+        series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120))))
+        return b.where(b.abs(x) >= 0.1, b.exp(x) - 1, series)
+    series = x - x * x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5))))
+    return b.where(b.abs(x) >= 0.05, b.log(x + 1), series)
+
+
+@guard(ops.BitShift, Quirk("shift-modulo-32", "A shift takes its count modulo 32."), "first")
+@shown_by('(uint32[1] x, uint32[1] n) => (y) { y = BitShift<direction="RIGHT">(x, n) }', {"x": [8], "n": [33]})
+def select_for_long_counts(b: Builder, y: Value) -> Value:
+    """Select the result for a count outside the type's width, which shifts every bit out."""
+    (x, n), width = y.args, 8 * y.dtype.itemsize
+    inside, count = (n >= 0) & (n < width), n & max(width, 32) - 1
+    shifted, emptied = (x << count, 0) if y.prim_as(ops.BitShift).is_left else (x >> count, x >> (width - 1))
+    return b.where(inside, shifted, emptied if x.dtype.kind == "i" else 0)

@@ -1,43 +1,54 @@
-"""Guards for the kernels that convolve, pool and sample images."""
+"""Guards for the kernels that convolve and pool images."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
-from onnx2mnn.transforms.ir import Builder, Value, dims, ops
+from onnx2mnn.transforms.ir import Builder, Value, convolutions, dims, ops, windows
 
-_OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
+
+@guard(ops.Conv, Quirk("computed-groups", "A grouped convolution is wrong unless its weight is stored."), "early")
+@shown_by("(float[1,4,3,3] x, float[4,2,1,1] w) => (y) { y = Conv<group=2>(x, w) }")
+def multiply_unfolded_windows(b: Builder, y: Value) -> Value | None:
+    """Multiply unfolded windows, unless it is depthwise."""
+    prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
+    if prim.transposed or prim.group == 1 or weight.const or weight.dims[1] == 1:
+        return None
+    columns = windows.unfold(b, x, convolutions.windows_of(prim, weight))
+    return convolutions.biased(b, b.reshape(convolutions.filtered(b, columns, weight, prim.group), b.dims(y)), bias)
+
+
+@guard(ops.Conv, Quirk("deconvolution-groups", "`Deconvolution` is wrong for groups, unless it is depthwise."), "early")
+@shown_by("(float[1,4,2,2] x) => (y) <float[4,1,1,1] w = {1,2,3,4}> { y = ConvTranspose<group=2>(x, w) }")
+def convolve_by_phases(b: Builder, y: Value) -> Value | None:
+    """Convolve by phases, as also where the weight is computed."""
+    prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
+    if not prim.transposed or (weight.const and (prim.group == 1 or weight.dims[:2] == (prim.group, 1))):
+        return None
+    slides = convolutions.windows_of(prim, weight)
+    return convolutions.biased(b, convolutions.spread_by_phases(b, x, weight, slides, prim.group), bias)
 
 
 @guard(
-    ops.GridSample,
-    Quirk("grid-sample-far-points", "`GridSample` takes the wrong edge for a position beyond int32."),
+    ops.Pool,
+    Quirk("pool-padding", "`Pooling` pads a maximum with the edge, and its indices miss padded windows."),
     "early",
 )
-@shown_by(
-    '(float[1,1,2,2] x, float[1,1,1,2] g) => (y) { y = GridSample<padding_mode="border">(x, g) }',
-    {"g": [[[[1e10, 1e10]]]]},
-)
-def clip_grid(b: Builder, y: Value) -> Value:
-    """Clip the grid."""
-    return settled(b, y.prim, y.args[0], b.clip(y.args[1], -1e6, 1e6))[0]
-
-
-@guard(ops.RoiAlign, Quirk("roi-align-empty-box", "`ROIAlign` crashes on a box without samples."), "early")
-@shown_by(
-    "(float[1,1,4,4] x, float[1,4] boxes, int64[1] i) => (y) { y = RoiAlign(x, boxes, i) }",
-    {"boxes": [[1, 1, 1, 1]], "i": [0]},
-)
-def move_empty_boxes(b: Builder, y: Value) -> Value | None:
-    """Move such a box off the image."""
-    prim, (x, boxes, images) = y.prim_as(ops.RoiAlign), y.args
-    if prim.sampling_ratio or not prim.aligned:
+@shown_by("(float[1,1,1,2] x) => (y) { y = MaxPool<kernel_shape=[1,2], pads=[0,2,0,0]>(x) }")
+def gather_windows(b: Builder, y: Value) -> Value | None:
+    """Gather the windows, where one of them may hold only padding."""
+    prim, (x,) = y.prim_as(ops.Pool), y.args
+    if prim.name != "max" or not prim.kernel or all(pad < size for pad, size in zip(prim.pads, prim.kernel * 2)):
         return None
-    starts, ends = b.split(boxes - 0.5, 1, [2, 2])
-    has_samples = b.reduce("min", ends - starts, 1, keep=True) > 0
-    return settled(b, prim, x, b.where(has_samples, boxes, b.const(_OUTSIDE)), images)[0]
+    for axis, size in enumerate(prim.kernel):
+        slide = windows.Window(size, prim.strides[axis], 1, prim.pads[axis], prim.pads[axis + 2], prim.slack[axis])
+        x = b.reduce(
+            "max", windows.unfold_axis(b, x, 2 + axis, slide.without_slack(b, b.dim(x, 2 + axis)), -math.inf), 2 + axis
+        )
+    return x
 
 
 @guard(

@@ -6,6 +6,7 @@ from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
 from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32_MAX
+from onnx2mnn.transforms.ir.offsets import element_offsets
 
 
 @guard(ops.Gather, Quirk("gather-negative-index", "`GatherV2` does not count a negative index from the end."), "early")
@@ -16,6 +17,18 @@ def wrap_indices(b: Builder, y: Value) -> Value | None:
     return (
         b.apply(ops.Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if y.prim_as(ops.Gather).wraps else None
     )
+
+
+@guard(ops.GatherElements, Quirk("gather-float-offsets", "`GatherElements` works out offsets in float32."), "first")
+@shown_by(
+    """(int32 n, int64[1] i) => (y) <int32 zero = {0}, int32 one = {1}> {
+        x = Range(zero, n, one) y = GatherElements(x, i) }""",
+    {"n": 2**24 + 2, "i": [2**24 + 1]},
+)
+def gather_by_offsets(b: Builder, y: Value) -> Value:
+    """Work the offsets out in integers, and gather from the flattened tensor."""
+    x, indices = y.args
+    return b.gather(b.flatten(x), element_offsets(b, x, indices, y.prim_as(ops.GatherElements).axis))
 
 
 @guard(ops.ScatterRows, Quirk("scatter-float-offsets", "`ScatterNd` sums indices times strides in float32."))
@@ -74,6 +87,16 @@ def _counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
     flat = [b.size(count) for count in vector.args] if isinstance(vector.prim, ops.Stack) else b.sizes(vector)
     pairs = enumerate(zip(flat[::2], flat[1::2]))
     return {axis: pair for axis, pair in pairs if any(isinstance(count, Value) or count for count in pair)}
+
+
+@guard(ops.Pad, Quirk("negative-pads", "`Padding` is wrong for negative counts."), "first")
+@shown_by("(float[2,4] x) => (y) <int64[4] pads = {0,-1,0,1}> { y = Pad(x, pads) }")
+def crop_by_slicing(b: Builder, y: Value) -> Value | None:
+    """Slice."""
+    (x, vector, *filling), counts = y.args, _counts(b, y)
+    if vector.bounds[0] >= 0:
+        return None
+    return b.pad(x, [counts.get(axis, (0, 0)) for axis in range(x.rank)], y.prim_as(ops.Pad).mode, *filling)
 
 
 @guard(

@@ -8,7 +8,8 @@ from onnx2mnn.transforms.backend.emit.ops import reduction_table
 from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
-from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT32_MIN
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT32_MIN, INT64
+from onnx2mnn.transforms.ir.iteration import repeat
 
 _START = {"sum": 0, "prod": 1, "mean": 0}
 
@@ -105,3 +106,28 @@ def expand_batches(b: Builder, y: Value) -> Value | None:
     pairs = zip(y.args, y.args[::-1], partial)
     whole = [b.expand(x, [*b.dims(other)[:-2], 1, 1]) if part else x for x, other, part in pairs]
     return settled(b, y.prim, *whole)[0]
+
+
+@guard(ops.Det, Quirk("det-sign", "`Det` loses the sign on a row swap, and rounds small pivots to 0."), "first")
+@shown_by("(float[1,2,2] x) => (y) { y = Det(x) }", {"x": [[[0, 1], [1, 0]]]})
+def eliminate_in_a_loop(b: Builder, y: Value) -> Value:
+    """Do Gaussian elimination with pivoting, in a loop."""
+    (x,) = y.args
+    *outer, _, n = b.dims(x)
+    count, position = b.count(outer), b.iota(n)
+
+    def eliminate(b: Builder, j: Value, carried: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        matrices, free, product = carried
+        column = b.gather(matrices, j, 2)
+        best = b.unsqueeze(b.argmax(b.where(free, b.abs(column), -1), 1), 1)
+        row = b.gather(b.flatten(matrices, 2), b.unsqueeze(b.iota(count), 1) * n + best)
+        pivot = b.gather(row, j, 2)
+        skipped = b.reduce("sum", b.cast(free & (position < best), INT64), 1, keep=True)
+        free = free & b.not_equal(position, best)
+        factors = b.where(free & b.not_equal(pivot, 0), column / pivot, 0)
+        after = matrices - b.unsqueeze(factors, 2) * row, free, product * pivot * b.cast(1 - (skipped & 1) * 2, x.dtype)
+        return None, [b.assume(new, shape=old.shape) for new, old in zip(after, carried)], []
+
+    start = [b.reshape(x, [count, n, n]), b.fill([count, n], True, BOOL), b.fill([count, 1], 1, x.dtype)]
+    product = start[2] if b.symbol(n) == 0 else repeat(b, n, None, start, eliminate)[0][2]
+    return b.reshape(product, outer)

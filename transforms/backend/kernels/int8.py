@@ -8,7 +8,7 @@ from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER, ROUNDER_IS_CLAMPED
-from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, LOW_MEMORY, ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
@@ -26,6 +26,15 @@ _NO_INT8 = Quirk(
 )
 _NO_INT8_ON_GPUS = Quirk(
     "gpu-no-int8", "No GPU backend has `ConvInt8`.", Effect.MISSING_KERNEL, on=ON_GPUS, way_round="Compute in floats."
+)
+_FLOAT_OFFSET = Quirk(
+    "int8-float-offset",
+    "`ConvInt8` to floats may add -128 times each filter's sum, if there are many rows.",
+    on=LOW_MEMORY,
+    shown_by="""(float[40,64] x) => (y) <int64[2] size = {64, 64}, int8 one = {1}> {
+        half = Expand(one, size) w = Concat<axis=1>(half, half)
+        codes, scale, zero = DynamicQuantizeLinear(x) p = MatMulInteger(codes, w, zero) y = Cast<to=1>(p) }""",
+    way_round="Run one more row that holds the zero point, and subtract its result.",
 )
 
 
@@ -117,4 +126,7 @@ def int8_product(b: Builder, y: Value) -> Value | None:
         signed = b.unsqueeze((rows + ROUNDER) + (zero - (ROUNDER + steps.prim.low + 128)), 2, 3)
     kernel = ops.ConvInt8ToFloat(conv=prim, coded=coded_integers(codes))
     sums = b.reshape(b.apply(kernel, b.apply(ops.ToInt8(grid=ops.Grid(1.0, 0)), signed), weight, bias), [-1, outputs])
-    return b.unsqueeze(b.take(sums, 0, 0, count) - (b.take(sums, 0, count, 1) - bias), 2, 3)
+    results, of_zero = b.take(sums, 0, 0, count), b.take(sums, 0, count, 1)
+    if not is_guarded(b, _FLOAT_OFFSET):
+        of_zero = b.reduce("sum", weight, [1, 2, 3]) * (zero - (steps.prim.low + 128))
+    return b.unsqueeze(results - (of_zero - bias), 2, 3)

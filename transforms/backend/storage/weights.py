@@ -10,9 +10,10 @@ import numpy as np
 from onnx2mnn.schema import encode
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
-from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of
+from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of, is_guarded
 from onnx2mnn.transforms.backend.emit.ops import mnn_op
 from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
+from onnx2mnn.transforms.backend.quirk import LOW_MEMORY, Quirk
 from onnx2mnn.transforms.backend.storage import recipes, widening
 from onnx2mnn.transforms.ir import Builder, Graph, Origin, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
@@ -27,6 +28,15 @@ LANES = 16
 """The runtime's low-memory kernels take blocks of whole multiples of this many input channels."""
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 _WEIGHTED = ("Conv", "ConvTranspose", "FusedConv", "Gemm", "MatMul")
+_INT8_GROUPS = Quirk(
+    "int8-groups",
+    "The integer kernels of low-memory mode have no groups.",
+    shown_by="""(float[1,32,2,2] x) => (y) <int64[4] size = {32, 16, 1, 1}, int8 one = {1}, float scale = {0.5}> {
+        codes = Expand(one, size) w = DequantizeLinear(codes, scale) y = Conv<group=2>(x, w) }""",
+    at=[{"x": np.arange(128).reshape(1, 32, 2, 2) % 3 // 2 * 255}],
+    on=LOW_MEMORY,
+    way_round="Convolve each group alone.",
+)
 
 
 def _format(b: Builder) -> WeightFormat:
@@ -106,7 +116,7 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
         return None
     lossy = is_weight(b.context.origin, data)
     bits, codes = wanted.code_bits if lossy else None, _kernel_codes(b, prim, weight)
-    if (codes or bits) and prim.group > 1 and _is_dense(prim, weight):
+    if (codes or bits) and prim.group > 1 and _is_dense(prim, weight) and is_guarded(b, _INT8_GROUPS):
         return by_groups(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
     if codes is None and bits:
         window = (1, 1) if prim.transposed else (weight.length(2), weight.length(3))

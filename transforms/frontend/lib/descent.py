@@ -14,9 +14,9 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib.forest import EQ, GT, GTE, LEAF, LEQ, NEQ, Forest, rounded
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.rules.gathering import inside
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, FLOAT32, INT64
+from onnx2mnn.transforms.ir.offsets import inside
 
 _FACTORS = np.array([1, -1, 2**23, -(2**23), 0], np.float32)
 """What a feature is multiplied by: for lower and for upper limits, for denormal ones, and to fail every test."""

@@ -28,8 +28,6 @@ Words = tuple[Value, Value]
 _MAX_WINDOWS = 4
 """A window costs as much as all those before it, so a model draws at most this many times what it uses."""
 _SEED_OFFSETS = 4093
-_WARM_UP = 16
-"""The first numbers of the unseeded stream are far from typical."""
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _ROUNDS = 13
 _KEY_PARITY = 0x1BD11BDA
@@ -55,8 +53,10 @@ def _draw(
     if native:
         b.note("random", "its random numbers repeat from call to call; without --random native they are fresh")
     proper = second > (first if kind == "uniform" else 0)
-    if native and proper and b.parent is None and len(noise.window_ends.get(kind, ())) < _MAX_WINDOWS:
-        numbers = _window(b, noise, kind, count, first, second, seed)
+    if native and proper and b.parent is None and noise.streams[kind] < _MAX_WINDOWS:
+        noise.streams[kind] += 1
+        stream = RandomStream(distribution=kind, seed=_seed_offset(seed), a=first, b=second, length=b.symbol(count))
+        numbers = b.apply(stream, b.vector([count]))
     else:
         key = b.const(0, INT32) if native else _seed_input(b, noise), b.const(_node_key(noise.draws, seed), INT32)
         numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
@@ -77,20 +77,6 @@ def _count(b: Builder, sizes: Sizes) -> Size:
         return b.size(b.assume(b.reduce("prod", sizes), bounds=(0, INT32_MAX)))
     require(all(isinstance(size, Value) or size >= 0 for size in sizes), "a size must not be negative")
     return b.count(sizes)
-
-
-def _window(
-    b: Builder, noise: Noise, kind: Distribution, count: Size, first: float, second: float, seed: float | None
-) -> Value:
-    """Each distribution has a stream to itself, since the normal numbers of a stream follow from its uniform ones."""
-    ends = noise.window_ends.setdefault(kind, [])
-    seeded_stream = next(iter(noise.window_ends)) == kind
-    start = (ends[-1] if ends else 0 if seeded_stream else _WARM_UP) + _seed_offset(seed)
-    ends.append(start + count)
-    stream_seed = (_seed_offset(seed) or 1) if seeded_stream else 0
-    prim = RandomStream(distribution=kind, seed=stream_seed, a=first, b=second, length=b.symbol(ends[-1]))
-    stream = b.apply(prim, b.vector(ends[-1:]))
-    return b.take(stream, 0, start, count)
 
 
 def _seed_offset(seed: float | None) -> int:

@@ -101,11 +101,9 @@ def _integer_power(b: Builder, x: Value, y: Value) -> Value:
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT"):
         raise unsupported("direction", direction)
-    # A count outside the type's width shifts every bit out.
-    width = 8 * x.dtype.itemsize
-    inside, count = (y >= 0) & (y < width), y & max(width, 32) - 1
-    shifted, emptied = (x << count, 0) if direction == "LEFT" else (x >> count, x >> (width - 1))
-    return b.where(inside, shifted, emptied if x.dtype.kind == "i" else 0)
+    if dtypes.within(y.bounds, (0, 8 * x.dtype.itemsize - 1)):
+        return x << y if direction == "LEFT" else x >> y
+    return b.apply(ops.BitShift(is_left=direction == "LEFT"), x, y)
 
 
 @rule("IsNaN", 9)
@@ -133,12 +131,9 @@ def clip(b: Builder, x: Value, min: Value | None = None, max: Value | None = Non
 
 @rule("Expm1", 29)
 def expm1(b: Builder, x: Value) -> Value:
-    """A series near 0, where subtracting 1 from the exponential would lose small results."""
-    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120))))
-    return b.where(b.abs(x) >= 0.1, b.exp(x) - 1, series)
+    return b.unary(ops.Expm1, x)
 
 
 @rule("Log1p", 29)
 def log1p(b: Builder, x: Value) -> Value:
-    series = x - x * x * (1 / 2 - x * (1 / 3 - x * (1 / 4 - x * (1 / 5))))
-    return b.where(b.abs(x) >= 0.05, b.log(x + 1), series)
+    return b.unary(ops.Log1p, x)

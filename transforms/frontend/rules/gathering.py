@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
-
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.ops import Mod, NonZero, common_size
+from onnx2mnn.transforms.ir.offsets import axis_positions, inside, row_major_offsets, true_positions
+from onnx2mnn.transforms.ir.ops import GatherElements, Mod, common_size
 
 TUPLE_LIMIT = "the last size of the indices must be known"
-
-
-def inside(b: Builder, indices: Value, length: Size) -> Value:
-    """Indices that are known to be in `0 .. length - 1`."""
-    return b.assume(indices, bounds=(0, max(min(dims.high(b.symbol(length)), INT32_MAX) - 1, 0)))
 
 
 def positions_in(b: Builder, indices: Value, length: Size) -> Value:
@@ -27,27 +19,12 @@ def positions_in(b: Builder, indices: Value, length: Size) -> Value:
     return inside(b, indices, length)
 
 
-def _offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[Size], varying: Sequence[int]) -> Value:
-    """Row-major offsets. The coordinates that are not `varying` are added first: they are the same in every run."""
-    total = b.const(0)
-    for axis in sorted(range(len(sizes)), key=varying.__contains__):
-        if dims.high(b.symbol(sizes[axis])) != 1 or axis in varying:
-            total = total + coordinates[axis] * b.count(sizes[axis + 1 :])
-    return inside(b, total, b.count(sizes))
-
-
-def _positions(b: Builder, indices: Value, axis: int, rank: int) -> Value:
-    return b.along(b.iota(b.dim(indices, axis)), axis, rank)
-
-
-def element_offsets(b: Builder, x: Value, indices: Value, axis: int) -> Value:
-    """Where in the flattened `x` each of `indices` points, when it replaces its own coordinate along `axis`."""
+def element_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Check indices that each replace their own coordinate along `axis`, and count them from the front."""
     axis, indices = x.axis(axis), b.ranked(indices, x.rank)
     fits = all(dims.low(m) <= dims.high(n) for i, (m, n) in enumerate(zip(indices.dims, x.dims)) if i != axis)
     require(fits, "the indices are larger than the data")
-    coordinates = [_positions(b, indices, other, x.rank) for other in range(x.rank)]
-    coordinates[axis] = positions_in(b, indices, b.dim(x, axis))
-    return b.assume(_offsets(b, coordinates, b.dims(x), [axis]), shape=indices.shape)
+    return b.assume(positions_in(b, indices, b.dim(x, axis)), shape=indices.shape)
 
 
 def tuple_offsets(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple[Value, int]:
@@ -55,18 +32,11 @@ def tuple_offsets(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple
     depth, rank = batch + indices.length(-1), indices.rank - 1
     require(0 <= batch <= rank and depth <= x.rank, "the index tuples do not fit the rank of the data")
     sizes = b.dims(x)[:depth]
-    coordinates = [_positions(b, indices, axis, rank) for axis in range(batch)]
+    coordinates = [axis_positions(b, indices, axis, rank) for axis in range(batch)]
     for axis, size in enumerate(sizes[batch:]):
         coordinates.append(positions_in(b, b.gather(indices, axis, -1), size))
-    rows = _offsets(b, coordinates, sizes, range(batch, depth))
+    rows = row_major_offsets(b, coordinates, sizes, range(batch, depth))
     return b.assume(rows, shape=indices.dims[:-1]) if depth > batch else b.expand(rows, b.dims(indices)[:-1]), depth
-
-
-def true_positions(b: Builder, mask: Value) -> Value:
-    """The coordinates of the true entries, as [count, rank]."""
-    if mask.const:
-        return b.const(np.argwhere(mask.array()))
-    return b.apply(NonZero(), mask)
 
 
 @rule("Gather")
@@ -77,7 +47,7 @@ def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
 @rule("GatherElements", 11)
 def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int) -> Value:
     x = x if indices.shape is None else b.ranked(x, indices.rank)
-    return b.gather(b.flatten(x), element_offsets(b, x, indices, axis))
+    return b.apply(GatherElements(axis=x.axis(axis)), x, element_indices(b, x, indices, axis))
 
 
 @rule("GatherND", 11, limits=TUPLE_LIMIT)
@@ -119,8 +89,8 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, t
     lengths = b.assume(lengths, bounds=(0, INT32_MAX))
     common_size(lengths.dims[0], x.dims[batch_axis])
     sizes, lengths = b.dims(x), b.along(lengths, batch_axis, 2)
-    coordinates = [_positions(b, x, axis, 2) for axis in (0, 1)]
+    coordinates = [axis_positions(b, x, axis, 2) for axis in (0, 1)]
     time = coordinates[time_axis]
     coordinates[time_axis] = inside(b, b.where(time < lengths, lengths - 1 - time, time), sizes[time_axis])
-    rows = b.assume(_offsets(b, coordinates, sizes[:2], [time_axis]), shape=x.dims[:2])
+    rows = b.assume(row_major_offsets(b, coordinates, sizes[:2], [time_axis]), shape=x.dims[:2])
     return b.gather(b.reshape(x, [b.count(sizes[:2]), *sizes[2:]]), rows)

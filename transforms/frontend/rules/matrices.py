@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.gathering import inside
 from onnx2mnn.transforms.ir import Builder, Value, dims, require
-from onnx2mnn.transforms.ir.dtypes import BOOL, INT64
-from onnx2mnn.transforms.ir.ops import common_size
+from onnx2mnn.transforms.ir.dtypes import INT64
+from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.ops import Det, common_size
 
 
 @rule("Det", 11)
 def det(b: Builder, x: Value) -> Value:
-    """Gaussian elimination with pivoting."""
     require(x.rank >= 2, "it takes square matrices")
-    outer, n = b.dims(x)[:-2], b.dim(x, -1 if common_size(*x.dims[-2:]) == x.dims[-1] else -2)
-    count, position = b.count(outer), b.iota(n)
-
-    def eliminate(b: Builder, j: Value, carried: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        matrices, free, product = carried
-        column = b.gather(matrices, j, 2)
-        best = b.unsqueeze(b.argmax(b.where(free, b.abs(column), -1), 1), 1)
-        row = b.gather(b.flatten(matrices, 2), b.unsqueeze(b.iota(count), 1) * n + best)
-        pivot = b.gather(row, j, 2)
-        skipped = b.reduce("sum", b.cast(free & (position < best), INT64), 1, keep=True)
-        free = free & b.not_equal(position, best)
-        factors = b.where(free & b.not_equal(pivot, 0), column / pivot, 0)
-        after = matrices - b.unsqueeze(factors, 2) * row, free, product * pivot * b.cast(1 - (skipped & 1) * 2, x.dtype)
-        return None, [b.assume(new, shape=old.shape) for new, old in zip(after, carried)], []
-
-    start = [b.reshape(x, [count, n, n]), b.fill([count, n], True, BOOL), b.fill([count, 1], 1, x.dtype)]
-    product = start[2] if b.symbol(n) == 0 else iterate(b, n, None, start, eliminate)[0][2]
-    return b.reshape(product, outer)
+    size = common_size(*x.dims[-2:])
+    return b.apply(Det(), b.assume(x, shape=(*x.dims[:-2], size, size)))
 
 
 @rule("GroupedMatMul", 29)

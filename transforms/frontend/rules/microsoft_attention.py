@@ -10,10 +10,10 @@ import numpy as np
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.attention import rotary_embedding
-from onnx2mnn.transforms.frontend.rules.gathering import inside
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import per_head
+from onnx2mnn.transforms.ir.offsets import inside
 
 _LOWEST = float(np.finfo(np.float32).min)
 _FILTER = -10000.0

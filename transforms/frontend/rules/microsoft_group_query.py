@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
-from onnx2mnn.transforms.frontend.rules.gathering import gather, inside
+from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT8, INT32, INT64, UINT8
+from onnx2mnn.transforms.ir.offsets import inside
 
 
 class _Span(NamedTuple):

@@ -11,9 +11,10 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib.scores import Floats, Integers, Strings, ml_rule
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.frontend.rules.gathering import gather, inside
+from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
+from onnx2mnn.transforms.ir.offsets import inside
 
 _NO_STRINGS = "MNN has no string tensors"
 _NO_MAPS = "MNN has no maps"

@@ -11,7 +11,7 @@ from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.ops import Pool, Reshape
-from onnx2mnn.transforms.ir.windows import Ints, Window
+from onnx2mnn.transforms.ir.windows import Ints, Window, pool_by_taps
 
 Name: TypeAlias = Literal["max", "average"]
 
@@ -126,26 +126,24 @@ def pool(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padd
     sizes = [*b.dims(x)[:2], *windows.positions(b, x, slides)]
     if 0 in sizes or x.size == 0:
         return b.fill(sizes, 0, x.dtype)
-    if len(slides) <= 2 and all(_fits_pool(name, slide) for slide in slides):
+    if len(slides) <= 2 and all(_fits_pool(slide) for slide in slides):
         return windows.from_image(
             b, _planar(b, name, windows.as_image(b, x), windows.as_plane(slides), counts_padding), x.rank
         )
     for axis, slide in enumerate(slides, 2):
         if slide != Window():
             lines = b.flatten(x, 1, axis, axis + 1)
-            if _fits_pool(name, slide):
+            if _fits_pool(slide):
                 lines = _planar(b, name, lines, [slide, Window()], counts_padding)
             else:
-                lines = _by_taps(b, name, lines, slide.without_slack(b, b.dim(lines, 2)))
+                lines = pool_by_taps(b, name, lines, slide.without_slack(b, b.dim(lines, 2)))
             x = b.reshape(lines, [*sizes[: axis + 1], *b.dims(x)[axis + 1 :]])
     return x
 
 
-def _fits_pool(name: Name, slide: Window) -> bool:
+def _fits_pool(slide: Window) -> bool:
     """Whether `Pool` can take the window."""
-    if not slide.is_static or (slide.dilation > 1 and slide.kernel != 1):
-        return False
-    return name == "average" or bool(max(slide.before, slide.after) < slide.kernel)
+    return slide.is_static and (slide.dilation == 1 or slide.kernel == 1)
 
 
 def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool) -> Value:
@@ -155,15 +153,6 @@ def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_p
     return b.apply(
         Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding, slack=slack), x
     )
-
-
-def _by_taps(b: Builder, name: Name, x: Value, slide: Window) -> Value:
-    """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
-    if name == "max":
-        return b.reduce("max", windows.unfold_axis(b, x, 2, slide, -math.inf), 2)
-    met = slide.taps(b, b.dim(x, 2)) - slide.before
-    counts = b.reduce("sum", b.cast((met >= 0) & (met < b.dim(x, 2)), x.dtype), 0)
-    return b.reduce("sum", windows.unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)
 
 
 def _max_indices(b: Builder, x: Value, slides: Sequence[Window], column_major: int) -> Value:

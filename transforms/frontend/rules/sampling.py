@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.convolution import filtered, operands
-from onnx2mnn.transforms.frontend.rules.resizing import clamped_index, counting, cubic_weight, real
+from onnx2mnn.transforms.frontend.rules.convolution import operands
 from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, unsupported, windows
-from onnx2mnn.transforms.ir.convolutions import biased
+from onnx2mnn.transforms.ir.convolutions import biased, filtered
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.ops import GridSample, common_size
+from onnx2mnn.transforms.ir.resizing import counting, real
 from onnx2mnn.transforms.ir.windows import Ints
-
-_TAPS = {"nearest": [0.0], "linear": [0.0, 1.0], "cubic": [-1.0, 0.0, 1.0, 2.0]}
 
 
 @rule("GridSample", 16)
 def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str) -> Value:
-    if mode.removeprefix("bi") not in _TAPS:
+    if mode.removeprefix("bi") not in ("nearest", "linear", "cubic"):
         raise unsupported("mode", mode)
     if padding_mode not in ("zeros", "border", "reflection"):
         raise unsupported("padding_mode", padding_mode)
@@ -26,53 +24,9 @@ def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: 
     sizes = [*b.dims(x)[:2], *b.dims(grid)[1:-1]]
     if x.size == 0 or grid.size == 0:
         return b.fill(sizes, 0, x.dtype)
-    if mode == "linear" and rank in (4, 5):
-        y = _by_kernel(b, x if x.is_float else b.cast(x, FLOAT32), grid, padding_mode, bool(align_corners))
-    else:
-        points = b.reshape(grid, [sizes[0], b.count(sizes[2:]), rank - 2])
-        y = b.reshape(_by_gathering(b, x, points, mode, padding_mode, bool(align_corners)), sizes)
+    image = x if x.is_float or mode == "nearest" else b.cast(x, FLOAT32)
+    y = b.apply(GridSample(mode=mode, padding=padding_mode, align_corners=bool(align_corners)), image, grid)
     return b.cast(y, x.dtype)
-
-
-def _by_kernel(b: Builder, x: Value, grid: Value, padding: str, align_corners: bool) -> Value:
-    """Linear sampling by the primitive, which does not reflect."""
-    if padding == "reflection":
-        grid = 1 - b.abs(_wrapped(b, grid + 1, 4.0) - 2)
-    return b.apply(GridSample(zeros=padding == "zeros", align_corners=align_corners), x, grid)
-
-
-def _wrapped(b: Builder, x: Value, period: Value | float) -> Value:
-    return x - b.floor(x / period) * period
-
-
-def _by_gathering(b: Builder, x: Value, points: Value, mode: str, padding: str, align_corners: bool) -> Value:
-    """[N, C, P] from `points` [N, P, axes]. Indices and weights are [neighbours, N, P]."""
-    rows, weights = b.unsqueeze(b.iota(b.dim(x, 0)), 0, 2), b.const([[[1.0]]])
-    for axis, size in enumerate(windows.spatial(b, x)):
-        point = b.cast(b.gather(points, x.rank - 3 - axis, 2), FLOAT32) + 1
-        at = point / 2 * real(b, size - 1) if align_corners else (point * real(b, size) - 1) / 2
-        index, weight = _neighbours(b, at, size, mode, padding, align_corners)
-        rows = b.flatten(b.unsqueeze(rows * size, 1) + index, 2, 3)
-        weights = b.flatten(b.unsqueeze(weights, 1) * weight, 2, 3)
-    pixels = b.flatten(b.move_axis(b.flatten(x, 1, 2), 1, 2), 2)
-    taps = b.gather(pixels, windows.indices(b, rows))
-    if mode == "nearest":
-        return b.move_axis(b.squeeze(b.where(b.unsqueeze(weights, 3) > 0, taps, 0), 0), 2, 1)
-    return b.move_axis(b.reduce("sum", b.cast(taps, FLOAT32) * b.unsqueeze(weights, 3), 0), 2, 1)
-
-
-def _neighbours(b: Builder, at: Value, size: Size, mode: str, padding: str, align_corners: bool) -> tuple[Value, Value]:
-    """The indices and weights that interpolate one axis, along a new first axis."""
-    length = real(b, size)
-    places = b.along(b.const(_TAPS[mode]), 0, 3) + (b.round(at) if mode == "nearest" else b.floor(at))
-    distance = b.abs(places - at)
-    weights = cubic_weight(b, distance, -0.75) if mode == "cubic" else 1 - distance
-    if padding == "zeros":
-        weights = b.where((places >= 0) & (places < length), weights, 0)
-    elif padding == "reflection":
-        first, span = (0.0, b.maximum(length - 1, 1)) if align_corners else (-0.5, length)
-        places = span - b.abs(_wrapped(b, places - first, span * 2) - span) + first
-    return clamped_index(b, places, size), weights
 
 
 @rule("AffineGrid", 20)

@@ -1,24 +1,13 @@
-"""Operators that write at computed positions. Each comes down to combining rows of a matrix.
-
-`ScatterRows` can assign rows, the last write winning, and add or multiply floats. The rest is done by sorting.
-"""
+"""Operators that write at computed positions. Each comes down to combining rows of a matrix."""
 
 from __future__ import annotations
 
-import math
-
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.gathering import (
-    TUPLE_LIMIT,
-    element_offsets,
-    inside,
-    positions_in,
-    tuple_offsets,
-)
-from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require, unsupported
-from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT32_MAX, INT64
+from onnx2mnn.transforms.frontend.rules.gathering import TUPLE_LIMIT, element_indices, positions_in, tuple_offsets
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require, unsupported
+from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64
+from onnx2mnn.transforms.ir.offsets import element_offsets, inside
 from onnx2mnn.transforms.ir.ops import common_size
-from onnx2mnn.transforms.ir.ordering import sort
 
 _ON_BOOL = {"add": "max", "mul": "min"}
 
@@ -31,51 +20,12 @@ def scatter(b: Builder, data: Value, rows: Value, updates: Value, reduction: str
     if 0 in updates.dims or 0 in data.dims:
         return data
     reduction = _ON_BOOL.get(reduction, reduction) if data.dtype == BOOL else reduction
-    if reduction == "none" or (data.is_float and reduction in ("add", "mul")):
-        return b.scatter_rows(
-            data, rows, updates, "assign" if reduction == "none" else "add" if reduction == "add" else "mul"
-        )
-    if reduction in ("max", "min"):
-        return _extreme(b, data, rows, updates, reduction == "max")
+    if reduction != "mean" and not (dtypes.is_narrow(data.dtype) and reduction in ("add", "mul")):
+        return b.scatter_rows(data, rows, updates, "assign" if reduction == "none" else reduction)
     require(data.dtype != BOOL, "bool has no mean")
     if dtypes.is_narrow(data.dtype):
         return b.cast(scatter(b, b.cast(data, INT32), rows, b.cast(updates, INT32), reduction), data.dtype)
-    return {"add": _integer_sum, "mul": _integer_product, "mean": _mean}[reduction](b, data, rows, updates)
-
-
-def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
-    """Write the elements in the order that leaves the winner last."""
-    width, values = b.dim(data, 1), b.flatten(updates)
-    positions = inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
-    last = math.inf if greatest else -math.inf
-    _, order = sort(
-        b, b.where(b.not_equal(values, values), last, values) if data.is_float else values, None, not greatest
-    )
-    column = b.unsqueeze(b.flatten(data), 1)
-    written = b.scatter_rows(column, b.gather(positions, order), b.unsqueeze(b.gather(values, order), 1))
-    beaten = column > written if greatest else column < written
-    stays = beaten | b.not_equal(column, column) if data.is_float else beaten
-    return b.reshape_like(b.where(stays, column, written), data)
-
-
-def _integer_sum(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
-    """With equal rows side by side, each sum is the difference of two running totals."""
-    rows, order = sort(b, rows)
-    updates = b.gather(updates, order)
-    totals, zeros = b.cumsum(updates, 0), b.fill(b.dims(data), 0, data.dtype)
-    before = b.scatter_rows(zeros, b.flip(rows, 0), b.flip(totals - updates, 0))
-    return data + (b.scatter_rows(zeros, rows, totals) - before)
-
-
-def _integer_product(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
-    """With equal rows side by side, each step doubles the number of factors that an update has taken in."""
-    rows, order = sort(b, rows)
-    products, position = b.gather(updates, order), b.iota(b.dim(rows, 0))
-    for step in range((min(dims.high(rows.dims[0]), INT32_MAX) - 1).bit_length()):
-        earlier = b.relu(position - 2**step)
-        same = b.equal(b.gather(rows, earlier), rows) & (position >= 2**step)
-        products = products * b.where(b.unsqueeze(same, 1), b.gather(products, earlier), 1)
-    return data * b.scatter_rows(b.fill(b.dims(data), 1, data.dtype), rows, products)
+    return _mean(b, data, rows, updates)
 
 
 def _mean(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
@@ -94,7 +44,7 @@ def _mean(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
 def scatter_elements(
     b: Builder, x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
-    rows = b.flatten(element_offsets(b, x, indices, axis))
+    rows = b.flatten(element_offsets(b, x, element_indices(b, x, indices, axis), x.axis(axis)))
     column = b.reshape(updates, [b.dim(rows, 0), 1])
     return b.reshape_like(scatter(b, b.flatten(x, x.rank), rows, column, reduction), x)
 

@@ -60,7 +60,8 @@ def pad(
         before, after = per_axis(b, axes, x.rank, before, 0), per_axis(b, axes, x.rank, after, 0)
     require(len(before) == len(after), "pads must have two entries for each axis")
     filling = 0 if value is None or value.size == 0 else b.cast(value, x.dtype)
-    return b.pad(x, list(zip(before, after)), mode, filling)
+    x, pairs = b.ranked(x, len(before)), list(zip(before, after))
+    return b.pad(x, pairs, mode, filling) if x.const else b.grow(x, pairs, mode, filling)
 
 
 @rule("CenterCropPad", 18)

@@ -5,10 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.convolution import correlate, operands
+from onnx2mnn.transforms.frontend.rules.convolution import operands
 from onnx2mnn.transforms.frontend.rules.scattering import scatter
-from onnx2mnn.transforms.ir import Builder, Size, Value, require, windows
-from onnx2mnn.transforms.ir.convolutions import biased, interleaved, phase_filters, planar
+from onnx2mnn.transforms.ir import Builder, Value, require, windows
+from onnx2mnn.transforms.ir.convolutions import (
+    biased,
+    covered_length,
+    cut_to_sizes,
+    planar,
+    spread_by_phases,
+    spread_sizes,
+)
 from onnx2mnn.transforms.ir.ops import Conv, common_size
 from onnx2mnn.transforms.ir.windows import Ints, Window
 
@@ -37,35 +44,25 @@ def conv_transpose(
     wanted = windows.listed("output_shape", output_shape and output_shape[-len(sizes) :], len(sizes), 0)
     for axis, (slide, size, extra) in enumerate(zip(slides, sizes, extras)):
         if output_shape or auto_pad.startswith("SAME"):
-            excess = _covered(slide, size) + extra - (wanted[axis] if output_shape else size * slide.stride)
+            excess = covered_length(slide, size) + extra - (wanted[axis] if output_shape else size * slide.stride)
             slide = windows.share(b, slide, excess, auto_pad)
         slides[axis] = slide._replace(after=b.size(slide.after - extra))
     return _spread(b, x, w, bias, slides, group)
 
 
-def _covered(slide: Window, count: Size) -> Size:
-    return (count - 1) * slide.stride + slide.reach
-
-
 def _spread(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int) -> Value:
     """The slides' padding is cut off the result, or added to it where it is negative."""
-    sizes = [_covered(slide, size) - slide.before - slide.after for slide, size in zip(slides, windows.spatial(b, x))]
+    sizes = spread_sizes(b, x, slides)
     if x.size == 0 or w.size == 0:
         return biased(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
-    depthwise = w.dims[:2] == (group, 1)
-    if len(slides) > 2 or not w.const or not (group == 1 or depthwise):
-        filters, plain = phase_filters(b, w, slides, group)
-        y = interleaved(b, correlate(b, x, filters, None, plain, group, direct=True), slides)
-    elif all(slide.is_static for slide in slides):
+    if len(slides) > 2 or w.size is None:
+        return biased(b, spread_by_phases(b, x, w, slides, group), bias)
+    if all(slide.is_static for slide in slides):
         extras = windows.pair([s._replace(after=b.greatest(-s.after, 0)) for s in windows.as_plane(slides)], "after")
         cut = [slide._replace(after=b.greatest(slide.after, 0)) for slide in slides]
         return planar(b, x, w, bias, cut, Conv(group=group, transposed=True, output_pads=extras))
-    else:
-        y = planar(b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True))
-    margins = [
-        Window(before=-s.before, after=size + s.before - has) for s, size, has in zip(slides, sizes, b.dims(y)[2:])
-    ]
-    return biased(b, windows.padded(b, y, margins), bias)
+    y = planar(b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True))
+    return biased(b, cut_to_sizes(b, y, slides, sizes), bias)
 
 
 @rule("Col2Im", 18)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Literal
 
 import numpy as np
 
@@ -77,13 +76,8 @@ class Indexing(Shaping):
             return self.squeeze(self.take(x, axis, indices.scalar, 1), axis)  # a slice merges with other copies
         return self.apply(Gather(wraps=wraps), x, self.as_index(indices), self.const(axis))
 
-    def scatter_rows(
-        self, data: Value, rows: Value, updates: Value, combine: Literal["assign", "add", "mul"] = "assign"
-    ) -> Value:
-        """`data[rows] = updates` for data [M, S], rows [N] that are not negative, and updates [N, S].
-
-        `combine` is `assign`, where the last write wins, or on floats `add` or `mul`.
-        """
+    def scatter_rows(self, data: Value, rows: Value, updates: Value, combine: str = "assign") -> Value:
+        """`data[rows] = updates` for data [M, S], rows [N] that are not negative, and updates [N, S]."""
         return self.apply(ScatterRows(combine=combine), self.unsqueeze(rows, 1), updates, self.shape(data), data)
 
     def take(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
@@ -174,7 +168,7 @@ class Indexing(Shaping):
         return x
 
     def grow(self, x: Value, added: Sequence[tuple[Size, Size]], mode: PadMode, filling: Operand = 0) -> Value:
-        """`pad` for counts that are not negative."""
+        """Build `pad` as one primitive. It cannot fold negative counts, and only the first guards take them."""
         value = self.reshape(self.value(filling, x.dtype), [])
         counts = [count for pair in added for count in pair]
         if not any(isinstance(count, Value) or count for count in counts):

@@ -22,8 +22,9 @@ class RandomDraw(SameShape):
 
 
 class RandomStream(Primitive):
-    """The first numbers of a fixed stream: one if `seed` is 0, and another if not. Operand: a vector of their count."""
+    """Numbers that are the same in every call, and differ from every other op's. Operand: a vector of their count."""
 
+    pure = False
     shape_operands = (0,)
     distribution: Literal["uniform", "normal"]
     seed: int

@@ -130,3 +130,15 @@ class Materialize(Primitive):
 
     def infer(self, x: Value) -> Value:
         return Value(x.dtype, x.shape, x.bounds)
+
+
+class BitShift(Elementwise):
+    """A shift by any count. `ShiftLeft` and `ShiftRight` take only counts within the width of the type."""
+
+    is_left: bool
+
+    def infer(self, x: Value, count: Value) -> Value:
+        return Value(x.dtype, broadcast_shapes(x.shape, count.shape))
+
+    def fold(self, x: Array, count: Array) -> Array:
+        return np.asarray(x << count if self.is_left else x >> count)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from onnx2mnn.schema.enums import Coordinates
 from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.ops.inference import common_size
 from onnx2mnn.transforms.ir.ops.linear import Packed
+from onnx2mnn.transforms.ir.primitive import Primitive
 
 
 class Pool(Packed):
     """Without a `kernel` the window is the whole image. `pads` are top, left, bottom, right.
 
-    Every window of a `max` must meet the image. An average that `counts_padding` counts as much of it after the image
+    An average that `counts_padding` counts as much of it after the image
     as there is before. A padded image that falls short of the window by no more than `slack` gives one row or column,
     from the part of the window that it fills.
     """
@@ -34,10 +35,34 @@ class Pool(Packed):
         return Value(x.dtype, (*x.dims[:2], *sizes), x.bounds if self.name == "max" else None)
 
 
+class Filter(NamedTuple):
+    """The attributes of ONNX's Resize that say how a value is interpolated."""
+
+    mode: str
+    coordinates: str
+    rounding: str
+    cubic_a: float = -0.75
+    exclude_outside: int = 0
+    antialias: int = 0
+    extrapolation: float = 0.0
+
+
+class Resize(Primitive):
+    """Resizes a tensor of any rank. Operands: x, and for each of `axes` its new size, scale, start and end."""
+
+    filter: Filter
+    axes: tuple[int, ...]
+    shape: dims.Shape
+
+    def infer(self, x: Value, *stretches: Value) -> Value:
+        selects = self.filter.mode == "nearest" and self.filter.coordinates != "tf_crop_and_resize"
+        return Value(x.dtype, self.shape, x.bounds if selects else None)
+
+
 class Interp(Packed):
     """Operands: x, and the result's four sizes, or four float scales. `nearest` rounds positions down."""
 
-    mode: Literal["nearest", "linear"]
+    mode: str
     coordinates: Coordinates
     sizes: dims.Shape
     shape_operands = (1,)
@@ -47,9 +72,10 @@ class Interp(Packed):
 
 
 class GridSample(Packed):
-    """Linear sampling in two or three dimensions. Operands: x and the grid. Outside it gives zeros, or the border."""
+    """ONNX's operator of that name. Operands: x and the grid."""
 
-    zeros: bool
+    mode: str
+    padding: str
     align_corners: bool
 
     def infer(self, x: Value, grid: Value) -> Value:
@@ -57,12 +83,13 @@ class GridSample(Packed):
 
 
 class RoiAlign(Packed):
-    """ONNX's operator in its averaging mode. Operands: x, boxes that are scaled already, and their images."""
+    """ONNX's operator of that name. Operands: x, boxes that are scaled already, and their images."""
 
     height: int
     width: int
     sampling_ratio: int
     aligned: bool
+    is_max: bool = False
 
     def infer(self, x: Value, boxes: Value, images: Value) -> Value:
         return Value(x.dtype, (boxes.dims[0], x.dims[1], self.height, self.width))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array, Lazy, Taken
@@ -11,9 +9,12 @@ from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.dims import Dim
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Value
+from onnx2mnn.transforms.ir.ops import ranges
 from onnx2mnn.transforms.ir.ops.inference import union_bounds
 from onnx2mnn.transforms.ir.primitive import Primitive
 from onnx2mnn.transforms.ir.refusal import require
+
+_COMBINING: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _check(indices: Array, length: int) -> None:
@@ -44,14 +45,19 @@ class Gather(Primitive):
 class ScatterRows(Primitive):
     """Operands: rows [N, 1] that are not negative, updates [N, S], the shape of data, and data [M, S].
 
-    `combine` is `assign`, where the last write wins, or on floats `add` or `mul`.
+    `combine` is `assign`, where the last write wins, or `add`, `mul`, `max` or `min`.
     """
 
-    combine: Literal["assign", "add", "mul"]
+    combine: str
     shape_operands = (2,)
 
     def infer(self, rows: Value, updates: Value, shape: Value, data: Value) -> Value:
-        return Value(data.dtype, data.shape, union_bounds([data, updates]) if self.combine == "assign" else None)
+        if self.combine == "add" and not data.is_float:
+            least, most = dims.product_bounds(updates.bounds, (0, dims.high(rows.dims[0])))
+            return Value(
+                data.dtype, data.shape, ranges.fitted((data.bounds[0] + least, data.bounds[1] + most), data.dtype)
+            )
+        return Value(data.dtype, data.shape, None if self.combine in ("add", "mul") else union_bounds([data, updates]))
 
     def fold(self, rows: Array, updates: Array, shape: Array, data: Array) -> Array:
         _check(rows, len(data))
@@ -59,15 +65,17 @@ class ScatterRows(Primitive):
         if self.combine == "assign":
             result[rows.ravel()] = updates
         else:
-            (np.add if self.combine == "add" else np.multiply).at(result, rows.ravel(), updates)
+            _COMBINING[self.combine].at(result, rows.ravel(), updates)
         return result
 
 
 class Sort(Primitive):
-    """Operands: x and a count. The first values in order along the last axis, ties in any order, and indices."""
+    """Operands: x and a count. The first values in order along the last axis, and their indices."""
 
     shape_operands = (1,)
     largest: bool
+    is_stable: bool = False
+    """Whether ties are in the order of their indices, and not in any order."""
     length: Dim
 
     def infer(self, x: Value, count: Value) -> list[Value]:
@@ -76,7 +84,7 @@ class Sort(Primitive):
 
 
 class NonMaxSuppression(Primitive):
-    """ONNX's operator, with all its operands, on boxes given by their corners. Tied scores are in any order."""
+    """ONNX's operator, with all its operands, on boxes given by their corners."""
 
     shape_operands = None
 
@@ -92,3 +100,18 @@ class NonZero(Primitive):
     def infer(self, mask: Value) -> Value:
         count = dims.unknown(0, min(dims.high(dims.product(mask.dims)), INT32_MAX))
         return Value(INT64, (count, mask.rank), (0, min(max(map(dims.high, mask.dims)), INT32_MAX) - 1))
+
+
+class GatherElements(Primitive):
+    """`np.take_along_axis`, where the indices may be smaller than x. Operands: x, and indices that are in range."""
+
+    moves = slice(1)
+    axis: int
+
+    def infer(self, x: Value, indices: Value) -> Value:
+        return Value(x.dtype, indices.shape, x.bounds)
+
+    def fold(self, x: Array, indices: Array) -> Array:
+        _check(indices, x.shape[self.axis])
+        corner = tuple(slice(None if axis == self.axis else size) for axis, size in enumerate(indices.shape))
+        return np.take_along_axis(x[corner], indices, self.axis)

@@ -36,6 +36,16 @@ class MatMul(Primitive):
         return np.asarray(a @ b)
 
 
+class Det(Primitive):
+    """The determinant of each square matrix in the last two axes."""
+
+    def infer(self, x: Value) -> Value:
+        return Value(x.dtype, x.dims[:-2])
+
+    def fold(self, x: Array) -> Array:
+        return np.asarray(np.linalg.det(x))
+
+
 class Packed(Primitive):
     """A primitive on images, whose kernel works in the packed layout."""
 
@@ -45,9 +55,8 @@ class Packed(Primitive):
 class Conv(Packed):
     """A 2-D convolution. Operands: x [N, C, H, W], weight [O, C / group, kH, kW] and bias [O].
 
-    If it is `transposed` the weight is [C, O / group, kH, kW], and `group` is 1 or both channel counts.
-    `pads` are top, left, bottom, right. The weight's shape is known. Groups need a constant weight and bias,
-    except in a depthwise convolution that is not transposed.
+    If it is `transposed` the weight is [C, O / group, kH, kW]. `pads` are top, left, bottom, right. The weight's
+    shape is known.
     """
 
     strides: tuple[int, int] = (1, 1)

@@ -104,7 +104,7 @@ class Tile(Rearrangement):
 
 
 class Pad(Rearrangement):
-    """Operands: x, a (before, after) pair per axis, none negative, and for `constant` a filling other than 0."""
+    """Operands: x, a (before, after) pair per axis, and for `constant` a filling other than 0."""
 
     moves = slice(0, None, 2)
     mode: PadMode

@@ -74,6 +74,7 @@ class Reciprocal(Unary): function = np.reciprocal
 class Exp(Unary): function = np.exp
 class Expm1(Unary): function = np.expm1
 class Log(Unary): function = np.log
+class Log1p(Unary): function = np.log1p
 class Sin(Unary): function = np.sin
 class Cos(Unary): function = np.cos
 class Tan(Unary): function = np.tan

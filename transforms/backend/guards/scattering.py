@@ -1,0 +1,66 @@
+"""The guard for scatters that take extremes, or that sum or multiply integers."""
+
+from __future__ import annotations
+
+import math
+
+from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.ir import Builder, Value, dims, ops
+from onnx2mnn.transforms.ir.dtypes import INT32_MAX
+from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.ordering import sort
+
+
+@guard(
+    ops.ScatterRows,
+    Quirk("scatter-extremes", "The scatters ignore `max` and `min`, and are wrong on integers."),
+    "first",
+)
+@shown_by(
+    '(float[2] x, int64[1,1] i, float[1] u) => (y) { y = ScatterND<reduction="max">(x, i, u) }', {"i": [[0]], "u": [99]}
+)
+def sort_then_assign(b: Builder, y: Value) -> Value | None:
+    """Sort, then assign."""
+    combine, (column, updates, _, data) = y.prim_as(ops.ScatterRows).combine, y.args
+    if combine == "assign" or (y.is_float and combine in ("add", "mul")):
+        return None
+    rows = b.squeeze(column, 1)
+    if combine in ("max", "min"):
+        return _extreme(b, data, rows, updates, combine == "max")
+    return (_integer_sum if combine == "add" else _integer_product)(b, data, rows, updates)
+
+
+def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
+    """Write the elements in the order that leaves the winner last."""
+    width, values = b.dim(data, 1), b.flatten(updates)
+    positions = inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
+    last = math.inf if greatest else -math.inf
+    _, order = sort(
+        b, b.where(b.not_equal(values, values), last, values) if data.is_float else values, None, not greatest
+    )
+    column = b.unsqueeze(b.flatten(data), 1)
+    written = b.scatter_rows(column, b.gather(positions, order), b.unsqueeze(b.gather(values, order), 1))
+    beaten = column > written if greatest else column < written
+    stays = beaten | b.not_equal(column, column) if data.is_float else beaten
+    return b.reshape_like(b.where(stays, column, written), data)
+
+
+def _integer_sum(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
+    """With equal rows side by side, each sum is the difference of two running totals."""
+    rows, order = sort(b, rows)
+    updates = b.gather(updates, order)
+    totals, zeros = b.cumsum(updates, 0), b.fill(b.dims(data), 0, data.dtype)
+    before = b.scatter_rows(zeros, b.flip(rows, 0), b.flip(totals - updates, 0))
+    return data + (b.scatter_rows(zeros, rows, totals) - before)
+
+
+def _integer_product(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
+    """With equal rows side by side, each step doubles the number of factors that an update has taken in."""
+    rows, order = sort(b, rows)
+    products, position = b.gather(updates, order), b.iota(b.dim(rows, 0))
+    for step in range((min(dims.high(rows.dims[0]), INT32_MAX) - 1).bit_length()):
+        earlier = b.relu(position - 2**step)
+        same = b.equal(b.gather(rows, earlier), rows) & (position >= 2**step)
+        products = products * b.where(b.unsqueeze(same, 1), b.gather(products, earlier), 1)
+    return data * b.scatter_rows(b.fill(b.dims(data), 1, data.dtype), rows, products)
