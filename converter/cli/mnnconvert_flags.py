@@ -90,9 +90,9 @@ FLAGS = {
     "alignDenormalizedValue": Flag(
         "int", "0: denormal weights are kept", (0,), "leave it out, and zero such weights in the ONNX model"
     ),
-    "transformerFuse": _stops("switch", "leave it out: attention is made of plain ops; for an LLM use MNN's llmexport"),
+    "transformerFuse": _stops("switch", "leave it out; convert a language model with `onnx2mnn llm`"),
     "transformerFuseC4": Flag(
-        "int", "0: no fused transformer ops", (0,), "leave it out; for an LLM use MNN's llmexport"
+        "int", "0: no fused transformer ops", (0,), "leave it out; convert a language model with `onnx2mnn llm`"
     ),
     "groupConvNative": _stops("switch", "leave it out: the form of each grouped convolution is chosen for you"),
     "useOriginRNNImpl": _stops("switch", "leave it out: the form of each recurrent layer is chosen for you"),

@@ -34,7 +34,7 @@ def excuses(report):
 
 
 def test_the_verdict_is_the_table_of_the_manual():
-    page = (ROOT / "docs" / "verifying.md").read_text("utf-8")
+    page = (ROOT / "docs" / "verify-reference.md").read_text("utf-8")
     lines = re.search(r"^\| Crash \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)[1].splitlines()
     rows = [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines]
     for facts in itertools.product([False, True], repeat=6):
