@@ -178,7 +178,8 @@ def with_history(node, inputs, y):
         return y._replace(source="shape", origin="constant")
     values = inputs[:1] if op in TAKE_INDICES else inputs
     origins = {x.origin for x in values}
-    origin = "constant" if origins == {"constant"} else "input" if "input" in origins and op in DETERMINED else "node"
+    is_input = "input" in origins and (op in DETERMINED or _changes_nothing(op, inputs))
+    origin = "constant" if origins == {"constant"} else "input" if is_input else "node"
     batched = op in PLAIN and _keeps_samples_apart(node, inputs, y)
     hashed = any(x.hashed for x in values) or _is_long_shift(node, inputs)
     return y._replace(
@@ -191,6 +192,12 @@ def with_history(node, inputs, y):
         hashed=hashed or (origin == "constant" and not _fits_int32(y)),
         bounded=_is_bounded(op, inputs),
     )
+
+
+def _changes_nothing(op, inputs):
+    """Whether it is arithmetic such as `x - 0`, which the converter sees through."""
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}.get(op)
+    return neutral is not None and any(x.origin == "constant" and (x.data == neutral).all() for x in inputs)
 
 
 def _source(op, inputs):

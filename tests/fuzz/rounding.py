@@ -85,10 +85,12 @@ class Noise:
     """The errors of another right kernel: a few last bits of each operand, and of the result.
 
     Two of one seed and opposite signs err in opposite directions, so one of them always breaks a tie the other way.
+    One that `finds_zeros` gives 0 for a result that is smaller than its error. Random errors never hit that very
+    number, at which a reciprocal or a logarithm is furthest off.
     """
 
-    def __init__(self, graph, seed, sign):
-        self.random, self.sign = np.random.default_rng(seed), sign
+    def __init__(self, graph, seed, sign, finds_zeros=False):
+        self.random, self.sign, self.finds_zeros = np.random.default_rng(seed), sign, finds_zeros
         self.exposed, self.scaled = exposed_names(graph, graph.outputs), _scaled_names(graph)
 
     def rounds_weights(self, node, inputs):
@@ -106,6 +108,8 @@ class Noise:
         jitter = self.sign * self.random.uniform(-1, 1, (2, *x.shape))
         most = np.finfo(FLOAT).max
         moved = np.clip(x * (1 + share * jitter[0]) + floor * jitter[1], -most, most)
+        if self.finds_zeros:
+            moved = np.where(np.abs(x) < floor, 0, moved)
         return np.where(np.isfinite(x), moved, x).astype(x.dtype)
 
     def _floor(self, node, inputs, y, long):

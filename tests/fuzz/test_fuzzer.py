@@ -92,6 +92,8 @@ def roots(last):
     ("case", "y", "outcome"),
     [
         (chain([1e-7], ("Tanh",), ("Div", 1e-7)), [1.19], "wrong"),
+        (chain([1.5707964], ("Cos",), ("Abs",), ("Add", 1e-9), ("Reciprocal",)), [1e9], "rounding"),
+        (chain([1.57], ("Cos",), ("Abs",), ("Add", 1e-9), ("Reciprocal",)), [1e9], "wrong"),
         (chain([-3e38], ("Sigmoid",), ("Mul", -3e38)), [-5.6], "wrong"),
         (chain(HALF_EMPTY, BLUR, *ROOT), roots(0.01), "wrong"),
         (chain(HALF_EMPTY, POINTWISE, BLUR, *ROOT), roots(0.01), "wrong"),
@@ -156,6 +158,7 @@ def test_what_the_limits_allow_can_be_generated(case):
         chain(np.int64([2**30]), ("Mul", np.int64(4))),
         chain(np.int32([2**30]), ("Mul", np.int32(4))),
         chain(np.int64([1]), ("Less", WIDE)),
+        chain(np.int64([1]), ("Sub", np.int64(0)), ("Less", WIDE)),
         chain(np.int64([0]), ("Mul", WIDE)),
         chain(np.int64([1]), ("Div", np.int64(0))),
     ],
