@@ -197,7 +197,7 @@ def with_history(node, inputs, y):
 def _changes_nothing(op, inputs):
     """Whether it is arithmetic such as `x - 0`, which the converter sees through."""
     neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}.get(op)
-    return neutral is not None and any(x.origin == "constant" and (x.data == neutral).all() for x in inputs)
+    return neutral is not None and any(x.origin != "input" and (x.data == neutral).all() for x in inputs)
 
 
 def _source(op, inputs):
