@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import onnx
 from onnx import AttributeProto, NodeProto
@@ -13,68 +13,54 @@ from onnx.defs import OpSchema
 
 from onnx2mnn.transforms.ir import Refusal, Value, dtypes, invalid, unsupported
 
-_EMPTY = inspect.Parameter.empty
+
+class Signature:
+    """Holds the inputs and attributes that a rule's function takes."""
+
+    def __init__(self, transform: Callable[..., Any]) -> None:
+        parameters = list(inspect.signature(transform).parameters.values())[1:]
+        inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        keywords = [p for p in parameters if p.kind == p.KEYWORD_ONLY]
+        self.inputs = tuple(p.name for p in inputs)
+        self.required = frozenset(p.name for p in inputs if p.default is p.empty)
+        self.variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        self.attributes: dict[str, Any] = {p.name: None if p.default is p.empty else p.default for p in keywords}
+        """The function's defaults, by name."""
+        self.any_attribute = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
 
-class Signature(NamedTuple):
-    inputs: tuple[str, ...]
-    required: frozenset[str]
-    variadic: bool
-    attributes: dict[str, Any]
-    """The function's defaults, by name."""
-    any_attribute: bool
+class Standard:
+    """Holds what the ONNX standard says of one version of an operator."""
+
+    def __init__(self, schema: OpSchema) -> None:
+        self.schema, attributes = schema, schema.attributes.items()
+        self.defaults = {name: item.default_value for name, item in attributes if item.default_value.type}
+        self.attribute_types: dict[str, int] = {name: cast(Any, item.type).value for name, item in attributes}
+        self.required = frozenset(name for name, item in attributes if item.required)
+        # A parameter's own `types` cannot be read in onnx 1.20.
+        allowed = {item.type_param_str: item.allowed_type_strs for item in schema.type_constraints}
+        self.input_types = [frozenset(allowed.get(formal.type_str, [formal.type_str])) for formal in schema.inputs]
+        has_optional = any(formal.option == OpSchema.FormalParameterOption.Optional for formal in schema.inputs)
+        self.fewest_inputs: int = schema.min_input - has_optional
 
 
-class Standard(NamedTuple):
-    """What the standard says of one version of an operator."""
-
-    schema: OpSchema
-    defaults: dict[str, AttributeProto]
-    attribute_types: dict[str, int]
-    required: frozenset[str]
-    input_types: list[frozenset[str]]
-    optional_inputs: list[bool]
-
-
-@functools.cache
-def signature_of(transform: Callable[..., Any]) -> Signature:
-    parameters = list(inspect.signature(transform).parameters.values())[1:]
-    inputs = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return Signature(
-        tuple(p.name for p in inputs),
-        frozenset(p.name for p in inputs if p.default is _EMPTY),
-        any(p.kind == p.VAR_POSITIONAL for p in parameters),
-        {p.name: None if p.default is _EMPTY else p.default for p in parameters if p.kind == p.KEYWORD_ONLY},
-        any(p.kind == p.VAR_KEYWORD for p in parameters),
-    )
+signature_of = functools.cache(Signature)
 
 
 @functools.cache
 def standard_of(domain: str, op_type: str, opset: int) -> Standard | None:
     try:
-        schema = onnx.defs.get_schema(op_type, opset, domain)
+        return Standard(onnx.defs.get_schema(op_type, opset, domain))
     except onnx.defs.SchemaError:
         return None
-    attributes = schema.attributes
-    # A parameter's own `types` cannot be read in onnx 1.20.
-    allowed = {item.type_param_str: item.allowed_type_strs for item in schema.type_constraints}
-    return Standard(
-        schema,
-        {name: item.default_value for name, item in attributes.items() if item.default_value.type},
-        {name: cast(Any, item.type).value for name, item in attributes.items()},
-        frozenset(name for name, item in attributes.items() if item.required),
-        [frozenset(allowed.get(formal.type_str, [formal.type_str])) for formal in schema.inputs],
-        [formal.option == OpSchema.FormalParameterOption.Optional for formal in schema.inputs],
-    )
 
 
 def attributes_of(node: NodeProto, signature: Signature, standard: Standard | None) -> dict[str, AttributeProto]:
     """The node's attributes with the standard's defaults. One that the rule would ignore is refused."""
     given = {attribute.name: attribute for attribute in node.attribute}
     for name, attribute in given.items():
-        consumed = (
-            signature.any_attribute or name in signature.inputs or (name in signature.attributes and name != "node")
-        )
+        is_keyword = name in signature.attributes and name != "node"
+        consumed = signature.any_attribute or name in signature.inputs or is_keyword
         if not consumed or (standard and name not in standard.attribute_types):
             raise Refusal("attribute", f"the attribute {name} is not supported", "export the model without it")
         if standard and attribute.type != standard.attribute_types[name]:
@@ -99,9 +85,7 @@ def check_inputs(inputs: Sequence[Any], signature: Signature, standard: Standard
         raise Refusal("attribute", cause, "export the model without the others")
     if standard is None:
         return
-    if len(inputs) > standard.schema.max_input or len(inputs) < standard.schema.min_input - any(
-        standard.optional_inputs
-    ):
+    if not standard.fewest_inputs <= len(inputs) <= standard.schema.max_input:
         raise invalid(f"it cannot take {len(inputs)} inputs")
     for position, item in enumerate(inputs):
         allowed = standard.input_types[min(position, len(standard.input_types) - 1)]

@@ -20,15 +20,6 @@ class CodeSource(NamedTuple):
     steps: Value
 
 
-@dataclass
-class Noise:
-    """The random numbers that the model has drawn so far."""
-
-    draws: int = 0
-    streams: Counter[Distribution] = field(default_factory=Counter)
-    seed_input: Value | None = None
-
-
 @dataclass(eq=False)
 class LoweringContext(Context):
     """A program while its nodes are lowered."""
@@ -39,7 +30,11 @@ class LoweringContext(Context):
     """For an integer result, a faster way to its value as a float."""
     code_sources: dict[Value, CodeSource] = field(default_factory=dict)
     """Codes are mostly turned straight back into floats, which then need no integer tensor between them."""
-    noise: Noise = field(default_factory=Noise)
+    draw_count: int = 0
+    """How many times the model has drawn random numbers so far."""
+    stream_windows: Counter[Distribution] = field(default_factory=Counter)
+    """How many of those draws have taken a window of each fixed stream."""
+    seed_input: Value | None = None
 
 
 def lowering_of(b: Builder) -> LoweringContext:

@@ -146,7 +146,7 @@ class Lowering:
             raise origin.bug(error) from error
         return invalid(cause)
 
-    def _convert_at_any_rank(self, b: Builder, node: NodeProto, names: Names) -> Any:
+    def _convert_at_any_rank(self, b: Builder, node: NodeProto, names: Names) -> Sequence[Any]:
         """Convert a node. If its rule needs a rank that a squeeze has hidden, branch on that rank."""
         try:
             return self._convert(b, node, names)
@@ -157,17 +157,16 @@ class Lowering:
 
             def convert(inner: Builder, ranked: Value) -> Sequence[Value]:
                 results = self._convert_at_any_rank(inner, node, ChainMap({hidden[0]: ranked}, names))
-                results = (results if type(results) in (list, tuple) else [results])[: len(node.output)]
-                if not all(isinstance(result, Value) for result in results):
-                    raise invalid("it does not give tensors")
-                return list(results)
+                results = results[: len(node.output)]
+                require(all(isinstance(result, Value) for result in results), "it does not give tensors")
+                return results
 
             x = names[hidden[0]]
             if (results := ranks.branch_on_rank(b, x, ranks.possible_ranks(x), convert)) is None:
                 raise
-            return list(results)
+            return results
 
-    def _convert(self, b: Builder, node: NodeProto, names: Names) -> Any:
+    def _convert(self, b: Builder, node: NodeProto, names: Names) -> Sequence[Any]:
         rule, opset = self._rule_for(node)
         signature = binding.signature_of(rule.transform)
         standard = binding.standard_of(node.domain, node.op_type, opset)
@@ -189,7 +188,8 @@ class Lowering:
                 raise invalid(f"its input {name} is missing")
         if "node" in keywords:
             keywords["node"] = Node(node, opset, self)
-        return rule.transform(b, *inputs, **keywords)
+        results = rule.transform(b, *inputs, **keywords)
+        return results if type(results) in (list, tuple) else [results]
 
     def _rule_for(self, node: NodeProto) -> tuple[Rule, int]:
         claims = self.registry.claims(node.domain, node.op_type)
@@ -217,21 +217,15 @@ class Lowering:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return helper.get_attribute_value(attribute)
 
-    def _define(self, node: NodeProto, names: Names, results: Any) -> None:
-        results = results if type(results) in (list, tuple) else [results]
+    def _define(self, node: NodeProto, names: Names, results: Sequence[Any]) -> None:
         for index, name in enumerate(node.output):
             if not name:
                 continue
             result = results[index] if index < len(results) else None
             if result is None:
                 raise Refusal("attribute", f"its output {index} is not supported", "export the model without it")
-            if (
-                isinstance(result, Value)
-                and result.name is None
-                and not isinstance(result.prim, Input)
-                and not self._expanding
-                and not name.startswith((ALARM, CHECKED))
-            ):
+            is_unnamed = isinstance(result, Value) and result.name is None and not isinstance(result.prim, Input)
+            if is_unnamed and not self._expanding and not name.startswith((ALARM, CHECKED)):
                 result.name = name
             names[name] = result
 

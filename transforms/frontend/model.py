@@ -23,6 +23,7 @@ from onnx2mnn.transforms.ir.context import Progress
 from onnx2mnn.transforms.ir.refusal import FIX_SHAPES
 from onnx2mnn.transforms.options import Options
 
+_KEEPS_DEFAULT = "an input that this file needs as a constant keeps its default, and cannot be fed"
 _TENSORS_ONLY = "MNN takes and gives only tensors; export the model with tensors in its place"
 
 
@@ -50,9 +51,7 @@ def lower_model(
         context = LoweringContext(options, source.name, checks_calls=interface.is_fed_by_an_app, progress=progress)
         context.properties = {item.key: item.value for item in source.proto.metadata_props}
         for name in sorted(wanted - optional):
-            context.note(
-                "inputs", "an input that this file needs as a constant keeps its default, and cannot be fed", name
-            )
+            context.note("inputs", _KEEPS_DEFAULT, name)
         if not (problems := _lower_graph(source, registry, context, interface, optional)):
             return context
     raise RefusedError(source.name, problems)

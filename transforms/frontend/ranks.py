@@ -61,16 +61,15 @@ def branch_on_rank(
     b: Builder, x: Value, ranks: Sequence[int], convert: Callable[[Builder, Value], Sequence[Value]]
 ) -> Sequence[Value] | None:
     """Convert a node once for each rank of `x` at which it is valid, and choose at run time. None if there is none."""
-    rank = b.value(b.dim(b.shape(x), 0))
+    rank = b.rank_of(x)
+
     graphs: dict[int, Graph] = {}
     for guess in ranks:
-        with b.subgraph() as inner:
-            try:
-                inner.graph.outputs = list(convert(inner, inner.ranked(x, guess)))
-                graphs[guess] = inner.graph
-            except Refusal as refusal:
-                if refusal.reason != "invalid":
-                    raise
+        try:
+            graphs[guess] = b.build_graph(lambda inner, guess: convert(inner, inner.ranked(x, guess)), guess)
+        except Refusal as refusal:
+            if refusal.reason != "invalid":
+                raise
     if not graphs:
         return None
     b.check(b.reduce("min", b.not_equal(rank, b.const(list(graphs)))), _WRONG_RANK)
@@ -78,9 +77,7 @@ def branch_on_rank(
     if not others:
         return convert(b, _forced_to(b, x, last))
     if len(graphs) < len(ranks):  # the last branch also takes the ranks that are not valid
-        with b.subgraph() as inner:
-            inner.graph.outputs = list(convert(inner, _forced_to(inner, x, last)))
-        chosen = inner.graph
+        chosen = b.build_graph(lambda inner: convert(inner, _forced_to(inner, x, last)))
     for guess, graph in others[:-1]:
         with b.subgraph() as inner:
             inner.graph.outputs = list(inner.choose(inner.equal(rank, guess), graph, chosen))
@@ -92,11 +89,11 @@ def checked_rank(b: Builder, x: Value, rank: int) -> Value:
     """`x`, for a node that is valid at one rank only. A call fails if a squeeze has given it another."""
     if x.shape is not None or set(possible_ranks(x)) <= {rank}:
         return x
-    b.check(b.not_equal(b.value(b.dim(b.shape(x), 0)), rank), _WRONG_RANK)
+    b.check(b.not_equal(b.rank_of(x), rank), _WRONG_RANK)
     return _forced_to(b, x, rank)
 
 
 def _forced_to(b: Builder, x: Value, rank: int) -> Value:
     """`x`, reshaped if it has another rank. A kernel that met that rank would read sizes that do not exist."""
     sizes = b.take(b.concat([b.shape(x), b.vector([1] * rank)], 0), 0, 0, rank)
-    return b.apply(ops.Reshape(shape=tuple(dims.unknown() for _ in range(rank))), x, sizes)
+    return b.reshape_to(x, sizes, rank)

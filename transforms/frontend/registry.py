@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from onnx2mnn.errors import UsageError
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.schema.naming import operator_label
+from onnx2mnn.transforms.ir import Builder, Refusal
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,6 +61,15 @@ def rule(
     return register
 
 
+def refusing_rule(claim: Callable[..., Any], op_type: str, cause: str, remedy: str, **opsets: int) -> object:
+    """Return a rule that refuses every node of an operator. `claim` is `rule`, or its variant for a domain."""
+
+    def refuse(b: Builder, *inputs: Any, **attributes: Any) -> None:
+        raise Refusal("input-type", cause, remedy)
+
+    return claim(op_type, limits=f"refused: {cause}", **opsets)(refuse)
+
+
 def rules_in(module: ModuleType) -> Iterator[Rule]:
     """The rules of a module's own functions, and of those in its list `TABLE`."""
     own = [item for item in vars(module).values() if getattr(item, "__module__", None) == module.__name__]
@@ -92,6 +102,7 @@ _COMMON = (
     *("arithmetic", "activations", "casting", "constants", "convolution", "gathering", "normalization", "pooling"),
     *("products", "reductions", "resizing", "shapes", "slicing", "transposed_convolution"),
 )
+_LESS_COMMON = "control", "recurrent", "sorting"
 
 
 class _Builtin(Registry):
@@ -100,25 +111,20 @@ class _Builtin(Registry):
     def __init__(self) -> None:
         self._common = _registry_of(_COMMON)
 
-    @functools.cached_property
-    def _next_most_common(self) -> Registry:
-        return _registry_of(("control", "recurrent", "sorting"))
-
-    @functools.cached_property
-    def _whole(self) -> Registry:
-        return _registry_of(module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__))
-
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return self._whole.rules
+        return _registry_of().rules
 
     def claims(self, domain: str, op_type: str) -> list[Rule]:
-        found = self._common.claims(domain, op_type) or self._next_most_common.claims(domain, op_type)
-        return found or self._whole.claims(domain, op_type)
+        found = self._common.claims(domain, op_type) or _registry_of(_LESS_COMMON).claims(domain, op_type)
+        return found or _registry_of().claims(domain, op_type)
 
 
-def _registry_of(modules: Iterable[str]) -> Registry:
-    imported = [importlib.import_module(f"{_RULES}.{name}") for name in sorted(modules)]
+@functools.cache
+def _registry_of(modules: tuple[str, ...] = ()) -> Registry:
+    """Import some modules of rules, or else all of them, and return a registry of their rules."""
+    names = modules or [module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__)]
+    imported = [importlib.import_module(f"{_RULES}.{name}") for name in sorted(names)]
     return Registry(claim for module in imported for claim in rules_in(module))
 
 

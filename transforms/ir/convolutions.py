@@ -20,14 +20,10 @@ def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[
     plane = windows.as_plane(slides)
     pads = *windows.pair(plane, "before"), *windows.pair(plane, "after")
     prim = replace(prim, strides=windows.pair(plane, "stride"), dilations=windows.pair(plane, "dilation"), pads=pads)
-    stored = bias is not None and bias.const is not None
-    start = (
-        b.ranked(bias, 1)
-        if bias is not None and stored
-        else b.const(np.broadcast_to(np.float32(0), prim.channels(w)[1]))
-    )
+    stored = b.ranked(bias, 1) if bias is not None and bias.const else None
+    start = b.const(np.broadcast_to(np.float32(0), prim.channels(w)[1])) if stored is None else stored
     y = windows.from_image(b, b.apply(prim, windows.as_image(b, x), windows.as_image(b, w), start), x.rank)
-    return y if stored else biased(b, y, bias)
+    return biased(b, y, bias) if stored is None else y
 
 
 def biased(b: Builder, y: Value, bias: Value | None) -> Value:
@@ -68,7 +64,7 @@ def _phases(b: Builder, w: Value, axis: int, slide: Window) -> Value:
     taps = b.minimum(offsets // slide.dilation + offsets % slide.dilation * slide.kernel, slide.kernel)
     if taps.bounds[1] >= b.value(slide.kernel).bounds[0]:  # the gaps read a tap of zeros
         w = windows.padded(b, w, [Window(after=1), *[Window()] * (w.rank - 1 - axis)])
-    w = b.move_axis(b.gather(w, windows.indices(b, taps), axis), axis, 1)
+    w = b.move_axis(b.gather(w, b.as_count(taps), axis), axis, 1)
     return b.flatten(w, *range(2, w.rank))
 
 
@@ -82,7 +78,8 @@ def correlate(
     if x.size == 0 or w.size == 0 or 0 in (x.dims[0], w.dims[0], *known):
         return biased(b, b.fill(sizes(), 0, x.dtype), bias)
     if w.size is not None and len(slides) > 2:
-        return b.move_axis(b.reshape(_slices(b, x, w, bias, slides, group, direct), _swapped(sizes())), 1, 2)
+        y, (batch, channels, depth, *others) = _slices(b, x, w, bias, slides, group, direct), sizes()
+        return b.move_axis(b.reshape(y, [batch, depth, channels, *others]), 1, 2)
     if w.size is None:
         return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
     filters, inputs = w.length(0), w.length(1)
@@ -94,10 +91,6 @@ def correlate(
     if not all(slide.is_static for slide in slides):
         x, slides = windows.padded(b, x, slides), [slide.unpadded() for slide in slides]
     return planar(b, x, w, bias, slides, Conv(group=group, direct=direct))
-
-
-def _swapped(sizes: Sequence[Size]) -> list[Size]:
-    return [sizes[0], sizes[2], sizes[1], *sizes[3:]]
 
 
 def _slices(
@@ -134,9 +127,8 @@ def cut_to_sizes(b: Builder, y: Value, slides: Sequence[Window], sizes: Sequence
 def spread_by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Window], group: int) -> Value:
     """Build a transposed convolution from a plain one that computes each phase."""
     sizes, (filters, plain) = spread_sizes(b, x, slides), phase_filters(b, w, slides, group)
-    return cut_to_sizes(
-        b, interleaved(b, correlate(b, x, filters, None, plain, group, direct=True), slides), slides, sizes
-    )
+    phases = correlate(b, x, filters, None, plain, group, direct=True)
+    return cut_to_sizes(b, interleaved(b, phases, slides), slides, sizes)
 
 
 def windows_of(prim: Conv, weight: Value) -> list[Window]:

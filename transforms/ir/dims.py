@@ -122,6 +122,10 @@ def unknown(low: int = 0, high: int = MAX_ELEMENTS, kind: Kind = "size") -> Dim:
     return low if low == high else Expr({(Atom(kind, low, high),): 1})
 
 
+def unknown_shape(rank: int) -> Shape:
+    return tuple(unknown() for _ in range(rank))
+
+
 def atoms_of(*dims: Dim) -> list[Atom]:
     return [atom for dim in dims if isinstance(dim, Expr) for atoms in dim.terms for atom in atoms]
 
@@ -147,16 +151,18 @@ def high(dim: Dim) -> int:
     return dim.high if isinstance(dim, Expr) else dim
 
 
+def may_equal(dim: Dim, number: int) -> bool:
+    """Return whether `number` lies within the bounds of `dim`."""
+    return low(dim) <= number <= high(dim)
+
+
 def is_size(dim: Dim) -> bool:
     """Whether `dim` is computed from sizes alone, and from no tensor's values."""
     return all(atom.kind != "entry" and all(map(is_size, atom.operands)) for atom in atoms_of(dim))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)
 
 
 @contextmanager

@@ -163,9 +163,8 @@ def _infer_backwards(op: Op) -> None:
         if May.ROUNDED in may(y):
             needs &= ~Need.EXACT
         if isinstance(prim, _PRODUCTS):
-            needs &= ~(
-                Need.SEEN | Need.NAN | Need.SMALL | (_NO_NEED if isinstance(prim, ops.LayerNorm) else Need.CLOSE)
-            )
+            close = _NO_NEED if isinstance(prim, ops.LayerNorm) else Need.CLOSE
+            needs &= ~(Need.SEEN | Need.NAN | Need.SMALL | close)
         if _keeps_away_from_zero(op):
             needs &= ~Need.SMALL
         if isinstance(prim, (*_INEXACT, ops.Log)) and not isinstance(prim, _KEEP_ZERO):

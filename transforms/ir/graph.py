@@ -9,7 +9,7 @@ import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from onnx2mnn.errors import InternalError, printable
 from onnx2mnn.limits import MAX_RANK
@@ -27,7 +27,7 @@ Operand: TypeAlias = "Value | float"
 Size: TypeAlias = "Value | int"
 """An integer that may be known only at run time, where it is a scalar value."""
 
-Symbol = Literal["+", "-", "*", "/", "//", "%", "**", "<", "<=", "&", "|", "^", "<<", ">>"]
+
 P = TypeVar("P", bound=Primitive)
 
 _INPUT = Input()
@@ -84,13 +84,14 @@ class Origin(NamedTuple):
         return InternalError(printable(what))
 
 
-def _operator(symbol: Symbol, reflected: bool = False) -> Callable[[Value, Operand], Value]:
-    return lambda self, other: active_builder.get().operator(symbol, *((other, self) if reflected else (self, other)))
+def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    return lambda self, other: active_builder.get().operator(name, *((other, self) if reflected else (self, other)))
 
 
 class Value:
     """A tensor. Python's operators build ops on it, except `==`, which compares identity: use `b.equal`.
 
+    `/` truncates integers, as ONNX does, and `%` has the sign of the divisor, as in Python.
     A pattern matches its producer: `case Value(Mul(), [x, Value(Sigmoid(), [z])])`.
     """
 
@@ -203,16 +204,16 @@ class Value:
     def _label(self) -> str:
         return f"'{self.name}'" if self.name else "an operand"
 
-    __add__, __radd__ = _operator("+"), _operator("+")
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*")
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)  # it truncates integers, as ONNX does
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)  # it has the sign of the divisor, as in Python
-    __lt__, __gt__ = _operator("<"), _operator("<", reflected=True)
-    __le__, __ge__ = _operator("<="), _operator("<=", reflected=True)
-    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
-    __pow__, __lshift__, __rshift__ = _operator("**"), _operator("<<"), _operator(">>")
+    __add__, __radd__ = _operator("Add"), _operator("Add")
+    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
+    __mul__, __rmul__ = _operator("Mul"), _operator("Mul")
+    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("FloorDiv"), _operator("FloorDiv", reflected=True)
+    __mod__, __rmod__ = _operator("Mod"), _operator("Mod", reflected=True)
+    __lt__, __gt__ = _operator("Less"), _operator("Less", reflected=True)
+    __le__, __ge__ = _operator("LessEqual"), _operator("LessEqual", reflected=True)
+    __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
+    __pow__, __lshift__, __rshift__ = _operator("Pow"), _operator("ShiftLeft"), _operator("ShiftRight")
 
     def __invert__(self) -> Value:
         low, high = dtypes.limits_of(self.dtype)

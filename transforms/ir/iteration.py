@@ -18,20 +18,13 @@ Roller = Callable[[Builder, "Size | None", Value | None, Sequence[Any], Step, bo
 """Builds a real loop. Its last argument says whether to take every carried size to change."""
 
 
-def roll_tensors(
-    b: Builder, trips: Size | None, condition: Value | None, carried: Sequence[Value], step: Step, loose: bool
-) -> Outcome:
-    finals, stacks = b.loop(trips, condition, carried, lambda b, iteration, _, items: step(b, iteration, items), loose)
-    return list(finals), list(stacks)
-
-
 def repeat(
     b: Builder,
     trips: Size | None,
     condition: Value | None,
     carried: Sequence[Any],
     step: Step,
-    roll: Roller = roll_tensors,
+    roll: Roller = Builder.loop,
 ) -> Outcome:
     """Return the last carried items and the stacked tensors. `step` may be called any number of times."""
     # Trying a body again at every level of nested loops would take exponential time.

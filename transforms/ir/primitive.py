@@ -52,10 +52,8 @@ class Primitive(_Dataclass):
     """The guards that have built this op, and must now leave it alone."""
 
     def __repr__(self) -> str:
-        given = [
-            (item.name, getattr(self, item.name)) for item in fields(self) if vars(self)[item.name] != item.default
-        ]
-        attributes = ", ".join(f"{name}={value}" for name, value in given if name != "results")
+        given = [item.name for item in fields(self) if vars(self)[item.name] != item.default]
+        attributes = ", ".join(f"{name}={getattr(self, name)}" for name in given if name != "results")
         return type(self).__name__ + (f"<{attributes}>" if attributes else "")
 
     @property

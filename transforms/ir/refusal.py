@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import TypeVar
 
 from onnx2mnn.errors import Reason
@@ -40,3 +41,9 @@ def present(item: T | None, name: str) -> T:
 def unsupported(name: str, value: object, remedy: str = "export the model with another setting") -> Refusal:
     """An attribute has a value that no rule converts."""
     return Refusal("attribute", f"{name}={value} is not supported", remedy)
+
+
+def require_supported(name: str, value: object, supported: Container[object]) -> None:
+    """Refuse the node unless the attribute `name` has one of the supported values."""
+    if value not in supported:
+        raise unsupported(name, value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx2mnn.transforms.ir import Builder, Value, require, windows
+from onnx2mnn.transforms.ir import Builder, Value, require
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.resizing import clamped_index, counting, real
 
@@ -25,7 +25,7 @@ def bin_maxima(b: Builder, x: Value, images: Value, taps: Taps) -> Value:
     for side, owners in (1, b.cast(images, INT64)), (0, b.iota(b.dim(images, 0))):
         length = b.dim(y, 1)
         places, weights = taps(side, real(b, length))
-        rows = windows.indices(b, b.unsqueeze(owners * length, 1) + clamped_index(b, places, length))
+        rows = b.as_count(b.unsqueeze(owners * length, 1) + clamped_index(b, places, length))
         weighted = b.gather(b.flatten(y, 2, 3), rows) * b.unsqueeze(weights, 3, 4)
         y = b.transpose(b.reduce("max", weighted, 0), (0, 3, 2, 1))
     return b.transpose(y, (0, 2, 1, 3))

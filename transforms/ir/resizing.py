@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx2mnn.transforms.ir import Builder, Operand, Size, Value, dims, dtypes, require
+from onnx2mnn.transforms.ir import Builder, Operand, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, FLOAT64, INT64
 from onnx2mnn.transforms.ir.ops import Filter
 
 _TIE = 1e-6  # a coordinate this close to a half is a half that float32 has missed
+_ROUNDS_UP_ABOVE = {"round_prefer_floor": 0.5 + _TIE, "round_prefer_ceil": 0.5 - _TIE, "ceil": 0.0}
 OLD_ROUNDING = "floor, or ceil when shrinking"
 
 
@@ -38,7 +39,7 @@ def counting(b: Builder, count: Size) -> Value:
 
 def floor_to_size(b: Builder, length: Value) -> Size:
     require(not length.const or 0 <= length.scalar < 2**31, "a size of the result is out of range")
-    return b.size(b.assume(b.cast(length, INT64), bounds=(0, dtypes.INT32_MAX)))
+    return b.as_size(b.cast(length, INT64))
 
 
 def size_ratio(b: Builder, new: Size, old: Size) -> Value:
@@ -78,9 +79,7 @@ def clamped_index(b: Builder, place: Value, size: Size) -> Value:
 
 def _nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Value:
     below = b.floor(at)
-    threshold: Operand = {"round_prefer_floor": 0.5 + _TIE, "round_prefer_ceil": 0.5 - _TIE, "ceil": 0.0}.get(
-        how.rounding, 1.0
-    )
+    threshold: Operand = _ROUNDS_UP_ABOVE.get(how.rounding, 1.0)
     if how.rounding == OLD_ROUNDING:
         threshold = b.cast(stretch.scale >= 1, FLOAT32)
     return clamped_index(b, below + b.cast(at - below > threshold, FLOAT32), stretch.size)

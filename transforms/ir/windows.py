@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
 from onnx2mnn.transforms.ir.graph import Size, Value
-from onnx2mnn.transforms.ir.ops import Reshape
-from onnx2mnn.transforms.ir.refusal import require, unsupported
+from onnx2mnn.transforms.ir.refusal import require, require_supported
 
 Ints: TypeAlias = Sequence[int] | None
 
@@ -73,8 +71,7 @@ def spatial(b: Builder, x: Value) -> list[Size]:
 
 def explicit_windows(kernel: Sequence[Size], auto_pad: str, dilations: Ints, pads: Ints, strides: Ints) -> list[Window]:
     """The attributes, checked. The padding that `auto_pad` asks for is left out."""
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise unsupported("auto_pad", auto_pad)
+    require_supported("auto_pad", auto_pad, ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"))
     rank = len(kernel)
     margins = listed("pads", pads if auto_pad in ("NOTSET", "") else None, 2 * rank, 0)
     steps = listed("strides", strides, rank, 1), listed("dilations", dilations, rank, 1)
@@ -116,12 +113,12 @@ def padded(b: Builder, x: Value, slides: Sequence[Window], filling: float = 0) -
 def unfold_axis(b: Builder, x: Value, axis: int, slide: Window, filling: float = 0) -> Value:
     """`x`, with `axis` replaced by two: the window's elements, and its positions."""
     frame = padded(b, x, [slide, *[Window()] * (x.rank - 1 - axis)], filling)
-    return b.gather(frame, indices(b, slide.taps(b, b.dim(x, axis))), axis)
+    return b.gather(frame, b.as_count(slide.taps(b, b.dim(x, axis))), axis)
 
 
 def indices(b: Builder, places: Value) -> Value:
     """`places`, which are known not to be negative."""
-    return b.assume(places, bounds=(0, INT32_MAX))
+    return b.as_count(places)
 
 
 def places(b: Builder, sizes: Sequence[Size], slides: Sequence[Window]) -> Value:
@@ -130,7 +127,7 @@ def places(b: Builder, sizes: Sequence[Size], slides: Sequence[Window]) -> Value
     for size, slide in zip(sizes, slides):
         outer = b.unsqueeze(table * (size + slide.before + slide.after), 1, 3)
         table = b.flatten(outer + b.unsqueeze(slide.taps(b, size), 0, 2), 2)
-    return indices(b, table)
+    return b.as_count(table)
 
 
 def unfold(b: Builder, x: Value, slides: Sequence[Window], filling: float = 0) -> Value:
@@ -145,7 +142,7 @@ def positions(b: Builder, x: Value, slides: Sequence[Window]) -> list[Size]:
 def per_channel(b: Builder, vector: Value, like: Value) -> Value:
     """A vector shaped to broadcast along the channels of `like`."""
     if like.shape is None:
-        return b.apply(Reshape(shape=None), vector, b.concat([b.vector([-1]), b.slice(b.ones_per_axis(like), 0, 2)], 0))
+        return b.reshape_to(vector, b.concat([b.vector([-1]), b.slice(b.ones_per_axis(like), 0, 2)], 0))
     return b.along(b.ranked(vector, 1), 1, like.rank)
 
 
@@ -169,12 +166,3 @@ def as_image(b: Builder, x: Value) -> Value:
 
 def from_image(b: Builder, y: Value, rank: int) -> Value:
     return b.squeeze(y, ROW_AXIS) if rank == 3 else y
-
-
-def pool_by_taps(b: Builder, name: str, x: Value, slide: Window) -> Value:
-    """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
-    if name == "max":
-        return b.reduce("max", unfold_axis(b, x, 2, slide, -math.inf), 2)
-    met = slide.taps(b, b.dim(x, 2)) - slide.before
-    counts = b.reduce("sum", b.cast((met >= 0) & (met < b.dim(x, 2)), x.dtype), 0)
-    return b.reduce("sum", unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)

@@ -29,7 +29,7 @@ def test_bounds_equality_and_order_are_sound(sizes, steps):
         (a, m), (b, n) = pairs[i % len(pairs)], pairs[j % len(pairs)]
         pairs.append((STEPS[name][0](a, b), STEPS[name][1](m, n)))
     for a, m in pairs:
-        assert dims.low(a) <= m <= dims.high(a)
+        assert dims.may_equal(a, m)
         for b, n in pairs:
             assert a != b or m == n
             assert not dims.at_most(a, b) or m <= n

@@ -13,9 +13,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from onnx2mnn.limits import MAX_RANK
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims, invalid, require
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64, DType
-from onnx2mnn.transforms.ir.ops import Reshape
+from onnx2mnn.transforms.ir import Builder, Size, Value, invalid, require
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64, DType
 
 ShapePattern: TypeAlias = tuple[int | None, ...] | Literal["any", "nothing"]
 """What the shapes of some tensors have in common: `any` if not even the rank, and `nothing` if there is no tensor."""
@@ -113,14 +112,10 @@ def joined(b: Builder, parts: list[Packed]) -> Packed:
     return Packed(b.concat([part.data for part in parts], 0), b.concat([part.shapes for part in parts], 0), outline)
 
 
-def _as_size(b: Builder, x: Value) -> Size:
-    return b.size(b.assume(x, bounds=(0, INT32_MAX)))
-
-
 def section(b: Builder, sequence: Packed, start: Size, count: Size) -> Packed:
     """`count` tensors from position `start` on."""
     counts = b.reduce("prod", b.take(sequence.shapes, 1, 1, MAX_RANK), 1)
-    offset, total = (_as_size(b, b.reduce("sum", b.take(counts, 0, *span))) for span in ((0, start), (start, count)))
+    offset, total = (b.as_size(b.reduce("sum", b.take(counts, 0, *span))) for span in ((0, start), (start, count)))
     return Packed(b.take(sequence.data, 0, offset, total), b.take(sequence.shapes, 0, start, count), sequence.outline)
 
 
@@ -129,7 +124,7 @@ def first_sizes(b: Builder, sequence: Packed) -> list[Size] | None:
     if isinstance(sequence.outline, str):
         return None
     row = b.flatten(b.take(sequence.shapes, 0, 0, 1))
-    return [_as_size(b, b.gather(row, 1 + i)) if size is None else size for i, size in enumerate(sequence.outline)]
+    return [b.as_size(b.gather(row, 1 + i)) if size is None else size for i, size in enumerate(sequence.outline)]
 
 
 def element(b: Builder, sequence: Tensors, position: Size) -> Value:
@@ -147,9 +142,8 @@ def element(b: Builder, sequence: Tensors, position: Size) -> Value:
     if (sizes := first_sizes(b, one)) is not None:
         return b.reshape(one.data, sizes)
     row = b.flatten(one.shapes)
-    shape = b.take(row, 0, 1, _as_size(b, b.gather(row, 0)))
-    rank = shape.size
-    return b.apply(Reshape(shape=None if rank is None else tuple(dims.unknown() for _ in range(rank))), one.data, shape)
+    shape = b.take(row, 0, 1, b.as_size(b.gather(row, 0)))
+    return b.reshape_to(one.data, shape, shape.size)
 
 
 class Form(NamedTuple):
@@ -170,9 +164,7 @@ class Form(NamedTuple):
             return Form("tensor", item.dtype, outline_of(item))
         if isinstance(item, Packed):
             return Form("packed", item.data.dtype, item.outline)
-        outline: ShapePattern = "nothing"
-        for x in item.items:
-            outline = _common_outline(outline, outline_of(x))
+        outline = functools.reduce(_common_outline, map(outline_of, item.items)) if item.items else "nothing"
         return Form("listed", item.dtype, outline, len(item.items))
 
     def join(self, other: Form) -> Form:

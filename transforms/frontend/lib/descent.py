@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib.forest import EQ, GT, GTE, LEAF, LEQ, NEQ, Forest, rounded
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
+from onnx2mnn.transforms.frontend.lib.iteration import iterate_value
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, FLOAT32, INT64
 from onnx2mnn.transforms.ir.offsets import inside
@@ -126,15 +126,15 @@ def descend(b: Builder, x: Value, forest: Forest, roots: Array, leaf_ids: Array)
     sizes = [roots.shape[0], count, roots.shape[1]]
     starts = b.flatten(b.expand(b.unsqueeze(b.iota(count) * values.length(1), 1), sizes))
 
-    def step(b: Builder, _: Value, carried: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        at = inside(b, carried[0], len(slots))
+    def step(b: Builder, _: Value, at: Value) -> Value:
+        at = inside(b, at, len(slots))
         found = [b.gather(table, at) for table in tables]
         link, column = (found[0] >> bits, found[0] & (1 << bits) - 1) if packed else found
         passed = b.gather(flat, inside(b, starts + column, b.dim(flat, 0))) >= b.gather(thresholds, at)
-        return None, [b.assume(link + b.cast(passed, INT64), shape=at.shape)], []
+        return b.assume(link + b.cast(passed, INT64), shape=at.shape)
 
     at = b.flatten(b.expand(b.const(np.arange(roots.size).reshape(len(roots), 1, -1)), sizes))
     if len(levels) > 1:
-        (at,), _ = iterate(b, len(levels) - 1, None, [at], step)
+        at = iterate_value(b, len(levels) - 1, at, step)
     ids = b.cast(b.gather(thresholds, inside(b, at, len(slots))), INT64) - 1
     return b.reshape(inside(b, ids, int(leaf_ids.max()) + 1), sizes)

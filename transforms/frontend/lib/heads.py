@@ -47,11 +47,10 @@ def attend(
     k: Value,
     v: Value,
     bias: Value | None,
-    *,
-    scale: float | None = None,
+    scale: float | None,
     softcap: float = 0.0,
-    sink: Value | None = None,
     may_hide_all: bool = False,
+    sink: Value | None = None,
 ) -> Attended:
     """`sink` is the score, by head, of one more key that has no value.
 

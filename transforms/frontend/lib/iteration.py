@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx2mnn.transforms.frontend.lib.containers import Form, assembled, disassembled, tensor
@@ -22,6 +22,12 @@ def iterate(b: Builder, trips: Size | None, condition: Value | None, carried: Se
     return repeat(b, trips, condition, carried, checked, _rolled)
 
 
+def iterate_value(b: Builder, trips: Size, start: Value, update: Callable[[Builder, Value, Value], Value]) -> Value:
+    """Build a loop that carries one tensor, whose next value is `update(builder, iteration, value)`."""
+    (final,), _ = iterate(b, trips, None, [start], lambda b, i, carried: (None, [update(b, i, carried[0])], []))
+    return tensor(final)
+
+
 class _FormsChanged(Exception):
     """The body gives items that the forms it was built for cannot hold."""
 
@@ -31,7 +37,7 @@ def _rolled(
 ) -> Outcome:
     forms = [_carried_form(Form.of(item)) for item in carried]
 
-    def body(b: Builder, iteration: Value, _: Value, parts: list[Value]) -> control.Step:
+    def body(b: Builder, iteration: Value, parts: list[Value]) -> control.Step:
         again, updated, rows = step(b, iteration, assembled(forms, parts))
         wider = [_carried_form(form.join(Form.of(item))) for form, item in zip(forms, updated)]
         if wider != forms:
@@ -44,7 +50,7 @@ def _rolled(
             finals, stacks = b.loop(trips, condition, disassembled(b, forms, carried), body, loose)
         except _FormsChanged:
             continue
-        return assembled(forms, finals), list(stacks)
+        return assembled(forms, finals), stacks
 
 
 def _carried_form(form: Form) -> Form:

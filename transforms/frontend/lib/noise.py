@@ -15,11 +15,11 @@ from typing import TypeAlias
 import numpy as np
 
 from onnx2mnn.schema.naming import SEED, seed_name
-from onnx2mnn.transforms.frontend.context import Distribution, Noise, lowering_of
+from onnx2mnn.transforms.frontend.context import Distribution, lowering_of
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, require
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX
-from onnx2mnn.transforms.ir.ops import CallCounter, RandomDraw, RandomStream, Reshape
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
+from onnx2mnn.transforms.ir.ops import CallCounter, RandomDraw, RandomStream
 
 Sizes: TypeAlias = "Sequence[Size] | Value"
 """A size for each axis, or a vector of them if the rank is unknown."""
@@ -47,24 +47,24 @@ def _draw(
     b: Builder, kind: Distribution, sizes: Sizes, first: float, second: float, seed: float | None, node: Node
 ) -> Value:
     require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
-    noise = lowering_of(b).noise
-    noise.draws += 1
+    context = lowering_of(b)
+    context.draw_count += 1
     count, native = _count(b, sizes), b.options.random == "native"
     if native:
         b.note("random", "its random numbers repeat from call to call; without --random native they are fresh")
     proper = second > (first if kind == "uniform" else 0)
-    if native and proper and b.parent is None and noise.streams[kind] < _MAX_WINDOWS:
-        noise.streams[kind] += 1
+    if native and proper and b.parent is None and context.stream_windows[kind] < _MAX_WINDOWS:
+        context.stream_windows[kind] += 1
         stream = RandomStream(distribution=kind, seed=_seed_offset(seed), a=first, b=second, length=b.symbol(count))
         numbers = b.apply(stream, b.vector([count]))
     else:
-        key = b.const(0, INT32) if native else _seed_input(b, noise), b.const(_node_key(noise.draws, seed), INT32)
+        key = b.const(0, INT32) if native else _seed_input(b), b.const(_node_key(context.draw_count, seed), INT32)
         numbers = b.take(_hashed(b, kind, count, first, second, key), 0, 0, count)
     mark = RandomDraw(output=node.proto.output[0], distribution=kind, a=first, b=second)
-    shaped = b.apply(Reshape(shape=None), numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
+    shaped = b.reshape_to(numbers, sizes) if isinstance(sizes, Value) else b.reshape(numbers, sizes)
     drawn = b.apply(mark, shaped)
     if not node.proto.op_type.startswith("Random"):  # named, so that a model that comes back to ONNX can be verified
-        drawn.name = f"{mark.output}#draw{noise.draws}"
+        drawn.name = f"{mark.output}#draw{context.draw_count}"
     return drawn
 
 
@@ -74,7 +74,7 @@ def sizes_of(b: Builder, x: Value) -> Sizes:
 
 def _count(b: Builder, sizes: Sizes) -> Size:
     if isinstance(sizes, Value):
-        return b.size(b.assume(b.reduce("prod", sizes), bounds=(0, INT32_MAX)))
+        return b.as_size(b.reduce("prod", sizes))
     require(all(isinstance(size, Value) or size >= 0 for size in sizes), "a size must not be negative")
     return b.count(sizes)
 
@@ -90,19 +90,20 @@ def _node_key(serial: int, seed: float | None) -> int:
     return zlib.crc32(struct.pack("<Id", serial, math.inf if seed is None else seed)) - 2**31
 
 
-def _seed_input(b: Builder, noise: Noise) -> Value:
-    if noise.seed_input is None and b.options.random == "fresh":
+def _seed_input(b: Builder) -> Value:
+    context = lowering_of(b)
+    if context.seed_input is None and b.options.random == "fresh":
         while b.parent:  # the runtime keeps state only in the main graph
             b = b.parent
-        noise.seed_input = b.apply(CallCounter(port=seed_name(lowering_of(b).port_names)))
-    elif noise.seed_input is None:
-        if SEED in lowering_of(b).port_names:
+        context.seed_input = b.apply(CallCounter(port=seed_name(context.port_names)))
+    elif context.seed_input is None:
+        if SEED in context.port_names:
             cause = f"--random seed-input adds an input named '{SEED}', and the model already uses that name"
             raise Refusal("attribute", cause, "rename the model's input or output, or leave the option out")
-        noise.seed_input = Value(INT32, (1,))
-        noise.seed_input.name = SEED
-        b.context.graph.inputs.append(noise.seed_input)
-    return noise.seed_input
+        context.seed_input = Value(INT32, (1,))
+        context.seed_input.name = SEED
+        context.graph.inputs.append(context.seed_input)
+    return context.seed_input
 
 
 def _hashed(b: Builder, kind: Distribution, count: Size, first: float, second: float, key: Words) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, require, require_supported
 from onnx2mnn.transforms.ir.ops import ChannelRelu, Elu, Expm1, Gelu, GeluTanh, HardSwish, Silu
 
 
@@ -100,8 +100,7 @@ def shrink(b: Builder, x: Value, *, bias: float, lambd: float) -> Value:
 
 @rule("Gelu", 20)
 def gelu(b: Builder, x: Value, *, approximate: str) -> Value:
-    if approximate not in ("none", "tanh"):
-        raise unsupported("approximate", approximate)
+    require_supported("approximate", approximate, ("none", "tanh"))
     return b.unary(Gelu if approximate == "none" else GeluTanh, x)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from onnx2mnn.transforms.frontend.lib.wide_inputs import require_feedable
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT64, INT64
 
 
@@ -37,13 +37,12 @@ _UNARY_SINCE = {
     7: (ops.Acos, ops.Asin, ops.Atan, ops.Cos, ops.Sin, ops.Tan),
     9: (ops.Acosh, ops.Asinh, ops.Atanh, ops.Cosh, ops.Erf, ops.Sign, ops.Sinh),
     11: (ops.Round,),
+    29: (ops.Expm1, ops.Log1p),
 }
+_BINARY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.And, ops.Or, ops.Xor, ops.Equal, ops.Less
 TABLE = [
     *(rule(kind.__name__, since)(_unary(kind)) for since, kinds in _UNARY_SINCE.items() for kind in kinds),
-    *(
-        rule(kind.__name__, 7)(_binary(kind))
-        for kind in (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.And, ops.Or, ops.Xor, ops.Equal, ops.Less)
-    ),
+    *(rule(kind.__name__, 7)(_binary(kind)) for kind in _BINARY),
     *(rule(f"Bitwise{kind.__name__}", 18)(_binary(kind)) for kind in (ops.And, ops.Or, ops.Xor)),
     rule("Greater", 7)(_binary(ops.Less, swapped=True)),
     rule("LessOrEqual", 12)(_binary(ops.LessEqual)),
@@ -99,8 +98,7 @@ def _integer_power(b: Builder, x: Value, y: Value) -> Value:
 
 @rule("BitShift", 11)
 def bit_shift(b: Builder, x: Value, y: Value, *, direction: str) -> Value:
-    if direction not in ("LEFT", "RIGHT"):
-        raise unsupported("direction", direction)
+    require_supported("direction", direction, ("LEFT", "RIGHT"))
     if dtypes.within(y.bounds, (0, 8 * x.dtype.itemsize - 1)):
         return x << y if direction == "LEFT" else x >> y
     return b.apply(ops.BitShift(is_left=direction == "LEFT"), x, y)
@@ -127,13 +125,3 @@ def clip(b: Builder, x: Value, min: Value | None = None, max: Value | None = Non
     require(all(limit is None or limit.size in (1, None) for limit in (min, max)), "a limit must be a scalar")
     low, high = (None if limit is None else b.cast(b.reshape(limit, []), x.dtype) for limit in (min, max))
     return b.clip(x, low, high)
-
-
-@rule("Expm1", 29)
-def expm1(b: Builder, x: Value) -> Value:
-    return b.unary(ops.Expm1, x)
-
-
-@rule("Log1p", 29)
-def log1p(b: Builder, x: Value) -> Value:
-    return b.unary(ops.Log1p, x)

@@ -9,7 +9,7 @@ from onnx2mnn.transforms.frontend.lib.iteration import iterate
 from onnx2mnn.transforms.frontend.lowering import Body, Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL
 from onnx2mnn.transforms.ir.heads import default_scale, grouped_product, per_head, similarities
 
@@ -46,8 +46,7 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Value, Value, Value, Value]:
-    if qk_matmul_output_mode not in range(4):
-        raise unsupported("qk_matmul_output_mode", qk_matmul_output_mode)
+    require_supported("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     merged, q = q.rank == 3, heads.split_heads(b, q, q_num_heads)
     k, v = (heads.split_heads(b, x, kv_num_heads) for x in (k, v))
@@ -124,8 +123,7 @@ def linear_attention(
     chunk_size: int,  # only a hint
     node: Node,
 ) -> tuple[Value, Value, Value | None]:
-    if update_rule not in ("linear", "gated", "delta", "gated_delta"):
-        raise unsupported("update_rule", update_rule)
+    require_supported("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     given = decay is not None, beta is not None
     require(given == ("gated" in update_rule, "delta" in update_rule), "decay and beta do not fit the update_rule")
     count = v_num_heads or kv_num_heads

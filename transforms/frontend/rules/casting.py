@@ -8,7 +8,7 @@ import numpy as np
 from onnx2mnn.schema.lazy import Mapped
 from onnx2mnn.transforms.frontend.context import lowering_of
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, dtypes, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, dtypes, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from onnx2mnn.transforms.ir.ops import POWERS_OF_TWO, Cast, Reinterpret, RoundToFloat
 
@@ -21,8 +21,7 @@ def cast(b: Builder, x: Value, *, to: int, saturate: int = 1, round_mode: str = 
     x = lowering_of(b).float_twins.get(x, x)
     if dtype == FLOAT32 or (dtype == FLOAT16 and not x.const and _fits_float16(x)):
         return b.cast(x, dtype)
-    if round_mode not in ("up", "down", "nearest"):
-        raise unsupported("round_mode", round_mode)
+    require_supported("round_mode", round_mode, ("up", "down", "nearest"))
     return narrowed(b, x, dtype, bool(saturate) and dtype.name.startswith("float8"), round_mode)
 
 

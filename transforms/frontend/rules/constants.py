@@ -15,11 +15,8 @@ from onnx2mnn.transforms.ir.ops import Expand
 def constant(b: Builder, **given: Any) -> Value:
     require(len(given) == 1, "it must have exactly one value")
     ((name, value),) = given.items()
-    return (
-        value
-        if isinstance(value, Value)
-        else b.const(value, INT64 if "int" in name else FLOAT32 if "float" in name else None)
-    )
+    dtype = INT64 if "int" in name else FLOAT32 if "float" in name else None
+    return value if isinstance(value, Value) else b.const(value, dtype)
 
 
 @rule("ConstantOfShape", 9)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, dims, require, unsupported, windows
+from onnx2mnn.transforms.ir import Builder, Value, dims, require, require_supported, windows
 from onnx2mnn.transforms.ir.convolutions import biased, correlate
 from onnx2mnn.transforms.ir.ops import common_size
 from onnx2mnn.transforms.ir.windows import Ints, Window
@@ -52,8 +52,7 @@ def causal_conv(
     activation: str,
     dilation: int = 1,
 ) -> tuple[Value, Value]:
-    if activation not in ("none", "silu", "swish"):
-        raise unsupported("activation", activation)
+    require_supported("activation", activation, ("none", "silu", "swish"))
     x, w = b.ranked(x, 3), b.ranked(w, 3)
     (slide,) = windows.explicit_windows([b.dim(w, 2)], "", [dilation], None, None)
     history, length = slide.reach - 1, b.dim(x, 2)

@@ -86,7 +86,7 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, t
     require({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch_axis and time_axis must be the first two axes")
     lengths = b.as_index(b.ranked(lengths, 1))
     b.check((lengths < 0) | (lengths > b.dim(x, time_axis)), "a length is out of range")
-    lengths = b.assume(lengths, bounds=(0, INT32_MAX))
+    lengths = b.as_count(lengths)
     common_size(lengths.dims[0], x.dims[batch_axis])
     sizes, lengths = b.dims(x), b.along(lengths, batch_axis, 2)
     coordinates = [axis_positions(b, x, axis, 2) for axis in (0, 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather_elements
 from onnx2mnn.transforms.frontend.rules.reductions import log_softmax_along
-from onnx2mnn.transforms.ir import Builder, Value, dtypes, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require_supported
 from onnx2mnn.transforms.ir.dtypes import INT64
 
 
@@ -13,8 +13,7 @@ from onnx2mnn.transforms.ir.dtypes import INT64
 def negative_log_likelihood(
     b: Builder, x: Value, target: Value, weight: Value | None = None, *, ignore_index: int | None, reduction: str
 ) -> Value:
-    if reduction not in ("none", "sum", "mean"):
-        raise unsupported("reduction", reduction)
+    require_supported("reduction", reduction, ("none", "sum", "mean"))
     target = b.cast(target, INT64)
     ignores = ignore_index is not None and dtypes.within((ignore_index, ignore_index), target.bounds)
     counted = b.not_equal(target, ignore_index or 0) if ignores else b.const(True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,21 @@ _FILTER = -10000.0
 _FOR_CPU = "optimise the model for ONNX Runtime's CPU provider"
 
 
+class Scoring(NamedTuple):
+    """Holds the attributes that say how scores are scaled and masked. A `scale` of 0 asks for the default."""
+
+    scale: float = 0.0
+    mask_filter_value: float = _FILTER
+    unidirectional: int = 0
+
+
+def require_cpu_features(do_rotary: int, past_present_share_buffer: int) -> None:
+    """Refuse the attributes that ONNX Runtime's CPU kernel does not define."""
+    for name, value in (("do_rotary", do_rotary), ("past_present_share_buffer", past_present_share_buffer)):
+        if value:
+            raise unsupported(name, value, _FOR_CPU)
+
+
 def _padding(b: Builder, mask: Value, batch: Size, keys: Size) -> Value:
     """Where a mask hides a key. A vector holds each entry's end, and if it is twice as long, then each one's start."""
     if mask.rank > 3:
@@ -32,26 +47,21 @@ def _padding(b: Builder, mask: Value, batch: Size, keys: Size) -> Value:
 
 
 def _attend(
-    b: Builder,
-    operands: Sequence[Value],
-    mask: Value | None,
-    bias: Value | None,
-    offset: Size,
-    *,
-    scale: float = 0.0,
-    mask_filter_value: float = _FILTER,
-    unidirectional: int = 0,
+    b: Builder, operands: Sequence[Value], mask: Value | None, bias: Value | None, offset: Size, scoring: Scoring
 ) -> heads.Attended:
     q, k, v = operands
     (batch, _, queries, _), keys = b.dims(q), b.dim(k, 2)
-    masking = heads.hiding(b, [] if mask is None else [_padding(b, mask, batch, keys)], None, q, mask_filter_value)
-    if unidirectional:  # in ONNX Runtime the last query sees every key, even if there are more keys than queries
+    padding = [] if mask is None else [_padding(b, mask, batch, keys)]
+    masking = heads.hiding(b, padding, None, q, scoring.mask_filter_value)
+    if (
+        scoring.unidirectional
+    ):  # in ONNX Runtime the last query sees every key, even if there are more keys than queries
         earlier = b.unsqueeze(b.iota(queries) < queries - 1, 1)
         future = [test & earlier for test in heads.outside_window(b, queries, keys, offset, -1, 0)]
         masking = heads.hiding(b, future, masking, q, _LOWEST)
     if bias is not None:
         masking = bias if masking is None else masking + bias
-    return heads.attend(b, q, k, v, masking, scale=scale or None)
+    return heads.attend(b, q, k, v, masking, scale=scoring.scale or None)
 
 
 def self_attention(
@@ -59,28 +69,19 @@ def self_attention(
     operands: Sequence[Value],
     mask: Value | None,
     past: Value | None,
-    bias: Value | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    past_present_share_buffer: int = 0,
-    **attributes: Any,
+    bias: Value | None,
+    count: int,
+    scoring: Scoring,
 ) -> tuple[Value, Value | None]:
-    """Attention after its projection: the output and the cache, from q, k and v as [batch, positions, hidden].
-
-    The other attributes are `scale`, `mask_filter_value` and `unidirectional`.
-    """
-    for name, value in (("do_rotary", do_rotary), ("past_present_share_buffer", past_present_share_buffer)):
-        if value:
-            raise unsupported(name, value, _FOR_CPU)
-    q, k, v = (heads.split_heads(b, x, num_heads) for x in operands)
+    """Return the output and the cache of attention with `count` heads, from q, k and v [batch, positions, hidden]."""
+    q, k, v = (heads.split_heads(b, x, count) for x in operands)
     offset: Size = 0
     if past is not None:
         offset = b.dim(b.ranked(past, 5), 3)
         k, v = (b.concat([b.gather(past, i), x], 2) for i, x in enumerate((k, v)))
     if mask is not None and mask.dims[1:] == (1,):  # the same for every key
         mask = None
-    y = heads.merge_heads(b, _attend(b, (q, k, v), mask, bias, offset, **attributes).output)
+    y = heads.merge_heads(b, _attend(b, (q, k, v), mask, bias, offset, scoring).output)
     return y, b.stack([k, v]) if k.dims[3] == v.dims[3] else None
 
 
@@ -107,19 +108,10 @@ def attention(
     widths: Sequence[Size] = qkv_hidden_sizes or [per_head(b, b.dim(b.ranked(weights, 2), 1), 3)] * 3
     require(len(widths) == 3 and min(qkv_hidden_sizes or [1]) > 0, "qkv_hidden_sizes must be three sizes")
     projected = b.matmul(b.ranked(x, 3), weights)
-    return self_attention(
-        b,
-        b.split(projected if bias is None else projected + bias, 2, widths),
-        mask,
-        past,
-        attention_bias,
-        num_heads=num_heads,
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        scale=scale,
-        mask_filter_value=mask_filter_value,
-        unidirectional=unidirectional,
-    )
+    parts = b.split(projected if bias is None else projected + bias, 2, widths)
+    require_cpu_features(do_rotary, past_present_share_buffer)
+    scoring = Scoring(scale, mask_filter_value, unidirectional)
+    return self_attention(b, parts, mask, past, attention_bias, num_heads, scoring)
 
 
 def _unpacked(b: Builder, x: Value, count: int) -> list[Value]:
@@ -178,8 +170,7 @@ def multi_head_attention(
     offset = b.dim(k, 2) - b.dim(new, 2)
     if beams is not None:
         k, v = (_from_beams(b, x, beams, offset) for x in (k, v))
-    attributes: dict[str, Any] = {"mask_filter_value": mask_filter_value, "unidirectional": unidirectional}
-    result = _attend(b, (q, k, v), mask, attention_bias, offset, scale=scale, **attributes)
+    result = _attend(b, (q, k, v), mask, attention_bias, offset, Scoring(scale, mask_filter_value, unidirectional))
     return heads.merge_heads(b, result.output), keys, values, result.biased
 
 

@@ -9,7 +9,7 @@ from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import gelu, swish
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.frontend.rules.products import gemm
-from onnx2mnn.transforms.ir import Builder, Value, present, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, present, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
 from onnx2mnn.transforms.ir.ops import Rsqrt
 
@@ -79,21 +79,23 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
-    total = _skip_sum(b, x, skip, bias)
-    return b.layer_norm(total, 1, epsilon, gamma, beta), *_statistics(b, total, 1, epsilon, rms=False), total
+    return _normalize_sum(b, x, skip, bias, gamma, beta, epsilon, rms=False)
 
 
 @rule("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_simplified_layer_normalization(
     b: Builder, x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = _skip_sum(b, x, skip, bias)
-    return b.layer_norm(total, 1, epsilon, gamma, rms=True), *_statistics(b, total, 1, epsilon, rms=True), total
+    return _normalize_sum(b, x, skip, bias, gamma, None, epsilon, rms=True)
 
 
-def _skip_sum(b: Builder, x: Value, skip: Value, bias: Value | None) -> Value:
-    """The bias is added first, so that it can fold into the product that `x` comes from."""
-    return b.assume(_plus(x, bias) + skip, shape=x.shape)
+def _normalize_sum(
+    b: Builder, x: Value, skip: Value, bias: Value | None, gamma: Value, beta: Value | None, epsilon: float, rms: bool
+) -> tuple[Value, ...]:
+    """Return the normalised `x + bias + skip`, its mean, its inverse deviation, and the sum itself."""
+    # The bias is added first, so that it can fold into the product that `x` comes from.
+    total = b.assume(_plus(x, bias) + skip, shape=x.shape)
+    return b.layer_norm(total, 1, epsilon, gamma, beta, rms), *_statistics(b, total, 1, epsilon, rms), total
 
 
 @rule("EmbedLayerNormalization", domain=MICROSOFT)
@@ -143,8 +145,7 @@ def fused_gemm(
     y = gemm(b, x, w, c, alpha=alpha, beta=beta, transA=transA, transB=transB, node=node)
     if not activation:
         return y
-    if activation not in _GEMM_ACTIVATIONS:
-        raise unsupported("activation", activation)
+    require_supported("activation", activation, _GEMM_ACTIVATIONS)
     inner = helper.make_node(
         activation, ["x"], ["y"], alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma
     )

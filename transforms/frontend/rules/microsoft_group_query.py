@@ -7,7 +7,7 @@ from typing import NamedTuple
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
-from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT8, INT32, INT64, UINT8
 from onnx2mnn.transforms.ir.offsets import inside
 
@@ -40,8 +40,7 @@ def _cached(
     if scale is None:
         cache = _stored(b, past, new, span)
         return cache, b.take(cache, 2, 0, span.total)
-    if bits not in (4, 8):
-        raise unsupported("kv_cache_bit_width", bits)
+    require_supported("kv_cache_bit_width", bits, (4, 8))
     _, count, _, width = b.dims(new)
     scale = b.reshape(scale, [] if scale.size == 1 else [count, 1, width])
     codes = b.cast(b.round(b.clip(new / scale, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)), INT32)
@@ -111,8 +110,7 @@ def group_query_attention(
     kv_cache_bit_width: int = 8,
     sliding_window_cache: int = 0,
 ) -> tuple[Value, Value, Value, Value]:
-    if sliding_window_cache:
-        raise unsupported("sliding_window_cache", sliding_window_cache)
+    require_supported("sliding_window_cache", sliding_window_cache, [0])
     require((k is None) == (v is None), "key and value must be given together")
     scaled = k_scale is not None, v_scale is not None
     require(scaled == (k_quant_type != "NONE", v_quant_type != "NONE"), "the scales do not fit the quant types")
@@ -149,9 +147,7 @@ def group_query_attention(
     masking = heads.hiding(b, hidden, None if bias is None else b.take(bias, 3, 0, total), q)
     sink = b.const([0.0], q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     may_hide_all = local_window_size > 0 or query_counts is not None
-    result = heads.attend(
-        b, q, k, v, masking, scale=scale or None, softcap=softcap, sink=sink, may_hide_all=may_hide_all
-    )
+    result = heads.attend(b, q, k, v, masking, scale or None, softcap, may_hide_all, sink)
     scores = result.weights if qk_output == 2 else heads.hiding(b, hidden, result.biased, q, 0.0)
     assert scores is not None
     return heads.merge_heads(b, result.output), keys, values, scores

@@ -9,11 +9,11 @@ from onnx2mnn.schema.quantized import Unpacked
 from onnx2mnn.transforms.frontend.binding import only
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules import pooling, recurrent
-from onnx2mnn.transforms.frontend.rules.microsoft_attention import self_attention
+from onnx2mnn.transforms.frontend.rules.microsoft_attention import Scoring, require_cpu_features, self_attention
 from onnx2mnn.transforms.frontend.rules.packing import UINT4
 from onnx2mnn.transforms.frontend.rules.quantization import centred, dequantize, dynamic_quantize, quantize
 from onnx2mnn.transforms.frontend.rules.quantized_products import matmul_integer_to_float
-from onnx2mnn.transforms.ir import Builder, Size, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64, UINT8
 from onnx2mnn.transforms.ir.heads import per_head
 from onnx2mnn.transforms.ir.ops import Add, Binary, Mul
@@ -21,8 +21,7 @@ from onnx2mnn.transforms.ir.ops import Add, Binary, Mul
 
 def _unpacked(b: Builder, packed: Value, bits: int, length: Size | None = None) -> Value:
     """The first `length` codes in the bytes of the last axis, lowest bits first."""
-    if bits not in (2, 4, 8):
-        raise unsupported("bits", bits)
+    require_supported("bits", bits, (2, 4, 8))
     require(packed.dtype == UINT8, "packed codes must be uint8")
     if bits == 8:
         codes = packed
@@ -52,8 +51,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,  # only allows a runtime to be less exact
     weight_prepacked: int = 0,
 ) -> Value:
-    if weight_prepacked:
-        raise unsupported("weight_prepacked", weight_prepacked)
+    require_supported("weight_prepacked", weight_prepacked, [0])
     require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
     count = -(-K // block_size)
     codes, scales = _unpacked(b, b.reshape(w, [N, -1]), bits, K), b.reshape(scales, [N, count])
@@ -113,7 +111,9 @@ def quantized_attention(
     require("num_heads" in attributes, "the attribute num_heads is missing")
     projected = matmul_integer_to_float(b, b.ranked(x, 3), b.ranked(w, 2), x_scale, w_scale, x_zero, w_zero, bias)
     parts = b.split(projected, 2, [per_head(b, b.dim(projected, 2), 3)] * 3)
-    return self_attention(b, parts, mask, past, **attributes)
+    require_cpu_features(attributes.pop("do_rotary", 0), attributes.pop("past_present_share_buffer", 0))
+    count = attributes.pop("num_heads")
+    return self_attention(b, parts, mask, past, None, count, Scoring(**attributes))
 
 
 @rule("DynamicQuantizeLSTM", domain=MICROSOFT)

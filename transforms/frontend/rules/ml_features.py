@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.lib.scores import Floats, Integers, Strings, ml_rule
+from onnx2mnn.transforms.frontend.lib.ml import Floats, Integers, Strings, ml_rule
 from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.registry import refusing_rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
@@ -22,19 +23,11 @@ _USE_CODES = "turn the categories into integers in your app, and train and expor
 _USE_TENSOR = "build the vector of features in your app, and export the model without this step"
 
 
-def _refusing(op_type: str, cause: str, remedy: str, **opsets: Any) -> Callable[..., Value]:
-    @ml_rule(op_type, limits=f"refused: {cause}", **opsets)
-    def refuse(b: Builder, *inputs: Value, **attributes: Any) -> Value:
-        raise Refusal("input-type", cause, remedy)
-
-    return refuse
-
-
 TABLE = [
-    _refusing("CategoryMapper", _NO_STRINGS, _USE_CODES),
-    _refusing("LabelEncoder", _NO_STRINGS, _USE_CODES, last=1),
-    _refusing("CastMap", _NO_MAPS, _USE_TENSOR),
-    _refusing("DictVectorizer", _NO_MAPS, _USE_TENSOR),
+    refusing_rule(ml_rule, "CategoryMapper", _NO_STRINGS, _USE_CODES),
+    refusing_rule(ml_rule, "LabelEncoder", _NO_STRINGS, _USE_CODES, last=1),
+    refusing_rule(ml_rule, "CastMap", _NO_MAPS, _USE_TENSOR),
+    refusing_rule(ml_rule, "DictVectorizer", _NO_MAPS, _USE_TENSOR),
 ]
 
 
@@ -56,7 +49,7 @@ def _per_feature(b: Builder, x: Value, apply: Callable[..., Value], *lists: Sequ
     if count == 1:
         return apply(x, *constants)
     if x.shape is not None:
-        fits = [dims.low(size) <= count <= dims.high(size) for size in (*x.shape[1:2], *x.shape[-1:])]
+        fits = [dims.may_equal(size, count) for size in (*x.shape[1:2], *x.shape[-1:])]
         require(any(fits), f"it has values for {count} features, which the input does not have")
         if x.rank <= 2 or x.shape[-1] == count:
             return apply(x, *constants)

@@ -5,23 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.lib.scores import (
-    INTEGER_LABELS,
-    Classes,
-    Floats,
-    Integers,
-    Strings,
-    above,
-    both_classes,
-    matrix,
-    ml_rule,
-    samples,
-    transformed,
-    with_features,
-)
+from onnx2mnn.transforms.frontend.lib import ml
+from onnx2mnn.transforms.frontend.lib.iteration import iterate, iterate_value
+from onnx2mnn.transforms.frontend.lib.ml import Classes, Floats, Integers, Strings, ml_rule
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 
 _LARGEST_EXPANDED_EXPONENT = 32
@@ -30,7 +18,7 @@ _COUPLING_SWEEPS = 100
 
 
 def _linear(b: Builder, x: Value, weights: Array, bias: Floats = None) -> Value:
-    y = b.matmul(with_features(b, x, weights.shape[1]), b.const(weights, FLOAT32), transpose_b=True)
+    y = b.matmul(ml.with_features(b, x, weights.shape[1]), b.const(weights, FLOAT32), transpose_b=True)
     require(not bias or len(bias) in (1, len(weights)), "it must have one intercept for each score")
     return y + b.const(bias, FLOAT32) if bias else y
 
@@ -40,11 +28,11 @@ def linear_regressor(
     b: Builder, x: Value, *, coefficients: Floats, intercepts: Floats, targets: int, post_transform: str
 ) -> Value:
     require(not intercepts or len(intercepts) == targets, "it must have one intercept for each target")
-    scores = _linear(b, samples(b, x), matrix(coefficients, targets, "coefficients"), intercepts)
-    return transformed(b, scores, post_transform)
+    scores = _linear(b, ml.samples(b, x), ml.matrix(coefficients, targets, "coefficients"), intercepts)
+    return ml.transformed(b, scores, post_transform)
 
 
-@ml_rule("LinearClassifier", limits=INTEGER_LABELS)
+@ml_rule("LinearClassifier", limits=ml.INTEGER_LABELS)
 def linear_classifier(
     b: Builder,
     x: Value,
@@ -57,13 +45,15 @@ def linear_classifier(
     post_transform: str,
     node: Node,
 ) -> tuple[Value | Refusal, Value]:
-    classes, x = Classes(node, classlabels_ints, classlabels_strings), samples(b, x)
+    classes, x = Classes(node, classlabels_ints, classlabels_strings), ml.samples(b, x)
     count = len(intercepts) if intercepts else len(coefficients or ()) // max(x.length(1), 1)
     require(classes.count > 1 and classes.count == max(count, 2), "it must have a score for each class, or one for two")
-    scores = _linear(b, x, matrix(coefficients, count, "coefficients"), intercepts)
+    scores = _linear(b, x, ml.matrix(coefficients, count, "coefficients"), intercepts)
     if count == 1:
-        return classes.labels(b, above(b, scores, 0)), both_classes(b, scores, post_transform, is_probability=True)
-    return classes.labels(b, b.argmax(scores, 1)), transformed(b, scores, post_transform)
+        return classes.labels(b, ml.above(b, scores, 0)), ml.both_classes(
+            b, scores, post_transform, is_probability=True
+        )
+    return classes.labels(b, b.argmax(scores, 1)), ml.transformed(b, scores, post_transform)
 
 
 def _decisions(
@@ -72,8 +62,7 @@ def _decisions(
     """[samples, decisions], from support `vectors` and the `weights` [decisions, vectors] of their kernel values."""
     if kernel == "LINEAR":
         return _linear(b, x, weights.astype(np.float64) @ vectors, rho)
-    if kernel not in ("POLY", "RBF", "SIGMOID"):
-        raise unsupported("kernel_type", kernel)
+    require_supported("kernel_type", kernel, ("POLY", "RBF", "SIGMOID"))
     require(len(parameters or ()) in (0, 3), "kernel_params must hold gamma, coef0 and degree")
     gamma, coef0, degree = parameters or (0.0, 0.0, 0.0)
     if kernel == "RBF":
@@ -83,7 +72,7 @@ def _decisions(
 
 
 def _squared_distances(b: Builder, x: Value, vectors: Array, gamma: float) -> Value:
-    x, centre = with_features(b, x, vectors.shape[1]), vectors.mean(0)
+    x, centre = ml.with_features(b, x, vectors.shape[1]), vectors.mean(0)
     norms = np.square(vectors - centre, dtype=np.float64).sum(1)
     if abs(gamma) * norms.max() > _LARGEST_EXPANDED_EXPONENT:
         return b.reduce("sum", b.square(b.unsqueeze(x, 1) - b.const(vectors)), 2)
@@ -106,17 +95,17 @@ def svm_regressor(
     post_transform: str,  # ONNX Runtime ignores it
 ) -> Value:
     require(rho, "the attribute rho is missing")
-    x, weights, rho = samples(b, x), matrix(coefficients, 1, "coefficients"), (rho or ())[:1]
+    x, weights, rho = ml.samples(b, x), ml.matrix(coefficients, 1, "coefficients"), (rho or ())[:1]
     if n_supports:
         require(weights.size == n_supports, "it must have one coefficient for each support vector")
-        vectors = matrix(support_vectors, n_supports, "support_vectors")
+        vectors = ml.matrix(support_vectors, n_supports, "support_vectors")
         y = _decisions(b, x, vectors, weights, rho, kernel_type, kernel_params)
     else:
         y = _linear(b, x, weights, rho)
     return b.where(y > 0, 1.0, -1.0) if one_class else y
 
 
-@ml_rule("SVMClassifier", limits=INTEGER_LABELS)
+@ml_rule("SVMClassifier", limits=ml.INTEGER_LABELS)
 def svm_classifier(
     b: Builder,
     x: Value,
@@ -135,20 +124,20 @@ def svm_classifier(
     node: Node,
 ) -> tuple[Value | Refusal, Value]:
     """One decision for each pair of classes, and the class with the most votes wins."""
-    classes, x, rho = Classes(node, classlabels_ints, classlabels_strings), samples(b, x), rho or ()
+    classes, x, rho = Classes(node, classlabels_ints, classlabels_strings), ml.samples(b, x), rho or ()
     count = classes.count
     require(rho and count > 1, "it must have rho, and at least two classes")
     if not vectors_per_class or not any(vectors_per_class):
-        weights = matrix(coefficients, count, "coefficients")
+        weights = ml.matrix(coefficients, count, "coefficients")
         scores = _linear(b, x, weights, rho[:1])
         best = b.argmax(scores, 1)
         if count == 2 and not prob_a:  # ONNX Runtime takes a high score of either class for the second
             top = b.reduce("max", scores, 1)
             best = b.where(top >= 0.5 if weights.min() >= 0 else top > 0, 1, best)
-        return classes.labels(b, best), transformed(b, scores, post_transform)
+        return classes.labels(b, best), ml.transformed(b, scores, post_transform)
 
-    vectors = matrix(support_vectors, sum(vectors_per_class), "support_vectors")
-    duals = matrix(coefficients, count - 1, "coefficients")
+    vectors = ml.matrix(support_vectors, sum(vectors_per_class), "support_vectors")
+    duals = ml.matrix(coefficients, count - 1, "coefficients")
     fits = len(vectors_per_class) == count and min(vectors_per_class) >= 0 and duals.shape[1] == len(vectors)
     require(fits and len(rho) == count * (count - 1) // 2, "its coefficients do not fit its classes and vectors")
     owners, (first, second) = np.repeat(np.arange(count), vectors_per_class), np.triu_indices(count, 1)
@@ -158,14 +147,13 @@ def svm_classifier(
     votes = _linear(b, b.cast(decisions > 0, FLOAT32), (wins - losses).T, losses.sum(0).tolist())
     labels = classes.labels(b, b.argmax(votes, 1))
     if prob_a or prob_b:
-        require(
-            len(prob_a or ()) == len(prob_b or ()) == len(rho), "prob_a and prob_b must have an entry for each pair"
-        )
+        is_complete = len(prob_a or ()) == len(prob_b or ()) == len(rho)
+        require(is_complete, "prob_a and prob_b must have an entry for each pair")
         chances = b.clip(b.sigmoid(-(decisions * b.const(prob_a) + b.const(prob_b))), 1e-7, 1 - 1e-7)
-        return labels, transformed(b, _coupled(b, chances, count), post_transform)
+        return labels, ml.transformed(b, _coupled(b, chances, count), post_transform)
     if count == 2:
-        return labels, both_classes(b, decisions, post_transform, is_probability=post_transform != "NONE")
-    return labels, transformed(b, decisions, post_transform)
+        return labels, ml.both_classes(b, decisions, post_transform, is_probability=post_transform != "NONE")
+    return labels, ml.transformed(b, decisions, post_transform)
 
 
 def _coupled(b: Builder, chances: Value, count: int) -> Value:
@@ -186,16 +174,15 @@ def _coupled(b: Builder, chances: Value, count: int) -> Value:
         products = b.reduce("sum", q * b.unsqueeze(p, 1), 2)
         return b.reduce("sum", p * products, 1, keep=True) - products
 
-    def update(b: Builder, index: Value, carried: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        (p,) = carried
+    def update(b: Builder, index: Value, p: Value) -> Value:
         change = residuals(b, p) / diagonal * b.gather(identity, index)
-        return None, [b.assume((p + change) / (b.reduce("sum", change, 1, keep=True) + 1), shape=p.shape)], []
+        return b.assume((p + change) / (b.reduce("sum", change, 1, keep=True) + 1), shape=p.shape)
 
     def sweep(b: Builder, _: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         (p,) = carried
         errors = b.reduce("max", b.abs(residuals(b, p)), 1, keep=True)
         unsettled = errors >= 0.005 / count
-        (improved,), _stacks = iterate(b, count, None, [p], update)
+        improved = iterate_value(b, count, p, update)
         again = b.reduce("sum", b.cast(unsettled, FLOAT32)) > 0
         return again, [b.assume(b.where(unsettled, improved, p), shape=p.shape)], []
 

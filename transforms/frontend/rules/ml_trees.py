@@ -9,20 +9,12 @@ import numpy as np
 from onnx2mnn import limits
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib import forest as trees
+from onnx2mnn.transforms.frontend.lib import ml
 from onnx2mnn.transforms.frontend.lib.descent import descend, distinct_rows
 from onnx2mnn.transforms.frontend.lib.forest import LEAF, Forest
-from onnx2mnn.transforms.frontend.lib.scores import (
-    INTEGER_LABELS,
-    TRANSFORMS,
-    Classes,
-    above,
-    both_classes,
-    ml_rule,
-    samples,
-    transformed,
-)
+from onnx2mnn.transforms.frontend.lib.ml import Classes, ml_rule
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, FLOAT64
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
@@ -63,8 +55,7 @@ def _by_target(forest: Forest, count: int) -> Array | None:
 
 def _totals(b: Builder, x: Value, forest: Forest, count: int, aggregate: str, in_order: bool = False) -> _Totals:
     """With `in_order` the trees are added one by one, so that rounding decides a tied vote as in ONNX Runtime."""
-    if aggregate not in _AGGREGATES:
-        raise unsupported("aggregate_function", aggregate)
+    require_supported("aggregate_function", aggregate, _AGGREGATES)
     leaves, targets, weights = forest.votes
     require(targets.min(initial=0) >= 0 and targets.max(initial=0) < count, "a leaf votes for an unknown target")
     roots, width = _by_target(forest, count), 1
@@ -74,9 +65,8 @@ def _totals(b: Builder, x: Value, forest: Forest, count: int, aggregate: str, in
     if int(is_leaf.sum()) * width * 8 > limits.MAX_DENSIFIED_BYTES:
         raise Refusal("limit", "its leaves and targets make too large a table", "train fewer or smaller trees")
 
-    combine, start = {"MIN": (np.minimum, weights.max(initial=0)), "MAX": (np.maximum, weights.min(initial=0))}.get(
-        aggregate, (np.add, 0)
-    )
+    extremes = {"MIN": (np.minimum, weights.max(initial=0)), "MAX": (np.maximum, weights.min(initial=0))}
+    combine, start = extremes.get(aggregate, (np.add, 0))
     table = np.full((is_leaf.sum(), width), start, np.float32)
     voted, cells = np.zeros(table.shape, bool), ((np.cumsum(is_leaf) - 1)[leaves], targets % width)
     combine.at(table, cells, weights.astype(np.float32))
@@ -87,7 +77,7 @@ def _totals(b: Builder, x: Value, forest: Forest, count: int, aggregate: str, in
 
     if x.dtype == FLOAT64 and any(port.dtype == FLOAT64 for port in b.context.graph.inputs):
         forest = forest.for_rounded_inputs()
-    reached = descend(b, samples(b, x), forest, roots, leaf_ids)
+    reached = descend(b, ml.samples(b, x), forest, roots, leaf_ids)
 
     def over_trees(name: Literal["sum", "min", "max"], table: Array) -> Value:
         found = b.reshape(b.gather(b.const(table), reached), [*b.dims(reached)[:2], count])
@@ -113,7 +103,7 @@ def tree_ensemble_regressor(
     b: Builder, x: Value, *, n_targets: int | None, aggregate_function: str, post_transform: str, **attributes: Any
 ) -> Value:
     forest, base = trees.from_ids(attributes, "target"), trees.numbers(attributes, "base_values")
-    return transformed(b, _regression(b, x, forest, n_targets, aggregate_function, base), post_transform)
+    return ml.transformed(b, _regression(b, x, forest, n_targets, aggregate_function, base), post_transform)
 
 
 @ml_rule("TreeEnsemble", 5)
@@ -122,10 +112,12 @@ def tree_ensemble(
 ) -> Value:
     aggregate = dict(enumerate(_AGGREGATES)).get(aggregate_function, str(aggregate_function))
     scores = _regression(b, x, trees.from_positions(attributes), n_targets, aggregate, np.zeros(0))
-    return b.cast(transformed(b, scores, dict(enumerate(TRANSFORMS)).get(post_transform, str(post_transform))), x.dtype)
+    return b.cast(
+        ml.transformed(b, scores, dict(enumerate(ml.TRANSFORMS)).get(post_transform, str(post_transform))), x.dtype
+    )
 
 
-@ml_rule("TreeEnsembleClassifier", limits=INTEGER_LABELS)
+@ml_rule("TreeEnsembleClassifier", limits=ml.INTEGER_LABELS)
 def tree_ensemble_classifier(
     b: Builder, x: Value, *, post_transform: str, node: Node, **attributes: Any
 ) -> tuple[Value | Refusal, Value]:
@@ -137,10 +129,10 @@ def tree_ensemble_classifier(
     totals = _totals(b, x, forest, classes.count, "SUM")
     scores = totals.scores + b.const(base, FLOAT32) if len(base) else totals.scores
     if classes.count == 1:
-        return above(b, scores, 0), transformed(b, scores, post_transform)
+        return ml.above(b, scores, 0), ml.transformed(b, scores, post_transform)
     may_win_unvoted = not len(base) and forest.votes.weights.min(initial=1) <= 0
     best = b.argmax(totals.where_voted(b, scores, -np.inf) if may_win_unvoted else scores, 1)
-    return classes.labels(b, best), transformed(b, scores, post_transform)
+    return classes.labels(b, best), ml.transformed(b, scores, post_transform)
 
 
 def _two_classes(
@@ -160,9 +152,9 @@ def _two_classes(
     score = first + float(base[-1 if len(ids) == 2 else 0]) if len(base) and ids != [1] else first
     if len(ids) == 2:  # ONNX Runtime then ignores the labels, and with two base values the second class's votes
         pair = [-score, score] if len(base) == 2 else [score, b.take(totals.scores, 1, 1, 1)]
-        best = above(b, pair[1], 0)
-        return best if classes.integers else classes.labels(b, best), transformed(b, b.concat(pair, 1), transform)
-    labels = classes.labels(b, above(b, score, 0.5 if is_probability else 0))
+        best = ml.above(b, pair[1], 0)
+        return best if classes.integers else classes.labels(b, best), ml.transformed(b, b.concat(pair, 1), transform)
+    labels = classes.labels(b, ml.above(b, score, 0.5 if is_probability else 0))
     if ids == [0] and len(base) < 2:
-        return labels, both_classes(b, score, transform, is_probability)
-    return labels, transformed(b, b.pad(score, [(0, 0), (ids[0], 1 - ids[0])]), transform)
+        return labels, ml.both_classes(b, score, transform, is_probability)
+    return labels, ml.transformed(b, b.pad(score, [(0, 0), (ids[0], 1 - ids[0])]), transform)

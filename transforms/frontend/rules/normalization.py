@@ -76,9 +76,8 @@ def group_normalization_18(
 
 def _grouped(b: Builder, x: Value, count: int) -> Value:
     channels = b.dim(x, 1)
-    require(
-        count > 0 and (isinstance(channels, Value) or not channels % count), f"the channels do not form {count} groups"
-    )
+    fits = count > 0 and (isinstance(channels, Value) or not channels % count)
+    require(fits, f"the channels do not form {count} groups")
     return b.reshape(x, [b.dim(x, 0), count, b.count([channels // count, *b.dims(x)[2:]])])
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from onnx2mnn.transforms.frontend.registry import F, rule
 from onnx2mnn.transforms.frontend.rules import activations, gathering, normalization, regions, sampling
-from onnx2mnn.transforms.ir import Builder, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.windows import Ints, listed
 
@@ -21,8 +21,7 @@ def _both(op_type: str) -> Callable[[F], F]:
 
 
 def _named(attribute: str, code: int, *names: str) -> str:
-    if code not in range(len(names)):
-        raise unsupported(attribute, code)
+    require_supported(attribute, code, range(len(names)))
     return names[code]
 
 
@@ -70,8 +69,7 @@ def deform_conv(
     bias: int = 0,
     im2col_step: int = 0,  # only bounds a buffer
 ) -> Value:
-    if bias:
-        raise unsupported("bias", bias)
+    require_supported("bias", bias, [0])
     if padding and len(padding) == 4:  # mmdeploy writes each axis's padding twice in a row
         require(padding[::2] == padding[1::2], "padding must be the same on both sides")
         padding = padding[::2]
@@ -93,8 +91,7 @@ def roi_align(
     aligned: int = 1,
 ) -> Value:
     """Each of `rois` starts with the number of its image. mmcv's maximum is not the standard's."""
-    if mode != "avg":
-        raise unsupported("mode", mode)
+    require_supported("mode", mode, ["avg"])
     images, boxes = b.split(b.ranked(rois, 2), 1, [1, 4])
     return regions.roi_align(
         b,

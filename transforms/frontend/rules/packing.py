@@ -12,7 +12,7 @@ from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.casting import from_bits
 from onnx2mnn.transforms.frontend.rules.quantization import dequantize
-from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dtypes, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dtypes, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8
 from onnx2mnn.transforms.ir.ops import common_size
 
@@ -150,8 +150,7 @@ class _Decoded(Lazy):
 def dequantize_packed(b: Builder, x: Value, *, format: str, shape: list[int], output_dtype: int) -> Value:
     from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
 
-    if format not in GGUF_FORMATS:
-        raise unsupported("format", format)
+    require_supported("format", format, GGUF_FORMATS)
     (length, size), dtype = GGUF_BLOCK_SIZES[GGUF_FORMATS[format]], dtypes.from_onnx(output_dtype)
     require(shape and min(shape) >= 0 and shape[-1] % length == 0, f"the shape {shape} is not made of whole blocks")
     require(dtypes.is_float(dtype) and x.dtype == UINT8, "it must take bytes and give floats")

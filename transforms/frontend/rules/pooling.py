@@ -10,8 +10,8 @@ from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.ops import Pool, Reshape
-from onnx2mnn.transforms.ir.windows import Ints, Window, pool_by_taps
+from onnx2mnn.transforms.ir.ops import Pool
+from onnx2mnn.transforms.ir.windows import Ints, Window
 
 Name: TypeAlias = Literal["max", "average"]
 
@@ -78,7 +78,7 @@ def _global(b: Builder, name: Name, x: Value) -> Value:
     if x.shape is None:
         pooled = _global(b, name, b.reshape(x, [b.dim(x, 0), b.dim(x, 1), b.leading_and_trailing(x, 2)[1]]))
         shape = b.concat([b.vector(b.dims(pooled)[:2]), b.slice(b.ones_per_axis(x), 0, 2)], 0)
-        return b.apply(Reshape(shape=None), pooled, shape)
+        return b.reshape_to(pooled, shape)
     if x.rank in (3, 4) and x.size != 0 and dims.product(x.dims[2:]) != 1 and not x.const:
         return windows.from_image(b, b.apply(Pool(name=name), windows.as_image(b, x)), x.rank)
     return b.reduce("max" if name == "max" else "mean", x, range(2, x.rank), keep=True)
@@ -127,9 +127,8 @@ def pool(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padd
     if 0 in sizes or x.size == 0:
         return b.fill(sizes, 0, x.dtype)
     if len(slides) <= 2 and all(_fits_pool(slide) for slide in slides):
-        return windows.from_image(
-            b, _planar(b, name, windows.as_image(b, x), windows.as_plane(slides), counts_padding), x.rank
-        )
+        y = _planar(b, name, windows.as_image(b, x), windows.as_plane(slides), counts_padding)
+        return windows.from_image(b, y, x.rank)
     for axis, slide in enumerate(slides, 2):
         if slide != Window():
             lines = b.flatten(x, 1, axis, axis + 1)
@@ -147,12 +146,10 @@ def _fits_pool(slide: Window) -> bool:
 
 
 def _planar(b: Builder, name: Name, x: Value, slides: Sequence[Window], counts_padding: bool) -> Value:
-    kernel, strides = windows.pair(slides, "kernel"), windows.pair(slides, "stride")
+    kernel, strides, slack = (windows.pair(slides, field) for field in ("kernel", "stride", "slack"))
     pads = *windows.pair(slides, "before"), *windows.pair(slides, "after")
-    slack = windows.pair(slides, "slack")
-    return b.apply(
-        Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding, slack=slack), x
-    )
+    prim = Pool(name=name, kernel=kernel, strides=strides, pads=pads, counts_padding=counts_padding, slack=slack)
+    return b.apply(prim, x)
 
 
 def _max_indices(b: Builder, x: Value, slides: Sequence[Window], column_major: int) -> Value:
@@ -185,5 +182,14 @@ def max_unpool(
     sizes: list[Size] = [*b.dims(x)[:2], *((n - 1) * s.stride + s.kernel - s.before - s.after for n, s in axes)]
     sizes = sizes if output_shape is None else b.sizes(output_shape, x.rank)
     require(all(dims.high(b.symbol(size)) >= 0 for size in sizes), "the output would have a negative size")
-    zeros, rows = b.fill([b.count(sizes), 1], 0, x.dtype), windows.indices(b, b.flatten(indices))
+    zeros, rows = b.fill([b.count(sizes), 1], 0, x.dtype), b.as_count(b.flatten(indices))
     return b.reshape(b.scatter_rows(zeros, rows, b.unsqueeze(b.flatten(x), 1)), sizes)
+
+
+def pool_by_taps(b: Builder, name: Name, x: Value, slide: Window) -> Value:
+    """Pool axis 2 of a 4-D tensor. An average leaves the padding out."""
+    if name == "max":
+        return b.reduce("max", windows.unfold_axis(b, x, 2, slide, -math.inf), 2)
+    met = slide.taps(b, b.dim(x, 2)) - slide.before
+    counts = b.reduce("sum", b.cast((met >= 0) & (met < b.dim(x, 2)), x.dtype), 0)
+    return b.reduce("sum", windows.unfold_axis(b, x, 2, slide), 2) / b.unsqueeze(b.maximum(counts, 1), 1)

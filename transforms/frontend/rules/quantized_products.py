@@ -129,9 +129,8 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    x, w = (
-        b.transpose(b.ranked(operand, 2), [1, 0] if flip else [0, 1]) for operand, flip in ((x, transA), (w, transB))
-    )
+    x = b.transpose(x, [1, 0] if transA else [0, 1])
+    w = b.transpose(w, [1, 0] if transB else [0, 1])
     factor = b.cast(b.reshape(x_scale, []), FLOAT32) * alpha * _per_column(b, w_scale)
     real = b.matmul(_rows(b, x, x_scale, x_zero), _weights(b, w, w_scale, w_zero)) * alpha
     real = real if c is None else real + b.cast(c, FLOAT32) * factor

@@ -6,7 +6,7 @@ from onnx2mnn.transforms.frontend.lib.noise import random_normal, random_uniform
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
-from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT32_MAX, INT64, DType
+from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT64, DType
 
 _FEW_COMPARISONS = 1 << 20
 
@@ -76,7 +76,7 @@ def _edges_passed(b: Builder, edges: Value, u: Value) -> Value:
     count, before_row = b.fill(b.dims(u), 0, INT64), b.unsqueeze(b.iota(batch), 1) * classes - 1
     for bit in reversed(range((most - 1).bit_length())):  # bisection, whose memory does not grow with the classes
         trial = b.minimum(count + (1 << bit), classes - 1)
-        edge = b.gather(b.flatten(edges), b.assume(before_row + b.maximum(trial, 1), bounds=(0, INT32_MAX)))
+        edge = b.gather(b.flatten(edges), b.as_count(before_row + b.maximum(trial, 1)))
         count = b.where(edge <= u, trial, count)
     return count
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules import activations
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
 from onnx2mnn.transforms.ir.cells import Cell, Function, GruCell, LstmCell, RnnCell
-from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.ir.dtypes import INT64
 
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float | None]]] = {
@@ -104,8 +104,7 @@ def _recurrent(
     activation_beta: Sequence[float] = (),
 ) -> list[Value]:
     """`extras` gives, for a direction, the fields that `kind` adds to those of every cell."""
-    if direction not in _BACKWARDS:
-        raise unsupported("direction", direction)
+    require_supported("direction", direction, _BACKWARDS)
     count, width = len(_BACKWARDS[direction]), len(kind.activations)
     hidden = hidden_size or b.ranked(r, 3).length(2)
     require(hidden > 0 and (clip is None or clip > 0), "hidden_size and clip must be positive")
@@ -138,8 +137,7 @@ def _functions(names: Sequence[str], alphas: Sequence[float], betas: Sequence[fl
     supply = {"alpha": iter(alphas), "beta": iter(betas)}
     functions: list[Function] = []
     for name in names:
-        if name not in _ACTIVATIONS:
-            raise unsupported("activations", name)
+        require_supported("activations", name, _ACTIVATIONS)
         function, defaults = _ACTIVATIONS[name]
         taken = {key: next(supply[key], default) for key, default in defaults.items()}
         require(None not in taken.values(), f"the activation {name} needs an alpha and a beta")
@@ -167,13 +165,13 @@ def _lengths(b: Builder, lengths: Value | None, x: Value) -> Value | None:
     entries = b.entries(lengths)
     if lengths.bounds == (steps, steps) or (entries is not None and all(n == steps for n in entries)):
         return None
-    return b.assume(lengths, bounds=(0, INT32_MAX))
+    return b.as_count(lengths)
 
 
 def _at_times(b: Builder, x: Value, times: Value) -> Value:
     """`x[times[..., i], i]` for each entry i of the batch."""
     steps, batch, width = b.dims(x)
-    rows = b.assume(times * batch + b.iota(batch), bounds=(0, INT32_MAX))
+    rows = b.as_count(times * batch + b.iota(batch))
     return b.gather(b.reshape(x, [b.count([steps, batch]), width]), rows)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.shapes import marked, squeeze
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
-from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
+from onnx2mnn.transforms.ir import Builder, Size, Value, require
+from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.ops import ReduceName, neutral
 from onnx2mnn.transforms.ir.scanning import scan_by_doubling, shift_along
 
@@ -55,15 +55,11 @@ def _real(b: Builder, x: Value) -> Value:
     return x if x.is_float else b.cast(x, FLOAT32)
 
 
-def _finite_or_zero(b: Builder, x: Value) -> Value:
-    return b.where(b.abs(x) < math.inf, x, 0)
-
-
 def _log_sum_exp(b: Builder, x: Value, reduce: Reducer) -> Value:
     """An infinite maximum cannot be subtracted, so it is passed on directly."""
     x = _real(b, x)
     top = reduce("max", x, True)
-    total = reduce("sum", b.exp(x - _finite_or_zero(b, top)))
+    total = reduce("sum", b.exp(x - b.where(b.abs(top) < math.inf, top, 0)))
     top = b.reshape_like(top, total)
     return b.where(b.abs(top) < math.inf, b.log(total) + top, top)
 
@@ -85,7 +81,7 @@ _FORMULAS: dict[str, Callable[[Builder, Value, Reducer], Value]] = {
 def _arg_extreme(smallest: bool) -> Callable[..., Value]:
     def transform(b: Builder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
         if select_last_index:
-            found = b.assume(b.dim(x, axis) - 1 - b.argmax(b.flip(x, axis), axis, smallest), bounds=(0, INT32_MAX))
+            found = b.as_count(b.dim(x, axis) - 1 - b.argmax(b.flip(x, axis), axis, smallest))
         else:
             found = b.argmax(x, axis, smallest)
         return b.unsqueeze(found, axis) if keepdims else found
@@ -109,7 +105,7 @@ def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, i
         return apply(x, x.axis(axis.scalar))
     place, positions, shape = b.wrap(b.reshape(axis, []), x.rank), b.iota(x.rank), b.shape(x)
     groups = [positions < place, b.equal(positions, place), positions > place]
-    sizes = [b.assume(b.reduce("prod", b.where(group, shape, 1)), bounds=(0, INT32_MAX)) for group in groups]
+    sizes = [b.as_count(b.reduce("prod", b.where(group, shape, 1))) for group in groups]
     return b.reshape_like(apply(b.reshape(x, sizes), 1), x)
 
 
@@ -141,13 +137,9 @@ def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Val
     """Before opset 13, these operators treat every axis from `axis` on as one."""
     if x.shape is None and node.opset < 13 and axis != -1:
         return b.reshape_like(apply(b.reshape(x, b.leading_and_trailing(x, axis)), 1), x)
-    if node.opset >= 13 or axis == -1 or _only_axis(x.dims, x.axis(axis)):
+    if node.opset >= 13 or axis == -1 or all(size == 1 for size in x.dims[x.axis(axis) + 1 :]):
         return apply(x, axis)
     return b.reshape_like(apply(b.flatten(x, x.axis(axis)), 1), x)
-
-
-def _only_axis(shape: Sequence[dims.Dim], axis: int) -> bool:
-    return all(size == 1 for size in shape[axis + 1 :])
 
 
 @rule("Softmax")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Value, unsupported, windows
+from onnx2mnn.transforms.ir import Builder, Value, require_supported, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.ops import RoiAlign, Sign, common_size
 from onnx2mnn.transforms.ir.regions import bin_maxima, count_steps
 from onnx2mnn.transforms.ir.resizing import counting
+
+_COORDINATES = "half_pixel", "output_half_pixel"
 
 
 @rule("MaxRoiPool")
@@ -41,10 +43,8 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
 ) -> Value:
-    if coordinate_transformation_mode not in ("half_pixel", "output_half_pixel"):
-        raise unsupported("coordinate_transformation_mode", coordinate_transformation_mode)
-    if mode not in ("avg", "max"):
-        raise unsupported("mode", mode)
+    require_supported("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
+    require_supported("mode", mode, ("avg", "max"))
     bins = windows.listed("the output size", [output_width, output_height], 2, 1)
     windows.listed("sampling_ratio", [sampling_ratio], 1, 0)
     x, boxes, images = b.ranked(x, 4), b.ranked(rois, 2) * spatial_scale, b.ranked(images, 1)

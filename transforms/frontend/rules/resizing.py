@@ -8,17 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, require_supported, resizing
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.ops import Concat, Filter, Resize
-from onnx2mnn.transforms.ir.resizing import (
-    OLD_ROUNDING,
-    AxisResize,
-    floor_to_size,
-    real,
-    resize_by_gathering,
-    size_ratio,
-)
+from onnx2mnn.transforms.ir.resizing import OLD_ROUNDING, AxisResize
 
 _COORDINATES = (
     *("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"),
@@ -53,10 +46,9 @@ def resize(
     mode: str,
     nearest_mode: str,
 ) -> Value:
-    if coordinate_transformation_mode not in _COORDINATES:
-        raise unsupported("coordinate_transformation_mode", coordinate_transformation_mode)
-    if nearest_mode not in _ROUNDINGS:
-        raise unsupported("nearest_mode", nearest_mode)
+    coordinates = coordinate_transformation_mode
+    require_supported("coordinate_transformation_mode", coordinates, _COORDINATES)
+    require_supported("nearest_mode", nearest_mode, _ROUNDINGS)
     targets = [target for target in (sizes, scales) if target is not None and target.size != 0]
     require(targets, "either scales or sizes must be given")
     x = x if axes or targets[0].size is None else b.ranked(x, targets[0].size)
@@ -66,18 +58,10 @@ def resize(
     stretches = (
         _by_sizes(b, old, sizes, keep_aspect_ratio_policy) if targets[0] is sizes else _by_scales(b, old, targets[0])
     )
-    if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size != 0:
+    if coordinates == "tf_crop_and_resize" and roi is not None and roi.size != 0:
         box = _scalars(b, roi, 2 * len(chosen))
         stretches = [s._replace(start=start, end=end) for s, start, end in zip(stretches, box, box[len(chosen) :])]
-    how = Filter(
-        mode,
-        coordinate_transformation_mode,
-        nearest_mode,
-        cubic_coeff_a,
-        exclude_outside,
-        antialias,
-        extrapolation_value,
-    )
+    how = Filter(mode, coordinates, nearest_mode, cubic_coeff_a, exclude_outside, antialias, extrapolation_value)
     return _resized(b, x, dict(zip(chosen, stretches)), how)
 
 
@@ -99,9 +83,8 @@ def _by_scales(b: Builder, sizes: Sequence[Size], scales: Value) -> list[AxisRes
     for size, scale in zip(sizes, _scalars(b, scales, len(sizes))):
         require(not scale.const or 0 < scale.scalar < 2**31, "a scale is out of range")
         whole = scale.const and scale.scalar.is_integer()
-        stretches.append(
-            _stretch(b, size, size * int(scale.scalar) if whole else floor_to_size(b, real(b, size) * scale), scale)
-        )
+        new_size = size * int(scale.scalar) if whole else resizing.floor_to_size(b, resizing.real(b, size) * scale)
+        stretches.append(_stretch(b, size, new_size, scale))
     return stretches
 
 
@@ -109,18 +92,16 @@ def _by_sizes(b: Builder, sizes: Sequence[Size], target: Value, policy: str) -> 
     wanted = b.sizes(target, len(sizes))
     require(len(wanted) == len(sizes), "sizes must have one entry for each axis")
     require(all(isinstance(new, Value) or 0 <= new < 2**31 for new in wanted), "a size is out of range")
-    scales = [size_ratio(b, new, old) for new, old in zip(wanted, sizes)]
+    scales = [resizing.size_ratio(b, new, old) for new, old in zip(wanted, sizes)]
     if policy == "stretch":
         return [_stretch(b, *row) for row in zip(sizes, wanted, scales)]
-    if policy not in ("not_larger", "not_smaller"):
-        raise unsupported("keep_aspect_ratio_policy", policy)
+    require_supported("keep_aspect_ratio_policy", policy, ("not_larger", "not_smaller"))
     scale = functools.reduce(b.minimum if policy == "not_larger" else b.maximum, scales)
-    return [_stretch(b, size, floor_to_size(b, real(b, size) * scale + 0.5), scale) for size in sizes]
+    return [_stretch(b, size, resizing.floor_to_size(b, resizing.real(b, size) * scale + 0.5), scale) for size in sizes]
 
 
 def _resized(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter) -> Value:
-    if how.mode not in ("nearest", "linear", "cubic"):
-        raise unsupported("mode", how.mode)
+    require_supported("mode", how.mode, ("nearest", "linear", "cubic"))
     stretches = {axis: stretch for axis, stretch in stretches.items() if not stretch.is_idle}
     sizes = [stretches[axis].new_size if axis in stretches else size for axis, size in enumerate(b.dims(x))]
     if 0 in sizes:
@@ -129,7 +110,7 @@ def _resized(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter
     y = x if x.is_float or how.mode == "nearest" else b.cast(x, FLOAT32)
     how = how if x.is_float else how._replace(extrapolation=float(np.trunc(how.extrapolation)))
     if y.const or not stretches:
-        y = resize_by_gathering(b, y, stretches, how)
+        y = resizing.resize_by_gathering(b, y, stretches, how)
     else:
         operands = [b.value(field) for stretch in stretches.values() for field in stretch[1:]]
         y = b.apply(Resize(filter=how, axes=tuple(stretches), shape=tuple(map(b.symbol, sizes))), y, *operands)

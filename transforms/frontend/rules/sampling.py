@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.convolution import operands
-from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, unsupported, windows
+from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, require_supported, windows
 from onnx2mnn.transforms.ir.convolutions import biased, filtered
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.ops import GridSample, common_size
@@ -14,10 +14,8 @@ from onnx2mnn.transforms.ir.windows import Ints
 
 @rule("GridSample", 16)
 def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str) -> Value:
-    if mode.removeprefix("bi") not in ("nearest", "linear", "cubic"):
-        raise unsupported("mode", mode)
-    if padding_mode not in ("zeros", "border", "reflection"):
-        raise unsupported("padding_mode", padding_mode)
+    require_supported("mode", mode, ("nearest", "linear", "cubic", "binearest", "bilinear", "bicubic"))
+    require_supported("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     mode, rank = mode.removeprefix("bi"), grid.rank if x.shape is None else x.rank
     x, grid = b.ranked(x, rank), b.ranked(grid, rank)
     common_size(len(windows.spatial(b, x)), grid.dims[-1])
@@ -88,4 +86,4 @@ def deform_conv(
 
 def _digits(b: Builder, sizes: list[Size], axis: int) -> Value:
     """For each element of a flattened tensor of `sizes`, its index along `axis`."""
-    return windows.indices(b, b.iota(b.count(sizes)) // b.count(sizes[axis + 1 :]) % sizes[axis])
+    return b.as_count(b.iota(b.count(sizes)) // b.count(sizes[axis + 1 :]) % sizes[axis])

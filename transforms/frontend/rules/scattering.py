@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import TUPLE_LIMIT, element_indices, positions_in, tuple_offsets
-from onnx2mnn.transforms.ir import Builder, Value, dtypes, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64
 from onnx2mnn.transforms.ir.offsets import element_offsets, inside
 from onnx2mnn.transforms.ir.ops import common_size
@@ -14,8 +14,7 @@ _ON_BOOL = {"add": "max", "mul": "min"}
 
 def scatter(b: Builder, data: Value, rows: Value, updates: Value, reduction: str) -> Value:
     """Combine `updates` [N, S] into the `rows` [N] of `data` [M, S], as ONNX's `reduction` attribute says."""
-    if reduction not in ("none", "add", "mul", "max", "min", "mean"):
-        raise unsupported("reduction", reduction)
+    require_supported("reduction", reduction, ("none", "add", "mul", "max", "min", "mean"))
     data, updates = b.alike(data, updates)
     if 0 in updates.dims or 0 in data.dims:
         return data
@@ -60,8 +59,7 @@ def scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, reductio
 def tensor_scatter(
     b: Builder, cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
 ) -> Value:
-    if mode not in ("linear", "circular"):
-        raise unsupported("mode", mode)
+    require_supported("mode", mode, ("linear", "circular"))
     axis, update = cache.axis(axis), b.ranked(update, cache.rank)
     require(axis > 0, "the sequence axis must not be the batch axis")
     sizes, steps = b.dims(cache), b.iota(b.dim(update, axis))

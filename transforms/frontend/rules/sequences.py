@@ -9,7 +9,7 @@ from onnx import TypeProto
 from onnx2mnn import limits
 from onnx2mnn.transforms.frontend.lib import containers
 from onnx2mnn.transforms.frontend.lib.containers import Item, Listed, Maybe, Packed, Tensors, listed, tensors
-from onnx2mnn.transforms.frontend.lib.iteration import iterate
+from onnx2mnn.transforms.frontend.lib.iteration import iterate, iterate_value
 from onnx2mnn.transforms.frontend.lowering import Body
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dtypes, invalid, require
@@ -27,7 +27,7 @@ def _position(b: Builder, sequence: Tensors, given: Size, beyond: int = 0) -> Si
     if isinstance(position, int) and position >= 0:
         return position
     position = b.value(position)
-    return b.size(b.assume(b.where(position < 0, position + count, position), bounds=(0, INT32_MAX)))
+    return b.as_size(b.where(position < 0, position + count, position))
 
 
 def _spliced(b: Builder, sequence: Tensors, at: Size, removed: int, added: Sequence[Value]) -> Tensors:
@@ -89,18 +89,17 @@ def concat_from_sequence(b: Builder, sequence: Item, *, axis: int, new_axis: int
         return b.move_axis(b.reshape(whole.data, [count, *sizes]), 0, axis)
     require(-len(sizes) <= axis < len(sizes), f"axis {axis} is out of range for rank {len(sizes)}")
     axis %= len(sizes)
-    total = b.size(b.assume(b.reduce("sum", b.take(whole.shapes, 1, 1 + axis, 1)), bounds=(0, INT32_MAX)))
+    total = b.as_size(b.reduce("sum", b.take(whole.shapes, 1, 1 + axis, 1)))
     result = [*sizes[:axis], total, *sizes[axis + 1 :]]
     if b.symbol(b.count(sizes[:axis])) == 1:
         return b.reshape(whole.data, result)
     if isinstance(whole.outline[axis], int):
         return b.reshape(b.move_axis(b.reshape(whole.data, [count, *sizes]), 0, axis), result)
 
-    def step(b: Builder, i: Value, so_far: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        return None, [b.concat([*so_far, containers.element(b, whole, b.size(i + 1))], axis)], []
+    def append(b: Builder, i: Value, so_far: Value) -> Value:
+        return b.concat([so_far, containers.element(b, whole, b.size(i + 1))], axis)
 
-    concatenated: Value = iterate(b, count - 1, None, [containers.element(b, whole, 0)], step)[0][0]
-    return concatenated
+    return iterate_value(b, count - 1, containers.element(b, whole, 0), append)
 
 
 def _generated(b: Builder, count: Size, width: int, make: Callable[[Builder, Size], Sequence[Item]]) -> list[Tensors]:
@@ -110,11 +109,8 @@ def _generated(b: Builder, count: Size, width: int, make: Callable[[Builder, Siz
         return [listed(row[k] for row in rows) for k in range(width)]
 
     def step(b: Builder, i: Value, sequences: list[Item]) -> tuple[None, list[Item], list[Value]]:
-        return (
-            None,
-            [sequence_insert(b, so_far, x) for so_far, x in zip(sequences, map(containers.tensor, make(b, i)))],
-            [],
-        )
+        added = map(containers.tensor, make(b, i))
+        return None, [sequence_insert(b, so_far, x) for so_far, x in zip(sequences, added)], []
 
     return iterate(b, count, None, [listed([])] * width, step)[0]
 
@@ -131,12 +127,12 @@ def split_to_sequence(b: Builder, x: Value, split: Value | None = None, *, axis:
         split = b.minimum(total - b.iota(count) * chunk, chunk)
         if b.symbol(chunk) == 1 and not (isinstance(count, int) and count <= limits.MAX_LISTED_TENSORS):
             return _slices(b, x, axis, bool(keep))
-    split = b.assume(b.cast(b.ranked(split, 1), INT64), bounds=(0, INT32_MAX))
+    split = b.as_count(b.cast(b.ranked(split, 1), INT64))
     if split.size is not None and split.size <= limits.MAX_LISTED_TENSORS:
         require(split.bounds[0] >= 0, "a part's size must not be negative")
         parts = b.split(x, axis, b.sizes(split)) if split.size else []
         return listed((part if keep else b.squeeze(part, axis) for part in parts), x.dtype)
-    starts = b.assume(b.cumsum(split, 0, exclusive=True), bounds=(0, INT32_MAX))
+    starts = b.as_count(b.cumsum(split, 0, exclusive=True))
 
     def part(b: Builder, i: Size) -> list[Value]:
         start, size = (b.size(b.gather(vector, b.value(i))) for vector in (starts, split))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.ranks import checked_rank
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, unsupported
-from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
+from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
+from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.ops import Expand, Reshape, Squeeze
 
 
@@ -36,9 +36,8 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     symbols = [b.symbol(n) for n in sizes]
     total = None if x.shape is None else dims.product(x.shape)
     is_plain = [isinstance(n, int) or _is_a_real_size(n, total) for n in symbols]
-    if all(
-        plain or (dims.is_size(n) and dims.low(n) >= 0 and x.shape is not None) for n, plain in zip(symbols, is_plain)
-    ):
+    others = [n for n, plain in zip(symbols, is_plain) if not plain]
+    if all(dims.is_size(n) and dims.low(n) >= 0 and x.shape is not None for n in others):
         for axis, n in enumerate(sizes if not allowzero else ()):
             if symbols[axis] == 0 or (not is_plain[axis] and dims.low(symbols[axis]) == 0 and axis < x.rank):
                 sizes[axis] = b.size(n + b.dim(x, axis) * (1 - b.least(n, 1)))
@@ -68,7 +67,7 @@ def flatten(b: Builder, x: Value, *, axis: int) -> Value:
 @rule("Squeeze")
 def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
     if axes is None or axes.size == 0:
-        if x.shape is not None and all(dim == 1 or not dims.low(dim) <= 1 <= dims.high(dim) for dim in x.shape):
+        if x.shape is not None and all(dim == 1 or not dims.may_equal(dim, 1) for dim in x.shape):
             return b.squeeze(x, *(axis for axis, dim in enumerate(x.shape) if dim == 1))
         return b.apply(Squeeze(axes=(), shape=None), x)
     if axes.const:
@@ -97,7 +96,7 @@ def marked(b: Builder, axes: Value, rank: int) -> Value:
 
 
 def _reshape_to(b: Builder, x: Value, shape: Value) -> Value:
-    return b.reshape(x, b.sizes(b.assume(shape, bounds=(0, INT32_MAX))))
+    return b.reshape(x, b.sizes(b.as_count(shape)))
 
 
 @rule("Transpose")
@@ -118,7 +117,7 @@ def split(
 ) -> list[Value]:
     count = node.output_count
     if split is not None and split.size != 0:
-        sizes = b.sizes(b.assume(split, bounds=(0, INT32_MAX)), count)
+        sizes = b.sizes(b.as_count(split), count)
     else:
         require(num_outputs in (None, count), "num_outputs differs from the number of outputs")
         length = b.dim(x, axis)
@@ -144,7 +143,7 @@ def extents(b: Builder, vector: Value, length: int | None = None) -> list[Size]:
     """The entries of a vector that a valid model keeps from being negative."""
     sizes = b.sizes(vector, length)
     require(all(isinstance(n, Value) or n >= 0 for n in sizes), f"{sizes} has a negative size")
-    return [n if isinstance(n, int) or dims.is_size(b.symbol(n)) else b.assume(n, bounds=(0, INT32_MAX)) for n in sizes]
+    return [n if isinstance(n, int) or dims.is_size(b.symbol(n)) else b.as_count(n) for n in sizes]
 
 
 @rule("DepthToSpace")
@@ -168,7 +167,6 @@ def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 
 def _block_area(blocksize: int, mode: str) -> int:
-    if mode not in ("DCR", "CRD"):
-        raise unsupported("mode", mode)
+    require_supported("mode", mode, ("DCR", "CRD"))
     require(blocksize > 0, "blocksize must be positive")
     return blocksize * blocksize

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Size, Value, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Size, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
 from onnx2mnn.transforms.ir.ops import PadMode
 
@@ -42,7 +42,7 @@ def slice_(
         strides = [1] * x.rank if steps is None else per_axis(b, axes, x.rank, strides, 1)
     require(len(first) == len(last) == len(strides) == len(listed), "starts, ends, axes and steps differ in length")
     if x.shape is None and (needed := max((max(axis + 1, -axis) for axis in listed), default=0)):
-        b.check(b.value(b.dim(b.shape(x), 0)) < needed, "an axis is out of range")
+        b.check(b.rank_of(x) < needed, "an axis is out of range")
     for axis, start, stop, step in zip(listed, first, last, strides):
         x = b.slice(x, axis, start, stop, step)
     return x
@@ -52,8 +52,7 @@ def slice_(
 def pad(
     b: Builder, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None, *, mode: PadMode
 ) -> Value:
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise unsupported("mode", mode)
+    require_supported("mode", mode, ("constant", "edge", "reflect", "wrap"))
     counts = b.sizes(pads, 2 * x.rank if axes is None and pads.size is None else None)
     before, after = counts[: len(counts) // 2], counts[len(counts) // 2 :]
     if axes is not None:

@@ -40,7 +40,7 @@ def _row_ranks(b: Builder, rows: Value) -> Value:
     if rows.dims[1] == 1:
         return _ranks(b, b.squeeze(rows, 1))
 
-    def refine(b: Builder, column: Value, going: Value, ranks: list[Value]) -> tuple[None, list[Value], list[Value]]:
+    def refine(b: Builder, column: Value, ranks: list[Value]) -> tuple[None, list[Value], list[Value]]:
         minor = b.gather(rows, column, 1)
         order = sort(b, minor)[1]
         order = b.gather(order, stable_order(b, b.gather(ranks[0], order)))

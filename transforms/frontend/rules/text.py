@@ -3,34 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, unsupported
+from onnx2mnn.transforms.frontend.registry import refusing_rule, rule
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX, INT64
 
 _NO_STRINGS = "MNN has no string tensors", "handle text in your app, and export the model from the token ids on"
 _NO_DECODER = "MNN has no op that decodes image files", "decode the image in your app, and feed the model its pixels"
 
 
-def _refusing(op_type: str, first: int, cause: str, remedy: str) -> Callable[..., Value]:
-    @rule(op_type, first, limits=f"refused: {cause}")
-    def refuse(b: Builder, *inputs: Value, **attributes: Any) -> Value:
-        raise Refusal("input-type", cause, remedy)
-
-    return refuse
-
-
 TABLE = [
-    _refusing("StringConcat", 20, *_NO_STRINGS),
-    _refusing("StringNormalizer", 10, *_NO_STRINGS),
-    _refusing("StringSplit", 20, *_NO_STRINGS),
-    _refusing("RegexFullMatch", 20, *_NO_STRINGS),
-    _refusing("ImageDecoder", 20, *_NO_DECODER),
+    refusing_rule(rule, "StringConcat", *_NO_STRINGS, first=20),
+    refusing_rule(rule, "StringNormalizer", *_NO_STRINGS, first=10),
+    refusing_rule(rule, "StringSplit", *_NO_STRINGS, first=20),
+    refusing_rule(rule, "RegexFullMatch", *_NO_STRINGS, first=20),
+    refusing_rule(rule, "ImageDecoder", *_NO_DECODER, first=20),
 ]
 
 
@@ -62,8 +52,7 @@ def tf_idf(
 ) -> Value:
     if pool_strings:
         raise Refusal("input-type", *_NO_STRINGS)
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise unsupported("mode", mode)
+    require_supported("mode", mode, ("TF", "IDF", "TFIDF"))
     require(x.rank in (1, 2) and max_skip_count >= 0, "it takes rank 1 or 2, and no negative max_skip_count")
     require(ngram_indexes and min(ngram_indexes) >= 0, "ngram_indexes must list positions")
     pool, columns, width = np.array(pool_int64s or [], np.int64), iter(ngram_indexes), max(ngram_indexes) + 1

@@ -7,15 +7,7 @@ from collections.abc import Sequence
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.convolution import operands
 from onnx2mnn.transforms.frontend.rules.scattering import scatter
-from onnx2mnn.transforms.ir import Builder, Value, require, windows
-from onnx2mnn.transforms.ir.convolutions import (
-    biased,
-    covered_length,
-    cut_to_sizes,
-    planar,
-    spread_by_phases,
-    spread_sizes,
-)
+from onnx2mnn.transforms.ir import Builder, Value, convolutions, require, windows
 from onnx2mnn.transforms.ir.ops import Conv, common_size
 from onnx2mnn.transforms.ir.windows import Ints, Window
 
@@ -44,7 +36,8 @@ def conv_transpose(
     wanted = windows.listed("output_shape", output_shape and output_shape[-len(sizes) :], len(sizes), 0)
     for axis, (slide, size, extra) in enumerate(zip(slides, sizes, extras)):
         if output_shape or auto_pad.startswith("SAME"):
-            excess = covered_length(slide, size) + extra - (wanted[axis] if output_shape else size * slide.stride)
+            full = convolutions.covered_length(slide, size) + extra
+            excess = full - (wanted[axis] if output_shape else size * slide.stride)
             slide = windows.share(b, slide, excess, auto_pad)
         slides[axis] = slide._replace(after=b.size(slide.after - extra))
     return _spread(b, x, w, bias, slides, group)
@@ -52,17 +45,17 @@ def conv_transpose(
 
 def _spread(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int) -> Value:
     """The slides' padding is cut off the result, or added to it where it is negative."""
-    sizes = spread_sizes(b, x, slides)
+    sizes = convolutions.spread_sizes(b, x, slides)
     if x.size == 0 or w.size == 0:
-        return biased(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
+        return convolutions.biased(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
     if len(slides) > 2 or w.size is None:
-        return biased(b, spread_by_phases(b, x, w, slides, group), bias)
+        return convolutions.biased(b, convolutions.spread_by_phases(b, x, w, slides, group), bias)
     if all(slide.is_static for slide in slides):
         extras = windows.pair([s._replace(after=b.greatest(-s.after, 0)) for s in windows.as_plane(slides)], "after")
         cut = [slide._replace(after=b.greatest(slide.after, 0)) for slide in slides]
-        return planar(b, x, w, bias, cut, Conv(group=group, transposed=True, output_pads=extras))
-    y = planar(b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True))
-    return biased(b, cut_to_sizes(b, y, slides, sizes), bias)
+        return convolutions.planar(b, x, w, bias, cut, Conv(group=group, transposed=True, output_pads=extras))
+    y = convolutions.planar(b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True))
+    return convolutions.biased(b, convolutions.cut_to_sizes(b, y, slides, sizes), bias)
 
 
 @rule("Col2Im", 18)

@@ -31,7 +31,7 @@ def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[flo
     x = b.ranked(x, 4)
     if not bias:
         return x * scale
-    require(dims.low(x.dims[1]) <= len(bias) <= dims.high(x.dims[1]), "bias must have one entry for each channel")
+    require(dims.may_equal(x.dims[1], len(bias)), "bias must have one entry for each channel")
     return x * scale + b.along(b.const(bias, x.dtype), 1, 4)
 
 

@@ -8,7 +8,7 @@ from onnx2mnn.transforms.ir import dims, dtypes
 from onnx2mnn.transforms.ir.builder.indexing import Indexing
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, INT64, magnitude
 from onnx2mnn.transforms.ir.graph import Value
-from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Reshape, Softmax
+from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Softmax
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -17,7 +17,7 @@ class Algebra(Indexing):
         """`sum`, `mean`, `prod`, `max` or `min` over `axes`, or over all of them. An integer mean is truncated."""
         if axes is None and x.shape is None:
             total = self.reduce(name, self.flatten(x))
-            return self.apply(Reshape(shape=None), total, self.ones_per_axis(x)) if keep else total
+            return self.reshape_to(total, self.ones_per_axis(x)) if keep else total
         listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
         chosen = tuple(sorted({x.any_axis(axis) for axis in listed}))
         if not chosen or (x.shape is not None and all(x.shape[axis] == 1 for axis in chosen)):

@@ -11,38 +11,14 @@ from numpy.typing import DTypeLike
 from onnx2mnn.transforms.ir import dims, dtypes, ops
 from onnx2mnn.transforms.ir.builder.scope import Scope
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64, Bounds, DType
-from onnx2mnn.transforms.ir.graph import Operand, Symbol, Value
+from onnx2mnn.transforms.ir.graph import Operand, Value
 from onnx2mnn.transforms.ir.refusal import invalid, require
 
-_OPERATORS: dict[Symbol, type[ops.Binary]] = {
-    "+": ops.Add,
-    "-": ops.Sub,
-    "*": ops.Mul,
-    "/": ops.Div,
-    "//": ops.FloorDiv,
-    "%": ops.Mod,
-    "**": ops.Pow,
-    "<": ops.Less,
-    "<=": ops.LessEqual,
-    "&": ops.And,
-    "|": ops.Or,
-    "^": ops.Xor,
-    "<<": ops.ShiftLeft,
-    ">>": ops.ShiftRight,
-}
 _COMMUTATIVE = {ops.Add, ops.Mul, ops.Minimum, ops.Maximum, ops.Equal, ops.NotEqual, ops.And, ops.Or, ops.Xor}
 _NEVER_WRAP = ops.Comparison, ops.Minimum, ops.Maximum, ops.And, ops.Or, ops.Xor, ops.ShiftRight, ops.Mod, ops.Fmod
-_NEUTRAL = {
-    ops.Add: 0,
-    ops.Sub: 0,
-    ops.Mul: 1,
-    ops.Div: 1,
-    ops.Pow: 1,
-    ops.Or: 0,
-    ops.Xor: 0,
-    ops.ShiftLeft: 0,
-    ops.ShiftRight: 0,
-}
+_KEPT_BY_ZERO = ops.Add, ops.Sub, ops.Or, ops.Xor, ops.ShiftLeft, ops.ShiftRight
+_NEUTRAL = dict.fromkeys(_KEPT_BY_ZERO, 0) | dict.fromkeys((ops.Mul, ops.Div, ops.Pow), 1)
+"""For each op, the second operand that leaves the first as it is."""
 
 
 class Arithmetic(Scope):
@@ -70,9 +46,8 @@ class Arithmetic(Scope):
             return x
         if kind is ops.Square:
             return x * x
-        wide = (
-            INT32 if dtypes.is_narrow(x.dtype) else x.dtype if kind in (ops.Abs, ops.Neg, ops.Sign) else dtypes.FLOAT32
-        )
+        has_integer_form = kind in (ops.Abs, ops.Neg, ops.Sign)
+        wide = INT32 if dtypes.is_narrow(x.dtype) else x.dtype if has_integer_form else dtypes.FLOAT32
         if wide == x.dtype:
             return self.apply(kind(), x)
         return self.cast(self.unary(kind, self.cast(x, wide)), x.dtype)
@@ -88,8 +63,9 @@ class Arithmetic(Scope):
             return self.cast(self.binary(kind, self.cast(a, INT32), self.cast(b, INT32)), a.dtype)
         return self.apply(kind(), a, b)
 
-    def operator(self, symbol: Symbol, a: Operand, b: Operand) -> Value:
-        return self.binary(_OPERATORS[symbol], a, b)
+    def operator(self, name: str, a: Operand, b: Operand) -> Value:
+        """Build the binary primitive of this name, for Python's operators on values."""
+        return self.binary(getattr(ops, name), a, b)
 
     def negative(self, x: Value) -> Value:
         return self.unary(ops.Neg, x)
@@ -197,10 +173,14 @@ class Arithmetic(Scope):
             return x
         return self.apply(ops.Assume(shape=x.shape if shape is None else shape, bounds=bounds), x)
 
+    def as_count(self, x: Value) -> Value:
+        """Return `x`, assumed to be a size or an index: from 0 to the greatest int32."""
+        return self.assume(x, bounds=(0, dtypes.INT32_MAX))
+
     def ranked(self, x: Value, rank: int) -> Value:
         """`x`, whose rank the operator's definition fixes."""
         if x.shape is None:
-            return self.assume(x, shape=tuple(dims.unknown() for _ in range(rank)))
+            return self.assume(x, shape=dims.unknown_shape(rank))
         require(x.rank == rank, f"an operand has rank {x.rank}, where rank {rank} is needed")
         return x
 

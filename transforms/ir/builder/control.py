@@ -46,12 +46,13 @@ class Control(Algebra):
         """The results of one of two branches. If the condition is known, only that branch is built, in this graph."""
         if (known := self.decided(condition)) is not None:
             return (then if known else otherwise)(self)
-        graphs = []
-        for build in (then, otherwise):
-            with self.subgraph() as inner:
-                inner.graph.outputs = list(build(inner))
-            graphs.append(inner.graph)
-        return self.choose(condition, *graphs)
+        return self.choose(condition, self.build_graph(then), self.build_graph(otherwise))
+
+    def build_graph(self, build: Callable[..., Sequence[Value]], *arguments: object) -> Graph:
+        """Return a subgraph whose outputs are what `build(builder, *arguments)` gives."""
+        with self.subgraph() as inner:
+            inner.graph.outputs = list(build(inner, *arguments))
+        return inner.graph
 
     def decided(self, condition: Value) -> bool | None:
         """The truth of a condition, if it is known."""
@@ -70,10 +71,10 @@ class Control(Algebra):
         trips: Size | None,
         condition: Value | None,
         carried: Sequence[Value],
-        body: Callable[[Self, Value, Value, list[Value]], Step],
+        body: Callable[[Self, Value, list[Value]], Step],
         loose: bool = False,
-    ) -> tuple[Sequence[Value], Sequence[Value]]:
-        """Run `body(builder, iteration, condition, carried)`; returns the last carried values and the stacked ones.
+    ) -> tuple[list[Value], list[Value]]:
+        """Run `body(builder, iteration, carried)`; returns the last carried values and the stacked ones.
 
         The body is built again whenever it changes a carried value's shape, so it must have no other effects.
         With `loose`, every size is taken to change from the start.
@@ -94,7 +95,7 @@ class Control(Algebra):
         always = start.scalar and graph.outputs[0].scalar
         length = self.symbol(self.greatest(trips, 0)) if always else dims.unknown()
         stacks = [_stacked(length, value, self) for value in graph.outputs[1 + len(carried) :]]
-        results = self._run(Loop(body=graph, results=(*finals, *stacks)), self.value(trips), start, carried)
+        results = list(self._run(Loop(body=graph, results=(*finals, *stacks)), self.value(trips), start, carried))
         return results[: len(carried)], results[len(carried) :]
 
     def _body(
@@ -102,14 +103,15 @@ class Control(Algebra):
         trips: Size,
         carried: Sequence[Value],
         shapes: Sequence[Shape | None],
-        body: Callable[[Self, Value, Value, list[Value]], Step],
+        body: Callable[[Self, Value, list[Value]], Step],
     ) -> Graph:
         with self.subgraph() as inner:
             last = max(min(self.value(trips).bounds[1], INT32_MAX) - 1, 1)
-            inner.iteration, going = inner.input(INT64, (), (0, last)), inner.input(BOOL, ())
+            inner.iteration = inner.input(INT64, (), (0, last))
+            inner.input(BOOL, ())  # the condition, which is true whenever the body runs
             inputs = [Value(value.dtype, shape) for value, shape in zip(carried, shapes)]
             inner.graph.inputs += inputs
-            again, updated, stacked = body(inner, inner.iteration, inner.const(True), inputs)
+            again, updated, stacked = body(inner, inner.iteration, inputs)
             require(len(updated) == len(carried), "the body gives another number of carried values than it takes")
             for old, new in zip(carried, updated):
                 self.alike(old, new)

@@ -11,7 +11,7 @@ from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.builder.shaping import Shaping
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
-from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, Reshape, ScatterRows, Slice, Split, Stride
+from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, ScatterRows, Slice, Split, Stride
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -27,7 +27,7 @@ class Indexing(Shaping):
         if indices.bounds[0] >= 0:
             return indices
         if indices.bounds[1] < 0:
-            return self.assume(indices + length, bounds=(0, INT32_MAX))
+            return self.as_count(indices + length)
         return indices % self.greatest(length, 1)
 
     def as_index(self, indices: Value) -> Value:
@@ -53,14 +53,14 @@ class Indexing(Shaping):
         return self._product(self.slice(shape, 0, 0, axis)), self._product(self.slice(shape, 0, axis))
 
     def _product(self, sizes: Value) -> Size:
-        return self.size(self.assume(self.apply(ReduceProd(axes=(0,), keep=False), sizes), bounds=(0, INT32_MAX)))
+        return self.as_size(self.apply(ReduceProd(axes=(0,), keep=False), sizes))
 
     def around(self, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
         """An operation along `axis` at any rank. `apply` maps [outer, length, inner] to [outer, ..., inner]."""
         shape = self.shape(x)
         before, after = self.slice(shape, 0, 0, axis), self.vector([]) if axis == -1 else self.slice(shape, 0, axis + 1)
         y = apply(self.reshape(x, [self._product(before), self.dim(x, axis), self._product(after)]))
-        return self.apply(Reshape(shape=None), y, self.concat([before, self.slice(self.shape(y), 0, 1, -1), after], 0))
+        return self.reshape_to(y, self.concat([before, self.slice(self.shape(y), 0, 1, -1), after], 0))
 
     def gather(self, x: Value, indices: Value | int | Sequence[int], axis: int = 0) -> Value:
         if not isinstance(indices, Value):
@@ -119,7 +119,7 @@ class Indexing(Shaping):
         span = (self._clamped(stop, length, -back, length - back) - first) * (1 - 2 * back)
         stride = self.maximum(self.abs(self.maximum(step, -INT32_MAX)), 1)
         positions = self.iota((span - 1) // stride + 1) * step + first
-        return self.gather(x, self.assume(positions, bounds=(0, INT32_MAX)), axis)
+        return self.gather(x, self.as_count(positions), axis)
 
     def _clamped(self, bound: Size, length: Size, low: Size, high: Size) -> Size:
         """A slice's bound, counted from the front and moved into `low..high`."""
@@ -142,9 +142,7 @@ class Indexing(Shaping):
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         if len(known) == len(sizes) and x.shape is not None:
             total = x.dims[axis]
-            require(
-                dims.low(total) <= sum(known) <= dims.high(total), f"the parts {list(known)} do not add up to {total}"
-            )
+            require(dims.may_equal(total, sum(known)), f"the parts {list(known)} do not add up to {total}")
             if len(known) > 1 and x.const is None and x.size != 0 and (x.is_float or self.entries(x) is None):
                 return list(self.apply_all(Split(axis=axis, sizes=known), x))
         starts = itertools.accumulate(sizes[:-1], initial=0)

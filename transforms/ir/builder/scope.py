@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import Token
 from typing import Any, Self
@@ -243,10 +244,9 @@ def check_size(value: Value) -> None:
     if len(value.shape) > limits.MAX_RANK:
         cause = f"a tensor has rank {len(value.shape)}, and the runtime holds at most rank {limits.MAX_RANK}"
         raise Refusal("limit", cause, "merge axes with a Reshape before you export")
-    if dims.least_elements(value.shape) > limits.MAX_ELEMENTS or any(
-        isinstance(dim, int) and not 0 <= dim <= limits.MAX_ELEMENTS for dim in value.shape
-    ):
-        if any(isinstance(dim, int) and dim < 0 for dim in value.shape):
-            raise Refusal("invalid", f"a tensor would have the shape {list(value.shape)}", "check the node's operands")
+    known = [dim for dim in value.shape if isinstance(dim, int)]
+    if known and min(known) < 0:
+        raise Refusal("invalid", f"a tensor would have the shape {list(value.shape)}", "check the node's operands")
+    if known and max(math.prod(known), *known) > limits.MAX_ELEMENTS:
         cause = f"a tensor of shape {list(value.shape)} is too large: the runtime holds under 2^31 elements"
         raise Refusal("limit", cause, "split the tensor, or use smaller sizes")

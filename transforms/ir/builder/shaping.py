@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from onnx2mnn.transforms.ir import dims, ops
 from onnx2mnn.transforms.ir.builder.sizes import Sizes
-from onnx2mnn.transforms.ir.dims import Dim
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
 from onnx2mnn.transforms.ir.refusal import require
 
@@ -27,9 +26,8 @@ class Shaping(Sizes):
             rest = None if total is None else dims.exact_quotient(total, dims.product(shape[:at] + shape[at + 1 :]))
             shape[at] = dims.unknown() if rest is None else rest
             sizes[at] = rest if isinstance(rest, int) else -1
-        if isinstance(total, int) and dims.static(tuple(size for size in shape)) is not None:
-            fits = dims.product(shape) == total
-            require(fits, f"{total} elements cannot take the shape {sizes}")
+        if isinstance(total, int) and dims.static(tuple(shape)) is not None:
+            require(dims.product(shape) == total, f"{total} elements cannot take the shape {sizes}")
         if isinstance(total, int) and all(isinstance(size, int) for size in sizes):
             require(-1 not in sizes, f"{total} elements cannot take the shape {sizes}")
         if tuple(shape) == x.shape:
@@ -37,10 +35,12 @@ class Shaping(Sizes):
         x = source_of_view(x)
         return x if tuple(shape) == x.shape else self.apply(ops.Reshape(shape=tuple(shape)), x, self.vector(sizes))
 
+    def reshape_to(self, x: Value, shape: Value, rank: int | None = None) -> Value:
+        """Reshape `x` to a computed vector of sizes. Nothing but its `rank`, if given, is then known of the result."""
+        return self.apply(ops.Reshape(shape=None if rank is None else dims.unknown_shape(rank)), x, shape)
+
     def reshape_like(self, x: Value, other: Value) -> Value:
-        if other.shape is None:
-            return self.apply(ops.Reshape(shape=None), x, self.shape(other))
-        return self.reshape(x, self.dims(other))
+        return self.reshape_to(x, self.shape(other)) if other.shape is None else self.reshape(x, self.dims(other))
 
     def flatten(self, x: Value, *cuts: int) -> Value:
         """Merge the axes between the cuts: no cut gives a vector, and one a matrix."""
@@ -63,9 +63,7 @@ class Shaping(Sizes):
         if x.shape is None:
             return self.apply(ops.Squeeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis) for axis in axes}))
-        require(
-            all(dims.low(x.shape[i]) <= 1 <= dims.high(x.shape[i]) for i in axes), "a squeezed axis must have size 1"
-        )
+        require(all(dims.may_equal(x.shape[i], 1) for i in axes), "a squeezed axis must have size 1")
         return self._view(ops.Squeeze(axes=axes, shape=tuple(n for i, n in enumerate(x.shape) if i not in axes)), x)
 
     def _view(self, prim: ops.View, x: Value) -> Value:
@@ -141,8 +139,7 @@ class Shaping(Sizes):
     def iota(self, count: Size) -> Value:
         """The int64 vector 0, 1, ... `count` - 1."""
         count = self.greatest(count, 0)
-        length: Dim = self.symbol(count)
-        return self.apply(ops.Iota(length=length), self.const(0), self.value(count), self.const(1))
+        return self.apply(ops.Iota(length=self.symbol(count)), self.const(0), self.value(count), self.const(1))
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
         """A vector shaped to broadcast along `axis` of a tensor of `rank`."""

@@ -45,6 +45,10 @@ class Sizes(Arithmetic):
         """The sizes of `x` as a vector."""
         return self.apply(Shape(), x) if x.shape is None else self.vector(self.dims(x))
 
+    def rank_of(self, x: Value) -> Value:
+        """Return the rank of `x` as a scalar, for a tensor whose rank may be known only at run time."""
+        return self.value(self.dim(self.shape(x), 0))
+
     def ones_per_axis(self, x: Value) -> Value:
         """The shape of one element at the rank of `x`."""
         return self.shape(x) * 0 + 1
@@ -62,6 +66,10 @@ class Sizes(Arithmetic):
         if x.entries is not None and self.can_compute(x.entries.item()):
             return self.compute(x.entries.item())
         return self.apply(Squeeze(axes=tuple(range(len(x.shape or ()))), shape=()), x)
+
+    def as_size(self, x: Value) -> Size:
+        """Return an integer tensor of one element as a `Size`, assumed not to be negative."""
+        return self.size(self.as_count(x))
 
     def sizes(self, vector: Value, length: int | None = None) -> list[Size]:
         """The entries of an integer vector, whose length must be known or given."""

@@ -54,9 +54,8 @@ class ScatterRows(Primitive):
     def infer(self, rows: Value, updates: Value, shape: Value, data: Value) -> Value:
         if self.combine == "add" and not data.is_float:
             least, most = dims.product_bounds(updates.bounds, (0, dims.high(rows.dims[0])))
-            return Value(
-                data.dtype, data.shape, ranges.fitted((data.bounds[0] + least, data.bounds[1] + most), data.dtype)
-            )
+            bounds = ranges.fitted((data.bounds[0] + least, data.bounds[1] + most), data.dtype)
+            return Value(data.dtype, data.shape, bounds)
         return Value(data.dtype, data.shape, None if self.combine in ("add", "mul") else union_bounds([data, updates]))
 
     def fold(self, rows: Array, updates: Array, shape: Array, data: Array) -> Array:

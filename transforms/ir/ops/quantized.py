@@ -47,9 +47,8 @@ class CentredCodes(Elementwise):
     high: int
 
     def infer(self, ratio: Value, zero: Value) -> Value:
-        return Value(
-            ratio.dtype, broadcast_shapes(ratio.shape, zero.shape), (self.low - self.high, self.high - self.low)
-        )
+        span = self.high - self.low
+        return Value(ratio.dtype, broadcast_shapes(ratio.shape, zero.shape), (-span, span))
 
     def fold(self, ratio: Array, zero: Array) -> Array:
         return np.asarray(np.rint(np.clip(ratio, self.low - zero, self.high - zero)))

@@ -18,12 +18,8 @@ def unfilled_operand(b: Builder, y: Value) -> Value | None:
     """A tensor of one number, as `zeros_like` makes, need not be built to meet one that has its shape already."""
     for position, operand in enumerate(y.args):
         other = y.args[1 - position]
-        if (
-            isinstance(operand.prim, ops.Expand)
-            and operand.args[0].scalar is not None
-            and y.shape
-            and other.shape == y.shape
-        ):
+        is_filled = isinstance(operand.prim, ops.Expand) and operand.args[0].scalar is not None
+        if is_filled and y.shape and other.shape == y.shape:
             pair = other, b.reshape(operand.args[0], [])
             return b.binary(type(y.prim_as(ops.Binary)), *(pair if position else pair[::-1]))
     return None

@@ -16,9 +16,8 @@ from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, 
 
 def _takes_affine(conv: Value) -> bool:
     """Whether an affine map of the result can go into the weights."""
-    return (
-        isinstance(conv.prim, Conv) and not conv.prim.activation and _has_constant_weights(conv) and has_one_use(conv)
-    )
+    is_linear = isinstance(conv.prim, Conv) and not conv.prim.activation
+    return is_linear and _has_constant_weights(conv) and has_one_use(conv)
 
 
 def _has_constant_weights(conv: Value) -> bool:
@@ -134,9 +133,7 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
             has_one_use(total) and _has_constant_weights(y) and x.shape == total.shape
         ):
             prim = y.prim_as(Conv)
-            simple = (
-                prim.group == 1 and not prim.transposed and not any(prim.pads) and not last_bit_matters(y, Need.EXACT)
-            )
+            simple = prim.group == 1 and not (prim.transposed or any(prim.pads) or last_bit_matters(y, Need.EXACT))
             vector = channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= 4:
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
@@ -147,13 +144,9 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
 @rewrite((Add, Mul))
 def affine_after_normalisation(b: Builder, y: Value) -> Value | None:
     norm, const = y.args
-    if (
-        not isinstance(norm.prim, LayerNorm)
-        or not const.const
-        or not has_one_use(norm)
-        or norm.shape is None
-        or norm.shape != y.shape
-    ):
+    if not (isinstance(norm.prim, LayerNorm) and const.const and has_one_use(norm)):
+        return None
+    if norm.shape is None or norm.shape != y.shape:
         return None
     x, *affine = norm.args
     shape = dims.static(norm.shape[-norm.prim.count :])

@@ -27,13 +27,6 @@ def _spread(y: Value) -> tuple[Value, tuple[int, ...], float] | None:
     return None
 
 
-def _centred(y: Value, axes: tuple[int, ...]) -> Value | None:
-    match y:
-        case Value(ops.Sub(), [x, mean]) if _mean(mean) == (x, axes):
-            return x
-    return None
-
-
 @rewrite((ops.Mul, ops.Div))
 def mean_from_sum(b: Builder, y: Value) -> Value | None:
     match y:
@@ -68,6 +61,6 @@ def normalisation(b: Builder, y: Value) -> Value | None:
         ) if y.is_float and (found := _spread(spread)) and found[0] is top:
             _, axes, epsilon = found
             if axes == tuple(range(top.rank - len(axes), top.rank)):
-                x = _centred(top, axes)
-                return b.layer_norm(top if x is None else x, len(axes), epsilon, rms=x is None)
+                is_centred = isinstance(top.prim, ops.Sub) and _mean(top.args[1]) == (top.args[0], axes)
+                return b.layer_norm(top.args[0] if is_centred else top, len(axes), epsilon, rms=not is_centred)
     return None

@@ -40,12 +40,8 @@ def _from_convolution(x: Value) -> bool:
 def sink_scale(b: Builder, y: Value) -> Value | None:
     """Attention's scale goes into the projection of the queries, if that changes no rounding."""
     x, factor = y.args
-    if (
-        isinstance(x.prim, ops.Conv)
-        or not is_power_of_two(factor.scalar)
-        or not covers(x, factor)
-        or not _from_convolution(x)
-    ):
+    is_exact = is_power_of_two(factor.scalar) and covers(x, factor)
+    if isinstance(x.prim, ops.Conv) or not is_exact or not _from_convolution(x):
         return None
     attribute_to(b, x)
     return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])
@@ -55,12 +51,8 @@ def sink_scale(b: Builder, y: Value) -> Value | None:
 def sink_reshape(b: Builder, y: Value) -> Value | None:
     for view in y.args:
         image = _image_under(view)
-        if (
-            image is None
-            or not y.is_float
-            or view.shape != y.shape
-            or not (has_one_use(view) or isinstance(view.prim, ops.Squeeze))
-        ):
+        may_move = has_one_use(view) or isinstance(view.prim, ops.Squeeze)
+        if image is None or not y.is_float or view.shape != y.shape or not may_move:
             continue
         operands = [_operand(b, x, view, image) for x in y.args]
         if not any(x is None for x in operands):

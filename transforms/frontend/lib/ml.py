@@ -15,7 +15,7 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, unsupported
+from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 
 ml_rule = functools.partial(rule, last=5, domain="ai.onnx.ml", overridable=True)
@@ -45,14 +45,13 @@ def matrix(numbers: Floats, rows: int, name: str) -> Array:
 
 def with_features(b: Builder, x: Value, count: int) -> Value:
     """The matrix `x`, which must have `count` columns."""
-    require(dims.low(x.dims[1]) <= count <= dims.high(x.dims[1]), f"it takes {count} features, not {x.dims[1]}")
+    require(dims.may_equal(x.dims[1], count), f"it takes {count} features, not {x.dims[1]}")
     return b.assume(x, shape=(x.dims[0], count))
 
 
 def transformed(b: Builder, scores: Value, name: str) -> Value:
     """Apply a `post_transform` to [samples, scores]. A lone score is changed by PROBIT only."""
-    if name not in TRANSFORMS:
-        raise unsupported("post_transform", name)
+    require_supported("post_transform", name, TRANSFORMS)
     if name == "PROBIT":
         return _probit(b, scores)
     if name == "NONE" or scores.dims[1] == 1:
