@@ -1,1 +1,1 @@
-"""The front end, which turns ONNX nodes into primitives. It knows nothing of the target or its faults."""
+"""Turns ONNX nodes into primitives. This front end knows nothing of the target or its faults."""

@@ -1,4 +1,7 @@
-"""What to do about an operator that has no rule. A vendor's plug-in can nearly always be left out of the export."""
+"""Says what to do about an operator that has no rule.
+
+A vendor's plug-in can nearly always be left out of the export.
+"""
 
 from __future__ import annotations
 
@@ -46,8 +49,8 @@ _BY_DOMAIN = {
 }
 
 
-def for_unknown(node: NodeProto) -> str:
-    """The remedy for a node that no rule claims."""
+def suggest_remedy(node: NodeProto) -> str:
+    """Return the remedy for a node that no rule claims."""
     is_plug_in = node.op_type.endswith("_TRT") or any(item.name == "plugin_version" for item in node.attribute)
     advice = _TENSORRT if is_plug_in else _BY_OPERATOR.get(node.op_type) or _BY_DOMAIN.get(node.domain.lower())
     return f"{advice}. Or else {_PROVIDER}" if advice else _PROVIDER

@@ -1,4 +1,4 @@
-"""Matching a node to its rule's signature, and checking it against the standard's schema."""
+"""Matches a node to its rule's signature, and checks it against the standard's schema."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Signature:
         self.any_attribute = any(p.kind == p.VAR_KEYWORD for p in parameters)
 
 
-class Standard:
+class OnnxSchema:
     """Holds what the ONNX standard says of one version of an operator."""
 
     def __init__(self, schema: OpSchema) -> None:
@@ -48,15 +48,15 @@ signature_of = functools.cache(Signature)
 
 
 @functools.cache
-def standard_of(domain: str, op_type: str, opset: int) -> Standard | None:
+def find_standard(domain: str, op_type: str, opset: int) -> OnnxSchema | None:
     try:
-        return Standard(onnx.defs.get_schema(op_type, opset, domain))
+        return OnnxSchema(onnx.defs.get_schema(op_type, opset, domain))
     except onnx.defs.SchemaError:
         return None
 
 
-def attributes_of(node: NodeProto, signature: Signature, standard: Standard | None) -> dict[str, AttributeProto]:
-    """The node's attributes with the standard's defaults. One that the rule would ignore is refused."""
+def read_attributes(node: NodeProto, signature: Signature, standard: OnnxSchema | None) -> dict[str, AttributeProto]:
+    """Return the node's attributes with the standard's defaults. One that the rule would ignore is refused."""
     given = {attribute.name: attribute for attribute in node.attribute}
     for name, attribute in given.items():
         is_keyword = name in signature.attributes and name != "node"
@@ -72,14 +72,14 @@ def attributes_of(node: NodeProto, signature: Signature, standard: Standard | No
     return standard.defaults | given
 
 
-def only(attributes: dict[str, Any], known: str) -> dict[str, Any]:
-    """The attributes of a rule that takes them as a whole. One that is not among the words of `known` is refused."""
+def require_known(attributes: dict[str, Any], known: str) -> dict[str, Any]:
+    """Return the attributes of a rule that takes them as a whole, and refuse any that is not a word of `known`."""
     for name in sorted(attributes.keys() - known.split()):
         raise unsupported(name, attributes[name], "export the model without it")
     return attributes
 
 
-def check_inputs(inputs: Sequence[Any], signature: Signature, standard: Standard | None) -> None:
+def check_inputs(inputs: Sequence[Any], signature: Signature, standard: OnnxSchema | None) -> None:
     if len(inputs) > len(signature.inputs) and not signature.variadic:
         cause = f"it has {len(inputs)} inputs, and only the first {len(signature.inputs)} are supported"
         raise Refusal("attribute", cause, "export the model without the others")
@@ -89,16 +89,17 @@ def check_inputs(inputs: Sequence[Any], signature: Signature, standard: Standard
         raise invalid(f"it cannot take {len(inputs)} inputs")
     for position, item in enumerate(inputs):
         allowed = standard.input_types[min(position, len(standard.input_types) - 1)]
-        if not _admits(allowed, item.dtype if isinstance(item, Value) else None, item is None):
+        if item is not None and not _is_allowed(allowed, item.dtype if isinstance(item, Value) else None):
             kind = dtypes.onnx_name(item.dtype) if isinstance(item, Value) else "a sequence or an optional"
             raise Refusal("input-type", f"input {position} cannot be {kind}", "cast it when you export the model")
 
 
 @functools.cache
-def _admits(allowed: frozenset[str], dtype: dtypes.DType | None, absent: bool) -> bool:
-    """Types are matched by family: exporters use operators on widths that only a later opset lists."""
-    if absent:
-        return True
+def _is_allowed(allowed: frozenset[str], dtype: dtypes.DType | None) -> bool:
+    """Return whether an input's type is among the allowed ones.
+
+    Types are matched by family, since exporters use operators on widths that only a later opset lists.
+    """
     if dtype is None:
         return any(not name.startswith("tensor") for name in allowed)
     family = ("float", "double") if dtypes.is_float(dtype) else ("bool",) if dtype == dtypes.BOOL else ("int",)

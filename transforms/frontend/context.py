@@ -1,4 +1,4 @@
-"""What the rules remember from one node to the next."""
+"""Holds what the rules remember from one node to the next."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ Distribution = Literal["uniform", "normal"]
 
 
 class CodeSource(NamedTuple):
-    """The floats that some integer codes were made from. `steps` are the codes less their zero point, as floats."""
+    """Holds the floats that some integer codes were made from.
+
+    `steps` are the codes less their zero point, as floats.
+    """
 
     real: Value
     scale: Value
@@ -22,14 +25,14 @@ class CodeSource(NamedTuple):
 
 @dataclass(eq=False)
 class LoweringContext(Context):
-    """A program while its nodes are lowered."""
+    """Holds a program while its nodes are lowered."""
 
     port_names: set[str] = field(default_factory=set)
     """The names of the model's inputs and outputs."""
     float_twins: dict[Value, Value] = field(default_factory=dict)
-    """For an integer result, a faster way to its value as a float."""
+    """For each integer result, a value that is the same as a float, and is faster to compute."""
     code_sources: dict[Value, CodeSource] = field(default_factory=dict)
-    """Codes are mostly turned straight back into floats, which then need no integer tensor between them."""
+    """The floats behind each tensor of codes. Most codes are dequantised at once, and then need no integer tensor."""
     draw_count: int = 0
     """How many times the model has drawn random numbers so far."""
     stream_windows: Counter[Distribution] = field(default_factory=Counter)
@@ -37,7 +40,7 @@ class LoweringContext(Context):
     seed_input: Value | None = None
 
 
-def lowering_of(b: Builder) -> LoweringContext:
+def get_lowering(b: Builder) -> LoweringContext:
     """Return the context of a builder that a rule was given."""
     assert isinstance(b.context, LoweringContext)
     return b.context

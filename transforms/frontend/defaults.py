@@ -1,4 +1,4 @@
-"""Telling the inputs that have a default value from the weights that an exporter has merely listed as inputs."""
+"""Tells the inputs that have a default value from the weights that an exporter has merely listed as inputs."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _MOST_SETTINGS = 4
 """A model that lists more single numbers than this has had its constants turned into initializers."""
 
 
-def optional_inputs(model: ModelProto) -> set[str]:
-    """The names of the initializers that an app may override.
+def find_optional_inputs(model: ModelProto) -> set[str]:
+    """Return the names of the initializers that an app may override.
 
     Where most weights are listed, the exporter has listed everything. Only a few single numbers, such as a threshold or
     a temperature, are then taken for settings: a weight that can be fed would lose its kernel.

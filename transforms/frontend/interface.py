@@ -1,4 +1,4 @@
-"""The stage that decides what the file takes and gives, between lowering and simplifying."""
+"""Defines the stage that decides what the file takes and gives, between lowering and simplifying."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Interface:
     """Keeps the model's own inputs and outputs. A subclass gives the file others, as the LLM engine needs."""
 
     is_fed_by_an_app = True
-    """If not, the runtime makes every input itself, so the file has no optional inputs and no checks."""
+    """False if the runtime makes every input itself, so that the file has no optional inputs and no checks."""
 
     def bind_inputs(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> Mapping[str, Value]:
         """Build values in place of some declared inputs. It runs before any node, so that rules can rely on them."""

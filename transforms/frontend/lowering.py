@@ -1,4 +1,4 @@
-"""Walking an ONNX model's nodes through the registry, and collecting every reason to refuse it."""
+"""Converts an ONNX model's nodes by the rules of a registry, and collects every reason to refuse it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from onnx2mnn.transforms.frontend.registry import Registry, Rule
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, invalid, require
 from onnx2mnn.transforms.ir.primitive import Input
 
-Names = MutableMapping[str, Any]
+Bindings = MutableMapping[str, Any]
 """What each ONNX name stands for: a value, a rule's object for a sequence or an optional, or an unread tensor."""
 
 T = TypeVar("T")
@@ -26,11 +26,11 @@ FAILED = object()
 
 
 class _OperandFailed(Exception):
-    """A node depends on a refused one, so nothing more can be learnt about it."""
+    """Says that a node depends on a refused one, so that nothing more can be learnt about it."""
 
 
 class Node(NamedTuple):
-    """What a rule may ask about its node, beyond inputs and attributes."""
+    """Gives a rule what it may ask about its node, beyond inputs and attributes."""
 
     proto: NodeProto
     opset: int
@@ -41,27 +41,29 @@ class Node(NamedTuple):
         return len(self.proto.output)
 
     def wants(self, index: int) -> bool:
-        """Whether the node has output `index`. A rule may return None for one that it does not have."""
+        """Return whether the node has output `index`. A rule may return None for one that it does not have."""
         return index < len(self.proto.output) and bool(self.proto.output[index])
 
 
-class Body(NamedTuple):
-    """A graph attribute. Calling it converts its nodes with a builder, and gives its outputs."""
+class Subgraph(NamedTuple):
+    """Holds a graph attribute. Calling it converts its nodes with a builder, and gives its outputs."""
 
     proto: GraphProto
-    names: Names
+    names: Bindings
     lowering: Lowering
 
     def __call__(self, b: Builder, *inputs: Any) -> list[Any]:
         formal = [item.name for item in self.proto.input]
-        names: Names = ChainMap({item.name: item for item in self.proto.initializer}, self.names)
+        names: Bindings = ChainMap({item.name: item for item in self.proto.initializer}, self.names)
         require(all(name in names for name in formal[len(inputs) :]), "a subgraph has more inputs than it is given")
         require(len(inputs) <= len(formal), "a subgraph has fewer inputs than it is given")
         names.update(zip(formal, inputs))
-        return self.lowering.block(b, self.proto.node, names, [item.name for item in self.proto.output])
+        return self.lowering.lower_body(b, self.proto.node, names, [item.name for item in self.proto.output])
 
 
 class Lowering:
+    """Converts nodes by their rules, and collects the problems of those that are refused."""
+
     def __init__(
         self, context: Context, registry: Registry, opsets: Mapping[str, int], read: Callable[[TensorProto], Lazy]
     ) -> None:
@@ -69,28 +71,29 @@ class Lowering:
         self.problems: list[Problem] = []
         self._expanding = False
 
-    def block(self, b: Builder, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> list[Any]:
+    def lower_body(self, b: Builder, nodes: Sequence[NodeProto], names: Bindings, outputs: Sequence[str]) -> list[Any]:
         """Convert the nodes that `outputs` need, and give what those names then stand for."""
         self.walk(b, nodes, names, outputs)
         return [self.resolve(b, names, name) for name in outputs]
 
-    def walk(self, b: Builder, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> None:
+    def walk(self, b: Builder, nodes: Sequence[NodeProto], names: Bindings, outputs: Sequence[str]) -> None:
         outer = self.context.origin
-        for count, node in enumerate(_needed(nodes, outputs), 1):
+        for count, node in enumerate(_drop_unused(nodes, outputs), 1):
             if not count % 500:
                 self.context.progress(f"converting node {count:,} of {len(nodes):,}")
-            self._node(b, node, names)
+            self._lower_node(b, node, names)
         self.context.origin = outer
 
-    def expand(self, b: Builder, nodes: Sequence[NodeProto], names: Names, outputs: Sequence[str]) -> list[Any]:
-        """`block` for a function's body, whose ops and problems belong to the calling node."""
+    def expand(self, b: Builder, nodes: Sequence[NodeProto], names: Bindings, outputs: Sequence[str]) -> list[Any]:
+        """Convert a function's body as `lower_body` does, but attribute its ops and problems to the calling node."""
         outer, self._expanding = self._expanding, True
         try:
-            return self.block(b, nodes, names, outputs)
+            return self.lower_body(b, nodes, names, outputs)
         finally:
             self._expanding = outer
 
-    def resolve(self, b: Builder, names: Names, name: str) -> Any:
+    def resolve(self, b: Builder, names: Bindings, name: str) -> Any:
+        """Return what an ONNX name stands for. An initializer becomes a constant on first use."""
         item = names.get(name)
         if item is FAILED:
             raise _OperandFailed
@@ -103,8 +106,11 @@ class Lowering:
             item.name = item.name or name
         return item
 
-    def unless_invalid(self, build: Callable[[], T]) -> T | None:
-        """What `build` gives, or None if running its nodes would be an error in ONNX. That is then not reported."""
+    def build_if_valid(self, build: Callable[[], T]) -> T | None:
+        """Return what `build` gives, or None if running its nodes would be an error in ONNX.
+
+        That is then not reported.
+        """
         problems = self.problems
         count = len(problems)
         try:
@@ -120,7 +126,7 @@ class Lowering:
         if problem not in self.problems[-64:]:  # a loop's body may be converted more than once
             self.problems.append(problem)
 
-    def _node(self, b: Builder, node: NodeProto, names: Names) -> None:
+    def _lower_node(self, b: Builder, node: NodeProto, names: Bindings) -> None:
         if self._expanding:
             return self._define(node, names, self._convert_at_any_rank(b, node, names))
         origin = Origin(node_label(node), operator_label(node.domain, node.op_type), self.opsets.get(node.domain))
@@ -137,16 +143,16 @@ class Lowering:
             self.report(self._diagnose(node, names, origin, error), origin)
         names.update(dict.fromkeys(node.output, FAILED))
 
-    def _diagnose(self, node: NodeProto, names: Names, origin: Origin, error: Exception) -> Refusal:
-        """A rule has raised. That is our bug, unless the standard's own inference rejects the node."""
-        from onnx2mnn.transforms.frontend.standard import violation
+    def _diagnose(self, node: NodeProto, names: Bindings, origin: Origin, error: Exception) -> Refusal:
+        """Explain an exception in a rule. It is our bug, unless the standard's own inference rejects the node."""
+        from onnx2mnn.transforms.frontend.standard import find_violation
 
-        cause = violation(node, self.opsets, {name: names.get(name) for name in node.input if name})
+        cause = find_violation(node, self.opsets, {name: names.get(name) for name in node.input if name})
         if cause is None:
             raise origin.bug(error) from error
         return invalid(cause)
 
-    def _convert_at_any_rank(self, b: Builder, node: NodeProto, names: Names) -> Sequence[Any]:
+    def _convert_at_any_rank(self, b: Builder, node: NodeProto, names: Bindings) -> Sequence[Any]:
         """Convert a node. If its rule needs a rank that a squeeze has hidden, branch on that rank."""
         try:
             return self._convert(b, node, names)
@@ -162,15 +168,15 @@ class Lowering:
                 return results
 
             x = names[hidden[0]]
-            if (results := ranks.branch_on_rank(b, x, ranks.possible_ranks(x), convert)) is None:
+            if (results := ranks.branch_on_rank(b, x, ranks.find_ranks(x), convert)) is None:
                 raise
             return results
 
-    def _convert(self, b: Builder, node: NodeProto, names: Names) -> Sequence[Any]:
-        rule, opset = self._rule_for(node)
+    def _convert(self, b: Builder, node: NodeProto, names: Bindings) -> Sequence[Any]:
+        rule, opset = self._find_rule(node)
         signature = binding.signature_of(rule.transform)
-        standard = binding.standard_of(node.domain, node.op_type, opset)
-        attributes = binding.attributes_of(node, signature, standard)
+        standard = binding.find_standard(node.domain, node.op_type, opset)
+        attributes = binding.read_attributes(node, signature, standard)
         inputs = [self.resolve(b, names, name) if name else None for name in node.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -191,10 +197,10 @@ class Lowering:
         results = rule.transform(b, *inputs, **keywords)
         return results if type(results) in (list, tuple) else [results]
 
-    def _rule_for(self, node: NodeProto) -> tuple[Rule, int]:
+    def _find_rule(self, node: NodeProto) -> tuple[Rule, int]:
         claims = self.registry.claims(node.domain, node.op_type)
         if not claims:
-            raise Refusal("unknown-operator", "no transform is registered", advice.for_unknown(node))
+            raise Refusal("unknown-operator", "no transform is registered", advice.suggest_remedy(node))
         opset = self.opsets.get(node.domain)
         if opset is None:
             raise invalid(f"the model imports no opset of the domain '{node.domain or 'ai.onnx'}'")
@@ -205,19 +211,19 @@ class Lowering:
         cause = f"only opsets {first} to {last} of this operator are supported"
         raise Refusal("opset", cause, "export the model at one of those opsets, or upgrade onnx2mnn")
 
-    def _decode(self, b: Builder, attribute: AttributeProto, names: Names) -> Any:
+    def _decode(self, b: Builder, attribute: AttributeProto, names: Bindings) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
                 return b.const(self.read(attribute.t))
             case AttributeProto.GRAPH:
-                return Body(attribute.g, names, self)
+                return Subgraph(attribute.g, names, self)
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:
                 return [text.decode(errors="replace") for text in attribute.strings]
         return helper.get_attribute_value(attribute)
 
-    def _define(self, node: NodeProto, names: Names, results: Sequence[Any]) -> None:
+    def _define(self, node: NodeProto, names: Bindings, results: Sequence[Any]) -> None:
         for index, name in enumerate(node.output):
             if not name:
                 continue
@@ -230,21 +236,21 @@ class Lowering:
             names[name] = result
 
 
-def _needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+def _drop_unused(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
             kept.append(node)
-            wanted.update(names_used(node))
+            wanted.update(_list_reads(node))
             wanted.discard("")
     return kept[::-1]
 
 
-def names_used(node: NodeProto) -> list[str]:
-    """The node's inputs, and every name that its subgraphs read."""
+def _list_reads(node: NodeProto) -> list[str]:
+    """Return the node's inputs, and every name that its subgraphs read."""
     names = list(node.input)
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
-            names += [name for inner in attribute.g.node for name in names_used(inner)]
+            names += [name for inner in attribute.g.node for name in _list_reads(inner)]
             names += [output.name for output in attribute.g.output]
     return names

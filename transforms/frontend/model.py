@@ -13,9 +13,9 @@ from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.frontend.context import LoweringContext
-from onnx2mnn.transforms.frontend.defaults import optional_inputs
+from onnx2mnn.transforms.frontend.defaults import find_optional_inputs
 from onnx2mnn.transforms.frontend.interface import Interface
-from onnx2mnn.transforms.frontend.lowering import FAILED, Lowering, Names
+from onnx2mnn.transforms.frontend.lowering import FAILED, Bindings, Lowering
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes
 from onnx2mnn.transforms.ir.builder.scope import check_size
@@ -28,7 +28,7 @@ _TENSORS_ONLY = "MNN takes and gives only tensors; export the model with tensors
 
 
 class OnnxModel(Protocol):
-    """An ONNX model that has been loaded and checked."""
+    """Stands for an ONNX model that has been loaded and checked."""
 
     name: str
     proto: ModelProto
@@ -44,7 +44,7 @@ def lower_model(
 
     If the model does not convert with its optional inputs, it is tried again with some or all of them as constants.
     """
-    wanted = optional_inputs(source.proto) if interface.is_fed_by_an_app else set()
+    wanted = find_optional_inputs(source.proto) if interface.is_fed_by_an_app else set()
     floats = {item.name for item in source.proto.graph.initializer if item.data_type == TensorProto.FLOAT}
     choices = () if options.static else (wanted, wanted & floats)  # a static file cannot be cut at a tensor
     for optional in dict.fromkeys(map(frozenset, [*choices, ()])):
@@ -67,17 +67,17 @@ def _lower_graph(
     if cause := onnx_library.too_old_for(opsets):
         return [Problem("opset", cause, f"{onnx_library.UPGRADE}, or export at an older opset")]
     lowering = Lowering(context, registry, opsets, source.tensor)
-    names: Names = {item.name: item for item in graph.initializer}
+    names: Bindings = {item.name: item for item in graph.initializer}
     declared = {item.name: item for item in graph.input if item.name not in names or item.name in optional}
-    wanted = _chosen_outputs(graph, context.options.outputs)
+    wanted = _choose_outputs(graph, context.options.outputs)
     context.port_names = {*(item.name for item in graph.input), *wanted}
-    fixed = _fixed_shapes(declared, context)
+    fixed = _check_input_shapes(declared, context)
     with Builder(context, context.graph) as b:
         bound = interface.bind_inputs(b, declared)
         for name, info in declared.items():
             try:
                 default = lowering.resolve(b, names, name) if name in optional else None
-                names[name] = bound[name] if name in bound else _input(b, info, fixed.get(name), default)
+                names[name] = bound[name] if name in bound else _add_input(b, info, fixed.get(name), default)
             except Refusal as refusal:
                 names[name] = FAILED
                 lowering.report(Refusal(refusal.reason, f"input '{name}': {refusal.cause}", refusal.remedy), Origin())
@@ -85,24 +85,24 @@ def _lower_graph(
         for name in wanted:
             try:
                 if names.get(name) is not FAILED:
-                    b.graph.outputs.append(_output(lowering.resolve(b, names, name)))
+                    b.graph.outputs.append(_check_output(lowering.resolve(b, names, name)))
             except Refusal as refusal:
                 lowering.report(Refusal(refusal.reason, f"output '{name}': {refusal.cause}", refusal.remedy), Origin())
     described = {item.name: item for item in [*graph.input, *graph.output] if item.name not in fixed}
     context.inputs = [describe_port(value.name or "", value, described) for value in b.graph.inputs]
     context.outputs = [describe_port(name, y, {} if fixed else described) for name, y in zip(wanted, b.graph.outputs)]
-    return [_with_remedy_for(problem, b.graph.inputs) for problem in lowering.problems]
+    return [_adapt_remedy(problem, b.graph.inputs) for problem in lowering.problems]
 
 
-def _with_remedy_for(problem: Problem, inputs: Sequence[Value]) -> Problem:
-    """Fixing the sizes is no remedy for a model whose inputs have fixed sizes already."""
+def _adapt_remedy(problem: Problem, inputs: Sequence[Value]) -> Problem:
+    """Replace the advice to fix the sizes, if the model's inputs have fixed sizes already."""
     if problem.remedy != FIX_SHAPES or any(dims.static(x.shape) is None for x in inputs):
         return problem
     remedy = "it follows from a tensor's values: export that tensor as a constant, or stop there with --outputs"
     return problem._replace(remedy=remedy)
 
 
-def _chosen_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
+def _choose_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str]:
     if chosen is None:
         return [item.name for item in graph.output]
     known = {name for node in graph.node for name in node.output} | {item.name for item in graph.input}
@@ -113,7 +113,7 @@ def _chosen_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str
     return list(dict.fromkeys(chosen))
 
 
-def _fixed_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict[str, Sequence[int]]:
+def _check_input_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict[str, Sequence[int]]:
     fixed = dict(context.options.input_shapes or {})
     for name, shape in fixed.items():
         if name not in declared:
@@ -136,7 +136,7 @@ def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
     ]
 
 
-def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, default: Value | None) -> Value:
+def _add_input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, default: Value | None) -> Value:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
@@ -154,7 +154,7 @@ def _input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, defaul
     return value
 
 
-def _output(item: object) -> Value:
+def _check_output(item: object) -> Value:
     if not isinstance(item, Value):
         raise Refusal("input-type", "it is a sequence or an optional", _TENSORS_ONLY)
     return item

@@ -1,4 +1,4 @@
-"""Rules, and the registry that finds one by domain, operator and opset."""
+"""Defines rules, and the registry that finds one by domain, operator and opset."""
 
 from __future__ import annotations
 
@@ -70,15 +70,15 @@ def refusing_rule(claim: Callable[..., Any], op_type: str, cause: str, remedy: s
     return claim(op_type, limits=f"refused: {cause}", **opsets)(refuse)
 
 
-def rules_in(module: ModuleType) -> Iterator[Rule]:
-    """The rules of a module's own functions, and of those in its list `TABLE`."""
+def collect_rules(module: ModuleType) -> Iterator[Rule]:
+    """Yield the rules of a module's own functions, and of those in its list `TABLE`."""
     own = [item for item in vars(module).values() if getattr(item, "__module__", None) == module.__name__]
     for item in [*own, *getattr(module, "TABLE", ())]:
         yield from getattr(item, "rules", ())
 
 
 class Registry:
-    """A fixed set of rules. No two claim the same version of an operator."""
+    """Holds a fixed set of rules. No two claim the same version of an operator."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._rules = tuple(rules)
@@ -105,27 +105,30 @@ _COMMON = (
 _LESS_COMMON = "control", "recurrent", "sorting"
 
 
-class _Builtin(Registry):
-    """Most models use only the common modules of rules, and importing the others would slow a small conversion."""
+class _BuiltinRegistry(Registry):
+    """Imports the built-in rules on demand.
+
+    Most models use only the common modules, and importing the others would slow a small conversion.
+    """
 
     def __init__(self) -> None:
-        self._common = _registry_of(_COMMON)
+        self._common = _load_rules(_COMMON)
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return _registry_of().rules
+        return _load_rules().rules
 
     def claims(self, domain: str, op_type: str) -> list[Rule]:
-        found = self._common.claims(domain, op_type) or _registry_of(_LESS_COMMON).claims(domain, op_type)
-        return found or _registry_of().claims(domain, op_type)
+        found = self._common.claims(domain, op_type) or _load_rules(_LESS_COMMON).claims(domain, op_type)
+        return found or _load_rules().claims(domain, op_type)
 
 
 @functools.cache
-def _registry_of(modules: tuple[str, ...] = ()) -> Registry:
+def _load_rules(modules: tuple[str, ...] = ()) -> Registry:
     """Import some modules of rules, or else all of them, and return a registry of their rules."""
     names = modules or [module.name for module in pkgutil.iter_modules(importlib.import_module(_RULES).__path__)]
     imported = [importlib.import_module(f"{_RULES}.{name}") for name in sorted(names)]
-    return Registry(claim for module in imported for claim in rules_in(module))
+    return Registry(claim for module in imported for claim in collect_rules(module))
 
 
-builtin_registry: Callable[[], Registry] = functools.cache(_Builtin)
+builtin_registry: Callable[[], Registry] = functools.cache(_BuiltinRegistry)

@@ -1,4 +1,4 @@
-"""The intermediate representation: values, primitives, and the builder that makes graphs of them."""
+"""Defines the intermediate representation (IR): values, primitives, and the builder that makes graphs of them."""
 
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.builder.arithmetic import covers

@@ -1,4 +1,4 @@
-"""Questions about a value that several passes ask."""
+"""Answers questions about a value that several passes ask."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def is_power_of_two(number: float | None) -> bool:
 
 
 def may_round_otherwise(y: Value, factor: Value | None = None) -> bool:
-    """Whether a rewrite may change the last bit of `y` by moving `factor`. Moving a power of two changes nothing."""
+    """Return whether a rewrite may change the last bit of `y` by moving `factor`. A power of two changes nothing."""
     return not last_bit_matters(y) or (factor is not None and is_power_of_two(factor.scalar))
 
 
 def is_moderate(const: Value) -> bool:
-    """Whether products and reciprocals of such numbers stay far from overflow and underflow."""
+    """Return whether `const` is a small constant whose products and reciprocals stay far from over- or underflow."""
     if const.const is None or const.const.size > 1 << 16:
         return False
     sizes = abs(const.array())
@@ -29,7 +29,7 @@ def is_moderate(const: Value) -> bool:
 
 
 def channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value | None:
-    """`const` as a vector, if it is finite and, broadcast against `x`, varies only along `axis`."""
+    """Return `const` as a vector, if it is finite and, broadcast against `x`, varies only along `axis`."""
     if const.const is None or x.shape is None or const.rank > x.rank or not isinstance(count := x.shape[axis], int):
         return None
     sizes = (1,) * (x.rank - const.rank) + const.dims
@@ -39,7 +39,7 @@ def channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value |
 
 
 def from_image_op(x: Value, reach: int = 12) -> bool:
-    """Whether `x` will be packed: it comes from an image op, through elementwise ops at most."""
+    """Return whether `x` comes from an image op, through elementwise ops at most, and so will be in packed layout."""
     while x.op and reach and x.shape is not None and x.rank == 4:
         if x.prim.layout != "either":
             return x.prim.layout == "packed"

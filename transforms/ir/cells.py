@@ -1,4 +1,4 @@
-"""One direction of an RNN, a GRU or an LSTM: as one primitive, and as a step that is built from simpler ones."""
+"""Builds one direction of an RNN, a GRU or an LSTM, either as one primitive or step by step from simpler ones."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.iteration import repeat
 from onnx2mnn.transforms.ir.ops import Gru, Lstm, Recurrent, Rnn
 
-Function = Callable[[Builder, Value], Value]
+GateFunction = Callable[[Builder, Value], Value]
 
 _SATURATING = 3e4
-"""It takes a sigmoid to 0 or 1 whatever is added to it, and fits a half."""
+"""A weight that takes a sigmoid to 0 or 1 whatever is added to it, and still fits float16."""
 
 
 @dataclass
 class Cell:
-    """The weights are matrices and the biases vectors, in ONNX's order of gates. States are [batch, hidden]."""
+    """Holds the weights and activations of one direction of a recurrent layer.
+
+    The weights are matrices and the biases vectors, in ONNX's order of gates. States are [batch, hidden].
+    """
 
     activations: ClassVar[tuple[str, ...]]
     gates: ClassVar[int]
@@ -30,7 +33,7 @@ class Cell:
     r: Value
     w_bias: Value
     r_bias: Value
-    functions: list[Function]
+    functions: list[GateFunction]
     clip: float | None
 
     @property
@@ -39,18 +42,19 @@ class Cell:
 
     @property
     def plain(self) -> bool:
-        """Whether the primitive computes it, given the default activations."""
+        """Return whether the recurrent primitive can compute this cell, given the default activations."""
         return self.clip is None
 
     def project(self, b: Builder, x: Value) -> Value:
-        """The part of the gates that does not depend on the state, for all steps at once."""
-        return _linear(b, x, self.w) + (self.w_bias + self.r_bias)
+        """Compute the part of the gates that does not depend on the state, for all steps at once."""
+        return _apply_weights(b, x, self.w) + (self.w_bias + self.r_bias)
 
     def step(self, b: Builder, projected: Value, states: list[Value]) -> list[Value]:
+        """Compute the next states from the previous ones and one step's part of what `project` gives."""
         raise NotImplementedError
 
     def kernel(self, b: Builder, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
-        """Every hidden state, in order, then an LSTM's memory after the last step that is `alive`."""
+        """Run the primitive for every hidden state, then an LSTM's memory after the last step that is `alive`."""
         raise NotImplementedError
 
     def run_in_steps(self, b: Builder, x: Value, states: list[Value], alive: Value | None = None) -> list[Value]:
@@ -71,13 +75,13 @@ class Cell:
         return self.functions[which](b, x if self.clip is None else b.clip(x, -self.clip, self.clip))
 
     def _run_whole(self, b: Builder, x: Value, w: Value, states: list[Value]) -> list[Value]:
-        """Without initial states the primitive starts from zeros, and saves a product."""
+        """Apply the primitive. Initial states of zeros are left out, since it starts from zeros and saves a product."""
         given = [] if all(state.bounds == (0, 0) for state in states) else states
         operands = [b.unsqueeze(operand, 0) for operand in (w, self.r, self.w_bias + self.r_bias, *given)]
         return list(b.apply_all(self.primitive(hidden=self.hidden), x, *operands))
 
 
-def _linear(b: Builder, x: Value, weights: Value) -> Value:
+def _apply_weights(b: Builder, x: Value, weights: Value) -> Value:
     return b.matmul(x, weights, transpose_b=True)
 
 
@@ -86,7 +90,7 @@ class RnnCell(Cell):
     gates, primitive = 1, Rnn
 
     def step(self, b: Builder, projected: Value, states: list[Value]) -> list[Value]:
-        return [self._activate(b, 0, projected + _linear(b, states[0], self.r))]
+        return [self._activate(b, 0, projected + _apply_weights(b, states[0], self.r))]
 
     def kernel(self, b: Builder, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
         return self._run_whole(b, x, self.w, states)[:1]
@@ -99,27 +103,27 @@ class GruCell(Cell):
 
     linear_before_reset: bool
 
-    def _parts(self, b: Builder, x: Value, axis: int = 0) -> list[Value]:
-        """What belongs to the two gates, and what to the candidate."""
+    def _split_gates(self, b: Builder, x: Value, axis: int = 0) -> list[Value]:
+        """Split `x` into what belongs to the two gates and what belongs to the candidate state."""
         return b.split(x, axis, [2 * self.hidden, self.hidden])
 
     def project(self, b: Builder, x: Value) -> Value:
-        return _linear(b, x, self.w) + self.w_bias
+        return _apply_weights(b, x, self.w) + self.w_bias
 
     def step(self, b: Builder, projected: Value, states: list[Value]) -> list[Value]:
         (old,) = states
-        x_gates, x_new = self._parts(b, projected, 1)
-        (r_gates, r_new), (bias_gates, bias_new) = self._parts(b, self.r), self._parts(b, self.r_bias)
-        gates = self._activate(b, 0, x_gates + (_linear(b, old, r_gates) + bias_gates))
+        x_gates, x_new = self._split_gates(b, projected, 1)
+        (r_gates, r_new), (bias_gates, bias_new) = self._split_gates(b, self.r), self._split_gates(b, self.r_bias)
+        gates = self._activate(b, 0, x_gates + (_apply_weights(b, old, r_gates) + bias_gates))
         keep, reset = b.split(gates, 1, [self.hidden] * 2)
-        recalled = _linear(b, old if self.linear_before_reset else reset * old, r_new) + bias_new
+        recalled = _apply_weights(b, old if self.linear_before_reset else reset * old, r_new) + bias_new
         new = self._activate(b, 1, x_new + (reset * recalled if self.linear_before_reset else recalled))
         return [new + keep * (old - new)]
 
     def kernel(self, b: Builder, x: Value, states: list[Value], alive: Value | None) -> list[Value]:
-        pairs = zip(self._parts(b, self.w), self._parts(b, self.r))
+        pairs = zip(self._split_gates(b, self.w), self._split_gates(b, self.r))
         gates, new = (b.concat([b.transpose(part, [1, 0]) for part in pair], 0) for pair in pairs)
-        gates_bias, new_bias = self._parts(b, self.w_bias)
+        gates_bias, new_bias = self._split_gates(b, self.w_bias)
         given = [] if states[0].bounds == (0, 0) else [b.unsqueeze(states[0], 0)]
         prim = Gru(hidden=self.hidden, linear_before_reset=self.linear_before_reset)
         return [b.apply(prim, x, gates, gates_bias, new, new_bias, self.r_bias, *given)]
@@ -132,7 +136,7 @@ class LstmCell(Cell):
 
     peepholes: Value | None
     input_forget: bool
-    before_product: Function | None
+    before_product: GateFunction | None
 
     @property
     def plain(self) -> bool:
@@ -141,7 +145,7 @@ class LstmCell(Cell):
     def step(self, b: Builder, projected: Value, states: list[Value]) -> list[Value]:
         hidden, old = states
         n = self.hidden
-        sums = projected + _linear(b, self.before_product(b, hidden) if self.before_product else hidden, self.r)
+        sums = projected + _apply_weights(b, self.before_product(b, hidden) if self.before_product else hidden, self.r)
         gates, candidate = b.split(sums, 1, [3 * n, n])
         opened = b.split(self._activate(b, 0, gates) if self.peepholes is None else gates, 1, [n] * 3)
 

@@ -1,4 +1,4 @@
-"""A model in the IR, and what the builders that work on it share."""
+"""Defines a model in the IR, and the state that the builders which work on it share."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def ignore_progress(text: str) -> None:
 
 @dataclass(eq=False)
 class Program:
-    """A lowered model: its graph, its interface, and what has been found out about it so far."""
+    """Holds a lowered model: its graph, its interface, and what has been found out about it so far."""
 
     options: Options
     name: str = ""
@@ -53,7 +53,7 @@ class Program:
 
 @dataclass(eq=False)
 class Context(Program):
-    """A program while rules or passes change it."""
+    """Holds a program while rules or passes change it."""
 
     progress: Progress = ignore_progress
     origin: Origin = field(default_factory=Origin)

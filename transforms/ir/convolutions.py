@@ -1,4 +1,4 @@
-"""Building the `Conv` primitive from windows, and a transposed convolution from plain ones."""
+"""Builds convolutions of any rank on the 2-D `Conv` primitive, and transposed convolutions from plain ones."""
 
 from __future__ import annotations
 
@@ -16,22 +16,24 @@ from onnx2mnn.transforms.ir.windows import Window
 
 
 def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], prim: Conv) -> Value:
-    """The 1-D or 2-D convolution `prim`, with static `slides`."""
+    """Apply the convolution `prim` to a 1-D or 2-D input, with the strides, dilations and padding of static windows."""
     plane = windows.as_plane(slides)
-    pads = *windows.pair(plane, "before"), *windows.pair(plane, "after")
-    prim = replace(prim, strides=windows.pair(plane, "stride"), dilations=windows.pair(plane, "dilation"), pads=pads)
-    stored = b.ranked(bias, 1) if bias is not None and bias.const else None
+    pads = *windows.get_pair(plane, "before"), *windows.get_pair(plane, "after")
+    strides, dilations = windows.get_pair(plane, "stride"), windows.get_pair(plane, "dilation")
+    prim = replace(prim, strides=strides, dilations=dilations, pads=pads)
+    stored = b.with_rank(bias, 1) if bias is not None and bias.const else None
     start = b.const(np.broadcast_to(np.float32(0), prim.channels(w)[1])) if stored is None else stored
     y = windows.from_image(b, b.apply(prim, windows.as_image(b, x), windows.as_image(b, w), start), x.rank)
     return biased(b, y, bias) if stored is None else y
 
 
 def biased(b: Builder, y: Value, bias: Value | None) -> Value:
+    """Add a bias, if there is one, to each channel of `y`."""
     return y if bias is None else y + windows.per_channel(b, bias, y)
 
 
 def phase_filters(b: Builder, w: Value, slides: Sequence[Window], group: int) -> tuple[Value, list[Window]]:
-    """The weight and the slides of a plain convolution that has a channel for each phase of each output channel.
+    """Return the weight and windows of a plain convolution that has a channel for each phase of a transposed one.
 
     A phase is the outputs whose positions leave one remainder by the stride. They all use the same few taps.
     """
@@ -40,14 +42,14 @@ def phase_filters(b: Builder, w: Value, slides: Sequence[Window], group: int) ->
     w = b.reshape(w, [group * filters, *b.dims(w)[2:]])
     plain = []
     for axis, slide in enumerate(slides, 2):
-        w = _phases(b, w, axis, slide)
+        w = _split_phases(b, w, axis, slide)
         taps = Window(b.dim(w, axis), dilation=slide.dilation if slide.stride == 1 else 1)
         plain.append(taps._replace(before=taps.reach - 1, after=taps.reach - 1))
     return w, plain
 
 
 def interleaved(b: Builder, y: Value, slides: Sequence[Window]) -> Value:
-    """The uncut transposed convolution, and perhaps some zeros after it, from its phases."""
+    """Interleave the phases of a transposed convolution into its uncut result, which may end in extra zeros."""
     (batch, channels, *sizes), strides = b.dims(y), [slide.stride for slide in slides]
     channels, rank = channels // math.prod(strides), len(slides)
     y = b.reshape(y, [batch * channels, *strides, *sizes])
@@ -55,8 +57,8 @@ def interleaved(b: Builder, y: Value, slides: Sequence[Window]) -> Value:
     return b.reshape(y, [batch, channels, *(size * stride for size, stride in zip(sizes, strides))])
 
 
-def _phases(b: Builder, w: Value, axis: int, slide: Window) -> Value:
-    """Each filter as `stride` filters, which hold every `stride`-th tap along `axis` in reverse."""
+def _split_phases(b: Builder, w: Value, axis: int, slide: Window) -> Value:
+    """Split each filter into `stride` filters, which hold every `stride`-th tap along `axis` in reverse."""
     if slide.stride == 1:
         return b.flip(w, axis)
     count = (slide.reach - 1) // slide.stride + 1
@@ -71,14 +73,16 @@ def _phases(b: Builder, w: Value, axis: int, slide: Window) -> Value:
 def correlate(
     b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int, direct: bool = False
 ) -> Value:
+    """Build a convolution of any rank and grouping, on the 2-D primitive wherever it fits."""
+
     def sizes() -> list[Size]:  # the primitive itself needs none, and dynamic ones take time to build
-        return [b.dim(x, 0), b.dim(w, 0), *windows.positions(b, x, slides)]
+        return [b.dim(x, 0), b.dim(w, 0), *windows.count_positions(b, x, slides)]
 
     known = [slide.positions(b, size) for slide, size in zip(slides, x.dims[2:]) if isinstance(size, int)]
     if x.size == 0 or w.size == 0 or 0 in (x.dims[0], w.dims[0], *known):
         return biased(b, b.fill(sizes(), 0, x.dtype), bias)
     if w.size is not None and len(slides) > 2:
-        y, (batch, channels, depth, *others) = _slices(b, x, w, bias, slides, group, direct), sizes()
+        y, (batch, channels, depth, *others) = _convolve_slices(b, x, w, bias, slides, group, direct), sizes()
         return b.move_axis(b.reshape(y, [batch, depth, channels, *others]), 1, 2)
     if w.size is None:
         return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
@@ -93,29 +97,30 @@ def correlate(
     return planar(b, x, w, bias, slides, Conv(group=group, direct=direct))
 
 
-def _slices(
+def _convolve_slices(
     b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], group: int, direct: bool
 ) -> Value:
-    """A convolution of one axis less: the window's positions on the first join the batch, its elements the channels."""
+    """Convolve with one axis less: the window's positions on the first join the batch, its taps the channels."""
     depth = b.transpose(windows.unfold_axis(b, b.flatten(x, 1, 2, 3), 2, slides[0]), (0, 3, 1, 2, 4))
     x = b.reshape(depth, [b.count(b.dims(depth)[:2]), b.count(b.dims(depth)[2:4]), *b.dims(x)[3:]])
     return correlate(b, x, b.flatten(w, 1, *range(3, w.rank)), bias, slides[1:], group, direct)
 
 
 def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
-    """The weight times the windows [N, C, window elements, positions], as [N, group, filters, positions]."""
+    """Multiply the windows [N, C, window elements, positions] by the weight, into [N, group, filters, positions]."""
     depth = b.count(b.dims(w)[1:])
     columns = b.reshape(columns, [b.dim(columns, 0), group, depth, b.dim(columns, 3)])
     return b.matmul(b.reshape(w, [group, b.dim(w, 0) // group, depth]), columns)
 
 
-def covered_length(slide: Window, count: Size) -> Size:
+def measure_span(slide: Window, count: Size) -> Size:
+    """Return the length that `count` positions of a window cover."""
     return (count - 1) * slide.stride + slide.reach
 
 
-def spread_sizes(b: Builder, x: Value, slides: Sequence[Window]) -> list[Size]:
+def measure_transposed(b: Builder, x: Value, slides: Sequence[Window]) -> list[Size]:
     """Return the spatial sizes of a transposed convolution."""
-    return [covered_length(slide, n) - slide.before - slide.after for slide, n in zip(slides, windows.spatial(b, x))]
+    return [measure_span(slide, n) - slide.before - slide.after for slide, n in zip(slides, windows.spatial(b, x))]
 
 
 def cut_to_sizes(b: Builder, y: Value, slides: Sequence[Window], sizes: Sequence[Size]) -> Value:
@@ -126,7 +131,7 @@ def cut_to_sizes(b: Builder, y: Value, slides: Sequence[Window], sizes: Sequence
 
 def spread_by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Window], group: int) -> Value:
     """Build a transposed convolution from a plain one that computes each phase."""
-    sizes, (filters, plain) = spread_sizes(b, x, slides), phase_filters(b, w, slides, group)
+    sizes, (filters, plain) = measure_transposed(b, x, slides), phase_filters(b, w, slides, group)
     phases = correlate(b, x, filters, None, plain, group, direct=True)
     return cut_to_sizes(b, interleaved(b, phases, slides), slides, sizes)
 

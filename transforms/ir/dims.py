@@ -1,4 +1,4 @@
-"""Sizes that are known only at run time, as polynomials over unknowns with known bounds.
+"""Represents sizes that are known only at run time, as polynomials over unknowns with known bounds.
 
 Two sizes are equal only if that follows from the graph. The names that a model gives its dynamic dimensions prove
 nothing: exporters reuse them, and no runtime enforces them.
@@ -17,7 +17,7 @@ from onnx2mnn.limits import MAX_ELEMENTS
 
 Dim: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Dim, ...]"
-Kind = Literal["size", "entry", "floordiv", "min", "max", "broadcast"]
+AtomKind = Literal["size", "entry", "floordiv", "min", "max", "broadcast"]
 
 _MAX_TERMS = 12
 _MAX_DEGREE = 12
@@ -28,11 +28,11 @@ _private_atoms: ContextVar[dict[object, Atom]] = ContextVar("private_atoms")
 
 
 class Atom:
-    """An unknown: a tensor's size, an entry of an integer tensor, or a function of other expressions."""
+    """Stands for an unknown: a tensor's size, an entry of an integer tensor, or a function of other expressions."""
 
     __slots__ = ("depth", "derived", "high", "kind", "low", "operands", "origin", "serial")
 
-    def __init__(self, kind: Kind, low: int, high: int, operands: tuple[Dim, ...] = ()) -> None:
+    def __init__(self, kind: AtomKind, low: int, high: int, operands: tuple[Dim, ...] = ()) -> None:
         self.kind, self.low, self.high, self.operands = kind, low, high, operands
         self.serial = next(_serials)
         self.depth: int = 1 + max((atom.depth for atom in atoms_of(*operands)), default=0)
@@ -45,7 +45,7 @@ class Atom:
 
 
 class Expr:
-    """A sum of integer multiples of products of atoms. It is never a plain number."""
+    """Holds a sum of integer multiples of products of atoms. It is never a plain number."""
 
     __slots__ = ("_hash", "high", "low", "terms")
 
@@ -117,8 +117,8 @@ def _collect(terms: Iterable[tuple[tuple[Atom, ...], int]]) -> Dim:
     return expr if simple else unknown(max(expr.low, -_BEYOND_ANY_TYPE), min(expr.high, _BEYOND_ANY_TYPE), "entry")
 
 
-def unknown(low: int = 0, high: int = MAX_ELEMENTS, kind: Kind = "size") -> Dim:
-    """A size that is equal to no other."""
+def unknown(low: int = 0, high: int = MAX_ELEMENTS, kind: AtomKind = "size") -> Dim:
+    """Make a size that is equal to no other."""
     return low if low == high else Expr({(Atom(kind, low, high),): 1})
 
 
@@ -130,15 +130,14 @@ def atoms_of(*dims: Dim) -> list[Atom]:
     return [atom for dim in dims if isinstance(dim, Expr) for atoms in dim.terms for atom in atoms]
 
 
-def bases(dim: Dim) -> set[Atom]:
-    """The unknowns that `dim` is a product of, or that such a factor broadcasts."""
-    broadcasts = [atom for atom in atoms_of(dim) if atom.kind == "broadcast"]
-    return {atom for atom in atoms_of(dim) if atom.kind != "broadcast"}.union(
-        *(bases(operand) for atom in broadcasts for operand in atom.operands)
-    )
+def find_base_atoms(dim: Dim) -> set[Atom]:
+    """Return the unknowns that `dim` is a product of, or that such a factor broadcasts."""
+    operands = [operand for atom in atoms_of(dim) if atom.kind == "broadcast" for operand in atom.operands]
+    return {atom for atom in atoms_of(dim) if atom.kind != "broadcast"}.union(*map(find_base_atoms, operands))
 
 
 def as_atom(dim: Dim) -> Atom | None:
+    """Return the atom that `dim` is, or None if it is a number or a longer expression."""
     atoms = atoms_of(dim)
     return atoms[0] if len(atoms) == 1 and _terms(dim) == {(atoms[0],): 1} else None
 
@@ -157,7 +156,7 @@ def may_equal(dim: Dim, number: int) -> bool:
 
 
 def is_size(dim: Dim) -> bool:
-    """Whether `dim` is computed from sizes alone, and from no tensor's values."""
+    """Return whether `dim` is computed from sizes alone, and from no tensor's values."""
     return all(atom.kind != "entry" and all(map(is_size, atom.operands)) for atom in atoms_of(dim))
 
 
@@ -175,8 +174,8 @@ def private_atoms() -> Iterator[None]:
         _private_atoms.reset(token)
 
 
-def _derived(kind: Kind, least: int, most: int, *operands: Dim) -> Dim:
-    """The same function of the same operands is the same atom."""
+def _derive_atom(kind: AtomKind, least: int, most: int, *operands: Dim) -> Dim:
+    """Return the atom for a function of some operands. The same function of the same operands is the same atom."""
     if least == most:
         return least
     known = min(atoms_of(*operands)).derived
@@ -190,7 +189,7 @@ def _derived(kind: Kind, least: int, most: int, *operands: Dim) -> Dim:
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
-    """`a / b` where a single term `b` divides every term of `a`, or `a` is the sum `b` times a single term."""
+    """Return `a / b` if a single term `b` divides every term of `a`, or `a` is the sum `b` times a single term."""
     if b == 0:
         return None
     if len(_terms(b)) > 1:
@@ -223,26 +222,29 @@ def floordiv(a: Dim, b: Dim) -> Dim:
         return unknown(0 if min(low(a), low(b)) >= 0 else -reach, reach, "entry" if b == 0 else _kind_of(a, b))
     whole = _collect((atoms, n // b) for atoms, n in _terms(a).items() if not atoms or n % b == 0)
     rest = a - whole * b
-    return whole + _derived("floordiv", low(rest) // b, high(rest) // b, rest, b)
+    return whole + _derive_atom("floordiv", low(rest) // b, high(rest) // b, rest, b)
 
 
-def _kind_of(*dims: Dim) -> Kind:
+def _kind_of(*dims: Dim) -> AtomKind:
     return "size" if all(map(is_size, dims)) else "entry"
 
 
 def at_most(a: Dim, b: Dim) -> bool:
-    """Whether `a <= b` is certain."""
-    return high(a) <= low(b) or _not_positive(a - b, 3)
+    """Return whether `a <= b` is certain."""
+    return high(a) <= low(b) or _is_not_positive(a - b, 3)
 
 
-def _not_positive(dim: Dim, splits: int) -> bool:
-    """A minimum or a maximum is one of its operands, and lies on a known side of both."""
+def _is_not_positive(dim: Dim, splits: int) -> bool:
+    """Return whether `dim <= 0` is certain, splitting it into cases at up to `splits` minima and maxima.
+
+    A minimum or a maximum is one of its operands, and lies on a known side of both.
+    """
     if high(dim) <= 0 or low(dim) > 0 or not splits:
         return high(dim) <= 0
     for atoms, factor in sorted(_terms(dim).items(), reverse=True):
         if len(atoms) == 1 and atoms[0].kind in ("min", "max"):
             rest = dim - Expr({atoms: factor})
-            cases = (_not_positive(rest + operand * factor, splits - 1) for operand in atoms[0].operands)
+            cases = (_is_not_positive(rest + operand * factor, splits - 1) for operand in atoms[0].operands)
             return all(cases) if (atoms[0].kind == "max") == (factor > 0) else any(cases)
     return False
 
@@ -250,39 +252,39 @@ def _not_positive(dim: Dim, splits: int) -> bool:
 def minimum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return a if at_most(a, b) else b
-    return _derived("min", min(low(a), low(b)), min(high(a), high(b)), a, b)
+    return _derive_atom("min", min(low(a), low(b)), min(high(a), high(b)), a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if at_most(a, b) or at_most(b, a):
         return b if at_most(a, b) else a
-    return _derived("max", max(low(a), low(b)), max(high(a), high(b)), a, b)
+    return _derive_atom("max", max(low(a), low(b)), max(high(a), high(b)), a, b)
 
 
 def broadcast(a: Dim, b: Dim) -> Dim | None:
-    """The size that `a` and `b` broadcast to, or None if they cannot."""
+    """Return the size that `a` and `b` broadcast to, or None if they cannot."""
     if a == b or b == 1:
         return a
     if a == 1:
         return b
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(b, Expr) else b if isinstance(a, Expr) else None
-    parts = dict.fromkeys([*_broadcast_parts(a), *_broadcast_parts(b)])
+    parts = dict.fromkeys([*_split_broadcast(a), *_split_broadcast(b)])
     if len(parts) > _MAX_TERMS:
         return unknown()
-    return _derived("broadcast", max(0, min(a.low, b.low)), max(a.high, b.high), *parts)
+    return _derive_atom("broadcast", max(0, min(a.low, b.low)), max(a.high, b.high), *parts)
 
 
-def _broadcast_parts(dim: Dim) -> tuple[Dim, ...]:
+def _split_broadcast(dim: Dim) -> tuple[Dim, ...]:
     atom = as_atom(dim)
     return atom.operands if atom and atom.kind == "broadcast" else (dim,)
 
 
 def static(shape: Shape | None) -> tuple[int, ...] | None:
-    """`shape`, if all of it is known."""
+    """Return `shape` if all of its sizes are known, and None if not."""
     return shape if shape is not None and Expr not in map(type, shape) else None  # type: ignore[return-value]
 
 
 def least_elements(shape: Shape) -> int:
-    """The number of elements when every dynamic dimension is 1."""
+    """Return the number of elements when every dynamic dimension is 1."""
     return math.prod([dim for dim in shape if isinstance(dim, int)])

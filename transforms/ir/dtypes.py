@@ -1,4 +1,4 @@
-"""Element types. A value keeps its ONNX type in the graph, and the back end holds it in float32 or int32 tensors."""
+"""Describes element types. A value keeps its ONNX type in the graph; the back end holds it in float32 or int32."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ UNBOUNDED = (-math.inf, math.inf)
 
 @functools.cache
 def from_onnx(code: int) -> DType:
-    """The type with this `TensorProto` number. Refuses the types that the runtime cannot stand in for."""
+    """Return the type with this `TensorProto` number, or refuse it if the runtime cannot stand in for it."""
     try:
-        return supported(onnx_library.numpy_type(code))
+        return require_numeric(onnx_library.numpy_type(code))
     except KeyError:
         if onnx_library.is_newer_type(code):
             cause = f"the element type {code} is newer than the installed onnx"
@@ -37,11 +37,11 @@ def from_onnx(code: int) -> DType:
         raise Refusal("input-type", f"{code} is not an ONNX element type", "export the model again") from None
 
 
-def supported(dtype: DType) -> DType:
+def require_numeric(dtype: DType) -> DType:
+    """Return `dtype`, or refuse it if it is a type of strings or of complex numbers."""
     if dtype.kind in "OSU":
-        raise Refusal(
-            "input-type", "MNN has no string tensors", "turn text into integers before the model, in your app"
-        )
+        remedy = "turn text into integers before the model, in your app"
+        raise Refusal("input-type", "MNN has no string tensors", remedy)
     if dtype.kind == "c":
         raise Refusal("input-type", "MNN has no complex tensors", "export real and imaginary parts as a last axis of 2")
     return dtype
@@ -63,7 +63,7 @@ def is_float(dtype: DType) -> bool:
 
 @functools.cache
 def limits_of(dtype: DType) -> Bounds:
-    """The least and greatest value of the type."""
+    """Return the least and greatest value of the type."""
     if is_float(dtype):
         return UNBOUNDED
     if dtype == BOOL:
@@ -74,26 +74,26 @@ def limits_of(dtype: DType) -> Bounds:
 
 @functools.cache
 def is_wide(dtype: DType) -> bool:
-    """Whether it is an integer type with values that int32 lacks."""
+    """Return whether the type is an integer type with values that int32 lacks."""
     return not is_float(dtype) and limits_of(dtype)[1] > INT32_MAX
 
 
 @functools.cache
 def interface_limits(dtype: DType) -> Bounds:
-    """The range of a model's input of the type, which the app feeds as int32 if it is a wide integer."""
+    """Return the range of a model's input of the type, which the app feeds as int32 if it is a wide integer."""
     low, high = limits_of(dtype)
     return (max(low, INT32_MIN), INT32_MAX) if is_wide(dtype) else (low, high)
 
 
 @functools.cache
 def is_narrow(dtype: DType) -> bool:
-    """Whether it is an integer type whose arithmetic wraps before int32's does."""
+    """Return whether the type is an integer type whose arithmetic wraps before int32's does."""
     return dtype != BOOL and limits_of(dtype)[1] < INT32_MAX
 
 
 @functools.cache
-def working(dtype: DType) -> DType:
-    """The NumPy type in which constants of the type are held and folded."""
+def working_type(dtype: DType) -> DType:
+    """Return the NumPy type in which constants of the type are held and folded."""
     if is_float(dtype):
         return FLOAT64 if dtype == FLOAT64 else FLOAT32
     return dtype if dtype.kind in "biu" else INT8 if limits_of(dtype)[0] else UINT8

@@ -1,4 +1,4 @@
-"""Computing values of a graph in NumPy, for passes that must see what it does.
+"""Computes values of a graph in NumPy, for passes that must see what it does.
 
 This is the IR's own meaning, built on constant folding. The executors that `verify` uses share nothing with it.
 """
@@ -16,12 +16,12 @@ from onnx2mnn.transforms.ir.refusal import Refusal
 
 
 def operands_of(op: Op) -> list[Value]:
-    """What an op reads, from inside its subgraphs too."""
+    """Return what an op reads, from inside its subgraphs too."""
     return [*op.inputs, *(x for graph in op.prim.graphs for x in graph.captures())]
 
 
 def ops_behind(targets: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
-    """The ops that compute `targets` from `known` values, inputs and constants, in an order in which they can run."""
+    """Return the ops that compute `targets` from `known` values, inputs and constants, in an order fit to run."""
     done, order = set(known), []
     stack = [(target, False) for target in targets]
     while stack:
@@ -37,33 +37,39 @@ def ops_behind(targets: Iterable[Value], known: Iterable[Value] = ()) -> list[Op
 
 
 def evaluate(targets: Sequence[Value], given: Mapping[Value, Array]) -> list[Array]:
-    """The contents of `targets`. `given` has those of the inputs that they need, or of any values on the way."""
+    """Compute the contents of `targets`.
+
+    `given` has those of the inputs that they need, or of any values on the way.
+    """
     known = dict(given)
     for op in ops_behind(targets, given):
         for y, array in zip(op.outputs, run(op, known)):
             known.setdefault(y, array)
-    return [_contents(target, known) for target in targets]
+    return [_read_value(target, known) for target in targets]
 
 
 def run(op: Op, known: Mapping[Value, Array]) -> list[Array]:
-    """The results of one op. Operands that do not fit each other raise `ValueError`, `IndexError` or `Refusal`."""
+    """Compute the results of one op.
+
+    Operands that do not fit each other raise `ValueError`, `IndexError` or `Refusal`.
+    """
     if isinstance(op.prim, ops.If):
-        branch = op.prim.then if _contents(op.inputs[0], known).item() else op.prim.otherwise
+        branch = op.prim.then if _read_value(op.inputs[0], known).item() else op.prim.otherwise
         return evaluate(branch.outputs, known)
     with np.errstate(all="ignore"):
-        results = _results(op, [_contents(x, known) for x in op.inputs]) if op.inputs else None
+        results = _compute_results(op, [_read_value(x, known) for x in op.inputs]) if op.inputs else None
         if results is None:
             cause = f"onnx2mnn cannot evaluate its {type(op.prim).__name__} while converting"
             raise Refusal("limit", cause, "export the model without it")
         arrays = results if isinstance(results, list) else [results]
-        return [np.asarray(array).astype(dtypes.working(y.dtype), copy=False) for array, y in zip(arrays, op.outputs)]
+        return [np.asarray(x).astype(dtypes.working_type(y.dtype), copy=False) for x, y in zip(arrays, op.outputs)]
 
 
-def _contents(x: Value, known: Mapping[Value, Array]) -> Array:
+def _read_value(x: Value, known: Mapping[Value, Array]) -> Array:
     return known[x] if x in known or x.const is None else x.const.read()
 
 
-def _results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
+def _compute_results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
     x, *others = arrays
     match prim := op.prim:
         case ops.Shape():
@@ -86,7 +92,7 @@ def _results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
         case ops.ChannelAffine():
             return np.asarray(x * others[0][:, None, None] + others[1][:, None, None])
         case ops.Conv(transposed=False):
-            return _convolved(prim, x, *others)
+            return _convolve(prim, x, *others)
         case ops.Rotary():
             pairs = others[2].item() // 2 if len(others) > 2 else others[0].shape[-1]
             return rotated(x, others[0][:, None, :, :pairs], others[1][:, None, :, :pairs], prim.interleaved)
@@ -104,7 +110,7 @@ def _results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
 
 
 def patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
-    """What each position of a convolution multiplies by its filters: [batch, rows, columns, groups, filter size]."""
+    """Return what each position of a convolution multiplies by its filters, as [batch, rows, columns, groups, taps]."""
     top, left, bottom, right = prim.pads
     x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)]) if any(prim.pads) else x
     reach = [(size - 1) * step + 1 for size, step in zip(kernel, prim.dilations)]
@@ -114,7 +120,7 @@ def patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
     return np.asarray(windows.reshape(*windows.shape[:3], prim.group, -1))
 
 
-def _convolved(prim: ops.Conv, x: Array, weight: Array, bias: Array) -> Array:
+def _convolve(prim: ops.Conv, x: Array, weight: Array, bias: Array) -> Array:
     columns = patches(prim, x, weight.shape[2:])
     filters = weight.reshape(prim.group, -1, columns.shape[-1])
     y = columns.reshape(-1, *columns.shape[3:]).swapaxes(0, 1) @ filters.swapaxes(1, 2)
@@ -123,7 +129,7 @@ def _convolved(prim: ops.Conv, x: Array, weight: Array, bias: Array) -> Array:
 
 
 def rotated(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Array:
-    """`x`, with as many pairs of its last axis turned as `cos` and `sin` have entries."""
+    """Apply a rotary embedding to as many pairs of the last axis of `x` as `cos` and `sin` have entries."""
     pairs, y = cos.shape[-1], x.copy()
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
@@ -133,13 +139,13 @@ def rotated(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Arra
 
 
 def causal_mask(steps: int, past: int, window: int = 0) -> Array:
-    """Which of all the keys each of the last `steps` positions sees."""
+    """Return which of all the keys each of the last `steps` positions sees."""
     behind = np.arange(past, past + steps)[:, None] - np.arange(past + steps)
     return np.asarray((behind >= 0) & (behind < (window or past + steps)))
 
 
 def attended(q: Array, k: Array, v: Array, bias: Array | float, scale: float | None = None) -> Array:
-    """Attention on [heads, positions, width], in which each head of `k` and `v` serves a run of those of `q`."""
+    """Compute attention on [heads, positions, width], where each head of `k` and `v` serves a run of those of `q`."""
     k, v = (x.repeat(len(q) // len(x), 0) for x in (k, v))
     scores = (q * (scale or q.shape[-1] ** -0.5)) @ k.swapaxes(1, 2) + bias
     return np.asarray(ops.Softmax(axis=-1).fold(scores).reshape(*q.shape[:2], -1) @ v)

@@ -1,4 +1,4 @@
-"""Facts that flow through the graph: what a float value may hold, and what its users can tell about it.
+"""Infers what each float value may hold (`May`), and what its users can tell about it (`Need`).
 
 `May` flows forwards and `Need` backwards. An op that no rule here names passes both on, so a new primitive is safe.
 """
@@ -55,7 +55,7 @@ def infer_facts(graph: Graph) -> None:
 
 
 def may(x: Value) -> May:
-    """What `x` may hold. A constant is read for it on first use."""
+    """Return what `x` may hold. A constant is read for this on first use."""
     if x.facts is None:
         x.facts = _NOTHING
         if x.const and x.is_float and x.const.size <= _LARGEST_READ:
@@ -67,12 +67,15 @@ def may(x: Value) -> May:
 
 
 def last_bit_matters(y: Value, to: Need = Need.EXACT | Need.SEEN) -> bool:
-    """Whether every runtime would give `y` the same bits, and a user can tell: `41 * (1 / 41)` is not 1 to a Floor."""
+    """Return whether every runtime would give `y` the same bits, and a user of it can tell if they change.
+
+    For example, `41 * (1 / 41)` is not 1 to a Floor.
+    """
     return bool(y.needs & to) and May.ROUNDED not in may(y)
 
 
 def copies_across(op: Op) -> Iterator[tuple[Value, Value]]:
-    """The pairs of source and target that cross the edges of an op's subgraphs."""
+    """Yield each (source, target) pair of values that is passed into or out of an op's subgraphs."""
     if isinstance(op.prim, ops.Loop):
         starts, body = op.inputs[2:], op.prim.body
         for sources in starts, body.outputs[1:]:
@@ -82,9 +85,10 @@ def copies_across(op: Op) -> Iterator[tuple[Value, Value]]:
 
 
 def infer_forwards(op: Op) -> None:
+    """Set what the results of an op may hold, from what its operands may hold."""
     if op.prim.graphs:
         return
-    facts = _of_results(op) if op.outputs[0].is_float else _NOTHING
+    facts = _infer_results(op) if op.outputs[0].is_float else _NOTHING
     for y in op.outputs:
         bounded = math.isfinite(dtypes.magnitude(y.bounds))
         y.facts = facts & ~(May.INFINITE | May.RAW) if bounded else facts
@@ -92,7 +96,7 @@ def infer_forwards(op: Op) -> None:
             y.facts &= ~May.MASKED
 
 
-def _of_results(op: Op) -> May:
+def _infer_results(op: Op) -> May:
     prim, product = op.prim, isinstance(op.prim, _PRODUCTS)
     operands = [x for x in op.inputs if x.is_float and not (product and x.const)]
     facts = May.FED if isinstance(prim, ops.Cast) and not operands else _NOTHING
@@ -119,7 +123,7 @@ def _of_results(op: Op) -> May:
 
 
 def is_partial(op: Op) -> bool:
-    """Whether a float op may meet finite operands for which it has no finite result, as a division by 0 does."""
+    """Return whether a float op may have no finite result for finite operands, as in a division by 0."""
     if not op.inputs or not op.outputs[0].is_float:
         return False
     match op.prim:
@@ -140,14 +144,17 @@ def is_partial(op: Op) -> bool:
 
 
 def is_extreme_of_nothing(op: Op) -> bool:
-    """Whether the op may take the maximum or the minimum of no floats at all, which is an infinity."""
+    """Return whether the op may take the maximum or the minimum of no floats at all, which is an infinity."""
     if not isinstance(op.prim, ops.ReduceMax | ops.ReduceMin) or not (x := op.inputs[0]).is_float:
         return False
     return x.shape is None or any(dims.low(x.shape[axis]) < 1 for axis in op.prim.axes)
 
 
 def _is_coarse(weight: Value) -> bool:
-    """Whether a weight starts with whole numbers or short fractions, whose products may sum exactly in any order."""
+    """Return whether a weight starts with whole numbers or short fractions, whose products may sum exactly.
+
+    The order of such a sum does not matter.
+    """
     assert weight.const
     window = next(iter(weight.const.windows()), np.zeros(0))
     with np.errstate(all="ignore"):
@@ -155,6 +162,7 @@ def _is_coarse(weight: Value) -> bool:
 
 
 def _infer_backwards(op: Op) -> None:
+    """Add to the needs of an op's operands those of its results, and its own."""
     prim, y = op.prim, op.outputs[0]
     needs = y.needs if y.is_float and not prim.graphs else _NO_NEED
     for other in op.outputs[1:] if y.is_float and not prim.graphs else ():
@@ -165,27 +173,27 @@ def _infer_backwards(op: Op) -> None:
         if isinstance(prim, _PRODUCTS):
             close = _NO_NEED if isinstance(prim, ops.LayerNorm) else Need.CLOSE
             needs &= ~(Need.SEEN | Need.NAN | Need.SMALL | close)
-        if _keeps_away_from_zero(op):
+        if _avoids_zero(op):
             needs &= ~Need.SMALL
         if isinstance(prim, (*_INEXACT, ops.Log)) and not isinstance(prim, _KEEP_ZERO):
             needs &= Need.NAN | Need.CLOSE
-        elif _shifts(op) or (isinstance(prim, ops.Conv) and op.inputs[2].bounds != (0, 0)):
+        elif _find_shifts(op) or (isinstance(prim, ops.Conv) and op.inputs[2].bounds != (0, 0)):
             needs &= ~Need.ZERO
     for position, x in enumerate(op.inputs):
         if x.is_float:
-            x.needs |= needs | _tested(op, position)
+            x.needs |= needs | _infer_own_needs(op, position)
 
 
-def _shifts(op: Op) -> list[Value]:
-    """The constants that an op adds."""
+def _find_shifts(op: Op) -> list[Value]:
+    """Return the constants that an op adds."""
     if isinstance(op.prim, ops.ChannelAffine):
         return [bias for bias in op.inputs[2:] if bias.bounds != (0, 0)]
     return [x for x in op.inputs if x.const] if isinstance(op.prim, ops.Add | ops.Sub) else []
 
 
-def _keeps_away_from_zero(op: Op) -> bool:
-    """Whether a small operand gives a result that is not small."""
-    if shifts := _shifts(op):
+def _avoids_zero(op: Op) -> bool:
+    """Return whether a small operand gives a result that is not small."""
+    if shifts := _find_shifts(op):
         return any(map(_is_never_tiny, shifts))
     return isinstance(op.prim, ops.Maximum | ops.Minimum | ops.Clip) and _is_never_tiny(op.outputs[0])
 
@@ -194,8 +202,8 @@ def _is_never_tiny(x: Value) -> bool:
     return bool(x.bounds[0] >= _TINY or x.bounds[1] <= -_TINY)
 
 
-def _tested(op: Op, position: int) -> Need:
-    """What an op itself can tell about one of its float operands."""
+def _infer_own_needs(op: Op, position: int) -> Need:
+    """Return what an op itself can tell about one of its float operands."""
     prim = op.prim
     if isinstance(prim, ops.Comparison):
         other = op.inputs[1 - position]

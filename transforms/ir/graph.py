@@ -1,4 +1,4 @@
-"""The graph of primitives: values in single-assignment form, in ONNX's logical layout.
+"""Defines the graph of primitives, whose values are in single-assignment form and in ONNX's logical layout.
 
 A subgraph uses the values of the graphs around it directly. They become explicit inputs only when the file is written.
 """
@@ -35,7 +35,7 @@ active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
 class May(enum.Flag):
-    """What a float value may hold. `facts` works it out."""
+    """Says what a float value may hold. The module `facts` works it out."""
 
     MASKED = enum.auto()
     """A huge or infinite number that the model puts there, as a mask does."""
@@ -53,10 +53,10 @@ class May(enum.Flag):
 
 
 class Need(enum.Flag):
-    """What the users of a float value can tell about it. `facts` works it out."""
+    """Says what the users of a float value can tell about it. The module `facts` works it out."""
 
     EXACT = enum.auto()
-    """Its last bit, which an op such as Floor or Equal makes a jump of."""
+    """Its last bit, which can change the result of an op such as Floor or Equal."""
     ZERO = enum.auto()
     """Whether it is 0 or only tiny."""
     NAN = enum.auto()
@@ -73,23 +73,24 @@ _NO_NEED = Need(0)
 
 
 class Origin(NamedTuple):
-    """The ONNX node that an op comes from."""
+    """Names the ONNX node that an op comes from."""
 
     node: str = ""
     operator: str = ""
     opset: int | None = None
 
     def bug(self, error: Exception) -> InternalError:
+        """Return the error that reports an unexpected exception at this node as our own bug."""
         what = f"{type(error).__name__} while converting node {self.node} ({self.operator}): {error}"
         return InternalError(printable(what))
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+def _make_operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     return lambda self, other: active_builder.get().operator(name, *((other, self) if reflected else (self, other)))
 
 
 class Value:
-    """A tensor. Python's operators build ops on it, except `==`, which compares identity: use `b.equal`.
+    """Stands for a tensor. Python's operators build ops on it, except `==`, which compares identity: use `b.equal`.
 
     `/` truncates integers, as ONNX does, and `%` has the sign of the divisor, as in Python.
     A pattern matches its producer: `case Value(Mul(), [x, Value(Sigmoid(), [z])])`.
@@ -104,10 +105,10 @@ class Value:
 
     def __init__(self, dtype: DType, shape: Shape | None, bounds: Bounds | None = None) -> None:
         self.id = -1
-        """What a plan knows it by, once `Program.assign_ids` has seen it."""
+        """The number by which a plan refers to this value, once `Program.assign_ids` has seen it."""
         self.dtype = dtype
         self.shape = shape
-        """None if not even the rank is known."""
+        """The sizes, or None if not even the rank is known."""
         self._bounds = bounds
         self.prim: Primitive = _INPUT
         self.op: Op | None = None
@@ -133,7 +134,7 @@ class Value:
         raise TypeError("a Value has no truth while converting; compare it with None, or use b.where")
 
     def prim_as(self, kind: type[P]) -> P:
-        """The producer's primitive, for a caller that knows its class."""
+        """Return the producer's primitive, for a caller that knows its class."""
         assert isinstance(self.prim, kind)
         return self.prim
 
@@ -143,7 +144,7 @@ class Value:
 
     @property
     def dims(self) -> Shape:
-        """The shape, for callers that cannot do without the rank."""
+        """Return the shape, for callers that cannot do without the rank."""
         if self.shape is None:
             raise Refusal("shape", f"the rank of {self._label} is known only at run time", FIX_SHAPES)
         return self.shape
@@ -154,44 +155,44 @@ class Value:
 
     @property
     def size(self) -> int | None:
-        """The number of elements, if it is known."""
+        """Return the number of elements, if it is known."""
         shape = dims.static(self.shape)
         return None if shape is None else math.prod(shape)
 
     @property
     def bounds(self) -> Bounds:
-        """No element lies outside these. A NaN is not ruled out."""
+        """Return the least and the greatest value that an element may have. A NaN is not ruled out."""
         if self._bounds is None:
-            self._bounds = _bounds_of(self.const) if self.const else dtypes.limits_of(self.dtype)
+            self._bounds = _measure_bounds(self.const) if self.const else dtypes.limits_of(self.dtype)
         return self._bounds
 
     @property
     def scalar(self) -> Any:
-        """The number in a constant of one element; otherwise None."""
+        """Return the number in a constant of one element; otherwise None."""
         return self.const.read().item() if self.const and self.const.size == 1 else None
 
     def axis(self, axis: int, extra: int = 0) -> int:
-        """`axis` counted from the front, among this value's axes and `extra` new ones."""
+        """Return `axis` counted from the front, among this value's axes and `extra` new ones."""
         rank = self.rank + extra
         if not -rank <= axis < rank:
             raise invalid(f"axis {axis} is out of range for rank {rank}")
         return axis % rank
 
     def any_axis(self, axis: int) -> int:
-        """`axis` counted from the front if the rank is known, and as it is if not."""
+        """Return `axis` counted from the front if the rank is known, and as it is if not."""
         if self.shape is None and not -MAX_RANK <= axis < MAX_RANK:
             raise invalid(f"axis {axis} is out of range for any rank")
         return axis if self.shape is None else self.axis(axis)
 
     def length(self, axis: int) -> int:
-        """The size along `axis`, for callers that cannot do without it."""
+        """Return the size along `axis`, or refuse the node if that is known only at run time."""
         dim = self.dims[self.axis(axis)]
         if not isinstance(dim, int):
             raise Refusal("shape", f"the size of axis {axis} of {self._label} is known only at run time", FIX_SHAPES)
         return dim
 
     def array(self, role: str = "") -> Array:
-        """The contents, for callers that cannot do without them. `role` names the operand in the refusal."""
+        """Return the contents of a constant, or refuse the node if it is computed. `role` names it in the refusal."""
         if self.const is None:
             cause = f"{role or self._label} is computed at run time, and must be a constant"
             raise Refusal("not-constant", cause, "make it an initializer when you export the model")
@@ -204,16 +205,16 @@ class Value:
     def _label(self) -> str:
         return f"'{self.name}'" if self.name else "an operand"
 
-    __add__, __radd__ = _operator("Add"), _operator("Add")
-    __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
-    __mul__, __rmul__ = _operator("Mul"), _operator("Mul")
-    __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("FloorDiv"), _operator("FloorDiv", reflected=True)
-    __mod__, __rmod__ = _operator("Mod"), _operator("Mod", reflected=True)
-    __lt__, __gt__ = _operator("Less"), _operator("Less", reflected=True)
-    __le__, __ge__ = _operator("LessEqual"), _operator("LessEqual", reflected=True)
-    __and__, __or__, __xor__ = _operator("And"), _operator("Or"), _operator("Xor")
-    __pow__, __lshift__, __rshift__ = _operator("Pow"), _operator("ShiftLeft"), _operator("ShiftRight")
+    __add__, __radd__ = _make_operator("Add"), _make_operator("Add")
+    __sub__, __rsub__ = _make_operator("Sub"), _make_operator("Sub", reflected=True)
+    __mul__, __rmul__ = _make_operator("Mul"), _make_operator("Mul")
+    __truediv__, __rtruediv__ = _make_operator("Div"), _make_operator("Div", reflected=True)
+    __floordiv__, __rfloordiv__ = _make_operator("FloorDiv"), _make_operator("FloorDiv", reflected=True)
+    __mod__, __rmod__ = _make_operator("Mod"), _make_operator("Mod", reflected=True)
+    __lt__, __gt__ = _make_operator("Less"), _make_operator("Less", reflected=True)
+    __le__, __ge__ = _make_operator("LessEqual"), _make_operator("LessEqual", reflected=True)
+    __and__, __or__, __xor__ = _make_operator("And"), _make_operator("Or"), _make_operator("Xor")
+    __pow__, __lshift__, __rshift__ = _make_operator("Pow"), _make_operator("ShiftLeft"), _make_operator("ShiftRight")
 
     def __invert__(self) -> Value:
         low, high = dtypes.limits_of(self.dtype)
@@ -223,8 +224,11 @@ class Value:
         return active_builder.get().negative(self)
 
 
-def _bounds_of(const: Lazy) -> Bounds:
-    """Weights are not read for their bounds. Wide integers are, since they must be shown to fit."""
+def _measure_bounds(const: Lazy) -> Bounds:
+    """Return the bounds of a constant.
+
+    Weights are not read for them; wide integers are, since they must be shown to fit.
+    """
     if not const.size:
         return 0, 0
     if const.size > 4096 and (const.dtype.kind == "f" or const.dtype.itemsize < 4):
@@ -235,7 +239,7 @@ def _bounds_of(const: Lazy) -> Bounds:
 
 
 class Op:
-    """A primitive that is applied to some values."""
+    """Applies a primitive to some values."""
 
     __slots__ = ("inputs", "origin", "outputs", "prim")
 
@@ -249,7 +253,7 @@ class Op:
 
 
 class Graph:
-    """Ops in an order in which they can run. Constants belong to no graph."""
+    """Holds ops in an order in which they can run. Constants belong to no graph."""
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
@@ -257,22 +261,22 @@ class Graph:
         self.outputs: list[Value] = []
 
     def walk(self) -> Iterator[Op]:
-        """Every op, those of subgraphs included."""
+        """Yield every op, those of subgraphs included."""
         for op in self.ops:
             for graph in op.prim.graphs:
                 yield from graph.walk()
             yield op
 
     def nested(self) -> list[Graph]:
-        """This graph, and its subgraphs at any depth."""
+        """Return this graph, and its subgraphs at any depth."""
         return [self, *(inner for op in self.walk() for inner in op.prim.graphs)]
 
     def defined(self) -> list[Value]:
-        """The inputs of this graph, and the results of its own ops."""
+        """Return the inputs of this graph, and the results of its own ops."""
         return [*self.inputs, *(y for op in self.ops for y in op.outputs)]
 
     def captures(self) -> list[Value]:
-        """The computed values of outer graphs that this one uses, in order of first use."""
+        """Return the computed values of outer graphs that this one uses, in order of first use."""
         used: dict[Value, None] = {}
         for op in self.ops:
             used.update(dict.fromkeys([*op.inputs, *(v for graph in op.prim.graphs for v in graph.captures())]))

@@ -1,4 +1,4 @@
-"""What a user is told about a model that converts."""
+"""Collects the notes that a user is given about a model that converts."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Topic = Literal[
 
 
 class Note(NamedTuple):
-    """Something that a user should know about a model that converts. `nodes` are those that cause it."""
+    """Tells a user something about a model that converts. `nodes` are those that cause it."""
 
     topic: Topic
     text: str

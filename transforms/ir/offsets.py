@@ -12,12 +12,15 @@ from onnx2mnn.transforms.ir.ops import NonZero
 
 
 def inside(b: Builder, indices: Value, length: Size) -> Value:
-    """Indices that are known to be in `0 .. length - 1`."""
+    """Return `indices`, assumed to be in `0 .. length - 1`."""
     return b.assume(indices, bounds=(0, max(min(dims.high(b.symbol(length)), INT32_MAX) - 1, 0)))
 
 
 def row_major_offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[Size], varying: Sequence[int]) -> Value:
-    """Row-major offsets. The coordinates that are not `varying` are added first: they are the same in every run."""
+    """Return the offsets of coordinates in a flattened tensor of `sizes`.
+
+    The axes that are not `varying` are added first, since their coordinates are the same in every run.
+    """
     total = b.const(0)
     for axis in sorted(range(len(sizes)), key=varying.__contains__):
         if dims.high(b.symbol(sizes[axis])) != 1 or axis in varying:
@@ -26,11 +29,12 @@ def row_major_offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[
 
 
 def axis_positions(b: Builder, indices: Value, axis: int, rank: int) -> Value:
+    """Return 0, 1, ... for the positions along `axis` of `indices`, shaped to broadcast at `rank`."""
     return b.along(b.iota(b.dim(indices, axis)), axis, rank)
 
 
 def true_positions(b: Builder, mask: Value) -> Value:
-    """The coordinates of the true entries, as [count, rank]."""
+    """Return the coordinates of the true entries, as [count, rank]."""
     if mask.const:
         return b.const(np.argwhere(mask.array()))
     return b.apply(NonZero(), mask)

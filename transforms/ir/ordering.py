@@ -1,4 +1,4 @@
-"""Sorting along the last axis."""
+"""Sorts along the last axis."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _THREE_DIGITS = 2**23
 def sort(
     b: Builder, x: Value, count: Size | None = None, largest: bool = False, is_stable: bool = False
 ) -> tuple[Value, Value]:
-    """The first `count` values in order along the last axis, and their indices. See `Sort` for ties."""
+    """Return the first `count` values in order along the last axis, and their indices. See `Sort` for ties."""
     count = b.dim(x, -1) if count is None else count
     if 0 in (*x.dims[:-1], b.symbol(count)):
         nothing = [*b.dims(x)[:-1], count]
@@ -24,27 +24,27 @@ def sort(
     return values, indices
 
 
-def changes(b: Builder, x: Value) -> Value:
-    """Whether each entry along the last axis differs from the one before it. The first does not."""
+def mark_changes(b: Builder, x: Value) -> Value:
+    """Return whether each entry along the last axis differs from the one before it. The first does not."""
     before = b.relu(b.iota(b.dim(x, -1)) - 1)
     return b.not_equal(x, b.gather(x, before, -1))
 
 
-def running_count(b: Builder, flags: Value) -> Value:
-    """How many of `flags` are true up to each entry of the last axis. The first is not."""
+def count_running(b: Builder, flags: Value) -> Value:
+    """Count how many of `flags` are true up to each entry of the last axis. The first flag must be false."""
     most = min(dims.high(flags.dims[-1]), INT32_MAX)
     return b.assume(b.cumsum(b.cast(flags, INT64), -1), bounds=(0, max(most - 1, 0)))
 
 
 def take_along(b: Builder, x: Value, indices: Value) -> Value:
-    """The entries of each row of `x` that the same row of `indices` names. None of them is negative."""
+    """Return the entries of each row of `x` that the same row of `indices` names. None of them is negative."""
     *outer, length = b.dims(x)
     starts = b.reshape(b.iota(b.count(outer)) * length, [*outer, 1]) if b.symbol(b.count(outer)) != 1 else 0
     return b.gather(b.flatten(x), b.assume(indices + starts, shape=indices.shape, bounds=(0, INT32_MAX)))
 
 
 def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
-    """The indices that sort the last axis, with ties in index order.
+    """Return the indices that sort the last axis, with ties in index order.
 
     Each run of equal values gets a number, and is sorted again by that number joined with a digit of the index.
     """
@@ -59,12 +59,12 @@ def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
     keys, order = sort(b, x, largest=largest)
     for place in reversed(range(digits)):
         digit = order // b.count([radix] * place) % radix
-        keys, moved = sort(b, b.as_index(running_count(b, changes(b, keys)) * radix + digit))
+        keys, moved = sort(b, b.as_index(count_running(b, mark_changes(b, keys)) * radix + digit))
         order = take_along(b, order, moved)
     return order
 
 
 def place_at(b: Builder, positions: Value, values: Value, length: Size) -> Value:
-    """A vector of zeros with `values` at `positions`. The last write wins."""
+    """Return a vector of zeros with `values` at `positions`. The last write wins."""
     column = b.scatter_rows(b.fill([length, 1], 0, values.dtype), positions, b.unsqueeze(values, 1))
     return b.squeeze(column, 1)

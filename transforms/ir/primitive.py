@@ -1,4 +1,4 @@
-"""The base class of the primitives, which are the operations of the IR.
+"""Defines the base class of the primitives, which are the operations of the IR.
 
 A primitive means what NumPy means, within the limits that its docstring states. Where a kernel of the runtime does
 not, a guard in the back end makes up the difference.
@@ -35,10 +35,10 @@ class _Dataclass:
 
 
 class Primitive(_Dataclass):
-    """An operation and its attributes. Fields must be hashable, since equal ops are built only once."""
+    """Describes an operation and its attributes. Fields must be hashable, since equal ops are built only once."""
 
     moves: ClassVar[slice | None] = None
-    """If it only moves elements about: the operands that they come from."""
+    """The operands that the result's elements are copied from, or None if the primitive computes new ones."""
     pure: ClassVar[bool] = True
     """False if two equal ops may give different values, so that they are neither merged nor folded."""
     layout: ClassVar[LayoutNeed] = "plain"
@@ -61,19 +61,19 @@ class Primitive(_Dataclass):
         return ()
 
     def infer(self, *inputs: Any) -> Value | Sequence[Value]:
-        """New values for the results, with their types, shapes and bounds."""
+        """Return new values for the results, with their types, shapes and bounds."""
         raise NotImplementedError
 
     def fold(self, *arrays: Any) -> Array | None:
-        """The single result on constants, or None to leave it to the runtime."""
+        """Compute the single result from constant operands, or return None to leave it to the runtime."""
         return None
 
     def defer(self, result: Value, *sources: Any) -> Lazy | None:
-        """`fold` for weights: a lazy array that reads a window at a time."""
+        """Fold an op on weights into a lazy array that is read a window at a time, or return None."""
         return None
 
     def trace(self, *entries: Any) -> Array | None:
-        """`fold` for small integer tensors whose entries are symbolic sizes."""
+        """Fold an op on small integer tensors whose entries are symbolic sizes, or return None."""
         if self.moves is None:
             return None
         moved = range(len(entries))[self.moves]
@@ -83,8 +83,8 @@ class Primitive(_Dataclass):
 
 
 class Input(Primitive):
-    """The producer of a graph's inputs."""
+    """Stands as the producer of a graph's inputs."""
 
 
 class Constant(Primitive):
-    """The producer of constants."""
+    """Stands as the producer of constants."""

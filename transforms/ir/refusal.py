@@ -1,4 +1,4 @@
-"""How a rule or a primitive says that it cannot give ONNX's values."""
+"""Lets a rule or a primitive say that it cannot give ONNX's values."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Refusal(Exception):
-    """The node being converted cannot be. The walker adds the node's name and carries on with the others."""
+    """Says that the current node cannot be converted. Lowering adds the node's name and carries on with the others."""
 
     def __init__(self, reason: Reason, cause: str, remedy: str) -> None:
         super().__init__(reason, cause, remedy)
@@ -22,24 +22,28 @@ FIX_SHAPES = "fix the sizes with --input-shape NAME=D1,D2,..., or export the mod
 
 
 def invalid(cause: str) -> Refusal:
-    """The node breaks the ONNX standard."""
+    """Return the refusal of a node that breaks the ONNX standard."""
     return Refusal("invalid", cause, "the model is not valid ONNX; export it again")
 
 
 def require(condition: object, cause: str) -> None:
+    """Refuse the node as not valid ONNX, for `cause`, unless the condition holds."""
     if not condition:
         raise invalid(cause)
 
 
 def present(item: T | None, name: str) -> T:
-    """An input or attribute that is needed, where the rule's signature cannot say so."""
+    """Return an input or attribute, or refuse the node if it is missing.
+
+    It serves where the rule's signature cannot say that the item is needed.
+    """
     if item is None:
         raise invalid(f"{name} is missing")
     return item
 
 
 def unsupported(name: str, value: object, remedy: str = "export the model with another setting") -> Refusal:
-    """An attribute has a value that no rule converts."""
+    """Return the refusal of an attribute's value that no rule converts."""
     return Refusal("attribute", f"{name}={value} is not supported", remedy)
 
 

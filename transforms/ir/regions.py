@@ -9,18 +9,24 @@ from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.resizing import clamped_index, counting, real
 
 Taps = Callable[[int, Value], tuple[Value, Value]]
-"""From a side (0 for x, 1 for y) and the image's length along it: places and their weights, as [taps, boxes, bins]."""
+"""Maps a side (0 for x, 1 for y) and the image's length along it to places and weights, as [taps, boxes, bins]."""
 
 
 def count_steps(b: Builder, counts: Value) -> Value:
-    """0, 1, ... along the first of three axes, up to the greatest of `counts`. A smaller count repeats its last."""
+    """Return 0, 1, ... along the first of three axes, up to the greatest of `counts`.
+
+    A smaller count repeats its last step.
+    """
     most = b.reduce("max", b.concat([b.flatten(counts), b.const([1.0])], 0))
     require(not most.const or most.scalar < 2**31, "a box is too large")
     return b.minimum(b.along(counting(b, b.size(b.cast(most, INT64))), 0, 3), counts - 1)
 
 
 def bin_maxima(b: Builder, x: Value, images: Value, taps: Taps) -> Value:
-    """The greatest weighted tap of each bin. No weight is negative, so the rows can go first and then the columns."""
+    """Return the greatest weighted tap of each bin.
+
+    No weight is negative, so the rows can go first and then the columns.
+    """
     y = b.transpose(x, (0, 2, 1, 3))
     for side, owners in (1, b.cast(images, INT64)), (0, b.iota(b.dim(images, 0))):
         length = b.dim(y, 1)

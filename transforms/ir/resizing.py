@@ -15,7 +15,7 @@ OLD_ROUNDING = "floor, or ceil when shrinking"
 
 
 class AxisResize(NamedTuple):
-    """What becomes of one axis. `scale`, `start` and `end` are float scalars."""
+    """Says how one axis is resized. `scale`, `start` and `end` are float scalars."""
 
     size: Size
     new_size: Size
@@ -33,7 +33,7 @@ def real(b: Builder, size: Size) -> Value:
 
 
 def counting(b: Builder, count: Size) -> Value:
-    """0, 1, ... `count` - 1 as floats."""
+    """Return 0, 1, ... `count` - 1 as floats."""
     return b.cast(b.iota(count), FLOAT32)
 
 
@@ -47,8 +47,8 @@ def size_ratio(b: Builder, new: Size, old: Size) -> Value:
     return real(b, times) if isinstance(times, int) else real(b, new) / real(b, b.greatest(old, 1))
 
 
-def _coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
-    """Where each output lies in the input."""
+def _map_coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
+    """Return the coordinate in the input of each position of the output."""
     size, count, scale, start, end = stretch
     i, last, steps = counting(b, count), real(b, size - 1), real(b, b.greatest(count - 1, 1))
     match mode:
@@ -70,14 +70,14 @@ def _coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
 
 
 def clamped_index(b: Builder, place: Value, size: Size) -> Value:
-    """A whole float as an index into `size` entries."""
+    """Turn whole floats into indices, clamped to `size` entries."""
     if not place.const:
         b.needs_float32("coordinates that are computed in floats")
     index = b.cast(b.clip(place, 0.0, 2.0**30), INT64)
     return b.minimum(index, b.greatest(size - 1, 0))
 
 
-def _nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Value:
+def _find_nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Value:
     below = b.floor(at)
     threshold: Operand = _ROUNDS_UP_ABOVE.get(how.rounding, 1.0)
     if how.rounding == OLD_ROUNDING:
@@ -86,13 +86,13 @@ def _nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Value:
 
 
 def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
-    """Keys' kernel, for distances that are not negative."""
+    """Compute Keys' cubic kernel, for distances that are not negative."""
     d = b.minimum(distance, 2)
     return b.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
 
 
-def _filtered(b: Builder, x: Value, axis: int, at: Value, stretch: AxisResize, how: Filter) -> Value:
-    """A linear or cubic filter along `axis`, widened against aliasing when it shrinks."""
+def _interpolate(b: Builder, x: Value, axis: int, at: Value, stretch: AxisResize, how: Filter) -> Value:
+    """Apply a linear or cubic filter along `axis`. With `antialias` it is widened when the axis shrinks."""
     shrink = b.minimum(stretch.scale, 1) if how.antialias else b.const(1.0)
     radius = floor_to_size(b, b.ceil((2 if how.mode == "cubic" else 1) / b.maximum(shrink, 1e-9)))
     places = b.unsqueeze(b.cast(b.iota(2 * radius) + (1 - radius), FLOAT32), 1) + b.floor(at)
@@ -111,11 +111,11 @@ def resize_by_gathering(b: Builder, x: Value, stretches: Mapping[int, AxisResize
     """Resize one axis at a time, starting with those that shrink."""
     outside = b.const(False)
     for axis, stretch in sorted(stretches.items(), key=lambda item: item[1].scale.scalar or 1):
-        at = _coordinates(b, stretch, how.coordinates)
+        at = _map_coordinates(b, stretch, how.coordinates)
         if how.mode == "nearest":
-            x = b.gather(x, _nearest(b, at, stretch, how), axis)
+            x = b.gather(x, _find_nearest(b, at, stretch, how), axis)
         else:
-            x = _filtered(b, x, axis, at, stretch, how)
+            x = _interpolate(b, x, axis, at, stretch, how)
         if how.coordinates == "tf_crop_and_resize":
             outside = outside | b.along((at < 0) | (at > real(b, stretch.size - 1)), axis, x.rank)
     return b.where(outside, b.cast(b.const(how.extrapolation), x.dtype), x)

@@ -1,4 +1,4 @@
-"""Running rewrites over a graph, in one sweep from inputs to outputs."""
+"""Runs rewrites over a graph, in one sweep from inputs to outputs."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ def rewrite(kinds: Kinds) -> Callable[[RewriteFunction], Rewrite]:
 
 
 def rewrites_in(*modules: ModuleType) -> list[Rewrite]:
-    """The rewrites of some modules, in the order of their definition."""
+    """Return the rewrites of some modules, in the order of their definition."""
     return [item for module in modules for item in vars(module).values() if isinstance(item, Rewrite)]
 
 
 def has_one_use(*values: Value) -> bool:
-    """Whether each has one user, so that absorbing it saves its op."""
+    """Return whether each value has at most one user, so that absorbing it into that user saves its op."""
     return all(value.uses <= 1 for value in values)
 
 
@@ -56,11 +56,14 @@ def prune(graph: Graph) -> None:
     for op in graph.walk():
         for value in (*op.inputs, *op.outputs):
             value.uses = 0
-    _mark(graph, 1)
+    _mark_live(graph, 1)
 
 
-def _mark(graph: Graph, weight: int) -> None:
-    """In a subgraph, a use of an outer value counts twice: absorbing it would move work into a loop."""
+def _mark_live(graph: Graph, weight: int) -> None:
+    """Keep the live ops of a graph, and count their uses of values.
+
+    In a subgraph, a use of an outer value counts twice: absorbing it would move work into a loop.
+    """
     own = {value for op in graph.ops for value in op.outputs} if weight > 1 else None
     for value in graph.outputs:
         value.uses += 2
@@ -71,14 +74,14 @@ def _mark(graph: Graph, weight: int) -> None:
             for value in op.inputs:
                 value.uses += 1 if own is None or value in own else weight
             for inner in op.prim.graphs:
-                _mark(inner, 2)
+                _mark_live(inner, 2)
         elif isinstance(op.prim, View):
             _pass_on_name(op.outputs[0], op.inputs[0])
     graph.ops = live[::-1]
 
 
 def _pass_on_name(view: Value, source: Value) -> None:
-    """The tensor under a view that is dropped stands in for it, so that `verify` can still compare the value."""
+    """Give a dropped view's name to the tensor under it, so that `verify` can still compare the value."""
     if view.name and view.replacement is None and source.name is None and source.op and source.is_float:
         source.name = RESHAPED + view.name.removeprefix(RESHAPED)
 
@@ -92,7 +95,7 @@ class Sweep:
     def __init__(self, rewrites: Sequence[Rewrite], fired: Counter[str], continues_lowering: bool = False) -> None:
         self.fired, self.continues_lowering = fired, continues_lowering
         self._needs = Need(0)
-        """Those of the value that is being rewritten, which the ops built for it inherit."""
+        """The needs of the value that is being rewritten, which the ops built for it inherit."""
         self._for_kind: Callable[[type], list[Rewrite]] = functools.cache(
             lambda kind: [item for item in rewrites if issubclass(kind, item.kinds)]
         )
@@ -113,7 +116,7 @@ class Sweep:
                 b.remember(x.entries.item(), x)
         with b:
             for op in ops:
-                op.inputs[:] = _current(op.inputs)
+                op.inputs[:] = _resolve(op.inputs)
                 for graph in op.prim.graphs:
                     self._rebuild(Builder(b.context, graph, b))
                 b.context.origin = op.origin
@@ -121,7 +124,7 @@ class Sweep:
                 if results is not op.outputs:
                     for old, new in zip(op.outputs, results):
                         _replace(old, new)
-        b.graph.outputs = _current(b.graph.outputs)
+        b.graph.outputs = _resolve(b.graph.outputs)
 
     def _rewrite(self, b: Builder, op: Op) -> Sequence[Value] | None:
         context, y = b.context, op.outputs[0]
@@ -138,16 +141,16 @@ class Sweep:
             context.origin, context.rewrite_name, self._needs = outer
             if results is not None:
                 self.fired[item.name] += 1
-                return list(map(_with_facts_of, [results] if isinstance(results, Value) else results, op.outputs))
+                return list(map(_inherit_facts, [results] if isinstance(results, Value) else results, op.outputs))
         return None
 
 
-def _current(values: Iterable[Value]) -> list[Value]:
+def _resolve(values: Iterable[Value]) -> list[Value]:
     return [value if value.replacement is None else value.replacement for value in values]
 
 
-def _with_facts_of(new: Value, old: Value) -> Value:
-    """A value that a rewrite has just built knows what was known of the one that it replaces."""
+def _inherit_facts(new: Value, old: Value) -> Value:
+    """Give a value that a rewrite has just built what was known of the one that it replaces."""
     if new.op and not new.uses:
         new.shape, new.packed = old.shape, old.packed
         new.entries = old.entries

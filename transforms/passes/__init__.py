@@ -1,1 +1,1 @@
-"""The passes that do not depend on the target."""
+"""Holds the passes that do not depend on the target."""

@@ -1,1 +1,1 @@
-"""What several modules of rules share."""
+"""Holds what several modules of rules share."""

@@ -1,4 +1,4 @@
-"""Sending every sample down every tree at once, one level at a time.
+"""Evaluates decision trees by sending every sample down every tree at once, one level at a time.
 
 The graph has a few ops for each level of the deepest tree, however many trees there are, and its tables grow with the
 number of nodes. Every branch is first rewritten to one test, `column >= threshold`, where a column is computed from
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.lib.forest import EQ, GT, GTE, LEAF, LEQ, NEQ, Forest, rounded
+from onnx2mnn.transforms.frontend.lib.forest import EQ, GT, GTE, LEAF, LEQ, NEQ, Forest, round_to_float32
 from onnx2mnn.transforms.frontend.lib.iteration import iterate_value
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, FLOAT32, INT64
@@ -24,23 +24,23 @@ _NEVER = 4
 
 
 class _Tests(NamedTuple):
-    """For each of some nodes: the test `columns >= thresholds`, and whether passing it means the true child."""
+    """Holds, for each of some nodes, the test `columns >= thresholds` and whether passing it means the true child."""
 
     columns: Array
     thresholds: Array
     passing_is_true: Array
 
 
-def distinct_rows(rows: Array) -> tuple[Array, Array]:
-    """The distinct rows of a matrix, and the position of each row among them."""
+def find_distinct_rows(rows: Array) -> tuple[Array, Array]:
+    """Return the distinct rows of a matrix, and the position of each row among them."""
     rows = np.ascontiguousarray(rows)
     keys = rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
     _, first, positions = np.unique(keys, return_index=True, return_inverse=True)
     return rows[first], positions
 
 
-def _comparisons(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
-    """The columns and tests of nodes that compare by order, and of leaves, which never pass."""
+def _build_comparisons(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
+    """Return the columns and tests of nodes that compare by order, and of leaves, which never pass."""
     modes, passing_is_true = forest.modes[nodes], ~forest.missing_is_true[nodes]
     is_upper = np.isin(modes, (GTE, GT)) != passing_is_true
     is_strict = np.isin(modes, (LEQ, GTE)) != passing_is_true
@@ -48,7 +48,7 @@ def _comparisons(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Va
     is_undefined = np.isnan(exact)  # every number goes to the false child
     exact = np.where(is_undefined, np.where(passing_is_true, np.inf, -np.inf), exact)
     is_strict = np.where(is_undefined, passing_is_true, is_strict)
-    least = rounded(exact)
+    least = round_to_float32(exact)
     with np.errstate(over="ignore"):  # the least float32 that passes, so a double threshold divides them as it did
         least = np.where((least < exact) | (is_strict & (least == exact)), np.nextafter(least, np.inf), least)
     # Some processors take a denormal for 0, which would turn `x > 0` into `x >= 0`.
@@ -62,16 +62,19 @@ def _comparisons(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Va
     return values, _Tests(columns, np.where(never, 1, least), passing_is_true)
 
 
-def _memberships(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
-    """The same for nodes that test for equality. Each distinct set has a column that is 1 where it is passed."""
+def _build_memberships(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
+    """Return the columns and tests of nodes that test for equality.
+
+    Each distinct set has a column that is 1 where it is passed.
+    """
     sets = [forest.sets.get(node, forest.thresholds[node : node + 1]) for node in nodes.tolist()]
     members = np.full((len(sets), max(1, *map(len, sets))), np.nan)
     for row, items in zip(members, sets):
         row[: len(items)] = np.sort(items)
-    members = np.where(rounded(members) == members, members, np.nan)
+    members = np.where(round_to_float32(members) == members, members, np.nan)
     member_is_true = forest.modes[nodes] != NEQ
     missing_is_member = forest.missing_is_true[nodes] & member_is_true
-    rows, columns = distinct_rows(np.column_stack([forest.features[nodes], missing_is_member, members]))
+    rows, columns = find_distinct_rows(np.column_stack([forest.features[nodes], missing_is_member, members]))
 
     picked = b.gather(x, b.const(rows[:, 0], INT64), 1)
     differs = b.not_equal(picked, b.const(rows[:, 2:].T[:, None], FLOAT32))
@@ -81,24 +84,24 @@ def _memberships(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Va
     return passed, _Tests(columns, np.ones(len(nodes)), member_is_true)
 
 
-def _tests(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
+def _build_tests(b: Builder, x: Value, forest: Forest, nodes: Array) -> tuple[Value, _Tests]:
     by_equality = (forest.modes[nodes] >= EQ) & (forest.modes[nodes] != LEAF)
-    values, tests = _comparisons(b, x, forest, nodes[~by_equality])
+    values, tests = _build_comparisons(b, x, forest, nodes[~by_equality])
     if not by_equality.any():
         return values, tests
-    more, others = _memberships(b, x, forest, nodes[by_equality])
+    more, others = _build_memberships(b, x, forest, nodes[by_equality])
     others = others._replace(columns=others.columns + values.length(1))
     order = np.argsort(np.argsort(by_equality, kind="stable"))
     return b.concat([values, more], 1), _Tests(*(np.concatenate(pair)[order] for pair in zip(tests, others)))
 
 
 def descend(b: Builder, x: Value, forest: Forest, roots: Array, leaf_ids: Array) -> Value:
-    """The entry of `leaf_ids` for the leaf that each sample of `x` reaches from `roots` [G, H], as [G, samples, H].
+    """Return the entry of `leaf_ids` for the leaf that each sample reaches from `roots` [G, H], as [G, samples, H].
 
     The tables have a slot for each root, and two adjacent slots for the children of each branch. A slot holds its
     node's test and the first slot of its children. A leaf leads to its own slot, and has its id for a threshold.
     """
-    levels = forest._replace(roots=roots.ravel()).levels()
+    levels = forest._replace(roots=roots.ravel()).group_by_level()
     reached = np.concatenate(levels)
     branches = reached[forest.modes[reached] != LEAF]
     features = forest.features[branches]
@@ -108,7 +111,7 @@ def descend(b: Builder, x: Value, forest: Forest, roots: Array, leaf_ids: Array)
         raise Refusal("limit", "the trees have more than 2^24 distinct leaves", "train fewer or smaller trees")
     b.needs_float32("the thresholds of decision trees")
 
-    values, tests = _tests(b, x, forest, reached)
+    values, tests = _build_tests(b, x, forest, reached)
     place, first_child = np.zeros((2, len(forest.modes)), np.int64)
     place[reached] = np.arange(len(reached))
     first_child[branches] = roots.size + 2 * np.arange(len(branches))

@@ -1,4 +1,4 @@
-"""What the operators of ai.onnx.ml share: their input, their labels and the transforms of their scores.
+"""Holds what the operators of ai.onnx.ml share: their input, their labels and the transforms of their scores.
 
 The standard says little about these operators, and every exporter writes for ONNX Runtime, so that is what we follow.
 """
@@ -25,31 +25,31 @@ Integers = Sequence[int] | None
 Strings = Sequence[str] | None
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
-"""In the order in which TreeEnsemble numbers them."""
+"""The values of `post_transform`, in the order in which TreeEnsemble numbers them."""
 INTEGER_LABELS = "integer labels only"
 _WINITZKI = 0.147
 
 
-def samples(b: Builder, x: Value) -> Value:
-    """`x` as float32 [samples, features]. A vector is one sample."""
+def as_samples(b: Builder, x: Value) -> Value:
+    """Return `x` as float32 [samples, features]. A vector is one sample."""
     if x.shape is None:
         x = b.reshape(x, [-1, b.dim(x, -1)])
-    return b.cast(b.unsqueeze(x, 0) if x.rank == 1 else b.ranked(x, 2), FLOAT32)
+    return b.cast(b.unsqueeze(x, 0) if x.rank == 1 else b.with_rank(x, 2), FLOAT32)
 
 
-def matrix(numbers: Floats, rows: int, name: str) -> Array:
-    """An attribute as a matrix of that many rows."""
+def read_matrix(numbers: Floats, rows: int, name: str) -> Array:
+    """Return an attribute as a matrix of that many rows."""
     require(numbers and rows > 0 and not len(numbers) % rows, f"{name} does not have {rows} equal rows")
     return np.array(numbers, np.float32).reshape(rows, -1)
 
 
-def with_features(b: Builder, x: Value, count: int) -> Value:
-    """The matrix `x`, which must have `count` columns."""
+def require_features(b: Builder, x: Value, count: int) -> Value:
+    """Return the matrix `x`, and refuse it if it cannot have `count` columns."""
     require(dims.may_equal(x.dims[1], count), f"it takes {count} features, not {x.dims[1]}")
     return b.assume(x, shape=(x.dims[0], count))
 
 
-def transformed(b: Builder, scores: Value, name: str) -> Value:
+def transform_scores(b: Builder, scores: Value, name: str) -> Value:
     """Apply a `post_transform` to [samples, scores]. A lone score is changed by PROBIT only."""
     require_supported("post_transform", name, TRANSFORMS)
     if name == "PROBIT":
@@ -67,7 +67,7 @@ def transformed(b: Builder, scores: Value, name: str) -> Value:
 
 
 def _probit(b: Builder, p: Value) -> Value:
-    """The normal quantile, by Winitzki's approximation of the inverse error function, as in ONNX Runtime."""
+    """Compute the normal quantile, by Winitzki's approximation of the inverse error function, as in ONNX Runtime."""
     x = p * 2 - 1
     log = b.log((1 - x) * (1 + x))
     middle = log * 0.5 + 2 / (math.pi * _WINITZKI)
@@ -75,8 +75,8 @@ def _probit(b: Builder, p: Value) -> Value:
     return b.where(x < 0, -size, size)
 
 
-def both_classes(b: Builder, score: Value, transform: str, is_probability: bool) -> Value:
-    """[samples, 2] from the score [samples, 1] of the second of two classes."""
+def score_both_classes(b: Builder, score: Value, transform: str, is_probability: bool) -> Value:
+    """Return the scores [samples, 2] of two classes, from the score [samples, 1] of the second."""
     if transform not in TRANSFORMS or transform == "PROBIT":
         raise unsupported("post_transform", f"{transform} with one score for two classes")
     if transform == "LOGISTIC":
@@ -84,20 +84,23 @@ def both_classes(b: Builder, score: Value, transform: str, is_probability: bool)
     return b.concat([1 - score if is_probability else -score, score], 1)
 
 
-def above(b: Builder, score: Value, threshold: float) -> Value:
-    """The class, 0 or 1, that a score [samples, 1] stands for."""
+def classify(b: Builder, score: Value, threshold: float) -> Value:
+    """Return the class of each score [samples, 1]: 1 if it is above the threshold, and else 0."""
     return b.cast(b.squeeze(score, 1) > threshold, INT64)
 
 
 class Classes:
-    """The labels of a classifier."""
+    """Holds the labels of a classifier."""
 
     def __init__(self, node: Node, integers: Integers, strings: Strings) -> None:
         require(bool(integers) != bool(strings), "it must have either integer or string labels")
         self.node, self.integers, self.count = node, integers, len(integers or strings or ())
 
-    def labels(self, b: Builder, positions: Value) -> Value | Refusal:
-        """The labels at `positions`. Strings are refused only if something reads them, so the scores still convert."""
+    def look_up(self, b: Builder, positions: Value) -> Value | Refusal:
+        """Return the labels at `positions`.
+
+        Strings are refused only if something reads them, so the scores still convert.
+        """
         if not self.integers:
             return Refusal(
                 "input-type",

@@ -1,1 +1,1 @@
-"""The built-in rules, from ONNX operators to primitives."""
+"""Holds the built-in rules, from ONNX operators to primitives."""

@@ -1,4 +1,4 @@
-"""Activation functions."""
+"""Converts the activation functions."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ def leaky_relu(b: Builder, x: Value, *, alpha: float) -> Value:
     return b.relu(x, alpha)
 
 
-def _aligned_slope(b: Builder, x: Value, slope: Value) -> Value:
-    """MXNet writes a vector with a slope for each channel. It is read so only if it does not fit the last axis."""
+def _align_slope(b: Builder, x: Value, slope: Value) -> Value:
+    """Reshape a vector with a slope for each channel, as MXNet writes it, so that it broadcasts along the channels.
+
+    It is read so only if it does not fit the last axis.
+    """
     if x.shape is None or x.rank < 3 or slope.shape != x.shape[1:2] or slope.size in (1, None):
         return slope
     count = slope.length(0)
@@ -30,7 +33,7 @@ def _aligned_slope(b: Builder, x: Value, slope: Value) -> Value:
 
 @rule("PRelu", 7)
 def prelu(b: Builder, x: Value, slope: Value) -> Value:
-    slope = _aligned_slope(b, x, slope)
+    slope = _align_slope(b, x, slope)
     if x.is_float and slope.scalar is not None:
         return b.relu(x, slope.scalar)
     image = x.is_float and not x.const and x.shape is not None and x.rank == 4
@@ -75,7 +78,7 @@ def hard_swish(b: Builder, x: Value) -> Value:
 
 @rule("Softplus")
 def softplus(b: Builder, x: Value) -> Value:
-    """`max(x, 0) + log(1 + t)` with t = exp(-|x|). For a small t the logarithm would round to 0."""
+    """Compute `max(x, 0) + log(1 + t)` with t = exp(-|x|), by a series where the logarithm would round to 0."""
     t = b.exp(-b.abs(x))
     return b.maximum(x, 0) + b.where(t < 2e-3, t - t * t / 2, b.log(t + 1))
 
@@ -87,7 +90,10 @@ def softsign(b: Builder, x: Value) -> Value:
 
 @rule("Mish", 18)
 def mish(b: Builder, x: Value) -> Value:
-    """tanh(softplus(x)) is e / (e + 2 / (e + 2)) with e = exp(x). At 9.5 that is 1, and e fits half precision."""
+    """Compute tanh(softplus(x)) as e / (e + 2 / (e + 2)), with e = exp(x).
+
+    At 9.5 that is 1, and e fits half precision.
+    """
     e = b.exp(b.minimum(x, 9.5))
     return x * (e / (e + 2 / (e + 2)))
 

@@ -1,4 +1,4 @@
-"""Elementwise mathematics, comparisons and logic."""
+"""Converts elementwise mathematics, comparisons and logic."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops, require,
 from onnx2mnn.transforms.ir.dtypes import FLOAT64, INT64
 
 
-def _unary(kind: type[ops.Unary]) -> Callable[[Builder, Value], Value]:
+def _unary_rule(kind: type[ops.Unary]) -> Callable[[Builder, Value], Value]:
     return lambda b, x: b.unary(kind, x)
 
 
-def _binary(kind: type[ops.Binary], swapped: bool = False) -> Callable[[Builder, Value, Value], Value]:
+def _binary_rule(kind: type[ops.Binary], swapped: bool = False) -> Callable[[Builder, Value, Value], Value]:
     return lambda b, x, y: _combine(b, kind, y, x) if swapped else _combine(b, kind, x, y)
 
 
-def _variadic(kind: type[ops.Binary]) -> Callable[..., Value]:
+def _variadic_rule(kind: type[ops.Binary]) -> Callable[..., Value]:
     return lambda b, *inputs: functools.reduce(functools.partial(_combine, b, kind), inputs)
 
 
@@ -41,15 +41,15 @@ _UNARY_SINCE = {
 }
 _BINARY = ops.Add, ops.Sub, ops.Mul, ops.Div, ops.And, ops.Or, ops.Xor, ops.Equal, ops.Less
 TABLE = [
-    *(rule(kind.__name__, since)(_unary(kind)) for since, kinds in _UNARY_SINCE.items() for kind in kinds),
-    *(rule(kind.__name__, 7)(_binary(kind)) for kind in _BINARY),
-    *(rule(f"Bitwise{kind.__name__}", 18)(_binary(kind)) for kind in (ops.And, ops.Or, ops.Xor)),
-    rule("Greater", 7)(_binary(ops.Less, swapped=True)),
-    rule("LessOrEqual", 12)(_binary(ops.LessEqual)),
-    rule("GreaterOrEqual", 12)(_binary(ops.LessEqual, swapped=True)),
-    rule("Sum", 6)(_variadic(ops.Add)),
-    rule("Min", 6)(_variadic(ops.Minimum)),
-    rule("Max", 6)(_variadic(ops.Maximum)),
+    *(rule(kind.__name__, since)(_unary_rule(kind)) for since, kinds in _UNARY_SINCE.items() for kind in kinds),
+    *(rule(kind.__name__, 7)(_binary_rule(kind)) for kind in _BINARY),
+    *(rule(f"Bitwise{kind.__name__}", 18)(_binary_rule(kind)) for kind in (ops.And, ops.Or, ops.Xor)),
+    rule("Greater", 7)(_binary_rule(ops.Less, swapped=True)),
+    rule("LessOrEqual", 12)(_binary_rule(ops.LessEqual)),
+    rule("GreaterOrEqual", 12)(_binary_rule(ops.LessEqual, swapped=True)),
+    rule("Sum", 6)(_variadic_rule(ops.Add)),
+    rule("Min", 6)(_variadic_rule(ops.Minimum)),
+    rule("Max", 6)(_variadic_rule(ops.Maximum)),
 ]
 
 
@@ -82,11 +82,14 @@ def power(b: Builder, x: Value, y: Value) -> Value:
         return b.cast(b.cast(x, FLOAT64) ** b.cast(y, FLOAT64), x.dtype)
     if x.const and y.const and not dtypes.is_narrow(x.dtype) and (folded := x ** b.cast(y, x.dtype)).const:
         return folded
-    return _integer_power(b, x, b.cast(y, INT64))
+    return _raise_integer(b, x, b.cast(y, INT64))
 
 
-def _integer_power(b: Builder, x: Value, y: Value) -> Value:
-    """By squaring, which is exact. Past the type's width, only a base of 0, 1 or -1 still fits."""
+def _raise_integer(b: Builder, x: Value, y: Value) -> Value:
+    """Raise integers to a power by squaring, which is exact.
+
+    Past the type's width, only a base of 0, 1 or -1 still fits.
+    """
     most = 63 if x.dtype.itemsize == 8 else 31
     steps = b.assume(b.where(b.abs(y) > most, most - 1 + (y & 1), b.abs(y)), bounds=(0, most))
     result = b.where(b.equal(steps & 1, 1), x, 1)

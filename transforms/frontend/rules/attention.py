@@ -1,4 +1,4 @@
-"""The standard's attention operators."""
+"""Converts the standard's attention operators."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import math
 
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.lowering import Body, Node
+from onnx2mnn.transforms.frontend.lowering import Node, Subgraph
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL
-from onnx2mnn.transforms.ir.heads import default_scale, grouped_product, per_head, similarities
+from onnx2mnn.transforms.ir.heads import default_scale, divide_by_heads, grouped_product, similarities
 
 
-def _additive(b: Builder, mask: Value, keys: Size, like: Value) -> Value:
-    """The mask as a bias. The keys that it leaves out at the end are hidden."""
+def _mask_to_bias(b: Builder, mask: Value, keys: Size, like: Value) -> Value:
+    """Turn a mask into an additive bias. The keys that it leaves out at the end are masked."""
     bias = b.where(mask, b.const(0, like.dtype), -math.inf) if mask.dtype == BOOL else b.cast(mask, like.dtype)
     if not bias.rank:
         return b.unsqueeze(bias, 0)
@@ -51,14 +51,14 @@ def attention(
     merged, q = q.rank == 3, heads.split_heads(b, q, q_num_heads)
     k, v = (heads.split_heads(b, x, kv_num_heads) for x in (k, v))
     queries = b.dim(q, 2)
-    offset: Size = 0 if key_counts is None else heads.by_batch(b, key_counts) - queries
+    offset: Size = 0 if key_counts is None else heads.per_batch(b, key_counts) - queries
     if past_key is not None and past_value is not None:
         offset, k, v = b.dim(past_key, 2), b.concat([past_key, k], 2), b.concat([past_value, v], 2)
     keys = b.dim(k, 2)
-    hidden = heads.outside_window(b, queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
+    hidden = heads.mask_window(b, queries, keys, offset, left_window_size, 0 if is_causal else right_window_size)
     if key_counts is not None:
-        hidden.append(b.iota(keys) >= heads.by_batch(b, key_counts))
-    bias = heads.hiding(b, hidden, None if mask is None else _additive(b, mask, keys, q), q)
+        hidden.append(b.iota(keys) >= heads.per_batch(b, key_counts))
+    bias = heads.apply_masks(b, hidden, None if mask is None else _mask_to_bias(b, mask, keys, q), q)
     may_hide_all = mask is not None or key_counts is not None or left_window_size >= 0
     y, *stages = heads.attend(b, q, k, v, bias, scale=scale, softcap=softcap, may_hide_all=may_hide_all)
     return heads.merge_heads(b, y) if merged else y, k, v, stages[qk_matmul_output_mode]
@@ -73,16 +73,16 @@ def flex_attention(
     *,
     scale: float | None,
     softmax_precision: int | None,
-    score_mod: Body | None,
-    prob_mod: Body | None,
+    score_mod: Subgraph | None,
+    prob_mod: Subgraph | None,
 ) -> Value:
-    def modified(x: Value, body: Body | None) -> Value:
+    def modify(x: Value, body: Subgraph | None) -> Value:
         results = [x] if body is None else body(b, x)
         require(len(results) == 1 and isinstance(results[0], Value), "a modifier must give one tensor")
-        return b.assume(b.ranked(results[0], 4), shape=x.shape)
+        return b.assume(b.with_rank(results[0], 4), shape=x.shape)
 
-    q, k, v = (b.ranked(x, 4) for x in (q, k, v))
-    weights = modified(b.softmax(modified(similarities(b, q, k, scale), score_mod)), prob_mod)
+    q, k, v = (b.with_rank(x, 4) for x in (q, k, v))
+    weights = modify(b.softmax(modify(similarities(b, q, k, scale), score_mod)), prob_mod)
     return b.cast(grouped_product(b, weights, v), q.dtype)
 
 
@@ -99,9 +99,9 @@ def rotary_embedding(
     rotary_embedding_dim: int,
 ) -> Value:
     if positions is not None:
-        cos, sin = (gather(b, b.ranked(table, 2), b.ranked(positions, 2)) for table in (cos, sin))
+        cos, sin = (gather(b, b.with_rank(table, 2), b.with_rank(positions, 2)) for table in (cos, sin))
     y = heads.split_heads(b, x, num_heads)
-    y = heads.rotate(b, y, b.ranked(cos, 3), b.ranked(sin, 3), bool(interleaved), rotary_embedding_dim or None)
+    y = heads.rotate(b, y, b.with_rank(cos, 3), b.with_rank(sin, 3), bool(interleaved), rotary_embedding_dim or None)
     return heads.merge_heads(b, y) if x.rank == 3 else y
 
 
@@ -127,10 +127,10 @@ def linear_attention(
     given = decay is not None, beta is not None
     require(given == ("gated" in update_rule, "delta" in update_rule), "decay and beta do not fit the update_rule")
     count = v_num_heads or kv_num_heads
-    q, k, v = (heads.split_heads(b, b.ranked(x, 3), n) for x, n in ((q, q_num_heads), (k, kv_num_heads), (v, count)))
+    q, k, v = (heads.split_heads(b, b.with_rank(x, 3), n) for x, n in ((q, q_num_heads), (k, kv_num_heads), (v, count)))
     if v_num_heads:
         require(q_num_heads == kv_num_heads, "with v_num_heads, queries and keys must have equally many heads")
-        q, k = (b.gather(x, b.iota(count) // per_head(b, count, kv_num_heads), 1) for x in (q, k))
+        q, k = (b.gather(x, b.iota(count) // divide_by_heads(b, count, kv_num_heads), 1) for x in (q, k))
     q = q * (scale or default_scale(b, q))
     batch, _, steps, depth = b.dims(k)
     shape = [batch, count, depth, b.dim(v, 3)]
@@ -138,13 +138,13 @@ def linear_attention(
     rates = None if beta is None else b.unsqueeze(b.transpose(beta, (0, 2, 1)), 3)
 
     def step(b: Builder, t: Value, carried: list[Value]) -> tuple[None, list[Value], list[Value]]:
-        def now(x: Value) -> Value:
+        def take_step(x: Value) -> Value:
             return b.unsqueeze(b.gather(x, t, 2), 2)
 
-        state = carried[0] if gates is None else carried[0] * b.move_axis(now(gates), 3, 2)
-        update = now(v) if rates is None else (now(v) - b.matmul(now(k), state)) * now(rates)
-        state = b.assume(state + b.move_axis(now(k), 3, 2) * update, shape=carried[0].shape)
-        y = b.flatten(grouped_product(b, now(q), state), 1)
+        state = carried[0] if gates is None else carried[0] * b.move_axis(take_step(gates), 3, 2)
+        update = take_step(v) if rates is None else (take_step(v) - b.matmul(take_step(k), state)) * take_step(rates)
+        state = b.assume(state + b.move_axis(take_step(k), 3, 2) * update, shape=carried[0].shape)
+        y = b.flatten(grouped_product(b, take_step(q), state), 1)
         return None, [state], [y, state] if node.wants(2) else [y]
 
     start = b.fill(shape, 0, q.dtype) if past is None else b.reshape(past, shape)

@@ -1,11 +1,11 @@
-"""Operators that make a tensor from next to nothing."""
+"""Converts the operators that make a tensor from attributes or a few numbers."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.shapes import extents
+from onnx2mnn.transforms.frontend.rules.shapes import read_sizes
 from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.ops import Expand
@@ -24,7 +24,7 @@ def constant_of_shape(b: Builder, shape: Value, *, value: Value | None) -> Value
     filling = b.const(0.0) if value is None else b.reshape(value, [])
     if shape.size is None:
         return b.apply(Expand(shape=None), filling, shape)
-    return b.fill(extents(b, shape), filling)
+    return b.fill(read_sizes(b, shape), filling)
 
 
 @rule("Range", 11)
@@ -45,6 +45,6 @@ def range_(b: Builder, start: Value, limit: Value, delta: Value, *, stash_type: 
 
 @rule("EyeLike", 9)
 def eye_like(b: Builder, x: Value, *, dtype: int | None, k: int) -> Value:
-    rows, columns = b.dims(b.ranked(x, 2))
+    rows, columns = b.dims(b.with_rank(x, 2))
     diagonal = b.equal(b.iota(columns) - b.unsqueeze(b.iota(rows), 1), k)
     return b.cast(diagonal, x.dtype if dtype is None else dtypes.from_onnx(dtype))

@@ -1,4 +1,4 @@
-"""Einsum, as a chain of matrix products."""
+"""Converts Einsum to a chain of matrix products."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _SEARCHED = 8
 
 
 class Term(NamedTuple):
+    """Holds an operand, and a label for each of its axes."""
+
     value: Value
     labels: str
 
@@ -31,14 +33,14 @@ class Term(NamedTuple):
 @rule("Einsum", 12)
 def einsum(b: Builder, *operands: Value, equation: str) -> Value:
     terms, output = _parse(b, equation, b.alike(*operands))
-    terms = [_diagonals(b, term) for term in terms]
+    terms = [_take_diagonals(b, term) for term in terms]
     while len(terms) > 1:
         pairs = itertools.combinations(range(min(len(terms), _SEARCHED)), 2)
-        i, j = min(pairs, key=lambda pair: _cost(terms, pair, output))
-        kept = _needed(terms, (i, j), output)
+        i, j = min(pairs, key=lambda pair: _estimate_size(terms, pair, output))
+        kept = _find_kept_labels(terms, (i, j), output)
         terms[i] = _contract(b, terms[i], terms[j], kept)
         del terms[j]
-    last = _summed(b, terms[0], output)
+    last = _sum_out(b, terms[0], output)
     return b.transpose(last.value, [last.labels.index(label) for label in output])
 
 
@@ -52,7 +54,7 @@ def _parse(b: Builder, equation: str, operands: Sequence[Value]) -> tuple[list[T
         if "..." in text:
             require(x.rank >= len(text) - 3, "a term has more labels than its operand has axes")
             text = text.replace("...", _ELLIPSIS[len(_ELLIPSIS) - (x.rank - len(text) + 3) :])
-        terms.append(Term(b.ranked(x, len(text)), text))
+        terms.append(Term(b.with_rank(x, len(text)), text))
     counts = Counter("".join(term.labels for term in terms))
     if not arrow:
         output = "..." + "".join(sorted(label for label, n in counts.items() if n == 1 and label.isalpha()))
@@ -61,7 +63,7 @@ def _parse(b: Builder, equation: str, operands: Sequence[Value]) -> tuple[list[T
     return terms, output
 
 
-def _diagonals(b: Builder, term: Term) -> Term:
+def _take_diagonals(b: Builder, term: Term) -> Term:
     for label in dict.fromkeys(term.labels):
         while term.labels.count(label) > 1:
             axes = [axis for axis, other in enumerate(term.labels) if other == label]
@@ -74,18 +76,18 @@ def _diagonals(b: Builder, term: Term) -> Term:
     return term
 
 
-def _needed(terms: Sequence[Term], pair: tuple[int, int], output: str) -> set[str]:
-    """The labels that the product of a pair must keep."""
+def _find_kept_labels(terms: Sequence[Term], pair: tuple[int, int], output: str) -> set[str]:
+    """Return the labels that the product of a pair must keep."""
     return set(output).union(*(term.labels for i, term in enumerate(terms) if i not in pair))
 
 
-def _cost(terms: Sequence[Term], pair: tuple[int, int], output: str) -> int:
+def _estimate_size(terms: Sequence[Term], pair: tuple[int, int], output: str) -> int:
     sizes = {label: terms[i].size(label) for i in pair for label in terms[i].labels}
-    kept = _needed(terms, pair, output) & sizes.keys()
+    kept = _find_kept_labels(terms, pair, output) & sizes.keys()
     return dims.least_elements(tuple(n if isinstance(n := sizes[label], int) else _TYPICAL_SIZE for label in kept))
 
 
-def _summed(b: Builder, term: Term, kept: Collection[str]) -> Term:
+def _sum_out(b: Builder, term: Term, kept: Collection[str]) -> Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
     return Term(b.reduce("sum", term.value, axes), "".join(label for label in term.labels if label in kept))
 
@@ -94,39 +96,40 @@ def _contract(b: Builder, x: Term, y: Term, kept: set[str]) -> Term:
     if x.value.const and not y.value.const:  # a weight goes second, where it can become a convolution
         x, y = y, x
     inner = "".join(n for n in x.labels if n in y.labels and n not in kept and 1 not in (x.size(n), y.size(n)))
-    x, y = (_summed(b, term, kept | set(inner)) for term in (x, y))
+    x, y = (_sum_out(b, term, kept | set(inner)) for term in (x, y))
     if not inner:
         labels = "".join(dict.fromkeys(x.labels + y.labels))
-        return Term(_aligned(b, x, labels) * _aligned(b, y, labels), labels)
-    x, y = _stretched(b, x, y, inner), _stretched(b, y, x, inner)
+        return Term(_align(b, x, labels) * _align(b, y, labels), labels)
+    x, y = _broadcast(b, x, y, inner), _broadcast(b, y, x, inner)
     batch = "".join(label for label in x.labels if label in y.labels and label in kept)
     rows, columns = ("".join(n for n in term.labels if n not in batch + inner) for term in (x, y))
-    (left, flip_left), (right, flip_right) = _matrix(b, x, batch, rows, inner), _matrix(b, y, batch, inner, columns)
+    left, flip_left = _as_matrices(b, x, batch, rows, inner)
+    right, flip_right = _as_matrices(b, y, batch, inner, columns)
     product = b.matmul(left, right, flip_left, flip_right)
-    sizes = [*b.dims(product)[:-2], *_sizes(b, x, rows), *_sizes(b, y, columns)]
+    sizes = [*b.dims(product)[:-2], *_get_sizes(b, x, rows), *_get_sizes(b, y, columns)]
     return Term(b.reshape(product, sizes), batch + rows + columns)
 
 
-def _sizes(b: Builder, term: Term, labels: str) -> list[Size]:
+def _get_sizes(b: Builder, term: Term, labels: str) -> list[Size]:
     return [b.dim(term.value, term.labels.index(label)) for label in labels]
 
 
-def _aligned(b: Builder, term: Term, labels: str) -> Value:
+def _align(b: Builder, term: Term, labels: str) -> Value:
     x = b.transpose(term.value, [term.labels.index(label) for label in labels if label in term.labels])
     return b.unsqueeze(x, *(axis for axis, label in enumerate(labels) if label not in term.labels))
 
 
-def _stretched(b: Builder, term: Term, other: Term, labels: str) -> Term:
-    """A size that is known only at run time may turn out to be 1, and must then broadcast."""
-    sizes = [_sizes(b, other, label)[0] if label in labels else 1 for label in term.labels]
+def _broadcast(b: Builder, term: Term, other: Term, labels: str) -> Term:
+    """Expand `term` to the sizes of `other` along `labels`, since a size that is known only at run time may be 1."""
+    sizes = [_get_sizes(b, other, label)[0] if label in labels else 1 for label in term.labels]
     if all(isinstance(term.size(label), int) for label in labels):
         return term
     return Term(b.expand(term.value, sizes), term.labels)
 
 
-def _matrix(b: Builder, term: Term, batch: str, rows: str, columns: str) -> tuple[Value, bool]:
-    """The term as a stack of matrices, and whether they are transposed because that is how they lie already."""
+def _as_matrices(b: Builder, term: Term, batch: str, rows: str, columns: str) -> tuple[Value, bool]:
+    """Return the term as a stack of matrices, and whether they are transposed because that is how they lie already."""
     flipped = term.labels == batch + columns + rows != batch + rows + columns and not term.value.const
     rows, columns = (columns, rows) if flipped else (rows, columns)
-    sizes = [*_sizes(b, term, batch), b.count(_sizes(b, term, rows)), b.count(_sizes(b, term, columns))]
-    return b.reshape(_aligned(b, term, batch + rows + columns), sizes), flipped
+    sizes = [*_get_sizes(b, term, batch), b.count(_get_sizes(b, term, rows)), b.count(_get_sizes(b, term, columns))]
+    return b.reshape(_align(b, term, batch + rows + columns), sizes), flipped

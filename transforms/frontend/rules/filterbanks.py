@@ -1,4 +1,4 @@
-"""Window functions and the mel filterbank. With constant operands they are worked out in double precision."""
+"""Converts window functions and the mel filterbank. With constant operands they are worked out in double precision."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnx2mnn.transforms.ir import Builder, Value, dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT64
 
 
-def _cosine_sum(b: Builder, size: Value, periodic: int, datatype: int, first: float, *others: float) -> Value:
+def _sum_cosines(b: Builder, size: Value, periodic: int, datatype: int, first: float, *others: float) -> Value:
     count = b.size(size)
     angles = b.cast(b.iota(count), FLOAT64) * math.tau / b.cast(count if periodic else count - 1, FLOAT64)
     terms = [b.unary("cos", angles * order) * weight for order, weight in enumerate(others, 1)]
@@ -18,19 +18,19 @@ def _cosine_sum(b: Builder, size: Value, periodic: int, datatype: int, first: fl
 
 @rule("HannWindow", 17)
 def hann_window(b: Builder, size: Value, *, periodic: int, output_datatype: int) -> Value:
-    return _cosine_sum(b, size, periodic, output_datatype, 0.5, -0.5)
+    return _sum_cosines(b, size, periodic, output_datatype, 0.5, -0.5)
 
 
 @rule("HammingWindow", 17)
 def hamming_window(
     b: Builder, size: Value, *, periodic: int, output_datatype: int, alpha: float = 25 / 46, beta: float = 21 / 46
 ) -> Value:
-    return _cosine_sum(b, size, periodic, output_datatype, alpha, -beta)
+    return _sum_cosines(b, size, periodic, output_datatype, alpha, -beta)
 
 
 @rule("BlackmanWindow", 17)
 def blackman_window(b: Builder, size: Value, *, periodic: int, output_datatype: int) -> Value:
-    return _cosine_sum(b, size, periodic, output_datatype, 0.42, -0.5, 0.08)
+    return _sum_cosines(b, size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
 @rule("MelWeightMatrix", 17)

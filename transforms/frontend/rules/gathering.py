@@ -1,4 +1,4 @@
-"""Operators that read at computed positions. Each comes down to a gather of rows."""
+"""Converts the operators that read at computed positions. Each comes down to a gather of rows."""
 
 from __future__ import annotations
 
@@ -11,48 +11,48 @@ from onnx2mnn.transforms.ir.ops import GatherElements, Mod, common_size
 TUPLE_LIMIT = "the last size of the indices must be known"
 
 
-def positions_in(b: Builder, indices: Value, length: Size) -> Value:
-    """The model's indices, checked and counted from the front. Even a faulty one stays inside, so a write is safe."""
-    indices = b.wrap(b.checked(indices, length), length)
+def wrap_indices(b: Builder, indices: Value, length: Size) -> Value:
+    """Check the model's indices, and count them from the front. Even a faulty one stays inside, so a write is safe."""
+    indices = b.wrap(b.check_indices(indices, length), length)
     if not indices.const and indices.bounds[1] >= b.value(length).bounds[0] and not isinstance(indices.prim, Mod):
         indices = indices % b.greatest(length, 1)
     return inside(b, indices, length)
 
 
-def element_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
+def wrap_element_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
     """Check indices that each replace their own coordinate along `axis`, and count them from the front."""
-    axis, indices = x.axis(axis), b.ranked(indices, x.rank)
+    axis, indices = x.axis(axis), b.with_rank(indices, x.rank)
     fits = all(dims.low(m) <= dims.high(n) for i, (m, n) in enumerate(zip(indices.dims, x.dims)) if i != axis)
     require(fits, "the indices are larger than the data")
-    return b.assume(positions_in(b, indices, b.dim(x, axis)), shape=indices.shape)
+    return b.assume(wrap_indices(b, indices, b.dim(x, axis)), shape=indices.shape)
 
 
-def tuple_offsets(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple[Value, int]:
-    """The row that each tuple along the last axis of `indices` names, and how many axes of `x` make up the rows."""
+def locate_tuples(b: Builder, x: Value, indices: Value, batch: int = 0) -> tuple[Value, int]:
+    """Return the row that each tuple along the last axis of `indices` names, and how many axes of `x` form the rows."""
     depth, rank = batch + indices.length(-1), indices.rank - 1
     require(0 <= batch <= rank and depth <= x.rank, "the index tuples do not fit the rank of the data")
     sizes = b.dims(x)[:depth]
     coordinates = [axis_positions(b, indices, axis, rank) for axis in range(batch)]
     for axis, size in enumerate(sizes[batch:]):
-        coordinates.append(positions_in(b, b.gather(indices, axis, -1), size))
+        coordinates.append(wrap_indices(b, b.gather(indices, axis, -1), size))
     rows = row_major_offsets(b, coordinates, sizes, range(batch, depth))
     return b.assume(rows, shape=indices.dims[:-1]) if depth > batch else b.expand(rows, b.dims(indices)[:-1]), depth
 
 
 @rule("Gather")
 def gather(b: Builder, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return b.gather(x, b.checked(indices, b.dim(x, axis)), axis)
+    return b.gather(x, b.check_indices(indices, b.dim(x, axis)), axis)
 
 
 @rule("GatherElements", 11)
 def gather_elements(b: Builder, x: Value, indices: Value, *, axis: int) -> Value:
-    x = x if indices.shape is None else b.ranked(x, indices.rank)
-    return b.apply(GatherElements(axis=x.axis(axis)), x, element_indices(b, x, indices, axis))
+    x = x if indices.shape is None else b.with_rank(x, indices.rank)
+    return b.apply(GatherElements(axis=x.axis(axis)), x, wrap_element_indices(b, x, indices, axis))
 
 
 @rule("GatherND", 11, limits=TUPLE_LIMIT)
 def gather_nd(b: Builder, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    rows, depth = tuple_offsets(b, x, indices, batch_dims)
+    rows, depth = locate_tuples(b, x, indices, batch_dims)
     sizes = b.dims(x)
     return b.gather(b.reshape(x, [b.count(sizes[:depth]), *sizes[depth:]]), rows)
 
@@ -77,14 +77,14 @@ def non_zero(b: Builder, x: Value) -> Value:
 @rule("Compress", 9)
 def compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value:
     x, axis = (b.flatten(x), 0) if axis is None else (x, axis)
-    condition = b.slice(b.ranked(condition, 1), 0, stop=b.dim(x, axis))
+    condition = b.slice(b.with_rank(condition, 1), 0, stop=b.dim(x, axis))
     return b.gather(x, b.squeeze(true_positions(b, condition), 1), axis)
 
 
 @rule("ReverseSequence", 10)
 def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     require({batch_axis, time_axis} == {0, 1} and x.rank > 1, "batch_axis and time_axis must be the first two axes")
-    lengths = b.as_index(b.ranked(lengths, 1))
+    lengths = b.as_index(b.with_rank(lengths, 1))
     b.check((lengths < 0) | (lengths > b.dim(x, time_axis)), "a length is out of range")
     lengths = b.as_count(lengths)
     common_size(lengths.dims[0], x.dims[batch_axis])

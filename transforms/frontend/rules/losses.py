@@ -1,4 +1,4 @@
-"""Classification losses."""
+"""Converts the classification losses."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Det and GroupedMatMul."""
+"""Converts Det and GroupedMatMul."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ def det(b: Builder, x: Value) -> Value:
 def grouped_matmul(
     b: Builder, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int
 ) -> Value:
-    """A few selections take copies of their weights. Otherwise every group's product is made, and then selected."""
-    x, weights = b.ranked(x, 2), b.ranked(weights, 3)
-    rows, groups = b.dim(x, 0), inside(b, b.cast(b.ranked(groups, 2), INT64), b.dim(weights, 0))
+    """Multiply each row by the weights of its groups.
+
+    A few selections take copies of their weights. Otherwise every group's product is made, and then selected.
+    """
+    x, weights = b.with_rank(x, 2), b.with_rank(weights, 3)
+    rows, groups = b.dim(x, 0), inside(b, b.cast(b.with_rank(groups, 2), INT64), b.dim(weights, 0))
     common_size(x.dims[0], groups.dims[0])
     if dims.at_most(dims.product(groups.dims), weights.dims[0]):
         y = b.squeeze(b.matmul(b.unsqueeze(x, 1, 2), b.gather(weights, groups), False, bool(transB)), 2)

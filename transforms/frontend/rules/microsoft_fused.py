@@ -1,4 +1,4 @@
-"""The norms, activations and products that ONNX Runtime's optimiser fuses."""
+"""Converts the norms, activations and products that ONNX Runtime's optimiser fuses."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ _GEMM_ACTIVATIONS = {
 }
 
 
-def _plus(x: Value, term: Value | None) -> Value:
+def _add_bias(x: Value, term: Value | None) -> Value:
     return x if term is None else x + term
 
 
 @rule("Gelu", domain=MICROSOFT)
 @rule("BiasGelu", domain=MICROSOFT)
 def bias_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
-    return gelu(b, _plus(x, bias), approximate="none")
+    return gelu(b, _add_bias(x, bias), approximate="none")
 
 
 @rule("FastGelu", domain=MICROSOFT)
 def fast_gelu(b: Builder, x: Value, bias: Value | None = None) -> Value:
-    return gelu(b, _plus(x, bias), approximate="tanh")
+    return gelu(b, _add_bias(x, bias), approximate="tanh")
 
 
 @rule("QuickGelu", domain=MICROSOFT)
@@ -50,8 +50,8 @@ def bias_split_gelu(b: Builder, x: Value, bias: Value) -> Value:
     return value * bias_gelu(b, gate)
 
 
-def _statistics(b: Builder, x: Value, count: int, epsilon: float, rms: bool) -> tuple[Value, Value]:
-    """The mean and the inverse deviation over the last `count` axes."""
+def _compute_moments(b: Builder, x: Value, count: int, epsilon: float, rms: bool) -> tuple[Value, Value]:
+    """Return the mean and the inverse deviation over the last `count` axes."""
     x, axes = b.cast(x, FLOAT32), range(x.rank - count, x.rank)
     mean = b.reduce("mean", x, axes, keep=True)
     inverse = b.unary(Rsqrt, b.reduce("mean", b.square(x if rms else x - mean), axes, keep=True) + epsilon)
@@ -65,7 +65,7 @@ def simplified_layer_normalization(
 ) -> tuple[Value, Value]:
     count = x.rank - x.axis(axis)
     y = b.layer_norm(b.cast(x, gamma.dtype), count, epsilon, gamma, rms=True)
-    return y, _statistics(b, x, count, epsilon, rms=True)[1]
+    return y, _compute_moments(b, x, count, epsilon, rms=True)[1]
 
 
 @rule("SkipLayerNormalization", domain=MICROSOFT)
@@ -94,8 +94,8 @@ def _normalize_sum(
 ) -> tuple[Value, ...]:
     """Return the normalised `x + bias + skip`, its mean, its inverse deviation, and the sum itself."""
     # The bias is added first, so that it can fold into the product that `x` comes from.
-    total = b.assume(_plus(x, bias) + skip, shape=x.shape)
-    return b.layer_norm(total, 1, epsilon, gamma, beta, rms), *_statistics(b, total, 1, epsilon, rms), total
+    total = b.assume(_add_bias(x, bias) + skip, shape=x.shape)
+    return b.layer_norm(total, 1, epsilon, gamma, beta, rms), *_compute_moments(b, total, 1, epsilon, rms), total
 
 
 @rule("EmbedLayerNormalization", domain=MICROSOFT)
@@ -114,7 +114,7 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # the CPU kernel always counts
 ) -> tuple[Value, Value, Value]:
-    ids = b.ranked(ids, 2)
+    ids = b.with_rank(ids, 2)
     batch, steps = b.dims(ids)
     total = gather(b, present(words, "word_embedding"), ids)
     terms = [gather(b, present(places, "position_embedding"), b.iota(steps) if positions is None else positions)]

@@ -1,4 +1,4 @@
-"""com.microsoft's GroupQueryAttention, whose cache holds another number of positions for each batch entry."""
+"""Converts com.microsoft's GroupQueryAttention, whose cache has another length for each batch entry."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from onnx2mnn.transforms.ir.offsets import inside
 
 
 class _Span(NamedTuple):
-    """Where the new positions go in the cache, `by_batch`, and how many positions the longest entry has."""
+    """Says where each batch entry's new positions go in the cache, and how many positions the longest entry has.
+
+    `starts` and `stops` broadcast against the scores.
+    """
 
     starts: Value
     stops: Value
     total: Size
 
 
-def _stored(b: Builder, past: Value | None, new: Value, span: _Span) -> Value:
-    """Each entry's past, its new rows, then zeros: one gather, by indices that all layers share."""
+def _write_cache(b: Builder, past: Value | None, new: Value, span: _Span) -> Value:
+    """Return each entry's past, then its new rows, then zeros. It is one gather, by indices that all layers share."""
     batch, count, steps, width = b.dims(new)
     before = 0 if past is None else b.dim(past, 2)
     zeros = b.fill([batch, count, 1, width], 0, new.dtype)
@@ -33,12 +36,15 @@ def _stored(b: Builder, past: Value | None, new: Value, span: _Span) -> Value:
     return b.assume(b.gather(b.flatten(rows, 3), source), shape=(*new.dims[:2], at.dims[0], new.dims[3]))
 
 
-def _cached(
+def _update_cache(
     b: Builder, past: Value | None, new: Value, span: _Span, scale: Value | None, bits: int
 ) -> tuple[Value, Value]:
-    """The cache, and what is attended to. With a `scale` it holds int8, or two 4-bit codes a byte, each 8 too large."""
+    """Return the new cache, and the keys or values that are attended to.
+
+    With a `scale` the cache holds int8, or two 4-bit codes a byte, each 8 too large.
+    """
     if scale is None:
-        cache = _stored(b, past, new, span)
+        cache = _write_cache(b, past, new, span)
         return cache, b.take(cache, 2, 0, span.total)
     require_supported("kv_cache_bit_width", bits, (4, 8))
     _, count, _, width = b.dims(new)
@@ -46,26 +52,29 @@ def _cached(
     codes = b.cast(b.round(b.clip(new / scale, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)), INT32)
     if bits == 4:
         codes = b.slice(codes + 8, 3, step=2) | b.slice(codes + 8, 3, 1, step=2) << 4
-    cache = _stored(b, past, b.cast(codes, INT8 if bits == 8 else UINT8), span)
+    cache = _write_cache(b, past, b.cast(codes, INT8 if bits == 8 else UINT8), span)
     codes = b.cast(b.take(cache, 2, 0, span.total), INT32)
     if bits == 4:
         codes = b.flatten(b.stack([codes & 15, codes >> 4], 4), 1, 2, 3) - 8
     return cache, b.cast(codes, new.dtype) * scale
 
 
-def _span(b: Builder, steps: Size, total: Size, ends: Value, counts: Value | None) -> _Span:
-    """Without `counts`, queries as long as the total are a first prompt, which is padded on the right."""
+def _find_span(b: Builder, steps: Size, total: Size, ends: Value, counts: Value | None) -> _Span:
+    """Find where the new positions go.
+
+    Without `counts`, queries as long as the total are a first prompt, which is padded on the right.
+    """
     if counts is not None:
-        return _Span(ends - heads.by_batch(b, counts), ends, total)
+        return _Span(ends - heads.per_batch(b, counts), ends, total)
     starts = b.where(b.equal(steps, total), 0, ends - steps)
     return _Span(starts, starts + steps, total)
 
 
-def _positions(b: Builder, given: Value | None, steps: Size, span: _Span, padded: bool) -> Value:
-    """Of a first prompt's positions, only the very first is read."""
+def _find_positions(b: Builder, given: Value | None, steps: Size, span: _Span, padded: bool) -> Value:
+    """Return the position of each query. Of those given for a first prompt, only the very first is read."""
     if given is None:
         return b.squeeze(span.starts, 2, 3) + b.iota(steps)
-    given = b.cast(b.ranked(given, 2), INT64)
+    given = b.cast(b.with_rank(given, 2), INT64)
     counted = b.gather(b.flatten(given), 0) + b.iota(steps)
     listed = b.gather(given, b.minimum(b.iota(steps), b.dim(given, 1) - 1), 1)
     return listed if padded else b.where(b.equal(steps, span.total), counted, listed)
@@ -125,29 +134,29 @@ def group_query_attention(
     )
 
     steps, total = b.dim(q, 2), b.greatest(b.size(present(total_length, "total_sequence_length")), 0)
-    ends = heads.by_batch(b, present(last_positions, "seqlens_k")) + 1
-    span = written = _span(b, steps, total, ends, query_counts)
+    ends = heads.per_batch(b, present(last_positions, "seqlens_k")) + 1
+    span = written = _find_span(b, steps, total, ends, query_counts)
     if k.dims[2] != q.dims[2]:  # a layer that shares another's cache has no new keys, and its past holds them all
         shared = b.equal(b.dim(k, 2), 0)
         written = _Span(b.where(shared, ends, span.starts), b.where(shared, ends, span.stops), total)
     if do_rotary:
         cos, sin = present(cos, "cos_cache"), present(sin, "sin_cache")
-        at = b.clip(_positions(b, positions, steps, span, query_counts is not None), 0, b.dim(cos, 0) - 1)
+        at = b.clip(_find_positions(b, positions, steps, span, query_counts is not None), 0, b.dim(cos, 0) - 1)
         angles = gather(b, cos, at), gather(b, sin, at)
         q = heads.rotate(b, q, *angles, bool(rotary_interleaved))
         cos, sin = (table if written is span else b.take(table, 1, 0, b.dim(k, 2)) for table in angles)
         k = heads.rotate(b, k, cos, sin, bool(rotary_interleaved))
-    keys, k = _cached(b, past_key, k, written, k_scale, kv_cache_bit_width)
-    values, v = _cached(b, past_value, v, written, v_scale, kv_cache_bit_width)
+    keys, k = _update_cache(b, past_key, k, written, k_scale, kv_cache_bit_width)
+    values, v = _update_cache(b, past_value, v, written, v_scale, kv_cache_bit_width)
 
     if local_window_size == 0:
         raise unsupported("local_window_size", 0)
-    hidden = heads.outside_window(b, steps, total, span.starts, local_window_size - 1, 0 if causal else -1)
+    hidden = heads.mask_window(b, steps, total, span.starts, local_window_size - 1, 0 if causal else -1)
     hidden.append(b.iota(total) >= ends)
-    masking = heads.hiding(b, hidden, None if bias is None else b.take(bias, 3, 0, total), q)
+    masking = heads.apply_masks(b, hidden, None if bias is None else b.take(bias, 3, 0, total), q)
     sink = b.const([0.0], q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     may_hide_all = local_window_size > 0 or query_counts is not None
     result = heads.attend(b, q, k, v, masking, scale or None, softcap, may_hide_all, sink)
-    scores = result.weights if qk_output == 2 else heads.hiding(b, hidden, result.biased, q, 0.0)
+    scores = result.weights if qk_output == 2 else heads.apply_masks(b, hidden, result.biased, q, 0.0)
     assert scores is not None
     return heads.merge_heads(b, result.output), keys, values, scores

@@ -1,11 +1,11 @@
-"""The com.microsoft operators on images."""
+"""Converts the com.microsoft operators on images."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from onnx2mnn.transforms.frontend.binding import only
+from onnx2mnn.transforms.frontend.binding import require_known
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import hard_sigmoid, hard_swish
 from onnx2mnn.transforms.frontend.rules.convolution import convolve
@@ -27,7 +27,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Value:
-    y = convolve(b, x, w, bias, **only(attributes, _CONV_ATTRIBUTES))
+    y = convolve(b, x, w, bias, **require_known(attributes, _CONV_ATTRIBUTES))
     y = y if residual is None else y + residual
     match activation, *activation_params:
         case "", *_:
@@ -49,7 +49,7 @@ def fused_conv(
 
 @rule("NhwcConv", domain=MICROSOFT)
 def nhwc_conv(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
-    y = convolve(b, b.move_axis(x, -1, 1), b.move_axis(w, -1, 1), bias, **only(attributes, _CONV_ATTRIBUTES))
+    y = convolve(b, b.move_axis(x, -1, 1), b.move_axis(w, -1, 1), bias, **require_known(attributes, _CONV_ATTRIBUTES))
     return b.move_axis(y, 1, -1)
 
 

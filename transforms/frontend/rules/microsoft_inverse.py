@@ -1,4 +1,4 @@
-"""com.microsoft's Inverse, which PyTorch and tf2onnx write because the standard has no such operator."""
+"""Converts com.microsoft's Inverse, which PyTorch and tf2onnx write because the standard has no such operator."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnx2mnn.transforms.ir.dtypes import BOOL
 
 @rule("Inverse", domain=MICROSOFT, overridable=True)
 def inverse(b: Builder, x: Value) -> Value:
-    """Gauss-Jordan elimination with pivoting. No rows are swapped, so the matrix ends as a permutation."""
+    """Invert by Gauss-Jordan elimination with pivoting. No rows are swapped, so the matrix ends as a permutation."""
     square = x.rank >= 2 and max(map(dims.low, x.dims[-2:])) <= min(map(dims.high, x.dims[-2:]))
     require(square and x.is_float, "it takes square matrices of floats")
     if x.size == 0:

@@ -1,4 +1,4 @@
-"""The operators of ai.onnx.ml that prepare features, and those that need strings or maps."""
+"""Converts the operators of ai.onnx.ml that prepare features, and those that need strings or maps."""
 
 from __future__ import annotations
 
@@ -41,8 +41,8 @@ def zip_map(b: Builder, x: Value, *, node: Node, **labels: Any) -> Value:
     )
 
 
-def _per_feature(b: Builder, x: Value, apply: Callable[..., Value], *lists: Sequence[float]) -> Value:
-    """`apply(x, *constants)`, where each of `lists` has one number, or one for each feature."""
+def _apply_per_feature(b: Builder, x: Value, apply: Callable[..., Value], *lists: Sequence[float]) -> Value:
+    """Return `apply(x, *constants)`, where each of `lists` has one number, or one for each feature."""
     count = max(map(len, lists))
     require(all(len(items) in (1, count) for items in lists), "its lists differ in length")
     constants = [b.const(items if len(items) > 1 else items[0], x.dtype) for items in lists]
@@ -58,7 +58,7 @@ def _per_feature(b: Builder, x: Value, apply: Callable[..., Value], *lists: Sequ
 
 @ml_rule("Scaler")
 def scaler(b: Builder, x: Value, *, offset: Floats, scale: Floats) -> Value:
-    return _per_feature(b, b.cast(x, FLOAT32), lambda x, shift, by: (x - shift) * by, offset or [0], scale or [1])
+    return _apply_per_feature(b, b.cast(x, FLOAT32), lambda x, shift, by: (x - shift) * by, offset or [0], scale or [1])
 
 
 @ml_rule("Imputer")
@@ -78,7 +78,7 @@ def imputer(
     def impute(x: Value, filling: Value) -> Value:
         return b.where(b.not_equal(x, x) if math.isnan(replaced) else b.equal(x, replaced), filling, x)
 
-    return _per_feature(b, x, impute, values or ())
+    return _apply_per_feature(b, x, impute, values or ())
 
 
 @ml_rule("Normalizer")
@@ -108,7 +108,7 @@ def array_feature_extractor(b: Builder, x: Value, indices: Value) -> Value:
 
 @ml_rule("FeatureVectorizer")
 def feature_vectorizer(b: Builder, *inputs: Value, inputdimensions: Integers) -> Value:
-    """Each input is cut, or padded with zeros, to its width."""
+    """Join the inputs, each of which is cut, or padded with zeros, to its width."""
     widths = inputdimensions or ()
     require(len(widths) == len(inputs) and min(widths) >= 0, "inputdimensions must have a width for each input")
     parts = [b.flatten(b.cast(x, FLOAT32), int(x.rank > 1)) for x in inputs]
@@ -117,7 +117,7 @@ def feature_vectorizer(b: Builder, *inputs: Value, inputdimensions: Integers) ->
 
 @ml_rule("OneHotEncoder", limits="no strings")
 def one_hot_encoder(b: Builder, x: Value, *, cats_int64s: Integers, cats_strings: Strings, zeros: int) -> Value:
-    """An unknown category gives zeros. With `zeros=0` it is an invalid input."""
+    """Encode categories as one-hot rows. An unknown category gives zeros. With `zeros=0` it is an invalid input."""
     if cats_strings:
         raise Refusal("input-type", _NO_STRINGS, _USE_CODES)
     require(cats_int64s, "it has no categories")
@@ -127,8 +127,8 @@ def one_hot_encoder(b: Builder, x: Value, *, cats_int64s: Integers, cats_strings
     return b.cast(hot & b.equal(x, x) if x.is_float else hot, FLOAT32)
 
 
-def _listed(b: Builder, attributes: dict[str, Any], name: str) -> Value:
-    """LabelEncoder's keys or values, from whichever attribute holds them."""
+def _read_entries(b: Builder, attributes: dict[str, Any], name: str) -> Value:
+    """Read LabelEncoder's keys or values, from whichever attribute holds them."""
     if attributes.get(f"{name}_strings"):
         raise Refusal("input-type", _NO_STRINGS, _USE_CODES)
     given = [attributes[key] for kind in ("tensor", "int64s", "floats") if (key := f"{name}_{kind}") in attributes]
@@ -136,8 +136,8 @@ def _listed(b: Builder, attributes: dict[str, Any], name: str) -> Value:
     return b.flatten(given[0] if isinstance(given[0], Value) else b.const(given[0]))
 
 
-def _position(b: Builder, keys: Array, x: Value) -> Value:
-    """By bisection: where the last of the sorted `keys` that is at most `x` is, or else 0."""
+def _bisect(b: Builder, keys: Array, x: Value) -> Value:
+    """Return the position of the last of the sorted `keys` that is at most `x`, or else 0."""
     at = b.const(0)
     for bit in reversed(range((len(keys) - 1).bit_length())):
         further = b.minimum(at + (1 << bit), len(keys) - 1)
@@ -147,8 +147,11 @@ def _position(b: Builder, keys: Array, x: Value) -> Value:
 
 @ml_rule("LabelEncoder", 2, limits="no strings")
 def label_encoder(b: Builder, x: Value, *, node: Node, **attributes: Any) -> Value:
-    """The first of equal keys counts. From opset 4 on, a key of NaN matches NaN."""
-    given, table = _listed(b, attributes, "keys"), _listed(b, attributes, "values")
+    """Look each element up among the keys.
+
+    The first of equal keys counts. From opset 4 on, a key of NaN matches NaN.
+    """
+    given, table = _read_entries(b, attributes, "keys"), _read_entries(b, attributes, "values")
     require(given.size == table.size and given.is_float == x.is_float, "its keys do not fit its values or its input")
     default = attributes.get("default_tensor", attributes["default_float" if table.is_float else "default_int64"])
     result = b.expand_like(b.reshape(b.cast(default, table.dtype), []), x)
@@ -161,6 +164,6 @@ def label_encoder(b: Builder, x: Value, *, node: Node, **attributes: Any) -> Val
         return result
     if x.is_float and not np.diff(keys.astype(np.float32)).all():
         raise Refusal("limit", "two of its keys are equal in float32", _USE_CODES)
-    at = _position(b, keys, x)
+    at = _bisect(b, keys, x)
     found = b.equal(b.gather(b.const(keys, x.dtype), at), x)
     return b.where(found, b.gather(b.const(values[possible][first], table.dtype), at), result)

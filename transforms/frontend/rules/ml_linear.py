@@ -1,4 +1,4 @@
-"""The linear models and support vector machines of ai.onnx.ml."""
+"""Converts the linear models and support vector machines of ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _LARGEST_EXPANDED_EXPONENT = 32
 _COUPLING_SWEEPS = 100
 
 
-def _linear(b: Builder, x: Value, weights: Array, bias: Floats = None) -> Value:
-    y = b.matmul(ml.with_features(b, x, weights.shape[1]), b.const(weights, FLOAT32), transpose_b=True)
+def _apply_linear(b: Builder, x: Value, weights: Array, bias: Floats = None) -> Value:
+    y = b.matmul(ml.require_features(b, x, weights.shape[1]), b.const(weights, FLOAT32), transpose_b=True)
     require(not bias or len(bias) in (1, len(weights)), "it must have one intercept for each score")
     return y + b.const(bias, FLOAT32) if bias else y
 
@@ -28,8 +28,8 @@ def linear_regressor(
     b: Builder, x: Value, *, coefficients: Floats, intercepts: Floats, targets: int, post_transform: str
 ) -> Value:
     require(not intercepts or len(intercepts) == targets, "it must have one intercept for each target")
-    scores = _linear(b, ml.samples(b, x), ml.matrix(coefficients, targets, "coefficients"), intercepts)
-    return ml.transformed(b, scores, post_transform)
+    scores = _apply_linear(b, ml.as_samples(b, x), ml.read_matrix(coefficients, targets, "coefficients"), intercepts)
+    return ml.transform_scores(b, scores, post_transform)
 
 
 @ml_rule("LinearClassifier", limits=ml.INTEGER_LABELS)
@@ -45,39 +45,39 @@ def linear_classifier(
     post_transform: str,
     node: Node,
 ) -> tuple[Value | Refusal, Value]:
-    classes, x = Classes(node, classlabels_ints, classlabels_strings), ml.samples(b, x)
+    classes, x = Classes(node, classlabels_ints, classlabels_strings), ml.as_samples(b, x)
     count = len(intercepts) if intercepts else len(coefficients or ()) // max(x.length(1), 1)
     require(classes.count > 1 and classes.count == max(count, 2), "it must have a score for each class, or one for two")
-    scores = _linear(b, x, ml.matrix(coefficients, count, "coefficients"), intercepts)
+    scores = _apply_linear(b, x, ml.read_matrix(coefficients, count, "coefficients"), intercepts)
     if count == 1:
-        return classes.labels(b, ml.above(b, scores, 0)), ml.both_classes(
-            b, scores, post_transform, is_probability=True
-        )
-    return classes.labels(b, b.argmax(scores, 1)), ml.transformed(b, scores, post_transform)
+        labels = classes.look_up(b, ml.classify(b, scores, 0))
+        return labels, ml.score_both_classes(b, scores, post_transform, is_probability=True)
+    return classes.look_up(b, b.argmax(scores, 1)), ml.transform_scores(b, scores, post_transform)
 
 
-def _decisions(
+def _decide(
     b: Builder, x: Value, vectors: Array, weights: Array, rho: Floats, kernel: str, parameters: Floats
 ) -> Value:
-    """[samples, decisions], from support `vectors` and the `weights` [decisions, vectors] of their kernel values."""
+    """Return [samples, decisions], from support `vectors` and the `weights` [decisions, vectors] of their kernels."""
     if kernel == "LINEAR":
-        return _linear(b, x, weights.astype(np.float64) @ vectors, rho)
+        return _apply_linear(b, x, weights.astype(np.float64) @ vectors, rho)
     require_supported("kernel_type", kernel, ("POLY", "RBF", "SIGMOID"))
     require(len(parameters or ()) in (0, 3), "kernel_params must hold gamma, coef0 and degree")
     gamma, coef0, degree = parameters or (0.0, 0.0, 0.0)
     if kernel == "RBF":
-        return _linear(b, b.exp(_squared_distances(b, x, vectors, gamma) * -gamma), weights, rho)
-    products = _linear(b, x, vectors * gamma, [coef0])
-    return _linear(b, b.tanh(products) if kernel == "SIGMOID" else products**degree, weights, rho)
+        return _apply_linear(b, b.exp(_measure_distances(b, x, vectors, gamma) * -gamma), weights, rho)
+    products = _apply_linear(b, x, vectors * gamma, [coef0])
+    return _apply_linear(b, b.tanh(products) if kernel == "SIGMOID" else products**degree, weights, rho)
 
 
-def _squared_distances(b: Builder, x: Value, vectors: Array, gamma: float) -> Value:
-    x, centre = ml.with_features(b, x, vectors.shape[1]), vectors.mean(0)
+def _measure_distances(b: Builder, x: Value, vectors: Array, gamma: float) -> Value:
+    """Return the squared distance of each sample from each support vector."""
+    x, centre = ml.require_features(b, x, vectors.shape[1]), vectors.mean(0)
     norms = np.square(vectors - centre, dtype=np.float64).sum(1)
     if abs(gamma) * norms.max() > _LARGEST_EXPANDED_EXPONENT:
         return b.reduce("sum", b.square(b.unsqueeze(x, 1) - b.const(vectors)), 2)
     x = x - b.const(centre)
-    return _linear(b, x, -2 * (vectors - centre), norms.tolist()) + b.reduce("sum", b.square(x), 1, keep=True)
+    return _apply_linear(b, x, -2 * (vectors - centre), norms.tolist()) + b.reduce("sum", b.square(x), 1, keep=True)
 
 
 @ml_rule("SVMRegressor")
@@ -95,13 +95,13 @@ def svm_regressor(
     post_transform: str,  # ONNX Runtime ignores it
 ) -> Value:
     require(rho, "the attribute rho is missing")
-    x, weights, rho = ml.samples(b, x), ml.matrix(coefficients, 1, "coefficients"), (rho or ())[:1]
+    x, weights, rho = ml.as_samples(b, x), ml.read_matrix(coefficients, 1, "coefficients"), (rho or ())[:1]
     if n_supports:
         require(weights.size == n_supports, "it must have one coefficient for each support vector")
-        vectors = ml.matrix(support_vectors, n_supports, "support_vectors")
-        y = _decisions(b, x, vectors, weights, rho, kernel_type, kernel_params)
+        vectors = ml.read_matrix(support_vectors, n_supports, "support_vectors")
+        y = _decide(b, x, vectors, weights, rho, kernel_type, kernel_params)
     else:
-        y = _linear(b, x, weights, rho)
+        y = _apply_linear(b, x, weights, rho)
     return b.where(y > 0, 1.0, -1.0) if one_class else y
 
 
@@ -123,41 +123,41 @@ def svm_classifier(
     post_transform: str,
     node: Node,
 ) -> tuple[Value | Refusal, Value]:
-    """One decision for each pair of classes, and the class with the most votes wins."""
-    classes, x, rho = Classes(node, classlabels_ints, classlabels_strings), ml.samples(b, x), rho or ()
+    """Make one decision for each pair of classes, and choose the class with the most votes."""
+    classes, x, rho = Classes(node, classlabels_ints, classlabels_strings), ml.as_samples(b, x), rho or ()
     count = classes.count
     require(rho and count > 1, "it must have rho, and at least two classes")
     if not vectors_per_class or not any(vectors_per_class):
-        weights = ml.matrix(coefficients, count, "coefficients")
-        scores = _linear(b, x, weights, rho[:1])
+        weights = ml.read_matrix(coefficients, count, "coefficients")
+        scores = _apply_linear(b, x, weights, rho[:1])
         best = b.argmax(scores, 1)
         if count == 2 and not prob_a:  # ONNX Runtime takes a high score of either class for the second
             top = b.reduce("max", scores, 1)
             best = b.where(top >= 0.5 if weights.min() >= 0 else top > 0, 1, best)
-        return classes.labels(b, best), ml.transformed(b, scores, post_transform)
+        return classes.look_up(b, best), ml.transform_scores(b, scores, post_transform)
 
-    vectors = ml.matrix(support_vectors, sum(vectors_per_class), "support_vectors")
-    duals = ml.matrix(coefficients, count - 1, "coefficients")
+    vectors = ml.read_matrix(support_vectors, sum(vectors_per_class), "support_vectors")
+    duals = ml.read_matrix(coefficients, count - 1, "coefficients")
     fits = len(vectors_per_class) == count and min(vectors_per_class) >= 0 and duals.shape[1] == len(vectors)
     require(fits and len(rho) == count * (count - 1) // 2, "its coefficients do not fit its classes and vectors")
     owners, (first, second) = np.repeat(np.arange(count), vectors_per_class), np.triu_indices(count, 1)
     weights = duals[second - 1] * (owners == first[:, None]) + duals[first] * (owners == second[:, None])
-    decisions = _decisions(b, x, vectors, weights, rho, kernel_type, kernel_params)
+    decisions = _decide(b, x, vectors, weights, rho, kernel_type, kernel_params)
     wins, losses = np.eye(count)[first], np.eye(count)[second]
-    votes = _linear(b, b.cast(decisions > 0, FLOAT32), (wins - losses).T, losses.sum(0).tolist())
-    labels = classes.labels(b, b.argmax(votes, 1))
+    votes = _apply_linear(b, b.cast(decisions > 0, FLOAT32), (wins - losses).T, losses.sum(0).tolist())
+    labels = classes.look_up(b, b.argmax(votes, 1))
     if prob_a or prob_b:
         is_complete = len(prob_a or ()) == len(prob_b or ()) == len(rho)
         require(is_complete, "prob_a and prob_b must have an entry for each pair")
         chances = b.clip(b.sigmoid(-(decisions * b.const(prob_a) + b.const(prob_b))), 1e-7, 1 - 1e-7)
-        return labels, ml.transformed(b, _coupled(b, chances, count), post_transform)
+        return labels, ml.transform_scores(b, _couple_pairs(b, chances, count), post_transform)
     if count == 2:
-        return labels, ml.both_classes(b, decisions, post_transform, is_probability=post_transform != "NONE")
-    return labels, ml.transformed(b, decisions, post_transform)
+        return labels, ml.score_both_classes(b, decisions, post_transform, is_probability=post_transform != "NONE")
+    return labels, ml.transform_scores(b, decisions, post_transform)
 
 
-def _coupled(b: Builder, chances: Value, count: int) -> Value:
-    """Class probabilities from those of pairs, by the second method of Wu, Lin and Weng (2004).
+def _couple_pairs(b: Builder, chances: Value, count: int) -> Value:
+    """Compute class probabilities from those of pairs, by the second method of Wu, Lin and Weng (2004).
 
     It minimises p'Qp one class at a time. Each sample stops where LIBSVM does, which is well short of the minimum.
     """
@@ -170,17 +170,17 @@ def _coupled(b: Builder, chances: Value, count: int) -> Value:
     diagonal, identity = b.reduce("sum", b.square(beaten), 2), b.const(np.eye(count), FLOAT32)
     q = b.unsqueeze(diagonal, 2) * identity - beats * beaten
 
-    def residuals(b: Builder, p: Value) -> Value:
+    def find_residuals(b: Builder, p: Value) -> Value:
         products = b.reduce("sum", q * b.unsqueeze(p, 1), 2)
         return b.reduce("sum", p * products, 1, keep=True) - products
 
     def update(b: Builder, index: Value, p: Value) -> Value:
-        change = residuals(b, p) / diagonal * b.gather(identity, index)
+        change = find_residuals(b, p) / diagonal * b.gather(identity, index)
         return b.assume((p + change) / (b.reduce("sum", change, 1, keep=True) + 1), shape=p.shape)
 
     def sweep(b: Builder, _: Value, carried: list[Value]) -> tuple[Value, list[Value], list[Value]]:
         (p,) = carried
-        errors = b.reduce("max", b.abs(residuals(b, p)), 1, keep=True)
+        errors = b.reduce("max", b.abs(find_residuals(b, p)), 1, keep=True)
         unsettled = errors >= 0.005 / count
         improved = iterate_value(b, count, p, update)
         again = b.reduce("sum", b.cast(unsettled, FLOAT32)) > 0

@@ -1,4 +1,4 @@
-"""The normalisation layers. Statistics are always computed in float32, whatever `stash_type` says."""
+"""Converts the normalisation layers. Statistics are always computed in float32, whatever `stash_type` says."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.pooling import lp_norm
 from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
-from onnx2mnn.transforms.ir.windows import Window, listed, per_channel, unfold_axis
+from onnx2mnn.transforms.ir.windows import Window, per_channel, read_ints, unfold_axis
 
 
-def _moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+def _compute_moments(b: Builder, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     mean = b.reduce("mean", x, axes, keep=True)
     return mean, b.reduce("mean", b.square(x - mean), axes, keep=True)
 
@@ -33,20 +33,20 @@ def batch_normalization(
 ) -> list[Value]:
     spatial = spatial or (scale.shape is not None and scale.rank == 1)  # MXNet writes spatial=0 for one value a channel
 
-    def shaped(parameter: Value) -> Value:
+    def align(parameter: Value) -> Value:
         return per_channel(b, parameter, x) if spatial and (x.shape is None or x.rank > 1) else parameter
 
     statistics = []
     if training_mode or any(map(node.wants, range(1, 5))):  # before opset 14, asking for statistics selects training
         old = mean, variance
-        moments = _moments(b, x, [0, *range(2, x.rank if spatial else 0)])
+        moments = _compute_moments(b, x, [0, *range(2, x.rank if spatial else 0)])
         mean, variance = (b.cast(b.reshape_like(moment, scale), old[0].dtype) for moment in moments)
         statistics = [running * momentum + new * (1 - momentum) for running, new in zip(old, (mean, variance))]
         statistics += [mean, 1 / b.sqrt(variance + epsilon)]
     factor = scale / b.sqrt(variance + epsilon)
     if statistics:
-        return [(x - shaped(mean)) * shaped(factor) + shaped(bias), *statistics]
-    return [x * shaped(factor) + shaped(bias - mean * factor)]
+        return [(x - align(mean)) * align(factor) + align(bias), *statistics]
+    return [x * align(factor) + align(bias - mean * factor)]
 
 
 @rule("InstanceNormalization", 6)
@@ -61,7 +61,7 @@ def instance_normalization(b: Builder, x: Value, scale: Value, bias: Value, *, e
 def group_normalization(
     b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Value:
-    y = b.reshape_like(b.layer_norm(_grouped(b, x, num_groups), 1, epsilon), x)
+    y = b.reshape_like(b.layer_norm(_split_groups(b, x, num_groups), 1, epsilon), x)
     return y * per_channel(b, scale, x) + per_channel(b, bias, x)
 
 
@@ -69,20 +69,20 @@ def group_normalization(
 def group_normalization_18(
     b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int
 ) -> Value:
-    """The scale and the bias have one entry for each group."""
-    groups = _grouped(b, x, num_groups)
+    """Convert the older form, whose scale and bias have one entry for each group."""
+    groups = _split_groups(b, x, num_groups)
     return b.reshape_like(instance_normalization(b, groups, scale, bias, epsilon=epsilon), x)
 
 
-def _grouped(b: Builder, x: Value, count: int) -> Value:
+def _split_groups(b: Builder, x: Value, count: int) -> Value:
     channels = b.dim(x, 1)
     fits = count > 0 and (isinstance(channels, Value) or not channels % count)
     require(fits, f"the channels do not form {count} groups")
     return b.reshape(x, [b.dim(x, 0), count, b.count([channels // count, *b.dims(x)[2:]])])
 
 
-def _trailing(x: Value, axis: int) -> int:
-    """The number of axes from `axis` on."""
+def _count_trailing(x: Value, axis: int) -> int:
+    """Return the number of axes from `axis` on."""
     return -axis if x.shape is None and axis < 0 else x.rank - x.axis(axis)
 
 
@@ -99,22 +99,22 @@ def layer_normalization(
     stash_type: int = 1,
     node: Node,
 ) -> list[Value]:
-    count = _trailing(x, axis)
+    count = _count_trailing(x, axis)
     y = b.layer_norm(x, count, epsilon, scale, bias)
     if not (node.wants(1) or node.wants(2)):
         return [y]
-    mean, variance = _moments(b, b.cast(x, dtypes.from_onnx(stash_type)), range(-count, 0))
+    mean, variance = _compute_moments(b, b.cast(x, dtypes.from_onnx(stash_type)), range(-count, 0))
     return [y, mean, 1 / b.sqrt(variance + epsilon)]
 
 
 @rule("RMSNormalization", 23)
 def rms_normalization(b: Builder, x: Value, scale: Value, *, axis: int, epsilon: float, stash_type: int) -> Value:
-    return b.cast(b.layer_norm(x, _trailing(x, axis), epsilon, rms=True), scale.dtype) * scale
+    return b.cast(b.layer_norm(x, _count_trailing(x, axis), epsilon, rms=True), scale.dtype) * scale
 
 
 @rule("MeanVarianceNormalization", 9)
 def mean_variance_normalization(b: Builder, x: Value, *, axes: list[int], epsilon: float = 1e-9) -> Value:
-    mean, variance = _moments(b, x, axes or range(x.rank))
+    mean, variance = _compute_moments(b, x, axes or range(x.rank))
     return (x - mean) / (b.sqrt(variance) + epsilon)
 
 
@@ -122,9 +122,9 @@ def mean_variance_normalization(b: Builder, x: Value, *, axes: list[int], epsilo
 def mean_variance_normalization_1(
     b: Builder, x: Value, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Value:
-    """The experimental form. ONNX Runtime takes its statistics over the batch too."""
-    x, axes = b.ranked(x, 4), [0, 1, 2, 3] if across_channels else [0, 2, 3]
-    return mean_variance_normalization(b, x, axes=axes) if normalize_variance else x - _moments(b, x, axes)[0]
+    """Convert the experimental form. ONNX Runtime takes its statistics over the batch too."""
+    x, axes = b.with_rank(x, 4), [0, 1, 2, 3] if across_channels else [0, 2, 3]
+    return mean_variance_normalization(b, x, axes=axes) if normalize_variance else x - _compute_moments(b, x, axes)[0]
 
 
 @rule("LpNormalization")
@@ -135,7 +135,7 @@ def lp_normalization(b: Builder, x: Value, *, axis: int, p: int) -> Value:
 
 @rule("LRN")
 def lrn(b: Builder, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
-    listed("size", [size], 1, 1)
+    read_ints("size", [size], 1, 1)
     squares = unfold_axis(b, b.square(x), x.axis(1), Window(size, before=(size - 1) // 2, after=size // 2))
     base = b.reduce("sum", squares, 1) * (alpha / size) + bias
     return x / (b.sqrt(base * b.sqrt(base)) if beta == 0.75 else base**beta)  # two roots cost less than a power

@@ -1,4 +1,4 @@
-"""The names that mmdeploy and mmcv give to operators that the standard has since gained."""
+"""Converts the operators of mmdeploy and mmcv that the standard has since gained under other names."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ from onnx2mnn.transforms.frontend.registry import F, rule
 from onnx2mnn.transforms.frontend.rules import activations, gathering, normalization, regions, sampling
 from onnx2mnn.transforms.ir import Builder, Value, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.windows import Ints, listed
+from onnx2mnn.transforms.ir.windows import Ints, read_ints
 
 _mmdeploy = functools.partial(rule, domain="mmdeploy", overridable=True)
 _mmcv = functools.partial(rule, domain="mmcv", overridable=True)
 
 
-def _both(op_type: str) -> Callable[[F], F]:
+def _rule_in_both(op_type: str) -> Callable[[F], F]:
     return lambda transform: _mmcv(op_type)(_mmdeploy(op_type)(transform))
 
 
-def _named(attribute: str, code: int, *names: str) -> str:
+def _decode_enum(attribute: str, code: int, *names: str) -> str:
     require_supported(attribute, code, range(len(names)))
     return names[code]
 
 
-@_both("grid_sampler")
+@_rule_in_both("grid_sampler")
 def grid_sampler(
     b: Builder, x: Value, grid: Value, *, interpolation_mode: int = 0, padding_mode: int = 0, align_corners: int = 0
 ) -> Value:
-    mode = _named("interpolation_mode", interpolation_mode, "linear", "nearest", "cubic")
-    padding = _named("padding_mode", padding_mode, "zeros", "border", "reflection")
+    mode = _decode_enum("interpolation_mode", interpolation_mode, "linear", "nearest", "cubic")
+    padding = _decode_enum("padding_mode", padding_mode, "zeros", "border", "reflection")
     return sampling.grid_sample(b, x, grid, align_corners=align_corners, mode=mode, padding_mode=padding)
 
 
-@_both("MMCVModulatedDeformConv2d")
+@_rule_in_both("MMCVModulatedDeformConv2d")
 def modulated_deform_conv(
     b: Builder,
     x: Value,
@@ -49,12 +49,12 @@ def modulated_deform_conv(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Value:
-    pads = [*listed("padding", padding, 2, 0)] * 2
+    pads = [*read_ints("padding", padding, 2, 0)] * 2
     window: dict[str, Any] = {"strides": stride, "pads": pads, "dilations": dilation, "kernel_shape": None}
     return sampling.deform_conv(b, x, w, offset, bias, mask, group=groups, offset_group=deform_groups, **window)
 
 
-@_both("MMCVDeformConv2d")
+@_rule_in_both("MMCVDeformConv2d")
 def deform_conv(
     b: Builder,
     x: Value,
@@ -90,9 +90,12 @@ def roi_align(
     mode: str = "avg",
     aligned: int = 1,
 ) -> Value:
-    """Each of `rois` starts with the number of its image. mmcv's maximum is not the standard's."""
+    """Convert mmcv's RoiAlign.
+
+    Each of `rois` starts with the number of its image. mmcv's maximum is not the standard's.
+    """
     require_supported("mode", mode, ["avg"])
-    images, boxes = b.split(b.ranked(rois, 2), 1, [1, 4])
+    images, boxes = b.split(b.with_rank(rois, 2), 1, [1, 4])
     return regions.roi_align(
         b,
         x,
@@ -107,9 +110,9 @@ def roi_align(
     )
 
 
-@_both("Mark")
+@_rule_in_both("Mark")
 def mark(b: Builder, x: Value, **labels: Any) -> Value:
-    """It only marks a place at which mmdeploy may cut the model."""
+    """Pass the input on. The operator only marks a place at which mmdeploy may cut the model."""
     return x
 
 
@@ -133,5 +136,5 @@ def instance_normalization(b: Builder, x: Value, scale: Value, bias: Value, *, e
 
 @_mmdeploy("GatherTopk")
 def gather_top_k(b: Builder, x: Value, indices: Value) -> Value:
-    """A gather along the last axis of `indices`, whose other axes are batch axes."""
+    """Gather along the last axis of `indices`, whose other axes are batch axes."""
     return gathering.gather_nd(b, x, b.unsqueeze(indices, -1), batch_dims=indices.rank - 1)

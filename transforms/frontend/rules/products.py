@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Converts the matrix products."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def gemm(
     transB: int,
     node: Node,
 ) -> Value:
-    y = b.matmul(b.ranked(x, 2) if node.opset < 29 else x, b.ranked(w, 2), bool(transA), bool(transB))
+    y = b.matmul(b.with_rank(x, 2) if node.opset < 29 else x, b.with_rank(w, 2), bool(transA), bool(transB))
     if not y.is_float and not (alpha.is_integer() and beta.is_integer()):
         y, c = b.cast(y, FLOAT32), None if c is None else b.cast(c, FLOAT32)
     return b.cast(y * alpha if c is None or not beta else y * alpha + c * beta, x.dtype)

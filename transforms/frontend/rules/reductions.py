@@ -1,4 +1,4 @@
-"""Reductions, running totals and the softmax family."""
+"""Converts reductions, running totals and the softmax family."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 from onnx2mnn.transforms.frontend.lowering import Node
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.shapes import marked, squeeze
+from onnx2mnn.transforms.frontend.rules.shapes import mark_axes, squeeze
 from onnx2mnn.transforms.ir import Builder, Size, Value, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.ops import ReduceName, neutral
 from onnx2mnn.transforms.ir.scanning import scan_by_doubling, shift_along
 
 Reducer = Callable[..., Value]
-"""`reduce(name, x, keep=None)` over a node's axes. `keep` overrides the node's `keepdims`."""
+"""A function `reduce(name, x, keep)` that reduces over a node's axes. `keep` defaults to the node's `keepdims`."""
 
 
-def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[..., Value]:
+def _reduction_rule(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[..., Value]:
     def transform(
         b: Builder, x: Value, axes: Value | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Value:
@@ -26,16 +26,19 @@ def _reduction(formula: Callable[[Builder, Value, Reducer], Value]) -> Callable[
                 return b.reduce(name, y, [] if noop_with_empty_axes else None, keep)
             if axes.const:
                 return b.reduce(name, y, axes.ints(), keep)
-            return _over_unknown_axes(b, name, y, axes, keep, none_means_all=not noop_with_empty_axes)
+            return _reduce_dynamic(b, name, y, axes, keep, none_means_all=not noop_with_empty_axes)
 
         return b.cast(formula(b, x, reduce), x.dtype)
 
     return transform
 
 
-def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep: bool, none_means_all: bool) -> Value:
-    """Each axis in turn is split in two, of which the first is reduced. It has size 1 if the axis is not listed."""
-    marks = marked(b, axes, x.rank)
+def _reduce_dynamic(b: Builder, name: ReduceName, x: Value, axes: Value, keep: bool, none_means_all: bool) -> Value:
+    """Reduce over axes that are known only at run time.
+
+    Each axis in turn is split in two, of which the first is reduced. That has size 1 if the axis is not listed.
+    """
+    marks = mark_axes(b, axes, x.rank)
     if none_means_all and axes.size is None:
         marks |= b.equal(b.count(b.dims(axes)), 0)
     listed = b.sizes(b.cast(marks, INT64))
@@ -51,13 +54,16 @@ def _over_unknown_axes(b: Builder, name: ReduceName, x: Value, axes: Value, keep
     return x if keep else squeeze(b, x, axes)
 
 
-def _real(b: Builder, x: Value) -> Value:
+def _as_float(b: Builder, x: Value) -> Value:
     return x if x.is_float else b.cast(x, FLOAT32)
 
 
 def _log_sum_exp(b: Builder, x: Value, reduce: Reducer) -> Value:
-    """An infinite maximum cannot be subtracted, so it is passed on directly."""
-    x = _real(b, x)
+    """Compute log(sum(exp(x))) with the maximum taken out.
+
+    An infinite maximum cannot be subtracted, so it is passed on directly.
+    """
+    x = _as_float(b, x)
     top = reduce("max", x, True)
     total = reduce("sum", b.exp(x - b.where(b.abs(top) < math.inf, top, 0)))
     top = b.reshape_like(top, total)
@@ -71,14 +77,14 @@ _FORMULAS: dict[str, Callable[[Builder, Value, Reducer], Value]] = {
     "Max": lambda b, x, reduce: reduce("max", x),
     "Min": lambda b, x, reduce: reduce("min", x),
     "L1": lambda b, x, reduce: reduce("sum", b.abs(x)),
-    "L2": lambda b, x, reduce: b.sqrt(reduce("sum", b.square(_real(b, x)))),
+    "L2": lambda b, x, reduce: b.sqrt(reduce("sum", b.square(_as_float(b, x)))),
     "SumSquare": lambda b, x, reduce: reduce("sum", b.square(x)),
-    "LogSum": lambda b, x, reduce: b.log(reduce("sum", _real(b, x))),
+    "LogSum": lambda b, x, reduce: b.log(reduce("sum", _as_float(b, x))),
     "LogSumExp": _log_sum_exp,
 }
 
 
-def _arg_extreme(smallest: bool) -> Callable[..., Value]:
+def _arg_rule(smallest: bool) -> Callable[..., Value]:
     def transform(b: Builder, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
         if select_last_index:
             found = b.as_count(b.dim(x, axis) - 1 - b.argmax(b.flip(x, axis), axis, smallest))
@@ -90,14 +96,14 @@ def _arg_extreme(smallest: bool) -> Callable[..., Value]:
 
 
 TABLE = [
-    *(rule(f"Reduce{name}")(_reduction(formula)) for name, formula in _FORMULAS.items()),
-    rule("ArgMax")(_arg_extreme(smallest=False)),
-    rule("ArgMin")(_arg_extreme(smallest=True)),
+    *(rule(f"Reduce{name}")(_reduction_rule(formula)) for name, formula in _FORMULAS.items()),
+    rule("ArgMax")(_arg_rule(smallest=False)),
+    rule("ArgMin")(_arg_rule(smallest=True)),
 ]
 
 
-def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, int], Value]) -> Value:
-    """`apply(x, axis)` for an axis that may be known only at run time."""
+def _apply_along(b: Builder, x: Value, axis: Value, apply: Callable[[Value, int], Value]) -> Value:
+    """Return `apply(x, axis)` for an axis that may be known only at run time."""
     require(axis.size in (1, None), "axis must have one element")
     if axis.const and x.shape is None:
         return b.around(x, axis.scalar, lambda rows: apply(rows, 1))
@@ -111,7 +117,7 @@ def _along_any_axis(b: Builder, x: Value, axis: Value, apply: Callable[[Value, i
 
 @rule("CumSum", 11)
 def cumsum(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    return _along_any_axis(b, x, axis, lambda y, at: b.cumsum(y, at, bool(exclusive), bool(reverse)))
+    return _apply_along(b, x, axis, lambda y, at: b.cumsum(y, at, bool(exclusive), bool(reverse)))
 
 
 @rule("CumProd", 26)
@@ -120,7 +126,7 @@ def cumprod(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) 
         y = shift_along(b, y, at, 1, bool(reverse), 1) if exclusive else y
         return scan_by_doubling(b, y, at, bool(reverse), 1, lambda p, q: p * q)
 
-    return _along_any_axis(b, x, axis, along)
+    return _apply_along(b, x, axis, along)
 
 
 @rule("LogCumSumExp", 29)
@@ -133,10 +139,10 @@ def log_cumsum_exp(b: Builder, x: Value, *, axis: int) -> Value:
     return scan_by_doubling(b, x, x.axis(axis), False, neutral("max", x.dtype), log_add_exp)
 
 
-def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:
-    """Before opset 13, these operators treat every axis from `axis` on as one."""
+def _apply_to_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:
+    """Apply a function of the softmax family along `axis`. Before opset 13, every axis from `axis` on counts as one."""
     if x.shape is None and node.opset < 13 and axis != -1:
-        return b.reshape_like(apply(b.reshape(x, b.leading_and_trailing(x, axis)), 1), x)
+        return b.reshape_like(apply(b.reshape(x, b.count_around(x, axis)), 1), x)
     if node.opset >= 13 or axis == -1 or all(size == 1 for size in x.dims[x.axis(axis) + 1 :]):
         return apply(x, axis)
     return b.reshape_like(apply(b.flatten(x, x.axis(axis)), 1), x)
@@ -144,12 +150,12 @@ def _over_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Val
 
 @rule("Softmax")
 def softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
-    return _over_rows(b, x, axis, node, b.softmax)
+    return _apply_to_rows(b, x, axis, node, b.softmax)
 
 
 @rule("LogSoftmax")
 def log_softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
-    return _over_rows(b, x, axis, node, lambda y, at: log_softmax_along(b, y, at))
+    return _apply_to_rows(b, x, axis, node, lambda y, at: log_softmax_along(b, y, at))
 
 
 def log_softmax_along(b: Builder, x: Value, axis: int) -> Value:
@@ -165,4 +171,4 @@ def hardmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
         positions = b.along(b.iota(b.dim(y, at)), at, y.rank)
         return b.cast(b.equal(positions, b.unsqueeze(b.argmax(y, at), y.axis(at))), y.dtype)
 
-    return x if x.size == 0 else _over_rows(b, x, axis, node, along)
+    return x if x.size == 0 else _apply_to_rows(b, x, axis, node, along)

@@ -1,4 +1,4 @@
-"""Pooling over regions of interest."""
+"""Converts pooling over regions of interest."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _COORDINATES = "half_pixel", "output_half_pixel"
 
 @rule("MaxRoiPool")
 def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: list[int], spatial_scale: float) -> Value:
-    bins = windows.listed("pooled_shape", pooled_shape, 2, 1)[::-1]
-    common_size(b.ranked(rois, 2).dims[1], 5)
+    bins = windows.read_ints("pooled_shape", pooled_shape, 2, 1)[::-1]
+    common_size(b.with_rank(rois, 2).dims[1], 5)
     corners = b.take(rois, 1, 1, 4) * spatial_scale
     corners = b.floor(b.abs(corners) + 0.5) * b.unary(Sign, corners)
 
@@ -26,7 +26,7 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: list[int], 
         counts = b.clip(first + b.ceil((index + 1) * step), 0.0, length) - start
         return start + count_steps(b, counts), b.cast(b.unsqueeze(counts, 0) > 0, FLOAT32)
 
-    return bin_maxima(b, b.ranked(x, 4), b.cast(b.gather(rois, 0, 1), INT64), taps)
+    return bin_maxima(b, b.with_rank(x, 4), b.cast(b.gather(rois, 0, 1), INT64), taps)
 
 
 @rule("RoiAlign", 10)
@@ -45,9 +45,9 @@ def roi_align(
 ) -> Value:
     require_supported("coordinate_transformation_mode", coordinate_transformation_mode, _COORDINATES)
     require_supported("mode", mode, ("avg", "max"))
-    bins = windows.listed("the output size", [output_width, output_height], 2, 1)
-    windows.listed("sampling_ratio", [sampling_ratio], 1, 0)
-    x, boxes, images = b.ranked(x, 4), b.ranked(rois, 2) * spatial_scale, b.ranked(images, 1)
+    bins = windows.read_ints("the output size", [output_width, output_height], 2, 1)
+    windows.read_ints("sampling_ratio", [sampling_ratio], 1, 0)
+    x, boxes, images = b.with_rank(x, 4), b.with_rank(rois, 2) * spatial_scale, b.with_rank(images, 1)
     common_size(boxes.dims[1], 4)
     aligned = coordinate_transformation_mode == "half_pixel"
     prim = RoiAlign(height=bins[1], width=bins[0], sampling_ratio=sampling_ratio, aligned=aligned, is_max=mode == "max")

@@ -1,9 +1,9 @@
-"""Operators that read an image at computed, fractional positions."""
+"""Converts the operators that read an image at computed, fractional positions."""
 
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
-from onnx2mnn.transforms.frontend.rules.convolution import operands
+from onnx2mnn.transforms.frontend.rules.convolution import check_operands
 from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, require_supported, windows
 from onnx2mnn.transforms.ir.convolutions import biased, filtered
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
@@ -17,7 +17,7 @@ def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: 
     require_supported("mode", mode, ("nearest", "linear", "cubic", "binearest", "bilinear", "bicubic"))
     require_supported("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     mode, rank = mode.removeprefix("bi"), grid.rank if x.shape is None else x.rank
-    x, grid = b.ranked(x, rank), b.ranked(grid, rank)
+    x, grid = b.with_rank(x, rank), b.with_rank(grid, rank)
     common_size(len(windows.spatial(b, x)), grid.dims[-1])
     sizes = [*b.dims(x)[:2], *b.dims(grid)[1:-1]]
     if x.size == 0 or grid.size == 0:
@@ -29,20 +29,20 @@ def grid_sample(b: Builder, x: Value, grid: Value, *, align_corners: int, mode: 
 
 @rule("AffineGrid", 20)
 def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int) -> Value:
-    theta = b.ranked(theta, 3)
+    theta = b.with_rank(theta, 3)
     sizes = b.sizes(size, theta.length(1) + 2 if size.size is None else None)[2:]
     common_size(theta.dims[1], len(sizes))
     common_size(theta.dims[2], len(sizes) + 1)
     require(sizes, "size must have at least three entries")
 
-    def column(index: int) -> Value:
+    def take_column(index: int) -> Value:
         return b.unsqueeze(b.gather(theta, index, 2), *range(1, len(sizes) + 1))
 
-    grid = column(len(sizes))
+    grid = take_column(len(sizes))
     for axis, count in enumerate(sizes):
         steps = counting(b, count) * 2
         line = steps / real(b, b.greatest(count - 1, 1)) if align_corners else (steps + 1) / real(b, count)
-        grid = grid + column(len(sizes) - 1 - axis) * b.along(line - 1, axis + 1, grid.rank)
+        grid = grid + take_column(len(sizes) - 1 - axis) * b.along(line - 1, axis + 1, grid.rank)
     return grid
 
 
@@ -62,18 +62,18 @@ def deform_conv(
     pads: Ints,
     strides: Ints,
 ) -> Value:
-    x, w = operands(b, x, w, group, kernel_shape)
+    x, w = check_operands(b, x, w, group, kernel_shape)
     require(0 < offset_group <= dtypes.INT32_MAX, "offset_group is out of range")
     b.needs_float32("coordinates that are computed in floats")
     sizes, kernel = windows.spatial(b, x), b.dims(w)[2:]
-    slides = windows.windows_over(b, sizes, kernel, "", dilations, pads, strides)
-    counts, images = windows.positions(b, x, slides), b.dim(x, 0) * offset_group
+    slides = windows.place_windows(b, sizes, kernel, "", dilations, pads, strides)
+    counts, images = windows.count_positions(b, x, slides), b.dim(x, 0) * offset_group
     elements, spots = b.count(kernel), b.count(counts)
     offset = b.reshape(offset, [images, elements, len(sizes), spots])
     grid = []
     for axis, (size, slide) in enumerate(zip(sizes, slides)):
-        taps = b.gather(slide.taps(b, size) - slide.before, _digits(b, kernel, axis))
-        at = b.gather(b.cast(taps, FLOAT32), _digits(b, counts, axis), 1) + b.gather(offset, axis, 2)
+        taps = b.gather(slide.taps(b, size) - slide.before, _unravel(b, kernel, axis))
+        at = b.gather(b.cast(taps, FLOAT32), _unravel(b, counts, axis), 1) + b.gather(offset, axis, 2)
         grid.append((at * 2 + 1) / real(b, size) - 1)
     points = b.reshape(b.stack(grid[::-1], 3), [images, *[1] * (len(sizes) - 1), elements * spots, len(sizes)])
     parts = b.reshape(x, [images, b.dim(x, 1) // offset_group, *sizes])
@@ -84,6 +84,6 @@ def deform_conv(
     return biased(b, b.reshape(y, [b.dim(x, 0), b.dim(w, 0), *counts]), bias)
 
 
-def _digits(b: Builder, sizes: list[Size], axis: int) -> Value:
-    """For each element of a flattened tensor of `sizes`, its index along `axis`."""
+def _unravel(b: Builder, sizes: list[Size], axis: int) -> Value:
+    """Return, for each element of a flattened tensor of `sizes`, its index along `axis`."""
     return b.as_count(b.iota(b.count(sizes)) // b.count(sizes[axis + 1 :]) % sizes[axis])

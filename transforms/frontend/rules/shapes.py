@@ -1,9 +1,9 @@
-"""Operators that measure a tensor or change its shape."""
+"""Converts the operators that measure a tensor or change its shape."""
 
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.lowering import Node
-from onnx2mnn.transforms.frontend.ranks import checked_rank
+from onnx2mnn.transforms.frontend.ranks import check_rank
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import INT64
@@ -48,19 +48,19 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
 
 
 def _is_a_real_size(size: dims.Dim, total: dims.Dim | None) -> bool:
-    """Whether a computed entry of a target is never -1, and is 0 only if the tensor of `total` elements is empty."""
+    """Return whether a computed size is never -1, and is 0 only if the tensor of `total` elements is empty."""
     if not dims.is_size(size) or total is None:
         return dims.is_size(size) and dims.low(size) > 0
     if dims.low(size) > 0 or dims.exact_quotient(total, size) is not None:
         return True
-    factors = dims.atoms_of(size)
-    return dims.product(dims.Expr({(atom,): 1}) for atom in factors) == size and dims.bases(total) >= dims.bases(size)
+    is_product = dims.product(dims.Expr({(atom,): 1}) for atom in dims.atoms_of(size)) == size
+    return is_product and dims.find_base_atoms(total) >= dims.find_base_atoms(size)
 
 
 @rule("Flatten")
 def flatten(b: Builder, x: Value, *, axis: int) -> Value:
     if x.shape is None:
-        return b.reshape(x, b.leading_and_trailing(x, axis))
+        return b.reshape(x, b.count_around(x, axis))
     return b.flatten(x, axis if axis == x.rank else x.axis(axis))
 
 
@@ -75,27 +75,27 @@ def squeeze(b: Builder, x: Value, axes: Value | None = None) -> Value:
     rank = x.rank - len(b.sizes(axes))
     if rank == 0:
         return b.reshape(x, [])
-    kept = ~marked(b, axes, x.rank)
+    kept = ~mark_axes(b, axes, x.rank)
     places = b.cumsum(b.cast(kept, INT64), 0) - 1
     chosen = b.equal(b.unsqueeze(b.iota(rank), 1), places) & kept
-    return _reshape_to(b, x, b.reduce("sum", b.where(chosen, b.shape(x), 0), 1))
+    return _reshape_by_entries(b, x, b.reduce("sum", b.where(chosen, b.shape(x), 0), 1))
 
 
 @rule("Unsqueeze")
 def unsqueeze(b: Builder, x: Value, axes: Value) -> Value:
     if axes.const:
         return b.unsqueeze(x, *axes.ints())
-    new = marked(b, axes, x.rank + len(b.sizes(axes)))
+    new = mark_axes(b, axes, x.rank + len(b.sizes(axes)))
     places = b.where(new, 0, b.cumsum(b.cast(~new, INT64), 0))
-    return _reshape_to(b, x, b.gather(b.vector([1, *b.dims(x)]), places))
+    return _reshape_by_entries(b, x, b.gather(b.vector([1, *b.dims(x)]), places))
 
 
-def marked(b: Builder, axes: Value, rank: int) -> Value:
-    """For each of `rank` axes, whether it is among `axes`, which are known only at run time."""
+def mark_axes(b: Builder, axes: Value, rank: int) -> Value:
+    """Return, for each of `rank` axes, whether it is among `axes`, which are known only at run time."""
     return b.reduce("max", b.equal(b.unsqueeze(b.iota(rank), 1), b.wrap(b.flatten(axes), rank)), 1)
 
 
-def _reshape_to(b: Builder, x: Value, shape: Value) -> Value:
+def _reshape_by_entries(b: Builder, x: Value, shape: Value) -> Value:
     return b.reshape(x, b.sizes(b.as_count(shape)))
 
 
@@ -103,7 +103,7 @@ def _reshape_to(b: Builder, x: Value, shape: Value) -> Value:
 def transpose(b: Builder, x: Value, *, perm: list[int] | None) -> Value:
     if perm is None:
         return b.transpose(x, range(x.rank)[::-1])
-    return b.transpose(checked_rank(b, x, len(perm)), perm)
+    return b.transpose(check_rank(b, x, len(perm)), perm)
 
 
 @rule("Concat", 4)
@@ -131,16 +131,16 @@ def split(
 def expand(b: Builder, x: Value, shape: Value) -> Value:
     if shape.size is None:
         return b.apply(Expand(shape=None), x, shape)
-    return b.expand(x, extents(b, shape))
+    return b.expand(x, read_sizes(b, shape))
 
 
 @rule("Tile", 6)
 def tile(b: Builder, x: Value, repeats: Value) -> Value:
-    return b.tile(x, extents(b, repeats, None if x.shape is None else x.rank))
+    return b.tile(x, read_sizes(b, repeats, None if x.shape is None else x.rank))
 
 
-def extents(b: Builder, vector: Value, length: int | None = None) -> list[Size]:
-    """The entries of a vector that a valid model keeps from being negative."""
+def read_sizes(b: Builder, vector: Value, length: int | None = None) -> list[Size]:
+    """Return the entries of a vector that a valid model keeps from being negative."""
     sizes = b.sizes(vector, length)
     require(all(isinstance(n, Value) or n >= 0 for n in sizes), f"{sizes} has a negative size")
     return [n if isinstance(n, int) or dims.is_size(b.symbol(n)) else b.as_count(n) for n in sizes]
@@ -148,8 +148,8 @@ def extents(b: Builder, vector: Value, length: int | None = None) -> list[Size]:
 
 @rule("DepthToSpace")
 def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    n, c, h, w = b.dims(b.ranked(x, 4))
-    k, c = blocksize, c // _block_area(blocksize, mode)
+    n, c, h, w = b.dims(b.with_rank(x, 4))
+    k, c = blocksize, c // _check_block(blocksize, mode)
     if mode == "DCR":
         blocks = b.transpose(b.reshape(x, [n, k, k, c, h, w]), [0, 3, 4, 1, 5, 2])
     else:
@@ -159,14 +159,15 @@ def depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
 
 @rule("SpaceToDepth")
 def space_to_depth(b: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    n, c, h, w = b.dims(b.ranked(x, 4))
-    k, area = blocksize, _block_area(blocksize, mode)
+    n, c, h, w = b.dims(b.with_rank(x, 4))
+    k, area = blocksize, _check_block(blocksize, mode)
     blocks = b.reshape(x, [n, c, h // k, k, w // k, k])
     order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
     return b.reshape(b.transpose(blocks, order), [n, c * area, h // k, w // k])
 
 
-def _block_area(blocksize: int, mode: str) -> int:
+def _check_block(blocksize: int, mode: str) -> int:
+    """Check the attributes of DepthToSpace or SpaceToDepth, and return the area of a block."""
     require_supported("mode", mode, ("DCR", "CRD"))
     require(blocksize > 0, "blocksize must be positive")
     return blocksize * blocksize

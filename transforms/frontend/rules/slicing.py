@@ -1,4 +1,4 @@
-"""Operators that crop or pad."""
+"""Converts the operators that crop or pad."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from onnx2mnn.transforms.ir.dtypes import INT32_MAX
 from onnx2mnn.transforms.ir.ops import PadMode
 
 
-def per_axis(b: Builder, axes: Value, rank: int, entries: list[Size], default: int) -> list[Size]:
-    """One entry for every axis, from `entries` that belong to `axes`, which may be known only at run time."""
+def _fill_axes(b: Builder, axes: Value, rank: int, entries: list[Size], default: int) -> list[Size]:
+    """Return one entry for every axis, from `entries` that belong to `axes`, which may be known only at run time."""
     result: list[Size] = [default] * rank
     listed = b.sizes(b.wrap(axes, rank), len(entries))
     require(len(listed) == len(entries), "there must be one entry for each of the axes")
@@ -21,8 +21,8 @@ def per_axis(b: Builder, axes: Value, rank: int, entries: list[Size], default: i
     return result
 
 
-def _padded(b: Builder, vector: Value, length: int, filling: int) -> Value:
-    return b.take(b.concat([b.ranked(vector, 1), b.fill([length], filling, vector.dtype)], 0), 0, 0, length)
+def _pad_vector(b: Builder, vector: Value, length: int, filling: int) -> Value:
+    return b.take(b.concat([b.with_rank(vector, 1), b.fill([length], filling, vector.dtype)], 0), 0, 0, length)
 
 
 @rule("Slice")
@@ -32,14 +32,14 @@ def slice_(
     count = next((v.size for v in (starts, ends, axes, steps) if v is not None and v.size is not None), None)
     if count is None and axes is None:  # the bounds are for the first axes, however many
         count = x.rank
-        starts, ends = _padded(b, starts, count, 0), _padded(b, ends, count, INT32_MAX)
-        steps = None if steps is None else _padded(b, steps, count, 1)
+        starts, ends = _pad_vector(b, starts, count, 0), _pad_vector(b, ends, count, INT32_MAX)
+        steps = None if steps is None else _pad_vector(b, steps, count, 1)
     first, last = b.sizes(starts, count), b.sizes(ends, count)
     strides: list[Size] = [1] * len(first) if steps is None else b.sizes(steps, count)
     listed = list(range(len(first))) if axes is None else axes.ints() if axes.const else list(range(x.rank))
     if axes is not None and not axes.const:
-        first, last = per_axis(b, axes, x.rank, first, 0), per_axis(b, axes, x.rank, last, INT32_MAX)
-        strides = [1] * x.rank if steps is None else per_axis(b, axes, x.rank, strides, 1)
+        first, last = _fill_axes(b, axes, x.rank, first, 0), _fill_axes(b, axes, x.rank, last, INT32_MAX)
+        strides = [1] * x.rank if steps is None else _fill_axes(b, axes, x.rank, strides, 1)
     require(len(first) == len(last) == len(strides) == len(listed), "starts, ends, axes and steps differ in length")
     if x.shape is None and (needed := max((max(axis + 1, -axis) for axis in listed), default=0)):
         b.check(b.rank_of(x) < needed, "an axis is out of range")
@@ -56,10 +56,10 @@ def pad(
     counts = b.sizes(pads, 2 * x.rank if axes is None and pads.size is None else None)
     before, after = counts[: len(counts) // 2], counts[len(counts) // 2 :]
     if axes is not None:
-        before, after = per_axis(b, axes, x.rank, before, 0), per_axis(b, axes, x.rank, after, 0)
+        before, after = _fill_axes(b, axes, x.rank, before, 0), _fill_axes(b, axes, x.rank, after, 0)
     require(len(before) == len(after), "pads must have two entries for each axis")
     filling = 0 if value is None or value.size == 0 else b.cast(value, x.dtype)
-    x, pairs = b.ranked(x, len(before)), list(zip(before, after))
+    x, pairs = b.with_rank(x, len(before)), list(zip(before, after))
     return b.pad(x, pairs, mode, filling) if x.const else b.grow(x, pairs, mode, filling)
 
 

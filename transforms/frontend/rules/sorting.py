@@ -1,4 +1,4 @@
-"""Operators that order their operand: TopK, Unique and NonMaxSuppression."""
+"""Converts the operators that order their operand: TopK, Unique and NonMaxSuppression."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from onnx2mnn.transforms.ir import Builder, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.offsets import inside, true_positions
 from onnx2mnn.transforms.ir.ops import NonMaxSuppression, common_size
-from onnx2mnn.transforms.ir.ordering import changes, place_at, running_count, sort, stable_order
+from onnx2mnn.transforms.ir.ordering import count_running, mark_changes, place_at, sort, stable_order
 
 
-def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
+def _take_top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
     if x.shape is None:
-        return b.around(x, axis, lambda rows: _top(b, rows, k, 1, largest, indices))
+        return b.around(x, axis, lambda rows: _take_top(b, rows, k, 1, largest, indices))
     rows, count = b.move_axis(x, axis, -1), b.size(k)
     require(isinstance(count, Value) or 0 <= count <= dims.high(rows.dims[-1]), f"k={count} does not fit the axis")
     b.check((b.value(count) < 0) | (b.value(count) > b.dim(rows, -1)), "k does not fit the axis")
@@ -25,27 +25,27 @@ def _top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool
 
 @rule("TopK", limits="ties are in index order up to k = 2^23, if k is known only at run time")
 def top_k(b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: Node) -> list[Value]:
-    return [_top(b, x, k, axis, bool(largest), indices) for indices in (False, True)[: 1 + node.wants(1)]]
+    return [_take_top(b, x, k, axis, bool(largest), indices) for indices in (False, True)[: 1 + node.wants(1)]]
 
 
-def _ranks(b: Builder, x: Value) -> Value:
-    """For each entry of a vector, the number of distinct smaller ones."""
+def _rank_entries(b: Builder, x: Value) -> Value:
+    """Return, for each entry of a vector, the number of distinct smaller ones."""
     values, order = sort(b, x)
-    return place_at(b, order, running_count(b, changes(b, values)), b.dim(x, 0))
+    return place_at(b, order, count_running(b, mark_changes(b, values)), b.dim(x, 0))
 
 
-def _row_ranks(b: Builder, rows: Value) -> Value:
-    """`_ranks` for the rows of a matrix, which are compared from the left."""
+def _rank_rows(b: Builder, rows: Value) -> Value:
+    """Return, for each row of a matrix, the number of distinct smaller ones. Rows are compared from the left."""
     count = b.dim(rows, 0)
     if rows.dims[1] == 1:
-        return _ranks(b, b.squeeze(rows, 1))
+        return _rank_entries(b, b.squeeze(rows, 1))
 
     def refine(b: Builder, column: Value, ranks: list[Value]) -> tuple[None, list[Value], list[Value]]:
         minor = b.gather(rows, column, 1)
         order = sort(b, minor)[1]
         order = b.gather(order, stable_order(b, b.gather(ranks[0], order)))
-        differs = changes(b, b.gather(ranks[0], order)) | changes(b, b.gather(minor, order))
-        return None, [place_at(b, order, running_count(b, differs), count)], []
+        differs = mark_changes(b, b.gather(ranks[0], order)) | mark_changes(b, b.gather(minor, order))
+        return None, [place_at(b, order, count_running(b, differs), count)], []
 
     (ranks,), _ = b.loop(b.dim(rows, 1), None, [b.fill([count], 0, INT64)], refine)
     return inside(b, b.assume(ranks, shape=rows.dims[:1]), count)
@@ -54,7 +54,7 @@ def _row_ranks(b: Builder, rows: Value) -> Value:
 @rule("Unique", 11)
 def unique(b: Builder, x: Value, *, axis: int | None, sorted: int) -> tuple[Value, Value, Value, Value]:
     x, axis = (b.flatten(x), 0) if axis is None else (x, axis)
-    ranks = _row_ranks(b, b.flatten(b.move_axis(x, axis, 0), 1))
+    ranks = _rank_rows(b, b.flatten(b.move_axis(x, axis, 0), 1))
     length = b.dim(ranks, 0)
     position = b.iota(length)
     earliest = b.gather(place_at(b, b.flip(ranks, 0), b.flip(position, 0), length), ranks)
@@ -80,7 +80,7 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Value:
-    boxes, scores = b.ranked(boxes, 3), b.ranked(scores, 3)
+    boxes, scores = b.with_rank(boxes, 3), b.with_rank(scores, 3)
     for sizes in zip(boxes.dims, (scores.dims[0], scores.dims[2], 4)):
         common_size(*sizes)
     require(center_point_box in (0, 1), "center_point_box must be 0 or 1")

@@ -1,4 +1,7 @@
-"""Operators on text and on encoded images. The runtime has no strings, so only n-grams of integers convert."""
+"""Converts the operators on text and encoded images.
+
+The runtime has no strings, so only n-grams of integers convert.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,8 @@ TABLE = [
 ]
 
 
-def _occurrences(b: Builder, tokens: Value, grams: Array, skips: int) -> Value:
-    """How often each of `grams` [G, n] occurs in each row of `tokens`, as [G, rows]."""
+def _count_grams(b: Builder, tokens: Value, grams: Array, skips: int) -> Value:
+    """Count how often each of `grams` [G, n] occurs in each row of `tokens`, as [G, rows]."""
     length, n = b.dim(tokens, 1), grams.shape[1]
     strides = b.unsqueeze(b.iota(1 if n == 1 else b.least(min(skips + 1, INT32_MAX), length)) + 1, 1)
     found = b.flatten(b.iota(length) + strides * (n - 1) < length)
@@ -62,7 +65,7 @@ def tf_idf(
         own = np.fromiter(itertools.islice(columns, min(max(stop - start, 0), len(pool)) // n), np.int64)
         require(0 <= start <= stop <= len(pool) and len(own) * n == stop - start, "ngram_counts does not fit the pool")
         if len(own) and min_gram_length <= n <= max_gram_length:
-            found = _occurrences(b, tokens, pool[start:stop].reshape(-1, n), max_skip_count)
+            found = _count_grams(b, tokens, pool[start:stop].reshape(-1, n), max_skip_count)
             counts = b.scatter_rows(counts, b.const(own), found, "add")
     y = b.reshape(b.transpose(counts, (1, 0)), [*b.dims(x)[:-1], width])
     y = b.minimum(y, 1) if mode == "IDF" else y

@@ -1,4 +1,4 @@
-"""The experimental operators that the standard withdrew at opset 10, as Core ML, WinML and CNTK exports have them."""
+"""Converts the experimental operators that opset 10 withdrew, as exports of Core ML, WinML and CNTK have them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx2mnn.transforms.frontend.rules.constants import constant_of_shape
 from onnx2mnn.transforms.frontend.rules.slicing import slice_
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, present, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.ir.windows import Ints, listed
+from onnx2mnn.transforms.ir.windows import Ints, read_ints
 
 _rule = functools.partial(rule, overridable=True)
 
@@ -28,7 +28,7 @@ def scale_(b: Builder, x: Value, *, scale: float = 1.0) -> Value:
 
 @_rule("ImageScaler")
 def image_scaler(b: Builder, x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
-    x = b.ranked(x, 4)
+    x = b.with_rank(x, 4)
     if not bias:
         return x * scale
     require(dims.may_equal(x.dims[1], len(bias)), "bias must have one entry for each channel")
@@ -47,10 +47,13 @@ def parametric_softplus(b: Builder, x: Value, *, alpha: float | None, beta: floa
 
 @_rule("Crop")
 def crop(b: Builder, x: Value, *, border: Ints, scale: Ints) -> Value:
-    """`border` is left, top, right and bottom. `scale` is a height and a width, and replaces the last two."""
-    x = b.ranked(x, 4)
-    left, top, right, bottom = listed("border", present(border, "border"), 4, 0)
-    sizes = listed("scale", scale, 2, 0) if scale else None
+    """Crop an image.
+
+    `border` is left, top, right and bottom. `scale` is a height and a width, and replaces the last two.
+    """
+    x = b.with_rank(x, 4)
+    left, top, right, bottom = read_ints("border", present(border, "border"), 4, 0)
+    sizes = read_ints("scale", scale, 2, 0) if scale else None
     for axis, before, after in (2, top, bottom), (3, left, right):
         needed = before + (sizes[axis - 2] if sizes else after)
         require(needed <= dims.high(x.dims[axis]), "it crops more than the image has")
@@ -63,8 +66,8 @@ def dynamic_slice(b: Builder, x: Value, starts: Value, ends: Value, axes: Value 
     return slice_(b, x, starts, ends, axes)
 
 
-def _filled_shape(b: Builder, x: Value | None, shape: Ints, extra_shape: Ints, input_as_shape: int) -> Value:
-    """The attribute `shape`, or else the input's shape or contents followed by `extra_shape`."""
+def _read_shape(b: Builder, x: Value | None, shape: Ints, extra_shape: Ints, input_as_shape: int) -> Value:
+    """Return the attribute `shape`, or else the input's shape or contents followed by `extra_shape`."""
     if x is None:
         require(not extra_shape and not input_as_shape, "extra_shape and input_as_shape need an input")
         return b.vector(shape or ())
@@ -84,7 +87,7 @@ def constant_fill(
     input_as_shape: int = 0,
 ) -> Value:
     filling = b.const(value, dtypes.from_onnx(dtype))
-    return constant_of_shape(b, _filled_shape(b, x, shape, extra_shape, input_as_shape), value=filling)
+    return constant_of_shape(b, _read_shape(b, x, shape, extra_shape, input_as_shape), value=filling)
 
 
 @_rule("GivenTensorFill")
@@ -97,4 +100,4 @@ def given_tensor_fill(
     extra_shape: Ints,
     input_as_shape: int = 0,
 ) -> Value:
-    return b.reshape(b.const(values, FLOAT32), b.sizes(_filled_shape(b, x, shape, extra_shape, input_as_shape)))
+    return b.reshape(b.const(values, FLOAT32), b.sizes(_read_shape(b, x, shape, extra_shape, input_as_shape)))

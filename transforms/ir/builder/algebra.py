@@ -1,20 +1,23 @@
-"""Reductions, products and normalisation."""
+"""Adds reductions, matrix products and normalisation to the builder."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from onnx2mnn.transforms.ir import dims, dtypes
-from onnx2mnn.transforms.ir.builder.indexing import Indexing
+from onnx2mnn.transforms.ir.builder.indexing import IndexingMethods
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, FLOAT32, INT32, INT64, magnitude
 from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.ops import REDUCTIONS, ArgMax, CumSum, LayerNorm, MatMul, ReduceName, Softmax
 from onnx2mnn.transforms.ir.refusal import require
 
 
-class Algebra(Indexing):
+class AlgebraMethods(IndexingMethods):
     def reduce(self, name: ReduceName, x: Value, axes: int | Iterable[int] | None = None, keep: bool = False) -> Value:
-        """`sum`, `mean`, `prod`, `max` or `min` over `axes`, or over all of them. An integer mean is truncated."""
+        """Take the `sum`, `mean`, `prod`, `max` or `min` over `axes`, or over all axes.
+
+        An integer mean is truncated.
+        """
         if axes is None and x.shape is None:
             total = self.reduce(name, self.flatten(x))
             return self.reshape_to(total, self.ones_per_axis(x)) if keep else total
@@ -27,10 +30,10 @@ class Algebra(Indexing):
             if dtypes.is_narrow(x.dtype):
                 return self.cast(self.reduce(name, self.cast(x, INT32), chosen, keep), x.dtype)
             if name == "mean":
-                return self._integer_mean(x, chosen, keep)
+                return self._average_integers(x, chosen, keep)
         return self.apply(REDUCTIONS[name](axes=chosen, keep=keep), x)
 
-    def _integer_mean(self, x: Value, axes: tuple[int, ...], keep: bool) -> Value:
+    def _average_integers(self, x: Value, axes: tuple[int, ...], keep: bool) -> Value:
         count = self.greatest(self.count([self.dim(x, axis) for axis in axes]), 1)
         total = self.reduce("sum", x if x.dtype.itemsize == 8 else self.cast(x, INT64), axes, keep)
         mean = total / self.cast(count, total.dtype)
@@ -39,7 +42,7 @@ class Algebra(Indexing):
         return self.cast(mean, x.dtype)
 
     def argmax(self, x: Value, axis: int, smallest: bool = False) -> Value:
-        """The position of the first greatest, or least, entry along `axis`, which is dropped."""
+        """Return the position of the first greatest, or least, entry along `axis`, which is dropped."""
         if x.shape is None:
             return self.around(x, axis, lambda rows: self.argmax(rows, 1, smallest))
         axis = x.axis(axis)
@@ -71,7 +74,10 @@ class Algebra(Indexing):
         return y if beta is None else y + beta
 
     def matmul(self, a: Value, b: Value, transpose_a: bool = False, transpose_b: bool = False) -> Value:
-        """NumPy's `matmul`, exact on integers. A constant `b` becomes a convolution later."""
+        """Multiply matrices as NumPy's `matmul` does, exactly on integers.
+
+        A constant `b` becomes a convolution later.
+        """
         a, b = self.alike(a, b)
         require(a.shape != () and b.shape != (), "a scalar has no matrix product")
         if a.shape is None and b.rank <= 2 and not transpose_a:  # the leading axes, however many, are rows

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic. Python's numbers take the type of the value beside them."""
+"""Adds elementwise arithmetic to the builder. Python's numbers take the type of the value beside them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx2mnn.transforms.ir import dims, dtypes, ops
-from onnx2mnn.transforms.ir.builder.scope import Scope
+from onnx2mnn.transforms.ir.builder.scope import BaseBuilder
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64, Bounds, DType
 from onnx2mnn.transforms.ir.graph import Operand, Value
 from onnx2mnn.transforms.ir.refusal import invalid, require
@@ -21,24 +21,24 @@ _NEUTRAL = dict.fromkeys(_KEPT_BY_ZERO, 0) | dict.fromkeys((ops.Mul, ops.Div, op
 """For each op, the second operand that leaves the first as it is."""
 
 
-class Arithmetic(Scope):
+class ArithmeticMethods(BaseBuilder):
     def value(self, x: Operand, dtype: DTypeLike = INT64) -> Value:
-        """`x` itself, or a constant of `dtype` if it is a number."""
+        """Return `x` itself, or a constant of `dtype` if it is a number."""
         return x if isinstance(x, Value) else self.const(x, dtype)
 
     def alike(self, *operands: Operand) -> list[Value]:
-        """The operands as values of one type."""
+        """Return the operands as values of one type, and refuse types that cannot be mixed."""
         dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
         if dtype is None:
             dtype = dtypes.FLOAT32 if any(isinstance(x, float) for x in operands) else INT64
         values = [self.value(x, dtype) for x in operands]
         for x in values:
-            if x.dtype != dtype and not _interchangeable(x.dtype, dtype):
+            if x.dtype != dtype and not _is_interchangeable(x.dtype, dtype):
                 raise invalid(f"operands of types {dtypes.onnx_name(dtype)} and {dtypes.onnx_name(x.dtype)} are mixed")
         return values
 
     def unary(self, name: type[ops.Unary] | Literal["sin", "cos", "erf"], x: Value) -> Value:
-        """A function of `ops.unary`. On an integer, a real function's result is truncated."""
+        """Apply a function of `ops.unary`. On an integer, a real function's result is truncated."""
         kind = ops.UNARY_BY_NAME[name] if isinstance(name, str) else name
         if x.is_float:
             return self.apply(kind(), x)
@@ -53,11 +53,11 @@ class Arithmetic(Scope):
         return self.cast(self.unary(kind, self.cast(x, wide)), x.dtype)
 
     def binary(self, kind: type[ops.Binary], first: Operand, second: Operand) -> Value:
-        """A function of `ops.binary`, with NumPy's broadcasting."""
+        """Apply a function of `ops.binary`, with NumPy's broadcasting."""
         a, b = self.alike(first, second)
         if a.const and not b.const and kind in _COMMUTATIVE:
             a, b = b, a
-        if (same := self._unchanged(kind, a, b)) is not None:
+        if (same := self._find_identity(kind, a, b)) is not None:
             return same
         if dtypes.is_narrow(a.dtype) and not issubclass(kind, _NEVER_WRAP):
             return self.cast(self.binary(kind, self.cast(a, INT32), self.cast(b, INT32)), a.dtype)
@@ -70,8 +70,8 @@ class Arithmetic(Scope):
     def negative(self, x: Value) -> Value:
         return self.unary(ops.Neg, x)
 
-    def _unchanged(self, kind: type[ops.Binary], a: Value, b: Value) -> Value | None:
-        """The operand that is the result, as in `x * 1`, or in `min(x, y)` when the bounds decide it."""
+    def _find_identity(self, kind: type[ops.Binary], a: Value, b: Value) -> Value | None:
+        """Return the operand that is itself the result, as in `x * 1`, or in `min(x, y)` when bounds decide it."""
         if kind in (ops.Minimum, ops.Maximum):
             for x, y in ((a, b), (b, a)):
                 lower, upper = (x, y) if kind is ops.Minimum else (y, x)
@@ -124,7 +124,7 @@ class Arithmetic(Scope):
         return self.unary(ops.Ceil, x)
 
     def round(self, x: Value) -> Value:
-        """Halves go to even."""
+        """Round to the nearest whole number, with halves to even."""
         return self.unary(ops.Round, x)
 
     def relu(self, x: Value, slope: float = 0.0) -> Value:
@@ -133,8 +133,8 @@ class Arithmetic(Scope):
         return self.apply(ops.Relu(slope=slope), x) if x.is_float else self.maximum(x, 0)
 
     def clip(self, x: Value, low: Operand | None, high: Operand | None) -> Value:
-        """`min(max(x, low), high)`. An absent limit does not apply."""
-        least, most = _number(low, -math.inf), _number(high, math.inf)
+        """Return `min(max(x, low), high)`. A limit of None does not apply."""
+        least, most = _read_limit(low, -math.inf), _read_limit(high, math.inf)
         if x.is_float and least is not None and most is not None and least <= most:
             if dtypes.within(x.bounds, (least, most)):
                 return x
@@ -154,19 +154,19 @@ class Arithmetic(Scope):
         return self.apply(ops.Where(), condition, a, b)
 
     def cast(self, operand: Operand, to: DTypeLike) -> Value:
-        """Integers wrap, floats truncate, and anything but zero is true."""
+        """Convert to the type `to`. Integers wrap, floats truncate, and anything but zero is true."""
         dtype = np.dtype(to)
         x = self.value(operand, dtype)
         if x.dtype == dtype:
             return x
         if dtype == BOOL and (x.is_float or not dtypes.within(x.bounds, (0, 1))):
             return self.not_equal(x, 0)
-        if isinstance(x.prim, ops.Cast) and _lossless(x.args[0], x.dtype):
+        if isinstance(x.prim, ops.Cast) and _is_lossless(x.args[0], x.dtype):
             return self.cast(x.args[0], dtype)
         return self.apply(ops.Cast(to=dtype), x)
 
     def assume(self, x: Value, *, shape: dims.Shape | None = None, bounds: Bounds | None = None) -> Value:
-        """`x`, with a shape or bounds that hold in every valid run. A false claim makes a wrong model."""
+        """Return `x`, with a shape or bounds that hold in every valid run. A false claim makes a wrong model."""
         low, high = bounds or x.bounds
         bounds = max(low, x.bounds[0]), min(high, x.bounds[1])
         if x.const or (bounds == x.bounds and shape in (None, x.shape)):
@@ -177,8 +177,8 @@ class Arithmetic(Scope):
         """Return `x`, assumed to be a size or an index: from 0 to the greatest int32."""
         return self.assume(x, bounds=(0, dtypes.INT32_MAX))
 
-    def ranked(self, x: Value, rank: int) -> Value:
-        """`x`, whose rank the operator's definition fixes."""
+    def with_rank(self, x: Value, rank: int) -> Value:
+        """Return `x` with the rank that the operator's definition fixes, and refuse it if it has another."""
         if x.shape is None:
             return self.assume(x, shape=dims.unknown_shape(rank))
         require(x.rank == rank, f"an operand has rank {x.rank}, where rank {rank} is needed")
@@ -186,22 +186,24 @@ class Arithmetic(Scope):
 
 
 def covers(x: Value, other: Value) -> bool:
-    """Whether broadcasting with `other` certainly leaves the shape of `x` as it is."""
+    """Return whether broadcasting with `other` certainly leaves the shape of `x` as it is."""
     return other.shape == () or (x.shape is not None and ops.broadcast_shapes(x.shape, other.shape) == x.shape)
 
 
-def _number(limit: Operand | None, absent: float) -> float | None:
+def _read_limit(limit: Operand | None, absent: float) -> float | None:
+    """Return a limit of `clip` as a number, or None if it is not a constant scalar."""
     if isinstance(limit, Value):
         return limit.scalar if limit.shape == () else None
     return absent if limit is None else limit
 
 
-def _interchangeable(a: DType, b: DType) -> bool:
-    """Whether both are held and computed alike."""
+def _is_interchangeable(a: DType, b: DType) -> bool:
+    """Return whether values of the two types are held and computed alike."""
     return not (dtypes.is_float(a) ^ dtypes.is_float(b) or dtypes.is_narrow(a) or dtypes.is_narrow(b))
 
 
-def _lossless(x: Value, to: DType) -> bool:
+def _is_lossless(x: Value, to: DType) -> bool:
+    """Return whether a cast of `x` to the type `to` keeps every element as it is."""
     if dtypes.is_float(to):
         if x.is_float:
             return x.dtype != dtypes.FLOAT64 or to == dtypes.FLOAT64

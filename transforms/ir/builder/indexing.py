@@ -1,4 +1,4 @@
-"""Taking parts of tensors and writing into them. Negative indices count from the end, as in ONNX."""
+"""Adds reading and writing parts of tensors to the builder. Negative indices count from the end, as in ONNX."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnx2mnn.transforms.ir import dims
-from onnx2mnn.transforms.ir.builder.shaping import Shaping
+from onnx2mnn.transforms.ir.builder.shaping import ShapingMethods
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
 from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, ScatterRows, Slice, Split, Stride
 from onnx2mnn.transforms.ir.refusal import require
 
 
-class Indexing(Shaping):
+class IndexingMethods(ShapingMethods):
     def wrap(self, indices: Value, length: Size) -> Value:
-        """Indices into `length` entries, with the negative ones counted from the end."""
+        """Return indices into `length` entries, with the negative ones counted from the end."""
         require(not indices.is_float, "indices must be integers")
         indices = self.cast(indices, INT64)
         if indices.const and isinstance(length, int) and indices.size:
@@ -31,11 +31,11 @@ class Indexing(Shaping):
         return indices % self.greatest(length, 1)
 
     def as_index(self, indices: Value) -> Value:
-        """Integers that count elements, and so are no larger than a tensor can be."""
+        """Return integers as int64, assumed to fit int32 since they count the elements of a tensor."""
         return self.assume(self.cast(indices, INT64), bounds=(-INT32_MAX - 1, INT32_MAX))
 
-    def checked(self, indices: Value, length: Size) -> Value:
-        """The model's own indices into `length` entries. A call fails if one of them is out of range."""
+    def check_indices(self, indices: Value, length: Size) -> Value:
+        """Return the model's own indices into `length` entries, and make a call fail if one is out of range."""
         require(not indices.is_float, "indices must be integers")
         indices, fewest = self.as_index(indices), self.value(length).bounds[0]
         if indices.const and isinstance(length, int):
@@ -47,19 +47,22 @@ class Indexing(Shaping):
             self.check((low if indices.const else indices) < -self.value(length), "an index is out of range")
         return indices
 
-    def leading_and_trailing(self, x: Value, axis: int) -> tuple[Size, Size]:
-        """The products of the sizes before `axis` and of the others, whatever the rank."""
+    def count_around(self, x: Value, axis: int) -> tuple[Size, Size]:
+        """Return the product of the sizes before `axis` and that of the others, even if the rank is unknown."""
         shape = self.shape(x)
-        return self._product(self.slice(shape, 0, 0, axis)), self._product(self.slice(shape, 0, axis))
+        return self._multiply(self.slice(shape, 0, 0, axis)), self._multiply(self.slice(shape, 0, axis))
 
-    def _product(self, sizes: Value) -> Size:
+    def _multiply(self, sizes: Value) -> Size:
         return self.as_size(self.apply(ReduceProd(axes=(0,), keep=False), sizes))
 
     def around(self, x: Value, axis: int, apply: Callable[[Value], Value]) -> Value:
-        """An operation along `axis` at any rank. `apply` maps [outer, length, inner] to [outer, ..., inner]."""
+        """Apply an operation along `axis`, even if the rank is unknown.
+
+        `apply` maps [outer, length, inner] to [outer, ..., inner].
+        """
         shape = self.shape(x)
         before, after = self.slice(shape, 0, 0, axis), self.vector([]) if axis == -1 else self.slice(shape, 0, axis + 1)
-        y = apply(self.reshape(x, [self._product(before), self.dim(x, axis), self._product(after)]))
+        y = apply(self.reshape(x, [self._multiply(before), self.dim(x, axis), self._multiply(after)]))
         return self.reshape_to(y, self.concat([before, self.slice(self.shape(y), 0, 1, -1), after], 0))
 
     def gather(self, x: Value, indices: Value | int | Sequence[int], axis: int = 0) -> Value:
@@ -77,11 +80,11 @@ class Indexing(Shaping):
         return self.apply(Gather(wraps=wraps), x, self.as_index(indices), self.const(axis))
 
     def scatter_rows(self, data: Value, rows: Value, updates: Value, combine: str = "assign") -> Value:
-        """`data[rows] = updates` for data [M, S], rows [N] that are not negative, and updates [N, S]."""
+        """Return `data` [M, S] after `data[rows] = updates`, for rows [N] that are not negative and updates [N, S]."""
         return self.apply(ScatterRows(combine=combine), self.unsqueeze(rows, 1), updates, self.shape(data), data)
 
     def take(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
-        """`count` entries along `axis`, `step` apart, from `start`. All of them must exist."""
+        """Return `count` entries along `axis`, `step` apart, from `start` on. All of them must exist."""
         if x.shape is None and axis < 0:
             return self.around(x, axis, lambda rows: self.take(rows, 1, start, count, step))
         axis = x.any_axis(axis)
@@ -94,7 +97,7 @@ class Indexing(Shaping):
         return self.apply(Slice(shape=shape), x, *(self.vector([n]) for n in (start, start + count, axis, 1)))
 
     def slice(self, x: Value, axis: int, start: Size | None = None, stop: Size | None = None, step: Size = 1) -> Value:
-        """`x[start:stop:step]` along `axis`, with bounds clamped as ONNX's Slice does."""
+        """Return `x[start:stop:step]` along `axis`, with bounds clamped as ONNX's Slice does."""
         length = self.dim(x, axis)
         step = self.size(step)
         if isinstance(step, Value):
@@ -102,11 +105,11 @@ class Indexing(Shaping):
         require(step, "a step must not be 0")
         step = max(-INT32_MAX, min(step, INT32_MAX))
         if step > 0:
-            first = 0 if start is None else self._clamped(start, length, 0, length)
-            span = (length if stop is None else self._clamped(stop, length, 0, length)) - first
+            first = 0 if start is None else self._clamp(start, length, 0, length)
+            span = (length if stop is None else self._clamp(stop, length, 0, length)) - first
         else:
-            first = length - 1 if start is None else self._clamped(start, length, 0, length - 1)
-            span = first - (-1 if stop is None else self._clamped(stop, length, -1, length - 1))
+            first = length - 1 if start is None else self._clamp(start, length, 0, length - 1)
+            span = first - (-1 if stop is None else self._clamp(stop, length, -1, length - 1))
         count = self.greatest(span if abs(step) == 1 else (span - 1) // abs(step) + 1, 0)
         return self.take(x, axis, self.greatest(first, 0), count, step)
 
@@ -115,14 +118,14 @@ class Indexing(Shaping):
     ) -> Value:
         assert start is not None and stop is not None
         back = self.cast(step < 0, INT64)
-        first = self._clamped(start, length, 0, length - back)
-        span = (self._clamped(stop, length, -back, length - back) - first) * (1 - 2 * back)
+        first = self._clamp(start, length, 0, length - back)
+        span = (self._clamp(stop, length, -back, length - back) - first) * (1 - 2 * back)
         stride = self.maximum(self.abs(self.maximum(step, -INT32_MAX)), 1)
         positions = self.iota((span - 1) // stride + 1) * step + first
         return self.gather(x, self.as_count(positions), axis)
 
-    def _clamped(self, bound: Size, length: Size, low: Size, high: Size) -> Size:
-        """A slice's bound, counted from the front and moved into `low..high`."""
+    def _clamp(self, bound: Size, length: Size, low: Size, high: Size) -> Size:
+        """Return a slice's bound, counted from the front and moved into `low..high`."""
         bound = self.size(bound)
         if isinstance(bound, int) and abs(bound) >= INT32_MAX:
             return high if bound > 0 else self.least(low, high)
@@ -137,7 +140,7 @@ class Indexing(Shaping):
         return self.slice(x, axis, step=-1)
 
     def split(self, x: Value, axis: int, sizes: Sequence[Size]) -> list[Value]:
-        """Consecutive parts, whose sizes add up to that of the axis."""
+        """Split `x` into consecutive parts, whose sizes add up to that of the axis."""
         axis = x.any_axis(axis)
         known = tuple(size for size in sizes if isinstance(size, int) and size > 0)
         if len(known) == len(sizes) and x.shape is not None:
@@ -152,7 +155,7 @@ class Indexing(Shaping):
         self, x: Value, pads: Sequence[tuple[Size, Size]], mode: PadMode = "constant", filling: Operand = 0
     ) -> Value:
         """Add (before, after) entries to each axis; negative counts remove them."""
-        x = self.ranked(x, len(pads))
+        x = self.with_rank(x, len(pads))
         added = [(self.greatest(before, 0), self.greatest(after, 0)) for before, after in pads]
         removed = [(ahead - before, behind - after) for (before, after), (ahead, behind) in zip(pads, added)]
         if mode == "constant":  # more may be removed at one end than there was before the other end grew
@@ -166,7 +169,7 @@ class Indexing(Shaping):
         return x
 
     def grow(self, x: Value, added: Sequence[tuple[Size, Size]], mode: PadMode, filling: Operand = 0) -> Value:
-        """Build `pad` as one primitive. It cannot fold negative counts, and only the first guards take them."""
+        """Pad `x` with one Pad primitive. That cannot fold negative counts, and only the first guards take them."""
         value = self.reshape(self.value(filling, x.dtype), [])
         counts = [count for pair in added for count in pair]
         if not any(isinstance(count, Value) or count for count in counts):

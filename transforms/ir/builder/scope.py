@@ -1,4 +1,4 @@
-"""Adding ops to one graph: inference, constant folding and the merging of equal ops."""
+"""Adds ops to one graph, inferring their results, folding constants and merging equal ops."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from onnx2mnn.transforms.ir.ops import Check, Native, Result
 from onnx2mnn.transforms.ir.primitive import Constant, Primitive
 from onnx2mnn.transforms.ir.refusal import Refusal
 
-Rewriter = Callable[[Any, Op], Sequence[Value] | None]
+OpHook = Callable[[Any, Op], Sequence[Value] | None]
 
 _CONSTANT = Constant()
 _MAX_TRACED = 32
@@ -30,13 +30,13 @@ _ALWAYS_FOLDED = 4096
 _MAX_RECIPE_STEPS = 48
 
 
-class Scope:
-    """Appends to `graph`. Inside `with`, it is the builder that Python's operators on values use."""
+class BaseBuilder:
+    """Appends ops to `graph`. Inside `with`, it is the builder that Python's operators on values use."""
 
     def __init__(self, context: Context, graph: Graph, parent: Self | None = None) -> None:
         self.context, self.graph, self.parent = context, graph, parent
         self.options = context.options
-        self.rewriter: Rewriter | None = parent.rewriter if parent else None
+        self.rewriter: OpHook | None = parent.rewriter if parent else None
         self._built: dict[Hashable, Sequence[Value]] = {}
         self._scalars: dict[Dim, Value] = {}
         self._tokens: list[Token[Any]] = []
@@ -63,7 +63,7 @@ class Scope:
             self.apply(Check(message=f"{what} at node {node}" if node else what), fault)
 
     def const(self, data: Any, dtype: DTypeLike | None = None) -> Value:
-        """A constant from a number, a list, an array or a lazy array. Python's floats become float32."""
+        """Make a constant from a number, a list, an array or a lazy array. Python's floats become float32."""
         if type(data) in (int, bool) or (type(data) is float and data):  # 0.0 equals -0.0, so it cannot be a key
             key: Any = data, type(data), dtype
             if key not in self.context.constants:
@@ -77,36 +77,36 @@ class Scope:
             plain_floats = array.dtype == np.float64 and not isinstance(data, np.ndarray | np.generic)
             dtype = dtypes.FLOAT32 if plain_floats else array.dtype
         with np.errstate(all="ignore"):
-            array = array.astype(dtypes.working(dtypes.supported(np.dtype(dtype))), copy=False)
+            array = array.astype(dtypes.working_type(dtypes.require_numeric(np.dtype(dtype))), copy=False)
         return self._lazy_const(Held(array), dtype)
 
     def _lazy_const(self, data: Lazy, dtype: DTypeLike | None) -> Value:
-        dtype = dtypes.supported(data.dtype if dtype is None else np.dtype(dtype))
+        dtype = dtypes.require_numeric(data.dtype if dtype is None else np.dtype(dtype))
         key = data.key, dtype
         value = self.context.constants.get(key)
         if value is None:
             value = Value(dtype, data.shape)
             check_size(value)
-            value.prim, value.const = _CONSTANT, data.astype(dtypes.working(dtype))
+            value.prim, value.const = _CONSTANT, data.astype(dtypes.working_type(dtype))
             self.context.constants[key] = value
         return value
 
     def native(self, op_type: str, main: Table | None, inputs: Sequence[Value], *results: Result) -> Sequence[Value]:
-        """An MNN op as it is."""
+        """Add an MNN op that is written to the file as it is, and whose results are as stated."""
         return self.apply_all(Native(op_type=op_type, main=main, results=results), *inputs)
 
     def apply(self, prim: Primitive, *inputs: Value) -> Value:
         return self.apply_all(prim, *inputs)[0]
 
     def apply_all(self, prim: Primitive, *inputs: Value) -> Sequence[Value]:
-        key = _key(prim, inputs)
+        key = _make_key(prim, inputs)
         if prim.pure and (built := self._lookup(key)) is not None:
             return built
         inferred = prim.infer(*inputs)
         outputs = [inferred] if isinstance(inferred, Value) else inferred
         for output in outputs:
             check_size(output)
-        if prim.pure and len(outputs) == 1 and (known := self._known(prim, inputs, outputs[0])) is not None:
+        if prim.pure and len(outputs) == 1 and (known := self._find_known(prim, inputs, outputs[0])) is not None:
             outputs = [known]
         else:
             outputs = self._add(Op(prim, list(inputs), outputs, self.context.origin))
@@ -114,8 +114,8 @@ class Scope:
         return outputs
 
     def keep(self, op: Op) -> Sequence[Value]:
-        """Take over an op from before a pass. Returns what now stands for its outputs."""
-        key = _key(op.prim, op.inputs)
+        """Take over an op from before a pass, and return what now stands for its outputs."""
+        key = _make_key(op.prim, op.inputs)
         if op.prim.pure and (built := self._lookup(key)) is not None:
             return built
         outputs = self._built[key] = self._add(op)
@@ -141,12 +141,13 @@ class Scope:
             self._scalars.setdefault(dim, scalar)
 
     def recall(self, dim: Dim) -> Value | None:
+        """Return the scalar that holds `dim` in this graph or one around it, if there is one."""
         scalar = self._scalars.get(dim)
         return scalar if scalar is not None or self.parent is None else self.parent.recall(dim)
 
     def entries(self, x: Value) -> Array | None:
-        """The entries of a small integer tensor as `Dim`s. One that nothing is known about is a new unknown."""
-        if x.entries is None and _traceable(x):
+        """Return the entries of a small integer tensor as `Dim`s. One that nothing is known about is a new unknown."""
+        if x.entries is None and _is_traceable(x):
             assert x.shape is not None
             if x.const:
                 x.entries = np.array([int(entry) for entry in x.const.read().flat], object).reshape(x.const.shape)
@@ -157,30 +158,33 @@ class Scope:
                     self.remember(unknowns[0], x)
         return x.entries
 
-    def _known(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:
-        """A value that makes the op needless: a constant, or one that holds the same sizes."""
+    def _find_known(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:
+        """Return a value that makes the op needless, if any: a constant, or one that holds the same sizes."""
         if result.size == 0:
             return self.const(np.zeros(dims.static(result.shape) or (), "int8"), result.dtype)
         if inputs and all(x.const for x in inputs):
             return self._fold(prim, inputs, result)
-        if result.entries is None and _traceable(result) and all(map(_traceable, inputs)):
+        if result.entries is None and _is_traceable(result) and all(map(_is_traceable, inputs)):
             result.entries = prim.trace(*map(self.entries, inputs))
         if result.entries is None:
             return None
         entries = list(result.entries.flat)
         if Expr not in map(type, entries):
-            return self.const(_wrapped(entries).reshape(result.entries.shape), result.dtype)
-        if not _fits(result, entries):
+            return self.const(_wrap_to_int64(entries).reshape(result.entries.shape), result.dtype)
+        if not _check_no_wrap(result, entries):
             result.entries = None
             return None
-        return self._same_sizes(prim, result, entries) if result.dtype == dtypes.INT64 else None
+        return self._find_same_sizes(prim, result, entries) if result.dtype == dtypes.INT64 else None
 
-    def _same_sizes(self, prim: Primitive, result: Value, entries: list[Dim]) -> Value | None:
+    def _find_same_sizes(self, prim: Primitive, result: Value, entries: list[Dim]) -> Value | None:
         return self.recall(entries[0]) if result.shape == () else None
 
     def _fold(self, prim: Primitive, inputs: Sequence[Value], result: Value) -> Value | None:
-        """Small results are computed now and weights when they are written. A large new tensor is left as an op."""
-        shape, working = dims.static(result.shape), dtypes.working(result.dtype)
+        """Fold an op on constants: a small result now, and a weight when it is written.
+
+        Return None for a large new tensor, which is left as an op.
+        """
+        shape, working = dims.static(result.shape), dtypes.working_type(result.dtype)
         if shape is None or type(prim).fold is Primitive.fold:
             return None
         sources = [x.const for x in inputs if x.const]
@@ -206,20 +210,25 @@ class Scope:
         return None if array is None else self.const(array, result.dtype)
 
 
-def _key(prim: Primitive, inputs: Sequence[Value]) -> tuple[object, ...]:
+def _make_key(prim: Primitive, inputs: Sequence[Value]) -> tuple[object, ...]:
+    """Return a key that is the same for equal ops."""
     return type(prim), *vars(prim).values(), *inputs
 
 
-def _traceable(x: Value) -> bool:
+def _is_traceable(x: Value) -> bool:
+    """Return whether `x` is an integer tensor so small that its entries are followed as symbolic sizes."""
     return x.dtype.kind in "biu" and x.shape is not None and len(x.shape) <= 2 and 0 < (x.size or 0) <= _MAX_TRACED
 
 
-def _wrapped(entries: list[Any]) -> Array:
+def _wrap_to_int64(entries: list[Any]) -> Array:
     return np.array([(int(entry) + 2**63) % 2**64 - 2**63 for entry in entries], np.int64)
 
 
-def _fits(result: Value, entries: list[Dim]) -> bool:
-    """Whether symbolic entries can be trusted not to have wrapped. If so, they tighten the bounds."""
+def _check_no_wrap(result: Value, entries: list[Dim]) -> bool:
+    """Return whether symbolic entries can be trusted not to have wrapped.
+
+    If so, tighten the result's bounds by them.
+    """
     least, most = min(map(dims.low, entries)), max(map(dims.high, entries))
     sizes = result.dtype in (dtypes.INT32, dtypes.INT64) and all(map(dims.is_size, entries))
     sizes = sizes and _is_modest(entries, result.dtype)
@@ -233,12 +242,13 @@ def _fits(result: Value, entries: list[Dim]) -> bool:
 
 
 def _is_modest(sizes: list[Dim], dtype: dtypes.DType) -> bool:
-    """Whether these are sums and products of sizes, as in a shape, and not of large constants, as in a hash."""
+    """Return whether these are sums and products of sizes, as in a shape, and not of large constants, as in a hash."""
     largest = limits.MAX_ELEMENTS if dtype == dtypes.INT64 else 1 << 12
     return all(abs(factor) <= largest for n in sizes if isinstance(n, Expr) for factor in n.terms.values())
 
 
 def check_size(value: Value) -> None:
+    """Refuse a tensor whose rank or size the runtime cannot hold."""
     if value.shape is None:
         return
     if len(value.shape) > limits.MAX_RANK:

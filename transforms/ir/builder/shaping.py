@@ -1,4 +1,4 @@
-"""Rearranging and making tensors. Axes may be negative, and sizes may be known only at run time."""
+"""Adds rearranging and making tensors to the builder. Axes may be negative, and sizes known only at run time."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from onnx2mnn.transforms.ir import dims, ops
-from onnx2mnn.transforms.ir.builder.sizes import Sizes
+from onnx2mnn.transforms.ir.builder.sizes import SizeMethods
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
 from onnx2mnn.transforms.ir.refusal import require
 
 
-class Shaping(Sizes):
+class ShapingMethods(SizeMethods):
     def reshape(self, x: Value, sizes: Sequence[Size]) -> Value:
-        """One size may be -1, for the rest; that is undefined if the others multiply to 0. A 0 is a real 0."""
+        """Reshape `x` to `sizes`, in which a 0 is a real 0.
+
+        One size may be -1, for the rest; that is undefined if the others multiply to 0.
+        """
         sizes = [self.size(size) for size in sizes]
         shape = [self.symbol(size) for size in sizes]
         total = None if x.shape is None else dims.product(x.shape)
@@ -50,23 +53,24 @@ class Shaping(Sizes):
         return self.reshape(x, [self.count(sizes[a:z]) for a, z in itertools.pairwise([0, *cuts, x.rank])])
 
     def unsqueeze(self, x: Value, *axes: int) -> Value:
-        """`axes` are positions in the result."""
+        """Insert axes of size 1. `axes` are their positions in the result."""
         if x.shape is None:
             return self.apply(ops.Unsqueeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis, len(axes)) for axis in axes}))
         shape = list(x.shape)
         for axis in axes:
             shape.insert(axis, 1)
-        return self._view(ops.Unsqueeze(axes=axes, shape=tuple(shape)), x)
+        return self._apply_view(ops.Unsqueeze(axes=axes, shape=tuple(shape)), x)
 
     def squeeze(self, x: Value, *axes: int) -> Value:
         if x.shape is None:
             return self.apply(ops.Squeeze(axes=tuple(map(x.any_axis, axes)), shape=None), x) if axes else x
         axes = tuple(sorted({x.axis(axis) for axis in axes}))
         require(all(dims.may_equal(x.shape[i], 1) for i in axes), "a squeezed axis must have size 1")
-        return self._view(ops.Squeeze(axes=axes, shape=tuple(n for i, n in enumerate(x.shape) if i not in axes)), x)
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        return self._apply_view(ops.Squeeze(axes=axes, shape=shape), x)
 
-    def _view(self, prim: ops.View, x: Value) -> Value:
+    def _apply_view(self, prim: ops.View, x: Value) -> Value:
         if prim.shape == x.shape:
             return x
         source = source_of_view(x)
@@ -77,7 +81,7 @@ class Shaping(Sizes):
         return self.apply(prim, x)
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
-        x = self.ranked(x, len(perm))
+        x = self.with_rank(x, len(perm))
         order = tuple(x.axis(axis) for axis in perm)
         require(len(set(order)) == x.rank, f"{list(perm)} is not a permutation")
         if isinstance(inner := x.prim, ops.Transpose):
@@ -100,7 +104,7 @@ class Shaping(Sizes):
             # Exporters pass an empty vector for "nothing", whatever the rank of the other parts.
             values = [part for part in values if part.shape != (0,)] or values[:1]
             rank = next((part.rank for part in values if part.shape is not None), known.rank)
-            values = [self.ranked(part, rank) for part in values]
+            values = [self.with_rank(part, rank) for part in values]
             values = [part for part in values if part.dims[axis] != 0] or values[:1]
         return values[0] if len(values) == 1 else self.apply(ops.Concat(axis=values[0].any_axis(axis)), *values)
 
@@ -125,11 +129,11 @@ class Shaping(Sizes):
         return self.expand(x, self.dims(other))
 
     def fill(self, sizes: Sequence[Size], filling: Operand, dtype: DTypeLike = np.float32) -> Value:
-        """A tensor of one value. `dtype` applies if that is a Python number."""
+        """Make a tensor whose elements are all `filling`. `dtype` applies if that is a Python number."""
         return self.expand(self.reshape(self.value(filling, dtype), []), sizes)
 
     def tile(self, x: Value, repeats: Sequence[Size]) -> Value:
-        x = self.ranked(x, len(repeats))
+        x = self.with_rank(x, len(repeats))
         counts = [self.symbol(count) for count in repeats]
         if all(size == 1 or count == 1 for size, count in zip(x.dims, counts)):
             return self.expand(x, repeats)
@@ -137,17 +141,17 @@ class Shaping(Sizes):
         return self.apply(ops.Tile(shape=shape), x, self.vector(repeats))
 
     def iota(self, count: Size) -> Value:
-        """The int64 vector 0, 1, ... `count` - 1."""
+        """Return the int64 vector 0, 1, ... `count` - 1."""
         count = self.greatest(count, 0)
         return self.apply(ops.Iota(length=self.symbol(count)), self.const(0), self.value(count), self.const(1))
 
     def along(self, vector: Value, axis: int, rank: int) -> Value:
-        """A vector shaped to broadcast along `axis` of a tensor of `rank`."""
+        """Reshape a vector so that it broadcasts along `axis` of a tensor of `rank`."""
         return self.unsqueeze(vector, *range(1, rank - axis % rank))
 
 
 def source_of_view(x: Value) -> Value:
-    """The tensor that `x` is a reshaping of."""
+    """Return the tensor that `x` is a reshaping of."""
     while isinstance(x.prim, ops.View):
         x = x.args[0]
     return x

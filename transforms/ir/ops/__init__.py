@@ -1,4 +1,4 @@
-"""The primitives."""
+"""Gathers the primitives, which are the operations of the IR."""
 
 from onnx2mnn.transforms.ir.ops.attention import *
 from onnx2mnn.transforms.ir.ops.binary import *

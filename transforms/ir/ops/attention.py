@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings, on tensors [batch, heads, positions, head size]. The back end spells them out."""
+"""Defines attention and rotary embeddings, on [batch, heads, positions, head size]. The back end spells them out."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnx2mnn.transforms.ir.refusal import require
 
 
 class Attention(Primitive):
-    """Scaled dot-product attention, in which each head of keys and values serves a run of the heads of queries.
+    """Computes scaled dot-product attention, in which each head of keys and values serves a run of query heads.
 
     Operands: q, k, v, a bias if `has_bias`, and perhaps a sink: the score, by head, of one more key that has no value.
     Results: the output, and then the scores as multiplied, as capped, as biased and as weights.
@@ -34,7 +34,7 @@ class Attention(Primitive):
 
 
 class Rotary(SameShape):
-    """Turns pairs of entries of each head. Operands: x, and cos and sin as [batch, positions, pairs].
+    """Applies a rotary embedding to each head. Operands: x, and cos and sin as [batch, positions, pairs].
 
     A fourth operand is how many entries are turned, if the tables hold more pairs than that.
     """

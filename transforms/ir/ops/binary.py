@@ -1,4 +1,4 @@
-"""The elementwise functions of two operands, which broadcast."""
+"""Defines the elementwise functions of two operands, which broadcast."""
 
 from __future__ import annotations
 
@@ -20,19 +20,21 @@ from onnx2mnn.transforms.ir.ops.inference import broadcast_shapes
 
 
 class Binary(Elementwise):
-    """`Div` truncates integers. `Mod` has the sign of the divisor, and `Fmod` that of the dividend.
+    """Computes an elementwise function of two operands.
+
+    `Div` truncates integers. `Mod` has the sign of the divisor, and `Fmod` that of the dividend.
 
     A shift's count is from 0 to 31, or to 63 for a 64-bit type. An integer that is divided by 0 gives any number.
     """
 
     function: ClassVar[Callable[..., Any]]
-    """Its value on arrays."""
+    """The function that computes it on arrays."""
     symbolic: ClassVar[Callable[[Dim, Dim], Dim] | None] = None
-    """Its value on sizes."""
+    """The function that computes it on symbolic sizes, if there is one."""
 
     def infer(self, a: Value, b: Value) -> Value:
         dtype = BOOL if isinstance(self, Comparison) else a.dtype
-        return Value(dtype, broadcast_shapes(a.shape, b.shape), self._bounds(a, b))
+        return Value(dtype, broadcast_shapes(a.shape, b.shape), self._infer_bounds(a, b))
 
     def fold(self, a: Array, b: Array) -> Array:
         return np.asarray(type(self).function(a, b))
@@ -41,7 +43,7 @@ class Binary(Elementwise):
         function = type(self).symbolic
         return np.asarray(np.frompyfunc(function, 2, 1)(a, b), object) if function else None
 
-    def _bounds(self, a: Value, b: Value) -> Bounds | None:
+    def _infer_bounds(self, a: Value, b: Value) -> Bounds | None:
         if isinstance(self, Minimum | Maximum):
             pick = min if isinstance(self, Minimum) else max
             return pick(a.bounds[0], b.bounds[0]), pick(a.bounds[1], b.bounds[1])
@@ -50,15 +52,15 @@ class Binary(Elementwise):
                 return 0, math.inf
             if not math.isfinite(magnitude(a.bounds)) or not math.isfinite(magnitude(b.bounds)):
                 if isinstance(self, Add):
-                    return ranges.fitted(self.exact_bounds(a.bounds, b.bounds), a.dtype)
+                    return ranges.fit_to_type(self.exact_bounds(a.bounds, b.bounds), a.dtype)
                 return (0, math.inf) if isinstance(self, Mul | Div) and min(a.bounds[0], b.bounds[0]) >= 0 else None
             if isinstance(self, Div) and b.bounds[0] > 0:
-                return ranges.fitted(product_bounds(a.bounds, (1 / b.bounds[1], 1 / b.bounds[0])), a.dtype)
+                return ranges.fit_to_type(product_bounds(a.bounds, (1 / b.bounds[1], 1 / b.bounds[0])), a.dtype)
         bounded = isinstance(self, Add | Sub | Mul) if a.is_float else a.dtype != BOOL
-        return ranges.fitted(self.exact_bounds(a.bounds, b.bounds), a.dtype) if bounded else None
+        return ranges.fit_to_type(self.exact_bounds(a.bounds, b.bounds), a.dtype) if bounded else None
 
     def exact_bounds(self, a: Bounds, b: Bounds) -> Bounds | None:
-        """The bounds of the result if nothing overflowed."""
+        """Return the bounds that the result would have if nothing overflowed."""
         match self:
             case Add():
                 return a[0] + b[0], a[1] + b[1]
@@ -94,21 +96,22 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _power(a: Array, b: Array) -> Any:
+def _raise_to_power(a: Array, b: Array) -> Any:
     if a.dtype.kind == "f":
         return a**b
     return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.abs(b))
 
 
-def _decided(true: bool, false: bool) -> Dim:
+def _decide(true: bool, false: bool) -> Dim:
+    """Return 1 or 0 for a comparison of sizes that is certainly true or certainly false, and else an unknown."""
     return 1 if true else 0 if false else dims.unknown(0, 1, "entry")
 
 
-def _unequal(a: Dim, b: Dim) -> bool:
+def _is_unequal(a: Dim, b: Dim) -> bool:
     return dims.at_most(a + 1, b) or dims.at_most(b + 1, a)
 
 
-def _truncated(a: Dim, b: Dim) -> Dim:
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
     if dims.low(a) >= 0 and dims.low(b) >= 0:
         return dims.floordiv(a, b)
     exact = dims.exact_quotient(a, b)
@@ -116,19 +119,19 @@ def _truncated(a: Dim, b: Dim) -> Dim:
     return dims.unknown(-reach, reach, "entry") if exact is None else exact
 
 
-def _less(a: Dim, b: Dim) -> Dim:
-    return _decided(dims.at_most(a + 1, b), dims.at_most(b, a))
+def _test_less(a: Dim, b: Dim) -> Dim:
+    return _decide(dims.at_most(a + 1, b), dims.at_most(b, a))
 
 
 # fmt: off
 class Add(Binary): function, symbolic = np.add, operator.add
 class Sub(Binary): function, symbolic = np.subtract, operator.sub
 class Mul(Binary): function, symbolic = np.multiply, operator.mul
-class Div(Binary): function, symbolic = _divide, _truncated
+class Div(Binary): function, symbolic = _divide, _divide_sizes
 class FloorDiv(Binary): function, symbolic = np.floor_divide, dims.floordiv
 class Mod(Binary): function = np.mod
 class Fmod(Binary): function = np.fmod
-class Pow(Binary): function = _power
+class Pow(Binary): function = _raise_to_power
 class Minimum(Binary): function, symbolic = np.minimum, dims.minimum
 class Maximum(Binary): function, symbolic = np.maximum, dims.maximum
 class SquaredDifference(Binary): function = lambda a, b: np.square(a - b)
@@ -139,8 +142,8 @@ class ShiftLeft(Binary): function = np.left_shift
 class ShiftRight(Binary): function = np.right_shift
 
 class Comparison(Binary): ...
-class Less(Comparison): function, symbolic = np.less, _less
-class LessEqual(Comparison): function, symbolic = np.less_equal, lambda a, b: _less(a, b + 1)
-class Equal(Comparison): function, symbolic = np.equal, lambda a, b: _decided(a == b, _unequal(a, b))
-class NotEqual(Comparison): function, symbolic = np.not_equal, lambda a, b: _decided(_unequal(a, b), a == b)
+class Less(Comparison): function, symbolic = np.less, _test_less
+class LessEqual(Comparison): function, symbolic = np.less_equal, lambda a, b: _test_less(a, b + 1)
+class Equal(Comparison): function, symbolic = np.equal, lambda a, b: _decide(a == b, _is_unequal(a, b))
+class NotEqual(Comparison): function, symbolic = np.not_equal, lambda a, b: _decide(_is_unequal(a, b), a == b)
 # fmt: on

@@ -1,4 +1,4 @@
-"""Primitives that make a call fail when the app misuses the model."""
+"""Defines the primitives that make a call fail when the app misuses the model."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from onnx2mnn.transforms.ir.primitive import Primitive
 
 
 class Check(Primitive):
-    """A call is not valid if any element of the operand is true. The op stays, though nothing uses its result."""
+    """Marks a call as not valid if any element of the operand is true. The op stays, though nothing uses its result."""
 
     message: str
 
@@ -17,7 +17,7 @@ class Check(Primitive):
 
 
 class Fail(Primitive):
-    """Operands: the vector [0], and a vector of one count. It gives the first if the count is 1, and else fails."""
+    """Gives its first operand, the vector [0], if its second, a vector of one count, is 1. Otherwise the call fails."""
 
     shape_operands = (1,)
 
@@ -26,7 +26,7 @@ class Fail(Primitive):
 
 
 class Measure(Primitive):
-    """The sizes that a tensor really has, which `Shape` would take from its declaration."""
+    """Gives the sizes that a tensor really has, which `Shape` would take from its declaration."""
 
     def infer(self, x: Value) -> Value:
         return Value(INT32, (x.rank,))

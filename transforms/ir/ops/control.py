@@ -1,4 +1,4 @@
-"""Primitives that run subgraphs. Only the runtime's Module API runs them."""
+"""Defines the primitives that run subgraphs. Only the runtime's Module API runs them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class Control(Declared):
 
 
 class If(Control):
-    """Operand: the condition. The branches have no inputs."""
+    """Runs one of two branches, which have no inputs. Its operand is the condition."""
 
     then: Graph
     otherwise: Graph
@@ -23,7 +23,9 @@ class If(Control):
 
 
 class Loop(Control):
-    """Operands: trip count, condition, carried values. Results: the final carried values, then the stacked ones.
+    """Runs a body repeatedly.
+
+    Operands: trip count, condition, carried values. Results: the final carried values, then the stacked ones.
 
     The body takes the iteration, the condition and the carried values. It gives the next condition, the next carried
     values and the values to stack.

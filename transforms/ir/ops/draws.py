@@ -1,4 +1,4 @@
-"""Primitives for random numbers."""
+"""Defines the primitives for random numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx2mnn.transforms.ir.primitive import Primitive
 
 
 class RandomDraw(SameShape):
-    """A copy of random numbers that no pass sees through, so that `verify` finds them. See `metadata.Draw`."""
+    """Copies random numbers in a way that no pass sees through, so that `verify` finds them. See `metadata.Draw`."""
 
     pure = False
     output: str
@@ -22,7 +22,10 @@ class RandomDraw(SameShape):
 
 
 class RandomStream(Primitive):
-    """Numbers that are the same in every call, and differ from every other op's. Operand: a vector of their count."""
+    """Gives random numbers that are the same in every call, and differ from every other op's.
+
+    Its operand is a vector that holds their count.
+    """
 
     pure = False
     shape_operands = (0,)
@@ -37,7 +40,10 @@ class RandomStream(Primitive):
 
 
 class CallCounter(Primitive):
-    """The number of calls so far, as a vector of one int32. An app may feed a seed in its place, by the name `port`."""
+    """Gives the number of calls so far, as a vector of one int32.
+
+    An app may feed a seed in its place, by the name `port`.
+    """
 
     pure = False
     port: str

@@ -1,4 +1,4 @@
-"""Primitives that work element by element, apart from the functions in `unary` and `binary`."""
+"""Defines the primitives that work element by element, apart from the functions in `unary` and `binary`."""
 
 from __future__ import annotations
 
@@ -19,40 +19,43 @@ class Elementwise(Primitive):
     layout: ClassVar[LayoutNeed] = "either"
 
     def defer(self, result: Value, *sources: Lazy) -> Lazy | None:
-        return Mapped(repr(self), self.fold, sources, dtypes.working(result.dtype))
+        return Mapped(repr(self), self.fold, sources, dtypes.working_type(result.dtype))
 
 
 class Cast(Elementwise):
-    """Integers wrap and floats truncate. Nothing is rounded to under 32 bits: those floats compute as float32."""
+    """Converts to the type `to`.
+
+    Integers wrap and floats truncate. Nothing is rounded to under 32 bits: those floats compute as float32.
+    """
 
     to: DType
 
     def infer(self, x: Value) -> Value:
-        return Value(self.to, x.shape, ranges.of_cast(x, self.to))
+        return Value(self.to, x.shape, ranges.cast_bounds(x, self.to))
 
     def fold(self, x: Array) -> Array:
         if dtypes.is_narrow(self.to):
             low, high = dtypes.limits_of(self.to)
             x = (x.astype(np.int64) - low) % (high - low + 1) + low
-        return np.asarray(x).astype(dtypes.working(self.to))
+        return np.asarray(x).astype(dtypes.working_type(self.to))
 
     def defer(self, result: Value, *sources: Lazy) -> Lazy | None:
         (x,) = sources
-        return super().defer(result, x) if dtypes.is_narrow(self.to) else x.astype(dtypes.working(self.to))
+        return super().defer(result, x) if dtypes.is_narrow(self.to) else x.astype(dtypes.working_type(self.to))
 
     def trace(self, x: Array) -> Array | None:
         return x if self.to in (dtypes.INT32, dtypes.INT64) and dims.high(max(x.flat, key=dims.high)) < 2**63 else None
 
 
 class LowWord(Cast):
-    """A cast to int32 of a number that may not fit, so that what is known of the number says nothing of the result."""
+    """Casts to int32 a number that may not fit, so that what is known of the number says nothing of the result."""
 
     def trace(self, x: Array) -> None:
         return None
 
 
 class Reinterpret(Primitive):
-    """The bits of a float32 as an int32, or the reverse."""
+    """Reads the bits of a float32 as an int32, or the reverse."""
 
     to: DType
 
@@ -72,7 +75,7 @@ class Where(Elementwise):
 
 
 class Relu(Elementwise):
-    """On floats. A slope makes it leaky."""
+    """Computes a ReLU of floats. A slope makes it leaky."""
 
     slope: float = 0.0
 
@@ -84,7 +87,7 @@ class Relu(Elementwise):
 
 
 class AddRelu(SameShape):
-    """`relu(x + z)`, for a `z` that has the shape of `x` or is a scalar."""
+    """Computes `relu(x + z)`, for a `z` that has the shape of `x` or is a scalar."""
 
     layout = "either"
 
@@ -94,7 +97,7 @@ class Elu(SameShape):
 
 
 class Clip(Elementwise):
-    """On floats, between finite limits."""
+    """Clamps floats between finite limits."""
 
     low: float
     high: float
@@ -108,7 +111,7 @@ class Clip(Elementwise):
 
 
 class Assume(Elementwise):
-    """Its operand, with a shape or bounds that an operator's definition guarantees and inference cannot see."""
+    """Gives its operand a shape or bounds that an operator's definition guarantees and inference cannot see."""
 
     moves = slice(1)
     shape: dims.Shape | None
@@ -122,18 +125,18 @@ class Assume(Elementwise):
 
 
 class Opaque(SameShape):
-    """A copy of a constant that passes take for a computed value."""
+    """Copies a constant, so that passes take it for a computed value."""
 
 
 class Materialize(Primitive):
-    """A plain copy that is stored in memory, and so is not fused with the copies around it."""
+    """Makes a plain copy that is stored in memory, and so is not fused with the copies around it."""
 
     def infer(self, x: Value) -> Value:
         return Value(x.dtype, x.shape, x.bounds)
 
 
 class BitShift(Elementwise):
-    """A shift by any count. `ShiftLeft` and `ShiftRight` take only counts within the width of the type."""
+    """Shifts by any count. `ShiftLeft` and `ShiftRight` take only counts within the width of the type."""
 
     is_left: bool
 

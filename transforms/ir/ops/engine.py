@@ -1,4 +1,4 @@
-"""The primitives of a language model that MNN's LLM engine runs. Rows are images [positions, channels, 1, 1]."""
+"""Defines the primitives of a language model in MNN's LLM engine. Rows are images [positions, channels, 1, 1]."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from onnx2mnn.transforms.ir.primitive import Primitive
 
 
 class RotaryRows(Primitive):
-    """Turns the first `turned` entries of each head of q and k, pairing an entry from each half of those.
+    """Applies a rotary embedding to the first `turned` entries of each head of q and k.
+
+    A pair is an entry from each half of those.
 
     Operands: rows of q and of k, and cos and sin as [positions, turned], with both halves written out.
     Results: q and k as [1, positions, heads, width].
@@ -23,7 +25,7 @@ class RotaryRows(Primitive):
 
 
 class CachedAttention(Primitive):
-    """Causal attention, scaled by 1 / sqrt(width), to these keys and to those that the engine has kept.
+    """Computes causal attention, scaled by 1 / sqrt(width), to these keys and to those that the engine has kept.
 
     Operands: q and k as [1, positions, heads, width], rows of v, and the engine's mask. It gives rows.
     `window` is how many keys a query sees, its own included, or 0 for all: it states what the mask holds.
@@ -39,7 +41,10 @@ class CachedAttention(Primitive):
 
 
 class LastRows(Primitive):
-    """`x[start:]`. Operands: x, and the vectors [start], [stop], [0] and [1]. A negative start counts from the end."""
+    """Gives `x[start:]`, where a negative start counts from the end.
+
+    Operands: x, and the vectors [start], [stop], [0] and [1].
+    """
 
     shape_operands = 1, 2, 3, 4
     length: dims.Dim

@@ -1,4 +1,4 @@
-"""Primitives that pool, resize and sample [N, C, H, W] images of floats."""
+"""Defines the primitives that pool, resize and sample [N, C, H, W] images of floats."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from onnx2mnn.transforms.ir.primitive import Primitive
 
 
 class Pool(Packed):
-    """Without a `kernel` the window is the whole image. `pads` are top, left, bottom, right.
+    """Takes the maximum or the average of each window of an image.
 
-    An average that `counts_padding` counts as much of it after the image
-    as there is before. A padded image that falls short of the window by no more than `slack` gives one row or column,
-    from the part of the window that it fills.
+    Without a `kernel` the window is the whole image. `pads` are top, left, bottom, right. An average that
+    `counts_padding` counts as much of it after the image as there is before. A padded image that falls short of the
+    window by no more than `slack` gives one row or column, from the part of the window that it fills.
     """
 
     name: Literal["max", "average"]
@@ -36,7 +36,7 @@ class Pool(Packed):
 
 
 class Filter(NamedTuple):
-    """The attributes of ONNX's Resize that say how a value is interpolated."""
+    """Holds the attributes of ONNX's Resize that say how a value is interpolated."""
 
     mode: str
     coordinates: str
@@ -60,7 +60,10 @@ class Resize(Primitive):
 
 
 class Interp(Packed):
-    """Operands: x, and the result's four sizes, or four float scales. `nearest` rounds positions down."""
+    """Resizes the rows and columns of an image.
+
+    Operands: x, and the result's four sizes, or four float scales. `nearest` rounds positions down.
+    """
 
     mode: str
     coordinates: Coordinates
@@ -72,7 +75,7 @@ class Interp(Packed):
 
 
 class GridSample(Packed):
-    """ONNX's operator of that name. Operands: x and the grid."""
+    """Computes ONNX's GridSample. Operands: x and the grid."""
 
     mode: str
     padding: str
@@ -83,7 +86,7 @@ class GridSample(Packed):
 
 
 class RoiAlign(Packed):
-    """ONNX's operator of that name. Operands: x, boxes that are scaled already, and their images."""
+    """Computes ONNX's RoiAlign. Operands: x, boxes that are scaled already, and the number of each box's image."""
 
     height: int
     width: int

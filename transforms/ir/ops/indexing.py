@@ -1,4 +1,4 @@
-"""Primitives that read or write at computed positions."""
+"""Defines the primitives that read or write at computed positions."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from onnx2mnn.transforms.ir.refusal import require
 _COMBINING: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _check(indices: Array, length: int) -> None:
+def _check_range(indices: Array, length: int) -> None:
     require(not indices.size or (indices.min() >= 0 and indices.max() < length), "a constant index is out of range")
 
 
 class Gather(Primitive):
-    """Operands: x, indices and the axis. If it `wraps`, negative indices count from the end; if not, there are none."""
+    """Takes entries along an axis, as `np.take` does.
+
+    Operands: x, indices and the axis. If it `wraps`, negative indices count from the end; if not, there are none.
+    """
 
     moves = slice(1)
     wraps: bool = False
@@ -33,17 +36,19 @@ class Gather(Primitive):
         return Value(x.dtype, (*x.shape[: axis.scalar], *indices.shape, *x.shape[axis.scalar + 1 :]), x.bounds)
 
     def fold(self, x: Array, indices: Array, axis: Array) -> Array:
-        _check(indices, x.shape[axis.item()])
+        _check_range(indices, x.shape[axis.item()])
         return np.asarray(np.take(x, indices, axis.item()), x.dtype)
 
     def defer(self, result: Value, x: Lazy, indices: Lazy, axis: Lazy) -> Lazy | None:
         at, positions = axis.read().item(), indices.read()
-        _check(positions, x.shape[at])
+        _check_range(positions, x.shape[at])
         return Taken(x, at, positions.ravel()).reshape([*x.shape[:at], *positions.shape, *x.shape[at + 1 :]])
 
 
 class ScatterRows(Primitive):
-    """Operands: rows [N, 1] that are not negative, updates [N, S], the shape of data, and data [M, S].
+    """Writes or combines updates into rows of a matrix.
+
+    Operands: rows [N, 1] that are not negative, updates [N, S], the shape of data, and data [M, S].
 
     `combine` is `assign`, where the last write wins, or `add`, `mul`, `max` or `min`.
     """
@@ -54,12 +59,12 @@ class ScatterRows(Primitive):
     def infer(self, rows: Value, updates: Value, shape: Value, data: Value) -> Value:
         if self.combine == "add" and not data.is_float:
             least, most = dims.product_bounds(updates.bounds, (0, dims.high(rows.dims[0])))
-            bounds = ranges.fitted((data.bounds[0] + least, data.bounds[1] + most), data.dtype)
+            bounds = ranges.fit_to_type((data.bounds[0] + least, data.bounds[1] + most), data.dtype)
             return Value(data.dtype, data.shape, bounds)
         return Value(data.dtype, data.shape, None if self.combine in ("add", "mul") else union_bounds([data, updates]))
 
     def fold(self, rows: Array, updates: Array, shape: Array, data: Array) -> Array:
-        _check(rows, len(data))
+        _check_range(rows, len(data))
         result = data.copy()
         if self.combine == "assign":
             result[rows.ravel()] = updates
@@ -69,7 +74,7 @@ class ScatterRows(Primitive):
 
 
 class Sort(Primitive):
-    """Operands: x and a count. The first values in order along the last axis, and their indices."""
+    """Gives the first values in order along the last axis, and their indices. Operands: x and their count."""
 
     shape_operands = (1,)
     largest: bool
@@ -83,7 +88,7 @@ class Sort(Primitive):
 
 
 class NonMaxSuppression(Primitive):
-    """ONNX's operator, with all its operands, on boxes given by their corners."""
+    """Computes ONNX's NonMaxSuppression, with all its operands, on boxes given by their corners."""
 
     shape_operands = None
 
@@ -92,7 +97,7 @@ class NonMaxSuppression(Primitive):
 
 
 class NonZero(Primitive):
-    """The coordinates of a mask's true entries, as [count, rank]."""
+    """Gives the coordinates of a mask's true entries, as [count, rank]."""
 
     shape_operands = None
 
@@ -102,7 +107,10 @@ class NonZero(Primitive):
 
 
 class GatherElements(Primitive):
-    """`np.take_along_axis`, where the indices may be smaller than x. Operands: x, and indices that are in range."""
+    """Computes `np.take_along_axis`, where the indices may be smaller than x.
+
+    Operands: x, and indices that are in range.
+    """
 
     moves = slice(1)
     axis: int
@@ -111,6 +119,6 @@ class GatherElements(Primitive):
         return Value(x.dtype, indices.shape, x.bounds)
 
     def fold(self, x: Array, indices: Array) -> Array:
-        _check(indices, x.shape[self.axis])
+        _check_range(indices, x.shape[self.axis])
         corner = tuple(slice(None if axis == self.axis else size) for axis, size in enumerate(indices.shape))
         return np.take_along_axis(x[corner], indices, self.axis)

@@ -1,4 +1,4 @@
-"""What primitives share in working out their results."""
+"""Holds what primitives share in working out the types, shapes and bounds of their results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnx2mnn.transforms.ir.refusal import invalid, require
 
 
 class Result(NamedTuple):
-    """The type, shape and bounds of a result, for a primitive that is told them."""
+    """Holds the type, shape and bounds of a result, for a primitive that is told them."""
 
     dtype: DType
     shape: Shape | None
@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 class Declared(Primitive):
-    """A primitive whose results are stated, and not inferred."""
+    """Serves as the base of primitives whose results are stated, and not inferred."""
 
     results: tuple[Result, ...]
 
@@ -31,7 +31,7 @@ class Declared(Primitive):
 
 
 class SameShape(Primitive):
-    """A primitive whose result has the type and shape of its first operand, and no known bounds."""
+    """Serves as the base of primitives whose result has the type and shape of the first operand, and no bounds."""
 
     def infer(self, x: Value, *others: Value) -> Value:
         return Value(x.dtype, x.shape)
@@ -58,7 +58,10 @@ def union_bounds(values: Sequence[Value]) -> Bounds:
 
 
 def common_size(*sizes: Dim) -> Dim:
-    """The one size that a valid model gives all of `sizes`. The last wins: a cache comes before what is new."""
+    """Return the one size that a valid model gives all of `sizes`, and refuse known sizes that differ.
+
+    Of unknown sizes the last wins, since a cache comes before what is new.
+    """
     known = {size for size in sizes if isinstance(size, int)}
     require(len(known) <= 1, f"the sizes {sorted(known)} must be equal")
     return known.pop() if known else sizes[-1]

@@ -1,4 +1,4 @@
-"""Products, convolutions and per-channel maps."""
+"""Defines the primitives for products, convolutions, per-channel maps and recurrent layers."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Activation = Literal["", "relu", "relu6"]
 
 
 class MatMul(Primitive):
-    """On floats of rank 2 or more. Leading axes broadcast."""
+    """Multiplies float matrices of rank 2 or more. Leading axes broadcast."""
 
     transpose_a: bool = False
     transpose_b: bool = False
@@ -37,7 +37,7 @@ class MatMul(Primitive):
 
 
 class Det(Primitive):
-    """The determinant of each square matrix in the last two axes."""
+    """Gives the determinant of each square matrix in the last two axes."""
 
     def infer(self, x: Value) -> Value:
         return Value(x.dtype, x.dims[:-2])
@@ -47,13 +47,13 @@ class Det(Primitive):
 
 
 class Packed(Primitive):
-    """A primitive on images, whose kernel works in the packed layout."""
+    """Serves as the base of primitives on images, whose kernels work in the packed layout (NC4HW4)."""
 
     layout = "packed"
 
 
 class Conv(Packed):
-    """A 2-D convolution. Operands: x [N, C, H, W], weight [O, C / group, kH, kW] and bias [O].
+    """Computes a 2-D convolution. Operands: x [N, C, H, W], weight [O, C / group, kH, kW] and bias [O].
 
     If it is `transposed` the weight is [C, O / group, kH, kW]. `pads` are top, left, bottom, right. The weight's
     shape is known.
@@ -70,7 +70,7 @@ class Conv(Packed):
     """Whether it must be a plain sum of products, and not a faster method that rounds more."""
 
     def channels(self, weight: Value) -> tuple[int, int]:
-        """Input and output channels."""
+        """Return the numbers of input and output channels."""
         outer, inner = weight.length(0), weight.length(1) * self.group
         return (outer, inner) if self.transposed else (inner, outer)
 
@@ -78,17 +78,18 @@ class Conv(Packed):
         inputs, outputs = self.channels(weight)
         common_size(x.dims[1], inputs)
         common_size(bias.dims[0], outputs)
-        sizes = [self._size(x.dims[2 + axis], weight.length(2 + axis), axis) for axis in (0, 1)]
+        sizes = [self._output_size(x.dims[2 + axis], weight.length(2 + axis), axis) for axis in (0, 1)]
         require(all(dims.high(size) > 0 for size in sizes), "the kernel is larger than the padded input")
         bounds = {"": None, "relu": (0, np.inf), "relu6": (0, 6)}[self.activation]
         return Value(x.dtype, (x.dims[0], outputs, *sizes), bounds)
 
     def may_see_only_padding(self, x: Value, weight: Value) -> bool:
-        """Whether `x` may be empty along an axis where the padding alone gives a result."""
-        sizes = [self._size(0, weight.length(2 + axis), axis) for axis in (0, 1) if dims.low(x.dims[2 + axis]) < 1]
+        """Return whether `x` may be empty along an axis where the padding alone gives a result."""
+        may_be_empty = [axis for axis in (0, 1) if dims.low(x.dims[2 + axis]) < 1]
+        sizes = [self._output_size(0, weight.length(2 + axis), axis) for axis in may_be_empty]
         return not self.transposed and any(dims.high(size) > 0 for size in sizes)
 
-    def _size(self, size: Dim, kernel: int, axis: int) -> Dim:
+    def _output_size(self, size: Dim, kernel: int, axis: int) -> Dim:
         reach = (kernel - 1) * self.dilations[axis] + 1 - self.pads[axis] - self.pads[axis + 2]
         if self.transposed:
             return (size - 1) * self.strides[axis] + reach + self.output_pads[axis]
@@ -96,15 +97,15 @@ class Conv(Packed):
 
 
 class ChannelAffine(SameShape, Packed):
-    """x * scale + bias along axis 1 of a 4-D tensor. Operands: x, and constant scale [C] and bias [C]."""
+    """Computes x * scale + bias along axis 1 of a 4-D tensor. Operands: x, and constant scale [C] and bias [C]."""
 
 
 class ChannelRelu(SameShape, Packed):
-    """A leaky ReLU along axis 1 of a 4-D tensor. Operands: x, and constant slopes [C]."""
+    """Computes a leaky ReLU along axis 1 of a 4-D tensor. Operands: x, and constant slopes [C]."""
 
 
 class Recurrent(Primitive):
-    """One forward direction of a recurrent layer with the default activations, on x [steps, batch, features].
+    """Runs one forward direction of a recurrent layer with the default activations, on x [steps, batch, features].
 
     It gives every hidden state, and then the last states. Initial states are the last operands, and default to zeros.
     """
@@ -119,16 +120,19 @@ class Recurrent(Primitive):
 
 
 class Rnn(Recurrent):
-    """Operands after x: ONNX's W and R, and the sum of its two biases."""
+    """Runs a plain RNN. Operands after x: ONNX's W and R, and the sum of its two biases."""
 
 
 class Lstm(Recurrent):
-    """Operands after x: ONNX's W and R, and the sum of its two biases."""
+    """Runs an LSTM. Operands after x: ONNX's W and R, and the sum of its two biases."""
 
     states = 2
 
 
 class Gru(Recurrent):
-    """Operands after x: the weights [features + hidden, N] and bias of the gates, those of the candidate, and Rb."""
+    """Runs a GRU.
+
+    Operands after x: the weights [features + hidden, N] and bias of the gates, those of the candidate, and Rb.
+    """
 
     linear_before_reset: bool

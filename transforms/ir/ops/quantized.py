@@ -1,4 +1,4 @@
-"""Primitives that round to a coarse grid, and those of the runtime's int8 kernels."""
+"""Defines the primitives that round to a coarse grid, and those of the runtime's int8 kernels."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ POWERS_OF_TWO = "float8_e8m0fnu"
 
 
 class Grid(NamedTuple):
-    """The numbers `(code - zero) * scale` for the int8 codes from `low` to `high`."""
+    """Describes the numbers `(code - zero) * scale` for the int8 codes from `low` to `high`."""
 
     scale: float
     zero: int
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 
 class FakeQuantize(SameShape, Elementwise):
-    """The nearest number of `grid`, with halves to even. If `exact`, the operand is on the grid already."""
+    """Rounds to the nearest number of `grid`, with halves to even. If `exact`, the operand is on the grid already."""
 
     grid: Grid
     exact: bool = False
@@ -41,7 +41,10 @@ class FakeQuantize(SameShape, Elementwise):
 
 
 class CentredCodes(Elementwise):
-    """Operands: a ratio and a zero point. The ratio rounded, halves to even, and kept so that their sum is a code."""
+    """Rounds a ratio, with halves to even, and clamps it so that adding the zero point gives a code.
+
+    Operands: the ratio and the zero point.
+    """
 
     low: int
     high: int
@@ -55,7 +58,7 @@ class CentredCodes(Elementwise):
 
 
 class RoundToFloat(SameShape, Elementwise):
-    """A float rounded to the nearest that the type `to` holds, as ONNX's Cast does. Its own type stays."""
+    """Rounds a float to the nearest that the type `to` holds, as ONNX's Cast does. Its own type stays."""
 
     to: DType
     saturate: bool = False
@@ -72,7 +75,7 @@ class RoundToFloat(SameShape, Elementwise):
 
 
 class CodedConv(Packed):
-    """The convolution `conv`, whose constant weight is stored as `coded`."""
+    """Computes the convolution `conv`, whose constant weight is stored as `coded`."""
 
     conv: Conv
     coded: params.CodedWeights
@@ -92,28 +95,31 @@ class Int8Result(Packed):
 
 
 class ToInt8(Int8Result):
-    """Multiplies by the reciprocal of the scale, and takes halves away from zero."""
+    """Quantises floats to codes: it multiplies by the reciprocal of the scale, and takes halves away from zero."""
 
     def infer(self, x: Value) -> Value:
         return Value(INT8, x.shape)
 
 
 class FromInt8(Packed):
-    """The numbers that the codes of an `Int8Result` stand for."""
+    """Gives the numbers that the codes of an `Int8Result` stand for."""
 
     def infer(self, codes: Value) -> Value:
         return Value(FLOAT32, codes.shape)
 
 
 class ConvInt8(CodedConv, Int8Result):
-    """From codes to codes, summing in int32 and rounding as `ToInt8` does. It has one group and no activation."""
+    """Convolves codes into codes, summing in int32 and rounding as `ToInt8` does.
+
+    It has one group and no activation.
+    """
 
     def infer(self, x: Value, weight: Value, bias: Value) -> Value:
         return Value(INT8, super().infer(x, weight, bias).shape)
 
 
 class ConvInt8ToFloat(CodedConv):
-    """From codes to floats: the int32 sums times the weight's scales. It has no padding, bias or activation.
+    """Convolves codes into floats: the int32 sums times the weight's scales. It has no padding, bias or activation.
 
     On x86 each output channel may be off by a constant.
     """

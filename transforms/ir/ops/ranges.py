@@ -1,4 +1,4 @@
-"""Bounds on the results of arithmetic. They are what proves a guard needless."""
+"""Works out bounds on the results of arithmetic. They are what proves a guard needless."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from onnx2mnn.transforms.ir.graph import Value
 _FLOAT_SLACK = 1e-6
 
 
-def fitted(bounds: Bounds | None, dtype: DType) -> Bounds | None:
-    """Exact bounds, as they hold for a computed value of the type, which wraps if it is an integer."""
+def fit_to_type(bounds: Bounds | None, dtype: DType) -> Bounds | None:
+    """Turn exact bounds into those of a computed value of the type, which rounds or, as an integer, may wrap."""
     if bounds is None or not bounds[0] <= bounds[1]:
         return None
     if dtypes.is_float(dtype):
@@ -21,11 +21,12 @@ def fitted(bounds: Bounds | None, dtype: DType) -> Bounds | None:
     return bounds if within(bounds, dtypes.limits_of(dtype)) else None
 
 
-def of_cast(x: Value, to: DType) -> Bounds | None:
+def cast_bounds(x: Value, to: DType) -> Bounds | None:
+    """Return the bounds that `x` has after a cast to the type `to`, if any are known."""
     if to == BOOL:
         return None
     if dtypes.is_float(to):
-        return x.bounds if x.is_float or magnitude(x.bounds) <= dtypes.EXACT_IN_FLOAT else fitted(x.bounds, to)
+        return x.bounds if x.is_float or magnitude(x.bounds) <= dtypes.EXACT_IN_FLOAT else fit_to_type(x.bounds, to)
     if not x.is_float:
         return x.bounds if within(x.bounds, dtypes.limits_of(to)) else None
     low, high = x.bounds

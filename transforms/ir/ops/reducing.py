@@ -1,4 +1,4 @@
-"""Primitives that combine the elements along an axis."""
+"""Defines the primitives that combine the elements along an axis."""
 
 from __future__ import annotations
 
@@ -20,23 +20,26 @@ ReduceName = Literal["sum", "mean", "prod", "max", "min"]
 
 
 def neutral(name: ReduceName, dtype: DType) -> Any:
-    """What `max` or `min` gives for no elements."""
+    """Return what `max` or `min` gives for no elements."""
     return dtypes.limits_of(dtype)[name == "min"]
 
 
-def _sign_bounds(x: Value) -> Bounds | None:
+def _bound_sign(x: Value) -> Bounds | None:
     return (0, math.inf) if x.bounds[0] >= 0 else None
 
 
-def _sum_bounds(x: Value, count: dims.Dim) -> Bounds | None:
+def _bound_sum(x: Value, count: dims.Dim) -> Bounds | None:
     if not math.isfinite(dtypes.magnitude(x.bounds)):
-        return _sign_bounds(x)
+        return _bound_sign(x)
     most = min(dims.high(count), MAX_ELEMENTS)
-    return ranges.fitted((min(x.bounds[0], 0) * most, max(x.bounds[1], 0) * most), x.dtype)
+    return ranges.fit_to_type((min(x.bounds[0], 0) * most, max(x.bounds[1], 0) * most), x.dtype)
 
 
 class Reduce(Primitive):
-    """`axes` are in order, and are negative only if the rank is unknown. `mean` takes floats, and is 0 for none."""
+    """Reduces a tensor over some of its axes.
+
+    `axes` are in order, and are negative only if the rank is unknown. `mean` takes floats, and is 0 for none.
+    """
 
     name: ClassVar[ReduceName]
     axes: tuple[int, ...]
@@ -50,8 +53,8 @@ class Reduce(Primitive):
         if self.name in ("max", "min"):
             return Value(x.dtype, shape, x.bounds if dims.low(count) > 0 else None)
         if self.name == "sum":
-            return Value(x.dtype, shape, _sum_bounds(x, count))
-        return Value(x.dtype, shape, _sign_bounds(x) if x.is_float else None)
+            return Value(x.dtype, shape, _bound_sum(x, count))
+        return Value(x.dtype, shape, _bound_sign(x) if x.is_float else None)
 
     def fold(self, x: Array) -> Array | None:
         if self.name == "mean":
@@ -77,7 +80,10 @@ REDUCTIONS = {kind.name: kind for kind in Reduce.__subclasses__()}
 
 
 class ArgMax(Primitive):
-    """On floats. The axis is dropped, and the first of a tie wins."""
+    """Finds the position of the greatest or the least float along an axis.
+
+    The axis is dropped, and the first of a tie wins.
+    """
 
     axis: int
     smallest: bool
@@ -91,13 +97,13 @@ class ArgMax(Primitive):
 
 
 class CumSum(Primitive):
-    """Operands: x and the axis."""
+    """Computes running sums. Operands: x and the axis."""
 
     exclusive: bool
     reverse: bool
 
     def infer(self, x: Value, axis: Value) -> Value:
-        return Value(x.dtype, x.shape, _sum_bounds(x, x.dims[axis.scalar]))
+        return Value(x.dtype, x.shape, _bound_sum(x, x.dims[axis.scalar]))
 
     def fold(self, x: Array, axis: Array) -> Array:
         x = np.moveaxis(x, axis.item(), 0)[:: -1 if self.reverse else 1]

@@ -1,4 +1,4 @@
-"""Primitives that measure, rearrange and make tensors."""
+"""Defines the primitives that measure, rearrange and make tensors."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Shape(Primitive):
 
 
 class Rearrangement(Primitive):
-    """A rearrangement whose operands after the first decide its shape, which the builder has worked out."""
+    """Rearranges its first operand. The others decide the result's shape, which the builder has worked out."""
 
     moves = slice(1)
     shape: dims.Shape | None
@@ -40,7 +40,7 @@ class Rearrangement(Primitive):
 
 
 class View(Rearrangement):
-    """The same elements in the same order."""
+    """Gives the same elements in the same order, in another shape."""
 
     def fold(self, x: Array, *sizes: Array) -> Array | None:
         shape = dims.static(self.shape)
@@ -51,7 +51,7 @@ class View(Rearrangement):
 
 
 class Reshape(View):
-    """In the target, -1 is the rest. A 0 copies the operand's size only if `zero_copies`."""
+    """Reshapes to its second operand, in which -1 is the rest. A 0 copies the first's size only if `zero_copies`."""
 
     zero_copies: bool = False
 
@@ -65,7 +65,10 @@ class Unsqueeze(View):
 
 
 class Slice(Rearrangement):
-    """Operands: x, start, stop, axis, step. No bound is negative. Only the back end gives it a step other than 1."""
+    """Takes a range along one axis.
+
+    Operands: x, start, stop, axis, step. No bound is negative. Only the back end gives it a step other than 1.
+    """
 
     def fold(self, x: Array, start: Array, stop: Array, axis: Array, step: Array) -> Array:
         return np.take(x, np.arange(start.item(), min(stop.item(), x.shape[axis.item()]), step.item()), axis.item())
@@ -76,7 +79,7 @@ class Slice(Rearrangement):
 
 
 class Stride(Primitive):
-    """Operands: x, and the scalars start and count. It takes `count` entries along `axis`, `step` apart."""
+    """Takes `count` entries along `axis`, `step` apart. Operands: x, and the scalars start and count."""
 
     moves = slice(1)
     axis: int
@@ -104,7 +107,7 @@ class Tile(Rearrangement):
 
 
 class Pad(Rearrangement):
-    """Operands: x, a (before, after) pair per axis, and for `constant` a filling other than 0."""
+    """Pads each axis. Operands: x, a (before, after) pair per axis, and for `constant` a filling other than 0."""
 
     moves = slice(0, None, 2)
     mode: PadMode
@@ -159,7 +162,7 @@ class Concat(Primitive):
 
 
 class Stack(Primitive):
-    """Equal shapes along a new first axis."""
+    """Joins tensors of equal shapes along a new first axis."""
 
     moves = slice(None)
 
@@ -172,7 +175,7 @@ class Stack(Primitive):
 
 
 class Split(Primitive):
-    """Two or more parts of known, positive sizes."""
+    """Splits a tensor into two or more parts of known, positive sizes."""
 
     axis: int
     sizes: tuple[int, ...]
@@ -183,7 +186,7 @@ class Split(Primitive):
 
 
 class Iota(Primitive):
-    """0, 1, ... up to the operand."""
+    """Gives 0, 1, ... up to a count. Operands: the scalars 0, the count and 1."""
 
     length: Dim
     shape_operands = 0, 1, 2

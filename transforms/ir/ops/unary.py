@@ -1,4 +1,4 @@
-"""The elementwise functions of one operand."""
+"""Defines the elementwise functions of one operand."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from onnx2mnn.transforms.ir.ops.elementwise import Elementwise
 
 
 class Unary(Elementwise):
-    """A subclass names its NumPy function. `Round` takes halves to even, and `Gelu` is the erf form."""
+    """Computes an elementwise function of one operand.
+
+    A subclass names its NumPy function. `Round` takes halves to even, and `Gelu` is the erf form.
+    """
 
     function: ClassVar[Callable[..., Any]]
 
     def infer(self, x: Value) -> Value:
-        return Value(x.dtype, x.shape, self._bounds(x))
+        return Value(x.dtype, x.shape, self._infer_bounds(x))
 
     def fold(self, x: Array) -> Array:
         return np.asarray(type(self).function(x))
@@ -30,13 +33,13 @@ class Unary(Elementwise):
     def trace(self, x: Array) -> Array | None:
         return np.asarray(-x, object) if isinstance(self, Neg) else None
 
-    def _bounds(self, x: Value) -> Bounds | None:
+    def _infer_bounds(self, x: Value) -> Bounds | None:
         low, high = x.bounds
         match self:
             case Neg():
-                return ranges.fitted((-high, -low), x.dtype)
+                return ranges.fit_to_type((-high, -low), x.dtype)
             case Abs():
-                return ranges.fitted((0, dtypes.magnitude(x.bounds)), x.dtype)
+                return ranges.fit_to_type((0, dtypes.magnitude(x.bounds)), x.dtype)
             case Floor() | Ceil() | Round() if math.isfinite(high - low):
                 return math.floor(low), math.ceil(high)
             case Sigmoid():
@@ -44,7 +47,7 @@ class Unary(Elementwise):
             case Tanh() | Erf() | Sin() | Cos() | Sign():
                 return -1, 1
             case Sqrt() if low > 0:
-                return ranges.fitted((math.sqrt(low), math.inf), x.dtype)
+                return ranges.fit_to_type((math.sqrt(low), math.inf), x.dtype)
             case Silu() | HardSwish() | Gelu() | GeluTanh():
                 return -1, math.inf
             case Exp() | Sqrt() | Square() | Rsqrt():

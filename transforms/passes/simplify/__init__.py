@@ -1,1 +1,1 @@
-"""Rewrites that make a graph smaller or cheaper on any runtime."""
+"""Holds the rewrites that make a graph smaller or cheaper on any runtime."""

@@ -1,4 +1,4 @@
-"""Recognising activation functions in any exporter's spelling, by what they compute."""
+"""Recognises activation functions in any exporter's spelling, by what they compute."""
 
 from __future__ import annotations
 
@@ -29,19 +29,19 @@ _ROOT = 1.4140625
 """The square root of 2 in float16, and in bfloat16."""
 
 
-def _variables(y: Value) -> list[Value] | None:
-    """The operands that are not constants, if `y` is arithmetic whose constants are single numbers."""
+def _get_variables(y: Value) -> list[Value] | None:
+    """Return the operands that are not constants, if `y` is arithmetic whose constants are single numbers."""
     if not isinstance(y.prim, _ARITHMETIC) or any(x.const and x.size != 1 for x in y.args):
         return None
     return [x for x in y.args if not x.const]
 
 
-def _sources(y: Value, reach: int) -> list[Value]:
-    """The values that `y` is an elementwise function of, each alone, nearest first."""
-    operands = _variables(y) if reach else None
+def _find_sources(y: Value, reach: int) -> list[Value]:
+    """Return each value that `y` is an elementwise function of, with no other variable, nearest first."""
+    operands = _get_variables(y) if reach else None
     if not operands:
         return [y]
-    chains = [_sources(x, reach - 1) for x in operands]
+    chains = [_find_sources(x, reach - 1) for x in operands]
     return [y, *(x for x in chains[0] if x in chains[-1])]
 
 
@@ -52,21 +52,23 @@ def _evaluate(y: Value, known: dict[Value, Array]) -> Array:
 
 
 def _is_nonlinear(y: Value, reach: int = 3) -> bool:
-    return type(y.prim) in _CANDIDATES or (reach > 0 and any(_is_nonlinear(x, reach - 1) for x in _variables(y) or ()))
+    return type(y.prim) in _CANDIDATES or (
+        reach > 0 and any(_is_nonlinear(x, reach - 1) for x in _get_variables(y) or ())
+    )
 
 
 @functools.cache
-def _curve(function: Callable[[Array], Any]) -> Array:
+def _sample_curve(function: Callable[[Array], Any]) -> Array:
     with np.errstate(all="ignore"):
         return np.asarray(function(_PROBES))
 
 
 @rewrite((ops.Mul, ops.Add))
 def activation(b: Builder, y: Value) -> Value | None:
-    """A few smooth ops that match a multiple of a known function from -1e30 to 1e30 are that function."""
+    """Replace a few smooth ops by a known activation, if they match a multiple of it from -1e30 to 1e30."""
     if not y.is_float or y.args[1].const or not _is_nonlinear(y) or last_bit_matters(y, Need.EXACT):
         return None
-    x = next(iter(_sources(y, _REACH)[1:]), None)
+    x = next(iter(_find_sources(y, _REACH)[1:]), None)
     if x is None:
         return None
     known = {x: _PROBES}
@@ -76,13 +78,13 @@ def activation(b: Builder, y: Value) -> Value | None:
             return None
         scale = float(np.float32(curve[-1] / _PROBES[-1]))
         for kind in (kind for value in known if value is not x for kind in _CANDIDATES.get(type(value.prim), ())):
-            if scale and (abs(curve / scale - _curve(kind.function)) <= 2e-7 * (1 + abs(_PROBES))).all():
+            if scale and (abs(curve / scale - _sample_curve(kind.function)) <= 2e-7 * (1 + abs(_PROBES))).all():
                 return b.unary(kind, x) * scale
     return None
 
 
-def _multiple(y: Value) -> tuple[Value, float]:
-    """`y` as a value times a number."""
+def _split_factor(y: Value) -> tuple[Value, float]:
+    """Split `y` into a value and the number that multiplies it."""
     if isinstance(y.prim, ops.Mul | ops.Div) and y.args[1].scalar and covers(*y.args):
         return y.args[0], y.args[1].scalar ** (1 if isinstance(y.prim, ops.Mul) else -1)
     return y, 1.0
@@ -90,14 +92,17 @@ def _multiple(y: Value) -> tuple[Value, float]:
 
 @rewrite(ops.Mul)
 def stretched_gelu(b: Builder, y: Value) -> Value | None:
-    """x * (erf(c * x) + 1) is exactly 2 / k * gelu(k * x), for k = c * sqrt(2), which a 16-bit model rounds."""
+    """Replace a GELU whose constant a 16-bit model has rounded by the exact GELU of a stretched input.
+
+    x * (erf(c * x) + 1) is exactly 2 / k * gelu(k * x), for k = c * sqrt(2).
+    """
     for linear, gate in y.args, y.args[::-1]:
         match gate:
             case Value(ops.Add(), [Value(ops.Erf(), [inner]) as erf, one]) if one.scalar == 1 and has_one_use(
                 gate, erf
             ):
-                x, slope = _multiple(inner)
-                source, factor = (x, 1.0) if linear is x else _multiple(linear)
+                x, slope = _split_factor(inner)
+                source, factor = (x, 1.0) if linear is x else _split_factor(linear)
                 stretch = slope * math.sqrt(2)
                 rounded = any(math.isclose(slope, known, rel_tol=1e-6) for known in (1 / _ROOT, _ROOT / 2))
                 if source is x and covers(x, one) and y.is_float and rounded:

@@ -1,4 +1,4 @@
-"""Giving arithmetic one spelling, and a cheaper one."""
+"""Gives arithmetic one spelling, and a cheaper one."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from onnx2mnn.transforms.ir.graph import May, Need
 
 @rewrite(ops.Cast)
 def same_float(b: Builder, y: Value) -> Value | None:
+    """Drop a cast from one float type to another."""
     return y.args[0] if y.is_float and y.args[0].is_float else None
 
 
 @rewrite((ops.Add, ops.Sub, ops.Mul, ops.Div))
 def unfilled_operand(b: Builder, y: Value) -> Value | None:
-    """A tensor of one number, as `zeros_like` makes, need not be built to meet one that has its shape already."""
+    """Replace a tensor of one number, as `zeros_like` makes, by a scalar if the other operand has its shape."""
     for position, operand in enumerate(y.args):
         other = y.args[1 - position]
         is_filled = isinstance(operand.prim, ops.Expand) and operand.args[0].scalar is not None
@@ -44,6 +45,7 @@ def reciprocal_root(b: Builder, y: Value) -> Value | None:
 
 @rewrite(ops.Sub)
 def add_instead(b: Builder, y: Value) -> Value | None:
+    """Add the negative of a constant instead of subtracting it."""
     x, z = y.args
     return x + -z if y.is_float and z.const and z.const.size <= 1 << 16 else None
 
@@ -60,6 +62,7 @@ def merge_factors(b: Builder, y: Value) -> Value | None:
 
 @rewrite((ops.Maximum, ops.Minimum))
 def clip(b: Builder, y: Value) -> Value | None:
+    """Replace `max(x, 0)` by a Relu, and the minimum of a Relu and a constant by a Clip."""
     match y:
         case Value(ops.Maximum(), [x, zero]) if (
             y.is_float and zero.scalar == 0 and zero.shape == () and May.ROUNDED in may(x)
@@ -72,7 +75,7 @@ def clip(b: Builder, y: Value) -> Value | None:
 
 @rewrite(ops.Add)
 def merge_gated_residual(b: Builder, y: Value) -> Value | None:
-    """`x + x * gate`, with a gate for each channel, is one pass over the image as `x * (gate + 1)`."""
+    """Turn `x + x * gate`, with a gate for each channel, into `x * (gate + 1)`, which is one pass over the image."""
     for x, product in y.args, y.args[::-1]:
         if isinstance(product.prim, ops.Mul) and x in product.args and y.is_float and has_one_use(product):
             gate = product.args[product.args[0] is x]

@@ -1,4 +1,4 @@
-"""Folding the ops around a convolution or a normalisation into it."""
+"""Folds the ops around a convolution or a normalisation into it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, MatMul, Mul, Pad, Relu
 
 
-def _takes_affine(conv: Value) -> bool:
-    """Whether an affine map of the result can go into the weights."""
+def _can_fold_affine(conv: Value) -> bool:
+    """Return whether `conv` is a convolution whose weights can take in an affine map of its result."""
     is_linear = isinstance(conv.prim, Conv) and not conv.prim.activation
     return is_linear and _has_constant_weights(conv) and has_one_use(conv)
 
@@ -24,14 +24,17 @@ def _has_constant_weights(conv: Value) -> bool:
     return all(x.const for x in conv.args[1:])
 
 
-def _rebuilt(b: Builder, conv: Value, *operands: Value, prim: Conv | None = None) -> Value:
-    """The convolution with other first operands, or with other attributes."""
+def _rebuild(b: Builder, conv: Value, *operands: Value, prim: Conv | None = None) -> Value:
+    """Build the convolution again, with other first operands or with other attributes."""
     attribute_to(b, conv)
     return b.apply(prim or conv.prim, *operands, *conv.args[len(operands) :])
 
 
-def _cancels_offsets(conv: Value) -> bool:
-    """Whether an edge filter meets raw data. Its sum cancels any offset of the data, but not once its weights round."""
+def _is_edge_filter(conv: Value) -> bool:
+    """Return whether `conv` is an edge filter on raw data.
+
+    Its sum cancels any offset of the data, but not once its weights are rounded.
+    """
     x, weight, _ = conv.args
     if May.FED not in may(x) or May.ROUNDED in may(conv) or (weight.size or 0) > 1 << 16:
         return False
@@ -40,11 +43,11 @@ def _cancels_offsets(conv: Value) -> bool:
     return bool(is_hand_made and (filters.any((1, 2, 3)) & (filters.sum((1, 2, 3)) == 0)).any())
 
 
-def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | None:
-    """The weight, with each output channel or each input channel multiplied by its factor."""
+def _scale_weight(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | None:
+    """Return the weight with each output or each input channel multiplied by its factor, or None if it cannot be."""
     weight, prim = conv.args[1], conv.prim_as(Conv)
     scaled: Value | None
-    if _cancels_offsets(conv) and not (np.abs(np.frexp(factors.array())[0]) == 0.5).all():
+    if _is_edge_filter(conv) and not (np.abs(np.frexp(factors.array())[0]) == 0.5).all():
         return None
     if factors.bounds[0] == factors.bounds[1]:
         scaled = weight * b.const(factors.array()[0], weight.dtype)
@@ -57,7 +60,7 @@ def _scaled(b: Builder, conv: Value, factors: Value, outputs: bool) -> Value | N
 
 @rewrite(MatMul)
 def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
-    """A one-hot row picks a row of the table, and a row without a 1 gives zeros."""
+    """Replace the product of one-hot rows and a table by a gather. A row without a 1 gives zeros."""
     match y.args:
         case [Value(Cast(), [Value(Equal(), [ids, classes])]), table] if (
             table.const and classes.const and table.rank == 2
@@ -76,25 +79,25 @@ def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
 @rewrite((Add, Mul))
 def affine_after_convolution(b: Builder, y: Value) -> Value | None:
     conv, const = y.args
-    if not _takes_affine(conv) or (vector := channel_vector(b, const, conv)) is None:
+    if not _can_fold_affine(conv) or (vector := channel_vector(b, const, conv)) is None:
         return None
     x, weight, bias = conv.args
     exact = bias.bounds == (0, 0) if isinstance(y.prim, Add) else is_power_of_two(const.scalar)
     if not exact and last_bit_matters(y, Need.EXACT):
         return None
     if isinstance(y.prim, Add):
-        return _rebuilt(b, conv, x, weight, bias + vector) if (bias + vector).const else None
-    scaled = _scaled(b, conv, vector, outputs=True)
-    return None if scaled is None else _rebuilt(b, conv, x, scaled, bias * vector)
+        return _rebuild(b, conv, x, weight, bias + vector) if (bias + vector).const else None
+    scaled = _scale_weight(b, conv, vector, outputs=True)
+    return None if scaled is None else _rebuild(b, conv, x, scaled, bias * vector)
 
 
 @rewrite((Relu, Clip))
 def activation_after_convolution(b: Builder, y: Value) -> Value | None:
     match y:
         case Value(Relu(slope=0) | Clip(low=0, high=6), [Value(Conv() as prim) as conv]) if (
-            _takes_affine(conv) and Need.NAN not in y.needs
+            _can_fold_affine(conv) and Need.NAN not in y.needs
         ):
-            return _rebuilt(b, conv, prim=replace(prim, activation="relu" if isinstance(y.prim, Relu) else "relu6"))
+            return _rebuild(b, conv, prim=replace(prim, activation="relu" if isinstance(y.prim, Relu) else "relu6"))
     return None
 
 
@@ -108,7 +111,7 @@ def pad_before_convolution(b: Builder, y: Value) -> Value | None:
             reach = [(y.args[1].length(2 + axis) - 1) * prim.dilations[axis] for axis in (0, 1, 0, 1)]
             folded, fits = replace(prim, pads=total), all(pad <= most for pad, most in zip(total, reach))
             if not any(outer) and not prim.transposed and fits and not folded.may_see_only_padding(x, y.args[1]):
-                return _rebuilt(b, y, x, prim=folded)
+                return _rebuild(b, y, x, prim=folded)
     return None
 
 
@@ -120,14 +123,17 @@ def scale_before_convolution(b: Builder, y: Value) -> Value | None:
         ):
             exact = is_power_of_two(const.scalar) or not last_bit_matters(y, Need.EXACT)
             vector = channel_vector(b, const, x) if exact else None
-            scaled = None if vector is None else _scaled(b, y, vector, outputs=False)
-            return None if scaled is None else _rebuilt(b, y, x, scaled)
+            scaled = None if vector is None else _scale_weight(b, y, vector, outputs=False)
+            return None if scaled is None else _rebuild(b, y, x, scaled)
     return None
 
 
 @rewrite(Conv)
 def shift_before_convolution(b: Builder, y: Value) -> Value | None:
-    """Only without padding, which is not shifted. A large shift stays, since the sum would then cancel."""
+    """Fold a constant that is added to a convolution's input into its bias.
+
+    There must be no padding, which is not shifted. A large shift stays, since the sum would then cancel.
+    """
     match y.args:
         case [Value(Add(), [x, const]) as total, weight, bias] if (
             has_one_use(total) and _has_constant_weights(y) and x.shape == total.shape
@@ -137,7 +143,7 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
             vector = channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= 4:
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
-                return _rebuilt(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))
+                return _rebuild(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Recognising layer and RMS normalisation that is spelled out in arithmetic."""
+"""Recognises layer and RMS normalisation that is spelled out in arithmetic."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from onnx2mnn.transforms.ir.facts import last_bit_matters
 from onnx2mnn.transforms.ir.graph import Need
 
 
-def _mean(y: Value) -> tuple[Value, tuple[int, ...]] | None:
-    """The tensor that `y` is the mean of, and the axes, which `y` keeps."""
+def _match_mean(y: Value) -> tuple[Value, tuple[int, ...]] | None:
+    """Return the tensor that `y` is the mean of, and the axes, which `y` keeps."""
     match y:
         case Value(ops.ReduceMean(axes=axes, keep=True), [x]) if x.shape is not None:
             return x, axes
     return None
 
 
-def _spread(y: Value) -> tuple[Value, tuple[int, ...], float] | None:
-    """`x`, the axes and epsilon, if `y` is `mean(x * x) + epsilon`."""
+def _match_variance(y: Value) -> tuple[Value, tuple[int, ...], float] | None:
+    """Return `x`, the axes and epsilon, if `y` is `mean(x * x) + epsilon`."""
     match y:
         case Value(ops.Add(), [variance, epsilon]) if epsilon.scalar is not None and variance.shape == y.shape:
-            match _mean(variance):
+            match _match_mean(variance):
                 case Value(ops.Square(), [x]), axes:
                     return x, axes, epsilon.scalar
     return None
@@ -43,7 +43,7 @@ def mean_from_sum(b: Builder, y: Value) -> Value | None:
 
 @rewrite((ops.Reshape, ops.Unsqueeze))
 def keep_reduced_axes(b: Builder, y: Value) -> Value | None:
-    """Exporters of JAX and TensorFlow drop the axes and put them back."""
+    """Make a reduction keep its axes if a reshaping puts them back, as in exports of JAX and TensorFlow."""
     total = y.args[0]
     if not isinstance(total.prim, ops.Reduce) or total.args[0].shape is None:
         return None
@@ -58,9 +58,9 @@ def normalisation(b: Builder, y: Value) -> Value | None:
             Value(ops.Div(), [top, Value(ops.Sqrt(), [spread])])
             | Value(ops.Mul(), [top, Value(ops.Rsqrt(), [spread])])
             | Value(ops.Mul(), [Value(ops.Rsqrt(), [spread]), top])
-        ) if y.is_float and (found := _spread(spread)) and found[0] is top:
+        ) if y.is_float and (found := _match_variance(spread)) and found[0] is top:
             _, axes, epsilon = found
             if axes == tuple(range(top.rank - len(axes), top.rank)):
-                is_centred = isinstance(top.prim, ops.Sub) and _mean(top.args[1]) == (top.args[0], axes)
+                is_centred = isinstance(top.prim, ops.Sub) and _match_mean(top.args[1]) == (top.args[0], axes)
                 return b.layer_norm(top.args[0] if is_centred else top, len(axes), epsilon, rms=not is_centred)
     return None

@@ -1,4 +1,4 @@
-"""Moving elementwise ops in front of a reshaping, so that they join a convolution and the reshapings cancel."""
+"""Moves elementwise ops in front of a reshaping, so that they join a convolution and the reshapings cancel."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from onnx2mnn.transforms.ir import Builder, Value, attribute_to, covers, dims, h
 from onnx2mnn.transforms.ir.analysis import channel_vector, from_image_op, is_power_of_two
 
 
-def _image_under(view: Value) -> Value | None:
+def _find_image(view: Value) -> Value | None:
+    """Return the result of an image op that `view` is a reshaping of, if there is one."""
     reshapes = isinstance(view.prim, ops.View) and view.shape is not None
     return view.args[0] if reshapes and from_image_op(view.args[0]) else None
 
 
-def _operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
-    """`x`, as it must be to meet `image` in the way that it met `view`."""
+def _reshape_operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
+    """Reshape an operand so that the op can move above the view and work on `image`, or return None."""
     if x.size == 1 and x.const:
         return b.reshape(x, [])
-    if (other := _image_under(x)) is not None and x.shape == view.shape and other.shape == image.shape:
+    if (other := _find_image(x)) is not None and x.shape == view.shape and other.shape == image.shape:
         return other
     if isinstance(view.prim, ops.Squeeze) and x.shape is not None and x.rank == view.rank and not x.const:
         return b.unsqueeze(x, *view.prim.axes) if other is not None or x.shape == view.shape else None
@@ -27,8 +28,8 @@ def _operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
     return None
 
 
-def _from_convolution(x: Value) -> bool:
-    """Whether `x` is proportional to a convolution whose result nothing else uses."""
+def _is_from_convolution(x: Value) -> bool:
+    """Return whether `x` is proportional to a convolution whose result nothing else uses."""
     for _ in range(6):
         if not has_one_use(x) or not isinstance(x.prim, ops.Reshape | ops.Transpose | ops.MatMul):
             break
@@ -38,10 +39,10 @@ def _from_convolution(x: Value) -> bool:
 
 @rewrite(ops.Mul)
 def sink_scale(b: Builder, y: Value) -> Value | None:
-    """Attention's scale goes into the projection of the queries, if that changes no rounding."""
+    """Move attention's scale towards the projection of the queries, if that changes no rounding."""
     x, factor = y.args
     is_exact = is_power_of_two(factor.scalar) and covers(x, factor)
-    if isinstance(x.prim, ops.Conv) or not is_exact or not _from_convolution(x):
+    if isinstance(x.prim, ops.Conv) or not is_exact or not _is_from_convolution(x):
         return None
     attribute_to(b, x)
     return b.apply(x.prim, x.args[0] * factor.scalar, *x.args[1:])
@@ -50,11 +51,11 @@ def sink_scale(b: Builder, y: Value) -> Value | None:
 @rewrite((ops.Unary, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Minimum, ops.Maximum, ops.Relu, ops.Clip))
 def sink_reshape(b: Builder, y: Value) -> Value | None:
     for view in y.args:
-        image = _image_under(view)
+        image = _find_image(view)
         may_move = has_one_use(view) or isinstance(view.prim, ops.Squeeze)
         if image is None or not y.is_float or view.shape != y.shape or not may_move:
             continue
-        operands = [_operand(b, x, view, image) for x in y.args]
+        operands = [_reshape_operand(b, x, view, image) for x in y.args]
         if not any(x is None for x in operands):
             uses, image.uses = image.uses, image.uses + (not has_one_use(view))  # its other users still need the image
             result = b.apply(y.prim, *(x for x in operands if x is not None))

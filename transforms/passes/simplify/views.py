@@ -1,4 +1,4 @@
-"""Cancelling rearrangements that other rewrites have brought together."""
+"""Cancels rearrangements that other rewrites have brought together."""
 
 from __future__ import annotations
 
