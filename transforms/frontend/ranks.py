@@ -68,7 +68,6 @@ def branch_on_rank(
     Return None if there is no such rank.
     """
     rank = b.rank_of(x)
-
     graphs: dict[int, Graph] = {}
     for guess in ranks:
         try:

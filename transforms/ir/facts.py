@@ -151,9 +151,9 @@ def is_extreme_of_nothing(op: Op) -> bool:
 
 
 def _is_coarse(weight: Value) -> bool:
-    """Return whether a weight starts with whole numbers or short fractions, whose products may sum exactly.
+    """Return whether a weight starts with whole numbers or short fractions.
 
-    The order of such a sum does not matter.
+    The products of such numbers may sum exactly in any order.
     """
     assert weight.const
     window = next(iter(weight.const.windows()), np.zeros(0))
