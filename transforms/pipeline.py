@@ -18,7 +18,7 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 from onnx2mnn.errors import InternalError, Onnx2MnnError, Problem, RefusedError, printable
-from onnx2mnn.transforms.backend import edges, guards, layout, module_api
+from onnx2mnn.transforms.backend import guards, layout, module_api
 from onnx2mnn.transforms.backend.alarms.exact_layers import make_layers_exact
 from onnx2mnn.transforms.backend.alarms.raising import raise_alarms
 from onnx2mnn.transforms.backend.compilation import Compilation
@@ -26,7 +26,7 @@ from onnx2mnn.transforms.backend.emit import emit
 from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
 from onnx2mnn.transforms.backend.guards.recurrent import run_in_steps
-from onnx2mnn.transforms.backend.half import rescaling
+from onnx2mnn.transforms.backend.half import rescaling, risks
 from onnx2mnn.transforms.backend.half.pinning import pin_to_float32
 from onnx2mnn.transforms.backend.half.subgraphs import guard_subgraphs
 from onnx2mnn.transforms.backend.kernels import (
@@ -76,18 +76,13 @@ class Pass(NamedTuple):
     """Whether the ops that it builds count as if the rules had built them. See `Sweep`."""
 
 
-_GUARD_MODULES = [
-    importlib.import_module(item.name) for item in pkgutil.iter_modules(guards.__path__, f"{guards.__name__}.")
-]
+_GUARD_MODULES = [module.name for module in pkgutil.iter_modules(guards.__path__, f"{guards.__name__}.")]
+_GUARDS = [item for item in rewrites_in(*map(importlib.import_module, _GUARD_MODULES)) if isinstance(item, Guard)]
 
 
 def _guards(*stages: Stage) -> list[Rewrite]:
-    return [
-        item
-        for stage in stages
-        for item in rewrites_in(*_GUARD_MODULES)
-        if isinstance(item, Guard) and item.stage == stage
-    ]
+    """List the guards of these stages, one stage after the other."""
+    return [item for stage in stages for item in _GUARDS if item.stage == stage]
 
 
 def _infer_facts(context: Context) -> None:
@@ -139,7 +134,7 @@ COMPILING = (
     Pass("infer-facts-for-kernels", function=_infer_facts, only_if=winograd.has_candidates),
     Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),
-    Pass("note-half-precision", function=edges.note_half_precision_risks),
+    Pass("note-half-precision", function=risks.note_half_precision_risks),
     Pass("raise-alarms", function=raise_alarms),
     Pass("store-constants", function=weights.small_constants),
     Pass("guard-late", _guards("late")),
@@ -183,12 +178,7 @@ class Pipeline:
             return None
         if step.function:
             return step.function(context)
-        target = context.target
-        rewrites = [
-            item
-            for item in step.rewrites
-            if (item.quirk.is_guarded_for(target) if isinstance(item, Guard) else item.name not in target.ignored)
-        ]
+        rewrites = [item for item in step.rewrites if _is_enabled(item, context.target)]
         if rewrites:
             Sweep(rewrites, self.fired, step.continues_lowering)(context)
         return None
@@ -201,6 +191,10 @@ class Pipeline:
                 check_graph(graph)
             except (AssertionError, Refusal) as fault:
                 raise InternalError(printable(f"the graph is malformed after the pass {name}: {fault}")) from fault
+
+
+def _is_enabled(item: Rewrite, target: Target) -> bool:
+    return item.quirk.is_guarded_for(target) if isinstance(item, Guard) else item.name not in target.ignored
 
 
 @contextmanager

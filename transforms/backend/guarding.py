@@ -9,7 +9,7 @@ from typing import Any, Literal
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value
-from onnx2mnn.transforms.ir.ops import Result
+from onnx2mnn.transforms.ir.ops import Conv, Result
 from onnx2mnn.transforms.ir.rewriting import Kinds, Rewrite, RewriteFunction
 
 Stage = Literal["first", "early", "late", "last", "laid-out"]
@@ -47,3 +47,8 @@ def settled(b: Builder, prim: Primitive, *inputs: Value) -> Sequence[Value]:
 def native_like(b: Builder, y: Value, op_type: str, table: Table | None, *inputs: Value) -> Value:
     """An MNN op as it is, whose result has the type, shape and bounds of `y`."""
     return b.native(op_type, table, inputs, Result(y.dtype, y.shape, y.bounds))[0]
+
+
+def apply_activation(b: Builder, x: Value, conv: Conv) -> Value:
+    """Apply the activation that is fused into `conv` to `x`, as an op of its own."""
+    return b.relu(x) if conv.activation == "relu" else b.clip(x, 0, 6) if conv.activation else x

@@ -44,9 +44,7 @@ class _Layout:
             return False
         if not all(value.is_float for value in (*op.inputs, *op.outputs)):
             return False
-        return all(
-            value.shape is not None and (value.rank == 4 or (value.size == 1 and value.rank < 4)) for value in op.inputs
-        )
+        return all(x.shape is not None and (x.rank == 4 or (x.size == 1 and x.rank < 4)) for x in op.inputs)
 
     def _visible(self, value: Value) -> Value:
         """An outer value is passed in plain."""

@@ -65,5 +65,15 @@ class Quirk(NamedTuple):
     always_guarded: bool = False
     """Whether the way round costs so little that every target gets it."""
 
+    @staticmethod
+    def missing_on_gpus(name: str, fault: str, way_round: str = "") -> Quirk:
+        """Describe a kernel that some GPU backend lacks."""
+        return Quirk(name, fault, Effect.MISSING_KERNEL, on=ON_GPUS, way_round=way_round)
+
+    @staticmethod
+    def slowness(name: str, fault: str, on: Affected = ALL_TARGETS, way_round: str = "") -> Quirk:
+        """Describe a kernel that is right but slow."""
+        return Quirk(name, fault, Effect.SLOWNESS, on=on, way_round=way_round)
+
     def is_guarded_for(self, target: Target) -> bool:
         return (self.always_guarded or self.on.includes(target)) and self.name not in target.ignored

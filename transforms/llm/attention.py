@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Op, Value, ops
 from onnx2mnn.transforms.ir.evaluation import attended, causal_mask, operands_of
 from onnx2mnn.transforms.llm.decoder import MISFITS, Decoder, Lengths, Unrecognised
@@ -110,14 +111,8 @@ class _Finder:
 
     def _inside(self, *values: Value) -> list[Op]:
         """The ops between the caches and `values`."""
-        found: dict[Op, None] = {}
-        stack = list(values)
-        while stack:
-            x = stack.pop()
-            if x in self.caches_of and x.op and x.op not in found:
-                found[x.op] = None
-                stack += operands_of(x.op)
-        return sorted(found, key=self.decoder.order.__getitem__)
+        behind = walk_reachable(values, lambda x: operands_of(x.op) if x.op and x in self.caches_of else ())
+        return sorted({x.op for x in behind if x.op and x in self.caches_of}, key=self.decoder.order.__getitem__)
 
     def _sources(self, joined: Value, at: Value) -> tuple[Value, Value]:
         """The cache and the new rows that make all the keys, or all the values."""
@@ -166,9 +161,9 @@ class _Finder:
         layer, decoder = trial.layer, self.decoder
         presents = [y for y in decoder.outputs.values() if self.caches_of.get(y) in [{c} for c in trial.caches]]
         for at, sharpness in (Lengths(5, 0), 2), (Lengths(1, 6), 2), (Lengths(4, 9), 20):
-            q = self._noise(layer.query.length // layer.width, at.steps, layer.width)
+            q = self.random.standard_normal((layer.query.length // layer.width, at.steps, layer.width), np.float32)
             q *= sharpness / (layer.scale * math.sqrt(layer.width))
-            k, v = (self._noise(layer.key.length // layer.width, sum(at), layer.width) for _ in range(2))
+            k, v = self.random.standard_normal((2, layer.key.length // layer.width, sum(at), layer.width), np.float32)
             got, *kept = trial.run(q, k, v, presents)
             bias = np.where(causal_mask(*at, layer.window), 0, -np.inf)
             if not is_close(got, attended(q, k, v, bias, layer.scale)):
@@ -177,9 +172,6 @@ class _Finder:
                 if not any(is_close(present, whole[None]) for present in kept):
                     cause = f"no output is the cache '{cache.name}' followed by the new rows, as the engine keeps it"
                     raise Unrecognised(cause, layer.output.value)
-
-    def _noise(self, *shape: int) -> Array:
-        return self.random.standard_normal(shape, np.float32)
 
 
 class _Trial:

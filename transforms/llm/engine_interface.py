@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,15 +14,15 @@ from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.plan import EXACT, Plan, WeightFormat
 from onnx2mnn.transforms.backend.storage import recipes
+from onnx2mnn.transforms.backend.storage.weights import fit_table
 from onnx2mnn.transforms.frontend.interface import Interface
 from onnx2mnn.transforms.frontend.model import describe_port
 from onnx2mnn.transforms.ir import Builder, Context, Value, ops
 from onnx2mnn.transforms.llm.attention import Layer, find_layers
-from onnx2mnn.transforms.llm.decoder import AS_PLAIN_GRAPH, Decoder, Sizes, Unrecognised
+from onnx2mnn.transforms.llm.decoder import Decoder, Sizes, Unrecognised
 from onnx2mnn.transforms.llm.ends import are_equal, find_embedding, find_head
 from onnx2mnn.transforms.llm.positions import ignores_later_positions
 from onnx2mnn.transforms.llm.rebuilding import EngineInputs, rebuild
-from onnx2mnn.transforms.quantization.fitting import fit_codes
 
 BLOCK = 64
 """How many weights share a scale, where that divides a layer's inputs."""
@@ -76,11 +75,8 @@ class EngineInterface(Interface):
         self.inputs = rebuild(decoder, embedding, layers, head, self.tied)
         context.inputs = [describe_port(name, value) for name, value in self.inputs._asdict().items()]
         context.outputs, context.properties = [describe_port("logits", context.graph.outputs[0])], {}
-        self.in_chunks = (
-            bool(context.options.weight_bits)
-            and self.longest <= _LONGEST_IN_CHUNKS
-            and ignores_later_positions(context.graph, self.inputs.position_ids, self.longest)
-        )
+        may_chunk = bool(context.options.weight_bits) and self.longest <= _LONGEST_IN_CHUNKS
+        self.in_chunks = may_chunk and ignores_later_positions(context.graph, self.inputs.position_ids, self.longest)
         self.plan = _choose_formats(context, head.product.origin.node if head else None)
 
     def make_prompt(self, tokens: Array) -> dict[Value, Array]:
@@ -115,7 +111,7 @@ def _window(layers: list[Layer]) -> int:
     for layer in windowed:
         if layer.window != windowed[0].window:
             cause = f"its window is {layer.window} and another's is {windowed[0].window}, and the engine has only one"
-            raise Unrecognised(cause, layer.output.value, AS_PLAIN_GRAPH)
+            raise Unrecognised(cause, layer.output.value)
     return windowed[0].window if windowed else 0
 
 
@@ -125,7 +121,4 @@ def _table_codes(table: Lazy, context: Context) -> Quantized | None:
         codes = codes.in_rows()
         if codes.tile[1] % 16 == 0:
             return codes
-    if not context.options.weight_bits or not (magnitude := recipes.magnitude(table)) < 1e30:
-        return None
-    block = math.gcd(table.shape[1], BLOCK)
-    return fit_codes(table, 8, block if block >= 16 else table.shape[1], recipes.suits_half_scales(magnitude))
+    return fit_table(WeightFormat(8, BLOCK, half_scales=True), table) if context.options.weight_bits else None

@@ -50,14 +50,13 @@ def rebuild(
         builds[layer.output.value] = functools.partial(_attention, layer, rotation, inputs.attention_mask)
     graph = decoder.graph
     graph.inputs, graph.outputs = list(inputs), [decoder.logits]
-    logits = functools.partial(_logits, decoder, head, coded, inputs.logits_index)
 
     def replace(b: Builder, y: Value) -> Value | None:
         return builds.pop(y)(b) if y in builds else whole_table(b, y)
 
     Sweep([Rewrite("engine", Primitive, replace)], Counter(), continues_lowering=True)(decoder.context)
     with Builder(decoder.context, graph) as b:
-        graph.outputs = [logits(b)]
+        graph.outputs = [_logits(b, decoder, head, coded, inputs.logits_index)]
     prune(graph)
     _check_inputs(graph)
     for name, value in inputs._asdict().items():
@@ -68,11 +67,8 @@ def rebuild(
 def _attention(layer: Layer, rotation: Rotation | None, mask: Value, b: Builder) -> Value:
     """The engine scales by 1 / sqrt(width), so the rest of the model's scale goes into the queries."""
     factor = layer.scale * math.sqrt(layer.width) * (rotation.factor if rotation else 1)
-    q, k = (
-        (rotation.rows(b, rotation.query), rotation.rows(b, rotation.key))
-        if rotation
-        else (layer.query.read(b), layer.key.read(b))
-    )
+    q = rotation.rows(b, rotation.query) if rotation else layer.query.read(b)
+    k = rotation.rows(b, rotation.key) if rotation else layer.key.read(b)
     q = q if math.isclose(factor, 1, rel_tol=1e-5) else q * factor
     if rotation:
         prim = ops.RotaryRows(width=layer.width, turned=2 * rotation.pairs)
@@ -89,7 +85,7 @@ def _as_images(b: Builder, rows: Value) -> Value:
     return b.reshape(rows, [b.dim(rows, 0), rows.length(1), 1, 1])
 
 
-def _logits(decoder: Decoder, head: Head | None, coded: params.CodedWeights | None, index: Value, b: Builder) -> Value:
+def _logits(b: Builder, decoder: Decoder, head: Head | None, coded: params.CodedWeights | None, index: Value) -> Value:
     """The logits from position `index` on. The head runs on those positions only."""
     logits = current(decoder.logits)
     count, last = logits.length(-1), ops.LastRows(length=dims.unknown(1))

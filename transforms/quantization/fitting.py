@@ -99,16 +99,14 @@ def _in_halves(grids: Array, middle: int) -> Array:
     return np.stack([scale, middle - centre / scale], 1)
 
 
-def _codes(*arrays: Array, top: int) -> Array:
-    x, scale, zero = arrays
+def _codes(x: Array, scale: Array, zero: Array, top: int) -> Array:
     codes: Array = x / scale
     codes += zero
     return np.asarray(np.clip(np.rint(codes, out=codes), 0, top, out=codes))
 
 
-def _codes_of_windows(*arrays: Array, top: int, window: tuple[int, int]) -> Array:
+def _codes_of_windows(x: Array, *grid: Array, top: int, window: tuple[int, int]) -> Array:
     """Neighbouring positions of an image are much alike, so a weight's error is made up for by those next to it."""
-    x, *grid = arrays
     down, across = (_LIKENESS ** np.abs(np.subtract.outer(range(size), range(size))) for size in window)
     kernels = x.astype(np.float32, copy=False).reshape(-1, window[0] * window[1])
     scale, zero = (np.broadcast_to(field, x.shape)[..., :: kernels.shape[1]].reshape(-1, 1) for field in grid)
@@ -121,10 +119,8 @@ def _symmetric_grids(blocks: Array, top: int) -> Array:
     x = np.ascontiguousarray(x.T) if x.shape[1] <= 64 else x.T
     span = np.maximum(np.maximum(x.max(0) / (middle - 0.75), -x.min(0) / (middle + 0.25)), 2.0**-120)
     x, shares = x / span, np.geomspace(1, min(0.2 * top**0.4, 0.95), 8 if top < 32 else 3, dtype=np.float32)
-    errors = [
-        np.square((_codes(x, share, np.array(middle, np.float32), top=top) - middle) * share - x).sum(0)
-        for share in shares
-    ]
+    zero = np.array(middle, np.float32)
+    errors = [np.square((_codes(x, share, zero, top=top) - middle) * share - x).sum(0) for share in shares]
     return np.stack([span * shares[np.argmin(errors, 0)], np.full_like(span, middle)] * 2, 1)
 
 

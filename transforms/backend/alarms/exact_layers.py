@@ -17,6 +17,8 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array, Mapped
 from onnx2mnn.transforms.backend.alarms.taint import LARGEST_SEARCHED
+from onnx2mnn.transforms.backend.guarding import apply_activation
+from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Context, Graph, Op, Value, ops
 from onnx2mnn.transforms.ir.facts import copies_across, is_partial, may
 from onnx2mnn.transforms.ir.graph import May, Need
@@ -55,12 +57,7 @@ def _reached(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> s
     following: dict[Value, list[Value]] = {}
     for source, target in edges:
         following.setdefault(source, []).append(target)
-    found, waiting = set[Value](), list(starts)
-    while waiting:
-        if (x := waiting.pop()) not in found:
-            found.add(x)
-            waiting += following.get(x, ())
-    return found
+    return set(walk_reachable(starts, lambda x: following.get(x, ())))
 
 
 def _tested(graph: Graph, every: list[Op]) -> list[Value]:
@@ -113,9 +110,8 @@ def _codes(b: Builder, x: Value, function: Callable[[Array], Array]) -> Value:
 def _exact(b: Builder, y: Value) -> Value | None:
     """Multiply the finite parts. Count the other terms, and sum their signs: all must agree, or the result is NaN."""
     prim, (left, right) = y.prim, (_Operand(b, x) for x in y.args[:2])
-    is_conv = isinstance(prim, ops.Conv)
     plain = replace(prim, activation="", direct=True) if isinstance(prim, ops.Conv) else prim
-    zeros = [b.const(np.zeros(y.length(1), np.float32))] if is_conv else []
+    zeros = [b.const(np.zeros(y.length(1), np.float32))] if isinstance(prim, ops.Conv) else []
 
     def total(pairs: list[tuple[Value, Value]]) -> Value:
         return functools.reduce(operator.add, (b.apply(plain, *pair, *zeros) for pair in pairs))
@@ -131,7 +127,4 @@ def _exact(b: Builder, y: Value) -> Value | None:
     if counted:
         count, signs = total(counted), total(signed)
         result = b.where(count > 0.5, b.where(b.abs(signs) > count - 0.5, signs * math.inf, math.nan), result)
-    if not isinstance(prim, ops.Conv):
-        return result
-    result = result + b.along(y.args[2], 1, 4)
-    return b.relu(result) if prim.activation == "relu" else b.clip(result, 0, 6) if prim.activation else result
+    return apply_activation(b, result + b.along(y.args[2], 1, 4), prim) if isinstance(prim, ops.Conv) else result

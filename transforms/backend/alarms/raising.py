@@ -32,7 +32,7 @@ def raise_alarms(context: Context) -> None:
         return
     graph = context.graph
     with Builder(context, graph) as b:
-        alarms = _Alarms(b, Taints(graph))
+        alarms = _Alarms(b)
         body, graph.ops = graph.ops, []
         zero = _opening_checks(b)
         graph.ops += body
@@ -69,8 +69,8 @@ def _closing_checks(b: Builder, zero: Value, checks: Sequence[tuple[Value, str]]
 
 
 class _Alarms:
-    def __init__(self, b: Builder, taints: Taints) -> None:
-        self._b, self._taints, self._builders = b, taints, {b.graph: b}
+    def __init__(self, b: Builder) -> None:
+        self._b, self._taints, self._builders = b, Taints(b.graph), {b.graph: b}
         self._serials = itertools.count()
 
     def mark_subgraphs(self, b: Builder) -> None:
@@ -78,14 +78,14 @@ class _Alarms:
         old, b.graph.ops = b.graph.ops, []
         for op in old:
             if isinstance(op.prim, ops.Loop):
-                op.inputs[2:] = [self._marked(b, x, []) for x in op.inputs[2:]]
+                op.inputs[2:] = [self._marked(b, x) for x in op.inputs[2:]]
             for graph in op.prim.graphs:
                 with Builder(b.context, graph, b) as inner:
                     self._builders[graph] = inner
                     self.mark_subgraphs(inner)
-                    graph.outputs = [self._marked(inner, y, []) for y in graph.outputs]
+                    graph.outputs = [self._marked(inner, y) for y in graph.outputs]
             if tests_for_nan(op):
-                op.inputs[:] = [self._marked(b, op.inputs[0], [])] * 2
+                op.inputs[:] = [self._marked(b, op.inputs[0])] * 2
             b.graph.ops.append(op)
 
     def mark_outputs(self, zero: Value, fault: Value | None) -> list[Value]:
@@ -118,7 +118,7 @@ class _Alarms:
         is_byte = y.dtype in (INT8, UINT8)
         return _in_place_of(y, b.cast(b.assume(marked, bounds=y.bounds), y.dtype) if is_byte else marked)
 
-    def _marked(self, b: Builder, y: Value, terms: list[Value], spoilt: Value | None = None) -> Value:
+    def _marked(self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None) -> Value:
         """`y` less its marks and `terms`, all of which are 0 in a valid call. A sum would lose the sign of a zero."""
         if not y.is_float:
             return y
@@ -129,8 +129,7 @@ class _Alarms:
             return y
         total = functools.reduce(operator.add, terms)
         b.context.origin = _origin_of(y)
-        marked = b.apply(ops.Sub(), y, total)
-        return _in_place_of(y, marked, takes_name=not b.parent)
+        return _in_place_of(y, b.apply(ops.Sub(), y, total), takes_name=not b.parent)
 
     def _marks(self, b: Builder, y: Value) -> list[Value]:
         return marks_for(b, y, self._taints.losses(y), self._builders)

@@ -62,7 +62,6 @@ class Taints:
     """The taint of every value. Working it out tells the guards which operands' NaN they must keep."""
 
     def __init__(self, graph: Graph) -> None:
-        self._sources: list[Source] = []
         self._numbers: dict[Source, int] = {}
         self._taints = {x: self._start(Source(x, graph)) for x in graph.inputs if x.is_float}
         self._scores = _scores(graph)
@@ -74,16 +73,14 @@ class Taints:
     def losses(self, y: Value) -> Iterator[tuple[Source, dict[int, Place]]]:
         """The sources that `y` has lost, each with the places of its axes in `y`."""
         taint = self.of(y)
-        for number in range(taint.lost.bit_length() // MAX_RANK):
+        for source, number in itertools.islice(self._numbers.items(), taint.lost.bit_length() // MAX_RANK):
             if taint.lost >> (first := number * MAX_RANK) & 1:
                 bits = {place: axes >> first & _AXES for place, axes in taint.places.items()}
-                yield self._sources[number], {axes.bit_length() - 1: place for place, axes in bits.items() if axes}
+                yield source, {axes.bit_length() - 1: place for place, axes in bits.items() if axes}
 
     def _start(self, source: Source, earlier: Taint = _CLEAN, is_lost: bool = False) -> Taint:
         """The taint of a new source, which stands in for what `earlier` has kept."""
-        first = self._numbers.setdefault(source, len(self._sources)) * MAX_RANK
-        if first == len(self._sources) * MAX_RANK:
-            self._sources.append(source)
+        first = self._numbers.setdefault(source, len(self._numbers)) * MAX_RANK
         own = _AXES << first
         places = {place: axes & earlier.lost & ~own for place, axes in earlier.places.items()}
         for axis, size in enumerate(source.value.shape or ()):

@@ -13,21 +13,8 @@ from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import blob_of
 from onnx2mnn.transforms.backend.emit.ops import binary_table, mnn_op, runtime_type
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, ON_GPUS, Effect, Quirk
-from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes
-from onnx2mnn.transforms.ir.ops import (
-    Add,
-    Assume,
-    CallCounter,
-    Cast,
-    Gather,
-    If,
-    Int8Result,
-    Loop,
-    RandomDraw,
-    Squeeze,
-    Unsqueeze,
-)
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, Quirk
+from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.primitive import Input
 from onnx2mnn.transforms.target import Target
 
@@ -66,11 +53,9 @@ _REPEATED_OUTPUT = Quirk(
     on=BEFORE_3_6,
     way_round="Return copies.",
 )
-_NO_BYTES = Quirk(
+_NO_BYTES = Quirk.missing_on_gpus(
     "gpu-no-bytes",
     "OpenCL has no op on a tensor of bytes.",
-    Effect.MISSING_KERNEL,
-    on=ON_GPUS,
     way_round="Widen a table of bytes when the file is loaded, and not each row as it is gathered.",
 )
 
@@ -95,7 +80,9 @@ class GraphEmitter:
     def main(self, graph: Graph, output_names: Sequence[str], defaults: Mapping[Value, Value]) -> None:
         """The Module API lets an app feed any tensor by its name, so an optional input is a copy of its default."""
         inputs = [value.name or "" for value in graph.inputs]
-        self._taken.update(inputs, output_names, (op.prim.port for op in graph.ops if isinstance(op.prim, CallCounter)))
+        self._taken.update(
+            inputs, output_names, (op.prim.port for op in graph.ops if isinstance(op.prim, ops.CallCounter))
+        )
         for value, name in zip(graph.outputs, output_names):
             if value.dtype not in _BYTE_TYPES:
                 self._ports.setdefault(_stored(value), name)
@@ -111,7 +98,7 @@ class GraphEmitter:
                 written.add(name)
                 narrow = _BYTE_TYPES.get(value.dtype)
                 op_type, table = ("Cast", params.Cast(target=narrow)) if narrow else ("Identity", None)
-                self._add(op_type, table, [self._wide(value)], [name], value.op.origin.node if value.op else "")
+                self._add(op_type, table, [self._wide(value)], [name], _node_of(value))
 
     def _subgraph(self, graph: Graph, captures: Sequence[Value], returns_captures: bool) -> net.Subgraph:
         inner = GraphEmitter(self.target, f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
@@ -122,7 +109,7 @@ class GraphEmitter:
         inner._body(graph)
         outputs = [inner._wide(value) for value in graph.outputs]
         if _REPEATED_OUTPUT.is_guarded_for(self.target):
-            outputs = [inner._add("Identity", None, [index], [inner._name(None)])[0] for index in outputs]
+            outputs = [inner._add_unnamed("Identity", None, [index]) for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
             for at, row in enumerate(graph.outputs[carried:], carried):
@@ -136,8 +123,7 @@ class GraphEmitter:
 
     def _copy(self, index: int, value: Value) -> int:
         """A copy of the tensor that the float32 backend makes and stores."""
-        table, node = params.Cast(target=runtime_type(value.dtype)), value.op.origin.node if value.op else ""
-        return self._add("Cast", table, [index], [self._name(None)], node)[0]
+        return self._add_unnamed("Cast", params.Cast(target=runtime_type(value.dtype)), [index], _node_of(value))
 
     def _input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
         sizes = [size if isinstance(size, int) else -1 for size in value.shape or ()]
@@ -148,33 +134,33 @@ class GraphEmitter:
 
     def _body(self, graph: Graph) -> None:
         for op in graph.ops:
-            if isinstance(op.prim, If):
+            if isinstance(op.prim, ops.If):
                 self._if(op, op.prim)
-            elif isinstance(op.prim, Loop):
+            elif isinstance(op.prim, ops.Loop):
                 self._loop(op, op.prim)
-            elif isinstance(op.prim, CallCounter):
+            elif isinstance(op.prim, ops.CallCounter):
                 self._count_calls(op, op.prim)
             elif _stored(op.outputs[0]) is op.outputs[0]:
                 self._op(op)
             elif _stored(op.outputs[0]).name is None:
                 self._rename(op.outputs[0])
 
-    def _count_calls(self, op: Op, prim: CallCounter) -> None:
+    def _count_calls(self, op: Op, prim: ops.CallCounter) -> None:
         """A constant that an op writes keeps its value from call to call.
 
         The step is the constant's own shape, since the loader leaves the operand of a `Shape` on the float32 backend.
         """
-        node, add, blob = op.origin.node, binary_table(Add, dtypes.INT32), blob_of(Held(np.zeros(1, np.int32)))
-        state, zero = (self._add("Const", blob, [], [self._name(None)]) for _ in range(2))
-        step = self._add("Shape", None, state, [self._name(None)], node)
-        (self.index[op.outputs[0]],) = count = self._add("BinaryOp", add, [*state, *step], [prim.port], node)
-        self.ops.append(changed(self.ops[-1], inputs=[*count, *zero], outputs=state))
+        node, add, blob = op.origin.node, binary_table(ops.Add, dtypes.INT32), blob_of(Held(np.zeros(1, np.int32)))
+        state, zero = (self._add_unnamed("Const", blob, []) for _ in range(2))
+        step = self._add_unnamed("Shape", None, [state], node)
+        (self.index[op.outputs[0]],) = count = self._add("BinaryOp", add, [state, step], [prim.port], node)
+        self.ops.append(changed(self.ops[-1], inputs=[*count, zero], outputs=[state]))
 
     def _rename(self, alias: Value) -> None:
         """An unnamed tensor takes the name of a value that is only another view of it."""
         source = _stored(alias)
         index = self.index.get(source)
-        if index is None or isinstance(source.prim, Input | RandomDraw) or source in self._ports or self.name:
+        if index is None or isinstance(source.prim, Input | ops.RandomDraw) or source in self._ports or self.name:
             return
         if alias.name and alias.name not in self._taken and self.tensors[index].startswith("~"):
             self.tensors[index] = self._name(alias.name)
@@ -182,36 +168,31 @@ class GraphEmitter:
     def _op(self, op: Op) -> None:
         op_type, table, operands = mnn_op(op, self.target)
         operands = op.inputs if operands is None else operands
-        takes_bytes = isinstance(op.prim, Cast) or (
-            isinstance(op.prim, Gather) and not _NO_BYTES.is_guarded_for(self.target)
-        )
-        narrow = self._narrow(operands[0]) if takes_bytes else None
+        gathers_bytes = isinstance(op.prim, ops.Gather) and not _NO_BYTES.is_guarded_for(self.target)
+        narrow = self._narrow(operands[0]) if gathers_bytes or isinstance(op.prim, ops.Cast) else None
         inputs = [narrow if i == 0 and narrow is not None else self._wide(x) for i, x in enumerate(operands)]
         if narrow is not None and op.prim.moves:
-            (self._bytes[op.outputs[0]],) = self._add(op_type, table, inputs, [self._name(None)], op.origin.node)
+            self._bytes[op.outputs[0]] = self._add_unnamed(op_type, table, inputs, op.origin.node)
             return
-        if (
-            isinstance(op.prim, Squeeze | Unsqueeze)
-            and _may_shrink_to_one(operands[0])
-            and _STALE_STRIDES.is_guarded_for(self.target)
-        ):
-            inputs = self._viewed(operands[0], inputs[0], op.origin.node)
-        outputs = self._results(op, op_type, table, inputs, op.outputs)
-        if isinstance(op.prim, Int8Result):
+        may_be_stale = isinstance(op.prim, ops.Squeeze | ops.Unsqueeze) and _may_shrink_to_one(operands[0])
+        if may_be_stale and _STALE_STRIDES.is_guarded_for(self.target):
+            inputs = [self._viewed(operands[0], inputs[0], op.origin.node)]
+        self._results(op, op_type, table, inputs, op.outputs)
+        if isinstance(op.prim, ops.Int8Result):
             scale, zero, low, high = op.prim.grid
             info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)
-            self.tensor_infos.append(net.TensorInfo(index=outputs[0], quant=info))
-        if isinstance(prim := op.prim, RandomDraw):
-            tensor = self.tensors[outputs[0]]
+            self.tensor_infos.append(net.TensorInfo(index=self.index[op.outputs[0]], quant=info))
+        if isinstance(prim := op.prim, ops.RandomDraw):
+            tensor = self.tensors[self.index[op.outputs[0]]]
             self.draws.append(Draw(tensor, self.name, op.origin.node, prim.output, prim.distribution, prim.a, prim.b))
 
-    def _viewed(self, value: Value, index: int, node: str) -> list[int]:
+    def _viewed(self, value: Value, index: int, node: str) -> int:
         """The tensor, reshaped to its own shape, which the runtime merges into the next copy."""
-        sizes = self._add("Shape", None, [index], [self._name(None)], node) if value.shape is None else []
+        sizes = [self._add_unnamed("Shape", None, [index], node)] if value.shape is None else []
         table = params.Reshape(dims=None if sizes else [0] * value.rank, layout=Layout.NCHW)
-        return self._add("Reshape", table, [index, *sizes], [self._name(None)], node)
+        return self._add_unnamed("Reshape", table, [index, *sizes], node)
 
-    def _if(self, op: Op, prim: If) -> None:
+    def _if(self, op: Op, prim: ops.If) -> None:
         aliases: dict[Value, list[str]] = {}
         names = []
         for graph in prim.graphs:
@@ -224,19 +205,16 @@ class GraphEmitter:
         main = params.If(then_graph=names[0], else_graph=names[1], input_aliases=lists)
         self._results(op, "If", main, [self._wide(value) for value in [*op.inputs, *aliases]], op.outputs)
 
-    def _loop(self, op: Op, prim: Loop) -> None:
+    def _loop(self, op: Op, prim: ops.Loop) -> None:
         """A captured value is one more carried value, which the body returns unchanged."""
         captures, carried = prim.body.captures(), len(op.inputs) - 2
         main = params.While(body_graph=self._subgraph(prim.body, captures, True).name)
         outputs = [*op.outputs[:carried], *(Value(x.dtype, x.shape) for x in captures), *op.outputs[carried:]]
         self._results(op, "While", main, [self._wide(value) for value in [*op.inputs, *captures]], outputs)
 
-    def _results(
-        self, op: Op, op_type: str, table: Table | None, inputs: list[int], values: Sequence[Value]
-    ) -> list[int]:
-        outputs = self._add(op_type, table, inputs, [self._name_of(value) for value in values], op.origin.node)
-        self.index.update(zip(values, outputs))
-        return outputs
+    def _results(self, op: Op, op_type: str, table: Table | None, inputs: list[int], values: Sequence[Value]) -> None:
+        names = [self._name_of(value) for value in values]
+        self.index.update(zip(values, self._add(op_type, table, inputs, names, op.origin.node)))
 
     def _narrow(self, value: Value) -> int | None:
         value = _stored(value)
@@ -255,8 +233,8 @@ class GraphEmitter:
         narrow = self._narrow(value)
         if value not in self.index:
             assert narrow is not None
-            table, node = params.Cast(target=DataType.INT32), value.op.origin.node if value.op else ""
-            (self.index[value],) = self._add("Cast", table, [narrow], [self._name_of(value)], node)
+            table = params.Cast(target=DataType.INT32)
+            (self.index[value],) = self._add("Cast", table, [narrow], [self._name_of(value)], _node_of(value))
         return self.index[value]
 
     def _name_of(self, value: Value) -> str:
@@ -270,6 +248,9 @@ class GraphEmitter:
         self._taken.add(name)
         return name
 
+    def _add_unnamed(self, op_type: str, table: Table | None, inputs: list[int], node: str = "") -> int:
+        return self._add(op_type, table, inputs, [self._name(None)], node)[0]
+
     def _add(self, op_type: str, table: Table | None, inputs: list[int], names: list[str], node: str = "") -> list[int]:
         outputs = list(range(len(self.tensors), len(self.tensors) + len(names)))
         self.tensors += names
@@ -278,17 +259,22 @@ class GraphEmitter:
         return outputs
 
 
+def _node_of(value: Value) -> str:
+    return value.op.origin.node if value.op else ""
+
+
 def _may_shrink_to_one(value: Value) -> bool:
     return value.size is None and all(dims.low(size) <= 1 for size in value.shape or ())
 
 
 def _is_used(graph: Graph, value: Value) -> bool:
-    graphs = graph.nested()
-    return any(value in op.inputs for op in graph.walk()) or any(value in inner.outputs for inner in graphs)
+    return any(value in op.inputs for op in graph.walk()) or any(value in inner.outputs for inner in graph.nested())
 
 
 def _stored(value: Value) -> Value:
     """The value whose tensor holds `value`: assumptions, and casts that leave the bits alone, have no op."""
-    while isinstance(value.prim, Assume) or (isinstance(value.prim, Cast) and value.is_float == value.args[0].is_float):
+    while isinstance(value.prim, ops.Assume) or (
+        isinstance(value.prim, ops.Cast) and value.is_float == value.args[0].is_float
+    ):
         value = value.args[0]
     return value

@@ -45,10 +45,8 @@ def layer_op(op: Op) -> MnnOp:
             return _pooling(prim)
         case ops.Interp(mode=mode, coordinates=coordinates):
             return MnnOp("Interp", params.Interp(resize_type=_INTERP_TYPES[mode], coordinates=coordinates))
-        case ops.GridSample():
-            return MnnOp(
-                "GridSample", params.GridSample(border=_BORDERS[prim.padding], align_corners=prim.align_corners)
-            )
+        case ops.GridSample(padding=padding, align_corners=align_corners):
+            return MnnOp("GridSample", params.GridSample(border=_BORDERS[padding], align_corners=align_corners))
         case ops.RoiAlign(width=width, height=height, sampling_ratio=ratio, aligned=aligned):
             roi = params.Roi(width=width, height=height, spatial_scale=1.0, sampling_ratio=ratio, aligned=aligned)
             roi.kind = PoolKind.MAX if prim.is_max else PoolKind.AVERAGE

@@ -8,7 +8,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, Layout, PadMode, ReduceKind, Source, UnaryKind
 from onnx2mnn.schema.net import Extra
 from onnx2mnn.transforms.backend.emit.layers import MnnOp, layer_op
-from onnx2mnn.transforms.backend.quirk import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Op, Primitive, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import DType
 from onnx2mnn.transforms.target import Target
@@ -53,9 +53,7 @@ _LESS_COMPARES_BITS = Quirk(
     at=[{"a": [-2] * 8, "b": [-1] * 8}],
     way_round="Write `GREATER`, with the operands swapped.",
 )
-_SLOW_SQUARE = Quirk(
-    "slow-square", "`SQUARE` takes four times as long as a product.", Effect.SLOWNESS, way_round="Multiply."
-)
+_SLOW_SQUARE = Quirk.slowness("slow-square", "`SQUARE` takes four times as long as a product.", way_round="Multiply.")
 
 
 def mnn_op(op: Op, target: Target) -> MnnOp:

@@ -64,13 +64,8 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
     pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
-    kind = (
-        ops.ReduceProd
-        if isinstance(y.prim, ops.Mul)
-        else ops.ReduceMin
-        if isinstance(y.prim, ops.Minimum)
-        else ops.ReduceMax
-    )
+    extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
+    kind = ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme
     return native_like(b, y, "Reduction", reduction_table(kind(axes=(0,), keep=False), INT32), pair)
 
 
@@ -114,10 +109,8 @@ def expand_first_operand(b: Builder, y: Value) -> Value | None:
     first, second = y.args[::-1] if swapped else y.args
     if not first.is_float or 1 in (first.size, second.size) or first is second or covers(first, second):
         return None
-    if (
-        y.size is not None and second.size == y.size
-    ):  # one kernel serves a single broadcast, if it is there from the start
-        return None
+    if y.size is not None and second.size == y.size:
+        return None  # one kernel serves a single broadcast, if it is there from the start
     whole = b.expand_like(first, second)
     return settled(b, y.prim, *((second, whole) if swapped else (whole, second)))[0]
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
 from onnx2mnn.transforms.ir.dims import Dim
 
@@ -23,11 +24,11 @@ _READ_WHOLE = ops.View, ops.Shape, ops.Relayout, ops.Materialize, ops.Reduce, op
 def _is_alias(x: Value) -> bool:
     """Whether `x` holds its operand's elements in their order, with no op that computes."""
     same_bits = isinstance(x.prim, ops.Cast) and x.is_float == x.args[0].is_float
-    return same_bits or isinstance(x.prim, ops.View | ops.Assume | ops.Opaque | ops.RandomDraw)
+    return same_bits or isinstance(x.prim, ops.View | ops.Assume | ops.Opaque | ops.RandomDraw | ops.Relayout)
 
 
 def _behind_aliases(x: Value) -> Value:
-    while _is_alias(x) or isinstance(x.prim, ops.Relayout):
+    while _is_alias(x):
         x = x.args[0]
     return x
 
@@ -101,20 +102,15 @@ class _Link(NamedTuple):
 
 def _chain(end: Value) -> Iterator[_Link]:
     """The values from which only copies lead to `end`."""
-    seen: set[_Link] = set()
-    todo = [_Link(end)]
-    while todo:
-        x, regrouped, strided = link = todo.pop()
-        if link in seen:
-            continue
-        seen.add(link)
-        yield link
-        if _is_alias(x) or isinstance(x.prim, ops.Relayout):
-            todo.append(
-                _Link(x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0]), strided)
-            )
-        elif isinstance(x.prim, _STRIDED):
-            todo += [_Link(arg, regrouped, True) for arg in x.args[x.prim.moves or slice(1)]]
+    return walk_reachable([_Link(end)], _find_earlier_links)
+
+
+def _find_earlier_links(link: _Link) -> list[_Link]:
+    x, regrouped, strided = link
+    if _is_alias(x):
+        return [_Link(x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0]), strided)]
+    sources = x.args[x.prim.moves or slice(1)] if isinstance(x.prim, _STRIDED) else []
+    return [_Link(source, regrouped, True) for source in sources]
 
 
 def _long_axes(x: Value) -> list[Dim] | None:
@@ -169,7 +165,7 @@ def _copied_from(x: Value) -> Iterator[tuple[Value, bool]]:
         yield x, direct
         if x.packed:
             continue
-        if _is_alias(x) or isinstance(x.prim, ops.Relayout):
+        if _is_alias(x):
             todo.append((x.args[0], direct))
         elif isinstance(x.prim, _STRIDED):
             todo += [(arg, False) for arg in x.args[x.prim.moves or slice(1)] if _may_equal(_total(arg), _total(x))]

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, INT32, INT32_MAX
 
-NO_SHIFTS = Quirk(
-    "gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.", Effect.MISSING_KERNEL, on=ON_GPUS
-)
+NO_SHIFTS = Quirk.missing_on_gpus("gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.")
 _ON_TRUTH_VALUES = {ops.And: ops.Minimum, ops.Or: ops.Maximum, ops.Xor: ops.NotEqual}
 _OPENCL_SOFTMAX_AXES = (1, 2, 3)
 
@@ -28,9 +26,7 @@ def shift_by_arithmetic(b: Builder, y: Value) -> Value | None:
 
 @guard(
     (ops.And, ops.Or, ops.Xor),
-    Quirk(
-        "gpu-no-bitwise", "OpenCL and Vulkan have no `BITWISE_AND`, `_OR` or `_XOR`.", Effect.MISSING_KERNEL, on=ON_GPUS
-    ),
+    Quirk.missing_on_gpus("gpu-no-bitwise", "OpenCL and Vulkan have no `BITWISE_AND`, `_OR` or `_XOR`."),
 )
 def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
     """Use `MINIMUM`, `MAXIMUM` and `NOTEQUAL` on booleans, a remainder for a mask, and a difference to invert."""
@@ -52,10 +48,7 @@ def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
     return None
 
 
-@guard(
-    (ops.Asin, ops.Acos),
-    Quirk("gpu-no-asin", "OpenCL has no `ASIN` or `ACOS`.", Effect.MISSING_KERNEL, on=ON_GPUS),
-)
+@guard((ops.Asin, ops.Acos), Quirk.missing_on_gpus("gpu-no-asin", "OpenCL has no `ASIN` or `ACOS`."))
 def by_half_angles(b: Builder, y: Value) -> Value:
     """Take the arctangent of a half or a quarter of the angle, which never divides by 0."""
     (x,) = y.args
@@ -64,10 +57,7 @@ def by_half_angles(b: Builder, y: Value) -> Value:
     return b.unary(ops.Atan, b.sqrt((1 - x) * 0.5) / (b.sqrt((1 + x) * 0.5) + 1)) * 4
 
 
-@guard(
-    ops.Softmax,
-    Quirk("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3.", Effect.MISSING_KERNEL, on=ON_GPUS),
-)
+@guard(ops.Softmax, Quirk.missing_on_gpus("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3."))
 def softmax_of_three_axes(b: Builder, y: Value) -> Value | None:
     """Merge the axes before it, and those after it."""
     (x,), prim = y.args, y.prim_as(ops.Softmax)

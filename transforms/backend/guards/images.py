@@ -45,9 +45,8 @@ def gather_windows(b: Builder, y: Value) -> Value | None:
         return None
     for axis, size in enumerate(prim.kernel):
         slide = windows.Window(size, prim.strides[axis], 1, prim.pads[axis], prim.pads[axis + 2], prim.slack[axis])
-        x = b.reduce(
-            "max", windows.unfold_axis(b, x, 2 + axis, slide.without_slack(b, b.dim(x, 2 + axis)), -math.inf), 2 + axis
-        )
+        unfolded = windows.unfold_axis(b, x, 2 + axis, slide.without_slack(b, b.dim(x, 2 + axis)), -math.inf)
+        x = b.reduce("max", unfolded, 2 + axis)
     return x
 
 

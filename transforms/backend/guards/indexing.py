@@ -13,10 +13,8 @@ from onnx2mnn.transforms.ir.offsets import element_offsets
 @shown_by("(float[3] x, int64[1] i) => (y) { y = Gather(x, i) }", {"i": [-1]})
 def wrap_indices(b: Builder, y: Value) -> Value | None:
     """Take the remainder by the length."""
-    x, indices, axis = y.args
-    return (
-        b.apply(ops.Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if y.prim_as(ops.Gather).wraps else None
-    )
+    (x, indices, axis), wraps = y.args, y.prim_as(ops.Gather).wraps
+    return b.apply(ops.Gather(), x, b.wrap(indices, b.dim(x, axis.scalar)), axis) if wraps else None
 
 
 @guard(ops.GatherElements, Quirk("gather-float-offsets", "`GatherElements` works out offsets in float32."), "first")

@@ -38,7 +38,6 @@ def repeat_bias(b: Builder, y: Value) -> list[Value] | None:
         on=Affected("3.4", since=(3, 4), before=(3, 5)),
         always_guarded=True,
     ),
-    "last",
 )
 @shown_by("(float[4] x) => (y) <int64 axis = {0}, int64[1] new = {0}> { c = CumSum(x, axis) y = Unsqueeze(c, new) }")
 def store_sums(b: Builder, y: Value) -> Value:

@@ -61,11 +61,8 @@ def divide_in_doubles(b: Builder, y: Value) -> Value | None:
 def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
     """`x / scale` for a whole image, where the cheaper of the two ways round is enough: it is exact on iOS."""
     target, divisor = compilation_of(b).target, b.value(scale, x.dtype)
-    if (
-        BEFORE_3_6.includes(target)
-        or is_power_of_two(divisor.scalar)
-        or not divide_in_doubles.quirk.is_guarded_for(target)
-    ):
+    needs_guard = divide_in_doubles.quirk.is_guarded_for(target) and not is_power_of_two(divisor.scalar)
+    if BEFORE_3_6.includes(target) or not needs_guard:
         return x / divisor
     return b.apply(ops.Div(guarded=(divide_in_doubles.name,)), x, b.expand_like(divisor, x))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.cells import Cell, GruCell, LstmCell, RnnCell
 
@@ -33,5 +33,5 @@ def _cell_of(b: Builder, prim: ops.Recurrent, operands: list[Value]) -> tuple[Ce
     return LstmCell(w, r, bias, b.const(0.0), [sigmoid, tanh, tanh], None, None, False, None), operands[3:]
 
 
-_NO_GRU = Quirk("gpu-no-gru", "No GPU backend has `RNNSequenceGRU`.", Effect.MISSING_KERNEL, on=ON_GPUS)
+_NO_GRU = Quirk.missing_on_gpus("gpu-no-gru", "No GPU backend has `RNNSequenceGRU`.")
 step_gru_on_gpus = guard(ops.Gru, _NO_GRU, "early")(run_in_steps)

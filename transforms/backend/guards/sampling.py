@@ -29,9 +29,7 @@ def sample_linearly_or_gather(b: Builder, y: Value) -> Value | None:
     if prim.mode != "linear" or x.rank not in (4, 5):
         sizes = [*b.dims(x)[:2], *b.dims(grid)[1:-1]]
         points = b.reshape(grid, [sizes[0], b.count(sizes[2:]), x.rank - 2])
-        return b.cast(
-            b.reshape(_by_gathering(b, x, points, prim.mode, prim.padding, prim.align_corners), sizes), y.dtype
-        )
+        return b.cast(b.reshape(_by_gathering(b, x, points, prim), sizes), y.dtype)
     if prim.padding != "reflection":
         return None
     return b.apply(replace(prim, padding="border"), x, 1 - b.abs(_wrapped(b, grid + 1, 4.0) - 2))
@@ -41,32 +39,32 @@ def _wrapped(b: Builder, x: Value, period: Value | float) -> Value:
     return x - b.floor(x / period) * period
 
 
-def _by_gathering(b: Builder, x: Value, points: Value, mode: str, padding: str, align_corners: bool) -> Value:
+def _by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSample) -> Value:
     """[N, C, P] from `points` [N, P, axes]. Indices and weights are [neighbours, N, P]."""
     rows, weights = b.unsqueeze(b.iota(b.dim(x, 0)), 0, 2), b.const([[[1.0]]])
     for axis, size in enumerate(windows.spatial(b, x)):
         point = b.cast(b.gather(points, x.rank - 3 - axis, 2), FLOAT32) + 1
-        at = point / 2 * real(b, size - 1) if align_corners else (point * real(b, size) - 1) / 2
-        index, weight = _neighbours(b, at, size, mode, padding, align_corners)
+        at = point / 2 * real(b, size - 1) if prim.align_corners else (point * real(b, size) - 1) / 2
+        index, weight = _neighbours(b, at, size, prim)
         rows = b.flatten(b.unsqueeze(rows * size, 1) + index, 2, 3)
         weights = b.flatten(b.unsqueeze(weights, 1) * weight, 2, 3)
     pixels = b.flatten(b.move_axis(b.flatten(x, 1, 2), 1, 2), 2)
     taps = b.gather(pixels, windows.indices(b, rows))
-    if mode == "nearest":
+    if prim.mode == "nearest":
         return b.move_axis(b.squeeze(b.where(b.unsqueeze(weights, 3) > 0, taps, 0), 0), 2, 1)
     return b.move_axis(b.reduce("sum", b.cast(taps, FLOAT32) * b.unsqueeze(weights, 3), 0), 2, 1)
 
 
-def _neighbours(b: Builder, at: Value, size: Size, mode: str, padding: str, align_corners: bool) -> tuple[Value, Value]:
+def _neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) -> tuple[Value, Value]:
     """The indices and weights that interpolate one axis, along a new first axis."""
     length = real(b, size)
-    places = b.along(b.const(_TAPS[mode]), 0, 3) + (b.round(at) if mode == "nearest" else b.floor(at))
+    places = b.along(b.const(_TAPS[prim.mode]), 0, 3) + (b.round(at) if prim.mode == "nearest" else b.floor(at))
     distance = b.abs(places - at)
-    weights = cubic_weight(b, distance, -0.75) if mode == "cubic" else 1 - distance
-    if padding == "zeros":
+    weights = cubic_weight(b, distance, -0.75) if prim.mode == "cubic" else 1 - distance
+    if prim.padding == "zeros":
         weights = b.where((places >= 0) & (places < length), weights, 0)
-    elif padding == "reflection":
-        first, span = (0.0, b.maximum(length - 1, 1)) if align_corners else (-0.5, length)
+    elif prim.padding == "reflection":
+        first, span = (0.0, b.maximum(length - 1, 1)) if prim.align_corners else (-0.5, length)
         places = span - b.abs(_wrapped(b, places - first, span * 2) - span) + first
     return clamped_index(b, places, size), weights
 

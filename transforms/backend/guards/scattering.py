@@ -36,9 +36,8 @@ def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: boo
     width, values = b.dim(data, 1), b.flatten(updates)
     positions = inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
     last = math.inf if greatest else -math.inf
-    _, order = sort(
-        b, b.where(b.not_equal(values, values), last, values) if data.is_float else values, None, not greatest
-    )
+    keys = b.where(b.not_equal(values, values), last, values) if data.is_float else values
+    _, order = sort(b, keys, None, not greatest)
     column = b.unsqueeze(b.flatten(data), 1)
     written = b.scatter_rows(column, b.gather(positions, order), b.unsqueeze(b.gather(values, order), 1))
     beaten = column > written if greatest else column < written

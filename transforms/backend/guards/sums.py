@@ -93,14 +93,14 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
         (weights,) = settled(b, prim, x)
         total = b.reduce("sum", weights, prim.axis, keep=True)
         return b.assume(weights / b.maximum(total, 0.5), shape=y.shape)  # a row that is wholly masked may sum to 0
-    axes, keep = y.prim_as(ops.Reduce).axes, y.prim_as(ops.Reduce).keep
+    prim = y.prim_as(ops.Reduce)
     if x.is_float and x.shape is None:
-        return at_a_known_rank(b, x, y.prim_as(ops.Reduce))
-    if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in axes)) <= LONGEST_RUN:
+        return at_a_known_rank(b, x, prim)
+    if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in prim.axes)) <= LONGEST_RUN:
         return None
-    for axis in reversed(axes):
-        x = _in_chunks(b, x, replace(y.prim_as(ops.Reduce), axes=(axis,), keep=False))
-    return b.unsqueeze(x, *axes) if keep else x
+    for axis in reversed(prim.axes):
+        x = _in_chunks(b, x, replace(prim, axes=(axis,), keep=False))
+    return b.unsqueeze(x, *prim.axes) if prim.keep else x
 
 
 def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
@@ -112,9 +112,7 @@ def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
     x, count, each = cut_into_runs(b, x, axis, _CHUNK)
     for at in axis + 1, axis:
         (x,) = settled(b, replace(prim, axes=(at,)), x)
-    if prim.name == "sum":
-        return x
-    return x * b.cast(_ratio(b, count * each, length), x.dtype)
+    return x if prim.name == "sum" else x * b.cast(_ratio(b, count * each, length), x.dtype)
 
 
 def cut_into_runs(b: Builder, x: Value, axis: int, longest: int) -> tuple[Value, Size, Size]:

@@ -6,13 +6,13 @@ selects no int8 kernel, so that such a *pin* changes nothing on other backends.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection
 from typing import TypeVar
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo, name_of
+from onnx2mnn.schema.table import changed
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Pin
 
@@ -38,7 +38,6 @@ def with_pins(net: Net, pins: Collection[Pin]) -> Net:
 
 
 def _pinned(graph: G, pins: Collection[Pin]) -> G:
-    graph = copy.copy(graph)
     marked: list[int] = sorted(pin.tensor for pin in pins if not pin.through_cast)
     tensors, ops = list(graph.tensors), list[Op]()
     behind_casts = {pin.tensor for pin in pins if pin.through_cast}
@@ -48,11 +47,9 @@ def _pinned(graph: G, pins: Collection[Pin]) -> G:
             sources = {index: len(tensors) + number for number, index in enumerate(moved)}
             tensors += [f"~{source}{name_of(graph)}~float32" for source in sources.values()]
             marked += sources.values() if op.type != "Const" else ()
-            ops[-1] = copy.copy(op)
-            ops[-1].outputs = [sources.get(index, index) for index in op.outputs or ()]
+            ops[-1] = changed(op, outputs=[sources.get(index, index) for index in op.outputs or ()])
             ops += [cast_op(source, index, op.name) for index, source in sources.items()]
-    graph.ops, graph.tensors, graph.tensor_infos = ops, tensors, [*graph.tensor_infos, *map(pin_of, marked)]
-    return graph
+    return changed(graph, ops=ops, tensors=tensors, tensor_infos=[*graph.tensor_infos, *map(pin_of, marked)])
 
 
 def pin_of(index: int) -> TensorInfo:

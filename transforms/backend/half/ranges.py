@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Mapping
 
-from onnx2mnn.schema.net import Net, Subgraph, graphs_of
+from onnx2mnn.schema.net import Net, Subgraph
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Pin
 from onnx2mnn.transforms.ir import Value, ops
@@ -23,7 +23,7 @@ def is_large_constant(x: Value) -> bool:
     return x.const is not None and x.is_float and LARGEST < magnitude(x.bounds) < SENTINEL
 
 
-def pins_by_bounds(context: Compilation, graphs: Container[str]) -> set[Pin]:
+def pins_by_bounds(context: Compilation, graphs: Mapping[str, Net | Subgraph]) -> set[Pin]:
     """Pin, in these graphs, what may not fit and the nodes that are known to need float32."""
     exact = context.float32_nodes - {""}
     large, wanted = set[Value](), set[Value]()
@@ -38,15 +38,12 @@ def pins_by_bounds(context: Compilation, graphs: Container[str]) -> set[Pin]:
         if y.is_float and magnitude(y.bounds) > LARGEST and stays_large:
             large.add(y)
         if not op.prim.graphs and (reads_large or y in large or is_long_mean or op.origin.node in exact):
-            wanted.update(
-                x for x in (*floats, *op.outputs) if x.is_float and (x.const or x in large or x in op.outputs)
-            )
-    return {
-        pin
-        for name, graph in graphs_of(context.net).items()
-        if name in graphs
-        for pin in _pins(name, graph, {index for value, index in context.tensors[name].items() if value in wanted})
-    }
+            wanted.update(x for x in floats if x.const or x in large)
+            wanted.update(x for x in op.outputs if x.is_float)
+    pins = set[Pin]()
+    for name, graph in graphs.items():
+        pins.update(_pins(name, graph, {index for value, index in context.tensors[name].items() if value in wanted}))
+    return pins
 
 
 def _may_be_large_squares(x: Value) -> bool:

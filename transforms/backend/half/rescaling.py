@@ -15,6 +15,7 @@ from onnx2mnn.schema.metadata import MAX_EXPONENT
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.ranges import HEADROOM, LARGEST, SENTINEL, is_large_constant
 from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
+from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Graph, Op, Primitive, Value, ops
 from onnx2mnn.transforms.ir.dtypes import magnitude
 from onnx2mnn.transforms.ir.notes import count_text
@@ -70,12 +71,11 @@ def choose_exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> d
 
     A region of such values is scaled only if no op needs one of them as it is. Pins take the others.
     """
-    every = [op for graph in graphs for op in graph.ops]
     large = {x for x, peak in peaks.items() if peak * HEADROOM > LARGEST}
     stuck = [x for graph in graphs for x in (*graph.inputs, *graph.outputs)]
     stuck += [x for x in large if peaks[x] > LARGEST * 2.0**MAX_EXPONENT / _SCALED_HEADROOM]
     neighbours, gains = defaultdict[Value, list[Value]](list), dict[Value, float]()
-    for op in every:
+    for op in (op for graph in graphs for op in graph.ops):
         touched = [x for x in (*op.inputs, *op.outputs) if x in large]
         has_mask = any(x.const and x.is_float and SENTINEL <= magnitude(x.bounds) < math.inf for x in op.inputs)
         stuck += touched if has_mask or not _can_scale(op) else ()
@@ -83,11 +83,7 @@ def choose_exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> d
             neighbours[x] += touched
         if isinstance(op.prim, ops.Conv) and _can_scale(op) and may_use_winograd(op.outputs[0]):
             gains.update(dict.fromkeys((op.inputs[0], op.outputs[0]), WINOGRAD_GAIN))
-    left_out = set[Value]()
-    while stuck:
-        if (x := stuck.pop()) in large and x not in left_out:
-            left_out.add(x)
-            stuck += neighbours[x]
+    left_out = set(walk_reachable(large.intersection(stuck), neighbours.__getitem__))
     powers = {x: exponent_for(peak * gains.get(x, 1)) for x, peak in peaks.items() if x not in left_out}
     return {x.id: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.schema.lazy import Lazy, Sliced
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard, settled
-from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
@@ -23,10 +23,9 @@ ALIGNMENT = 16
 
 @guard(
     Conv,
-    Quirk(
+    Quirk.slowness(
         "weights-leave-cache",
         "A convolution reads its whole weight again for every few positions, however large that is.",
-        Effect.SLOWNESS,
         on=ON_CPU,
     ),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May
@@ -29,11 +29,7 @@ def _is_masked_softmax(x: Value) -> bool:
 
 @guard(
     MatMul,
-    Quirk(
-        "softmax-denormals",
-        "`Softmax` gives a masked entry about 1e-39, which slows the next product.",
-        Effect.SLOWNESS,
-    ),
+    Quirk.slowness("softmax-denormals", "`Softmax` gives a masked entry about 1e-39, which slows the next product."),
 )
 def flush_masked_weights(b: Builder, y: Value) -> Value | None:
     """Flush such weights to 0."""

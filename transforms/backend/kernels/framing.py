@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
@@ -15,10 +15,9 @@ _SHORTEST_HOP = 32
 
 @guard(
     Conv,
-    Quirk(
+    Quirk.slowness(
         "slow-single-channel",
         "A convolution pads one input channel to a vector, and gathers each tap on its own.",
-        Effect.SLOWNESS,
         on=ON_CPU,
     ),
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 
@@ -16,7 +16,7 @@ _GELU_REACH = 1.5  # the gate is saturated there, and further out it would overf
 _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
 
 
-@guard(Gelu, Quirk("slow-gelu", "`GELU_STANDARD` calls erf once for each element.", Effect.SLOWNESS))
+@guard(Gelu, Quirk.slowness("slow-gelu", "`GELU_STANDARD` calls erf once for each element."))
 def vectorised_gelu(b: Builder, y: Value) -> Value:
     """Take the tanh of a fitted polynomial, which is ten times as fast."""
     (x,) = y.args
@@ -25,7 +25,7 @@ def vectorised_gelu(b: Builder, y: Value) -> Value:
     return _gated(b, x, _fitted_gate(b, x * _GELU_SCALE))
 
 
-@guard(Erf, Quirk("gpu-no-erf", "Metal and Vulkan have no `ERF`.", Effect.MISSING_KERNEL, on=ON_GPUS))
+@guard(Erf, Quirk.missing_on_gpus("gpu-no-erf", "Metal and Vulkan have no `ERF`."))
 def erf_by_tanh(b: Builder, y: Value) -> Value:
     """Take the tanh of the polynomial that is fitted for GELU."""
     return b.tanh(_fitted_gate(b, y.args[0] * (_GELU_SCALE * math.sqrt(2))))

@@ -7,15 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.backend.storage.weights import by_groups
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
 
-@guard(
-    Conv, Quirk("gpu-no-groups", "OpenCL and Metal have no `Convolution` in groups.", Effect.MISSING_KERNEL, on=ON_GPUS)
-)
+@guard(Conv, Quirk.missing_on_gpus("gpu-no-groups", "OpenCL and Metal have no `Convolution` in groups."))
 def without_groups(b: Builder, y: Value) -> Value | None:
     """Convolve each group alone. Where a group has one channel, repeat the channels for a depthwise convolution."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
@@ -29,13 +27,7 @@ def without_groups(b: Builder, y: Value) -> Value | None:
 
 
 @guard(
-    Conv,
-    Quirk(
-        "gpu-no-depthwise-deconvolution",
-        "OpenCL has no `DeconvolutionDepthwise` on buffers.",
-        Effect.MISSING_KERNEL,
-        on=ON_GPUS,
-    ),
+    Conv, Quirk.missing_on_gpus("gpu-no-depthwise-deconvolution", "OpenCL has no `DeconvolutionDepthwise` on buffers.")
 )
 def convolve_spread_image(b: Builder, y: Value) -> Value | None:
     """Put zeros between the pixels, and convolve by the mirrored filters."""

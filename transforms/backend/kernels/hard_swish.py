@@ -9,7 +9,7 @@ from __future__ import annotations
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.transforms.backend.guarding import guard, native_like
-from onnx2mnn.transforms.backend.quirk import Affected, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Affected, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import CPU
 
@@ -25,10 +25,9 @@ _SLICE = params.StridedSlice(from_type=1)
 
 @guard(
     ops.HardSwish,
-    Quirk(
+    Quirk.slowness(
         "hardswish-after-avx",
         "On x86, `HARDSWISH` is up to eight times as slow after a convolution whose area is a multiple of 24.",
-        Effect.SLOWNESS,
         on=Affected("default", CPU, "fp32", since=(3, 6)),
     ),
     "laid-out",

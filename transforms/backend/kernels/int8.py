@@ -8,7 +8,7 @@ from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER, ROUNDER_IS_CLAMPED
-from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, LOW_MEMORY, ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, LOW_MEMORY, Effect, Quirk
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
@@ -24,8 +24,8 @@ _NO_INT8 = Quirk(
     on=BEFORE_3_6,
     way_round="Compute in floats.",
 )
-_NO_INT8_ON_GPUS = Quirk(
-    "gpu-no-int8", "No GPU backend has `ConvInt8`.", Effect.MISSING_KERNEL, on=ON_GPUS, way_round="Compute in floats."
+_NO_INT8_ON_GPUS = Quirk.missing_on_gpus(
+    "gpu-no-int8", "No GPU backend has `ConvInt8`.", way_round="Compute in floats."
 )
 _FLOAT_OFFSET = Quirk(
     "int8-float-offset",
@@ -83,13 +83,8 @@ def between_grids(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -
 def int8_convolution(b: Builder, y: Value) -> Value | None:
     """Only in the main graph, since codes must not cross into a subgraph."""
     conv, rounding = source_of_view(y.args[0]), y.prim_as(ops.FakeQuantize)
-    if (
-        b.parent
-        or rounding.exact
-        or not isinstance(conv.prim, ops.Conv)
-        or not has_one_use(conv, y.args[0])
-        or y.shape is None
-    ):
+    follows_conv = isinstance(conv.prim, ops.Conv) and has_one_use(conv, y.args[0])
+    if b.parent or rounding.exact or not follows_conv or y.shape is None:
         return None
     source = _grid_of(conv.args[0])
     if source is None or (result := between_grids(b, conv, source, rounding.grid)) is None:
@@ -106,15 +101,11 @@ def int8_product(b: Builder, y: Value) -> Value | None:
     be computed, and with it the quirk `int8-float-offset`.
     """
     prim, (x, weight, bias), steps = y.prim_as(ops.Conv), y.args, source_of_view(y.args[0])
-    if (
-        b.parent
-        or not isinstance(steps.prim, ops.CentredCodes)
-        or steps.prim.high - steps.prim.low != 255
-        or steps.args[1].shape != ()
-    ):
+    if b.parent or not isinstance(steps.prim, ops.CentredCodes):
         return None
+    has_one_byte_grid = steps.prim.high - steps.prim.low == 255 and steps.args[1].shape == ()
     plain = x.dims[2:] == (1, 1) and not any(prim.pads) and not prim.activation
-    codes = _filters(b, y) if plain else None
+    codes = _filters(b, y) if has_one_byte_grid and plain else None
     if codes is None or not codes.is_centred():
         return None
     (ratio, zero), (inputs, outputs), count = steps.args, prim.channels(weight), b.dim(x, 0)

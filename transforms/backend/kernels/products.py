@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.analysis import is_moderate, is_power_of_two, may_round_otherwise
 from onnx2mnn.transforms.ir.graph import Need
 from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 
 
-@guard(Div, Quirk("slow-division", "`REALDIV` divides one element at a time.", Effect.SLOWNESS))
+@guard(Div, Quirk.slowness("slow-division", "`REALDIV` divides one element at a time."))
 def multiply_instead(b: Builder, y: Value) -> Value | None:
     """Multiply by the reciprocal of a constant, where the last bit does not matter."""
     x, divisor = y.args
@@ -27,8 +27,7 @@ def _may_estimate(quotient: Value) -> bool:
 
 
 @guard(
-    MatMul,
-    Quirk("matmul-repacks", "`MatMul` packs its weight on every call, and a convolution only once.", Effect.SLOWNESS),
+    MatMul, Quirk.slowness("matmul-repacks", "`MatMul` packs its weight on every call, and a convolution only once.")
 )
 def dense_as_convolution(b: Builder, y: Value) -> Value | None:
     """Write a product by a constant as a 1x1 convolution."""

@@ -7,13 +7,7 @@ from collections.abc import Sequence
 from onnx2mnn.schema.enums import Coordinates
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
-from onnx2mnn.transforms.ir import (
-    Builder,
-    Value,
-    ops,
-    rewrite,
-    windows,
-)
+from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite, windows
 from onnx2mnn.transforms.ir.ops import Filter, Interp
 from onnx2mnn.transforms.ir.resizing import (
     OLD_ROUNDING,
@@ -86,9 +80,9 @@ def _whole(scales: Sequence[float | None]) -> bool:
 
 def _same_size(b: Builder, stretch: AxisResize) -> bool:
     """Whether the new size is the one that the scale gives, rounded down."""
-    return _whole([stretch.scale.scalar]) or b.symbol(stretch.new_size) == b.symbol(
-        floor_to_size(b, real(b, stretch.size) * stretch.scale)
-    )
+    if _whole([stretch.scale.scalar]):
+        return True
+    return b.symbol(stretch.new_size) == b.symbol(floor_to_size(b, real(b, stretch.size) * stretch.scale))
 
 
 def _repeats(stretch: AxisResize, how: Filter) -> bool:
@@ -96,7 +90,6 @@ def _repeats(stretch: AxisResize, how: Filter) -> bool:
     if not _whole([stretch.scale.scalar]) or how.coordinates == "tf_crop_and_resize":
         return False
     if how.coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
-        return how.rounding in ("floor", OLD_ROUNDING) or (
-            stretch.scale.scalar == 2 and (how.coordinates, how.rounding) == ("asymmetric", "round_prefer_floor")
-        )
+        halves_round_down = (how.coordinates, how.rounding) == ("asymmetric", "round_prefer_floor")
+        return how.rounding in ("floor", OLD_ROUNDING) or (stretch.scale.scalar == 2 and halves_round_down)
     return how.coordinates != "align_corners" and how.rounding.startswith("round")

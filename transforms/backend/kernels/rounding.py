@@ -36,10 +36,8 @@ def spell_centred_codes(b: Builder, y: Value) -> Value:
 
 @rewrite(ops.ToInt8)
 def same_codes(b: Builder, y: Value) -> Value | None:
-    match y:
-        case Value(ops.ToInt8(grid=grid), [Value(ops.FromInt8(), [Value(ops.Int8Result(grid=own)) as codes])]) if (
-            own == grid
-        ):
+    match y.args[0]:
+        case Value(ops.FromInt8(), [Value(ops.Int8Result(grid=grid)) as codes]) if grid == y.prim_as(ops.ToInt8).grid:
             return codes
     return None
 

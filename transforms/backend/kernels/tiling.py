@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard, settled
 from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT
-from onnx2mnn.transforms.backend.quirk import ON_CPU, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use
 from onnx2mnn.transforms.ir.analysis import from_image_op
 from onnx2mnn.transforms.ir.ops import Gelu, MatMul, Softmax
@@ -23,12 +23,7 @@ def _parts(length: int, step: int) -> list[int]:
 
 @guard(
     Gelu,
-    Quirk(
-        "gelu-leaves-cache",
-        "Each of the fifteen ops of our GELU passes over the whole tensor.",
-        Effect.SLOWNESS,
-        on=ON_CPU,
-    ),
+    Quirk.slowness("gelu-leaves-cache", "Each of the fifteen ops of our GELU passes over the whole tensor.", on=ON_CPU),
 )
 def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
     """Take a few channels at a time, where the tensor is known to be over 8 MiB."""
@@ -44,10 +39,9 @@ def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
 
 @guard(
     MatMul,
-    Quirk(
+    Quirk.slowness(
         "scores-leave-cache",
         "Attention that is spelled out stores the scores of all heads and queries, twice.",
-        Effect.SLOWNESS,
         on=ON_CPU,
     ),
 )
@@ -60,11 +54,9 @@ def attend_by_tiles(b: Builder, y: Value) -> Value | None:
             shape = dims.static(scores.shape)
         case _:
             return None
-    if (
-        shape is None
-        or len(shape) != 4
-        or not all(x.shape and x.rank == 4 and x.dims[:2] == shape[:2] for x in (q, k, v))
-    ):
+    if shape is None or len(shape) != 4:
+        return None
+    if not all(x.shape and x.rank == 4 and x.dims[:2] == shape[:2] for x in (q, k, v)):
         return None
     batch, heads, rows, columns = shape
     runs = _parts(rows, _QUERIES)

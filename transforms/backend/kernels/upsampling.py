@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.convolutions import interleaved, phase_filters, planar
 from onnx2mnn.transforms.ir.ops import Conv
@@ -16,10 +16,9 @@ _VECTOR = 8
 
 @guard(
     Conv,
-    Quirk(
+    Quirk.slowness(
         "slow-deconvolution",
         "`Deconvolution` stores every tap's product before it adds them, and rounds few filters up to a vector.",
-        Effect.SLOWNESS,
     ),
 )
 def transposed_by_phases(b: Builder, y: Value) -> Value | None:

@@ -72,9 +72,5 @@ def regions(source: Box, target: Box) -> Iterator[Region]:
     for place in itertools.product(*(range(size) for size, _, _ in outer)):
         read_at = source.offset + sum(at * read for at, (_, read, _) in zip(place, outer))
         write_at = target.offset + sum(at * write for at, (_, _, write) in zip(place, outer))
-        yield Region(
-            source=View(offset=read_at, strides=reads),
-            target=View(offset=write_at, strides=writes),
-            size=sizes,
-            origin=source.origin,
-        )
+        read_view, write_view = View(offset=read_at, strides=reads), View(offset=write_at, strides=writes)
+        yield Region(source=read_view, target=write_view, size=sizes, origin=source.origin)

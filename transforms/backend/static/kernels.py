@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -49,6 +50,14 @@ def elementwise(w: StaticWriter, op: Op) -> None:
         w.add(op.type, op.main, [_spread(w, x, result) for x in inputs], y)
 
 
+def _make_command(
+    op: Op, size: Sequence[int], strides: Iterable[Sequence[int]], steps: Sequence[int]
+) -> params.RegionCommand:
+    """Make a region loop's command for an op of two operands. `strides` and `steps` start with the result's."""
+    inner, views = Op(type=op.type, main=op.main), [View(strides=own) for own in strides]
+    return params.RegionCommand(op=inner, size=size, indexes=[2, 0, 1], views=views, steps=steps, iter_indexes=[-1] * 3)
+
+
 def _broadcast_in_a_loop(w: StaticWriter, op: Op) -> bool:
     """A region loop reads a small operand again and again, and so saves its copy. It has four axes in all."""
     inputs, y = ports(op)
@@ -57,14 +66,7 @@ def _broadcast_in_a_loop(w: StaticWriter, op: Op) -> bool:
     if len(axes) > _LOOP_AXES:
         return False
     (count, *sizes), *strides = zip(*[(1, 0, 0, 0)] * (_LOOP_AXES - len(axes)), *axes)
-    command = params.RegionCommand(
-        op=Op(type="BinaryOp", main=op.main),
-        size=sizes,
-        indexes=[2, 0, 1],
-        views=[View(strides=own[1:]) for own in strides],
-        steps=[own[0] for own in strides],
-        iter_indexes=[-1] * 3,
-    )
+    command = _make_command(op, sizes, [own[1:] for own in strides], [own[0] for own in strides])
     operands = [w.plain(x) for x in inputs]
     result = add_loop(w, operands, w.new(kind) if w.kinds[y].packed else y, count, commands=[command])
     if result != y:
@@ -155,15 +157,7 @@ def matmul(w: StaticWriter, op: Op) -> None:
         [1, rows, 0] if table.transpose_a else [depth, 1, 0],
         [0, 1, depth] if table.transpose_b else [0, columns, 1],
     )
-    command = params.RegionCommand(
-        op=Op(type="MatMul", main=table),
-        size=[rows, depth, columns],
-        indexes=[2, 0, 1],
-        views=[View(strides=own) for own in strides],
-        steps=steps,
-        iter_indexes=[-1] * 3,
-    )
-    add_loop(w, operands, y, math.prod(batch), commands=[command])
+    add_loop(w, operands, y, math.prod(batch), commands=[_make_command(op, [rows, depth, columns], strides, steps)])
 
 
 @rule("Interp")

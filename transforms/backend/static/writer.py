@@ -124,9 +124,8 @@ class StaticWriter:
 
     def described(self, index: int) -> TensorInfo:
         shape, dtype, packed = self.kinds[index]
-        return TensorInfo(
-            index=index, blob=Blob(dims=shape, dtype=dtype, layout=Layout.NC4HW4 if packed else Layout.NCHW)
-        )
+        layout = Layout.NC4HW4 if packed else Layout.NCHW
+        return TensorInfo(index=index, blob=Blob(dims=shape, dtype=dtype, layout=layout))
 
     def _kind_of(self, op: Op, index: int) -> Kind:
         """The ops that the emitter adds, around bytes and for names, have no value in the graph that says it."""
@@ -212,7 +211,7 @@ class StaticWriter:
 
     def box(self, index: int) -> Box:
         """Where the elements of a tensor lie, in a tensor that is not packed."""
-        found = self.run_of(index) if index not in self._pending else self._pending[index]
+        found = self._pending.get(index) or self.run_of(index)
         if not self.kinds[found.origin].packed:
             return found
         if found.origin not in self._unpacked:

@@ -12,6 +12,7 @@ from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of, is_guarded
 from onnx2mnn.transforms.backend.emit.ops import mnn_op
+from onnx2mnn.transforms.backend.guarding import apply_activation
 from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
 from onnx2mnn.transforms.backend.quirk import LOW_MEMORY, Quirk
 from onnx2mnn.transforms.backend.storage import recipes, widening
@@ -108,6 +109,13 @@ def fit_kernel(form: WeightFormat, data: Lazy, window: tuple[int, int] = (1, 1))
     return _fit(form, data, block * height * width, window)
 
 
+def fit_table(form: WeightFormat, data: Lazy) -> Quantized | None:
+    """Return the nearest codes for a table whose rows are gathered, or None if it is not finite."""
+    length = data.size // data.shape[0]
+    block = math.gcd(length, form.block or _TABLE_BLOCK)
+    return _fit(form, data, block if block >= LANES else length)
+
+
 @rewrite(Conv)
 def small_kernel(b: Builder, y: Value) -> Value | None:
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
@@ -165,7 +173,7 @@ def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
     if before:
         return b.apply(prim, b.apply(ChannelAffine(), x, vector, zeros), b.const(data), bias)
     y = b.apply(ChannelAffine(), b.apply(replace(prim, activation=""), x, b.const(data), zeros), vector, bias)
-    return b.relu(y) if prim.activation == "relu" else b.clip(y, 0, 6) if prim.activation else y
+    return apply_activation(b, y, prim)
 
 
 @rewrite(Gather)
@@ -177,8 +185,7 @@ def small_table(b: Builder, y: Value) -> Value | None:
         return None
     codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
     if codes is None and bits and length >= LANES and is_weight(b.context.origin, data):
-        block = math.gcd(length, _format(b).block or _TABLE_BLOCK)
-        codes = _note_if_missing(b, _fit(_format(b), data, block if block >= LANES else length))
+        codes = _note_if_missing(b, fit_table(_format(b), data))
     if codes is None or not saves_space(codes := codes.as_matrix(1)):
         return None
     return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])

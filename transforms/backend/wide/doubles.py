@@ -6,7 +6,6 @@ The exact sum is Knuth's and the exact product Dekker's. Where a result is not f
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -45,7 +44,6 @@ def _times(x: Value, y: Value) -> Value:
     return builder().const(0.0) if 0 in (x.scalar, y.scalar) else x * y
 
 
-@dataclass(frozen=True, eq=False)
 class Double(Pair):
     @classmethod
     def of(cls, x: Value | float) -> Self:

@@ -45,9 +45,6 @@ def _times(x: Value, other: Value) -> Value:
 class Limbs(Pair):
     is_signed: bool = True
 
-    def like(self, high: Value, low: Value) -> Self:
-        return replace(self, high=high, low=low)
-
     @classmethod
     def of_word(cls, word: Value, may_be_negative: bool = False) -> Self:
         return cls(word >> 31 if may_be_negative else _word(0), word)

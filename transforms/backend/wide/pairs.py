@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from onnx2mnn.transforms.ir import Builder, Value
@@ -25,7 +25,7 @@ class Pair:
 
     def like(self, high: Value, low: Value) -> Self:
         """Another number of the same kind."""
-        return type(self)(high, low)
+        return replace(self, high=high, low=low)
 
     def map(self, function: Callable[[Value], Value]) -> Self:
         whole = self.broadcast()

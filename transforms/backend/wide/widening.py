@@ -49,7 +49,7 @@ class _Widening:
         return x.const is not None and not x.is_float and not self._ranges.fits(x)
 
     def computes_in_pairs(self, op: Op) -> bool:
-        y, numbers = op.outputs[0], list(demand.numbers_of(op))
+        y, numbers = op.outputs[0], demand.numbers_of(op)
         if not self._paired.isdisjoint(op.outputs):
             return True
         if isinstance(op.prim, ops.Loop):
@@ -166,7 +166,8 @@ class _Widening:
             with Builder(b.context, graph, b) as inner:
                 body, graph.ops = graph.ops, []
                 for at in carried if is_loop else ():
-                    graph.inputs.append(self._receive(inner, graph.inputs[2 + at]))
+                    graph.inputs.append(_second_half(graph.inputs[2 + at]))
+                    self._receive(inner, graph.inputs[2 + at], graph.inputs[-1])
                 self.rebuild(inner, body)
                 going = [self._single(inner, x) for x in graph.outputs[: int(is_loop)]]
                 graph.outputs = going + crossing(inner, graph.outputs[int(is_loop) :])
@@ -175,14 +176,12 @@ class _Widening:
         for at, second in seconds.items():
             self._receive(b, op.outputs[at], second)
 
-    def _receive(self, b: Builder, x: Value, second: Value | None = None) -> Value:
-        """Pair a value that has crossed an edge with the tensor of its second half, and return that."""
-        second = _second_half(x) if second is None else second
+    def _receive(self, b: Builder, x: Value, second: Value) -> None:
+        """Pair a value that has crossed an edge with the tensor of its second half."""
         if x.is_float:
             self._pairs[x] = Double(b.cast(x, FLOAT32), second)
         else:
             self._pairs[x] = Limbs(second, b.apply(ops.LowWord(to=INT32), x), x.dtype.kind != "u")
-        return second
 
 
 def _halves(pair: Pair) -> tuple[Value, Value]:
