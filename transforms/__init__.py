@@ -1,1 +1,1 @@
-"""From ONNX nodes to MNN ops, and back."""
+"""Converts ONNX nodes to MNN ops, and back."""

@@ -1,4 +1,4 @@
-"""The options that decide what a conversion writes."""
+"""Defines the options that decide what a conversion writes."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -64,7 +64,7 @@ class Options(NamedTuple):
 
 
 def options_from(given: Mapping[str, Any]) -> Options:
-    """Options in one form, so that equal requests give equal files."""
+    """Validate the options and bring them into one form, so that equal requests give equal files."""
     options = parse_options(Options, given)
     bits = options.weight_bits
     need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
@@ -78,4 +78,5 @@ def options_from(given: Mapping[str, Any]) -> Options:
 
 
 def release_of(version: str) -> tuple[int, ...]:
+    """Parse a version such as "3.6.1" into numbers that compare as releases do."""
     return tuple(map(int, version.split(".")))

@@ -1,4 +1,4 @@
-"""The way of a model through the compiler, as two lists of passes.
+"""Runs a model through the compiler, whose passes are listed here in their order.
 
 `prepare_graph` lowers and simplifies a model, once. `compile_graph` makes a file's tables from that, as often as a
 search wants.
@@ -65,7 +65,7 @@ from onnx2mnn.transforms.target import Target
 
 
 class Pass(NamedTuple):
-    """A sweep of `rewrites` over the graph, or else `function`, which may find reasons to refuse the model."""
+    """One step of the compiler: a sweep of `rewrites`, or else a `function`, which may return reasons to refuse."""
 
     name: str
     rewrites: Sequence[Rewrite] = ()
@@ -80,13 +80,13 @@ _GUARD_MODULES = [module.name for module in pkgutil.iter_modules(guards.__path__
 _GUARDS = [item for item in rewrites_in(*map(importlib.import_module, _GUARD_MODULES)) if isinstance(item, Guard)]
 
 
-def _guards(*stages: Stage) -> list[Rewrite]:
+def _list_guards(*stages: Stage) -> list[Rewrite]:
     """List the guards of these stages, one stage after the other."""
     return [item for stage in stages for item in _GUARDS if item.stage == stage]
 
 
 def _infer_facts(context: Context) -> None:
-    """An op that nothing uses can tell nothing about its operands, so those go first."""
+    """Infer the facts of all values. Unused ops are dropped first, since they say nothing about their operands."""
     prune(context.graph)
     infer_facts(context.graph)
 
@@ -100,7 +100,7 @@ def _step_recurrent_layers(context: Compilation) -> None:
     if context.plan.steps_recurrent:
         context.note("half-precision", "its recurrent layers run step by step, since their kernels cannot be pinned")
         stepping = Rewrite("steps", ops.Recurrent, run_in_steps)
-        Sweep([stepping, products.dense_as_convolution, *rewrites_in(fusion, views)], Counter())(context)
+        Sweep([stepping, products.convolve_by_constant_matrix, *rewrites_in(fusion, views)], Counter())(context)
 
 
 def _make_static(context: Compilation) -> None:
@@ -111,16 +111,16 @@ def _make_static(context: Compilation) -> None:
 
 
 SIMPLIFYING = (
-    Pass("spell-out", [*_guards("first"), *rewrites_in(resizing)], continues_lowering=True),
+    Pass("spell-out", [*_list_guards("first"), *rewrites_in(resizing)], continues_lowering=True),
     Pass("carry-wide-numbers", function=carry_wide_numbers),
-    Pass("legalize", [*_guards("early"), *rewrites_in(composites)], continues_lowering=True),
+    Pass("legalize", [*_list_guards("early"), *rewrites_in(composites)], continues_lowering=True),
     Pass("infer-facts", function=_infer_facts),
     Pass(
         "recognize",
-        [*rewrites_in(activations, norms, algebra, views), products.multiply_instead, *rewrites_in(masked_rows)],
+        [*rewrites_in(activations, norms, algebra, views), products.multiply_by_reciprocal, *rewrites_in(masked_rows)],
     ),
     Pass("channels-first", rewrites_in(channels, views), only_if=channels.has_channels_last),
-    Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.dense_as_convolution]),
+    Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.convolve_by_constant_matrix]),
     Pass("make-layers-exact", function=make_layers_exact),
     Pass("assign-ids", function=_assign_ids),
 )
@@ -136,13 +136,13 @@ COMPILING = (
     Pass("infer-facts-again", function=_infer_facts),
     Pass("note-half-precision", function=risks.note_half_precision_risks),
     Pass("raise-alarms", function=raise_alarms),
-    Pass("store-constants", function=weights.small_constants),
-    Pass("guard-late", _guards("late")),
-    Pass("guard", [*_guards("early", "last"), composites.spell_stride]),
+    Pass("store-constants", function=weights.shrink_constants),
+    Pass("guard-late", _list_guards("late")),
+    Pass("guard", [*_list_guards("early", "last"), composites.spell_stride]),
     Pass("prune-guarded", function=lambda context: prune(context.graph)),
     Pass("note-module-api", function=module_api.note_module_api),
     Pass("lay-out", function=lambda context: layout.lay_out(context.graph)),
-    Pass("guard-copies", [*_guards("laid-out"), *rewrites_in(hard_swish)]),
+    Pass("guard-copies", [*_list_guards("laid-out"), *rewrites_in(hard_swish)]),
     Pass("emit", function=emit),
     Pass("guard-subgraphs", function=guard_subgraphs),
     Pass("note-fallbacks", function=note_fallbacks),
@@ -184,6 +184,7 @@ class Pipeline:
         return None
 
     def inspect(self, name: str, graph: Graph) -> None:
+        """Show the graph to `after` and check it, if either was asked for. `name` is the pass that has just run."""
         if self.after:
             self.after(name, graph)
         if self.check:

@@ -1,4 +1,4 @@
-"""The runtime that a file is written for, or that a runner runs it on."""
+"""Describes the runtime that a file is written for, or that a runner runs it on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ GPUS = frozenset(Backend) - CPU
 
 
 class Target(NamedTuple):
-    """A file must be right on each of the `backends`, in this precision, from this release on."""
+    """The runtimes that a file must be right on: each of the `backends`, in this precision, from this release on."""
 
     backends: frozenset[Backend] = CPU
     precision: Precision = "fp32"

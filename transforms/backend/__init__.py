@@ -1,1 +1,1 @@
-"""The back end, which fits a graph of primitives to the MNN runtime. It knows nothing of ONNX."""
+"""Fits a graph of primitives to the MNN runtime. This back end knows nothing of ONNX."""

@@ -1,4 +1,4 @@
-"""What the passes of the back end share: the target, the plan, and what earlier passes have made."""
+"""Holds what the passes of the back end share: the target, the plan, and what earlier passes have made."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnx2mnn.transforms.target import Target
 
 @dataclass(eq=False)
 class Compilation(Context):
-    """A program on its way to a file. Once every pass has run, `net` has the file's tables."""
+    """A program that is being compiled to a file. Once every pass has run, `net` has the file's tables."""
 
     target: Target = field(default_factory=Target)
     plan: Plan = field(default_factory=Plan)
@@ -33,5 +33,5 @@ def compilation_of(b: Builder) -> Compilation:
 
 
 def is_guarded(b: Builder, quirk: Quirk) -> bool:
-    """Whether the file that `b` builds must avoid the quirk."""
+    """Return whether the file that `b` builds must avoid the quirk."""
     return quirk.is_guarded_for(compilation_of(b).target)

@@ -1,4 +1,4 @@
-"""Finding the ops of a file that a GPU backend has no kernel for, and so leaves to the CPU.
+"""Finds the ops of a file that a GPU backend has no kernel for, and so leaves to the CPU.
 
 The table is read from the creators in `source/backend/{opencl,metal,vulkan}` of MNN 3.6.1, and covers the ops that we
 write. An op that the runtime first turns into copies and loops, as it does a Gather or an LSTM, runs on all of them.
@@ -37,20 +37,20 @@ _BYTES = DataType.INT8, DataType.UINT8
 _METAL_LARGEST_K = 16
 
 
-def fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[Backend]]]:
-    """Each op that falls back, with a name for its kind and the backends that lack it."""
+def find_fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[Backend]]]:
+    """Yield each op that falls back to the CPU, with a name for its kind and the backends that lack it."""
     for ops in net.ops, *(graph.ops for graph in net.subgraphs):
         producers = {index: op for op in ops for index in op.outputs or ()}
-        for op in _run_on_every_call(ops):
-            kind, lacking = _lacking(op, producers)
+        for op in _find_varying_ops(ops):
+            kind, lacking = _find_lacking_backends(op, producers)
             if lacking:
                 yield op, kind, lacking
 
 
 def note_fallbacks(context: Compilation) -> None:
-    """Give one note for each set of backends, the largest first."""
+    """Tell the user which ops fall back to the CPU, in one note for each set of backends, the largest first."""
     found: dict[Sequence[Backend], list[tuple[str, str]]] = {}
-    for op, kind, lacking in fallbacks(context.net) if context.target.backends & GPUS else ():
+    for op, kind, lacking in find_fallbacks(context.net) if context.target.backends & GPUS else ():
         found.setdefault(lacking, []).append((kind, op.name))
     for lacking in sorted(found, key=len, reverse=True):
         kinds = ", ".join(sorted({kind for kind, _ in found[lacking]}))
@@ -59,8 +59,8 @@ def note_fallbacks(context: Compilation) -> None:
             context.note("gpu", f"on {where}, these ops fall back to the CPU: {kinds}", node)
 
 
-def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
-    """What follows from constants and shapes alone is left out: the runtime works that out on the CPU beforehand."""
+def _find_varying_ops(ops: Sequence[Op]) -> Iterator[Op]:
+    """Yield the ops that run on every call. The CPU computes beforehand what follows from constants and shapes."""
     varying = state_tensors(ops)
     for op in ops:
         is_source = op.type in ("Input", "RandomNormal", "RandomUniform")
@@ -69,7 +69,8 @@ def _run_on_every_call(ops: Sequence[Op]) -> Iterator[Op]:
             yield op
 
 
-def _lacking(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[Backend]]:
+def _find_lacking_backends(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[Backend]]:
+    """Return a name for the op's kind, and the backends that have no kernel for it."""
     table, inputs = op.main, op.inputs or ()
     kind = table.kind.name if isinstance(table, params.Binary | params.Unary) and op.type != "ScatterNd" else op.type
     lacking = _LACKING.get(kind, ())
@@ -89,7 +90,7 @@ def _lacking(op: Op, producers: dict[int, Op]) -> tuple[str, Sequence[Backend]]:
 
 
 def _gives_bytes(op: Op, producers: dict[int, Op]) -> bool:
-    """Only an input, a constant, or rows of one of those can be bytes."""
+    """Return whether the op's result is bytes, as only an input, a constant, or rows of one of those can be."""
     while op.type == "GatherV2" and op.inputs:
         op = producers[op.inputs[0]]
     return isinstance(op.main, params.Input | Blob) and op.main.dtype in _BYTES

@@ -1,4 +1,4 @@
-"""Guards: the rewrites that each stand beside one quirk, and run only for the targets that have it."""
+"""Defines guards: rewrites that each avoid one quirk of the runtime, and run only for the targets that have it."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ def shown_by(model: str, *calls: Mapping[str, Any], **options: Any) -> Callable[
     return mark
 
 
-def settled(b: Builder, prim: Primitive, *inputs: Value) -> Sequence[Value]:
-    """Apply a primitive that the running guard has made safe, and is therefore not shown again."""
+def apply_guarded(b: Builder, prim: Primitive, *inputs: Value) -> Sequence[Value]:
+    """Apply a primitive that the running guard has made safe, so that this guard is not shown it again."""
     return b.apply_all(replace(prim, guarded=(*prim.guarded, b.context.rewrite_name)), *inputs)
 
 
-def native_like(b: Builder, y: Value, op_type: str, table: Table | None, *inputs: Value) -> Value:
-    """An MNN op as it is, whose result has the type, shape and bounds of `y`."""
+def apply_native_like(b: Builder, y: Value, op_type: str, table: Table | None, *inputs: Value) -> Value:
+    """Apply an MNN op directly, and give its result the type, shape and bounds of `y`."""
     return b.native(op_type, table, inputs, Result(y.dtype, y.shape, y.bounds))[0]
 
 

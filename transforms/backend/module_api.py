@@ -1,4 +1,4 @@
-"""Finding the nodes that MNN's Session API cannot run."""
+"""Finds the nodes that MNN's Session API cannot run."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from onnx2mnn.transforms.ir.ops import Fail, Measure, Shape
 _LOAD = "load it with the Module API; the Session API cannot run"
 
 
-def survey(context: Context) -> tuple[set[Value], list[Op]]:
-    """The values of the main graph that depend on data, and the ops that a session cannot run.
+def find_data_dependence(context: Context) -> tuple[set[Value], list[Op]]:
+    """Find the values of the main graph that depend on data, and the ops that a session cannot run.
 
     A session works out every shape before it runs, from constants and the shapes of its inputs alone. It leaves an
     optional input at its default.
@@ -25,7 +25,7 @@ def survey(context: Context) -> tuple[set[Value], list[Op]]:
 
 
 def note_module_api(context: Context) -> None:
-    for op in survey(context)[1]:
+    for op in find_data_dependence(context)[1]:
         if not isinstance(op.prim, Fail):
             cause = "control flow" if op.prim.graphs else "a shape that depends on data"
             context.note("module-api", f"{_LOAD} {cause}", op.origin.node)

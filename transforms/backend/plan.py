@@ -1,4 +1,4 @@
-"""The plan: how each weight is stored, and what is done for half precision.
+"""Defines the plan, which says how each weight is stored and what is done for half precision.
 
 Options and searches fill it, and only the passes of `compile_graph` read it.
 """
@@ -14,7 +14,7 @@ from onnx2mnn.transforms.options import Options
 
 
 class WeightFormat(NamedTuple):
-    """`bits` are those of an integer code, or 16 for float16, or 32 for the weight as the model has it."""
+    """How a weight is stored. `bits` is the width of an integer code, 16 for float16, or 32 for the model's own."""
 
     bits: int = 32
     block: int | None = None
@@ -75,7 +75,10 @@ class Pin(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Each field is read by a later pass than those above it, so changing it moves none of the ids that they use."""
+    """The decisions that `compile_graph` follows.
+
+    Each field is read by a later pass than those above it, so changing it moves none of the ids that they use.
+    """
 
     allows_int8: bool = True
     """Whether a layer that the model itself has quantised may run on the int8 kernel."""

@@ -1,4 +1,4 @@
-"""The description of one fault of the runtime, and of the targets that have it."""
+"""Describes one fault of the runtime, and the targets that have it."""
 
 from __future__ import annotations
 

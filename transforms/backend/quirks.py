@@ -11,7 +11,7 @@ from onnx2mnn.transforms.backend.quirk import Quirk
 
 
 def all_quirks() -> list[Quirk]:
-    """Every row of the back end, by name, with its way round."""
+    """Collect every quirk of the back end with its way round, sorted by name."""
     rows = dict[str, Quirk]()
     for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}."):
         for item in vars(importlib.import_module(module.name)).values():
@@ -23,7 +23,7 @@ def all_quirks() -> list[Quirk]:
     return [rows[name] for name in sorted(rows)]
 
 
-def markdown_table() -> str:
+def render_markdown_table() -> str:
     rows = [(f"`{q.name}`", q.effect.value, q.on.label, q.fault, q.way_round) for q in all_quirks()]
     header = ("Quirk", "Effect", "Targets", "Fault", "Way round"), ("---",) * 5
     return "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])

@@ -1,4 +1,4 @@
-"""The graph search that several analyses share."""
+"""Searches a graph for what can be reached from given nodes."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar

@@ -1,1 +1,1 @@
-"""From a decoder with its cache as inputs and outputs, to the graph that MNN's LLM engine runs."""
+"""Turns a decoder with its cache as inputs and outputs into the graph that MNN's LLM engine runs."""

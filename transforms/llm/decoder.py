@@ -1,4 +1,4 @@
-"""A decoder lowered for one sequence without padding, and the means to try parts of it on chosen numbers."""
+"""Lowers a decoder for one sequence without padding, and evaluates parts of it on chosen numbers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onnx2mnn.transforms.ir.dims import Atom, Dim
 from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of, ops_behind
 
 AS_PLAIN_GRAPH = "convert it as a plain graph, with `onnx2mnn convert`"
-MISFITS = ValueError, IndexError, Refusal
+LENGTH_ERRORS = ValueError, IndexError, Refusal
 """What evaluation raises at a length that the model cannot run at."""
 
 _WITH_CACHE = "export it for text generation with its key-value cache, as Optimum's task text-generation-with-past does"
@@ -41,7 +41,7 @@ class Unrecognised(RefusedError):
 
 
 class Sizes(NamedTuple):
-    """What the model's configuration says, for where its graph does not."""
+    """The sizes in the model's configuration, which are used where its graph does not give them."""
 
     context: int | None = None
     """The most positions that it was made for."""
@@ -51,7 +51,7 @@ class Sizes(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """One call: `steps` new positions after `past` earlier ones."""
+    """The lengths of one call: `steps` new positions after `past` earlier ones."""
 
     steps: int
     past: int
@@ -92,7 +92,7 @@ class Decoder:
             for axis, dim in enumerate(op.prim.shape or () if isinstance(op.prim, ops.Reshape) else ()):
                 if (atom := dims.as_atom(dim)) and atom.kind == "size" and not atom.operands:
                     self._rests.setdefault(atom, (op.outputs[0], axis))
-        self.longest = self._longest()
+        self.longest = self._find_longest_context()
 
     def bind_inputs(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> dict[str, Value]:
         if "input_ids" not in declared:
@@ -101,12 +101,13 @@ class Decoder:
         self.past_length = b.cast(b.gather(b.flatten(self.positions), 0), dtypes.INT64)
         self.past_length.entries = np.array(self.past, object)
         b.remember(self.past, self.past_length)
-        bound = {name: self._input(b, name, info) for name, info in declared.items()}
+        bound = {name: self._bind_input(b, name, info) for name, info in declared.items()}
         if not self.caches:
             raise Unrecognised("the model takes no key-value cache", None, _WITH_CACHE, "input-type")
         return bound
 
-    def _input(self, b: Builder, name: str, info: ValueInfoProto) -> Value:
+    def _bind_input(self, b: Builder, name: str, info: ValueInfoProto) -> Value:
+        """Build what stands for one of the model's inputs, from those of the engine."""
         dtype, shape = dtypes.from_onnx(info.type.tensor_type.elem_type), declared_shape(info)
         rank = None if shape is None else len(shape)
         if shape and name in ("input_ids", "attention_mask") and isinstance(shape[-1], int):
@@ -140,20 +141,23 @@ class Decoder:
         raise Unrecognised(cause, None, reason="input-type")
 
     def _follows_lengths(self, x: Value) -> bool:
-        """Whether the lengths decide the shape of `x`. They do not for the tokens that are routed to one expert."""
+        """Return whether the lengths decide the shape of `x`.
+
+        They do not for the tokens that are routed to one expert.
+        """
         try:
             return x.shape is not None and self.shape_at(x, Lengths(1, 0)) is not None
         except Unrecognised:
             return False
 
-    def _longest(self) -> int:
-        """The most positions that the model was made for and that its tables hold."""
+    def _find_longest_context(self) -> int:
+        """Find the most positions that the model was made for and that its tables hold."""
         tables = [y for op in self.live for y in op.outputs if y not in self.from_text]
 
         def runs(total: int) -> bool:
             try:
                 self.evaluate(tables, Lengths(1, total - 1))
-            except MISFITS:
+            except LENGTH_ERRORS:
                 return False
             return True
 
@@ -175,7 +179,7 @@ class Decoder:
         return evaluate(targets, known)
 
     def shape_at(self, x: Value, at: Lengths) -> list[int]:
-        """The shape of `x` in one call."""
+        """Return the shape of `x` in one call."""
         return [self._size_at(dim, at, x) for dim in x.dims]
 
     def _size_at(self, dim: Dim, at: Lengths, x: Value) -> int:

@@ -1,4 +1,4 @@
-"""Finding the two ends of a decoder: the table that the engine looks tokens up in, and the head."""
+"""Finds the two ends of a decoder: the table that the engine looks tokens up in, and the head."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from onnx2mnn.transforms.llm.rows import Rows
 
 
 class Embedding(NamedTuple):
+    """The table of token embeddings, and the `rows` that the model looks up in it."""
+
     rows: Rows
     table: Lazy
     """[vocabulary, hidden size]."""
@@ -29,7 +31,7 @@ class Head(NamedTuple):
     after: list[Op]
 
 
-class _Computed(Lazy):
+class _ComputedTable(Lazy):
     """A table that takes more than one lookup, such as codes and their scales."""
 
     def __init__(self, decoder: Decoder, rows: Rows, count: int) -> None:
@@ -43,11 +45,11 @@ class _Computed(Lazy):
         if axis:
             return cut(self.read(), axis, start, stop)
         given = {self.decoder.ids: np.arange(start, stop)[None]}
-        return self.rows.gathered(self.decoder.evaluate([self.rows.value], Lengths(stop - start, 0), given)[0])
+        return self.rows.to_rows(self.decoder.evaluate([self.rows.value], Lengths(stop - start, 0), given)[0])
 
 
 def find_embedding(decoder: Decoder) -> Embedding:
-    """The first float value through which alone the ids reach the logits. All before it must be per token."""
+    """Find the first float value through which alone the ids reach the logits. All before it must be per token."""
     live = [op for op in decoder.live if not isinstance(op.prim, ops.Shape)]
     last_use = {x: op for op in live for x in operands_of(op)}
     waiting, lookups = {decoder.ids}, []
@@ -67,7 +69,7 @@ def find_embedding(decoder: Decoder) -> Embedding:
             table, ids, _ = lookups[0].inputs
             rows, count = Rows.of(decoder, y), table.length(0)
             (looked_up,) = decoder.evaluate([ids], Lengths(count, 0), {decoder.ids: np.arange(count)[None]})
-            computed = _Computed(decoder, rows, count)
+            computed = _ComputedTable(decoder, rows, count)
             direct = op is lookups[0] and np.array_equal(looked_up.ravel(), np.arange(count))
             if table.const and table.is_float and (direct or are_equal(table.const, computed)):
                 return Embedding(rows, table.const.reshape(computed.shape))  # as a recipe, which shows its codes
@@ -76,7 +78,7 @@ def find_embedding(decoder: Decoder) -> Embedding:
 
 
 def find_head(decoder: Decoder) -> Head | None:
-    """None if the logits are not a projection of each position, followed only by elementwise ops."""
+    """Find the head, or return None unless the logits are a projection of each position and then elementwise ops."""
     y, after = decoder.logits, list[Op]()
     count = y.dims[-1]
     while y.op and y.dims[-1:] == (count,):
@@ -99,7 +101,10 @@ def find_head(decoder: Decoder) -> Head | None:
 
 
 def are_equal(first: Lazy, second: Lazy) -> bool:
-    """Whether two float32 arrays hold the same numbers. Exporters often store a tied head as a transposed copy."""
+    """Return whether two float32 arrays hold the same numbers.
+
+    Exporters often store a tied head as a transposed copy.
+    """
     if first.shape != second.shape:
         return False
     return first.key == second.key or all(map(np.array_equal, first.windows(), second.windows()))

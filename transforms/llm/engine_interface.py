@@ -18,7 +18,7 @@ from onnx2mnn.transforms.backend.storage.weights import fit_table
 from onnx2mnn.transforms.frontend.interface import Interface
 from onnx2mnn.transforms.frontend.model import describe_port
 from onnx2mnn.transforms.ir import Builder, Context, Value, ops
-from onnx2mnn.transforms.llm.attention import Layer, find_layers
+from onnx2mnn.transforms.llm.attention import AttentionLayer, find_layers
 from onnx2mnn.transforms.llm.decoder import Decoder, Sizes, Unrecognised
 from onnx2mnn.transforms.llm.ends import are_equal, find_embedding, find_head
 from onnx2mnn.transforms.llm.positions import ignores_later_positions
@@ -66,10 +66,11 @@ class EngineInterface(Interface):
         layers, faults = find_layers(decoder)
         if faults:
             raise RefusedError(context.name, [fault.problem for fault in faults])
-        self.layers, self.window, self.longest = len(layers), _window(layers), decoder.longest
+        self.layers, self.window, self.longest = len(layers), _find_common_window(layers), decoder.longest
         self.in_halves = any(layer.query.value.dtype.itemsize == 2 for layer in layers)
         embedding, head = find_embedding(decoder), find_head(decoder)
-        self.embedding, self.embedding_codes = table, codes = embedding.table, _table_codes(embedding.table, context)
+        self.embedding = table = embedding.table
+        self.embedding_codes = codes = _quantize_embedding(table, context)
         is_tied = codes and head and are_equal(table, head.weight)
         self.tied = encode.coded_integers(codes, from_middle=True) if codes and is_tied else None
         self.inputs = rebuild(decoder, embedding, layers, head, self.tied)
@@ -91,7 +92,7 @@ class EngineInterface(Interface):
 
 
 def _choose_formats(context: Context, head: str | None) -> Plan:
-    """Projections get the width that was asked for, and the head 8 bits. Tables of positions, and codes, stay."""
+    """Plan the width that was asked for in projections, and 8 bits in the head. Tables of positions and codes stay."""
     if not (bits := context.options.weight_bits):
         return Plan()
     wanted = WeightFormat(bits, context.options.weight_block or BLOCK, block_shrinks=True, half_scales=True)
@@ -106,7 +107,7 @@ def _choose_formats(context: Context, head: str | None) -> Plan:
     return Plan(weights=wanted, weights_by_node=by_node)
 
 
-def _window(layers: list[Layer]) -> int:
+def _find_common_window(layers: list[AttentionLayer]) -> int:
     windowed = [layer for layer in layers if layer.window]
     for layer in windowed:
         if layer.window != windowed[0].window:
@@ -115,8 +116,8 @@ def _window(layers: list[Layer]) -> int:
     return windowed[0].window if windowed else 0
 
 
-def _table_codes(table: Lazy, context: Context) -> Quantized | None:
-    """The embedding's own codes if the engine can read them, or else 8 bits if weights are to be quantised at all."""
+def _quantize_embedding(table: Lazy, context: Context) -> Quantized | None:
+    """Return the embedding's own codes if the engine can read them, or else 8-bit ones if weights are quantised."""
     if (codes := recipes.as_codes(table)) and codes.bits in (4, 8):
         codes = codes.in_rows()
         if codes.tile[1] % 16 == 0:

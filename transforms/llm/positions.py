@@ -1,4 +1,4 @@
-"""Taking positions and lengths from the engine's inputs, where the model counts them from its mask or its cache.
+"""Takes positions and lengths from the engine's inputs, where the model counts them from its mask or its cache.
 
 The model's own way is right too, but makes shapes depend on values, so that the runtime plans anew for every token.
 """
@@ -13,15 +13,15 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Builder, Graph, Value, ops
 from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of
-from onnx2mnn.transforms.llm.decoder import MISFITS, Decoder, Lengths
+from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths
 
 Build = Callable[[Builder], Value]
 _Guess = tuple[Callable[[Lengths], Array], Build]
 """What a value may hold in any call, and how to build that."""
 
 
-def simpler_counts(decoder: Decoder) -> dict[Value, Build]:
-    """For the integers that are the positions plus a constant, or that follow from the number of new tokens alone."""
+def simplify_counts(decoder: Decoder) -> dict[Value, Build]:
+    """Find simpler ways to build the integers that are the positions plus a constant, or follow from their number."""
     counted = {decoder.past_length, *decoder.shapes}
     for op in decoder.live:
         if not counted.isdisjoint(operands_of(op)):
@@ -31,39 +31,39 @@ def simpler_counts(decoder: Decoder) -> dict[Value, Build]:
     longest = decoder.longest
     try:
         pairs = zip(values, *(decoder.evaluate(values, Lengths(steps, 0)) for steps in (2, 3)))
-        guesses = {y: guess for y, two, three in pairs if (guess := _guess(decoder, y, two, three))}
+        guesses = {y: guess for y, two, three in pairs if (guess := _guess_formula(decoder, y, two, three))}
         for steps, past in (1, 0), (1, 9), (3, longest // 2), (1, longest - 1), (5, longest - 5), (longest, 0):
             found = zip(guesses.items(), decoder.evaluate(list(guesses), at := Lengths(steps, past)))
             guesses = {y: guess for (y, guess), array in found if np.array_equal(array, guess[0](at))}
-    except MISFITS:
+    except LENGTH_ERRORS:
         return {}
     return {y: build for y, (_, build) in guesses.items()}
 
 
-def _guess(decoder: Decoder, y: Value, two: Array, three: Array) -> _Guess | None:
-    """From what `y` holds for prompts of two and of three tokens."""
+def _guess_formula(decoder: Decoder, y: Value, two: Array, three: Array) -> _Guess | None:
+    """Guess a formula for `y` from what it holds for prompts of two and of three tokens."""
     if two.shape == three.shape and two.ndim <= 1 and 0 < two.size <= 8:
         slope, base = three - two, 3 * two - 2 * three
-        return lambda at: slope * at.steps + base, functools.partial(_sizes, decoder, y, slope, base)
+        return lambda at: slope * at.steps + base, functools.partial(_build_sizes, decoder, y, slope, base)
     if (two.size, three.size) == (2, 3):
         offset, shape = int(two.flat[0]), [-1 if size > 1 else 1 for size in two.shape]
-        build = functools.partial(_positions, decoder, y, offset, shape)
+        build = functools.partial(_build_positions, decoder, y, offset, shape)
         return lambda at: np.arange(at.past, sum(at)).reshape(shape) + offset, build
     return None
 
 
-def _sizes(decoder: Decoder, y: Value, slope: Array, base: Array, b: Builder) -> Value:
+def _build_sizes(decoder: Decoder, y: Value, slope: Array, base: Array, b: Builder) -> Value:
     steps = b.dim(decoder.positions, 1)
     sizes = [steps * int(times) + int(plus) if times else int(plus) for times, plus in zip(slope.flat, base.flat)]
     return b.cast(b.vector(sizes) if slope.ndim else b.value(sizes[0]), y.dtype)
 
 
-def _positions(decoder: Decoder, y: Value, offset: int, shape: list[int], b: Builder) -> Value:
+def _build_positions(decoder: Decoder, y: Value, offset: int, shape: list[int], b: Builder) -> Value:
     steps = b.dim(decoder.positions, 1)
     return b.reshape(b.cast(decoder.positions, y.dtype) + offset, [steps if size < 0 else 1 for size in shape])
 
 
-def whole_table(b: Builder, y: Value) -> Value | None:
+def gather_from_whole_table(b: Builder, y: Value) -> Value | None:
     """Look up in a whole table of positions, where the model first cuts it to the length so far."""
     match y:
         case Value(ops.Gather(), [Value(ops.Slice(), [table, start, _, along, _]), indices, axis]):
@@ -73,7 +73,7 @@ def whole_table(b: Builder, y: Value) -> Value | None:
 
 
 def ignores_later_positions(graph: Graph, positions: Value, longest: int) -> bool:
-    """Whether the tables of a rebuilt graph are the same for a prompt's start, however long the prompt is.
+    """Return whether the tables of a rebuilt graph are the same for a prompt's start, however long the prompt is.
 
     They are not under LongRoPE, which changes its frequencies with the length. Such a prompt must be fed whole.
     """
@@ -84,6 +84,6 @@ def ignores_later_positions(graph: Graph, positions: Value, longest: int) -> boo
             from_text.update(op.outputs)
     try:
         short, long = (evaluate(tables, {positions: np.arange(steps, dtype=np.int32)[None]}) for steps in (8, longest))
-    except (KeyError, *MISFITS):  # a table needs another input
+    except (KeyError, *LENGTH_ERRORS):  # a table needs another input
         return False
     return all(np.allclose(part, whole[tuple(map(slice, part.shape))], atol=1e-6) for part, whole in zip(short, long))

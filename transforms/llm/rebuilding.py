@@ -1,4 +1,4 @@
-"""Putting the engine's inputs and ops in place of what was recognised."""
+"""Puts the engine's inputs and ops in place of the parts of a decoder that were recognised."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.schema import params
+from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.transforms.ir import Builder, Graph, Primitive, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.evaluation import operands_of, ops_behind
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
-from onnx2mnn.transforms.llm.attention import Layer
+from onnx2mnn.transforms.llm.attention import AttentionLayer
 from onnx2mnn.transforms.llm.decoder import Decoder, Unrecognised
 from onnx2mnn.transforms.llm.ends import Embedding, Head
-from onnx2mnn.transforms.llm.positions import Build, simpler_counts, whole_table
+from onnx2mnn.transforms.llm.positions import Build, gather_from_whole_table, simplify_counts
 from onnx2mnn.transforms.llm.rotation import Rotation, find_rotation
-from onnx2mnn.transforms.llm.rows import current
+from onnx2mnn.transforms.llm.rows import follow_replacement
 
 
 class EngineInputs(NamedTuple):
@@ -31,9 +31,9 @@ class EngineInputs(NamedTuple):
 
 
 def rebuild(
-    decoder: Decoder, embedding: Embedding, layers: list[Layer], head: Head | None, coded: params.CodedWeights | None
+    decoder: Decoder, embedding: Embedding, layers: list[AttentionLayer], head: Head | None, coded: CodedWeights | None
 ) -> EngineInputs:
-    """Make the decoder's graph the engine's. If `coded` is given, the head is stored exactly so."""
+    """Rewrite the decoder's graph for the engine. If `coded` is given, the head is stored exactly so."""
     lengths = dims.unknown(), dims.unknown()
     inputs = EngineInputs(
         Value(dtypes.FLOAT32, (decoder.steps, 1, embedding.rows.length)),
@@ -42,21 +42,21 @@ def rebuild(
         Value(dtypes.INT32, (1,)),
     )
     builds: dict[Value, Build] = {
-        **simpler_counts(decoder),
+        **simplify_counts(decoder),
         embedding.rows.value: lambda b: embedding.rows.write(b, inputs.input_ids),
     }
     for layer in layers:
         rotation = find_rotation(decoder, layer)
-        builds[layer.output.value] = functools.partial(_attention, layer, rotation, inputs.attention_mask)
+        builds[layer.output.value] = functools.partial(_build_attention, layer, rotation, inputs.attention_mask)
     graph = decoder.graph
     graph.inputs, graph.outputs = list(inputs), [decoder.logits]
 
     def replace(b: Builder, y: Value) -> Value | None:
-        return builds.pop(y)(b) if y in builds else whole_table(b, y)
+        return builds.pop(y)(b) if y in builds else gather_from_whole_table(b, y)
 
     Sweep([Rewrite("engine", Primitive, replace)], Counter(), continues_lowering=True)(decoder.context)
     with Builder(decoder.context, graph) as b:
-        graph.outputs = [_logits(b, decoder, head, coded, inputs.logits_index)]
+        graph.outputs = [_build_logits(b, decoder, head, coded, inputs.logits_index)]
     prune(graph)
     _check_inputs(graph)
     for name, value in inputs._asdict().items():
@@ -64,15 +64,15 @@ def rebuild(
     return inputs
 
 
-def _attention(layer: Layer, rotation: Rotation | None, mask: Value, b: Builder) -> Value:
-    """The engine scales by 1 / sqrt(width), so the rest of the model's scale goes into the queries."""
+def _build_attention(layer: AttentionLayer, rotation: Rotation | None, mask: Value, b: Builder) -> Value:
+    """Build the engine's attention. It scales by 1 / sqrt(width), so the rest of the scale goes into the queries."""
     factor = layer.scale * math.sqrt(layer.width) * (rotation.factor if rotation else 1)
-    q = rotation.rows(b, rotation.query) if rotation else layer.query.read(b)
-    k = rotation.rows(b, rotation.key) if rotation else layer.key.read(b)
+    q = rotation.build_rows(b, rotation.query) if rotation else layer.query.read(b)
+    k = rotation.build_rows(b, rotation.key) if rotation else layer.key.read(b)
     q = q if math.isclose(factor, 1, rel_tol=1e-5) else q * factor
     if rotation:
         prim = ops.RotaryRows(width=layer.width, turned=2 * rotation.pairs)
-        q, k = b.apply_all(prim, _as_images(b, q), _as_images(b, k), *rotation.tables(b))
+        q, k = b.apply_all(prim, _as_images(b, q), _as_images(b, k), *rotation.build_tables(b))
     else:
         q, k = (b.reshape(x, [1, b.dim(x, 0), x.length(1) // layer.width, layer.width]) for x in (q, k))
     if mask.rank == 5:  # the causal mask, and then that of the window
@@ -85,9 +85,9 @@ def _as_images(b: Builder, rows: Value) -> Value:
     return b.reshape(rows, [b.dim(rows, 0), rows.length(1), 1, 1])
 
 
-def _logits(b: Builder, decoder: Decoder, head: Head | None, coded: params.CodedWeights | None, index: Value) -> Value:
-    """The logits from position `index` on. The head runs on those positions only."""
-    logits = current(decoder.logits)
+def _build_logits(b: Builder, decoder: Decoder, head: Head | None, coded: CodedWeights | None, index: Value) -> Value:
+    """Build the logits from position `index` on. The head runs on those positions only."""
+    logits = follow_replacement(decoder.logits)
     count, last = logits.length(-1), ops.LastRows(length=dims.unknown(1))
     bounds = index, *(b.const([number], dtypes.INT32) for number in (dtypes.INT32_MAX, 0, 1))
     b.context.origin = (head.product if head else logits.op or decoder.live[-1]).origin

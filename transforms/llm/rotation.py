@@ -1,4 +1,4 @@
-"""Finding the rotation of a layer's queries and keys, so that the engine's RoPE op can do it.
+"""Finds the rotary embedding of a layer's queries and keys, so that the engine's RoPE op can apply it.
 
 The model's own ops are run on unit vectors, which shows the pairs that they turn. Applied to one such vector at run
 time, they also give the cosines and sines, so any scaling of the frequencies carries over unread. A rotation that the
@@ -15,17 +15,17 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Builder, Op, Value, attribute_to, ops
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
 from onnx2mnn.transforms.ir.evaluation import rotated
-from onnx2mnn.transforms.llm.attention import Layer
-from onnx2mnn.transforms.llm.decoder import MISFITS, Decoder, Lengths, Unrecognised
-from onnx2mnn.transforms.llm.rows import Rows, current, is_close
+from onnx2mnn.transforms.llm.attention import AttentionLayer
+from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths, Unrecognised
+from onnx2mnn.transforms.llm.rows import Rows, follow_replacement, is_close
 
 _STEPS = 8
 _LONGEST_SPELLING = 64
 
 
 @dataclass
-class _Turn:
-    """Linear ops that take `source` to `result`, with factors that depend on the positions."""
+class _RotaryOps:
+    """The linear ops that take `source` to `result`, with factors that depend on the positions."""
 
     source: Rows
     result: Rows
@@ -33,22 +33,24 @@ class _Turn:
     width: int
 
     def run(self, heads: Array, past: int) -> Array:
-        """The result for a source [positions, heads or 1, width], in the same form."""
+        """Run the ops on a source [positions, heads or 1, width], and return the result in the same form."""
         heads = np.broadcast_to(heads, (len(heads), self.source.length // self.width, self.width))
-        given = {self.source.value: self.source.scattered(heads)}
+        given = {self.source.value: self.source.from_rows(heads)}
         (result,) = self.source.decoder.evaluate([self.result.value], Lengths(len(heads), past), given)
-        return self.result.gathered(result).reshape(heads.shape)
+        return self.result.to_rows(result).reshape(heads.shape)
 
 
 @dataclass
 class Rotation:
-    """A head's entries in `order` are the firsts of the `pairs`, the seconds, and the rest. They end up at `places`.
+    """A layer's rotary embedding, in the terms of the engine's op.
+
+    A head's entries in `order` are the firsts of the `pairs`, the seconds, and the rest. They end up at `places`.
 
     The queries are also multiplied by `factor`.
     """
 
-    query: _Turn
-    key: _Turn
+    query: _RotaryOps
+    key: _RotaryOps
     order: list[int]
     places: list[int]
     pairs: int
@@ -59,35 +61,37 @@ class Rotation:
         """The head that turns into the cosines and the sines."""
         return np.isin(np.arange(len(self.order)), self.order[: self.pairs]).astype(np.float32)
 
-    def tables(self, b: Builder) -> list[Value]:
+    def build_tables(self, b: Builder) -> list[Value]:
         """Build cos and sin. Layers that turn alike build equal ops, and the builder keeps one of each."""
         source, width = self.key.source, self.key.width
         rows = b.const(np.tile(self.probe, (1, source.length // width)))
-        copies = {current(source.value): source.write(b, b.expand(rows, [b.dim(source.decoder.positions, 1), 1]))}
+        probes = source.write(b, b.expand(rows, [b.dim(source.decoder.positions, 1), 1]))
+        copies = {follow_replacement(source.value): probes}
         for op in self.key.path:
             results = b.apply_all(op.prim, *(copies.get(x, x) for x in op.inputs))
-            copies.update(zip(map(current, op.outputs), results))
-        turned = self.key.result.read(b, copies[current(self.key.result.value)])
-        halves = (_columns(b, turned, self.places[at : at + self.pairs]) for at in (0, self.pairs))
+            copies.update(zip(map(follow_replacement, op.outputs), results))
+        turned = self.key.result.read(b, copies[follow_replacement(self.key.result.value)])
+        halves = (_take_columns(b, turned, self.places[at : at + self.pairs]) for at in (0, self.pairs))
         return [b.concat([half, half], 1) for half in halves]
 
-    def rows(self, b: Builder, turn: _Turn) -> Value:
+    def build_rows(self, b: Builder, turn: _RotaryOps) -> Value:
         """Build the rows of the queries or keys before they turn, with each head in `order`."""
         rows = turn.source.read(b)
-        return _columns(b, rows, [start + at for start in range(0, rows.length(1), turn.width) for at in self.order])
+        columns = [start + at for start in range(0, rows.length(1), turn.width) for at in self.order]
+        return _take_columns(b, rows, columns)
 
 
-def find_rotation(decoder: Decoder, layer: Layer) -> Rotation | None:
+def find_rotation(decoder: Decoder, layer: AttentionLayer) -> Rotation | None:
     try:
-        query, key = (_turn_before(decoder, rows, layer.width) for rows in (layer.query, layer.key))
-        rotation = _pairing(query, key) if query and key else None
-        return rotation if rotation and _holds(rotation) else None
-    except (Unrecognised, *MISFITS):
+        query, key = (_find_rotary_ops(decoder, rows, layer.width) for rows in (layer.query, layer.key))
+        rotation = _find_pairs(query, key) if query and key else None
+        return rotation if rotation and _matches_model(rotation) else None
+    except (Unrecognised, *LENGTH_ERRORS):
         return None
 
 
-def _turn_before(decoder: Decoder, result: Rows, width: int) -> _Turn | None:
-    """Go back through linear ops, past the factors that depend on positions, to where all paths meet."""
+def _find_rotary_ops(decoder: Decoder, result: Rows, width: int) -> _RotaryOps | None:
+    """Go back from `result` through linear ops, past the factors that depend on positions, to where all paths meet."""
     frontier, path, turned = {result.value}, list[Op](), False
     while not (turned and len(frontier) == 1):
         op = max((x.op for x in frontier if x.op), key=decoder.order.__getitem__, default=None)
@@ -100,7 +104,7 @@ def _turn_before(decoder: Decoder, result: Rows, width: int) -> _Turn | None:
         frontier = frontier.difference(op.outputs).union(text)
         path.insert(0, op)
     source = Rows.of(decoder, frontier.pop(), width)
-    return _Turn(source, result, path, width) if source.length == result.length else None
+    return _RotaryOps(source, result, path, width) if source.length == result.length else None
 
 
 def _is_linear(op: Op, text: list[Value]) -> bool:
@@ -112,8 +116,11 @@ def _is_linear(op: Op, text: list[Value]) -> bool:
     return moving and len(text) == sum(x.is_float for x in op.inputs)
 
 
-def _pairing(query: _Turn, key: _Turn) -> Rotation | None:
-    """Two entries are a pair if they reach the same two places. At the last positions, even slow angles are not 0."""
+def _find_pairs(query: _RotaryOps, key: _RotaryOps) -> Rotation | None:
+    """Find the entries of a head that rotate together, which are those that reach the same two places.
+
+    It tries the last positions, where even slow angles are not 0.
+    """
     units, far = np.eye(key.width, dtype=np.float32)[:, None], key.source.decoder.longest - _STEPS
     reached = np.concatenate([key.run(units[at : at + _STEPS], far)[:, 0] for at in range(0, key.width, _STEPS)]) != 0
     groups: dict[tuple[int, ...], list[int]] = {}
@@ -131,8 +138,8 @@ def _pairing(query: _Turn, key: _Turn) -> Rotation | None:
     return rotation
 
 
-def _holds(rotation: Rotation) -> bool:
-    """Whether the engine's op, with the tables that the probe gives, agrees with the model on random heads."""
+def _matches_model(rotation: Rotation) -> bool:
+    """Return whether the engine's op, with the tables that the probe gives, agrees with the model on random heads."""
     random, key, pairs = np.random.default_rng(0), rotation.key, rotation.pairs
     for past in 0, key.source.decoder.longest // 2, key.source.decoder.longest - _STEPS:
         tables = key.run(np.tile(rotation.probe, (_STEPS, 1, 1)), past)[:, :1, rotation.places]
@@ -144,15 +151,15 @@ def _holds(rotation: Rotation) -> bool:
     return True
 
 
-def _columns(b: Builder, x: Value, chosen: list[int]) -> Value:
-    """Some columns of a matrix. Those of a projection are taken from its weights, which costs nothing at run time."""
+def _take_columns(b: Builder, x: Value, chosen: list[int]) -> Value:
+    """Take some columns of a matrix. Those of a projection are taken from its weights, which is free at run time."""
     if chosen == list(range(chosen[0], chosen[0] + len(chosen))):
         return b.take(x, 1, chosen[0], len(chosen))
     source = source_of_view(x)
     if source.dims[-1:] == x.dims[-1:]:
         match source:
             case Value(ops.Add(), [product, bias]) if bias.const and bias.dims == x.dims[1:]:
-                return _columns(b, b.reshape_like(product, x), chosen) + b.gather(bias, chosen)
+                return _take_columns(b, b.reshape_like(product, x), chosen) + b.gather(bias, chosen)
             case Value(ops.MatMul(transpose_b=flipped) as prim, [rows, weight]) if weight.const and weight.rank == 2:
                 outer = b.context.origin
                 attribute_to(b, source)

@@ -1,4 +1,4 @@
-"""Seeing a tensor as one row for each position, whatever axes the exporter gave it."""
+"""Views a tensor as one row for each position, whatever axes the exporter gave it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnx2mnn.transforms.llm.decoder import Decoder, Lengths, Unrecognised
 
 @dataclass(frozen=True)
 class Rows:
-    """`value` holds [outer, positions, inner] in that order, and a row is the `outer * inner` entries of a position."""
+    """A view of `value`, which holds [outer, positions, inner], with a row of `outer * inner` entries per position."""
 
     decoder: Decoder
     value: Value
@@ -23,7 +23,10 @@ class Rows:
 
     @staticmethod
     def of(decoder: Decoder, value: Value, width: int | None = None) -> Rows:
-        """Where no axis is that of the positions alone, runs of `width` entries are taken to lie inside it."""
+        """Find the rows of a value.
+
+        If no axis is the positions' alone, runs of `width` entries are taken to lie inside.
+        """
         one, more = (decoder.shape_at(value, at) for at in (Lengths(1, 0), Lengths(3, 2)))
         axes = [axis for axis, sizes in enumerate(zip(one, more)) if sizes[0] != sizes[1]]
         if len(axes) != 1 or more[axes[0]] != 3 * one[axes[0]]:
@@ -35,18 +38,18 @@ class Rows:
     def length(self) -> int:
         return self.outer * self.inner
 
-    def gathered(self, array: Array) -> Array:
-        """The rows of the value's contents."""
+    def to_rows(self, array: Array) -> Array:
+        """Rearrange the value's contents into rows."""
         return array.reshape(self.outer, -1, self.inner).swapaxes(0, 1).reshape(-1, self.length)
 
-    def scattered(self, rows: Array) -> Array:
-        """The contents of the value that has these rows."""
+    def from_rows(self, rows: Array) -> Array:
+        """Rearrange rows into the value's contents."""
         shape = self.decoder.shape_at(self.value, Lengths(len(rows), 0))
         return np.asarray(rows.reshape(-1, self.outer, self.inner).swapaxes(0, 1).reshape(shape), np.float32)
 
     def read(self, b: Builder, x: Value | None = None) -> Value:
         """Build the rows of the value, or of an `x` of its form."""
-        x, steps = current(self.value) if x is None else x, self._steps(b)
+        x, steps = follow_replacement(self.value) if x is None else x, self._steps(b)
         if self.outer > 1:
             x = b.transpose(b.reshape(x, [1, self.outer, steps, self.inner]), (0, 2, 1, 3))
         return b.reshape(x, [steps, self.length])
@@ -63,11 +66,11 @@ class Rows:
         return b.dim(self.decoder.positions, 1)
 
 
-def current(x: Value) -> Value:
-    """What stands for `x` in the graph that is being rebuilt."""
+def follow_replacement(x: Value) -> Value:
+    """Return what stands for `x` in the graph that is being rebuilt."""
     return x if x.replacement is None else x.replacement
 
 
 def is_close(got: Array, wanted: Array, tolerance: float = 1e-4) -> bool:
-    """Whether two results differ by no more than rounding."""
+    """Return whether two results differ by no more than rounding."""
     return got.shape == wanted.shape and bool(np.abs(got - wanted).max() <= tolerance * np.abs(wanted).max())

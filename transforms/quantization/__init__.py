@@ -1,1 +1,1 @@
-"""The numerical methods that turn float weights into integer codes."""
+"""Holds the numerical methods that turn float weights into integer codes."""

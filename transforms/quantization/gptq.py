@@ -1,4 +1,4 @@
-"""Rounding weights with error feedback, by the GPTQ method (Frantar and others, 2022).
+"""Rounds weights with error feedback, by the GPTQ method (Frantar and others, 2022).
 
 The weights of one input are rounded at a time. What that changes in the layer's outputs on the samples is made up for,
 as far as it can be, by the weights that are not rounded yet.
@@ -20,14 +20,14 @@ _BATCH = 64
 
 
 class Gptq(NamedTuple):
-    """The `order` in which a layer's inputs are rounded, and how an error at each spreads to the later ones."""
+    """A GPTQ quantizer: the `order` in which a layer's inputs are rounded, and how each error spreads to later ones."""
 
     order: Array
     spread: Array
 
     @staticmethod
     def from_hessian(moments: Array) -> Gptq:
-        """From the sum, over the samples, of each product of two inputs. The strongest inputs are rounded first."""
+        """Factor a Hessian, the sum over the samples of each product of two inputs. The strongest inputs go first."""
         power = np.diag(moments).astype(np.float64)
         order = np.argsort(-power, kind="stable")
         matrix = moments[np.ix_(order[::-1], order[::-1])].astype(np.float64)
@@ -42,7 +42,7 @@ class Gptq(NamedTuple):
         return nearest.with_fields(store(codes), store(scale), store(zero))
 
     def quantize(self, weight: Array, scale: Array, zero: Array, top: int | Array) -> Array:
-        """Codes from 0 to `top` for a matrix with a row for each output, and a grid for each block of a row."""
+        """Return codes from 0 to `top` for a matrix with a row per output, given each block's scale and zero point."""
         block = weight.shape[1] // scale.shape[1]
         exact, scale, zero = (np.ascontiguousarray(x.T) for x in (weight[:, self.order], scale, zero))
         errors, codes = np.empty_like(exact), np.empty(exact.shape, np.uint8)

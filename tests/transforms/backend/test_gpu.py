@@ -5,7 +5,7 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.schema.file import read_model
-from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, fallbacks
+from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, find_fallbacks
 from tests.support import assert_converts, convert_text, model_of, op_counts
 
 INTEGERS = {"x": [-(2**31), -70000, -257, -1, 0, 255, 70000, 2**31 - 1]}
@@ -62,7 +62,7 @@ WEIGHTS = {
 
 def falling_back(net):
     """The kinds of op that some backend lacks, other than Vulkan on images, which lacks all integer arithmetic."""
-    return {kind for _, kind, lacking in fallbacks(net) if lacking != (VK_IMAGES,)}
+    return {kind for _, kind, lacking in find_fallbacks(net) if lacking != (VK_IMAGES,)}
 
 
 @pytest.mark.parametrize("name", AVOIDED)

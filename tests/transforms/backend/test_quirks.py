@@ -9,7 +9,7 @@ import pytest
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, Effect
-from onnx2mnn.transforms.backend.quirks import all_quirks, markdown_table
+from onnx2mnn.transforms.backend.quirks import all_quirks, render_markdown_table
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 from onnx2mnn.transforms.target import Target
@@ -107,7 +107,7 @@ def test_no_two_parts_of_the_pipeline_share_a_name():
 def test_the_page_of_quirks_is_current():
     page = ROOT / "docs" / "quirks.md"
     text = page.read_text("utf-8")
-    current = text[: text.index("| Quirk |")] + markdown_table()
+    current = text[: text.index("| Quirk |")] + render_markdown_table()
     if os.environ.get("ONNX2MNN_UPDATE_DOCS"):
         page.write_text(text := current, "utf-8")
     assert text == current, "run this test with ONNX2MNN_UPDATE_DOCS=1"

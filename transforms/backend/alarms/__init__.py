@@ -1,1 +1,1 @@
-"""Making a call fail, or give NaN, where the runtime would give a plausible number for a faulty input."""
+"""Makes a call fail, or give NaN, where the runtime would give a plausible number for a faulty input."""

@@ -1,4 +1,4 @@
-"""Giving products and convolutions IEEE 754's NaN and infinities, where the model itself looks for them.
+"""Makes products and convolutions give NaN and infinities as IEEE 754 says, where the model tests for them.
 
 The kernels clamp their results, and multiply the padding of their tiles by the operands. The cure takes three products
 for one, so other models only get the marks of `taint.py`.
@@ -28,50 +28,53 @@ _PRODUCTS = ops.MatMul, ops.Conv
 
 
 def make_layers_exact(context: Context) -> None:
+    """Rewrite the products and convolutions whose non-finite results a test or an output can show."""
     graph = context.graph
     prune(graph)
     every = list(graph.walk())
     products = [op.outputs[0] for op in every if isinstance(op.prim, _PRODUCTS)]
-    chosen = {y for y in products if Need.SEEN in y.needs and any(_holds(x, May.INFINITE) for x in y.args)}
-    if products and (tested := _tested(graph, every)):
-        edges = [pair for op in every for pair in _float_edges(op)]
+    chosen = {y for y in products if Need.SEEN in y.needs and any(_may_hold(x, May.INFINITE) for x in y.args)}
+    if products and (tested := _find_tested_values(graph, every)):
+        edges = [pair for op in every for pair in _list_float_edges(op)]
         starts = [*graph.inputs, *(op.outputs[0] for op in every if is_partial(op))]
-        starts += [x for x, _ in edges if x.const and _holds(x, May.INFINITE | May.NAN_FILLED)]
-        reaching = _reached(tested, [(target, source) for source, target in edges])
-        chosen.update(_reached(starts, edges).intersection(reaching, products))
+        starts += [x for x, _ in edges if x.const and _may_hold(x, May.INFINITE | May.NAN_FILLED)]
+        reaching = _find_reachable(tested, [(target, source) for source, target in edges])
+        chosen.update(_find_reachable(starts, edges).intersection(reaching, products))
     if chosen:
-        exact = Rewrite("exact-layer", _PRODUCTS, lambda b, y: _exact(b, y) if y in chosen else None)
+        exact = Rewrite("exact-layer", _PRODUCTS, lambda b, y: _build_exact_layer(b, y) if y in chosen else None)
         Sweep([exact], Counter())(context)
 
 
-def _holds(x: Value, facts: May) -> bool:
+def _may_hold(x: Value, facts: May) -> bool:
+    """Return whether `x` may hold such special values. A large constant is assumed not to."""
     return (x.const is None or x.const.size <= LARGEST_SEARCHED) and bool(may(x) & facts)
 
 
-def _float_edges(op: Op) -> list[tuple[Value, Value]]:
+def _list_float_edges(op: Op) -> list[tuple[Value, Value]]:
+    """List the pairs of a float that flows into the op and a float that it flows to."""
     pairs = copies_across(op) if op.prim.graphs else ((x, y) for x in op.inputs for y in op.outputs)
     return [(x, y) for x, y in pairs if x.is_float and y.is_float]
 
 
-def _reached(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
+def _find_reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
     following: dict[Value, list[Value]] = {}
     for source, target in edges:
         following.setdefault(source, []).append(target)
     return set(walk_reachable(starts, lambda x: following.get(x, ())))
 
 
-def _tested(graph: Graph, every: list[Op]) -> list[Value]:
-    """What the model tests for NaN, or keeps or drops by such a test.
+def _find_tested_values(graph: Graph, every: list[Op]) -> list[Value]:
+    """Find the values that the model tests for NaN, or keeps or drops by such a test.
 
     A test for infinity counts only if an output shows it: float16 transformers have one in every layer, to clamp by.
     """
-    tests = [op for op in every if isinstance(op.prim, ops.Comparison) and _is_a_test(op)]
+    tests = [op for op in every if isinstance(op.prim, ops.Comparison) and _is_models_own_test(op)]
     if not tests:
         return []
     logic = [(x, y) for op in every for x in op.inputs for y in op.outputs if not x.is_float and not y.is_float]
-    shown = _reached(graph.outputs, [(target, source) for source, target in logic])
+    shown = _find_reachable(graph.outputs, [(target, source) for source, target in logic])
     tests = [op for op in tests if op.origin.operator != "IsInf" or op.outputs[0] in shown]
-    decided = _reached((op.outputs[0] for op in tests), logic)
+    decided = _find_reachable((op.outputs[0] for op in tests), logic)
     found = [x for op in tests for x in op.inputs]
     for op in every:
         if isinstance(op.prim, ops.Where | ops.If) and op.inputs[0] in decided:
@@ -79,19 +82,19 @@ def _tested(graph: Graph, every: list[Op]) -> list[Value]:
     return found
 
 
-def _is_a_test(op: Op) -> bool:
-    """Whether a comparison is the model's own test. Rules make some too, for their own ends."""
+def _is_models_own_test(op: Op) -> bool:
+    """Return whether a comparison is the model's own test for NaN or infinity, and not one that a rule has added."""
     operator_name = op.origin.operator
     return operator_name in ("IsNaN", "IsInf") or (operator_name == "Equal" and op.inputs[0] is op.inputs[1])
 
 
-class _Operand:
-    """The parts of one factor. A weight is taken to be finite."""
+class _SplitFactor:
+    """One factor of a product, split into its finite and its non-finite elements. A weight is assumed finite."""
 
     def __init__(self, b: Builder, x: Value) -> None:
-        self.is_finite = x.const is not None and not _holds(x, May.INFINITE | May.NAN_FILLED)
+        self.is_finite = x.const is not None and not _may_hold(x, May.INFINITE | May.NAN_FILLED)
         if self.is_finite:
-            self.clean, self.signs, self.ones = x, _codes(b, x, np.sign), _codes(b, x, np.ones_like)
+            self.clean, self.signs, self.ones = x, _map_weight(b, x, np.sign), _map_weight(b, x, np.ones_like)
             self.finite, self.finite_signs = self.ones, self.signs
             return
         is_faulty = b.not_equal(x - x, 0)
@@ -101,15 +104,19 @@ class _Operand:
         self.faulty_signs, self.finite_signs = self.signs * self.faulty, self.signs * self.finite
 
 
-def _codes(b: Builder, x: Value, function: Callable[[Array], Array]) -> Value:
-    """A function of a weight whose values are whole, so that the file stores them as bytes."""
+def _map_weight(b: Builder, x: Value, function: Callable[[Array], Array]) -> Value:
+    """Apply `function` to a weight lazily. It must give small integers, which the file stores as bytes."""
     assert x.const
     return b.const(Mapped(function.__name__, function, [x.const], np.int8).astype(np.float32))
 
 
-def _exact(b: Builder, y: Value) -> Value | None:
-    """Multiply the finite parts. Count the other terms, and sum their signs: all must agree, or the result is NaN."""
-    prim, (left, right) = y.prim, (_Operand(b, x) for x in y.args[:2])
+def _build_exact_layer(b: Builder, y: Value) -> Value | None:
+    """Build a product or a convolution that gives NaN and infinities as IEEE 754 says.
+
+    It multiplies the finite parts. It also counts the other terms and sums their signs: if all agree, the result is
+    that infinity, and otherwise NaN.
+    """
+    prim, (left, right) = y.prim, (_SplitFactor(b, x) for x in y.args[:2])
     plain = replace(prim, activation="", direct=True) if isinstance(prim, ops.Conv) else prim
     zeros = [b.const(np.zeros(y.length(1), np.float32))] if isinstance(prim, ops.Conv) else []
 

@@ -1,4 +1,4 @@
-"""Gathering a graph's checks, and the checks that every file has."""
+"""Collects the `Check` ops of a graph, and builds the check of input shapes that every file has."""
 
 from __future__ import annotations
 
@@ -16,20 +16,24 @@ _MOST_LISTED = 3
 
 
 def fail_if(b: Builder, zero: Value, fault: Value, message: str) -> Value:
-    """`zero` again, by way of an op that fails if the scalar `fault` is true. The runtime prints the op's name."""
+    """Pass `zero` through an op that fails if the scalar `fault` is true.
+
+    The runtime prints its name, which is `message`.
+    """
     origin, b.context.origin = b.context.origin, Origin(message)
     result = b.apply(ops.Fail(), zero, b.reshape(b.cast(fault, INT32), [1]) + 1)
     b.context.origin = origin
     return result
 
 
-def listed(messages: Iterable[str], joint: str = ", or ") -> str:
+def join_messages(messages: Iterable[str], joint: str = ", or ") -> str:
+    """Join the first few distinct messages, with an ellipsis for the rest."""
     distinct = list(dict.fromkeys(messages))
     return joint.join([*distinct[:_MOST_LISTED], *["..."] * (len(distinct) > _MOST_LISTED)])
 
 
-def any_of(b: Builder, faults: Sequence[Value]) -> Value:
-    """Whether any element of these bool tensors is true."""
+def reduce_any(b: Builder, faults: Sequence[Value]) -> Value:
+    """Build a scalar that says whether any element of these bool tensors is true."""
     large = [b.flatten(x) for x in faults if x.size != 1]
     scalars = [b.reshape(x, []) for x in faults if x.size == 1]
     if large:
@@ -43,7 +47,7 @@ def check_shapes(b: Builder, zero: Value, inputs: Sequence[Value]) -> Value:
     if not (ranked := [x for x in inputs if x.shape is not None]):
         return zero
     shapes = (f"{x.name} [{','.join(str(size) for size in x.dims)}]" for x in ranked)
-    message = f"an input does not have the shape that the model declares: {listed(shapes, ', ')}"
+    message = f"an input does not have the shape that the model declares: {join_messages(shapes, ', ')}"
     b.context.origin = Origin(message)
     # With one more entry, the sizes of another rank cannot broadcast against the declared ones.
     as_vector = ops.Reshape(shape=(1,), zero_copies=True)
@@ -51,7 +55,7 @@ def check_shapes(b: Builder, zero: Value, inputs: Sequence[Value]) -> Value:
     declared = np.array([*(n if isinstance(n, int) else -1 for x in ranked for n in x.dims or (1,)), 0], np.int32)
     sizes = b.concat([*actual, b.const([0], INT32)], 0)
     fixed = sizes * b.const(declared >= 0, INT32) if (declared < 0).any() else sizes
-    return fail_if(b, zero, any_of(b, [b.not_equal(fixed, b.const(np.maximum(declared, 0)))]), message)
+    return fail_if(b, zero, reduce_any(b, [b.not_equal(fixed, b.const(np.maximum(declared, 0)))]), message)
 
 
 def take_checks(b: Builder, graph: Graph) -> list[tuple[Value, str]]:
@@ -69,14 +73,15 @@ def take_checks(b: Builder, graph: Graph) -> list[tuple[Value, str]]:
 
 
 def _pass_checks_out(b: Builder, op: Op) -> tuple[Value, str]:
+    """Give a branch or a loop one more result, which says whether a check inside it has failed."""
     is_loop, fault, messages = isinstance(op.prim, ops.Loop), Value(BOOL, ()), []
     at = len(op.inputs) - 2 if is_loop else len(op.outputs)
     for body in op.prim.graphs:
         with Builder(b.context, body, b) as inner:
             checks = take_checks(inner, body)
             earlier = [inner.input(BOOL, ())] if is_loop else []
-            body.outputs.insert(at + is_loop, any_of(inner, [*earlier, *(fault for fault, _ in checks)]))
+            body.outputs.insert(at + is_loop, reduce_any(inner, [*earlier, *(fault for fault, _ in checks)]))
             messages += [message for _, message in checks]
     operands = [*op.inputs, *[b.const(False)] * is_loop]
     b.graph.ops.append(reconnect(op, operands, [*op.outputs[:at], fault, *op.outputs[at:]]))
-    return fault, listed(messages)
+    return fault, join_messages(messages)

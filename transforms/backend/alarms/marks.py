@@ -1,31 +1,33 @@
-"""Testing the sources of a taint, and spreading the results over the samples of an output."""
+"""Builds the marks that turn an output into NaN for each sample whose input was not finite."""
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from onnx2mnn.transforms.backend.alarms.samples import Place
-from onnx2mnn.transforms.backend.alarms.taint import Source
+from onnx2mnn.transforms.backend.alarms.samples import SampleAxis
+from onnx2mnn.transforms.backend.alarms.taint import Taints, TaintSource
 from onnx2mnn.transforms.backend.guards.sums import sum_in_two_steps
 from onnx2mnn.transforms.ir import Builder, Graph, Size, Value, ops
 
-Losses = Iterable[tuple[Source, Mapping[int, Place]]]
 
-
-def marks_for(b: Builder, y: Value, losses: Losses, builders: Mapping[Graph, Builder]) -> list[Value]:
-    """Tensors that broadcast to `y`. They are NaN for the samples that a source has spoilt, and else 0."""
-    groups: dict[tuple[Place, ...], list[Value]] = {}
-    for source, places in losses:
-        axes = _separable(b, places)
+def build_marks(b: Builder, y: Value, taints: Taints, builders: Mapping[Graph, Builder]) -> list[Value]:
+    """Build tensors that broadcast to `y`, and are NaN for the samples that a source has spoilt and else 0."""
+    groups: dict[tuple[SampleAxis, ...], list[Value]] = {}
+    for source, places in taints.find_losses(y):
+        axes = _choose_sample_axes(b, places)
         with builders[source.graph] as owner:
-            groups.setdefault(tuple(places[axis] for axis in axes), []).append(_test(owner, source, axes))
-    return [_spread(b, functools.reduce(operator.add, tests), places, y) for places, tests in groups.items()]
+            test = _test_for_non_finite(owner, source, axes)
+            groups.setdefault(tuple(places[axis] for axis in axes), []).append(test)
+    return [_align_with_output(b, functools.reduce(operator.add, tests), places, y) for places, tests in groups.items()]
 
 
-def _separable(b: Builder, places: Mapping[int, Place]) -> list[int]:
-    """The axes of a source that its mark tells apart: as many as lie along axes of `y` of their own, in order."""
+def _choose_sample_axes(b: Builder, places: Mapping[int, SampleAxis]) -> list[int]:
+    """Choose the axes of a source along which its mark tells samples apart.
+
+    Each must lie along an axis of its own in the marked tensor, and in the same order.
+    """
     axes: list[int] = []
     for axis in sorted(places):
         if b.can_compute(places[axis].run) and (not axes or places[axes[-1]].axis < places[axis].axis):
@@ -33,8 +35,11 @@ def _separable(b: Builder, places: Mapping[int, Place]) -> list[int]:
     return axes
 
 
-def _test(b: Builder, source: Source, axes: Sequence[int]) -> Value:
-    """NaN or 0 for each entry along `axes`. A number less itself is NaN unless it is finite."""
+def _test_for_non_finite(b: Builder, source: TaintSource, axes: Sequence[int]) -> Value:
+    """Build a tensor with the source's `axes`, which is NaN where the source is not finite and else 0.
+
+    It subtracts the source from itself, which gives 0 only for a finite number.
+    """
     x = source.value
     x = b.maximum(x, 0) if source.allows_lowest else x
     x = b.minimum(x, 1) if source.allows_highest else x
@@ -52,18 +57,18 @@ def _test(b: Builder, source: Source, axes: Sequence[int]) -> Value:
     return zeros
 
 
-def _spread(b: Builder, tests: Value, places: Sequence[Place], y: Value) -> Value:
+def _align_with_output(b: Builder, tests: Value, places: Sequence[SampleAxis], y: Value) -> Value:
     """Give `tests`, which has an axis for each of `places`, the axes of `y`."""
     if not places:
         return tests
     for at, place in enumerate(places):
         if not place.fills(y):
-            tests = b.gather(tests, _sample_numbers(b, y, place, b.dim(tests, at)), at)
+            tests = b.gather(tests, _number_samples(b, y, place, b.dim(tests, at)), at)
     own = {place.axis for place in places}
     return b.unsqueeze(tests, *(axis for axis in range(y.rank) if axis not in own))
 
 
-def _sample_numbers(b: Builder, y: Value, place: Place, count: Size) -> Value:
-    """The sample that each entry along a merged axis belongs to."""
+def _number_samples(b: Builder, y: Value, place: SampleAxis, count: Size) -> Value:
+    """Compute which sample each entry of `y` belongs to, along an axis that has been merged with others."""
     run = b.compute(place.run)
     return b.iota(b.dim(y, place.axis)) // b.greatest(run, 1) % b.greatest(count, 1)

@@ -1,4 +1,4 @@
-"""The pass that connects a model's checks and tests to its outputs.
+"""Connects a model's checks, and its tests for non-finite values, to its outputs.
 
 Only a shape can make the runtime fail. So a fault that follows from shapes fails the call, with the name of an op as
 the message. One that follows from data would cost the file the Session API in that way, and so it marks the outputs.
@@ -16,8 +16,8 @@ from onnx2mnn import limits
 from onnx2mnn.schema.naming import ALARM, CHECKED
 from onnx2mnn.transforms.backend import module_api
 from onnx2mnn.transforms.backend.alarms import faults
-from onnx2mnn.transforms.backend.alarms.marks import marks_for
-from onnx2mnn.transforms.backend.alarms.taint import Taints, tests_for_nan
+from onnx2mnn.transforms.backend.alarms.marks import build_marks
+from onnx2mnn.transforms.backend.alarms.taint import Taints, is_nan_test
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
 from onnx2mnn.transforms.ir.facts import may
@@ -28,21 +28,22 @@ _NEEDS_MODULES = "the model needs the Module API"
 
 
 def raise_alarms(context: Context) -> None:
+    """Make a call with a faulty input fail, or mark its outputs."""
     if not context.checks_calls:
         return
     graph = context.graph
     with Builder(context, graph) as b:
-        alarms = _Alarms(b)
+        alarms = _Marker(b)
         body, graph.ops = graph.ops, []
-        zero = _opening_checks(b)
+        zero = _build_opening_checks(b)
         graph.ops += body
         alarms.mark_subgraphs(b)
-        zero, fault = _closing_checks(b, zero, faults.take_checks(b, graph))
+        zero, fault = _build_closing_checks(b, zero, faults.take_checks(b, graph))
         graph.outputs = alarms.mark_outputs(zero, fault)
 
 
-def _opening_checks(b: Builder) -> Value:
-    """The checks that come before any other op, whose shapes might not even make sense."""
+def _build_opening_checks(b: Builder) -> Value:
+    """Build the checks that must run before any other op, whose shapes might not even make sense."""
     zero = faults.check_shapes(b, b.const([0], INT32), b.graph.inputs)
     stored = sum(x.const.nbytes for x in b.context.constants.values() if x.const and x.uses)
     if zero.const and (b.options.external_weights or stored > limits.MAX_FILE_BYTES // 2):
@@ -51,10 +52,13 @@ def _opening_checks(b: Builder) -> Value:
     return zero
 
 
-def _closing_checks(b: Builder, zero: Value, checks: Sequence[tuple[Value, str]]) -> tuple[Value, Value | None]:
-    """Fail for the faults that can, and return whether any of the others has happened."""
+def _build_closing_checks(b: Builder, zero: Value, checks: Sequence[tuple[Value, str]]) -> tuple[Value, Value | None]:
+    """Make the call fail for the checks that can do so.
+
+    Return the new `zero`, and a scalar that says whether one of the other checks has failed, if there are any.
+    """
     b.context.origin = _CHECKS
-    from_data, unable = module_api.survey(b.context)
+    from_data, unable = module_api.find_data_dependence(b.context)
     by_shapes = [check for check in checks if check[0] not in from_data]
     by_data = [check for check in checks if check[0] in from_data]
     suppressions = [op.outputs[0] for op in unable if isinstance(op.prim, ops.NonMaxSuppression)]
@@ -63,12 +67,14 @@ def _closing_checks(b: Builder, zero: Value, checks: Sequence[tuple[Value, str]]
     can_mark = all(y.is_float for y in b.graph.outputs) and all(op.prim.graphs for op in unable)
     failing = [by_shapes, by_data if unable and not can_mark else []]
     for group in filter(None, failing):
-        fault = faults.any_of(b, [fault for fault, _ in group])
-        zero = faults.fail_if(b, zero, fault, faults.listed(message for _, message in group))
-    return zero, faults.any_of(b, [fault for fault, _ in by_data]) if by_data and not failing[1] else None
+        fault = faults.reduce_any(b, [fault for fault, _ in group])
+        zero = faults.fail_if(b, zero, fault, faults.join_messages(message for _, message in group))
+    return zero, faults.reduce_any(b, [fault for fault, _ in by_data]) if by_data and not failing[1] else None
 
 
-class _Alarms:
+class _Marker:
+    """Adds marks to tensors: terms that are 0 in a valid call, and NaN or the lowest int32 in a faulty one."""
+
     def __init__(self, b: Builder) -> None:
         self._b, self._taints, self._builders = b, Taints(b.graph), {b.graph: b}
         self._serials = itertools.count()
@@ -78,63 +84,63 @@ class _Alarms:
         old, b.graph.ops = b.graph.ops, []
         for op in old:
             if isinstance(op.prim, ops.Loop):
-                op.inputs[2:] = [self._marked(b, x) for x in op.inputs[2:]]
+                op.inputs[2:] = [self._mark_floats(b, x) for x in op.inputs[2:]]
             for graph in op.prim.graphs:
                 with Builder(b.context, graph, b) as inner:
                     self._builders[graph] = inner
                     self.mark_subgraphs(inner)
-                    graph.outputs = [self._marked(inner, y) for y in graph.outputs]
-            if tests_for_nan(op):
-                op.inputs[:] = [self._marked(b, op.inputs[0])] * 2
+                    graph.outputs = [self._mark_floats(inner, y) for y in graph.outputs]
+            if is_nan_test(op):
+                op.inputs[:] = [self._mark_floats(b, op.inputs[0])] * 2
             b.graph.ops.append(op)
 
     def mark_outputs(self, zero: Value, fault: Value | None) -> list[Value]:
-        """The runtime drops an op that no output needs, so each output also takes in the `zero` of the checks."""
+        """Return the marked outputs. Each also reads the `zero` of the checks, since the runtime drops unused ops."""
         outputs = self._b.graph.outputs
         computed = [y for y in outputs if not y.const and not isinstance(y.prim, Input)]
         constants = [y for y in outputs if y.const]
-        marked = {y: self._output(y, zero, fault) for y in dict.fromkeys(computed or constants)}
+        marked = {y: self._mark_output(y, zero, fault) for y in dict.fromkeys(computed or constants)}
         return [marked.get(y, y) for y in outputs]
 
-    def _output(self, y: Value, zero: Value, fault: Value | None) -> Value:
+    def _mark_output(self, y: Value, zero: Value, fault: Value | None) -> Value:
         b = self._b
         if isinstance(y.prim, ops.Concat) and sum(isinstance(x.prim, Input) for x in y.args) == len(y.args) - 1:
-            parts = [x if isinstance(x.prim, Input) else self._output(x, zero, fault) for x in y.args]  # a cache
+            parts = [x if isinstance(x.prim, Input) else self._mark_output(x, zero, fault) for x in y.args]  # a cache
             b.context.origin = _origin_of(y)
-            return _in_place_of(y, b.apply(y.prim, *parts)) if parts != y.args else y
+            return _take_place_of(y, b.apply(y.prim, *parts)) if parts != y.args else y
         b.context.origin = _CHECKS
         terms = [] if zero.const else [b.cast(b.squeeze(zero, 0), FLOAT32 if y.is_float else INT32)]
         if y.is_float:
-            return self._marked(b, y, terms, spoilt=None if fault is None else b.where(fault, math.nan, 0.0))
+            return self._mark_floats(b, y, terms, spoilt=None if fault is None else b.where(fault, math.nan, 0.0))
         b.context.origin = _origin_of(y)
         wide = b.apply(ops.LowWord(to=INT32), y) if y.dtype != INT32 else y
-        if self._taints.of(y).is_deep and y.dtype not in (INT8, UINT8) and (tests := self._marks(b, y)):
+        is_byte = y.dtype in (INT8, UINT8)
+        if self._taints.of(y).is_deep and not is_byte and (tests := build_marks(b, y, self._taints, self._builders)):
             total = functools.reduce(operator.add, tests)
             terms = [b.where(b.not_equal(total, total), INT32_MIN - wide, terms[0] if terms else 0)]
-        marked = wide + self._named(terms[0]) if terms else wide
+        marked = wide + self._name_alarm(terms[0]) if terms else wide
         marked = marked if fault is None else b.where(fault, INT32_MIN, marked)
         if marked is wide:
             return y
-        is_byte = y.dtype in (INT8, UINT8)
-        return _in_place_of(y, b.cast(b.assume(marked, bounds=y.bounds), y.dtype) if is_byte else marked)
+        return _take_place_of(y, b.cast(b.assume(marked, bounds=y.bounds), y.dtype) if is_byte else marked)
 
-    def _marked(self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None) -> Value:
-        """`y` less its marks and `terms`, all of which are 0 in a valid call. A sum would lose the sign of a zero."""
+    def _mark_floats(self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None) -> Value:
+        """Subtract from `y` its marks and `terms`, which are 0 in a valid call.
+
+        Adding would lose the sign of a zero.
+        """
         if not y.is_float:
             return y
         b.context.origin = _CHECKS
-        terms = [*terms, *self._marks(b, y)]
-        terms = [self._named(functools.reduce(operator.add, terms))] if terms else []
+        terms = [*terms, *build_marks(b, y, self._taints, self._builders)]
+        terms = [self._name_alarm(functools.reduce(operator.add, terms))] if terms else []
         if not (terms := [*terms, *([] if spoilt is None else [spoilt])]):
             return y
         total = functools.reduce(operator.add, terms)
         b.context.origin = _origin_of(y)
-        return _in_place_of(y, b.apply(ops.Sub(), y, total), takes_name=not b.parent)
+        return _take_place_of(y, b.apply(ops.Sub(), y, total), takes_name=not b.parent)
 
-    def _marks(self, b: Builder, y: Value) -> list[Value]:
-        return marks_for(b, y, self._taints.losses(y), self._builders)
-
-    def _named(self, alarm: Value) -> Value:
+    def _name_alarm(self, alarm: Value) -> Value:
         if not alarm.const and not alarm.name:
             alarm.name = f"{ALARM}{next(self._serials)}"
         return alarm
@@ -144,7 +150,7 @@ def _origin_of(y: Value) -> Origin:
     return y.op.origin if y.op else _CHECKS
 
 
-def _in_place_of(y: Value, marked: Value, takes_name: bool = True) -> Value:
+def _take_place_of(y: Value, marked: Value, takes_name: bool = True) -> Value:
     """Hand the name of an output, and what is known of it, to its marked copy."""
     marked.shape, marked.facts, marked.needs = y.shape, may(y), y.needs
     if takes_name and not isinstance(y.prim, Input | ops.RandomDraw) and not y.const:

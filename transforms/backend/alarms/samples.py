@@ -1,4 +1,4 @@
-"""Following an axis of independent samples, such as the batch, through the ops that keep them apart."""
+"""Follows an axis of independent samples, such as the batch, through the ops that keep the samples apart."""
 
 from __future__ import annotations
 
@@ -14,41 +14,42 @@ _BY_ELEMENT = (
 _ON_IMAGES = ops.Conv, ops.CodedConv, ops.Pool, ops.Interp, ops.GridSample, ops.ChannelAffine, ops.ChannelRelu
 
 
-class Place(NamedTuple):
-    """Where `samples` lie in a tensor: along `axis`, each `run` entries long, and then perhaps over again."""
+class SampleAxis(NamedTuple):
+    """The position of `samples` in a tensor: along `axis`, each `run` entries long, and then perhaps over again."""
 
     axis: int
     samples: Dim
     run: Dim = 1
 
     def fills(self, x: Value) -> bool:
-        """Whether the axis holds each sample once, and nothing else."""
+        """Return whether the axis holds each sample once, and nothing else."""
         return self.run == 1 and x.dims[self.axis] == self.samples
 
 
-def follow(op: Op, position: int, y: Value, place: Place) -> Place | None:
-    """Where the samples of an operand lie in the result `y`, or None if the op mixes them or cannot be followed."""
+def follow_samples(op: Op, position: int, y: Value, place: SampleAxis) -> SampleAxis | None:
+    """Return where an operand's samples lie in the result `y`, or None if the op mixes them or cannot be followed."""
     x = op.inputs[position]
     if x.shape is None or y.shape is None:
         return None
     if isinstance(op.prim, ops.View):
-        return _in_view(x, y, place) if position == 0 else None
-    axis = _axis_after(op, position, y, place.axis)
+        return _follow_through_view(x, y, place) if position == 0 else None
+    axis = _follow_axis(op, position, y, place.axis)
     if axis is None:
         return None
-    return Place(axis, y.shape[axis]) if place.fills(x) else place._replace(axis=axis)
+    return SampleAxis(axis, y.shape[axis]) if place.fills(x) else place._replace(axis=axis)
 
 
-def _in_view(x: Value, y: Value, place: Place) -> Place | None:
+def _follow_through_view(x: Value, y: Value, place: SampleAxis) -> SampleAxis | None:
     stride = place.run * dims.product(x.dims[place.axis + 1 :])
     for axis in reversed(range(y.rank)):
         run = dims.exact_quotient(stride, dims.product(y.dims[axis + 1 :]))
         if run is not None and dims.exact_quotient(y.dims[axis], run * place.samples) is not None:
-            return Place(axis, place.samples, run)
+            return SampleAxis(axis, place.samples, run)
     return None
 
 
-def _axis_after(op: Op, position: int, y: Value, axis: int) -> int | None:
+def _follow_axis(op: Op, position: int, y: Value, axis: int) -> int | None:
+    """Return the axis of `y` that an operand's `axis` becomes, or None if there is none."""
     prim, x = op.prim, op.inputs[position]
     if isinstance(prim, ops.Gather):
         along = op.inputs[2].scalar

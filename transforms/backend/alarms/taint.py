@@ -1,4 +1,4 @@
-"""Finding the results that a NaN or an infinity should spoil, though a layer on its way makes a number of it.
+"""Finds the results that a NaN or an infinity should spoil, though a layer on the way turns it into a number.
 
 Mending every kernel would nearly double a network's time. So the ops before the first layer keep such values, the
 layer's operand is tested for them, and the test's result marks the outputs. A *source* is the earliest tensor that can
@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx2mnn.limits import MAX_RANK
-from onnx2mnn.transforms.backend.alarms.samples import Place, follow
+from onnx2mnn.transforms.backend.alarms.samples import SampleAxis, follow_samples
+from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.facts import is_extreme_of_nothing, is_partial, may
 from onnx2mnn.transforms.ir.graph import May
@@ -31,8 +32,8 @@ LARGEST_SEARCHED = 4096
 _AXES = (1 << MAX_RANK) - 1
 
 
-class Source(NamedTuple):
-    """A tensor to test, with the graph that holds it. An infinity is no fault in a mask or in what is sorted."""
+class TaintSource(NamedTuple):
+    """A tensor to test for non-finite values, with its graph. An infinity is allowed in a mask or in what is sorted."""
 
     value: Value
     graph: Graph
@@ -41,11 +42,13 @@ class Source(NamedTuple):
 
 
 class Taint(NamedTuple):
+    """The sources of non-finite values that reach one value, as sets of bits."""
+
     kept: int = 0
     """The sources whose faulty elements show in the value itself."""
     lost: int = 0
     """The sources whose faulty elements have met a layer on their way to it."""
-    places: Mapping[Place, int] = {}
+    places: Mapping[SampleAxis, int] = {}
     """Where the value still holds the samples along some axes of those sources apart."""
     is_deep: bool = False
     """Whether it comes from a layer at all."""
@@ -59,33 +62,33 @@ _CLEAN = Taint()
 
 
 class Taints:
-    """The taint of every value. Working it out tells the guards which operands' NaN they must keep."""
+    """The taint of every value of a graph. Computing it also tells the guards which operands' NaN they must keep."""
 
     def __init__(self, graph: Graph) -> None:
-        self._numbers: dict[Source, int] = {}
-        self._taints = {x: self._start(Source(x, graph)) for x in graph.inputs if x.is_float}
-        self._scores = _scores(graph)
+        self._numbers: dict[TaintSource, int] = {}
+        self._taints = {x: self._add_source(TaintSource(x, graph)) for x in graph.inputs if x.is_float}
+        self._scores = _find_score_sums(graph)
         self._follow(graph)
 
     def of(self, x: Value) -> Taint:
         return self._taints.get(x, _CLEAN)
 
-    def losses(self, y: Value) -> Iterator[tuple[Source, dict[int, Place]]]:
-        """The sources that `y` has lost, each with the places of its axes in `y`."""
+    def find_losses(self, y: Value) -> Iterator[tuple[TaintSource, dict[int, SampleAxis]]]:
+        """Yield each source whose non-finite values no longer show in `y`, with the places of its axes in `y`."""
         taint = self.of(y)
         for source, number in itertools.islice(self._numbers.items(), taint.lost.bit_length() // MAX_RANK):
             if taint.lost >> (first := number * MAX_RANK) & 1:
                 bits = {place: axes >> first & _AXES for place, axes in taint.places.items()}
                 yield source, {axes.bit_length() - 1: place for place, axes in bits.items() if axes}
 
-    def _start(self, source: Source, earlier: Taint = _CLEAN, is_lost: bool = False) -> Taint:
-        """The taint of a new source, which stands in for what `earlier` has kept."""
+    def _add_source(self, source: TaintSource, earlier: Taint = _CLEAN, is_lost: bool = False) -> Taint:
+        """Return the taint of a new source, which replaces the sources that `earlier` has kept."""
         first = self._numbers.setdefault(source, len(self._numbers)) * MAX_RANK
         own = _AXES << first
         places = {place: axes & earlier.lost & ~own for place, axes in earlier.places.items()}
         for axis, size in enumerate(source.value.shape or ()):
             if dims.high(size) > 1:
-                places[Place(axis, size)] = places.get(Place(axis, size), 0) | 1 << first + axis
+                places[SampleAxis(axis, size)] = places.get(SampleAxis(axis, size), 0) | 1 << first + axis
         places = {place: axes for place, axes in places.items() if axes}
         return Taint(0 if is_lost else own, earlier.lost | own * is_lost, places, earlier.is_deep)
 
@@ -99,34 +102,39 @@ class Taints:
     def _follow_op(self, op: Op, graph: Graph) -> None:
         is_layer = isinstance(op.prim, LAYERS)
         makes_faults = is_partial(op) or is_extreme_of_nothing(op) or _overflows_early(op)
-        operands = [self._as_operand(op, x, graph) for x in op.inputs]
+        operands = [self._read_operand(op, x, graph) for x in op.inputs]
         if not is_layer and not makes_faults and all(taint is _CLEAN for taint in operands):
             return
         for y in op.outputs:
-            taint = _merged([_moved(op, position, y, taint) for position, taint in enumerate(operands)])
+            taint = _merge_taints([_move_places(op, position, y, taint) for position, taint in enumerate(operands)])
             if is_layer:
                 taint = Taint(0, taint.sources, taint.places, is_deep=True)
             elif not y.is_float:
-                taint = taint._replace(kept=0, is_deep=taint.is_deep and not tests_for_nan(op))
+                taint = taint._replace(kept=0, is_deep=taint.is_deep and not is_nan_test(op))
             elif makes_faults or (taint.kept and not _passes_all_on(op)):
-                taint = self._start(Source(y, graph), taint)
+                taint = self._add_source(TaintSource(y, graph), taint)
             self._taints[y] = taint
         for x, taint in zip(op.inputs, operands):
             if taint.kept & self.of(op.outputs[0]).lost != taint.kept:
                 x.facts = may(x) | May.NAN_FILLED
 
-    def _as_operand(self, op: Op, x: Value, graph: Graph) -> Taint:
-        """The taint that an op reads, which is that of a new source where the op has its own idea of a fault."""
+    def _read_operand(self, op: Op, x: Value, graph: Graph) -> Taint:
+        """Return the taint of an op's operand, which becomes a new source if the op decides what counts as a fault."""
         taint = self.of(x)
         if isinstance(op.prim, LAYERS) and x.is_float and (x.const is None or x.const.size <= LARGEST_SEARCHED):
-            return self._start(Source(x, graph), taint) if May.INFINITE in may(x) or _is_filled(x, taint) else taint
+            # A NaN that the model itself puts into `x` needs a source, unless another one accounts for it.
+            is_source = May.INFINITE in may(x) or (May.NAN_FILLED in may(x) and not taint.kept)
+            return self._add_source(TaintSource(x, graph), taint) if is_source else taint
         if taint.kept and isinstance(op.prim, ops.Sort | ops.ArgMax):
-            return self._start(Source(x, graph, True, True), taint, is_lost=True)
+            return self._add_source(TaintSource(x, graph, True, True), taint, is_lost=True)
         is_mask = op.outputs[0] in self._scores and not taint.is_deep and any(self.of(z).is_deep for z in op.inputs)
-        return self._start(Source(x, graph, True), taint, is_lost=True) if taint.kept and is_mask else taint
+        return self._add_source(TaintSource(x, graph, True), taint, is_lost=True) if taint.kept and is_mask else taint
 
     def _follow_control(self, op: Op, graph: Graph) -> None:
-        """Floats are marked as they leave a subgraph, so that only the branch or the iteration that runs counts."""
+        """Taint the results of a branch or a loop.
+
+        Floats are marked as they leave a subgraph, so that only the branch or the iteration that runs counts.
+        """
         is_loop = isinstance(op.prim, ops.Loop)
         for inner in op.prim.graphs:
             if is_loop:
@@ -134,32 +142,33 @@ class Taints:
             else:
                 self._follow(inner)
         outer = [*op.inputs, *(x for inner in op.prim.graphs for x in inner.captures())]
-        anything, deciding = (_merged([self.of(x) for x in values]) for values in (outer, op.inputs[: 1 + is_loop]))
+        anything = _merge_taints([self.of(x) for x in outer])
+        deciding = _merge_taints([self.of(x) for x in op.inputs[: 1 + is_loop]])
         for at, y in enumerate(op.outputs):
             leaving = [inner.outputs[at + is_loop] for inner in op.prim.graphs] + op.inputs[2 + at : 3 + at]
             taint = Taint(lost=deciding.lost if y.is_float else anything.lost, is_deep=anything.is_deep)
             is_source = y.is_float and any(self.of(x).sources for x in leaving)
-            self._taints[y] = self._start(Source(y, graph), taint) if is_source else taint
+            self._taints[y] = self._add_source(TaintSource(y, graph), taint) if is_source else taint
 
     def _follow_body(self, loop: Op, body: Graph) -> None:
-        """A carried float is a source if its start is tainted, or if an iteration leaves it so."""
+        """Taint a loop's body. A carried float is a source if its start is tainted, or if an iteration taints it."""
         carried, sources = body.inputs[2:], loop.inputs[2:]
         for done in itertools.count():
             new = [x for x, z in zip(carried, sources) if x.is_float and self.of(z).sources and not self.of(x).kept]
             if done and not new:
                 return
-            self._taints.update((x, self._start(Source(x, body))) for x in new)
+            self._taints.update((x, self._add_source(TaintSource(x, body))) for x in new)
             self._follow(body)
             sources = body.outputs[1:]
 
 
-def tests_for_nan(op: Op) -> bool:
-    """Whether the op is the model's own IsNaN, whose answer is right for a spoilt sample too."""
+def is_nan_test(op: Op) -> bool:
+    """Return whether the op is the model's own IsNaN, whose answer is right for a spoilt sample too."""
     return isinstance(op.prim, ops.Comparison) and op.inputs[0] is op.inputs[1] and op.origin.operator == "IsNaN"
 
 
 def _overflows_early(op: Op) -> bool:
-    """Whether the op gives an infinity for operands of an ordinary size. Exp is squared by its guard."""
+    """Return whether the op gives an infinity for operands of an ordinary size. Exp is squared by its guard."""
     is_exponential = isinstance(op.prim, ops.Square) and isinstance(op.inputs[0].prim, ops.Exp)
     grows_fast = is_exponential or isinstance(op.prim, ops.Sinh | ops.Cosh)
     return grows_fast and dtypes.magnitude(op.outputs[0].bounds) > dtypes.FLOAT32_MAX
@@ -169,34 +178,33 @@ def _passes_all_on(op: Op) -> bool:
     return isinstance(op.prim, _PASS_ALL_ON) or (isinstance(op.prim, ops.Div) and op.inputs[1].const is not None)
 
 
-def _is_filled(x: Value, taint: Taint) -> bool:
-    """Whether the model itself puts NaN into `x`, which no other source then accounts for."""
-    return May.NAN_FILLED in may(x) and not taint.kept
+def _find_score_sums(graph: Graph) -> set[Value]:
+    """Find the sums that a Softmax reads. A term of one of them may be a mask."""
+    logits = [op.inputs[0] for op in graph.walk() if isinstance(op.prim, ops.Softmax)]
+    return {x for x in walk_reachable(logits, _list_terms) if isinstance(x.prim, ops.Add)}
 
 
-def _scores(graph: Graph) -> set[Value]:
-    """The sums that a Softmax reads. A term of one of them may be a mask."""
-    found, waiting = set[Value](), [op.inputs[0] for op in graph.walk() if isinstance(op.prim, ops.Softmax)]
-    while waiting:
-        x = waiting.pop()
-        if isinstance(x.prim, ops.Add) and x not in found:
-            found.add(x)
-            waiting += x.args
-        elif isinstance(x.prim, ops.View | ops.Assume) or (isinstance(x.prim, ops.Mul) and (x.args[1].scalar or 0) > 0):
-            waiting.append(x.args[0])
-    return found
+def _list_terms(x: Value) -> Sequence[Value]:
+    """List the terms of a sum, or the operand of a view or of a positive multiple."""
+    if isinstance(x.prim, ops.View | ops.Assume) or (isinstance(x.prim, ops.Mul) and (x.args[1].scalar or 0) > 0):
+        return x.args[:1]
+    return x.args if isinstance(x.prim, ops.Add) else ()
 
 
-def _moved(op: Op, position: int, y: Value, taint: Taint) -> Taint:
-    places: dict[Place, int] = {}
+def _move_places(op: Op, position: int, y: Value, taint: Taint) -> Taint:
+    """Return an operand's taint, with its samples placed where they lie in the result `y`."""
+    places: dict[SampleAxis, int] = {}
     for place, axes in taint.places.items():
-        if (new := follow(op, position, y, place)) is not None:
+        if (new := follow_samples(op, position, y, place)) is not None:
             places[new] = places.get(new, 0) | axes
     return taint._replace(places=places) if taint.places else taint
 
 
-def _merged(taints: Sequence[Taint]) -> Taint:
-    """The samples of a source stay apart only if they lie in the same place in every operand that it reaches."""
+def _merge_taints(taints: Sequence[Taint]) -> Taint:
+    """Merge the taints of an op's operands.
+
+    The samples of a source stay apart only if they lie in the same place in every operand that it reaches.
+    """
     is_deep, tainted = any(taint.is_deep for taint in taints), [taint for taint in taints if taint.sources]
     if len(tainted) < 2:
         return (tainted[0] if tainted else _CLEAN)._replace(is_deep=is_deep)

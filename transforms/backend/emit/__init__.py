@@ -1,4 +1,4 @@
-"""From the finished graph to the tables of a .mnn file."""
+"""Turns the finished graph into the tables of a .mnn file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def emit(context: Compilation) -> None:
     options, inputs, outputs = context.options, context.inputs, context.outputs
     names = [port.name for port in outputs]
     emitter = GraphEmitter(context.target)
-    emitter.main(context.graph, names, context.defaults)
+    emitter.emit_main(context.graph, names, context.defaults)
     changed = {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
     seeds = [op.prim.port for op in context.graph.ops if isinstance(op.prim, CallCounter)]
     defaulted = {x.name for x in context.defaults}

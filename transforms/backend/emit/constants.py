@@ -1,4 +1,4 @@
-"""Constants as the runtime stores them."""
+"""Encodes constants as the runtime stores them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT32_MIN
 _WORTH_A_CAST = 256
 
 
-def blob_of(data: Lazy) -> Blob:
-    """Integers beyond int32 are clamped. The model's own are pairs by now, so these only stand for no limit."""
+def make_blob(data: Lazy) -> Blob:
+    """Make the table that stores a constant.
+
+    Integers beyond int32 are clamped. The model's own have been split into pairs by now, so these only mean "no limit".
+    """
     if data.dtype.kind == "f":
         return Blob(dims=data.shape, float32s=data)
     if data.dtype.itemsize == 1 and data.size >= _WORTH_A_CAST:

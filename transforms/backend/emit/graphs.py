@@ -1,4 +1,4 @@
-"""Turning graphs of primitives into lists of MNN ops over numbered tensors."""
+"""Turns graphs of primitives into lists of MNN ops over numbered tensors."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from onnx2mnn.schema.enums import DataType, Layout
 from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table, changed
-from onnx2mnn.transforms.backend.emit.constants import blob_of
-from onnx2mnn.transforms.backend.emit.ops import binary_table, mnn_op, runtime_type
+from onnx2mnn.transforms.backend.emit.constants import make_blob
+from onnx2mnn.transforms.backend.emit.ops import make_binary_table, runtime_type, translate_op
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, Quirk
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.primitive import Input
@@ -61,7 +61,10 @@ _NO_BYTES = Quirk.missing_on_gpus(
 
 
 class GraphEmitter:
-    """Inside a graph every tensor is float32 or int32. Bytes appear only in inputs, outputs and large constants."""
+    """Writes the ops and tensors of one graph.
+
+    Inside a graph every tensor is float32 or int32. Bytes appear only in inputs, outputs and large constants.
+    """
 
     def __init__(self, target: Target, name: str = "", outer: GraphEmitter | None = None) -> None:
         self.target, self.name = target, name
@@ -77,107 +80,111 @@ class GraphEmitter:
         self._taken: set[str] = set()
         self._ports: dict[Value, str] = {}
 
-    def main(self, graph: Graph, output_names: Sequence[str], defaults: Mapping[Value, Value]) -> None:
-        """The Module API lets an app feed any tensor by its name, so an optional input is a copy of its default."""
+    def emit_main(self, graph: Graph, output_names: Sequence[str], defaults: Mapping[Value, Value]) -> None:
+        """Emit the model's main graph.
+
+        An optional input is a copy of its default, since the Module API lets an app feed any tensor by its name.
+        """
         inputs = [value.name or "" for value in graph.inputs]
-        self._taken.update(
-            inputs, output_names, (op.prim.port for op in graph.ops if isinstance(op.prim, ops.CallCounter))
-        )
+        counters = [op.prim.port for op in graph.ops if isinstance(op.prim, ops.CallCounter)]
+        self._taken.update(inputs, output_names, counters)
         for value, name in zip(graph.outputs, output_names):
             if value.dtype not in _BYTE_TYPES:
-                self._ports.setdefault(_stored(value), name)
+                self._ports.setdefault(_find_stored_value(value), name)
         for value, name in zip(graph.inputs, inputs):
             if value in defaults:
-                (self.index[value],) = self._add("Identity", None, [self._wide(defaults[value])], [name], name)
+                (self.index[value],) = self._add("Identity", None, [self._find_tensor(defaults[value])], [name], name)
             else:
-                self._input(value, name, _BYTE_TYPES.get(value.dtype))
-        self._body(graph)
+                self._emit_input(value, name, _BYTE_TYPES.get(value.dtype))
+        self._emit_ops(graph)
         written = set(self.tensors)
         for value, name in zip(graph.outputs, output_names):
             if name not in written:
                 written.add(name)
                 narrow = _BYTE_TYPES.get(value.dtype)
                 op_type, table = ("Cast", params.Cast(target=narrow)) if narrow else ("Identity", None)
-                self._add(op_type, table, [self._wide(value)], [name], _node_of(value))
+                self._add(op_type, table, [self._find_tensor(value)], [name], _node_of(value))
 
-    def _subgraph(self, graph: Graph, captures: Sequence[Value], returns_captures: bool) -> net.Subgraph:
+    def _emit_subgraph(self, graph: Graph, captures: Sequence[Value], returns_captures: bool) -> net.Subgraph:
+        """Emit a branch or, if it `returns_captures`, the body of a loop. Captured values become further inputs."""
         inner = GraphEmitter(self.target, f"g{len(self.subgraphs)}.{len(self.ops)}{self.name}", self)
-        inputs = [inner._input(value, inner._name(None)) for value in [*graph.inputs, *captures]]
-        inner.index.update({_stored(value): inner.index[value] for value in captures})
+        inputs = [inner._emit_input(value, inner._claim_name(None)) for value in [*graph.inputs, *captures]]
+        inner.index.update({_find_stored_value(value): inner.index[value] for value in captures})
         if returns_captures and _is_used(graph, graph.inputs[0]) and _ITERATION_OVERWRITTEN.is_guarded_for(self.target):
-            inner.index[graph.inputs[0]] = inner._copy(inputs[0], graph.inputs[0])
-        inner._body(graph)
-        outputs = [inner._wide(value) for value in graph.outputs]
+            inner.index[graph.inputs[0]] = inner._emit_copy(inputs[0], graph.inputs[0])
+        inner._emit_ops(graph)
+        outputs = [inner._find_tensor(value) for value in graph.outputs]
         if _REPEATED_OUTPUT.is_guarded_for(self.target):
             outputs = [inner._add_unnamed("Identity", None, [index]) for index in outputs]
         if returns_captures:
             carried = len(graph.inputs) - 1
             for at, row in enumerate(graph.outputs[carried:], carried):
                 if row.is_float and _ROWS_REPEAT.is_guarded_for(self.target):
-                    outputs[at] = inner._copy(outputs[at], row)
+                    outputs[at] = inner._emit_copy(outputs[at], row)
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)
         self.subgraphs.append(table)
         self.indices[inner.name] = inner.index
         return table
 
-    def _copy(self, index: int, value: Value) -> int:
-        """A copy of the tensor that the float32 backend makes and stores."""
+    def _emit_copy(self, index: int, value: Value) -> int:
+        """Emit a copy of a tensor that the float32 backend makes and stores, and return its index."""
         return self._add_unnamed("Cast", params.Cast(target=runtime_type(value.dtype)), [index], _node_of(value))
 
-    def _input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
+    def _emit_input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
         sizes = [size if isinstance(size, int) else -1 for size in value.shape or ()]
         table = params.Input(dims=sizes, dtype=narrow or runtime_type(value.dtype), layout=Layout.NCHW)
         (index,) = self._add("Input", table, [], [name], name)
         (self._bytes if narrow else self.index)[value] = index
         return index
 
-    def _body(self, graph: Graph) -> None:
+    def _emit_ops(self, graph: Graph) -> None:
         for op in graph.ops:
             if isinstance(op.prim, ops.If):
-                self._if(op, op.prim)
+                self._emit_if(op, op.prim)
             elif isinstance(op.prim, ops.Loop):
-                self._loop(op, op.prim)
+                self._emit_loop(op, op.prim)
             elif isinstance(op.prim, ops.CallCounter):
-                self._count_calls(op, op.prim)
-            elif _stored(op.outputs[0]) is op.outputs[0]:
-                self._op(op)
-            elif _stored(op.outputs[0]).name is None:
-                self._rename(op.outputs[0])
+                self._emit_call_counter(op, op.prim)
+            elif _find_stored_value(op.outputs[0]) is op.outputs[0]:
+                self._emit_op(op)
+            elif _find_stored_value(op.outputs[0]).name is None:
+                self._name_after_alias(op.outputs[0])
 
-    def _count_calls(self, op: Op, prim: ops.CallCounter) -> None:
-        """A constant that an op writes keeps its value from call to call.
+    def _emit_call_counter(self, op: Op, prim: ops.CallCounter) -> None:
+        """Emit a counter of calls, as a constant that an op writes and that so keeps its value from call to call.
 
         The step is the constant's own shape, since the loader leaves the operand of a `Shape` on the float32 backend.
         """
-        node, add, blob = op.origin.node, binary_table(ops.Add, dtypes.INT32), blob_of(Held(np.zeros(1, np.int32)))
+        node, add = op.origin.node, make_binary_table(ops.Add, dtypes.INT32)
+        blob = make_blob(Held(np.zeros(1, np.int32)))
         state, zero = (self._add_unnamed("Const", blob, []) for _ in range(2))
         step = self._add_unnamed("Shape", None, [state], node)
         (self.index[op.outputs[0]],) = count = self._add("BinaryOp", add, [state, step], [prim.port], node)
         self.ops.append(changed(self.ops[-1], inputs=[*count, zero], outputs=[state]))
 
-    def _rename(self, alias: Value) -> None:
-        """An unnamed tensor takes the name of a value that is only another view of it."""
-        source = _stored(alias)
+    def _name_after_alias(self, alias: Value) -> None:
+        """Give an unnamed tensor the name of a value that is only another view of it."""
+        source = _find_stored_value(alias)
         index = self.index.get(source)
         if index is None or isinstance(source.prim, Input | ops.RandomDraw) or source in self._ports or self.name:
             return
         if alias.name and alias.name not in self._taken and self.tensors[index].startswith("~"):
-            self.tensors[index] = self._name(alias.name)
+            self.tensors[index] = self._claim_name(alias.name)
 
-    def _op(self, op: Op) -> None:
-        op_type, table, operands = mnn_op(op, self.target)
+    def _emit_op(self, op: Op) -> None:
+        op_type, table, operands = translate_op(op, self.target)
         operands = op.inputs if operands is None else operands
         gathers_bytes = isinstance(op.prim, ops.Gather) and not _NO_BYTES.is_guarded_for(self.target)
-        narrow = self._narrow(operands[0]) if gathers_bytes or isinstance(op.prim, ops.Cast) else None
-        inputs = [narrow if i == 0 and narrow is not None else self._wide(x) for i, x in enumerate(operands)]
+        narrow = self._find_bytes(operands[0]) if gathers_bytes or isinstance(op.prim, ops.Cast) else None
+        inputs = [narrow if i == 0 and narrow is not None else self._find_tensor(x) for i, x in enumerate(operands)]
         if narrow is not None and op.prim.moves:
             self._bytes[op.outputs[0]] = self._add_unnamed(op_type, table, inputs, op.origin.node)
             return
         may_be_stale = isinstance(op.prim, ops.Squeeze | ops.Unsqueeze) and _may_shrink_to_one(operands[0])
         if may_be_stale and _STALE_STRIDES.is_guarded_for(self.target):
-            inputs = [self._viewed(operands[0], inputs[0], op.origin.node)]
-        self._results(op, op_type, table, inputs, op.outputs)
+            inputs = [self._reshape_to_itself(operands[0], inputs[0], op.origin.node)]
+        self._define(op, op_type, table, inputs, op.outputs)
         if isinstance(op.prim, ops.Int8Result):
             scale, zero, low, high = op.prim.grid
             info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)
@@ -186,62 +193,67 @@ class GraphEmitter:
             tensor = self.tensors[self.index[op.outputs[0]]]
             self.draws.append(Draw(tensor, self.name, op.origin.node, prim.output, prim.distribution, prim.a, prim.b))
 
-    def _viewed(self, value: Value, index: int, node: str) -> int:
-        """The tensor, reshaped to its own shape, which the runtime merges into the next copy."""
+    def _reshape_to_itself(self, value: Value, index: int, node: str) -> int:
+        """Reshape a tensor to its own shape. The runtime merges that into the next copy."""
         sizes = [self._add_unnamed("Shape", None, [index], node)] if value.shape is None else []
         table = params.Reshape(dims=None if sizes else [0] * value.rank, layout=Layout.NCHW)
         return self._add_unnamed("Reshape", table, [index, *sizes], node)
 
-    def _if(self, op: Op, prim: ops.If) -> None:
+    def _emit_if(self, op: Op, prim: ops.If) -> None:
         aliases: dict[Value, list[str]] = {}
         names = []
         for graph in prim.graphs:
             captures = graph.captures()
-            table = self._subgraph(graph, captures, False)
+            table = self._emit_subgraph(graph, captures, False)
             names.append(table.name)
             for value, index in zip(captures, table.inputs or ()):
                 aliases.setdefault(value, []).append(table.tensors[index])
         lists = [params.Names(names=group) for group in [[], *aliases.values()]]
         main = params.If(then_graph=names[0], else_graph=names[1], input_aliases=lists)
-        self._results(op, "If", main, [self._wide(value) for value in [*op.inputs, *aliases]], op.outputs)
+        self._define(op, "If", main, [self._find_tensor(value) for value in [*op.inputs, *aliases]], op.outputs)
 
-    def _loop(self, op: Op, prim: ops.Loop) -> None:
-        """A captured value is one more carried value, which the body returns unchanged."""
+    def _emit_loop(self, op: Op, prim: ops.Loop) -> None:
+        """Emit a `While`. Each captured value is one more carried value, which the body returns unchanged."""
         captures, carried = prim.body.captures(), len(op.inputs) - 2
-        main = params.While(body_graph=self._subgraph(prim.body, captures, True).name)
+        main = params.While(body_graph=self._emit_subgraph(prim.body, captures, True).name)
         outputs = [*op.outputs[:carried], *(Value(x.dtype, x.shape) for x in captures), *op.outputs[carried:]]
-        self._results(op, "While", main, [self._wide(value) for value in [*op.inputs, *captures]], outputs)
+        self._define(op, "While", main, [self._find_tensor(value) for value in [*op.inputs, *captures]], outputs)
 
-    def _results(self, op: Op, op_type: str, table: Table | None, inputs: list[int], values: Sequence[Value]) -> None:
-        names = [self._name_of(value) for value in values]
+    def _define(self, op: Op, op_type: str, table: Table | None, inputs: list[int], values: Sequence[Value]) -> None:
+        """Add an MNN op whose outputs hold `values`."""
+        names = [self._name_value(value) for value in values]
         self.index.update(zip(values, self._add(op_type, table, inputs, names, op.origin.node)))
 
-    def _narrow(self, value: Value) -> int | None:
-        value = _stored(value)
+    def _find_bytes(self, value: Value) -> int | None:
+        """Return the tensor that holds `value` as bytes, if there is one. A constant is added on first use."""
+        value = _find_stored_value(value)
         if value.const and value not in self.index and value not in self._bytes:
-            blob = blob_of(value.const)
+            blob = make_blob(value.const)
             narrow = blob.dtype in _BYTE_TYPES.values()
-            (index,) = self._add("Const", blob, [], [self._name(None) if narrow else self._name_of(value)])
+            (index,) = self._add("Const", blob, [], [self._claim_name(None) if narrow else self._name_value(value)])
             (self._bytes if narrow else self.index)[value] = index
         return self._bytes.get(value)
 
-    def _wide(self, value: Value) -> int:
-        """The tensor that holds `value` as float32 or int32. Constants and casts from bytes are added on first use."""
+    def _find_tensor(self, value: Value) -> int:
+        """Return the tensor that holds `value` as float32 or int32. Constants and casts are added on first use."""
         if value in self.index:
             return self.index[value]
-        value = _stored(value)
-        narrow = self._narrow(value)
+        value = _find_stored_value(value)
+        narrow = self._find_bytes(value)
         if value not in self.index:
             assert narrow is not None
             table = params.Cast(target=DataType.INT32)
-            (self.index[value],) = self._add("Cast", table, [narrow], [self._name_of(value)], _node_of(value))
+            (self.index[value],) = self._add("Cast", table, [narrow], [self._name_value(value)], _node_of(value))
         return self.index[value]
 
-    def _name_of(self, value: Value) -> str:
-        return self._ports.get(value) or self._name(value.name)
+    def _name_value(self, value: Value) -> str:
+        return self._ports.get(value) or self._claim_name(value.name)
 
-    def _name(self, wanted: str | None) -> str:
-        """`wanted` if it is free. A made-up name is unique in the file, as an If's aliases need."""
+    def _claim_name(self, wanted: str | None) -> str:
+        """Reserve `wanted` if it is free, and else a made-up name.
+
+        That is unique in the file, as an If's aliases need.
+        """
         name = wanted or f"~{len(self.tensors)}{self.name}"
         while name in self._taken:
             name = f"~{len(self.tensors)}{self.name}" if name == wanted else name + "~"
@@ -249,7 +261,7 @@ class GraphEmitter:
         return name
 
     def _add_unnamed(self, op_type: str, table: Table | None, inputs: list[int], node: str = "") -> int:
-        return self._add(op_type, table, inputs, [self._name(None)], node)[0]
+        return self._add(op_type, table, inputs, [self._claim_name(None)], node)[0]
 
     def _add(self, op_type: str, table: Table | None, inputs: list[int], names: list[str], node: str = "") -> list[int]:
         outputs = list(range(len(self.tensors), len(self.tensors) + len(names)))
@@ -271,8 +283,8 @@ def _is_used(graph: Graph, value: Value) -> bool:
     return any(value in op.inputs for op in graph.walk()) or any(value in inner.outputs for inner in graph.nested())
 
 
-def _stored(value: Value) -> Value:
-    """The value whose tensor holds `value`: assumptions, and casts that leave the bits alone, have no op."""
+def _find_stored_value(value: Value) -> Value:
+    """Return the value whose tensor holds `value`. Assumptions, and casts that keep the bits, have no op."""
     while isinstance(value.prim, ops.Assume) or (
         isinstance(value.prim, ops.Cast) and value.is_float == value.args[0].is_float
     ):

@@ -1,4 +1,4 @@
-"""The MNN ops of the primitives that are layers of a network: products, convolutions, pools and the like."""
+"""Translates the primitives that are layers of a network into MNN ops: products, convolutions, pools and the like."""
 
 from __future__ import annotations
 
@@ -17,19 +17,21 @@ _BORDERS = {"zeros": BorderMode.ZEROS, "border": BorderMode.CLAMP, "reflection":
 
 
 class MnnOp(NamedTuple):
+    """The type and the parameter table of the MNN op that a primitive is written as."""
+
     type: str
     main: Table | None = None
     inputs: Sequence[Value] | None = None
     """The operands that stay tensors, if some have moved into `main`."""
 
 
-def layer_op(op: Op) -> MnnOp:
+def translate_layer(op: Op) -> MnnOp:
     x, *others = op.inputs
     match prim := op.prim:
         case ops.Conv():
-            return _convolution(prim, *op.inputs)
+            return _translate_convolution(prim, *op.inputs)
         case ops.CodedConv():
-            return _coded_convolution(prim, *op.inputs)
+            return _translate_coded_convolution(prim, *op.inputs)
         case ops.MatMul():
             return MnnOp("MatMul", params.MatMul(transpose_a=prim.transpose_a, transpose_b=prim.transpose_b))
         case ops.LayerNorm(count=count, epsilon=epsilon, rms=rms):
@@ -42,7 +44,7 @@ def layer_op(op: Op) -> MnnOp:
         case ops.ChannelRelu():
             return MnnOp("PReLU", params.PRelu(count=others[0].length(0), slope=others[0].const), [x])
         case ops.Pool():
-            return _pooling(prim)
+            return _translate_pool(prim)
         case ops.Interp(mode=mode, coordinates=coordinates):
             return MnnOp("Interp", params.Interp(resize_type=_INTERP_TYPES[mode], coordinates=coordinates))
         case ops.GridSample(padding=padding, align_corners=align_corners):
@@ -63,14 +65,14 @@ def layer_op(op: Op) -> MnnOp:
             heads, key_heads = (y.length(2) for y in op.outputs)
             return MnnOp("RoPE", params.Rope(turned=turned, heads=heads, key_heads=key_heads, width=width))
         case ops.ToInt8(grid=grid):
-            return MnnOp("FloatToInt8", int8_conversion(1 / grid.scale, grid))
+            return MnnOp("FloatToInt8", _make_int8_table(1 / grid.scale, grid))
         case ops.FromInt8():
             grid = x.prim_as(ops.Int8Result).grid
-            return MnnOp("Int8ToFloat", int8_conversion(grid.scale, grid))
+            return MnnOp("Int8ToFloat", _make_int8_table(grid.scale, grid))
     raise TypeError(f"{prim} has no MNN op, and no pass has spelled it out")
 
 
-def _convolution(prim: ops.Conv, x: Value, weight: Value, bias: Value) -> MnnOp:
+def _translate_convolution(prim: ops.Conv, x: Value, weight: Value, bias: Value) -> MnnOp:
     inputs, outputs = prim.channels(weight)
     geometry = params.ConvGeometry(
         kernel_y=weight.length(2),
@@ -96,8 +98,8 @@ def _convolution(prim: ops.Conv, x: Value, weight: Value, bias: Value) -> MnnOp:
     return MnnOp(name, params.Conv(geometry=geometry, weight=weight.const, bias=bias.const), [x])
 
 
-def _coded_convolution(prim: ops.CodedConv, x: Value, weight: Value, bias: Value) -> MnnOp:
-    name, table, inputs = _convolution(prim.conv, x, weight, bias)
+def _translate_coded_convolution(prim: ops.CodedConv, x: Value, weight: Value, bias: Value) -> MnnOp:
+    name, table, inputs = _translate_convolution(prim.conv, x, weight, bias)
     assert isinstance(table, params.Conv)
     table.weight, table.coded = None, prim.coded
     if isinstance(prim, ops.ConvInt8ToFloat):
@@ -106,12 +108,12 @@ def _coded_convolution(prim: ops.CodedConv, x: Value, weight: Value, bias: Value
     return MnnOp("ConvInt8" if isinstance(prim, ops.ConvInt8 | ops.ConvInt8ToFloat) else name, table, inputs)
 
 
-def int8_conversion(factor: float, grid: ops.Grid) -> params.Int8Param:
+def _make_int8_table(factor: float, grid: ops.Grid) -> params.Int8Param:
     scale = np.array([factor], np.float32)
     return params.Int8Param(tensor_scale=scale, zero_point=grid.zero, clamp_min=grid.low, clamp_max=grid.high)
 
 
-def _pooling(prim: ops.Pool) -> MnnOp:
+def _translate_pool(prim: ops.Pool) -> MnnOp:
     kernel = prim.kernel or (1, 1)
     table = params.Pool(
         kind=PoolKind[prim.name.upper()],

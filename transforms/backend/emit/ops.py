@@ -1,4 +1,4 @@
-"""The MNN op that each primitive is written as."""
+"""Translates each primitive into the MNN op that it is written as."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, Layout, PadMode, ReduceKind, Source, UnaryKind
 from onnx2mnn.schema.net import Extra
-from onnx2mnn.transforms.backend.emit.layers import MnnOp, layer_op
+from onnx2mnn.transforms.backend.emit.layers import MnnOp, translate_layer
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Op, Primitive, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import DType
@@ -56,8 +56,8 @@ _LESS_COMPARES_BITS = Quirk(
 _SLOW_SQUARE = Quirk.slowness("slow-square", "`SQUARE` takes four times as long as a product.", way_round="Multiply.")
 
 
-def mnn_op(op: Op, target: Target) -> MnnOp:
-    """The op for a primitive that the back end's passes have left in the graph."""
+def translate_op(op: Op, target: Target) -> MnnOp:
+    """Return the MNN op for a primitive that the back end's passes have left in the graph."""
     prim, inputs = op.prim, op.inputs
     if type(prim) in _WITHOUT_PARAMETERS:
         return MnnOp(_WITHOUT_PARAMETERS[type(prim)])
@@ -66,11 +66,11 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             kind = BinaryKind.GREATER if isinstance(prim, ops.Less) else BinaryKind.GREATER_EQUAL
             return MnnOp("BinaryOp", params.Binary(kind=kind, dtype=runtime_type(inputs[0].dtype)), inputs[::-1])
         case ops.Binary():
-            return MnnOp("BinaryOp", binary_table(type(prim), inputs[0].dtype))
+            return MnnOp("BinaryOp", make_binary_table(type(prim), inputs[0].dtype))
         case ops.BitShift(is_left=is_left):
-            return MnnOp("BinaryOp", binary_table(ops.ShiftLeft if is_left else ops.ShiftRight, inputs[0].dtype))
+            return MnnOp("BinaryOp", make_binary_table(ops.ShiftLeft if is_left else ops.ShiftRight, inputs[0].dtype))
         case ops.Square() if _SLOW_SQUARE.is_guarded_for(target):
-            return MnnOp("BinaryOp", binary_table(ops.Mul, inputs[0].dtype), inputs * 2)
+            return MnnOp("BinaryOp", make_binary_table(ops.Mul, inputs[0].dtype), inputs * 2)
         case ops.Unary():
             return MnnOp("UnaryOp", params.Unary(kind=_UNARY_KINDS[type(prim)], dtype=runtime_type(inputs[0].dtype)))
         case ops.Native():
@@ -109,7 +109,7 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             source = Layout.NC4HW4 if inputs[0].packed else Layout.NCHW
             return MnnOp("ConvertTensor", params.ConvertLayout(source=source, target=prim.to))
         case ops.Reduce():
-            return MnnOp("Reduction", reduction_table(prim, inputs[0].dtype))
+            return MnnOp("Reduction", make_reduction_table(prim, inputs[0].dtype))
         case ops.ArgMax():
             return MnnOp("ArgMin" if prim.smallest else "ArgMax", params.ArgMax(top_k=1, axis=prim.axis))
         case ops.CumSum():
@@ -125,24 +125,24 @@ def mnn_op(op: Op, target: Target) -> MnnOp:
             return MnnOp("Where", Extra())  # without a table, the result is padded to the mask's size
         case ops.RandomStream():
             return MnnOp(f"Random{prim.distribution.title()}", params.Random(seed=prim.seed, low=prim.a, high=prim.b))
-    return layer_op(op)
+    return translate_layer(op)
 
 
 def runtime_type(dtype: DType) -> DataType:
     return DataType.FLOAT if dtypes.is_float(dtype) else DataType.INT32
 
 
-def binary_table(kind: type[ops.Binary], dtype: DType) -> params.Binary:
+def make_binary_table(kind: type[ops.Binary], dtype: DType) -> params.Binary:
     name = (_FLOAT_NAMES if dtypes.is_float(dtype) else _BINARY_NAMES).get(kind, kind.__name__.upper())
-    return _shared_table(name, dtype)
+    return _make_shared_table(name, dtype)
 
 
 @functools.cache
-def _shared_table(name: str, dtype: DType) -> params.Binary:
-    """Tables compare by identity, so ops can be merged only if they share one."""
+def _make_shared_table(name: str, dtype: DType) -> params.Binary:
+    """Make each table only once. Tables compare by identity, so ops can be merged only if they share one."""
     return params.Binary(kind=BinaryKind[name], dtype=runtime_type(dtype))
 
 
-def reduction_table(prim: ops.Reduce, dtype: DType) -> params.Reduction:
+def make_reduction_table(prim: ops.Reduce, dtype: DType) -> params.Reduction:
     kind = ReduceKind[_REDUCE_NAMES.get(prim.name, prim.name.upper())]
     return params.Reduction(kind=kind, axes=prim.axes, keep_dims=prim.keep, dtype=runtime_type(dtype))

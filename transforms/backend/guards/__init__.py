@@ -1,1 +1,1 @@
-"""The guards: rewrites that make up for faults of the runtime. A guard is left out only on proof."""
+"""Holds the guards, which are rewrites that make up for faults of the runtime. One is left out only on proof."""

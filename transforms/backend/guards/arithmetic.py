@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.compilation import is_guarded
-from onnx2mnn.transforms.backend.emit.ops import reduction_table
-from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
+from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
+from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
-ROUNDER = 12582912.0
+ROUNDING_OFFSET = 12582912.0
 """Adding and subtracting it rounds a float32 under 2^22 to an integer, halves to even."""
-ROUNDER_IS_CLAMPED = Quirk(
+CONSTANTS_ARE_CLAMPED = Quirk(
     "half-clamps-constants",
     "A constant is clamped to 65,504, which breaks rounding by adding a large number.",
     shown_by="(float[3] x) => (y) <float low = {-9}, float high = {9}> { c = Clip(x, low, high) y = Round(c) }",
@@ -29,12 +29,12 @@ ROUNDER_IS_CLAMPED = Quirk(
 def square_half_exponential(b: Builder, y: Value) -> Value | None:
     """Square the exponential of half the operand, which overflows and underflows as it should."""
     (x,) = y.args
-    return None if magnitude(x.bounds) < 87 else b.square(settled(b, y.prim, x * 0.5)[0])
+    return None if magnitude(x.bounds) < 87 else b.square(apply_guarded(b, y.prim, x * 0.5)[0])
 
 
 @guard(ops.Mod, Quirk("floormod-inexact", "`FLOORMOD` loses the low bits of a large quotient of floats."), "early")
 @shown_by("(float[2] a, float[2] b) => (y) { y = Mod(a, b) }", {"a": [1e9, -3e9], "b": [7, 11]})
-def remainder_by_truncating(b: Builder, y: Value) -> Value | None:
+def correct_truncating_remainder(b: Builder, y: Value) -> Value | None:
     """Take the truncating remainder, and correct its sign."""
     if not y.is_float:
         return None
@@ -66,7 +66,7 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
     extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
     kind = ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme
-    return native_like(b, y, "Reduction", reduction_table(kind(axes=(0,), keep=False), INT32), pair)
+    return apply_native_like(b, y, "Reduction", make_reduction_table(kind(axes=(0,), keep=False), INT32), pair)
 
 
 @guard(ops.Abs, Quirk("int-abs-through-float", "`ABS` passes int32 through float32."))
@@ -82,10 +82,10 @@ def select_magnitude(b: Builder, y: Value) -> Value | None:
     Quirk("min-max-drop-nan", "Beside a NaN, `MINIMUM` and `MAXIMUM` return their second operand."),
 )
 @shown_by("(float[8] x) => (y) <float c = {1}> { y = Max(x, c) }", {"x": [math.nan] * 8})
-def constant_first(b: Builder, y: Value) -> Value | None:
+def put_constant_first(b: Builder, y: Value) -> Value | None:
     """Put a constant operand first."""
     x, z = y.args
-    return settled(b, y.prim, z, x)[0] if y.is_float and z.const else None
+    return apply_guarded(b, y.prim, z, x)[0] if y.is_float and z.const else None
 
 
 @guard(
@@ -112,7 +112,7 @@ def expand_first_operand(b: Builder, y: Value) -> Value | None:
     if y.size is not None and second.size == y.size:
         return None  # one kernel serves a single broadcast, if it is there from the start
     whole = b.expand_like(first, second)
-    return settled(b, y.prim, *((second, whole) if swapped else (whole, second)))[0]
+    return apply_guarded(b, y.prim, *((second, whole) if swapped else (whole, second)))[0]
 
 
 @guard(ops.Round, Quirk("round-half-away", "`ROUND` takes halves away from zero."))
@@ -120,10 +120,10 @@ def expand_first_operand(b: Builder, y: Value) -> Value | None:
 def round_half_to_even(b: Builder, y: Value) -> Value:
     """Take twice the rounded half at a tie. Where bounds allow, add and subtract a number that leaves no fraction."""
     (x,) = y.args
-    if magnitude(x.bounds) < 2**22 and not is_guarded(b, ROUNDER_IS_CLAMPED):
+    if magnitude(x.bounds) < 2**22 and not is_guarded(b, CONSTANTS_ARE_CLAMPED):
         b.needs_float32("exact rounding")
-        return (x + ROUNDER) - ROUNDER
-    (nearest,), (half,) = settled(b, y.prim, x), settled(b, y.prim, x * 0.5)
+        return (x + ROUNDING_OFFSET) - ROUNDING_OFFSET
+    (nearest,), (half,) = apply_guarded(b, y.prim, x), apply_guarded(b, y.prim, x * 0.5)
     return b.where(b.not_equal(b.abs(nearest - x), 0.5), nearest, half * 2)
 
 
@@ -152,7 +152,7 @@ def expand_last_operand(b: Builder, y: Value) -> Value | None:
     condition, x, z = y.args
     if z.size == 1 or (y.shape is not None and z.shape == y.shape):
         return None
-    return native_like(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))
+    return apply_native_like(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))
 
 
 @guard((ops.Expm1, ops.Log1p), Quirk("expm1-log1p", "`EXPM1` and `LOG1P` lose small results."), "first")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Loop
@@ -21,5 +21,6 @@ def branch_around_loop(b: Builder, y: Value) -> Sequence[Value] | None:
     loop, (trips, start, *carried) = y.prim_as(Loop), y.args
     if len(loop.results) == len(carried):
         return None
-    results = b.cond((trips > 0) & start, lambda b: settled(b, loop, *y.args), lambda b: b.without_trips(loop, carried))
+    runs = (trips > 0) & start
+    results = b.cond(runs, lambda b: apply_guarded(b, loop, *y.args), lambda b: b.without_trips(loop, carried))
     return [b.assume(value, shape=result.shape) for value, result in zip(results, loop.results)]

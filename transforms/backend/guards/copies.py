@@ -22,12 +22,12 @@ _READ_WHOLE = ops.View, ops.Shape, ops.Relayout, ops.Materialize, ops.Reduce, op
 
 
 def _is_alias(x: Value) -> bool:
-    """Whether `x` holds its operand's elements in their order, with no op that computes."""
+    """Return whether `x` holds its operand's elements in their order, packed or not, with no op that computes."""
     same_bits = isinstance(x.prim, ops.Cast) and x.is_float == x.args[0].is_float
     return same_bits or isinstance(x.prim, ops.View | ops.Assume | ops.Opaque | ops.RandomDraw | ops.Relayout)
 
 
-def _behind_aliases(x: Value) -> Value:
+def _skip_aliases(x: Value) -> Value:
     while _is_alias(x):
         x = x.args[0]
     return x
@@ -48,9 +48,10 @@ def store_padding(b: Builder, y: Value) -> Sequence[Value] | None:
         return None
     operands = []
     for x in y.args:
-        source = _behind_aliases(x).prim
+        source = _skip_aliases(x).prim
         whole = isinstance(y.prim, ops.Elementwise) and (len(y.args) == 1 or (x.shape or 0) == y.shape)
-        operands.append(_stored(b, x) if isinstance(source, ops.Pad) and source.mode == "constant" and not whole else x)
+        is_padded = isinstance(source, ops.Pad) and source.mode == "constant"
+        operands.append(_materialize(b, x) if is_padded and not whole else x)
     return None if operands == y.args else b.apply_all(y.prim, *operands)
 
 
@@ -68,8 +69,8 @@ def store_before_slicing(b: Builder, y: Value) -> Sequence[Value] | None:
     x, *others = y.args
     if isinstance(y.prim, ops.Pad) and y.prim.mode == "constant":
         return None
-    at_risk = any(link.regrouped and _is_written_in_parts(link.value) for link in _chain(x))
-    return b.apply_all(y.prim, _stored(b, x), *others) if at_risk else None
+    at_risk = any(link.regrouped and _is_written_in_parts(link.value) for link in _walk_copy_chain(x))
+    return b.apply_all(y.prim, _materialize(b, x), *others) if at_risk else None
 
 
 @guard(
@@ -86,13 +87,13 @@ def store_between_packed(b: Builder, y: Value) -> Sequence[Value] | None:
 
     def at_risk(x: Value) -> bool:
         strides = isinstance(y.prim, _STRIDED)
-        return any(link.value.packed and link.regrouped and (strides or link.strided) for link in _chain(x))
+        return any(link.value.packed and link.regrouped and (strides or link.strided) for link in _walk_copy_chain(x))
 
-    operands = [_stored(b, x) if y.packed and at_risk(x) else x for x in y.args]
+    operands = [_materialize(b, x) if y.packed and at_risk(x) else x for x in y.args]
     return None if operands == y.args else b.apply_all(y.prim, *operands)
 
 
-class _Link(NamedTuple):
+class _CopyLink(NamedTuple):
     """A value in a chain of copies, and whether a reshape that merges or splits axes, or a strided copy, follows it."""
 
     value: Value
@@ -100,37 +101,41 @@ class _Link(NamedTuple):
     strided: bool = False
 
 
-def _chain(end: Value) -> Iterator[_Link]:
-    """The values from which only copies lead to `end`."""
-    return walk_reachable([_Link(end)], _find_earlier_links)
+def _walk_copy_chain(end: Value) -> Iterator[_CopyLink]:
+    """Yield the values from which only copies lead to `end`."""
+    return walk_reachable([_CopyLink(end)], _find_earlier_links)
 
 
-def _find_earlier_links(link: _Link) -> list[_Link]:
+def _find_earlier_links(link: _CopyLink) -> list[_CopyLink]:
     x, regrouped, strided = link
     if _is_alias(x):
-        return [_Link(x.args[0], regrouped or x.shape is None or _long_axes(x) != _long_axes(x.args[0]), strided)]
+        regroups = x.shape is None or _sizes_without_ones(x) != _sizes_without_ones(x.args[0])
+        return [_CopyLink(x.args[0], regrouped or regroups, strided)]
     sources = x.args[x.prim.moves or slice(1)] if isinstance(x.prim, _STRIDED) else []
-    return [_Link(source, regrouped, True) for source in sources]
+    return [_CopyLink(source, regrouped, True) for source in sources]
 
 
-def _long_axes(x: Value) -> list[Dim] | None:
+def _sizes_without_ones(x: Value) -> list[Dim] | None:
     return None if x.shape is None else [size for size in x.shape if size != 1]
 
 
 def _is_written_in_parts(x: Value) -> bool:
-    """One copy that writes a whole tensor is fused rightly with any slice, and a copy has at most three axes."""
+    """Return whether the runtime needs several copies to write `x`.
+
+    One copy that writes a whole tensor is fused rightly with any slice, and a copy has at most three axes.
+    """
     if not isinstance(x.prim, _STRIDED) or isinstance(x.prim, ops.Split):
         return False
     joins = isinstance(x.prim, ops.Concat | ops.Stack | ops.Pad | ops.Tile)
-    return joins or x.shape is None or max(len(_long_axes(z) or ()) for z in (x, x.args[0])) > 3
+    return joins or x.shape is None or max(len(_sizes_without_ones(z) or ()) for z in (x, x.args[0])) > 3
 
 
-def _stored(b: Builder, x: Value) -> Value:
-    """`x`, by way of a plain tensor in memory."""
+def _materialize(b: Builder, x: Value) -> Value:
+    """Pass `x` through a plain tensor in memory, which ends a chain of fused copies."""
     if not x.packed:
         return b.apply(ops.Materialize(), x)
     plain = x.args[0] if isinstance(x.prim, ops.Relayout) else b.apply(ops.Relayout(to=Layout.NCHW), x)
-    return b.apply(ops.Relayout(to=Layout.NC4HW4), _stored(b, plain))
+    return b.apply(ops.Relayout(to=Layout.NC4HW4), _materialize(b, plain))
 
 
 @guard(
@@ -139,22 +144,22 @@ def _stored(b: Builder, x: Value) -> Value:
     "laid-out",
 )
 @shown_by("(float[1,1,3,2] x) => (y) <float[2,1,1,1] w = {1, 2}> { c = Conv(x, w) y = Transpose<perm=[0,3,1,2]>(c) }")
-def store_between(b: Builder, y: Value) -> Value | None:
+def store_beside_transpose(b: Builder, y: Value) -> Value | None:
     """Store the plain tensor between the two, unless the sizes cannot coincide."""
     (x,) = y.args
     if isinstance(y.prim, ops.Transpose):
-        pairs = [(y, source, direct) for source, direct in _copied_from(x) if source.packed]
+        pairs = [(y, source, direct) for source, direct in _find_copy_sources(x) if source.packed]
     else:
-        sources = _copied_from(x) if y.packed else ()
+        sources = _find_copy_sources(x) if y.packed else ()
         pairs = [(source, y, direct) for source, direct in sources if isinstance(source.prim, ops.Transpose)]
     for turned, image, direct in pairs:
-        if image.dims[2:] != (1, 1) and (not direct or _may_be_mistaken(turned, image, to_packed=image is y)):
+        if image.dims[2:] != (1, 1) and (not direct or _may_be_taken_for_nhwc(turned, image, to_packed=image is y)):
             return b.apply(y.prim, b.apply(ops.Materialize(), x))
     return None
 
 
-def _copied_from(x: Value) -> Iterator[tuple[Value, bool]]:
-    """The values of which `x` may be a complete copy, and whether only views lie between the two."""
+def _find_copy_sources(x: Value) -> Iterator[tuple[Value, bool]]:
+    """Yield the values of which `x` may be a complete copy, and whether only views lie between the two."""
     seen: set[Value] = set()
     todo = [(x, True)]
     while todo:
@@ -168,10 +173,11 @@ def _copied_from(x: Value) -> Iterator[tuple[Value, bool]]:
         if _is_alias(x):
             todo.append((x.args[0], direct))
         elif isinstance(x.prim, _STRIDED):
-            todo += [(arg, False) for arg in x.args[x.prim.moves or slice(1)] if _may_equal(_total(arg), _total(x))]
+            sources = x.args[x.prim.moves or slice(1)]
+            todo += [(arg, False) for arg in sources if _may_equal(_count_elements(arg), _count_elements(x))]
 
 
-def _total(x: Value) -> Dim:
+def _count_elements(x: Value) -> Dim:
     return dims.unknown() if x.shape is None else dims.product(x.shape)
 
 
@@ -179,8 +185,8 @@ def _may_equal(m: Dim, n: Dim) -> bool:
     return not (dims.at_most(m + 1, n) or dims.at_most(n + 1, m))
 
 
-def _may_be_mistaken(turned: Value, image: Value, to_packed: bool) -> bool:
-    """Whether at some sizes the transposition has three runs of axes that the runtime takes for N, C and H x W.
+def _may_be_taken_for_nhwc(turned: Value, image: Value, to_packed: bool) -> bool:
+    """Return whether, at some sizes, the runtime takes three runs of the transposition's axes for N, C and H x W.
 
     An axis of size 1 joins its neighbours' runs, so each choice of the sizes that are 1 is tried.
     """
@@ -190,12 +196,11 @@ def _may_be_mistaken(turned: Value, image: Value, to_packed: bool) -> bool:
     for choice in itertools.product((False, True), repeat=len(unsure)):
         ones = {1, *itertools.compress(unsure, choice)}
         kept = [axis for axis in range(len(sizes)) if sizes[axis] not in ones]
-        for runs in _runs([kept.index(axis) for axis in perm if axis in kept]):
+        for runs in _split_into_runs([kept.index(axis) for axis in perm if axis in kept]):
             read, written = max(runs), runs[-1]  # the runs that are contiguous in the operand, and in the result
             others = [run for run in runs if run not in (read, written)]
-            across, down, outer = (
-                dims.product(sizes[kept[at]] for at in run) for run in (read, written, sum(others, ()))
-            )
+            parts = read, written, sum(others, ())
+            across, down, outer = (dims.product(sizes[kept[at]] for at in run) for run in parts)
             if others:
                 as_batch = batch not in ones and _may_equal(outer, batch)
             else:
@@ -208,8 +213,11 @@ def _may_be_mistaken(turned: Value, image: Value, to_packed: bool) -> bool:
     return False
 
 
-def _runs(order: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
-    """Every way to cut `order` into two or three runs of consecutive numbers: the runtime may leave runs apart."""
+def _split_into_runs(order: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
+    """Yield every way to cut `order` into two or three runs of consecutive numbers.
+
+    The runtime may leave runs apart.
+    """
     for count in 1, 2:
         for cuts in itertools.combinations(range(1, len(order)), count):
             runs = [tuple(order[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(order)])]

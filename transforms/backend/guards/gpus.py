@@ -28,7 +28,7 @@ def shift_by_arithmetic(b: Builder, y: Value) -> Value | None:
     (ops.And, ops.Or, ops.Xor),
     Quirk.missing_on_gpus("gpu-no-bitwise", "OpenCL and Vulkan have no `BITWISE_AND`, `_OR` or `_XOR`."),
 )
-def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
+def replace_bitwise_ops(b: Builder, y: Value) -> Value | None:
     """Use `MINIMUM`, `MAXIMUM` and `NOTEQUAL` on booleans, a remainder for a mask, and a difference to invert."""
     x, other = y.args
     if y.dtype == BOOL or all(dtypes.within(operand.bounds, (0, 1)) for operand in y.args):
@@ -49,7 +49,7 @@ def bits_by_arithmetic(b: Builder, y: Value) -> Value | None:
 
 
 @guard((ops.Asin, ops.Acos), Quirk.missing_on_gpus("gpu-no-asin", "OpenCL has no `ASIN` or `ACOS`."))
-def by_half_angles(b: Builder, y: Value) -> Value:
+def use_half_angles(b: Builder, y: Value) -> Value:
     """Take the arctangent of a half or a quarter of the angle, which never divides by 0."""
     (x,) = y.args
     if isinstance(y.prim, ops.Asin):
@@ -58,7 +58,7 @@ def by_half_angles(b: Builder, y: Value) -> Value:
 
 
 @guard(ops.Softmax, Quirk.missing_on_gpus("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3."))
-def softmax_of_three_axes(b: Builder, y: Value) -> Value | None:
+def merge_softmax_axes(b: Builder, y: Value) -> Value | None:
     """Merge the axes before it, and those after it."""
     (x,), prim = y.args, y.prim_as(ops.Softmax)
     if x.shape is None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.guards.sums import tile_means
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
+from onnx2mnn.transforms.backend.guards.sums import average_tiles
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX
@@ -27,7 +27,7 @@ def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim_as(ops.Pool)
     if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= _TILE**2:
         return None
-    tiles, factor = tile_means(b, x, _TILE)
+    tiles, factor = average_tiles(b, x, _TILE)
     mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=("long-sum-drifts",))  # the tiles are its first step
     return b.apply(mean, tiles) * factor
 
@@ -74,4 +74,4 @@ def clamp_masked_scores(b: Builder, y: Value) -> Value | None:
     (x,) = y.args
     if May.MASKED not in may(x) or May.INFINITE in may(x):
         return None
-    return settled(b, y.prim, b.maximum(x, -FLOAT32_MAX))[0]
+    return apply_guarded(b, y.prim, b.maximum(x, -FLOAT32_MAX))[0]

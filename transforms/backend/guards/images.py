@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, convolutions, dims, ops, windows
 
@@ -63,7 +63,7 @@ def pad_first(b: Builder, y: Value) -> Value | None:
         return None
     top, left, bottom, right = prim.pads
     padded = b.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)])
-    return settled(b, replace(prim, pads=(0, 0, 0, 0)), padded, weight, bias)[0]
+    return apply_guarded(b, replace(prim, pads=(0, 0, 0, 0)), padded, weight, bias)[0]
 
 
 @guard(
@@ -100,4 +100,4 @@ def empty_by_broadcasting(b: Builder, y: Value) -> Value | None:
     if all(max(dims.low(size), 1) >= least for size, least in zip(x.dims[2:], fewest)):
         return None
     sizes = [b.least(b.greatest(size - least + 1, 0), 1) for size, least in zip(b.dims(x)[2:], fewest)]
-    return b.apply(ops.Mul(), settled(b, prim, x)[0], b.fill([1, 1, *sizes], 1, y.dtype))
+    return b.apply(ops.Mul(), apply_guarded(b, prim, x)[0], b.fill([1, 1, *sizes], 1, y.dtype))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32_MAX
@@ -42,7 +42,7 @@ def split_offsets(b: Builder, y: Value) -> Value | None:
         return None
     offsets, column = rows * b.dim(data, 1), b.flatten(data, 2)
     operands = b.concat([offsets & -256, offsets & 255], 1), b.unsqueeze(updates, 1), b.shape(column), column
-    return b.reshape_like(settled(b, y.prim, *operands)[0], data)
+    return b.reshape_like(apply_guarded(b, y.prim, *operands)[0], data)
 
 
 @guard(
@@ -75,12 +75,12 @@ def count_further(b: Builder, y: Value) -> Value | None:
     zero, count, one = y.args
     if count.bounds[1] <= EXACT_IN_FLOAT:
         return None
-    (longer,) = settled(b, ops.Iota(length=dims.unknown()), zero, count + (count >> 22), one)
+    (longer,) = apply_guarded(b, ops.Iota(length=dims.unknown()), zero, count + (count >> 22), one)
     return b.take(longer, 0, 0, b.size(count))
 
 
-def _counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
-    """What a Pad adds before and after each axis that it changes."""
+def _find_pad_counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
+    """Return what a Pad adds before and after each axis that it changes."""
     vector = y.args[1]
     flat = [b.size(count) for count in vector.args] if isinstance(vector.prim, ops.Stack) else b.sizes(vector)
     pairs = enumerate(zip(flat[::2], flat[1::2]))
@@ -91,7 +91,7 @@ def _counts(b: Builder, y: Value) -> dict[int, tuple[Size, Size]]:
 @shown_by("(float[2,4] x) => (y) <int64[4] pads = {0,-1,0,1}> { y = Pad(x, pads) }")
 def crop_by_slicing(b: Builder, y: Value) -> Value | None:
     """Slice."""
-    (x, vector, *filling), counts = y.args, _counts(b, y)
+    (x, vector, *filling), counts = y.args, _find_pad_counts(b, y)
     if vector.bounds[0] >= 0:
         return None
     return b.pad(x, [counts.get(axis, (0, 0)) for axis in range(x.rank)], y.prim_as(ops.Pad).mode, *filling)
@@ -105,7 +105,7 @@ def crop_by_slicing(b: Builder, y: Value) -> Value | None:
 @shown_by('(float[2,3,4,5] x) => (y) <int64[8] pads = {1,1,1,1,0,0,0,0}> { y = Pad<mode="edge">(x, pads) }')
 def pad_one_axis_at_a_time(b: Builder, y: Value) -> Value | None:
     """Pad one axis at a time."""
-    (x, _, *filling), counts = y.args, _counts(b, y)
+    (x, _, *filling), counts = y.args, _find_pad_counts(b, y)
     if len(counts) + sum(axis not in counts and (not axis or axis - 1 in counts) for axis in range(x.rank)) <= 3:
         return None
     for axis, pair in counts.items():
@@ -122,7 +122,8 @@ def pad_one_axis_at_a_time(b: Builder, y: Value) -> Value | None:
 def join_filled_margins(b: Builder, y: Value) -> Value | None:
     """Concatenate the margins."""
     x, _, *filling = y.args
-    return _with_margins(b, y) if filling and any(dims.low(x.dims[axis]) < 1 for axis in _counts(b, y)) else None
+    is_affected = filling and any(dims.low(x.dims[axis]) < 1 for axis in _find_pad_counts(b, y))
+    return _pad_by_concatenating(b, y) if is_affected else None
 
 
 @guard(ops.Pad, Quirk("pad-reflects-once", "`Padding` reflects only once."), "early")
@@ -130,24 +131,25 @@ def join_filled_margins(b: Builder, y: Value) -> Value | None:
 def join_gathered_margins(b: Builder, y: Value) -> Value | None:
     """Gather the margins, and concatenate them."""
     x, mode = y.args[0], y.prim_as(ops.Pad).mode
-    once = (dims.at_most(b.symbol(n) + 1, x.dims[axis]) for axis, pair in _counts(b, y).items() for n in pair)
-    return _with_margins(b, y) if mode == "reflect" and not all(once) else None
+    once = (dims.at_most(b.symbol(n) + 1, x.dims[axis]) for axis, pair in _find_pad_counts(b, y).items() for n in pair)
+    return _pad_by_concatenating(b, y) if mode == "reflect" and not all(once) else None
 
 
 @guard(ops.Pad, Quirk("pad-no-wrap", "`Padding` cannot wrap.", Effect.MISSING_KERNEL), "early")
 def join_wrapped_margins(b: Builder, y: Value) -> Value | None:
     """Gather the margins, and concatenate them."""
-    return _with_margins(b, y) if y.prim_as(ops.Pad).mode == "wrap" else None
+    return _pad_by_concatenating(b, y) if y.prim_as(ops.Pad).mode == "wrap" else None
 
 
-def _with_margins(b: Builder, y: Value) -> Value:
+def _pad_by_concatenating(b: Builder, y: Value) -> Value:
     x = y.args[0]
-    for axis, (before, after) in _counts(b, y).items():
-        x = b.concat([_margin(b, y, x, axis, before, False), x, _margin(b, y, x, axis, after, True)], axis)
+    for axis, (before, after) in _find_pad_counts(b, y).items():
+        x = b.concat([_build_margin(b, y, x, axis, before, False), x, _build_margin(b, y, x, axis, after, True)], axis)
     return x
 
 
-def _margin(b: Builder, pad: Value, x: Value, axis: int, count: Size, after: bool) -> Value:
+def _build_margin(b: Builder, pad: Value, x: Value, axis: int, count: Size, after: bool) -> Value:
+    """Build the `count` entries that `pad` puts before `x` along an axis, or `after` it."""
     sizes, mode = b.dims(x), pad.prim_as(ops.Pad).mode
     length, sizes[axis] = sizes[axis], count
     if mode == "constant":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import LONGEST_RUN
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
@@ -24,7 +24,7 @@ def sum_series_near_zero(b: Builder, y: Value) -> Value | None:
     (x,) = y.args
     if not y.needs & (Need.SMALL | Need.ZERO):
         return None
-    (rough,) = settled(b, y.prim, x)
+    (rough,) = apply_guarded(b, y.prim, x)
     if isinstance(y.prim, ops.Elu):
         series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120))))) * y.prim.alpha
         return b.where((x < 0) & (x > -_NEAR_ZERO), series, rough)
@@ -51,4 +51,4 @@ def subtract_first_entry(b: Builder, y: Value) -> Value | None:
     first = x
     for axis in range(-prim.count, 0):
         first = b.slice(first, axis, 0, 1)
-    return settled(b, prim, b.assume(x - first, shape=x.shape), *affine)[0]
+    return apply_guarded(b, prim, b.assume(x - first, shape=x.shape), *affine)[0]

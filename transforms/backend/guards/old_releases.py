@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, Affected, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 
@@ -27,7 +27,7 @@ def repeat_bias(b: Builder, y: Value) -> list[Value] | None:
         return None
     candidate = b.take(operands[5], 0, 2 * prim.hidden, prim.hidden)
     operands[5] = b.concat([operands[5], b.tile(candidate, [_MISREAD_OFFSET - 2])], 0)
-    return list(settled(b, prim, *operands))
+    return list(apply_guarded(b, prim, *operands))
 
 
 @guard(
@@ -42,10 +42,10 @@ def repeat_bias(b: Builder, y: Value) -> list[Value] | None:
 @shown_by("(float[4] x) => (y) <int64 axis = {0}, int64[1] new = {0}> { c = CumSum(x, axis) y = Unsqueeze(c, new) }")
 def store_sums(b: Builder, y: Value) -> Value:
     """Pass the sums through a kernel, for every target."""
-    return b.apply(ops.Materialize(), *settled(b, y.prim, *y.args))
+    return b.apply(ops.Materialize(), *apply_guarded(b, y.prim, *y.args))
 
 
 @guard(ops.Silu, Quirk("no-silu", "There is no `SILU`.", Effect.MISSING_KERNEL, on=BEFORE_3_6), "late")
-def silu_as_product(b: Builder, y: Value) -> Value:
+def multiply_by_sigmoid(b: Builder, y: Value) -> Value:
     """Multiply by the sigmoid."""
     return y.args[0] * b.sigmoid(y.args[0])

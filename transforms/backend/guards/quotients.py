@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
-from onnx2mnn.transforms.backend.emit.ops import binary_table
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.emit.ops import make_binary_table
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, FAST_MATH_BUILDS, ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, ops
 from onnx2mnn.transforms.ir.analysis import is_power_of_two
@@ -19,14 +19,17 @@ _SCALE = 2.0**80
 _FEW_BITS = 2.0**-20
 
 
-def _is_safe(y: Value) -> bool:
-    """The reciprocal of a power of two is exact, and a lone quotient is not worth one to the compiler."""
+def _is_divided_exactly(y: Value) -> bool:
+    """Return whether fast math cannot change the quotient `y`.
+
+    The reciprocal of a power of two is exact, and the compiler makes no reciprocal for a lone quotient.
+    """
     return y.size in (0, 1) or is_power_of_two(y.args[1].scalar)
 
 
-def _by_full_divisor(b: Builder, prim: Primitive, x: Value, divisor: Value) -> Value | None:
-    """A divisor that differs from element to element, as far as the kernel knows, stays a true division on ARM."""
-    return None if covers(divisor, x) else settled(b, prim, x, b.expand_like(divisor, x))[0]
+def _divide_by_expanded(b: Builder, prim: Primitive, x: Value, divisor: Value) -> Value | None:
+    """Expand the divisor, or return None if it is full already. On ARM, the kernel then truly divides."""
+    return None if covers(divisor, x) else apply_guarded(b, prim, x, b.expand_like(divisor, x))[0]
 
 
 @guard(
@@ -48,18 +51,18 @@ def divide_in_doubles(b: Builder, y: Value) -> Value | None:
     x, divisor = y.args
     target = compilation_of(b).target
     telling = Need.EXACT | Need.SEEN if BEFORE_3_6.includes(target) else Need.EXACT  # there even 1 / 1 is less than 1
-    if not y.is_float or not last_bit_matters(y, telling) or _is_safe(y):
+    if not y.is_float or not last_bit_matters(y, telling) or _is_divided_exactly(y):
         return None
     if target.is_half or ON_GPUS.includes(target):
-        return _by_full_divisor(b, y.prim, x, divisor)
-    (plain,) = settled(b, y.prim, x, divisor)
-    table = binary_table(ops.FloorDiv, y.dtype)
+        return _divide_by_expanded(b, y.prim, x, divisor)
+    (plain,) = apply_guarded(b, y.prim, x, divisor)
+    table = make_binary_table(ops.FloorDiv, y.dtype)
     exact = b.native("BinaryOp", table, [x * _SCALE, divisor], ops.Result(y.dtype, y.shape))[0] * (1 / _SCALE)
     return b.where(b.binary(ops.SquaredDifference, exact, plain) < b.square(plain * _FEW_BITS), exact, plain)
 
 
-def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
-    """`x / scale` for a whole image, where the cheaper of the two ways round is enough: it is exact on iOS."""
+def divide_by_scale(b: Builder, x: Value, scale: float) -> Value:
+    """Divide an image by its quantization scale. Expanding the divisor is enough here, and is exact on iOS."""
     target, divisor = compilation_of(b).target, b.value(scale, x.dtype)
     needs_guard = divide_in_doubles.quirk.is_guarded_for(target) and not is_power_of_two(divisor.scalar)
     if BEFORE_3_6.includes(target) or not needs_guard:
@@ -79,11 +82,11 @@ def quotient_to_quantise(b: Builder, x: Value, scale: float) -> Value:
 def divide_whole_numbers(b: Builder, y: Value) -> Value | None:
     """Divide as integers, or expand the divisor if an operand may be negative."""
     x, divisor = y.args
-    if _is_safe(y):
+    if _is_divided_exactly(y):
         return None
     if not y.is_float and x.bounds[0] >= 0 and divisor.bounds[0] > 0:
         return b.apply(ops.Div(), x, divisor)
-    return _by_full_divisor(b, y.prim, x, divisor)
+    return _divide_by_expanded(b, y.prim, x, divisor)
 
 
 @guard(
@@ -103,6 +106,6 @@ def divide_by_one_instead(b: Builder, y: Value) -> Value | None:
         return None
     traps = b.equal(divisor, 0) | b.equal(divisor, -1) if may_overflow else b.equal(divisor, 0)
     safe = b.assume(b.where(traps, 1, divisor), bounds=(low or 1, max(high, 1)))
-    (result,) = settled(b, y.prim, x, safe)
+    (result,) = apply_guarded(b, y.prim, x, safe)
     negates = may_overflow and isinstance(y.prim, ops.Div | ops.FloorDiv)
     return b.where(b.equal(divisor, -1), -result, result) if negates else result

@@ -1,11 +1,11 @@
-"""The guard for the runtime's own random ops, which `--random native` uses."""
+"""Guards the runtime's own random ops, which `--random native` uses."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 
@@ -25,4 +25,4 @@ def take_windows(b: Builder, y: Value) -> Value:
     start = ends.get(prim.distribution, 0 if is_seeded else _WARM_UP) + prim.seed
     ends[prim.distribution] = end = start + count
     longer = replace(prim, seed=(prim.seed or 1) if is_seeded else 0, length=b.symbol(end))
-    return b.take(settled(b, longer, b.vector([end]))[0], 0, start, count)
+    return b.take(apply_guarded(b, longer, b.vector([end]))[0], 0, start, count)

@@ -11,13 +11,13 @@ from onnx2mnn.transforms.ir.cells import Cell, GruCell, LstmCell, RnnCell
 def run_in_steps(b: Builder, y: Value) -> list[Value]:
     """Take the steps one by one."""
     prim, (x, *operands) = y.prim_as(ops.Recurrent), y.args
-    cell, given = _cell_of(b, prim, operands)
+    cell, given = _make_cell(b, prim, operands)
     states = [b.squeeze(state, 0) for state in given] or [b.fill([b.dim(x, 1), prim.hidden], 0, x.dtype)] * prim.states
     hidden, *finals = cell.run_in_steps(b, x, states)
     return [b.reshape(hidden, b.dims(y)), *(b.unsqueeze(state, 0) for state in finals)]
 
 
-def _cell_of(b: Builder, prim: ops.Recurrent, operands: list[Value]) -> tuple[Cell, list[Value]]:
+def _make_cell(b: Builder, prim: ops.Recurrent, operands: list[Value]) -> tuple[Cell, list[Value]]:
     """Return the cell that a primitive computes, and its initial states if it has any."""
     sigmoid, tanh = Builder.sigmoid, Builder.tanh
     if isinstance(prim, ops.Gru):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
-from onnx2mnn.transforms.backend.emit.ops import reduction_table
-from onnx2mnn.transforms.backend.guarding import guard, native_like, settled, shown_by
+from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
+from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT32_MIN, INT64
@@ -26,31 +26,31 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
     """Reduce one axis at a time, and append the neutral element. The mean of nothing is 0."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
     if x.shape is None:
-        return at_a_known_rank(b, x, prim)
+        return reduce_unknown_rank(b, x, prim)
     empty = [axis for axis in prim.axes if dims.low(x.shape[axis]) < 1]
     if not empty:
         return None
     if x.size == 0:
-        return b.fill(b.dims(y), _neutral(prim.name, y), y.dtype)
+        return b.fill(b.dims(y), _neutral_element(prim.name, y), y.dtype)
     if len(prim.axes) > 1:
         return functools.reduce(lambda z, axis: b.reduce(prim.name, z, axis, prim.keep), reversed(prim.axes), x)
     length = b.value(b.dim(x, empty[0]))
     if prim.name == "mean" and empty[0] == x.rank - 1:  # there it only divides by 0
-        return b.where(length > 0, settled(b, prim, x)[0], 0)
+        return b.where(length > 0, apply_guarded(b, prim, x)[0], 0)
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
-    padded = b.concat([x, b.fill(sizes, _neutral(prim.name, y), x.dtype)], empty[0])
-    result = native_like(b, y, "Reduction", reduction_table(prim, x.dtype), padded)
+    padded = b.concat([x, b.fill(sizes, _neutral_element(prim.name, y), x.dtype)], empty[0])
+    result = apply_native_like(b, y, "Reduction", make_reduction_table(prim, x.dtype), padded)
     return result * (1 + 1 / b.maximum(b.cast(length, x.dtype), 1)) if prim.name == "mean" else result
 
 
-def at_a_known_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:
-    """The reduction of a tensor of unknown rank, by views of it that have three axes."""
+def reduce_unknown_rank(b: Builder, x: Value, prim: ops.Reduce) -> Value:
+    """Reduce a tensor of unknown rank, through views of it that have three axes."""
     for axis in prim.axes:
         x = b.around(x, axis, lambda rows: b.reduce(prim.name, rows, 1, keep=True))
     return x if prim.keep else b.squeeze(x, *prim.axes)
 
 
-def _neutral(name: ops.ReduceName, y: Value) -> float:
+def _neutral_element(name: ops.ReduceName, y: Value) -> float:
     value: float = _START[name] if name in _START else ops.neutral(name, y.dtype)
     return value if y.is_float else max(INT32_MIN, min(value, INT32_MAX))
 
@@ -65,7 +65,7 @@ def subtract_maximum(b: Builder, y: Value) -> Value | None:
     (x,), axis = y.args, y.prim_as(ops.Softmax).axis
     if x.shape is not None and (dims.low(x.shape[axis]) >= 16 or dims.high(dims.product(x.shape[axis + 1 :])) <= 4):
         return None
-    return None if axis == -1 else settled(b, y.prim, x - b.reduce("max", x, axis, keep=True))[0]
+    return None if axis == -1 else apply_guarded(b, y.prim, x - b.reduce("max", x, axis, keep=True))[0]
 
 
 @guard(
@@ -105,7 +105,7 @@ def expand_batches(b: Builder, y: Value) -> Value | None:
         return None
     pairs = zip(y.args, y.args[::-1], partial)
     whole = [b.expand(x, [*b.dims(other)[:-2], 1, 1]) if part else x for x, other, part in pairs]
-    return settled(b, y.prim, *whole)[0]
+    return apply_guarded(b, y.prim, *whole)[0]
 
 
 @guard(ops.Det, Quirk("det-sign", "`Det` loses the sign on a row swap, and rounds small pivots to 0."), "first")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, ops, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
@@ -29,23 +29,23 @@ def sample_linearly_or_gather(b: Builder, y: Value) -> Value | None:
     if prim.mode != "linear" or x.rank not in (4, 5):
         sizes = [*b.dims(x)[:2], *b.dims(grid)[1:-1]]
         points = b.reshape(grid, [sizes[0], b.count(sizes[2:]), x.rank - 2])
-        return b.cast(b.reshape(_by_gathering(b, x, points, prim), sizes), y.dtype)
+        return b.cast(b.reshape(_sample_by_gathering(b, x, points, prim), sizes), y.dtype)
     if prim.padding != "reflection":
         return None
-    return b.apply(replace(prim, padding="border"), x, 1 - b.abs(_wrapped(b, grid + 1, 4.0) - 2))
+    return b.apply(replace(prim, padding="border"), x, 1 - b.abs(_wrap(b, grid + 1, 4.0) - 2))
 
 
-def _wrapped(b: Builder, x: Value, period: Value | float) -> Value:
+def _wrap(b: Builder, x: Value, period: Value | float) -> Value:
     return x - b.floor(x / period) * period
 
 
-def _by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSample) -> Value:
-    """[N, C, P] from `points` [N, P, axes]. Indices and weights are [neighbours, N, P]."""
+def _sample_by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSample) -> Value:
+    """Sample `x` at `points` [N, P, axes], which gives [N, C, P]. Indices and weights are [neighbours, N, P]."""
     rows, weights = b.unsqueeze(b.iota(b.dim(x, 0)), 0, 2), b.const([[[1.0]]])
     for axis, size in enumerate(windows.spatial(b, x)):
         point = b.cast(b.gather(points, x.rank - 3 - axis, 2), FLOAT32) + 1
         at = point / 2 * real(b, size - 1) if prim.align_corners else (point * real(b, size) - 1) / 2
-        index, weight = _neighbours(b, at, size, prim)
+        index, weight = _find_neighbours(b, at, size, prim)
         rows = b.flatten(b.unsqueeze(rows * size, 1) + index, 2, 3)
         weights = b.flatten(b.unsqueeze(weights, 1) * weight, 2, 3)
     pixels = b.flatten(b.move_axis(b.flatten(x, 1, 2), 1, 2), 2)
@@ -55,8 +55,8 @@ def _by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSample) -> 
     return b.move_axis(b.reduce("sum", b.cast(taps, FLOAT32) * b.unsqueeze(weights, 3), 0), 2, 1)
 
 
-def _neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) -> tuple[Value, Value]:
-    """The indices and weights that interpolate one axis, along a new first axis."""
+def _find_neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) -> tuple[Value, Value]:
+    """Return the indices and weights that interpolate one axis, along a new first axis."""
     length = real(b, size)
     places = b.along(b.const(_TAPS[prim.mode]), 0, 3) + (b.round(at) if prim.mode == "nearest" else b.floor(at))
     distance = b.abs(places - at)
@@ -65,7 +65,7 @@ def _neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) -> tupl
         weights = b.where((places >= 0) & (places < length), weights, 0)
     elif prim.padding == "reflection":
         first, span = (0.0, b.maximum(length - 1, 1)) if prim.align_corners else (-0.5, length)
-        places = span - b.abs(_wrapped(b, places - first, span * 2) - span) + first
+        places = span - b.abs(_wrap(b, places - first, span * 2) - span) + first
     return clamped_index(b, places, size), weights
 
 
@@ -83,7 +83,7 @@ _OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
 )
 def clip_grid(b: Builder, y: Value) -> Value:
     """Clip the grid."""
-    return settled(b, y.prim, y.args[0], b.clip(y.args[1], -1e6, 1e6))[0]
+    return apply_guarded(b, y.prim, y.args[0], b.clip(y.args[1], -1e6, 1e6))[0]
 
 
 @guard(ops.RoiAlign, Quirk("roi-align-empty-box", "`ROIAlign` crashes on a box without samples."), "early")
@@ -98,7 +98,7 @@ def move_empty_boxes(b: Builder, y: Value) -> Value | None:
         return None
     starts, ends = b.split(boxes - 0.5, 1, [2, 2])
     has_samples = b.reduce("min", ends - starts, 1, keep=True) > 0
-    return settled(b, prim, x, b.where(has_samples, boxes, b.const(_OUTSIDE)), images)[0]
+    return apply_guarded(b, prim, x, b.where(has_samples, boxes, b.const(_OUTSIDE)), images)[0]
 
 
 @guard(
@@ -120,7 +120,10 @@ def gather_region_taps(b: Builder, y: Value) -> Value | None:
     extents = ends - starts if aligned else b.maximum(ends - starts, 1)
 
     def taps(side: int, length: Value) -> tuple[Value, Value]:
-        """The standard's maximum is of a sample's four weighted neighbours, not of their sum."""
+        """Return the positions and weights of the samples along one side of each box.
+
+        The standard's maximum is of a sample's four weighted neighbours, not of their sum.
+        """
         step = b.take(extents, 1, side, 1) / bins[side]
         counts = b.const(float(sampling_ratio)) if sampling_ratio else b.ceil(step)
         at = b.take(starts, 1, side, 1) + counting(b, bins[side]) * step

@@ -1,4 +1,4 @@
-"""The guard for scatters that take extremes, or that sum or multiply integers."""
+"""Guards the scatters that take extremes, or that sum or multiply integers."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def sort_then_assign(b: Builder, y: Value) -> Value | None:
         return None
     rows = b.squeeze(column, 1)
     if combine in ("max", "min"):
-        return _extreme(b, data, rows, updates, combine == "max")
-    return (_integer_sum if combine == "add" else _integer_product)(b, data, rows, updates)
+        return _scatter_extremes(b, data, rows, updates, combine == "max")
+    return (_scatter_integer_sums if combine == "add" else _scatter_integer_products)(b, data, rows, updates)
 
 
-def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
-    """Write the elements in the order that leaves the winner last."""
+def _scatter_extremes(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
+    """Scatter maxima or minima, by writing the elements in the order that leaves the winner last."""
     width, values = b.dim(data, 1), b.flatten(updates)
     positions = inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
     last = math.inf if greatest else -math.inf
@@ -45,8 +45,8 @@ def _extreme(b: Builder, data: Value, rows: Value, updates: Value, greatest: boo
     return b.reshape_like(b.where(stays, column, written), data)
 
 
-def _integer_sum(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
-    """With equal rows side by side, each sum is the difference of two running totals."""
+def _scatter_integer_sums(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
+    """Sort the updates by their rows, and take each row's sum as the difference of two running totals."""
     rows, order = sort(b, rows)
     updates = b.gather(updates, order)
     totals, zeros = b.cumsum(updates, 0), b.fill(b.dims(data), 0, data.dtype)
@@ -54,8 +54,8 @@ def _integer_sum(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
     return data + (b.scatter_rows(zeros, rows, totals) - before)
 
 
-def _integer_product(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
-    """With equal rows side by side, each step doubles the number of factors that an update has taken in."""
+def _scatter_integer_products(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
+    """Sort the updates by their rows, and multiply neighbours in steps that each double the number of factors."""
     rows, order = sort(b, rows)
     products, position = b.gather(updates, order), b.iota(b.dim(rows, 0))
     for step in range((min(dims.high(rows.dims[0]), INT32_MAX) - 1).bit_length()):

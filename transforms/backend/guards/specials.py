@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX, magnitude
@@ -22,8 +22,8 @@ _POOL_FLOOR = -(2.0**24)
 _SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Elu, ops.ChannelRelu
 
 
-def _nan_rows(b: Builder, x: Value, axis: int) -> Value:
-    """The rows of `x` whose Softmax is NaN."""
+def _find_nan_rows(b: Builder, x: Value, axis: int) -> Value:
+    """Find the rows of `x` whose Softmax is NaN."""
     top = b.reduce("max", x, axis, keep=True)
     return b.reduce("max", b.not_equal(x, x), axis, keep=True) | b.not_equal(top - top, 0)
 
@@ -44,7 +44,7 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
         return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
         shows = sources or (Need.CLOSE in y.needs and may(y.args[0]) & (May.INFINITE | May.RAW))
-        tests = [_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
+        tests = [_find_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
         sources = [y.args[0] + y.args[1]] if sources and isinstance(y.prim, ops.AddRelu) else sources
         tests = [b.not_equal(x, x) for x in sources]
@@ -54,13 +54,13 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
     if isinstance(y.prim, ops.Reduce):
         is_nan = b.reduce("max", is_nan, y.prim.axes, y.prim.keep)
     elif isinstance(y.prim, ops.Pool):
-        is_nan = settled(b, y.prim, b.cast(is_nan, y.dtype))[0] > 0
-    return b.where(is_nan, math.nan, settled(b, y.prim, *y.args)[0])
+        is_nan = apply_guarded(b, y.prim, b.cast(is_nan, y.dtype))[0] > 0
+    return b.where(is_nan, math.nan, apply_guarded(b, y.prim, *y.args)[0])
 
 
 @guard(ops.Relu, Quirk("relu-of-minus-infinity", "`ReLU` multiplies by its slope of 0, which makes -inf NaN."))
 @shown_by("(float[8] x) => (y) { l = Log(x) y = Relu(l) }", {"x": [0] * 8})
-def maximum_with_zero(b: Builder, y: Value) -> Value | None:
+def take_maximum_with_zero(b: Builder, y: Value) -> Value | None:
     """Take the maximum with 0, where the operand may be -inf."""
     (x,) = y.args
     return b.maximum(x, 0) if not y.prim_as(ops.Relu).slope and may(x) & (May.MASKED | May.RAW) else None
@@ -78,7 +78,7 @@ def flush_to_zero(b: Builder, y: Value) -> Value | None:
     shows = Need.ZERO in y.needs or (Need.SEEN in y.needs and May.MASKED in may(x))
     if not shows or magnitude(x.bounds) < 40:
         return None
-    (rough,) = settled(b, y.prim, x)
+    (rough,) = apply_guarded(b, y.prim, x)
     flushed = b.where(rough <= _SMALLEST_EXPONENTIAL, 0, rough)
     if isinstance(y.prim, ops.Softmax) and Need.ZERO in y.needs:  # a denormal result is as tiny, but it is not 0
         return b.where(x - b.reduce("max", x, y.prim.axis, keep=True) > _UNDERFLOW, rough, flushed)
@@ -114,7 +114,7 @@ def halve_masked_rows(b: Builder, y: Value) -> Value | None:
     if not may(x) & (May.MASKED | May.RAW) or magnitude(x.bounds) < FLOAT32_MAX:
         return None
     best = b.reduce("min" if prim.smallest else "max", x, prim.axis, keep=True)
-    return settled(b, prim, x * b.where(b.abs(best) > 2.0**127, 0.5, 1.0))[0]
+    return apply_guarded(b, prim, x * b.where(b.abs(best) > 2.0**127, 0.5, 1.0))[0]
 
 
 @guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
@@ -124,14 +124,14 @@ def halve_masked_rows(b: Builder, y: Value) -> Value | None:
 def pool_scaled_down(b: Builder, y: Value) -> Value | None:
     """Unless bounds rule that out, pool again at a scale that brings every float above the floor."""
     (x,) = y.args
-    if y.prim_as(ops.Pool).name != "max" or _lowest(x) >= _POOL_FLOOR:
+    if y.prim_as(ops.Pool).name != "max" or _find_lower_bound(x) >= _POOL_FLOOR:
         return None
-    (near,), (far,) = settled(b, y.prim, x), settled(b, y.prim, x * 2.0**-104)
+    (near,), (far,) = apply_guarded(b, y.prim, x), apply_guarded(b, y.prim, x * 2.0**-104)
     return b.where(b.not_equal(near, _POOL_FLOOR), near, far * 2.0**104)
 
 
-def _lowest(x: Value) -> float:
-    """A lower bound, which may have become known for a source of `x` only after `x` was built."""
+def _find_lower_bound(x: Value) -> float:
+    """Return a lower bound of `x`, which may have become known for one of its sources only after `x` was built."""
     low: float = x.bounds[0]
     selects = isinstance(x.prim, ops.Rearrangement | ops.Transpose | ops.Assume | ops.Pool)
-    return max(low, min(_lowest(x.args[0]), 0)) if selects and not isinstance(x.prim, ops.Pad) else low
+    return max(low, min(_find_lower_bound(x.args[0]), 0)) if selects and not isinstance(x.prim, ops.Pad) else low

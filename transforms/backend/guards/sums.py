@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
-from onnx2mnn.transforms.backend.guards.reductions import at_a_known_rank
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
+from onnx2mnn.transforms.backend.guards.reductions import reduce_unknown_rank
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX
@@ -37,17 +37,18 @@ def divide_the_sum(b: Builder, y: Value) -> Value | None:
     if not last_bit_matters(y, Need.EXACT):
         return None
     if isinstance(prim, ops.Pool) and prim.name == "average":
-        return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else _window_means(b, x, prim)
+        return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else _average_windows(b, x, prim)
     if isinstance(prim, ops.ReduceMean):
-        return b.reduce("sum", x, prim.axes, prim.keep) / _count(b, x, prim.axes)
+        return b.reduce("sum", x, prim.axes, prim.keep) / _count_terms(b, x, prim.axes)
     return None
 
 
-def _count(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+def _count_terms(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return b.maximum(b.cast(b.count([b.dim(x, axis) for axis in axes]), x.dtype), 1)
 
 
-def _window_means(b: Builder, x: Value, prim: ops.Pool) -> Value:
+def _average_windows(b: Builder, x: Value, prim: ops.Pool) -> Value:
+    """Compute an average pool as a convolution by ones, divided by the number of terms in each window."""
     assert prim.kernel
     batch, channels, *sizes = b.dims(x)
     top, left, bottom, right = prim.pads
@@ -84,35 +85,35 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        tiles, factor = tile_means(b, x, 16)
-        return settled(b, prim, tiles)[0] * factor
+        tiles, factor = average_tiles(b, x, 16)
+        return apply_guarded(b, prim, tiles)[0] * factor
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
             return None
-        (weights,) = settled(b, prim, x)
+        (weights,) = apply_guarded(b, prim, x)
         total = b.reduce("sum", weights, prim.axis, keep=True)
         return b.assume(weights / b.maximum(total, 0.5), shape=y.shape)  # a row that is wholly masked may sum to 0
     prim = y.prim_as(ops.Reduce)
     if x.is_float and x.shape is None:
-        return at_a_known_rank(b, x, prim)
+        return reduce_unknown_rank(b, x, prim)
     if not x.is_float or dims.high(dims.product(x.dims[axis] for axis in prim.axes)) <= LONGEST_RUN:
         return None
     for axis in reversed(prim.axes):
-        x = _in_chunks(b, x, replace(prim, axes=(axis,), keep=False))
+        x = _reduce_in_chunks(b, x, replace(prim, axes=(axis,), keep=False))
     return b.unsqueeze(x, *prim.axes) if prim.keep else x
 
 
-def _in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
-    """A sum or a mean along one axis. A mean is one of means, since the sum might not fit half precision."""
+def _reduce_in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
+    """Sum or average one axis in two steps. A mean is one of means, since the sum might not fit half precision."""
     (axis,) = prim.axes
     if dims.high(x.dims[axis]) <= LONGEST_RUN:
         return b.reduce(prim.name, x, axis)
     length = b.dim(x, axis)
     x, count, each = cut_into_runs(b, x, axis, _CHUNK)
     for at in axis + 1, axis:
-        (x,) = settled(b, replace(prim, axes=(at,)), x)
-    return x if prim.name == "sum" else x * b.cast(_ratio(b, count * each, length), x.dtype)
+        (x,) = apply_guarded(b, replace(prim, axes=(at,)), x)
+    return x if prim.name == "sum" else x * b.cast(_divide_sizes(b, count * each, length), x.dtype)
 
 
 def cut_into_runs(b: Builder, x: Value, axis: int, longest: int) -> tuple[Value, Size, Size]:
@@ -126,13 +127,16 @@ def cut_into_runs(b: Builder, x: Value, axis: int, longest: int) -> tuple[Value,
     return b.reshape(x, [*sizes[:axis], count, each, *sizes[axis + 1 :]]), count, each
 
 
-def _ratio(b: Builder, padded: Size, size: Size) -> Value:
-    """It is near 1 if the sizes are large, and so it survives half precision, which clamps both."""
+def _divide_sizes(b: Builder, padded: Size, size: Size) -> Value:
+    """Divide a padded size by the true one.
+
+    The ratio is near 1 if the sizes are large, and so it survives half precision, which clamps both.
+    """
     return b.cast(b.value(padded), FLOAT32) / b.maximum(b.cast(b.value(size), FLOAT32), 1)
 
 
-def tile_means(b: Builder, x: Value, side: int) -> tuple[Value, Value]:
-    """The means of an image's tiles, and the factor that makes their mean that of the image.
+def average_tiles(b: Builder, x: Value, side: int) -> tuple[Value, Value]:
+    """Return the means of an image's tiles, and the factor that makes their mean that of the image.
 
     They stay packed. The padding counts as zeros, so that every tile weighs the same.
     """
@@ -142,5 +146,5 @@ def tile_means(b: Builder, x: Value, side: int) -> tuple[Value, Value]:
     pads = (0, 0, 0, 0) if fits else (rows - 1, columns - 1, rows - 1, columns - 1)
     pool = ops.Pool(name="average", kernel=(rows, columns), strides=(rows, columns), pads=pads, counts_padding=True)
     tiles = b.apply(pool, x)
-    down, across = (_ratio(b, b.dim(tiles, at) * step, b.dim(x, at)) for at, step in ((2, rows), (3, columns)))
+    down, across = (_divide_sizes(b, b.dim(tiles, at) * step, b.dim(x, at)) for at, step in ((2, rows), (3, columns)))
     return tiles, b.cast(down * across, x.dtype)

@@ -1,11 +1,11 @@
-"""The guard that puts equal values in the order of their indices, as ONNX wants."""
+"""Puts equal values in the order of their indices, as ONNX wants."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from onnx2mnn.transforms.backend.guarding import guard, settled, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
@@ -23,13 +23,14 @@ def sort_ties_again(b: Builder, y: Value) -> Sequence[Value] | None:
     """Sort the ties again, or give the boxes scores without ties."""
     if isinstance(y.prim, ops.Sort):
         x, count, largest = y.args[0], b.size(y.args[1]), y.prim.largest
-        return (sort(b, x, count, largest)[0], _top_indices(b, x, count, largest)) if y.prim.is_stable else None
+        return (sort(b, x, count, largest)[0], _find_top_indices(b, x, count, largest)) if y.prim.is_stable else None
     boxes, scores, most, overlap, least = y.args
-    ranks = _distinct_scores(b, scores, None if least.scalar == -math.inf else least)
-    return settled(b, y.prim, boxes, ranks, most, overlap, b.const(0.0))
+    ranks = _rank_scores(b, scores, None if least.scalar == -math.inf else least)
+    return apply_guarded(b, y.prim, boxes, ranks, most, overlap, b.const(0.0))
 
 
-def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
+def _find_top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
+    """Find the indices of the `count` best entries along the last axis, with ties in the order of their indices."""
     length = b.dim(x, -1)
     if b.symbol(count) == 1:
         return b.unsqueeze(b.argmax(x, -1, smallest=not largest), -1)
@@ -43,8 +44,8 @@ def _top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value:
     return take_along(b, chosen, stable_order(b, take_along(b, x, chosen), largest))
 
 
-def _distinct_scores(b: Builder, scores: Value, threshold: Value | None) -> Value:
-    """Scores in the same order but without ties: positive above the threshold, and 0 elsewhere."""
+def _rank_scores(b: Builder, scores: Value, threshold: Value | None) -> Value:
+    """Return scores in the same order but without ties: positive above the threshold, and 0 elsewhere."""
     b.needs_float32("the ranks of boxes, which are carried in floats")
     flat = b.flatten(scores)
     candidates = b.iota(b.dim(flat, 0))

@@ -1,1 +1,1 @@
-"""The repairs that make a file hold in half precision: exact rescaling, and pins to float32."""
+"""Makes a file accurate in half precision, by exact rescaling and by pinning tensors to float32."""

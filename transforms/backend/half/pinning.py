@@ -1,4 +1,4 @@
-"""The pass that pins tensors to float32: as the plan says where samples have run, and by bounds elsewhere."""
+"""Pins tensors to float32: as the plan says where samples have run, and by their bounds elsewhere."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from onnx2mnn.schema import metadata
 from onnx2mnn.schema.net import graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.pins import with_pins
-from onnx2mnn.transforms.backend.half.ranges import pins_by_bounds
+from onnx2mnn.transforms.backend.half.ranges import choose_pins_by_bounds
 from onnx2mnn.transforms.backend.plan import Pin
 from onnx2mnn.transforms.ir.notes import count_text
 
@@ -18,7 +18,7 @@ def pin_to_float32(context: Compilation) -> None:
         return
     plan = context.plan
     unreached = {name: graph for name, graph in graphs_of(context.net).items() if name not in plan.simulated_graphs}
-    pins = plan.pins | pins_by_bounds(context, unreached)
+    pins = plan.pins | choose_pins_by_bounds(context, unreached)
     if plan.simulated_graphs:  # the samples speak for the graphs that they have run
         nodes = [op.name for graph in unreached.values() for op in graph.ops if op.type not in ("Const", "Input")]
         context.float32_nodes.intersection_update(nodes)

@@ -1,4 +1,4 @@
-"""Keeping chosen tensors of a finished model in float32 while the rest runs in half precision.
+"""Keeps chosen tensors of a finished model in float32 while the rest runs in half precision.
 
 The ARM backend declines an op whose result has a `quantInfo`, and the float32 backend then takes it. One of type float
 selects no int8 kernel, so that such a *pin* changes nothing on other backends.
@@ -19,7 +19,7 @@ from onnx2mnn.transforms.backend.plan import Pin
 G = TypeVar("G", Net, Subgraph)
 
 
-def float_tensors(context: Compilation, graph: Net | Subgraph) -> set[int]:
+def find_float_tensors(context: Compilation, graph: Net | Subgraph) -> set[int]:
     """Find the float tensors of an emitted graph, with those that the emitter has added and that hold no value."""
     found = {index for value, index in context.tensors[name_of(graph)].items() if value.is_float}
     for op in graph.ops:
@@ -30,14 +30,14 @@ def float_tensors(context: Compilation, graph: Net | Subgraph) -> set[int]:
 
 
 def with_pins(net: Net, pins: Collection[Pin]) -> Net:
-    """A copy of `net` that has these pins. Its tensors keep their indices and names."""
-    pinned = _pinned(net, [pin for pin in pins if not pin.graph])
-    pinned.subgraphs = [_pinned(graph, [pin for pin in pins if pin.graph == graph.name]) for graph in net.subgraphs]
+    """Return a copy of `net` that has these pins. Its tensors keep their indices and names."""
+    pinned = _pin_graph(net, [pin for pin in pins if not pin.graph])
+    pinned.subgraphs = [_pin_graph(graph, [pin for pin in pins if pin.graph == graph.name]) for graph in net.subgraphs]
     pinned.tensor_count = len(pinned.tensors)
     return pinned
 
 
-def _pinned(graph: G, pins: Collection[Pin]) -> G:
+def _pin_graph(graph: G, pins: Collection[Pin]) -> G:
     marked: list[int] = sorted(pin.tensor for pin in pins if not pin.through_cast)
     tensors, ops = list(graph.tensors), list[Op]()
     behind_casts = {pin.tensor for pin in pins if pin.through_cast}
@@ -48,15 +48,15 @@ def _pinned(graph: G, pins: Collection[Pin]) -> G:
             tensors += [f"~{source}{name_of(graph)}~float32" for source in sources.values()]
             marked += sources.values() if op.type != "Const" else ()
             ops[-1] = changed(op, outputs=[sources.get(index, index) for index in op.outputs or ()])
-            ops += [cast_op(source, index, op.name) for index, source in sources.items()]
-    return changed(graph, ops=ops, tensors=tensors, tensor_infos=[*graph.tensor_infos, *map(pin_of, marked)])
+            ops += [make_copy_op(source, index, op.name) for index, source in sources.items()]
+    return changed(graph, ops=ops, tensors=tensors, tensor_infos=[*graph.tensor_infos, *map(make_pin, marked)])
 
 
-def pin_of(index: int) -> TensorInfo:
+def make_pin(index: int) -> TensorInfo:
     return TensorInfo(index=index, quant=QuantInfo(scale=1.0, dtype=DataType.FLOAT))
 
 
-def cast_op(source: int, result: int, node: str, is_float: bool = True) -> Op:
-    """A `Cast` to the tensor's own type, which is a copy that always runs on the float32 backend."""
+def make_copy_op(source: int, result: int, node: str, is_float: bool = True) -> Op:
+    """Make a `Cast` to the tensor's own type, which is a copy that always runs on the float32 backend."""
     table = params.Cast(target=DataType.FLOAT if is_float else DataType.INT32)
     return Op(type="Cast", main=table, inputs=[source], outputs=[result], name=node, default_layout=Layout.NCHW)

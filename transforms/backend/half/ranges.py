@@ -1,4 +1,4 @@
-"""What fits half precision, and the pins that bounds alone call for where no sample shows a value's range."""
+"""Says what fits half precision, and chooses pins from bounds where no sample shows a value's range."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ def is_large_constant(x: Value) -> bool:
     return x.const is not None and x.is_float and LARGEST < magnitude(x.bounds) < SENTINEL
 
 
-def pins_by_bounds(context: Compilation, graphs: Mapping[str, Net | Subgraph]) -> set[Pin]:
-    """Pin, in these graphs, what may not fit and the nodes that are known to need float32."""
+def choose_pins_by_bounds(context: Compilation, graphs: Mapping[str, Net | Subgraph]) -> set[Pin]:
+    """Choose pins in these graphs for the values that may not fit, and for the nodes that need float32."""
     exact = context.float32_nodes - {""}
     large, wanted = set[Value](), set[Value]()
     for op in context.graph.walk():
@@ -42,7 +42,8 @@ def pins_by_bounds(context: Compilation, graphs: Mapping[str, Net | Subgraph]) -
             wanted.update(x for x in op.outputs if x.is_float)
     pins = set[Pin]()
     for name, graph in graphs.items():
-        pins.update(_pins(name, graph, {index for value, index in context.tensors[name].items() if value in wanted}))
+        indices = {index for value, index in context.tensors[name].items() if value in wanted}
+        pins.update(_pin_tensors(name, graph, indices))
     return pins
 
 
@@ -50,7 +51,8 @@ def _may_be_large_squares(x: Value) -> bool:
     return isinstance(x.prim, ops.Square | ops.SquaredDifference) and magnitude(x.bounds) > LARGEST
 
 
-def _pins(name: str, graph: Net | Subgraph, indices: set[int]) -> Iterator[Pin]:
+def _pin_tensors(name: str, graph: Net | Subgraph, indices: set[int]) -> Iterator[Pin]:
+    """Yield the pins that keep these tensors in float32. Constants and outputs need a `Cast`; see `Pin`."""
     outputs = outputs_of(graph)
     for op in graph.ops:
         for index in indices.intersection(op.outputs or ()):

@@ -1,4 +1,4 @@
-"""Scaling the values that do not fit half precision down by powers of two, which changes no bit of a result.
+"""Scales the values that do not fit half precision down by powers of two, which changes no bit of a result.
 
 An op that is homogeneous in its operands can take them scaled and give its result scaled. A convolution takes the
 difference into its weights, so that most of this costs nothing at run time.
@@ -56,6 +56,7 @@ def rescale(context: Compilation) -> None:
 
 
 def exponent_for(peak: float) -> int:
+    """Return the power of two by which a value of this magnitude is scaled down, or 0 if it fits."""
     return math.ceil(math.log2(peak * _SCALED_HEADROOM / LARGEST)) if peak * HEADROOM > LARGEST else 0
 
 
@@ -88,7 +89,7 @@ def choose_exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> d
     return {x.id: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
 
 
-def _times_power(x: Value, power: int) -> Value:
+def _multiply_by_power_of_two(x: Value, power: int) -> Value:
     while power:
         step = power if x.const else max(-_LARGEST_STEP, min(power, _LARGEST_STEP))
         x, power = x * 2.0**step, power - step
@@ -96,7 +97,10 @@ def _times_power(x: Value, power: int) -> Value:
 
 
 class _Rescaler:
-    """The rewrite. It gives each result at its true size, which the next op that it rewrites then looks through."""
+    """Rewrites an op to work on scaled values.
+
+    Each result is scaled back to its true size, and the next op that is rewritten reads it from before that step.
+    """
 
     def __init__(self, exponents: dict[Value, int], original: set[Value]) -> None:
         self._exponents, self._original = exponents, original
@@ -108,39 +112,40 @@ class _Rescaler:
             return None
         if not any(x in self._exponents for x in (*op.inputs, *op.outputs)):
             return None
-        prim, operands, power = self._rebuilt(op, max(self._exponents.get(x, 0) for x in op.outputs))
+        prim, operands, power = self._scale_operands(op, max(self._exponents.get(x, 0) for x in op.outputs))
         results = []
         for old, inner in zip(op.outputs, b.apply_all(prim, *operands)):
-            results.append(new := _times_power(inner, power) if inner.is_float else inner)
+            results.append(new := _multiply_by_power_of_two(inner, power) if inner.is_float else inner)
             if inner.is_float:
                 self._scaled[new] = inner, power
             if old in self._exponents:
                 self._exponents[new] = self._exponents[old]
         return results
 
-    def _own(self, x: Value) -> int:
+    def _exponent_of(self, x: Value) -> int:
         return exponent_for(magnitude(x.bounds)) if is_large_constant(x) else self._exponents.get(x, 0)
 
-    def _at(self, x: Value, power: int) -> Value:
-        """`x` divided by two to the `power`."""
+    def _scale_down(self, x: Value, power: int) -> Value:
+        """Return `x` divided by two to the `power`."""
         inner, own = self._scaled.get(x, (x, 0))
-        return _times_power(inner, own - power) if x.is_float else x
+        return _multiply_by_power_of_two(inner, own - power) if x.is_float else x
 
-    def _rebuilt(self, op: Op, wanted: int) -> tuple[Primitive, Sequence[Value], int]:
-        """The op on scaled operands, and how far its result is then scaled down. That is `wanted` or more."""
+    def _scale_operands(self, op: Op, wanted: int) -> tuple[Primitive, Sequence[Value], int]:
+        """Return the primitive, its scaled operands, and the exponent of its result, which is `wanted` or more."""
         prim, (first, *others) = op.prim, op.inputs
         if isinstance(prim, _PRODUCTS):
             second, *bias = others
-            sign, left, right = -1 if isinstance(prim, ops.Div) else 1, self._own(first), self._own(second)
+            sign = -1 if isinstance(prim, ops.Div) else 1
+            left, right = self._exponent_of(first), self._exponent_of(second)
             if bias and second.const:
                 right = wanted - left
             else:
                 left = max(left, wanted - sign * right)
             power = left + sign * right
-            return prim, [self._at(first, left), self._at(second, right), *(self._at(x, power) for x in bias)], power
+            return prim, list(map(self._scale_down, op.inputs, (left, right, power))), power
         scaled = [first] if isinstance(prim, (*_OF_THE_FIRST, ops.LayerNorm)) else op.inputs
         degree = _POWERS.get(type(prim), 1)
-        power = max(*map(self._own, scaled), math.ceil(wanted / degree) if degree > 0 else 0)
+        power = max(*map(self._exponent_of, scaled), math.ceil(wanted / degree) if degree > 0 else 0)
         power += power % 2 if degree % 1 else 0
         factor = 2.0**-power
         if isinstance(prim, ops.Clip):
@@ -149,4 +154,4 @@ class _Rescaler:
             prim = replace(prim, epsilon=prim.epsilon * factor**2)
         elif isinstance(prim, ops.Assume):
             prim = replace(prim, bounds=(prim.bounds[0] * factor, prim.bounds[1] * factor))
-        return prim, [*(self._at(x, power) for x in scaled), *op.inputs[len(scaled) :]], int(power * degree)
+        return prim, [*(self._scale_down(x, power) for x in scaled), *op.inputs[len(scaled) :]], int(power * degree)

@@ -1,4 +1,4 @@
-"""Notes on what goes wrong if an app runs a file in half precision that was not written for it."""
+"""Warns of what goes wrong if an app runs a file in half precision that was not written for it."""
 
 from __future__ import annotations
 

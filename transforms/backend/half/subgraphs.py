@@ -1,4 +1,4 @@
-"""The guard for tensors that pass from one module to another inside a branch or a loop."""
+"""Guards the tensors that pass from one module to another inside a branch or a loop, in half precision."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.modules import OUTSIDE, SHAPE_READERS, module_numbers, runs_subgraphs
 from onnx2mnn.schema.net import Net, Op, Subgraph
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.backend.half.pins import cast_op, float_tensors, pin_of
+from onnx2mnn.transforms.backend.half.pins import find_float_tensors, make_copy_op, make_pin
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
 
 STALE_COPY = Quirk(
@@ -29,29 +29,30 @@ STALE_COPY = Quirk(
 def guard_subgraphs(context: Compilation) -> None:
     """Guard the subgraphs that meet the quirk. That copies their inputs and outputs, so other targets get a note."""
     target, net, graphs = context.target, context.net, {g.name: g for g in context.net.subgraphs}
-    exposed = {op: found for op in net.ops if runs_subgraphs(op) and (found := list(_exposed(op, graphs, False)))}
+    callers = filter(runs_subgraphs, net.ops)
+    exposed = {op: found for op in callers if (found := list(_find_exposed_graphs(op, graphs, False)))}
     if not target.is_half:
         for op in exposed:
             context.needs_float32("a fault that can give a branch or a loop its earlier inputs", op.name)
     elif exposed and STALE_COPY.is_guarded_for(target):
-        _widen_operands(net, exposed, float_tensors(context, net))
+        _widen_operands(net, exposed, find_float_tensors(context, net))
         for graph, is_renewed in itertools.chain.from_iterable(exposed.values()):
-            _isolate_modules(graph, is_renewed, float_tensors(context, graph))
+            _isolate_modules(graph, is_renewed, find_float_tensors(context, graph))
 
 
-def _exposed(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool) -> Iterator[tuple[Subgraph, bool]]:
-    """The graphs below `op` that can meet the quirk, each with whether its own inputs can.
+def _find_exposed_graphs(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool) -> Iterator[tuple[Subgraph, bool]]:
+    """Yield the graphs below `op` that can meet the quirk, each with whether its own inputs can.
 
     The runtime refreshes its copy of an input only if the tensor has a new address, which is left to the allocator. It
     forgets the addresses after each call, but not those in a branch. An outermost loop makes each input of its body
     while the one before is still alive, so only the tensors between the body's modules are at risk there.
     """
     is_renewed = is_nested or op.type == "If"
-    for graph in map(graphs.__getitem__, _called(op)):
+    for graph in map(graphs.__getitem__, _list_subgraphs(op)):
         if is_renewed or any(module > 0 for module in module_numbers(graph.ops)):
             yield graph, is_renewed
         for inner in filter(runs_subgraphs, graph.ops):
-            yield from _exposed(inner, graphs, True)
+            yield from _find_exposed_graphs(inner, graphs, True)
 
 
 def _widen_operands(net: Net, callers: Container[Op], floats: Container[int]) -> None:
@@ -64,13 +65,13 @@ def _widen_operands(net: Net, callers: Container[Op], floats: Container[int]) ->
                 if index in floats and index not in given and index not in widened:
                     widened[index] = len(tensors)
                     tensors.append(f"~{len(tensors)}~copy")
-                    ops.append(cast_op(index, widened[index], op.name))
+                    ops.append(make_copy_op(index, widened[index], op.name))
             op.inputs = [widened.get(index, index) for index in op.inputs or ()]
         ops.append(op)
     net.ops, net.tensors, net.tensor_count = ops, tensors, len(tensors)
 
 
-def _called(op: Op) -> list[str]:
+def _list_subgraphs(op: Op) -> list[str]:
     if isinstance(op.main, params.If):
         return [op.main.then_graph, op.main.else_graph]
     return [op.main.body_graph] if isinstance(op.main, params.While) else []
@@ -93,7 +94,7 @@ def _isolate_modules(graph: Subgraph, is_renewed: bool, floats: Container[int]) 
 
     def copied(index: int, source: int, node: str) -> int:
         tensors.append(f"~{len(tensors)}{graph.name}~copy")
-        ops.append(cast_op(source, len(tensors) - 1, node, index in floats))
+        ops.append(make_copy_op(source, len(tensors) - 1, node, index in floats))
         return len(tensors) - 1
 
     for op, module in modules.items():
@@ -109,5 +110,5 @@ def _isolate_modules(graph: Subgraph, is_renewed: bool, floats: Container[int]) 
                 widened[index] = copied(index, index, op.name)
             elif module != OUTSIDE and not runs_subgraphs(op):
                 pins.append(index)
-    graph.ops, graph.tensors, graph.tensor_infos = ops, tensors, [*graph.tensor_infos, *map(pin_of, pins)]
+    graph.ops, graph.tensors, graph.tensor_infos = ops, tensors, [*graph.tensor_infos, *map(make_pin, pins)]
     graph.outputs = [widened.get(index, index) for index in graph.outputs or ()]

@@ -1,1 +1,1 @@
-"""Choosing the kernels of the runtime, and spelling out the primitives that it has no kernel for."""
+"""Chooses the kernels of the runtime, and builds the primitives that it has no kernel for from others."""

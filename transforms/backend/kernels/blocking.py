@@ -1,10 +1,10 @@
-"""Cutting a dense layer with a large weight into blocks of filters that stay in the processor's cache."""
+"""Cuts a dense layer with a large weight into blocks of filters that stay in the processor's cache."""
 
 from __future__ import annotations
 
 from onnx2mnn.schema.lazy import Lazy, Sliced
 from onnx2mnn.transforms.backend.compilation import compilation_of
-from onnx2mnn.transforms.backend.guarding import guard, settled
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.ir import Builder, Value
@@ -47,22 +47,25 @@ def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
     for start in range(0, filters, step):
         stop = min(start + step, filters)
         part = b.const(Sliced(data, 0, start, stop), weight.dtype)
-        blocks += settled(b, prim, x, part, b.take(bias, 0, start, stop - start))
+        blocks += apply_guarded(b, prim, x, part, b.take(bias, 0, start, stop - start))
     return b.concat(blocks, 1)
 
 
 def _may_be_coded(b: Builder, data: Lazy) -> bool:
-    """Whether the weight may be stored as integers, or with its factors apart, which a slice of it would hide.
+    """Return whether the weight may be stored as integers, or with its factors apart, which a slice of it would hide.
 
     In low-memory mode, each block of integer weights would quantise the input again.
     """
     if compilation_of(b).plan.format_of(b.context.origin.node).code_bits or recipes.as_codes(data):
         return True
-    return recipes.factors_of(data) is not None and recipes.arrived_small(data)
+    return recipes.find_factors(data) is not None and recipes.is_narrow_in_model(data)
 
 
 def _is_tied(b: Builder, weight: Value) -> bool:
-    """Whether an op uses the same numbers in another shape, as an embedding does. The file holds them only once."""
+    """Return whether an op uses the same numbers in another shape, as an embedding does.
+
+    The file holds them only once.
+    """
     assert weight.const
     size, key = weight.const.size, weight.const.reshape([weight.const.size]).key
     others = (x.const for x in b.context.constants.values() if x.uses and x is not weight)

@@ -1,4 +1,4 @@
-"""Spelling out the primitives that the runtime has no op for, before simplification tidies the result."""
+"""Builds the primitives that the runtime has no op for from others, before simplification tidies the result."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def spell_stride(b: Builder, y: Value) -> Value:
 
 @rewrite(Reinterpret)
 def spell_reinterpret(b: Builder, y: Value) -> Value:
-    """The runtime's Concat copies bytes, and gives them the type of its last operand."""
+    """Reinterpret bits through the runtime's Concat, which copies bytes and gives them the type of its last operand."""
     flat = b.flatten(y.args[0])
     count = b.dim(flat, 0)
     result = Result(y.dtype, (b.symbol(count) + 1,))

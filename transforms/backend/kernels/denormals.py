@@ -1,4 +1,4 @@
-"""Keeping denormal numbers out of matrix products, where they cost some thirty times the time on x86."""
+"""Keeps denormal numbers out of matrix products, where they cost some thirty times the time on x86."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ _NEGLIGIBLE = 1e-30
 _MOST_MOVES = 4
 
 
-def _sources(x: Value, moves: int = _MOST_MOVES) -> list[Value]:
-    """`x`, and the values that its elements were only moved from."""
+def _trace_moves(x: Value, moves: int = _MOST_MOVES) -> list[Value]:
+    """Return `x`, and the values that its elements were only moved from."""
     moved = x.args[x.prim.moves] if moves and x.prim.moves and len(x.args) <= 5 else []
-    return [x, *(source for arg in moved for source in _sources(arg, moves - 1))]
+    return [x, *(source for arg in moved for source in _trace_moves(arg, moves - 1))]
 
 
 def _is_masked_softmax(x: Value) -> bool:
-    """A mask that is an input of the model is known only by the op that applies it."""
+    """Return whether `x` is a Softmax of masked scores.
+
+    A mask that is an input shows only in the op that applies it.
+    """
     if not isinstance(x.prim, Softmax):
         return False
-    applied = any(isinstance(source.prim, Add | Sub | Where) for source in _sources(x.args[0]))
+    applied = any(isinstance(source.prim, Add | Sub | Where) for source in _trace_moves(x.args[0]))
     return applied or May.MASKED in may(x.args[0])
 
 
@@ -34,6 +37,6 @@ def _is_masked_softmax(x: Value) -> bool:
 def flush_masked_weights(b: Builder, y: Value) -> Value | None:
     """Flush such weights to 0."""
     weights, values = y.args
-    if not any(map(_is_masked_softmax, _sources(weights))):
+    if not any(map(_is_masked_softmax, _trace_moves(weights))):
         return None
     return b.apply(y.prim, b.apply(AddRelu(), weights, b.const(-_NEGLIGIBLE)), values)

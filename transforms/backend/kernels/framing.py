@@ -1,4 +1,4 @@
-"""Running a convolution that hops along a signal, such as a short-time Fourier transform, on frames of that signal."""
+"""Runs a convolution that hops along a signal, such as a short-time Fourier transform, on frames of that signal."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ def convolve_frames(b: Builder, y: Value) -> Value | None:
     is_signal = x.dims[1:3] == weight.dims[1:3] == (1, 1) and not prim.transposed and prim.dilations == (1, 1)
     if not is_signal or any(prim.pads) or hop < _SHORTEST_HOP or taps % hop or not weight.const:
         return None
-    filters = _framed(b, weight, hop)
-    return b.apply(replace(prim, strides=(1, 1)), _framed(b, x, hop), filters, bias) if filters.const else None
+    filters = _cut_into_frames(b, weight, hop)
+    return b.apply(replace(prim, strides=(1, 1)), _cut_into_frames(b, x, hop), filters, bias) if filters.const else None
 
 
-def _framed(b: Builder, x: Value, hop: int) -> Value:
-    """[N, 1, 1, length] as [N, hop, 1, frames]. The samples after the last whole frame reach no result."""
+def _cut_into_frames(b: Builder, x: Value, hop: int) -> Value:
+    """Rearrange [N, 1, 1, length] as [N, hop, 1, frames]. The samples after the last whole frame reach no result."""
     frames = b.dim(x, 3) // hop
     rows = b.reshape(b.take(x, 3, 0, frames * hop), [b.dim(x, 0), 1, frames, hop])
     return b.transpose(rows, [0, 3, 1, 2])

@@ -1,4 +1,4 @@
-"""Choosing the kernels that work on packed images, or do two things at once."""
+"""Chooses the kernels that work on packed images, or that do two things at once."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx2mnn.transforms.ir.ops import Add, AddRelu, ChannelAffine, Mul, Pool, R
 
 @rewrite(ReduceMean)
 def mean_as_pooling(b: Builder, y: Value) -> Value | None:
-    """A reduction would unpack the image first."""
+    """Average an image by `Pooling`, since a reduction would unpack it first."""
     (x,) = y.args
     prim = y.prim_as(ReduceMean)
     if prim.axes != (2, 3) or not from_image_op(x):
@@ -22,7 +22,7 @@ def mean_as_pooling(b: Builder, y: Value) -> Value | None:
 
 @rewrite(Relu)
 def rectified_sum(b: Builder, y: Value) -> Value | None:
-    """The ReLU of a residual block, applied while the sum is still in the cache."""
+    """Fuse the ReLU of a residual block into its sum, so that it is applied while the sum is in the cache."""
     match y.args[0]:
         case Value(Add(), [x, z]) as total if has_one_use(total) and not y.prim_as(Relu).slope and x.shape == z.shape:
             plain = not may(total) & (May.MASKED | May.RAW | May.NAN_FILLED) and Need.NAN not in y.needs
@@ -32,7 +32,7 @@ def rectified_sum(b: Builder, y: Value) -> Value | None:
 
 @rewrite(Add)
 def channel_affine(b: Builder, y: Value) -> Value | None:
-    """One pass over a packed tensor in place of two, neither of which has to broadcast."""
+    """Scale and shift the channels of a packed tensor in one pass in place of two, and without broadcasting."""
     match y:
         case Value(Add(), [Value(Mul(), [x, scale]) as product, shift]) if has_one_use(product) and from_image_op(x):
             if x.dims[2:] == (1, 1) and scale.size == shift.size == 1:  # it would be called for every 8 elements

@@ -1,4 +1,4 @@
-"""GELU from kernels that are both fast and exact."""
+"""Builds GELU from kernels that are both fast and exact."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.5636
 
 
 @guard(Gelu, Quirk.slowness("slow-gelu", "`GELU_STANDARD` calls erf once for each element."))
-def vectorised_gelu(b: Builder, y: Value) -> Value:
+def vectorise_gelu(b: Builder, y: Value) -> Value:
     """Take the tanh of a fitted polynomial, which is ten times as fast."""
     (x,) = y.args
     if b.options.fast_math:
         return b.unary(GeluTanh, x)
-    return _gated(b, x, _fitted_gate(b, x * _GELU_SCALE))
+    return _apply_gate(b, x, _evaluate_gate_polynomial(b, x * _GELU_SCALE))
 
 
 @guard(Erf, Quirk.missing_on_gpus("gpu-no-erf", "Metal and Vulkan have no `ERF`."))
-def erf_by_tanh(b: Builder, y: Value) -> Value:
+def approximate_erf(b: Builder, y: Value) -> Value:
     """Take the tanh of the polynomial that is fitted for GELU."""
-    return b.tanh(_fitted_gate(b, y.args[0] * (_GELU_SCALE * math.sqrt(2))))
+    return b.tanh(_evaluate_gate_polynomial(b, y.args[0] * (_GELU_SCALE * math.sqrt(2))))
 
 
-def _fitted_gate(b: Builder, scaled: Value) -> Value:
+def _evaluate_gate_polynomial(b: Builder, scaled: Value) -> Value:
     gate = u = b.clip(scaled, -_GELU_REACH, _GELU_REACH)
     for centre, floor in _GELU_FACTORS:
         gate = gate * (b.binary(SquaredDifference, b.square(u), centre) + floor)
@@ -39,13 +39,16 @@ def _fitted_gate(b: Builder, scaled: Value) -> Value:
 
 
 @guard(GeluTanh, Quirk("coarse-gelu", "`GELU` is off by 2e-4.", Effect.ROUNDING))
-def exact_tanh_gelu(b: Builder, y: Value) -> Value | None:
+def spell_tanh_gelu(b: Builder, y: Value) -> Value | None:
     """Spell it out, except with `--fast-math`."""
     (x,) = y.args
     slope = math.sqrt(2 / math.pi)
-    return None if b.options.fast_math else _gated(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
+    return None if b.options.fast_math else _apply_gate(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
 
 
-def _gated(b: Builder, x: Value, gate: Value) -> Value:
-    """Not a sigmoid, which never reaches 0: its denormal tail makes the next convolution three times slower."""
+def _apply_gate(b: Builder, x: Value, gate: Value) -> Value:
+    """Multiply `x` by (1 + tanh(gate)) / 2.
+
+    A sigmoid would never reach 0, and its denormal tail makes the next convolution three times slower.
+    """
     return x * (b.tanh(gate) * 0.5 + 0.5)

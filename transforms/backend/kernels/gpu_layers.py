@@ -1,4 +1,4 @@
-"""Building the convolutions that a GPU backend lacks from others, once their neighbours are folded into them."""
+"""Builds the convolutions that a GPU backend lacks from others, once their neighbours are folded into them."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Quirk
-from onnx2mnn.transforms.backend.storage.weights import by_groups
+from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
 
 @guard(Conv, Quirk.missing_on_gpus("gpu-no-groups", "OpenCL and Metal have no `Convolution` in groups."))
-def without_groups(b: Builder, y: Value) -> Value | None:
+def remove_groups(b: Builder, y: Value) -> Value | None:
     """Convolve each group alone. Where a group has one channel, repeat the channels for a depthwise convolution."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     inputs, outputs = prim.channels(weight)
     if prim.transposed or prim.group == 1 or prim.group == inputs == outputs:
         return None
     if prim.group < inputs:
-        return by_groups(b, y)
+        return convolve_each_group(b, y)
     repeated = b.gather(x, b.const(np.arange(outputs) // (outputs // inputs)), 1)
     return b.apply(replace(prim, group=outputs), repeated, weight, bias)
 

@@ -1,4 +1,4 @@
-"""Keeping `HARDSWISH` at full speed after a convolution on x86.
+"""Keeps `HARDSWISH` at full speed after a convolution on x86.
 
 The convolution's assembly kernel returns with the upper halves of the AVX registers in use. SSE code such as
 `HARDSWISH` is then slow until some compiled AVX function has cleared them.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
-from onnx2mnn.transforms.backend.guarding import guard, native_like
+from onnx2mnn.transforms.backend.guarding import apply_native_like, guard
 from onnx2mnn.transforms.backend.quirk import Affected, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import CPU
@@ -41,16 +41,16 @@ def clear_registers_first(b: Builder, y: Value) -> Value | None:
     area = dims.product([x.dims[0], *x.dims[2:]])
     if dims.high(area * x.dims[1]) < _SMALLEST or (isinstance(area, int) and area % _TILE):
         return None
-    if (tiny := _tiny_tensor(b, x)) is None:
+    if (tiny := _take_one_element(b, x)) is None:
         return None
     count = len(b.graph.ops)
     while len(b.graph.ops) == count:  # another branch may have this very op, which has then run too early
         tiny = b.apply(ops.Maximum(), tiny, tiny)  # a sum would grow until it overflowed half precision
-    return native_like(b, y, "UnaryOp", _HARD_SWISH, x, tiny)
+    return apply_native_like(b, y, "UnaryOp", _HARD_SWISH, x, tiny)
 
 
-def _tiny_tensor(b: Builder, x: Value) -> Value | None:
-    """At most one element of something that `x` is computed from. An op on constants would run only once, at load."""
+def _take_one_element(b: Builder, x: Value) -> Value | None:
+    """Take at most one element of a tensor that `x` is computed from. An op on constants would run only at load."""
     while x.packed or isinstance(x.prim, _COPIES):
         if isinstance(x.prim, ops.Native) and x.prim.main is _HARD_SWISH:
             return x.args[1]

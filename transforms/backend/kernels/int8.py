@@ -1,4 +1,4 @@
-"""Running convolutions of quantised tensors on the runtime's int8 kernel."""
+"""Runs convolutions of quantised tensors on the runtime's int8 kernel."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
-from onnx2mnn.transforms.backend.guards.arithmetic import ROUNDER, ROUNDER_IS_CLAMPED
+from onnx2mnn.transforms.backend.guards.arithmetic import CONSTANTS_ARE_CLAMPED, ROUNDING_OFFSET
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, LOW_MEMORY, Effect, Quirk
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
@@ -38,27 +38,30 @@ _FLOAT_OFFSET = Quirk(
 )
 
 
-def _grid_of(x: Value) -> ops.Grid | None:
+def _find_grid(x: Value) -> ops.Grid | None:
+    """Return the scale, zero point and range to which `x` has been quantised, if it has."""
     match source_of_view(x):
         case Value(ops.FakeQuantize(grid=grid)) | Value(ops.FromInt8(), [Value(ops.Int8Result(grid=grid))]):
             return grid
         case Value(ops.Pad(mode="constant"), [inside, _]):  # zero is on every grid
-            return _grid_of(inside)
+            return _find_grid(inside)
     return None
 
 
-def _clamped(grid: ops.Grid, activation: str) -> ops.Grid:
+def _fold_activation(grid: ops.Grid, activation: str) -> ops.Grid:
+    """Narrow the range of a grid so that rounding to it also applies the activation."""
     high = min(grid.high, grid.zero + round(6 / grid.scale)) if activation == "relu6" else grid.high
     return grid._replace(low=max(grid.low, grid.zero), high=high) if activation else grid
 
 
 def suits_kernel(b: Builder, prim: ops.Conv, weight: Value) -> bool:
+    """Return whether the target has the int8 kernel, and that kernel can run this convolution with profit."""
     lacking = is_guarded(b, _NO_INT8) or is_guarded(b, _NO_INT8_ON_GPUS)
     return not (lacking or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS)
 
 
-def _filters(b: Builder, conv: Value) -> Quantized | None:
-    """The weight as rows of bytes with a scale each, if the kernel suits this convolution."""
+def _find_int8_filters(b: Builder, conv: Value) -> Quantized | None:
+    """Return the weight as rows of bytes with a scale each, if the int8 kernel suits this convolution."""
     prim, (_, weight, bias) = conv.prim_as(ops.Conv), conv.args
     codes = as_codes(weight.const) if weight.const and bias.const else None
     if codes is None or not suits_kernel(b, prim, weight):
@@ -67,27 +70,27 @@ def _filters(b: Builder, conv: Value) -> Quantized | None:
     return codes if compilation_of(b).plan.allows_int8 and codes.bits == 8 and codes.scale.shape[1] == 1 else None
 
 
-def between_grids(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -> Value | None:
-    """The convolution on the int8 kernel, with its input rounded to `source` and its result to `target`."""
+def convolve_in_int8(b: Builder, conv: Value, source: ops.Grid, target: ops.Grid) -> Value | None:
+    """Build the convolution on the int8 kernel, with its input rounded to `source` and its result to `target`."""
     (x, weight, bias), prim = conv.args, conv.prim_as(ops.Conv)
-    if (codes := _filters(b, conv)) is None:
+    if (codes := _find_int8_filters(b, conv)) is None:
         return None
     attribute_to(b, conv)
     compilation_of(b).uses_int8_kernels = True
-    grid = _clamped(target, prim.activation)
+    grid = _fold_activation(target, prim.activation)
     kernel = ops.ConvInt8(conv=replace(prim, activation=""), coded=coded_integers(codes), grid=grid)
     return b.apply(ops.FromInt8(), b.apply(kernel, b.apply(ops.ToInt8(grid=source), x), weight, bias))
 
 
 @rewrite(ops.FakeQuantize)
 def int8_convolution(b: Builder, y: Value) -> Value | None:
-    """Only in the main graph, since codes must not cross into a subgraph."""
+    """Run a convolution between two quantizers in int8. Codes must not enter a subgraph, so it skips those."""
     conv, rounding = source_of_view(y.args[0]), y.prim_as(ops.FakeQuantize)
     follows_conv = isinstance(conv.prim, ops.Conv) and has_one_use(conv, y.args[0])
     if b.parent or rounding.exact or not follows_conv or y.shape is None:
         return None
-    source = _grid_of(conv.args[0])
-    if source is None or (result := between_grids(b, conv, source, rounding.grid)) is None:
+    source = _find_grid(conv.args[0])
+    if source is None or (result := convolve_in_int8(b, conv, source, rounding.grid)) is None:
         return None
     b.note("weights", "its quantised convolutions run in int8, where a value may round to the next step")
     return b.reshape(result, b.dims(y.args[0]))
@@ -95,7 +98,7 @@ def int8_convolution(b: Builder, y: Value) -> Value | None:
 
 @rewrite(ops.Conv)
 def int8_product(b: Builder, y: Value) -> Value | None:
-    """A matrix product of codes that gives floats.
+    """Run a matrix product of dynamically quantised codes on the int8 kernel that gives floats.
 
     One more row holds the zero point, and its result is taken from the others. That removes the zero point, which may
     be computed, and with it the quirk `int8-float-offset`.
@@ -105,16 +108,16 @@ def int8_product(b: Builder, y: Value) -> Value | None:
         return None
     has_one_byte_grid = steps.prim.high - steps.prim.low == 255 and steps.args[1].shape == ()
     plain = x.dims[2:] == (1, 1) and not any(prim.pads) and not prim.activation
-    codes = _filters(b, y) if has_one_byte_grid and plain else None
+    codes = _find_int8_filters(b, y) if has_one_byte_grid and plain else None
     if codes is None or not codes.is_centred():
         return None
     (ratio, zero), (inputs, outputs), count = steps.args, prim.channels(weight), b.dim(x, 0)
     rows = b.concat([b.reshape(ratio, [-1, inputs]), b.fill([1, inputs], 0)], 0)
-    if is_guarded(b, ROUNDER_IS_CLAMPED):
+    if is_guarded(b, CONSTANTS_ARE_CLAMPED):
         signed = b.unsqueeze(b.round(rows) + (zero - (steps.prim.low + 128)), 2, 3)
     else:
         b.needs_float32("exact rounding")
-        signed = b.unsqueeze((rows + ROUNDER) + (zero - (ROUNDER + steps.prim.low + 128)), 2, 3)
+        signed = b.unsqueeze((rows + ROUNDING_OFFSET) + (zero - (ROUNDING_OFFSET + steps.prim.low + 128)), 2, 3)
     kernel = ops.ConvInt8ToFloat(conv=prim, coded=coded_integers(codes))
     sums = b.reshape(b.apply(kernel, b.apply(ops.ToInt8(grid=ops.Grid(1.0, 0)), signed), weight, bias), [-1, outputs])
     results, of_zero = b.take(sums, 0, 0, count), b.take(sums, 0, count, 1)

@@ -1,4 +1,4 @@
-"""Attention that puts zeros in place of the NaN of a row that is wholly masked.
+"""Rewrites attention that puts zeros in place of the NaN of a row that is wholly masked.
 
 The runtime's Softmax gives such a row zeros on x86, and on ARM either NaN or equal weights. So the rows are found from
 the mask, which is small and which all layers share.
@@ -20,7 +20,7 @@ def _may_be_infinite(x: Value) -> bool:
 
 @rewrite(Where)
 def masked_rows_are_zero(b: Builder, y: Value) -> Value | None:
-    """Lift the mask from such rows, and multiply their weights by 0."""
+    """Remove the mask from the rows that it hides wholly, and multiply their weights by 0."""
     match y.args:
         case [Value(NotEqual(), tested), zero, Value(Softmax(axis=axis), [logits]) as weights] if zero.scalar == 0:
             if tested != [weights, weights] or not covers(weights, zero) or logits.shape is None:
@@ -43,7 +43,7 @@ def masked_rows_are_zero(b: Builder, y: Value) -> Value | None:
 
 @rewrite(MatMul)
 def zero_rows_after_product(b: Builder, y: Value) -> Value | None:
-    """The product has fewer elements than the weights, once the sequence is long."""
+    """Zero the masked rows after the product by the values, which is smaller than the weights for a long sequence."""
     match y.args:
         case [Value(Mul(), [Value(Softmax(has_no_masked_rows=True)) as weights, rows]) as zeroed, values]:
             by_row = rows.shape is not None and rows.shape[-1:] == (1,) and not y.prim_as(MatMul).transpose_a

@@ -1,4 +1,4 @@
-"""Choosing the fast kernels for quotients and matrix products."""
+"""Chooses the fast kernels for quotients and matrix products."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
 
 
 @guard(Div, Quirk.slowness("slow-division", "`REALDIV` divides one element at a time."))
-def multiply_instead(b: Builder, y: Value) -> Value | None:
+def multiply_by_reciprocal(b: Builder, y: Value) -> Value | None:
     """Multiply by the reciprocal of a constant, where the last bit does not matter."""
     x, divisor = y.args
     if y.is_float and is_moderate(divisor) and (is_power_of_two(divisor.scalar) or _may_estimate(y)):
@@ -22,14 +22,17 @@ def multiply_instead(b: Builder, y: Value) -> Value | None:
 
 
 def _may_estimate(quotient: Value) -> bool:
-    """Even a rounded operand may be a whole multiple of the divisor, as the sigmoid of 0 is of 0.1."""
+    """Return whether the last bit of a quotient may change.
+
+    Even a rounded operand may be a whole multiple of the divisor, as the sigmoid of 0 is of 0.1.
+    """
     return Need.EXACT not in quotient.needs and may_round_otherwise(quotient)
 
 
 @guard(
     MatMul, Quirk.slowness("matmul-repacks", "`MatMul` packs its weight on every call, and a convolution only once.")
 )
-def dense_as_convolution(b: Builder, y: Value) -> Value | None:
+def convolve_by_constant_matrix(b: Builder, y: Value) -> Value | None:
     """Write a product by a constant as a 1x1 convolution."""
     prim, (x, weight) = y.prim_as(MatMul), y.args
     if not weight.const or not weight.size or x.shape is None or any(size != 1 for size in weight.dims[:-2]):

@@ -26,7 +26,7 @@ _NATIVE = {
 }
 
 
-def _parts_of(b: Builder, y: Value) -> tuple[Value, dict[int, AxisResize], Filter]:
+def _unpack_resize(b: Builder, y: Value) -> tuple[Value, dict[int, AxisResize], Filter]:
     prim, (x, *operands) = y.prim_as(ops.Resize), y.args
     rows = zip(prim.axes, *(operands[field::4] for field in range(4)))
     return x, {axis: AxisResize(b.dim(x, axis), b.size(size), *rest) for axis, size, *rest in rows}, prim.filter
@@ -36,24 +36,24 @@ def _parts_of(b: Builder, y: Value) -> tuple[Value, dict[int, AxisResize], Filte
 @shown_by('(float[1,1,2,2] x) => (y) <float[4] s = {1,1,2,2}> { y = Resize<mode="cubic">(x, , s) }')
 def gather_taps(b: Builder, y: Value) -> Value | None:
     """Gather the neighbouring pixels and weight them, unless each pixel only repeats."""
-    x, stretches, how = _parts_of(b, y)
-    is_right = how.mode == "linear" or (how.mode == "nearest" and all(_repeats(s, how) for s in stretches.values()))
+    x, stretches, how = _unpack_resize(b, y)
+    is_right = how.mode == "linear" or _repeats_pixels(stretches, how)
     return None if is_right else resize_by_gathering(b, x, stretches, how)
 
 
 @rewrite(ops.Resize)
 def choose_resize_kernel(b: Builder, y: Value) -> Value:
-    native = _by_kernel(b, *_parts_of(b, y))
-    return resize_by_gathering(b, *_parts_of(b, y)) if native is None else native
+    native = _resize_by_interp(b, *_unpack_resize(b, y))
+    return resize_by_gathering(b, *_unpack_resize(b, y)) if native is None else native
 
 
-def _by_kernel(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter) -> Value | None:
+def _resize_by_interp(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filter) -> Value | None:
     """Return the result from `Interp`, if it has such a filter for such axes."""
     if x.rank not in (3, 4) or min(stretches) < 2 or not x.is_float:
         return None
     scales = [stretches[axis].scale.scalar if axis in stretches else 1.0 for axis in range(x.rank)]
     sizes = [stretches[axis].new_size if axis in stretches else size for axis, size in enumerate(b.dims(x))]
-    if how.mode == "nearest" and all(_repeats(stretch, how) for stretch in stretches.values()):
+    if _repeats_pixels(stretches, how):
         # The middle of a step is safe from the rounding of 1 / scale.
         exact = all(int(scale).bit_count() == 1 for scale in scales)
         coordinates = Coordinates.ASYMMETRIC if exact else Coordinates.TF_HALF_PIXEL
@@ -64,9 +64,9 @@ def _by_kernel(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filt
     if x.rank == 3:
         scales.insert(windows.ROW_AXIS, 1.0)
         sizes.insert(windows.ROW_AXIS, 1)
-    if all(s.scale is size_ratio(b, s.new_size, s.size) for s in stretches.values()) and not _whole(scales):
+    if all(s.scale is size_ratio(b, s.new_size, s.size) for s in stretches.values()) and not _are_whole(scales):
         target = b.vector(sizes)
-    elif None not in scales and all(_same_size(b, stretch) for stretch in stretches.values()):
+    elif None not in scales and all(_size_follows_scale(b, stretch) for stretch in stretches.values()):
         target = b.const(scales)
     else:
         return None
@@ -74,20 +74,24 @@ def _by_kernel(b: Builder, x: Value, stretches: dict[int, AxisResize], how: Filt
     return windows.from_image(b, b.apply(prim, windows.as_image(b, x), target), x.rank)
 
 
-def _whole(scales: Sequence[float | None]) -> bool:
+def _are_whole(scales: Sequence[float | None]) -> bool:
     return all(scale is not None and scale.is_integer() for scale in scales)
 
 
-def _same_size(b: Builder, stretch: AxisResize) -> bool:
-    """Whether the new size is the one that the scale gives, rounded down."""
-    if _whole([stretch.scale.scalar]):
+def _size_follows_scale(b: Builder, stretch: AxisResize) -> bool:
+    """Return whether the new size is the one that the scale gives, rounded down."""
+    if _are_whole([stretch.scale.scalar]):
         return True
     return b.symbol(stretch.new_size) == b.symbol(floor_to_size(b, real(b, stretch.size) * stretch.scale))
 
 
-def _repeats(stretch: AxisResize, how: Filter) -> bool:
-    """Whether the nearest elements are each element in turn, a whole number of times."""
-    if not _whole([stretch.scale.scalar]) or how.coordinates == "tf_crop_and_resize":
+def _repeats_pixels(stretches: dict[int, AxisResize], how: Filter) -> bool:
+    return how.mode == "nearest" and all(_only_repeats(stretch, how) for stretch in stretches.values())
+
+
+def _only_repeats(stretch: AxisResize, how: Filter) -> bool:
+    """Return whether the nearest elements are each element in turn, a whole number of times."""
+    if not _are_whole([stretch.scale.scalar]) or how.coordinates == "tf_crop_and_resize":
         return False
     if how.coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
         halves_round_down = (how.coordinates, how.rounding) == ("asymmetric", "round_prefer_floor")

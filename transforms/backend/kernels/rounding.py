@@ -1,4 +1,4 @@
-"""Spelling out the roundings to grids and to narrow floats, once no pass is left that would simplify them."""
+"""Builds the roundings to integer grids and to narrow floats from plain ops, once no pass would simplify them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
-from onnx2mnn.transforms.backend.guards.quotients import quotient_to_quantise
+from onnx2mnn.transforms.backend.guards.quotients import divide_by_scale
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import from_image_op
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, magnitude
@@ -24,7 +24,7 @@ def spell_fake_quantize(b: Builder, y: Value) -> Value:
         return x
     if compilation_of(b).uses_int8_kernels and not b.parent and from_image_op(x):
         return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
-    ratio = x * (1 / scale) if May.ROUNDED in may(x) else quotient_to_quantise(b, x, scale)
+    ratio = x * (1 / scale) if May.ROUNDED in may(x) else divide_by_scale(b, x, scale)
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)
 
 
@@ -36,6 +36,7 @@ def spell_centred_codes(b: Builder, y: Value) -> Value:
 
 @rewrite(ops.ToInt8)
 def same_codes(b: Builder, y: Value) -> Value | None:
+    """Reuse the codes where a tensor is dequantised and then quantised to the same grid."""
     match y.args[0]:
         case Value(ops.FromInt8(), [Value(ops.Int8Result(grid=grid)) as codes]) if grid == y.prim_as(ops.ToInt8).grid:
             return codes
@@ -46,20 +47,20 @@ def same_codes(b: Builder, y: Value) -> Value | None:
 def spell_float_rounding(b: Builder, y: Value) -> Value:
     (x,), prim = y.args, y.prim_as(ops.RoundToFloat)
     if prim.to == FLOAT16:
-        return _to_float16(b, x)
+        return _round_to_float16(b, x)
     b.needs_float32("exact rounding")
     info = ml_dtypes.finfo(prim.to)  # type: ignore[no-untyped-call]
     largest, smallest = float(info.max), float(info.smallest_normal)
     if prim.to.name == ops.POWERS_OF_TWO:
-        return b.where(b.not_equal(x, x), x, _power_of_two(b, b.abs(x), prim, smallest, largest))
+        return b.where(b.not_equal(x, x), x, _round_to_power_of_two(b, b.abs(x), prim, smallest, largest))
     size, rounder = b.abs(x), 1.5 * 2.0 ** (23 - info.nmant) * smallest
-    size = b.where(size < smallest, (size + rounder) - rounder, _to_digits(b, size, info.nmant))
+    size = b.where(size < smallest, (size + rounder) - rounder, _round_to_digits(b, size, info.nmant))
     beyond = largest if prim.saturate else float(np.array(np.inf).astype(prim.to))
     size = b.where(size <= largest, size, beyond)
     return b.where(b.abs(x) > 0, b.where(x < 0, size * -1, size), x)
 
 
-def _to_float16(b: Builder, x: Value) -> Value:
+def _round_to_float16(b: Builder, x: Value) -> Value:
     """Round by Veltkamp's splitting, in a form that changes nothing where the runtime itself uses half precision.
 
     There the splitting overflows, so its result is taken only if it is near `x`.
@@ -74,17 +75,17 @@ def _to_float16(b: Builder, x: Value) -> Value:
     return b.where(size > _LAST_FINITE_IN_FLOAT16, x * np.inf, rounded)
 
 
-def _to_digits(b: Builder, size: Value, digits: int) -> Value:
-    """Veltkamp's splitting rounds to `digits` bits after the first, with halves to even. Large numbers shrink first."""
+def _round_to_digits(b: Builder, size: Value, digits: int) -> Value:
+    """Round to `digits` bits after the first, halves to even, by Veltkamp's splitting. Large numbers shrink first."""
     unit = b.where(size > 1, 2.0**-32, 2.0**32)
     scaled = size * unit
     spread = scaled * (2.0 ** (23 - digits) + 1)
     return (spread - (spread - scaled)) / unit
 
 
-def _power_of_two(b: Builder, size: Value, prim: ops.RoundToFloat, smallest: float, largest: float) -> Value:
+def _round_to_power_of_two(b: Builder, size: Value, prim: ops.RoundToFloat, smallest: float, largest: float) -> Value:
     inside = b.clip(size, smallest, largest)
-    near = _to_digits(b, inside, 0)
+    near = _round_to_digits(b, inside, 0)
     below = b.where(near > inside, near * 0.5, near)
     rises = inside > below if prim.mode == "up" else inside >= below * 1.5
     result = below if prim.mode == "down" else b.where(rises, below * 2, below)

@@ -1,8 +1,8 @@
-"""Running several ops on one tile of a large tensor at a time, so that it stays in the processor's cache."""
+"""Runs several ops on one tile of a large tensor at a time, so that it stays in the processor's cache."""
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard, settled
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
 from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use
@@ -17,7 +17,7 @@ _QUERIES = 384
 _MOST_TILES = 64
 
 
-def _parts(length: int, step: int) -> list[int]:
+def _split_length(length: int, step: int) -> list[int]:
     return [min(step, length - start) for start in range(0, length, step)]
 
 
@@ -25,7 +25,7 @@ def _parts(length: int, step: int) -> list[int]:
     Gelu,
     Quirk.slowness("gelu-leaves-cache", "Each of the fifteen ops of our GELU passes over the whole tensor.", on=ON_CPU),
 )
-def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
+def tile_gelu(b: Builder, y: Value) -> Value | None:
     """Take a few channels at a time, where the tensor is known to be over 8 MiB."""
     (x,) = y.args
     if b.options.fast_math or x.size is None or x.size <= _LARGEST_UNTILED or not from_image_op(x):
@@ -34,7 +34,7 @@ def gelu_by_tiles(b: Builder, y: Value) -> Value | None:
     step = max(channels // min(x.size // _TILE, _MOST_TILES) // ALIGNMENT, 1) * ALIGNMENT
     if step >= channels:
         return None
-    return b.concat([settled(b, y.prim, part)[0] for part in b.split(x, 1, _parts(channels, step))], 1)
+    return b.concat([apply_guarded(b, y.prim, part)[0] for part in b.split(x, 1, _split_length(channels, step))], 1)
 
 
 @guard(
@@ -59,7 +59,7 @@ def attend_by_tiles(b: Builder, y: Value) -> Value | None:
     if not all(x.shape and x.rank == 4 and x.dims[:2] == shape[:2] for x in (q, k, v)):
         return None
     batch, heads, rows, columns = shape
-    runs = _parts(rows, _QUERIES)
+    runs = _split_length(rows, _QUERIES)
     large = rows * columns > _TILE and batch * heads * rows * columns > _LARGEST_UNTILED
     if not large or not 1 < heads * len(runs) <= _MOST_TILES or k.const or v.const:
         return None
@@ -72,6 +72,6 @@ def attend_by_tiles(b: Builder, y: Value) -> Value | None:
             attribute_to(b, weights)
             tile = b.apply(weights.prim, tile)
             b.context.origin = origin
-            tiles += settled(b, y.prim, tile, values)
+            tiles += apply_guarded(b, y.prim, tile, values)
         results.append(b.concat(tiles, 2))
     return b.concat(results, 1)

@@ -1,4 +1,4 @@
-"""Running a strided transposed convolution as a plain one and a shuffle, once its neighbours are folded into it."""
+"""Runs a strided transposed convolution as a plain one and a shuffle, once its neighbours are folded into it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _VECTOR = 8
         "`Deconvolution` stores every tap's product before it adds them, and rounds few filters up to a vector.",
     ),
 )
-def transposed_by_phases(b: Builder, y: Value) -> Value | None:
+def upsample_by_phases(b: Builder, y: Value) -> Value | None:
     """Convolve by phases, and interleave them.
 
     Where the stride divides the kernel, the phases need no more weights and no more arithmetic. On a signal with

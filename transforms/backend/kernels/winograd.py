@@ -1,4 +1,4 @@
-"""Keeping a convolution from Winograd's method, where its error of up to 1e-3 of the peak would show."""
+"""Keeps a convolution from using Winograd's method, where its error of up to 1e-3 of the peak would show."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def has_candidates(graph: Graph) -> bool:
 
 
 def _error_shows(b: Builder, y: Value) -> bool:
-    """The error follows the size of the operand: it is large on data with an offset, and spreads into zeros."""
+    """Return whether the error of Winograd's method would show in a result.
+
+    It follows the size of the operand: it is large on data with an offset, and spreads into zeros.
+    """
     if y.prim_as(ops.Conv).direct or last_bit_matters(y, Need.EXACT):
         return True
     x, weight, _ = y.args

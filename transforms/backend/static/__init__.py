@@ -1,4 +1,4 @@
-"""MNN's static form of a file, which is all that its smallest build (`MNN_BUILD_MINI`) runs.
+"""Writes MNN's static form of a file, which is all that its smallest build (`MNN_BUILD_MINI`) runs.
 
 That build can neither work out a shape nor turn an op into copies. So a static file states the shape of every tensor,
 and holds only ops that have a kernel: every rearrangement is a `Raster` of strided boxes.
@@ -24,7 +24,7 @@ def make_static(context: Compilation) -> None:
             raise NotStatic("the repairs for half precision are worked out for that form")
         if context.options.external_weights:
             raise NotStatic("that build cannot read a .weight file")
-        static = StaticWriter(without_shape_checks(context.net), context.tensors[""]).rewritten()
+        static = StaticWriter(without_shape_checks(context.net), context.tensors[""]).write_net()
         metadata.amend(static, optional=())  # the runtime crashes if a static file is cut at a tensor
         encoded = Encoded(static)
         if encoded.size > limits.MAX_FILE_BYTES or encoded.table_count > limits.MAX_TABLES:

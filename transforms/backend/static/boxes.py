@@ -1,4 +1,4 @@
-"""Strided boxes within the memory of a tensor, and the regions that copy one box to another."""
+"""Describes strided views of a tensor's memory, called boxes, and the regions that copy one box to another."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _REGION_AXES = 3
 
 
 class Box(NamedTuple):
-    """Elements of the tensor `origin`, as NumPy describes a view. Offsets and strides count elements."""
+    """A strided view of the tensor `origin`, as in NumPy. Offsets and strides count elements."""
 
     origin: int
     shape: tuple[int, ...]
@@ -33,16 +33,16 @@ class Box(NamedTuple):
         dense = Box.whole(self.origin, self.shape).strides
         return all(size == 1 or own == stride for size, own, stride in zip(self.shape, self.strides, dense))
 
-    def taken(self, axis: int, start: int, count: int, step: int = 1) -> Box:
-        """`count` entries along `axis`, from `start` on. The step may be 0 or negative."""
+    def take(self, axis: int, start: int, count: int, step: int = 1) -> Box:
+        """Take `count` entries along `axis`, from `start` on. The step may be 0 or negative."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = count, strides[axis] * step
         return Box(self.origin, tuple(shape), tuple(strides), self.offset + start * self.strides[axis])
 
-    def permuted(self, order: Sequence[int]) -> Box:
+    def permute(self, order: Sequence[int]) -> Box:
         return self._replace(shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
 
-    def unsqueezed(self, axis: int) -> Box:
+    def unsqueeze(self, axis: int) -> Box:
         shape, strides = self.shape, self.strides
         return self._replace(shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
 
@@ -51,8 +51,8 @@ class Box(NamedTuple):
         return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(own)), *own))
 
 
-def merged_axes(boxes: Sequence[Box]) -> list[tuple[int, ...]]:
-    """The fewest axes that go through boxes of one shape alike: for each, its size and then every box's stride."""
+def merge_axes(boxes: Sequence[Box]) -> list[tuple[int, ...]]:
+    """Merge the axes that all these boxes of one shape allow. Return each axis's size and every box's stride."""
     axes: list[tuple[int, ...]] = []
     for size, *strides in zip(boxes[0].shape, *(box.strides for box in boxes)):
         if axes and axes[-1][1:] == tuple(size * stride for stride in strides):
@@ -62,9 +62,12 @@ def merged_axes(boxes: Sequence[Box]) -> list[tuple[int, ...]]:
     return axes
 
 
-def regions(source: Box, target: Box) -> Iterator[Region]:
-    """Copy between boxes of one shape. A region has three axes: the longest, and the last. Others are gone through."""
-    axes = merged_axes([source, target])
+def make_regions(source: Box, target: Box) -> Iterator[Region]:
+    """Yield the regions that copy one box to another of the same shape.
+
+    A region has three axes, which are the last and the longest. Each position along the others needs its own region.
+    """
+    axes = merge_axes([source, target])
     longest = sorted(range(len(axes) - 1), key=lambda at: axes[at][0])[1 - _REGION_AXES :]
     inner = [axis for at, axis in enumerate(axes) if at in longest or at == len(axes) - 1]
     outer = [axis for at, axis in enumerate(axes[:-1]) if at not in longest]

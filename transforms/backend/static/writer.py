@@ -1,4 +1,4 @@
-"""Rewriting the ops of a net, one by one, into those of its static form."""
+"""Rewrites the ops of a net, one by one, into those of its static form."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from onnx2mnn.schema.lazy import Array, Held
 from onnx2mnn.schema.modules import SIZING_INPUTS, first_split
 from onnx2mnn.schema.net import Blob, Net, Op, Region, TensorInfo
 from onnx2mnn.schema.table import Table, changed
-from onnx2mnn.transforms.backend.emit.constants import blob_of
-from onnx2mnn.transforms.backend.static.boxes import Box, regions
+from onnx2mnn.transforms.backend.emit.constants import make_blob
+from onnx2mnn.transforms.backend.static.boxes import Box, make_regions
 from onnx2mnn.transforms.ir import Value, ops
 
 T = TypeVar("T", bound=Table)
@@ -35,7 +35,7 @@ class NotStatic(Exception):
         self.node = node
 
 
-class Kind(NamedTuple):
+class TensorSpec(NamedTuple):
     """What a static file states about a tensor."""
 
     shape: tuple[int, ...]
@@ -43,14 +43,14 @@ class Kind(NamedTuple):
     packed: bool = False
 
 
-Rule = Callable[["StaticWriter", Op], None]
-RULES: dict[str, Rule] = {}
+StaticRule = Callable[["StaticWriter", Op], None]
+RULES: dict[str, StaticRule] = {}
 
 
-def rule(*op_types: str) -> Callable[[Rule], Rule]:
+def rule(*op_types: str) -> Callable[[StaticRule], StaticRule]:
     """Register the function that writes the static form of these ops."""
 
-    def register(function: Rule) -> Rule:
+    def register(function: StaticRule) -> StaticRule:
         RULES.update(dict.fromkeys(op_types, function))
         return function
 
@@ -58,7 +58,7 @@ def rule(*op_types: str) -> Callable[[Rule], Rule]:
 
 
 def ports(op: Op) -> tuple[Sequence[int], int]:
-    """The inputs and the first output."""
+    """Return the op's inputs and its first output."""
     return op.inputs or (), (op.outputs or ())[0]
 
 
@@ -68,7 +68,10 @@ def table_of(op: Op, kind: type[T]) -> T:
 
 
 class StaticWriter:
-    """Tensors keep their numbers. A rearranged one is only noted as a box, and is copied once a kernel reads it."""
+    """Builds the static form of a net, in which tensors keep their numbers.
+
+    A rearranged tensor is only noted as a box, and is copied once a kernel reads it.
+    """
 
     def __init__(self, net: Net, indices: Mapping[Value, int]) -> None:
         self._net, self._names = net, list(net.tensors)
@@ -80,11 +83,11 @@ class StaticWriter:
         self._unpacked: dict[int, int] = {}
         self._node, self._region_count = "", 0
         self._anchor: int | None = None
-        self.kinds: dict[int, Kind] = {}
+        self.specs: dict[int, TensorSpec] = {}
         self._state: list[int] = []
         """The constants that an op writes, which keep their values from call to call."""
 
-    def rewritten(self) -> Net:
+    def write_net(self) -> Net:
         net = self._net
         for op in net.ops:
             self._node = op.name
@@ -92,26 +95,29 @@ class StaticWriter:
                 if op.type not in RULES:
                     raise NotStatic(_WITHOUT_A_FORM.get(op.type, f"the op {op.type} has no static form"))
                 self._state += [index for index in op.outputs or () if index in self._blobs]
-                self.kinds.update((index, self._kind_of(op, index)) for index in op.outputs or ())
+                self.specs.update((index, self._infer_spec(op, index)) for index in op.outputs or ())
                 RULES[op.type](self, op)
             except NotStatic as cause:
                 cause.node = "" if op.type == "Input" else op.name
                 raise
         named = {name: index for index, name in enumerate(net.tensors)}
-        ops = self._needed_for([self.real(named[name]) for name in net.output_names])
+        ops = self._prune([self.materialize(named[name]) for name in net.output_names])
         if cut := first_split(ops):
             raise NotStatic("a shape is known only at run time", cut.name)
         quants = {info.index: info.quant for info in net.tensor_infos}
         made = sorted({index for op in ops if op.type != "Input" for index in op.outputs or ()})
-        infos = [self.described(index) for index in made]
+        infos = [self.describe(index) for index in made]
         for info in infos:
             info.regions, info.quant = self._regions.get(info.index, ()), quants.get(info.index)
         static = changed(net, ops=ops, tensors=self._names, tensor_count=len(self._names), tensor_infos=infos)
         static.usage = Usage.INFERENCE_STATIC
         return static
 
-    def _needed_for(self, outputs: Sequence[int]) -> list[Op]:
-        """The inputs, and the ops that the outputs need. The Module API crashes if another tensor is described."""
+    def _prune(self, outputs: Sequence[int]) -> list[Op]:
+        """Return the inputs and the ops that the outputs need.
+
+        The Module API crashes if another tensor is described.
+        """
         read, kept = set[int](), []
         outputs = [*outputs, *self._state]
         for op in reversed(self._ops):
@@ -122,42 +128,45 @@ class StaticWriter:
                 kept.append(op)
         return kept[::-1]
 
-    def described(self, index: int) -> TensorInfo:
-        shape, dtype, packed = self.kinds[index]
+    def describe(self, index: int) -> TensorInfo:
+        shape, dtype, packed = self.specs[index]
         layout = Layout.NC4HW4 if packed else Layout.NCHW
         return TensorInfo(index=index, blob=Blob(dims=shape, dtype=dtype, layout=layout))
 
-    def _kind_of(self, op: Op, index: int) -> Kind:
-        """The ops that the emitter adds, around bytes and for names, have no value in the graph that says it."""
-        table, inputs, value = op.main, [self.kinds[at] for at in op.inputs or ()], self._values.get(index)
+    def _infer_spec(self, op: Op, index: int) -> TensorSpec:
+        """Infer the shape and type of an op's output.
+
+        The ops that the emitter adds, around bytes and for names, have no value in the graph that says it.
+        """
+        table, inputs, value = op.main, [self.specs[at] for at in op.inputs or ()], self._values.get(index)
         if isinstance(table, params.Input):
             if (value is not None and value.shape is None) or -1 in (table.dims or ()):
                 raise NotStatic(f"the input {op.name} has no fixed shape; give it one with --input-shape")
-            kind = Kind(tuple(table.dims or ()), table.dtype)
+            spec = TensorSpec(tuple(table.dims or ()), table.dtype)
         elif isinstance(table, Blob):
             self._blobs[index] = table
-            kind = Kind(tuple(table.dims or ()), DataType.FLOAT if table.dtype == DataType.HALF else table.dtype)
+            spec = TensorSpec(tuple(table.dims or ()), DataType.FLOAT if table.dtype == DataType.HALF else table.dtype)
         elif isinstance(table, params.Cast) or op.type == "Identity":
-            kind = inputs[0]._replace(dtype=table.target) if isinstance(table, params.Cast) else inputs[0]
+            spec = inputs[0]._replace(dtype=table.target) if isinstance(table, params.Cast) else inputs[0]
         elif op.type == "Shape":
-            kind = Kind((len(inputs[0].shape),), DataType.INT32)
+            spec = TensorSpec((len(inputs[0].shape),), DataType.INT32)
         elif index in self._state:
-            kind = self.kinds[index]
+            spec = self.specs[index]
         elif op.type == "GatherV2":
-            (data, indices, _), (axis,) = inputs, self.constant(op, 2).ravel()
-            kind = Kind((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)
+            (data, indices, _), (axis,) = inputs, self.read_constant(op, 2).ravel()
+            spec = TensorSpec((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)
         elif value is None or value.size is None or value.shape is None:
             raise NotStatic("a shape is known only at run time")
         else:
             wide = DataType.FLOAT if value.is_float else DataType.INT32
             dtype = DataType.INT8 if isinstance(value.prim, ops.Int8Result) else wide
-            kind = Kind(tuple(map(value.length, range(value.rank))), dtype, value.packed)
-        if 0 in kind.shape and op.type != "Const":
+            spec = TensorSpec(tuple(map(value.length, range(value.rank))), dtype, value.packed)
+        if 0 in spec.shape and op.type != "Const":
             raise NotStatic("a tensor is empty")
-        return kind
+        return spec
 
-    def constant(self, op: Op, position: int) -> Array:
-        """The values of one of the op's inputs."""
+    def read_constant(self, op: Op, position: int) -> Array:
+        """Read one of the op's inputs, which must be a constant."""
         blob = self._blobs.get((op.inputs or ())[position])
         fields = (blob.int32s, blob.float32s) if blob else ()
         data = next((field for field in fields if field is not None), None)
@@ -165,24 +174,24 @@ class StaticWriter:
             raise NotStatic("a shape or a position is known only at run time")
         return np.asarray(data)
 
-    def new(self, kind: Kind) -> int:
-        """A tensor that the ordinary net does not have."""
+    def add_tensor(self, spec: TensorSpec) -> int:
+        """Add a tensor that the ordinary net does not have, and return its index."""
         index = len(self._names)
         self._names.append(f"~static{index}")
-        self.kinds[index] = kind
+        self.specs[index] = spec
         return index
 
     def add(self, op_type: str, table: Table | None, inputs: Iterable[int], *outputs: int) -> int:
         """Write an op that has a kernel, and return its first output."""
-        operands = [self.real(index) for index in inputs]
+        operands = [self.materialize(index) for index in inputs]
         if operands and all(index in self._blobs for index in operands):
-            operands = self._varying(op_type, operands)
+            operands = self._tie_to_input(op_type, operands)
         op = Op(type=op_type, main=table, inputs=operands, outputs=outputs, name=self._node, default_layout=Layout.NCHW)
         self._ops.append(op)
         return outputs[0]
 
-    def _varying(self, op_type: str, constants: list[int]) -> list[int]:
-        """The same operands, made to depend on an input.
+    def _tie_to_input(self, op_type: str, constants: list[int]) -> list[int]:
+        """Make constant operands depend on an input of the model, without changing their values.
 
         The Module API takes an op on constants alone for a constant, which in a static file it then never computes.
         """
@@ -190,60 +199,60 @@ class StaticWriter:
             inputs = [index for op in self._net.ops if op.type == "Input" for index in op.outputs or ()]
             if not inputs:
                 raise NotStatic("it has no input")
-            first = self.viewed(Box.whole(inputs[0], ()), inputs[0])
+            first = self.add_view(Box.whole(inputs[0], ()), inputs[0])
             table = params.Cast(target=DataType.INT32)
-            self._anchor = self.add("Cast", table, [first], self.new(Kind((), DataType.INT32)))
+            self._anchor = self.add("Cast", table, [first], self.add_tensor(TensorSpec((), DataType.INT32)))
         if op_type.startswith("Random"):  # its shape must stay a constant, and it reads no second operand
             return [*constants, self._anchor]
         data = [index for position, index in enumerate(constants) if position not in SIZING_INPUTS.get(op_type, ())]
-        least = min(data, key=lambda index: math.prod(self.kinds[index].shape))
-        copy = self.add("Select", None, [self._anchor, least, least], self.new(self.kinds[least]))
+        least = min(data, key=lambda index: math.prod(self.specs[index].shape))
+        copy = self.add("Select", None, [self._anchor, least, least], self.add_tensor(self.specs[least]))
         constants[constants.index(least)] = copy
         return constants
 
-    def const(self, data: Array, index: int) -> int:
-        self._blobs[index] = blob_of(Held(data))
+    def add_constant(self, data: Array, index: int) -> int:
+        self._blobs[index] = make_blob(Held(data))
         return self.add("Const", self._blobs[index], [], index)
 
-    def scalar(self, number: float, dtype: DataType = DataType.FLOAT) -> int:
+    def add_scalar(self, number: float, dtype: DataType = DataType.FLOAT) -> int:
         data = np.array(number, np.float32 if dtype == DataType.FLOAT else np.int32)
-        return self.const(data, self.new(Kind((), dtype)))
+        return self.add_constant(data, self.add_tensor(TensorSpec((), dtype)))
 
-    def box(self, index: int) -> Box:
-        """Where the elements of a tensor lie, in a tensor that is not packed."""
-        found = self._pending.get(index) or self.run_of(index)
-        if not self.kinds[found.origin].packed:
+    def find_box(self, index: int) -> Box:
+        """Return where the elements of a tensor lie, within a tensor that is not packed."""
+        found = self._pending.get(index) or self.find_contiguous(index)
+        if not self.specs[found.origin].packed:
             return found
         if found.origin not in self._unpacked:
-            kind = self.kinds[found.origin]
-            plain = self._unpacked[found.origin] = self.new(kind._replace(packed=False))
-            self.fill(plain, [(Box.whole(found.origin, kind.shape), Box.whole(plain, kind.shape))])
+            spec = self.specs[found.origin]
+            plain = self._unpacked[found.origin] = self.add_tensor(spec._replace(packed=False))
+            self.fill(plain, [(Box.whole(found.origin, spec.shape), Box.whole(plain, spec.shape))])
         return found._replace(origin=self._unpacked[found.origin])
 
-    def plain(self, index: int) -> int:
-        """The tensor, or if it is packed one with the same elements that is not."""
-        if not self.kinds[index].packed:
+    def unpack(self, index: int) -> int:
+        """Return the tensor, or a plain one with the same elements if it is packed."""
+        if not self.specs[index].packed:
             return index
-        box = self.box(index)
-        return box.origin if box == Box.whole(box.origin, self.kinds[box.origin].shape) else self.viewed(box, index)
+        box = self.find_box(index)
+        return box.origin if box == Box.whole(box.origin, self.specs[box.origin].shape) else self.add_view(box, index)
 
-    def run_of(self, index: int) -> Box:
-        """The elements of a tensor as all of some real tensor, which may be packed or have another shape."""
+    def find_contiguous(self, index: int) -> Box:
+        """Return a tensor's elements as the whole of some written tensor, which may be packed or shaped otherwise."""
         found = self._pending.get(index)
-        if found and found.is_contiguous and found.size == math.prod(self.kinds[found.origin].shape):
+        if found and found.is_contiguous and found.size == math.prod(self.specs[found.origin].shape):
             return found
-        return Box.whole(self.real(index), self.kinds[index].shape)
+        return Box.whole(self.materialize(index), self.specs[index].shape)
 
-    def view(self, index: int, box: Box) -> int:
-        """Let a tensor be `box`, which it is copied from only if it must."""
+    def define_view(self, index: int, box: Box) -> int:
+        """Define a tensor as `box`, which it is copied from only if it must be."""
         self._pending[index] = box
         return index
 
-    def viewed(self, box: Box, like: int, packed: bool = False) -> int:
-        """A new tensor that is `box`, with the type of `like`."""
-        return self.view(self.new(Kind(box.shape, self.kinds[like].dtype, packed)), box)
+    def add_view(self, box: Box, like: int, packed: bool = False) -> int:
+        """Add a tensor that is `box`, with the type of `like`."""
+        return self.define_view(self.add_tensor(TensorSpec(box.shape, self.specs[like].dtype, packed)), box)
 
-    def real(self, index: int) -> int:
+    def materialize(self, index: int) -> int:
         """Make sure that an op writes the tensor."""
         if box := self._pending.pop(index, None):
             self.fill(index, [(box, Box.whole(index, box.shape))])
@@ -254,16 +263,16 @@ class StaticWriter:
 
         A packed tensor is only ever copied whole, to or from a plain one: the runtime's other ways have faults.
         """
-        kind, (first, _) = self.kinds[index], parts[0]
-        origin = self.kinds[first.origin]
+        spec, (first, _) = self.specs[index], parts[0]
+        origin = self.specs[first.origin]
         is_whole = len(parts) == 1 and first.is_contiguous and first.size == math.prod(origin.shape)
-        if kind.packed and not (is_whole and first.size == math.prod(kind.shape) and not origin.packed):
-            plain = self.new(kind._replace(packed=False))
+        if spec.packed and not (is_whole and first.size == math.prod(spec.shape) and not origin.packed):
+            plain = self.add_tensor(spec._replace(packed=False))
             self.fill(plain, [(source, target._replace(origin=plain)) for source, target in parts])
-            parts = [(Box.whole(plain, kind.shape), Box.whole(index, kind.shape))]
+            parts = [(Box.whole(plain, spec.shape), Box.whole(index, spec.shape))]
         found = self._regions[index] = []
         for source, target in parts:
-            for region in regions(source, target) if source.size else ():
+            for region in make_regions(source, target) if source.size else ():
                 found.append(region)
                 self._region_count += 1
                 if self._region_count > _MOST_REGIONS:

@@ -1,1 +1,1 @@
-"""Storing weights as the plan says."""
+"""Stores weights as the plan says."""

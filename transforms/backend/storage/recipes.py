@@ -1,4 +1,4 @@
-"""Seeing, in the recipe of a float constant, that it can be stored in less space.
+"""Recognises, from the recipe of a float constant, that it can be stored in less space.
 
 A recipe is the tree of lazy arrays that computes a constant from the model's tensors.
 """
@@ -20,8 +20,8 @@ _Moved = Reshaped | Transposed | Sliced | Taken
 _PRODUCT = repr(Mul())
 
 
-def factors_of(data: Lazy) -> tuple[Lazy, Lazy] | None:
-    """If `data` is a product: the factor of its own shape, and the smaller one."""
+def find_factors(data: Lazy) -> tuple[Lazy, Lazy] | None:
+    """If `data` is a product, return the factor of its own shape and the smaller one."""
     if not isinstance(data, Mapped) or data.name != _PRODUCT:
         return None
     small, large = sorted(data.sources, key=lambda source: source.size)
@@ -29,7 +29,7 @@ def factors_of(data: Lazy) -> tuple[Lazy, Lazy] | None:
 
 
 def as_codes(data: Lazy) -> Quantized | None:
-    """`data` as small integers with scales, if it comes from those."""
+    """Return `data` as small integers with scales and zero points, if it comes from those."""
     if isinstance(data, Quantized):
         return data
     if not data.size or not data.shape:
@@ -43,7 +43,7 @@ def as_codes(data: Lazy) -> Quantized | None:
         parts = [codes for source in data.sources if (codes := as_codes(source))]
         alike = len(parts) == len(data.sources) and len({(part.bits, part.low) for part in parts}) == 1
         return Quantized.joined(parts, data.axis) if alike else None
-    if factors := factors_of(data):
+    if factors := find_factors(data):
         return codes.times(factors[1]) if (codes := as_codes(factors[0])) else None
     if not isinstance(data, _Moved) or (codes := as_codes(data.source)) is None:
         return None
@@ -55,7 +55,7 @@ def as_codes(data: Lazy) -> Quantized | None:
 
 
 def half_type(data: Lazy) -> DType | None:
-    """float16 or bfloat16, if every element of `data` comes unchanged from a type that it holds."""
+    """Return float16 or bfloat16, if every element of `data` comes unchanged from a type that it holds."""
     if dtypes.is_float(data.dtype) and data.dtype.itemsize <= 2:
         return BFLOAT16 if data.dtype.name in ("bfloat16", "float8_e8m0fnu") else FLOAT16
     if isinstance(data, Joined):
@@ -64,27 +64,27 @@ def half_type(data: Lazy) -> DType | None:
     return half_type(data.source) if isinstance(data, Converted | _Moved) else None
 
 
-def arrived_small(data: Lazy) -> bool:
-    """Whether `data`, but for the factors that were folded into it, comes from 16-bit floats or from integers."""
-    while factors := factors_of(data):
+def is_narrow_in_model(data: Lazy) -> bool:
+    """Return whether `data`, but for the factors folded into it, comes from 16-bit floats or from integers."""
+    while factors := find_factors(data):
         data = factors[0]
     return half_type(data) is not None or as_codes(data) is not None
 
 
-def is_made_here(data: Lazy) -> bool:
-    """Whether a rule computed `data` from nothing in the model's file, as it does tables of positions and factors."""
+def is_generated(data: Lazy) -> bool:
+    """Return whether a rule computed `data` from nothing in the model's file, as with tables of positions."""
     if isinstance(data, Joined | Mapped):
-        return all(map(is_made_here, data.sources))
+        return all(map(is_generated, data.sources))
     if isinstance(data, Converted | _Moved):
-        return is_made_here(data.source)
+        return is_generated(data.source)
     return isinstance(data, Held)
 
 
 def magnitude(data: Lazy) -> float:
-    """The largest magnitude, or NaN if there is one. It reads all of `data`."""
+    """Return the largest magnitude, or NaN if there is one. It reads all of `data`."""
     return float(np.max([(window.max(), -window.min()) for window in data.windows()]))
 
 
 def suits_half_scales(magnitude: float) -> bool:
-    """Whether float16 holds the scales of a weight of this magnitude finely enough, and without overflow."""
+    """Return whether float16 holds the scales of a weight of this magnitude finely enough, and without overflow."""
     return 1e-2 <= magnitude <= 1e4

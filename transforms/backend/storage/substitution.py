@@ -21,7 +21,7 @@ from onnx2mnn.transforms.ir.ops import Conv, Gather, Grid
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep
 
 
-class Weight(NamedTuple):
+class FloatWeight(NamedTuple):
     """A float weight that may be stored in less space, with the first node that reads it."""
 
     node: str
@@ -34,7 +34,7 @@ class Weight(NamedTuple):
     suits_int8: bool
 
 
-def list_weights(context: Compilation) -> list[Weight]:
+def list_weights(context: Compilation) -> list[FloatWeight]:
     """List the float weights in graph order. A constant that is used as two kinds of kernel is two weights."""
     users: dict[tuple[Value, object], list[Op]] = defaultdict(list)
     for op in context.graph.walk():
@@ -52,7 +52,7 @@ def list_weights(context: Compilation) -> list[Weight]:
         is_table = all(isinstance(op.prim, Gather) and op.inputs[2].scalar == 0 for op in ops)
         suits_int8 = bool(conv and ops[0] in main and int8.suits_kernel(b, conv, x))
         uses = [Use(x.id, op.outputs[0].id) for op in ops]
-        weights.append(Weight(ops[0].origin.node, x.const, uses, conv, is_table, suits_int8))
+        weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, suits_int8))
     return weights
 
 
@@ -65,15 +65,15 @@ def substitute_weights(context: Compilation) -> None:
     for use, substitute in context.plan.substitutes.items():
         weight, y = context.values[use.weight], context.values[use.result]
         assert y.op
-        _put(b, y.op, weight, substitute)
+        _replace_weight(b, y.op, weight, substitute)
         if substitute.grids:
             grids[y] = substitute.grids
     if grids:
-        in_int8 = Rewrite("int8", Conv, lambda b, y: int8.between_grids(b, y, *grids[y]) if y in grids else None)
+        in_int8 = Rewrite("int8", Conv, lambda b, y: int8.convolve_in_int8(b, y, *grids[y]) if y in grids else None)
         Sweep([in_int8], Counter())(context)
 
 
-def _put(b: Builder, op: Op, weight: Value, substitute: Substitute) -> None:
+def _replace_weight(b: Builder, op: Op, weight: Value, substitute: Substitute) -> None:
     new = b.const(substitute.data, weight.dtype)
     op.inputs[:] = [new if x is weight else x for x in op.inputs]
     if substitute.bias_shift is not None:

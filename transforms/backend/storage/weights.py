@@ -1,4 +1,4 @@
-"""Storing weights in less than float32: exactly where they arrive small, and rounded where the plan says so."""
+"""Stores weights in less than float32: exactly where the model has them so, and rounded where the plan says."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx2mnn.schema import encode
 from onnx2mnn.schema.lazy import Lazy, Mapped, Sliced
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of, is_guarded
-from onnx2mnn.transforms.backend.emit.ops import mnn_op
+from onnx2mnn.transforms.backend.emit.ops import translate_op
 from onnx2mnn.transforms.backend.guarding import apply_activation
 from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
 from onnx2mnn.transforms.backend.quirk import LOW_MEMORY, Quirk
@@ -19,7 +19,7 @@ from onnx2mnn.transforms.backend.storage import recipes, widening
 from onnx2mnn.transforms.ir import Builder, Graph, Origin, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
 from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
-from onnx2mnn.transforms.quantization.fitting import fit_codes, row_powers
+from onnx2mnn.transforms.quantization.fitting import find_row_powers, fit_codes
 
 SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097
@@ -40,21 +40,21 @@ _INT8_GROUPS = Quirk(
 )
 
 
-def _format(b: Builder) -> WeightFormat:
-    """What the plan says of the weights of the node that is being rewritten."""
+def _planned_format(b: Builder) -> WeightFormat:
+    """Return the plan's format for the weights of the node that is being rewritten."""
     return compilation_of(b).plan.format_of(b.context.origin.node)
 
 
 def is_weight(origin: Origin, data: Lazy) -> bool:
-    """Whether the plan may round this constant of a node."""
-    return origin.operator.endswith(_WEIGHTED) or not recipes.is_made_here(data)
+    """Return whether the plan may round this constant of a node."""
+    return origin.operator.endswith(_WEIGHTED) or not recipes.is_generated(data)
 
 
-def _halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
-    """`data` in a 16-bit type, if it comes from one or may be rounded to one."""
+def _convert_to_halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
+    """Return `data` in a 16-bit type, if it comes from one or may be rounded to one."""
     if (dtype := recipes.half_type(data)) is not None:
         return data.astype(dtype)
-    if not (lossy and _format(b) == HALF):
+    if not (lossy and _planned_format(b) == HALF):
         return None
     if recipes.magnitude(data) <= _FLOAT16_MAX:
         return data.astype(FLOAT16)
@@ -79,7 +79,8 @@ def saves_space(codes: Quantized) -> bool:
     return codes.bits + 64 * codes.scale.size / codes.size < 32
 
 
-def _codes_to_keep(data: Lazy, bits: int | None) -> Quantized | None:
+def _find_own_codes(data: Lazy, bits: int | None) -> Quantized | None:
+    """Return the codes that `data` comes from, unless they are wider than `bits`."""
     codes = recipes.as_codes(data)
     return codes if codes and (bits is None or codes.bits <= bits) else None
 
@@ -88,10 +89,10 @@ def _is_dense(prim: Conv, weight: Value) -> bool:
     return not prim.transposed and (prim.group == 1 or (prim.group, 1) != weight.dims[:2])
 
 
-def _kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
-    """The weight's own codes, if the runtime takes their blocks."""
+def _find_kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
+    """Return the codes that a convolution's weight comes from, if the runtime takes their blocks."""
     assert weight.const
-    codes = _codes_to_keep(weight.const, _format(b).code_bits)
+    codes = _find_own_codes(weight.const, _planned_format(b).code_bits)
     if codes is None or not saves_space(codes := codes.in_rows()):
         return None
     lane = LANES * weight.length(2) * weight.length(3)
@@ -118,38 +119,40 @@ def fit_table(form: WeightFormat, data: Lazy) -> Quantized | None:
 
 @rewrite(Conv)
 def small_kernel(b: Builder, y: Value) -> Value | None:
+    """Store a convolution's weight as integer codes or in 16 bits, if the model or the plan allows it."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    data, wanted = weight.const, _format(b)
+    data, wanted = weight.const, _planned_format(b)
     if data is None or bias.const is None or data.size < SMALLEST_KERNEL:
         return None
     lossy = is_weight(b.context.origin, data)
-    bits, codes = wanted.code_bits if lossy else None, _kernel_codes(b, prim, weight)
+    bits, codes = wanted.code_bits if lossy else None, _find_kernel_codes(b, prim, weight)
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight) and is_guarded(b, _INT8_GROUPS):
-        return by_groups(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
+        return convolve_each_group(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
     if codes is None and bits:
         window = (1, 1) if prim.transposed else (weight.length(2), weight.length(3))
         codes = _note_if_missing(b, fit_kernel(wanted, data, window))
     if codes and saves_space(codes):
         _note_coarse_rows(b, prim, weight, codes)
         return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
-    if (factors := recipes.factors_of(data)) and wanted != HALF and recipes.arrived_small(factors[0]):
-        return _unfolded(b, y, *factors)
-    halves = _halves(b, data, lossy)
+    if (factors := recipes.find_factors(data)) and wanted != HALF and recipes.is_narrow_in_model(factors[0]):
+        return _convolve_with_factor_apart(b, y, *factors)
+    halves = _convert_to_halves(b, data, lossy)
     if halves is not None and halves.dtype != FLOAT16:
-        powers = row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
-        return _unfolded(b, y, Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32), powers)
+        powers = find_row_powers(data)  # a convolution has no bfloat16, and float16 holds it only near 1
+        scaled = Mapped("over", np.divide, [data, powers], FLOAT16).astype(FLOAT32)
+        return _convolve_with_factor_apart(b, y, scaled, powers)
     return None if halves is None else b.apply(CodedConv(conv=prim, coded=encode.coded_halves(halves)), *y.args)
 
 
 def _note_coarse_rows(b: Builder, prim: Conv, weight: Value, codes: Quantized) -> None:
-    wanted = _format(b)
+    wanted = _planned_format(b)
     could_have_blocks = _is_dense(prim, weight) and weight.length(1) % LANES == 0 and weight.length(1) > 32
     if wanted.code_bits == codes.bits <= 4 and not wanted.block and codes.scale.shape[1] == 1 and could_have_blocks:
         b.note("weights", f"{codes.bits} bits with one scale for a whole channel are coarse; try --weight-block 32")
 
 
-def by_groups(b: Builder, y: Value) -> Value:
-    """A convolution for each group: see the quirk `int8-groups`."""
+def convolve_each_group(b: Builder, y: Value) -> Value:
+    """Build a convolution for each group, and join their results. See the quirk `int8-groups`."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     count = prim.group
     inputs, outputs = ([channels // count] * count for channels in prim.channels(weight))
@@ -159,8 +162,8 @@ def by_groups(b: Builder, y: Value) -> Value:
     return b.concat([b.apply(replace(prim, group=1), *operands) for operands in groups], 1)
 
 
-def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
-    """The convolution by `data * factor`, with the factor applied to its input or its output instead."""
+def _convolve_with_factor_apart(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
+    """Build the convolution by `data * factor`, with the factor applied to its input or its output instead."""
     (x, weight, bias), prim = y.args, y.prim_as(Conv)
     inputs, outputs = prim.channels(weight)
     by_rows = factor.size == factor.shape[0]
@@ -178,49 +181,49 @@ def _unfolded(b: Builder, y: Value, data: Lazy, factor: Lazy) -> Value | None:
 
 @rewrite(Gather)
 def small_table(b: Builder, y: Value) -> Value | None:
-    """Only the rows that are asked for are widened, so the table stays small in memory too."""
+    """Store a table as codes, and dequantise only the gathered rows, so that it stays small in memory too."""
     table, indices, axis = y.args
-    data, bits = table.const, _format(b).code_bits
+    data, bits = table.const, _planned_format(b).code_bits
     if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
         return None
-    codes, length = _codes_to_keep(data, bits), data.size // data.shape[0]
+    codes, length = _find_own_codes(data, bits), data.size // data.shape[0]
     if codes is None and bits and length >= LANES and is_weight(b.context.origin, data):
-        codes = _note_if_missing(b, fit_table(_format(b), data))
+        codes = _note_if_missing(b, fit_table(_planned_format(b), data))
     if codes is None or not saves_space(codes := codes.as_matrix(1)):
         return None
-    return b.reshape(widening.rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
+    return b.reshape(widening.dequantize_rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
 
 
-def small_constants(context: Compilation, graph: Graph | None = None) -> None:
-    """The same for the constants that stay tensors, which the runtime widens once, when it loads the model."""
+def shrink_constants(context: Compilation, graph: Graph | None = None) -> None:
+    """Store the large constants that stay tensors as codes or halves. The runtime widens them once, on loading."""
     graph = graph or context.graph
     ops, graph.ops = graph.ops, []
     stored: dict[Value, Value] = {}
     with Builder(context, graph) as b:
         for op in ops:
             for inner in op.prim.graphs:
-                small_constants(context, inner)
+                shrink_constants(context, inner)
             large = list(filter(is_large, op.inputs))
             if large and not op.prim.graphs:
-                context.origin, tensors = op.origin, mnn_op(op, context.target).inputs
+                context.origin, tensors = op.origin, translate_op(op, context.target).inputs
                 for x in large:
                     if x not in stored and (tensors is None or x in tensors):
-                        stored[x] = _small_constant(b, x)
+                        stored[x] = _shrink_constant(b, x)
                 op.inputs[:] = [stored.get(x, x) if tensors is None or x in tensors else x for x in op.inputs]
             graph.ops.append(op)
-        graph.outputs = [_small_constant(b, x) if is_large(x) else x for x in graph.outputs]
+        graph.outputs = [_shrink_constant(b, x) if is_large(x) else x for x in graph.outputs]
 
 
 def is_large(x: Value) -> bool:
     return x.const is not None and x.is_float and x.const.size >= _SMALLEST_CONSTANT
 
 
-def _small_constant(b: Builder, x: Value) -> Value:
+def _shrink_constant(b: Builder, x: Value) -> Value:
     data = x.const
     assert data
     if codes := recipes.as_codes(data):
         codes = min(codes.as_matrix(1), codes.as_matrix(-1), key=lambda matrix: matrix.scale.size)
         if saves_space(codes):
-            return b.reshape(widening.whole(b, codes), data.shape)
-    halves = _halves(b, data, is_weight(b.context.origin, data))
-    return x if halves is None else widening.from_halves(b, halves)
+            return b.reshape(widening.dequantize_matrix(b, codes), data.shape)
+    halves = _convert_to_halves(b, data, is_weight(b.context.origin, data))
+    return x if halves is None else widening.widen_halves(b, halves)

@@ -1,1 +1,1 @@
-"""Carrying 64-bit integers and doubles as pairs of the runtime's 32-bit tensors, where a later op can tell."""
+"""Carries 64-bit integers and doubles as pairs of the runtime's 32-bit tensors, where that changes a result."""

@@ -1,4 +1,4 @@
-"""What wide integers and doubles have in common: two tensors of one shape, which are moved and ordered together."""
+"""Defines what wide integers and doubles share: two tensors of one shape, which are moved and ordered together."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx2mnn.transforms.ir.ordering import sort, stable_order, take_along
 
 
 def builder() -> Builder:
-    """The builder that Python's operators on values use."""
+    """Return the builder that Python's operators on values use."""
     return active_builder.get()
 
 
@@ -23,25 +23,25 @@ class Pair:
     high: Value
     low: Value
 
-    def like(self, high: Value, low: Value) -> Self:
-        """Another number of the same kind."""
+    def with_parts(self, high: Value, low: Value) -> Self:
+        """Return another number of the same kind."""
         return replace(self, high=high, low=low)
 
     def map(self, function: Callable[[Value], Value]) -> Self:
         whole = self.broadcast()
-        return self.like(function(whole.high), function(whole.low))
+        return self.with_parts(function(whole.high), function(whole.low))
 
     def broadcast(self) -> Self:
-        """The same number, with both parts at their common shape."""
+        """Return the same number, with both parts at their common shape."""
         b = builder()
-        return self.like(b.expand_like(self.high, self.low), b.expand_like(self.low, self.high))
+        return self.with_parts(b.expand_like(self.high, self.low), b.expand_like(self.low, self.high))
 
     def keys(self) -> tuple[Value, Value]:
-        """Two tensors by which, in turn, the numbers are ordered."""
+        """Return the major and the minor key by which the numbers are ordered."""
         return self.high, self.low
 
     def from_keys(self, major: Value, minor: Value) -> Self:
-        return self.like(major, minor)
+        return self.with_parts(major, minor)
 
     def __add__(self, other: Self) -> Self:
         raise NotImplementedError
@@ -65,47 +65,48 @@ class Pair:
     def is_negative(self) -> Value:
         return self.high < 0
 
-    def unless(self, condition: Value, other: Self) -> Self:
-        """`other` where the condition holds, and else this number."""
+    def replace_where(self, condition: Value, other: Self) -> Self:
+        """Return `other` where the condition holds, and else this number."""
         b = builder()
-        return self.like(b.where(condition, other.high, self.high), b.where(condition, other.low, self.low))
+        return self.with_parts(b.where(condition, other.high, self.high), b.where(condition, other.low, self.low))
 
     def __abs__(self) -> Self:
-        return self.unless(self.is_negative(), -self)
+        return self.replace_where(self.is_negative(), -self)
 
-    def extreme(self, axes: tuple[int, ...], largest: bool, worst: float) -> Self:
-        """The maximum or minimum over `axes`, which are kept. `worst` is the minor key that never wins."""
+    def reduce_extreme(self, axes: tuple[int, ...], largest: bool, worst: float) -> Self:
+        """Take the maximum or minimum over `axes`, which are kept. `worst` is the minor key that never wins."""
         b, (major, minor) = builder(), self.broadcast().keys()
         best = b.reduce("max" if largest else "min", major, axes, keep=True)
         candidates = b.where(b.not_equal(major, best), worst, minor)
         return self.from_keys(best, b.reduce("max" if largest else "min", candidates, axes, keep=True))
 
-    def product(self, axis: int, one: Self) -> Self:
-        """The product along an axis of known length, which is kept. Each step multiplies its two halves."""
+    def reduce_product(self, axis: int, one: Self) -> Self:
+        """Multiply along an axis of known length, which is kept. Each step multiplies its two halves."""
         b, x = builder(), self.broadcast()
         while (length := x.high.length(axis)) != 1:
             half = max((length + 1) // 2, 1)
             pads = [(0, 2 * half - length if at == axis else 0) for at in range(x.high.rank)]
             high, low = (b.pad(part, pads, filling=unit) for part, unit in ((x.high, one.high), (x.low, one.low)))
-            left, right = (self.like(b.take(high, axis, at, half), b.take(low, axis, at, half)) for at in (0, half))
+            left = self.with_parts(b.take(high, axis, 0, half), b.take(low, axis, 0, half))
+            right = self.with_parts(b.take(high, axis, half, half), b.take(low, axis, half, half))
             x = (left * right).broadcast()
         return x
 
-    def order(self, largest: bool) -> Value:
-        """The indices that sort the last axis."""
+    def argsort(self, largest: bool) -> Value:
+        """Return the indices that sort the last axis."""
         b, (major, minor) = builder(), self.broadcast().keys()
         by_minor = sort(b, minor, largest=largest)[1]
         return take_along(b, by_minor, stable_order(b, take_along(b, major, by_minor), largest))
 
-    def along(self, axis: int, reduce: Callable[[Self, int], Self]) -> Self:
+    def reduce_along(self, axis: int, reduce: Callable[[Self, int], Self]) -> Self:
         """Apply a reduction that keeps its axis, whether or not the rank is known."""
         b, whole, results = builder(), self.broadcast(), []
         if whole.high.shape is not None:
             return reduce(whole, axis)
 
         def on_rows(high: Value) -> Value:
-            results.append(reduce(self.like(high, b.reshape_like(whole.low, high)), 1).broadcast())
+            results.append(reduce(self.with_parts(high, b.reshape_like(whole.low, high)), 1).broadcast())
             return results[0].high
 
         high = b.around(whole.high, axis, on_rows)
-        return self.like(high, b.reshape_like(results[0].low, high))
+        return self.with_parts(high, b.reshape_like(results[0].low, high))

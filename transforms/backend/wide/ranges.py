@@ -1,4 +1,4 @@
-"""Which wide values fit one int32 or float32 tensor.
+"""Finds which 64-bit values fit one int32 or float32 tensor.
 
 The bounds of the IR let every dynamic size be 2^31 - 1, so that they cannot show even the sum of two sizes to fit.
 Here they are worked out again for tensors that a device can hold, and through loops.
@@ -66,7 +66,7 @@ class Ranges:
             self._is_single[y] = all(map(self.fits, sources))
 
     def _follow_loop(self, op: Op, body: Graph) -> None:
-        """A carried integer is taken to stay in the range of its start, and in ever larger ones until that holds."""
+        """Find the ranges in a loop. A carried integer gets that of its start, and ever larger ones until one holds."""
         self._narrow(body.inputs[0], _SIZES)
         for x, start in zip(body.inputs[2:], op.inputs[2:]):
             self._carry(x, start)
@@ -96,7 +96,7 @@ class Ranges:
             return
         if all(within(result.bounds, _SIZES) for result in op.outputs):
             return
-        inferred = op.prim.infer(*map(self._on_a_device, op.inputs))
+        inferred = op.prim.infer(*map(self._limit_sizes, op.inputs))
         for result, guess in zip(op.outputs, [inferred] if isinstance(inferred, Value) else inferred):
             self._narrow(result, guess.bounds)
         if isinstance(op.prim, ops.ReduceMin | ops.ReduceMax) and not y.is_float:  # of nothing, it is int32's extreme
@@ -112,15 +112,15 @@ class Ranges:
         keeps = op.prim.moves is not None or isinstance(op.prim, _KEEP_DIGITS) or is_relu
         return keeps and all(self.fits(x) for x in op.inputs if x.is_float)
 
-    def _on_a_device(self, x: Value) -> Value:
-        """A stand-in for `x`, with its narrowed range and with sizes that a device can hold."""
+    def _limit_sizes(self, x: Value) -> Value:
+        """Return a stand-in for `x`, with its narrowed range and with sizes that a device can hold."""
         if x.const:
             return x
-        shape = x.shape and tuple(n if dims.high(n) <= _SIZES[1] else _size_from(dims.low(n)) for n in x.shape)
+        shape = x.shape and tuple(n if dims.high(n) <= _SIZES[1] else _make_unknown_size(dims.low(n)) for n in x.shape)
         return Value(x.dtype, shape, self.of(x))
 
     def _counts_elements(self, y: Value) -> bool:
-        """Whether `y` holds only sizes, positions, or products of the sizes of one tensor."""
+        """Return whether `y` holds only sizes, positions, or products of the sizes of one tensor."""
         if isinstance(y.prim, ops.Shape | ops.Iota | ops.NonMaxSuppression):
             return True
         if isinstance(y.prim, ops.Assume) and y.prim.bounds == (0, INT32_MAX) and not self.fits(y.args[0]):
@@ -146,7 +146,7 @@ class Ranges:
             self._narrowed[y] = new
 
 
-def _size_from(low: int) -> dims.Dim:
+def _make_unknown_size(low: int) -> dims.Dim:
     return dims.unknown(min(max(low, 0), 2), _SIZES[1])
 
 

@@ -1,4 +1,4 @@
-"""What each primitive does to numbers that are held as pairs."""
+"""Builds each primitive on numbers that are held as pairs."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ Outcome: TypeAlias = "Pair | Value | Sequence[Pair | Value] | None"
 N = TypeVar("N", Limbs, Double)
 
 
-def on_integers(op: Op, numbers: Sequence[Limbs]) -> Outcome:
+def apply_to_integers(op: Op, numbers: Sequence[Limbs]) -> Outcome:
     b, prim, x, other = builder(), op.prim, numbers[0], numbers[-1]
     match prim:
         case ops.Cast() if op.outputs[0].is_float:
             if op.outputs[0].dtype.itemsize < 8:
                 return x.to_float()
-            (top, middle, bottom), sign = x.digits()
-            return (Double.of(top) + (Double.of(middle) + Double.of(bottom))).scaled(sign)
+            (top, middle, bottom), sign = x.split_into_floats()
+            return (Double.of(top) + (Double.of(middle) + Double.of(bottom))).scale(sign)
         case ops.Cast():
             return x
         case ops.And() | ops.Or() | ops.Xor():
@@ -47,7 +47,7 @@ def on_integers(op: Op, numbers: Sequence[Limbs]) -> Outcome:
             estimate = b.reduce("prod", x.to_float(), prim.axes, prim.keep)
             b.check(b.abs(estimate) >= 2.0**31, "a product of a dynamic number of integers does not fit int32")
             return Limbs.of_word(b.reduce("prod", x.low, prim.axes, prim.keep), True)
-    return _on_either(op, numbers, Limbs.of_word(b.const(1, INT32)), (INT32_MIN, INT32_MAX))
+    return _apply_to_either(op, numbers, Limbs.of_word(b.const(1, INT32)), (INT32_MIN, INT32_MAX))
 
 
 def _divide(op: Op, x: Limbs, divisor: Limbs) -> Limbs:
@@ -57,22 +57,24 @@ def _divide(op: Op, x: Limbs, divisor: Limbs) -> Limbs:
         return x.bitwise(ops.And, divisor - Limbs.of_word(b.const(1, INT32)))
     if x.is_signed and all(within(operand.bounds, (INT32_MIN, INT32_MAX)) for operand in op.inputs):
         plain = Limbs.of_word(b.apply(prim, x.low, divisor.low), True)
-        return plain.unless(b.equal(divisor.low, -1), -x) if is_quotient else plain
-    quotient, rest = x.divided(divisor, magnitude(op.inputs[0].bounds), (max(low, -high, 0), magnitude((low, high))))
+        return plain.replace_where(b.equal(divisor.low, -1), -x) if is_quotient else plain
+    quotient, rest = x.divide(divisor, magnitude(op.inputs[0].bounds), (max(low, -high, 0), magnitude((low, high))))
     if isinstance(prim, ops.Div | ops.Fmod) or (op.inputs[0].bounds[0] >= 0 and low >= 0):
         return quotient if is_quotient else rest
     is_over = b.not_equal(rest.high | rest.low, 0) & (x.is_negative() ^ divisor.is_negative())
-    return quotient - Limbs.of_word(b.cast(is_over, INT32)) if is_quotient else rest.unless(is_over, rest + divisor)
+    if is_quotient:
+        return quotient - Limbs.of_word(b.cast(is_over, INT32))
+    return rest.replace_where(is_over, rest + divisor)
 
 
-def on_doubles(op: Op, numbers: Sequence[Double], is_precise: bool) -> Outcome:
-    """`is_precise` says whether something needs both parts of the result."""
+def apply_to_doubles(op: Op, numbers: Sequence[Double], is_precise: bool) -> Outcome:
+    """Build an op on pairs of floats. `is_precise` says whether something needs both parts of the result."""
     b, prim, x, other = builder(), op.prim, numbers[0], numbers[-1]
     match prim:
         case ops.Cast() if op.outputs[0].is_float:
             return x
         case ops.Cast():
-            whole = x.truncated()
+            whole = x.truncate()
             return Limbs.of_float(whole.high) + Limbs.of_float(whole.low)
         case ops.Div():
             return x / other
@@ -87,31 +89,31 @@ def on_doubles(op: Op, numbers: Sequence[Double], is_precise: bool) -> Outcome:
         case ops.Unary() if type(prim) in _FUNCTIONS:
             return _FUNCTIONS[type(prim)](x)
         case ops.Relu(slope=slope):
-            return x.unless(x.is_negative(), x * Double.of(slope) if slope else Double.of(0))
+            return x.replace_where(x.is_negative(), x * Double.of(slope) if slope else Double.of(0))
         case ops.Clip():
             low, high = Double.of(prim.low), Double.of(prim.high)
-            return x.unless(x < low, low).unless(high < x, high)
+            return x.replace_where(x < low, low).replace_where(high < x, high)
         case ops.CumSum():
             axis = op.inputs[1].scalar
             sums = x.cumsum(axis, prim.reverse)
             return sums.map(lambda part: shift_along(b, part, axis, 1, prim.reverse, 0)) if prim.exclusive else sums
         case ops.ReduceMean():
-            return _without_axes(_mean(x, prim.axes), prim)
+            return _drop_reduced_axes(_mean(x, prim.axes), prim)
         case ops.ReduceProd() if not _has_known_lengths(op.inputs[0], prim):
             return None
         case ops.MatMul() if all(operand.shape is not None for operand in op.inputs):
             return x.matmul(other, prim)
         case ops.Softmax(axis=axis):
-            scores = x - x.extreme((axis,), True, -math.inf)
+            scores = x - x.reduce_extreme((axis,), True, -math.inf)
             if not is_precise:
                 return b.apply(prim, scores.high)
             weights = functions.exp(scores)
-            return weights / weights.along(axis, Double.sum)
+            return weights / weights.reduce_along(axis, Double.sum)
         case ops.LayerNorm():
             axes = [op.inputs[0].any_axis(axis) for axis in range(-prim.count, 0)]
             centred = x if prim.rms else x - _mean(x, axes)
             return centred / (_mean(centred * centred, axes) + Double.of(prim.epsilon)).sqrt()
-    return _on_either(op, numbers, Double.of(1), (-math.inf, math.inf))
+    return _apply_to_either(op, numbers, Double.of(1), (-math.inf, math.inf))
 
 
 _FUNCTIONS: dict[type[ops.Unary], Callable[[Double], Double]] = {
@@ -137,19 +139,22 @@ def _mean(x: Double, axes: Sequence[int]) -> Double:
 
 
 def _sum(x: N, axes: Sequence[int]) -> N:
-    return functools.reduce(lambda total, axis: total.along(axis, type(x).sum), reversed(axes), x)
+    return functools.reduce(lambda total, axis: total.reduce_along(axis, type(x).sum), reversed(axes), x)
 
 
 def _has_known_lengths(x: Value, prim: ops.Reduce) -> bool:
     return x.shape is not None and dims.static(tuple(x.shape[axis] for axis in prim.axes)) is not None
 
 
-def _without_axes(x: N, prim: ops.Reduce) -> N:
+def _drop_reduced_axes(x: N, prim: ops.Reduce) -> N:
     return x if prim.keep else x.map(lambda part: builder().squeeze(part, *prim.axes))
 
 
-def _on_either(op: Op, numbers: Sequence[N], one: N, minor_keys: tuple[float, float]) -> Outcome:
-    """The primitives that integers and doubles do alike. `minor_keys` are the least and the greatest such key."""
+def _apply_to_either(op: Op, numbers: Sequence[N], one: N, minor_keys: tuple[float, float]) -> Outcome:
+    """Build a primitive that is the same for integers and doubles.
+
+    `minor_keys` are the least and the greatest value that the minor one of `Pair.keys` can have.
+    """
     b, prim, x, other = builder(), op.prim, numbers[0], numbers[-1]
     match prim:
         case ops.Add():
@@ -172,18 +177,19 @@ def _on_either(op: Op, numbers: Sequence[N], one: N, minor_keys: tuple[float, fl
             return x.differs(other)
         case ops.Minimum() | ops.Maximum():
             wins = other < x if isinstance(prim, ops.Minimum) else x < other
-            return x.unless(wins | b.not_equal(other.high, other.high) if other.high.is_float else wins, other)
+            return x.replace_where(wins | b.not_equal(other.high, other.high) if other.high.is_float else wins, other)
         case ops.ReduceSum():
-            return _without_axes(_sum(x, prim.axes), prim)
+            return _drop_reduced_axes(_sum(x, prim.axes), prim)
         case ops.ReduceProd():
-            return _without_axes(functools.reduce(lambda rest, axis: rest.product(axis, one), prim.axes, x), prim)
+            product = functools.reduce(lambda rest, axis: rest.reduce_product(axis, one), prim.axes, x)
+            return _drop_reduced_axes(product, prim)
         case ops.ReduceMin() | ops.ReduceMax():
             smallest = isinstance(prim, ops.ReduceMin)
-            return _without_axes(x.extreme(prim.axes, not smallest, minor_keys[smallest]), prim)
+            return _drop_reduced_axes(x.reduce_extreme(prim.axes, not smallest, minor_keys[smallest]), prim)
         case ops.ArgMax():
-            best = x.extreme((prim.axis,), not prim.smallest, minor_keys[prim.smallest])
+            best = x.reduce_extreme((prim.axis,), not prim.smallest, minor_keys[prim.smallest])
             return b.argmax(~x.differs(best), prim.axis)
         case ops.Sort():
-            order = b.take(x.order(prim.largest), -1, 0, b.size(op.inputs[1]))
+            order = b.take(x.argsort(prim.largest), -1, 0, b.size(op.inputs[1]))
             return x.map(lambda part: take_along(b, part, order)), order
     return None
