@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from onnx2mnn import limits
 from onnx2mnn.errors import BadFileError
-from onnx2mnn.schema.encode import BYTES, DENSE, HALVES, SPARSE
-from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.encode import BYTES, DENSE, FLOAT16_SCALES, HALVES, SPARSE
+from onnx2mnn.schema.enums import DataType, member_name
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.net import Blob, is_external
 from onnx2mnn.schema.params import CodedWeights, Conv, Conv3D
@@ -40,7 +40,7 @@ class ConvWeights(NamedTuple):
 def blob_array(blob: Blob, file: ModelFile) -> Array:
     """A constant in its shape. Halves and bfloat16 are widened to float32; other types are views of the file."""
     if blob.dtype not in _BLOB_STORAGE:
-        raise BadFileError(f"the runtime cannot load a constant of type {getattr(blob.dtype, 'name', blob.dtype)}")
+        raise BadFileError(f"the runtime cannot load a constant of type {member_name(blob.dtype)}")
     field, dtype = _BLOB_STORAGE[blob.dtype]
     shape = tuple(blob.dims or ())
     values = _typed(_parts(blob.external, file)[0] if is_external(blob.external) else getattr(blob, field), dtype)
@@ -66,13 +66,9 @@ def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
     if isinstance(conv, Conv3D) or conv.coded is None:
         return ConvWeights(*float_pair(conv.weight, conv.bias, conv.external, file))
     coded = conv.coded
-    halved_scales = coded.scale_storage == 1
-    buffer, alpha, bias, index = (
-        coded.buffer,
-        coded.alpha_fp16 if halved_scales else coded.alpha,
-        conv.bias,
-        coded.index,
-    )
+    halved_scales = coded.scale_storage == FLOAT16_SCALES
+    buffer, bias, index = coded.buffer, conv.bias, coded.index
+    alpha = coded.alpha_fp16 if halved_scales else coded.alpha
     if is_external(conv.external) and buffer is None:
         buffer, alpha, outer_bias, outer_index = _parts(conv.external, file)
         bias = bias if _typed(bias, "<f4").size else outer_bias

@@ -9,45 +9,34 @@ class ByteEnum(IntEnum):
     """An enumeration that takes one byte in a table. All others take four."""
 
 
-def _numbered(*runs: tuple[int, str]) -> dict[int, str]:
-    return {start + i: name for start, names in runs for i, name in enumerate(names.split())}
-
-
-OP_NAMES = _numbered(
-    (
-        0,
-        """AbsVal QuantizedAdd ArgMax AsString InstanceNorm BatchToSpaceND Copy BinaryOp Bnll Cast Concat Const
+_OP_RUNS = {
+    0: """AbsVal QuantizedAdd ArgMax AsString InstanceNorm BatchToSpaceND Copy BinaryOp Bnll Cast Concat Const
         Convolution ConvolutionDepthwise Crop CropAndResize ImageProcess Deconvolution DeconvolutionDepthwise Dequantize
         DetectionOutput Dropout Eltwise ELU Unique Exp ExpandDims Fill Flatten Im2Col Gather GatherV2 Im2Seq
         InnerProduct Input Interp Log LRN LSTM MatMul MoE NonMaxSuppression NonMaxSuppressionV2 Normalize Pack Padding
         Permute Pooling Power PReLU""",
-    ),
-    (65, "Range Rank ReduceJoin Reduction ReLU ReLU6"),
-    (
-        73,
-        """Reshape Resize RNN ROIPooling Scale Selu Seq2Out Shape Sigmoid Size Slice SliceTf Softmax SpaceToBatchND
+    65: "Range Rank ReduceJoin Reduction ReLU ReLU6",
+    73: """Reshape Resize RNN ROIPooling Scale Selu Seq2Out Shape Sigmoid Size Slice SliceTf Softmax SpaceToBatchND
         SpatialProduct Col2Im Segment Squeeze StridedSlice CastLike StringSplit StringToNumber TanH TfQuantizedConv2D
         Threshold Tile TopKV2 Transpose UnaryOp Unpack Where Moments RNNSequenceGRU BatchMatMul Unsqueeze
         CosineSimilarity DepthToSpace SpaceToDepth ReverseSequence Pooling3D Convolution3D MatrixBandPart GatherND
         DetectionPostProcess UnravelIndex ScatterNd OneHot BroadcastTo Dilation2D Interp3D""",
-    ),
-    (
-        128,
-        """Raster ConvertTensor ArgMin LinSpace RandomUniform TensorArray TensorArraySize TensorArrayRead
+    128: """Raster ConvertTensor ArgMin LinSpace RandomUniform TensorArray TensorArraySize TensorArrayRead
         TensorArrayWrite TensorArrayGather TensorArrayScatter TensorArraySplit TensorArrayConcat LSTMBlockCell Reverse
         ROIAlign RandomNormal TensorArrayInsert TensorArrayErase EyeLike CumSum Det CumProd ScatterElements
         GatherElements Svd Histogram DynamicQuant Stft""",
-    ),
-    (256, "Plugin Select ZerosLike"),
-    (262, "Identity"),
-    (266, "TrainableParam BatchNorm ConvTranspose3D"),
-    (299, "Attention"),
-    (304, "GroupNorm LinearAttention RoPE"),
-    (512, "Extra ConvInt8 Int8ToFloat DepthwiseConvInt8"),
-    (517, "FloatToInt8 EltwiseInt8"),
-    (600, "While If"),
-    (603, "LayerNorm GridSample"),
-)
+    256: "Plugin Select ZerosLike",
+    262: "Identity",
+    266: "TrainableParam BatchNorm ConvTranspose3D",
+    299: "Attention",
+    304: "GroupNorm LinearAttention RoPE",
+    512: "Extra ConvInt8 Int8ToFloat DepthwiseConvInt8",
+    517: "FloatToInt8 EltwiseInt8",
+    600: "While If",
+    603: "LayerNorm GridSample",
+}
+"""The names of ops that have consecutive numbers, by the first of those numbers."""
+OP_NAMES = {start + i: name for start, names in _OP_RUNS.items() for i, name in enumerate(names.split())}
 OP_CODES = {name: code for code, name in OP_NAMES.items()}
 
 
@@ -125,3 +114,8 @@ class BorderMode(ByteEnum):
 
 class DepthOrder(ByteEnum):
     DCR, CRD = range(2)
+
+
+def member_name(member: int) -> str:
+    """Return the name of an enumeration's member, or the number as text: a file may hold any number in its place."""
+    return str(getattr(member, "name", member))

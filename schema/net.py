@@ -168,3 +168,9 @@ def name_of(graph: Net | Subgraph) -> str:
 
 def graphs_of(net: Net) -> dict[str, Net | Subgraph]:
     return {"": net, **{graph.name: graph for graph in net.subgraphs}}
+
+
+def unread_tensors(net: Net) -> list[str]:
+    """Return the names of the tensors that no op reads, which are the outputs of a net that lists none."""
+    written = {index for op in net.ops for index in op.outputs or ()}
+    return [net.tensors[index] for index in sorted(written.difference(*(op.inputs or () for op in net.ops)))]

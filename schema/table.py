@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 
-from onnx2mnn.schema.enums import OP_CODES, ByteEnum
+from onnx2mnn.schema.enums import ByteEnum
 from onnx2mnn.schema.lazy import Array, Lazy
 
 # A vector that is None is absent from the file, which the runtime tells from an empty one.
@@ -26,17 +26,24 @@ OpName: TypeAlias = str
 Unused: TypeAlias = None
 """A slot that is neither read nor written."""
 
-Kind = Literal["scalar", "op", "string", "strings", "list", "data", "table", "tables", "union"]
+FieldKind = Literal["scalar", "op", "string", "strings", "list", "data", "table", "tables", "union"]
 
-_SCALARS = {"int": "i", "float": "f", "bool": "?", "Byte": "b"}
-_LISTS = {"Ints": "i", "Longs": "q"}
-_DATA = {"FloatData": "f", "IntData": "i", "LongData": "q", "ByteData": "b", "UByteData": "B", "HalfData": "e"}
+_STRUCT_CODES: dict[FieldKind, dict[str, str]] = {
+    "scalar": {"int": "i", "float": "f", "bool": "?", "Byte": "b"},
+    "list": {"Ints": "i", "Longs": "q"},
+    "data": {"FloatData": "f", "IntData": "i", "LongData": "q", "ByteData": "b", "UByteData": "B", "HalfData": "e"},
+    "op": {"OpName": "i"},
+    "string": {"str": ""},
+    "strings": {"Sequence[str]": ""},
+    "union": {"Table": ""},
+}
+"""The annotations that declare each kind of field, with their `struct` codes."""
 
 
 class Field(NamedTuple):
     name: str
     slot: int
-    kind: Kind
+    kind: FieldKind
     code: str = ""
     """The `struct` code of a scalar, or of a vector's elements."""
     target: Any = None
@@ -81,37 +88,24 @@ _LAYOUTS: dict[type[Table], dict[str, Field]] = {}
 
 
 def fields_of(table: type[Table]) -> dict[str, Field]:
-    """The wire layout of `table`, by field name."""
+    """Return the wire layout of `table`, by field name."""
     if table not in _LAYOUTS:
-        _LAYOUTS[table] = _lay_out(table)
+        scope = vars(sys.modules[table.__module__])
+        fields, slot = {}, 0
+        for name, annotation in table.__annotations__.items():
+            if annotation != "Unused":
+                kind, code, target = _wire_type(annotation.removesuffix(" | None"), scope)
+                slot += kind == "union"  # the slot before a union holds its tag
+                fields[name] = Field(name, slot, kind, code, target, getattr(table, name))
+            slot += 1
+        _LAYOUTS[table] = fields
     return _LAYOUTS[table]
 
 
-def _lay_out(table: type[Table]) -> dict[str, Field]:
-    scope = vars(sys.modules[table.__module__])
-    fields, slot = {}, 0
-    for name, annotation in table.__annotations__.items():
-        if annotation != "Unused":
-            kind, code, target = _wire_type(annotation.removesuffix(" | None"), scope)
-            slot += kind == "union"  # the slot before a union holds its tag
-            fields[name] = Field(name, slot, kind, code, target, getattr(table, name))
-        slot += 1
-    return fields
-
-
-def _wire_type(annotation: str, scope: dict[str, Any]) -> tuple[Kind, str, Any]:
-    plain: tuple[tuple[Kind, dict[str, str]], ...] = (
-        ("scalar", _SCALARS),
-        ("list", _LISTS),
-        ("data", _DATA),
-        ("op", {"OpName": "i"}),
-        ("string", {"str": ""}),
-        ("strings", {"Sequence[str]": ""}),
-        ("union", {"Table": ""}),
-    )
-    for kind, codes in plain:
+def _wire_type(annotation: str, scope: dict[str, Any]) -> tuple[FieldKind, str, Any]:
+    for kind, codes in _STRUCT_CODES.items():
         if annotation in codes:
-            return kind, codes[annotation], OP_CODES if kind == "op" else None
+            return kind, codes[annotation], None
     if annotation.startswith("Sequence["):
         return "tables", "", scope[annotation[len("Sequence[") : -1]]
     target = scope[annotation]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 
+from onnx2mnn.schema.enums import OP_CODES
 from onnx2mnn.schema.lazy import Array, Held, Lazy
 from onnx2mnn.schema.table import Field, Table, fields_of
 
@@ -107,7 +108,7 @@ class Encoded:
     def _reference(self, field: Field, value: Any) -> int:
         match field.kind:
             case "op":
-                return int(field.target[value])
+                return OP_CODES[value]
             case "list":
                 return self._vector(struct.pack(f"<{len(value)}{field.code}", *value), len(value))
             case "string":

@@ -33,15 +33,6 @@ def round_half_away(x: Array) -> Array:
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def maximum(a: Array, b: Any) -> Array:
-    """The runtime's maximum, which gives `b` if either side is NaN."""
-    return np.where(a > b, a, b)
-
-
-def minimum(a: Array, b: Any) -> Array:
-    return np.where(a < b, a, b)
-
-
 def clamp(x: Array, low: float, high: float) -> Array:
     """The runtime's clamp, which takes NaN to the upper bound."""
     return np.asarray(np.fmax(np.fmin(x, high), low))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.faults import Fault, require
-from onnx2mnn.schema.enums import DataType, Layout
+from onnx2mnn.schema.enums import DataType, Layout, member_name
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.table import Table
 
@@ -30,6 +30,7 @@ COPIES = {
     *("Transpose", "Unpack", "Unsqueeze"),
 }
 """The ops that the runtime turns into strided copies."""
+JOINS = {"Concat", "Pack"}
 
 Accepts: TypeAlias = Literal["any", "plain", "packed", "image"]
 """The layouts that a kernel reads correctly. An image kernel takes any, and is always given channels first."""
@@ -149,13 +150,8 @@ def is_shuffled(tensor: Tensor) -> bool:
 
 
 def dtype_of(declared: DataType) -> type[np.generic]:
-    require(declared in _TYPES, f"the runtime has no tensors of type {name_of(declared)}")
+    require(declared in _TYPES, f"the runtime has no tensors of type {member_name(declared)}")
     return _TYPES[declared]
-
-
-def name_of(member: int) -> str:
-    """An enumeration's member by name. A file may hold any number in its place."""
-    return str(getattr(member, "name", member))
 
 
 def integers(array: Array) -> list[int]:

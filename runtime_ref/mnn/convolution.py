@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,44 +15,25 @@ from onnx2mnn.runtime_ref.mnn.winograd import is_coarse
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import AutoPad
+from onnx2mnn.schema.geometry import Geometry, KernelWindow, read_windows
 from onnx2mnn.schema.lazy import Array, cut
-
-Geometry: TypeAlias = params.ConvGeometry | params.Conv3DGeometry
 
 _COLUMN_VALUES = 4 << 20  # the size of the unfolded input that one product takes
 
 
-class Window(NamedTuple):
-    """A kernel's geometry along one axis."""
-
-    kernel: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    def covered(self, positions: int) -> int:
-        return (positions - 1) * self.stride + self.reach
-
-    def tap(self, index: int, positions: int) -> slice:
-        """Where one weight meets the padded axis."""
-        return slice(index * self.dilation, index * self.dilation + (positions - 1) * self.stride + 1, self.stride)
+def _covered_length(window: KernelWindow, positions: int) -> int:
+    """Return how many elements of the padded axis the window touches in so many positions."""
+    return (positions - 1) * window.stride + window.reach
 
 
-def _windows(geometry: Geometry, kernel: Sequence[int] = ()) -> list[Window]:
-    g, columns = geometry, list[Sequence[int]]()
-    if isinstance(g, params.ConvGeometry):
-        pads = g.pads if g.pads is not None else (g.pad_y, g.pad_x) * 2
-        columns += [kernel or (g.kernel_y, g.kernel_x), (g.stride_y, g.stride_x), (g.dilate_y, g.dilate_x)]
-        columns += [pads[:2], pads[2:4]]
-    else:
-        pads = g.pads or (0, 0, 0)
-        columns += [g.kernels or (), g.strides or (), g.dilations or (1, 1, 1), pads[:3], pads[-3:]]
-    windows = [Window(*row) for row in zip(*columns, strict=True)]
+def _tap_slice(window: KernelWindow, tap: int, positions: int) -> slice:
+    """Return the elements of the padded axis that one weight of the kernel meets."""
+    first = tap * window.dilation
+    return slice(first, first + (positions - 1) * window.stride + 1, window.stride)
+
+
+def _windows(geometry: Geometry, kernel: Sequence[int] = ()) -> list[KernelWindow]:
+    windows = read_windows(geometry, kernel)
     require(all(min(window[:3]) > 0 for window in windows), "a kernel, stride or dilation is not positive")
     return windows
 
@@ -77,16 +57,16 @@ def _framed(x: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
     return frame
 
 
-def _forward_axis(dim: int, window: Window, mode: AutoPad) -> tuple[int, int]:
+def _forward_axis(dim: int, window: KernelWindow, mode: AutoPad) -> tuple[int, int]:
     """The output size, and the padding before the input."""
     if mode == AutoPad.SAME:
         size = -(-dim // window.stride)
-        return size, int((window.covered(size) - dim) / 2)
+        return size, int((_covered_length(window, size) - dim) / 2)
     padded = dim if mode == AutoPad.VALID else dim + window.before + window.after
     return max((padded - window.reach) // window.stride + 1, 0), window.before
 
 
-def _convolve(call: Call, x: Array, weight: Array, windows: Sequence[Window], mode: AutoPad) -> Array:
+def _convolve(call: Call, x: Array, weight: Array, windows: Sequence[KernelWindow], mode: AutoPad) -> Array:
     """Convolve `x` with a `weight` of [groups, outputs of a group, inputs of a group, *kernel]."""
     groups, outputs, inputs, *kernel = weight.shape
     sizes, offsets = zip(*(_forward_axis(dim, window, mode) for dim, window in zip(x.shape[2:], windows, strict=True)))
@@ -94,7 +74,7 @@ def _convolve(call: Call, x: Array, weight: Array, windows: Sequence[Window], mo
     if 0 in shape:
         return np.zeros(shape, np.float32)
     require(x.size, "it writes nothing for an empty image, however that is padded")
-    x = _framed(x, offsets, [window.covered(size) for window, size in zip(windows, sizes)])
+    x = _framed(x, offsets, [_covered_length(window, size) for window, size in zip(windows, sizes)])
     product = call.arithmetic.product
     if call.arithmetic.half and len(call.inputs) == 1 and all(window == (1, 1, 1, 0, 0) for window in windows):
         product = functools.partial(product_in_runs, call.arithmetic, len(x) * math.prod(sizes))
@@ -122,29 +102,27 @@ def _convolve(call: Call, x: Array, weight: Array, windows: Sequence[Window], mo
 def _overlap_add(
     tap_values: Callable[[tuple[int, ...]], Array],
     shape: Sequence[int],
-    windows: Sequence[Window],
+    windows: Sequence[KernelWindow],
     sizes: Sequence[int],
 ) -> Array:
     """Add up, for each position in the kernel, an array of `shape` spread out by the strides."""
-    full = np.zeros(reserve((*shape[:2], *(max(w.covered(dim), 0) for w, dim in zip(windows, shape[2:])))), np.float32)
+    lengths = [max(_covered_length(window, dim), 0) for window, dim in zip(windows, shape[2:])]
+    full = np.zeros(reserve((*shape[:2], *lengths)), np.float32)
     for tap in np.ndindex(*(window.kernel for window in windows)) if math.prod(shape) else ():
-        _spatial(full, map(Window.tap, windows, tap, shape[2:]))[...] += tap_values(tap).reshape(shape)
+        _spatial(full, map(_tap_slice, windows, tap, shape[2:]))[...] += tap_values(tap).reshape(shape)
     return _framed(full, [-window.before for window in windows], reserve(sizes))
 
 
 def _deconvolve(
-    arithmetic: Arithmetic, x: Array, weight: Array, windows: Sequence[Window], sizes: Sequence[int]
+    arithmetic: Arithmetic, x: Array, weight: Array, windows: Sequence[KernelWindow], sizes: Sequence[int]
 ) -> Array:
     """Transposed convolution. `weight` is [inputs, outputs, *kernel], or [channels, *kernel] if depthwise."""
-    taps = np.ascontiguousarray(
-        np.moveaxis(weight, range(weight.ndim - len(windows)), range(len(windows), weight.ndim))
-    )
+    taps = np.ascontiguousarray(np.moveaxis(weight, range(-len(windows), 0), range(len(windows))))
     if weight.ndim < x.ndim:
         return _overlap_add(lambda tap: x * along(taps[tap], 1, x.ndim), x.shape, windows, sizes)
     planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
-    return _overlap_add(
-        lambda tap: arithmetic.product(taps[tap].T, planes), (len(x), weight.shape[1], *x.shape[2:]), windows, sizes
-    )
+    shape = (len(x), weight.shape[1], *x.shape[2:])
+    return _overlap_add(lambda tap: arithmetic.product(taps[tap].T, planes), shape, windows, sizes)
 
 
 def _load(call: Call, given: Sequence[Array]) -> tuple[Geometry, Array, Array]:
@@ -171,7 +149,7 @@ def _finished(y: Array, bias: Array, geometry: Geometry) -> Array:
     return y
 
 
-def _as_image(x: Array, windows: Sequence[Window]) -> Array:
+def _as_image(x: Array, windows: Sequence[KernelWindow]) -> Array:
     """Add the spatial axes that are missing, which the runtime reads as 1."""
     require(2 <= x.ndim <= 2 + len(windows), f"it cannot take a tensor of rank {x.ndim}")
     return x.reshape(x.shape + (1,) * (2 + len(windows) - x.ndim))
@@ -185,7 +163,7 @@ def convolution(call: Call, x: Array, *given: Array) -> Array | Tensor:
     return Tensor(y, call.inputs[0].layout, call.node.label) if exact else y
 
 
-def _may_use_winograd(call: Call, windows: Sequence[Window]) -> bool:
+def _may_use_winograd(call: Call, windows: Sequence[KernelWindow]) -> bool:
     if call.op.type != "Convolution" or len(call.inputs) > 1:
         return False
     (rows, columns), geometry = windows, call.table(params.Conv).geometry
@@ -206,10 +184,8 @@ def convolved(call: Call, x: Array, weight: Array, geometry: Geometry) -> Array:
     else:
         groups = channels // geometry.input_count if 0 < geometry.input_count != channels else max(geometry.group, 1)
         require(groups == 1 or not given, "groups are wrong when the weight is an input")
-    require(
-        groups and not channels % groups and weight.size == outputs * channels // groups * math.prod(kernel),
-        f"its {weight.size} weights do not fit {channels} input channels",
-    )
+    fits = groups and not channels % groups and weight.size == outputs * channels // groups * math.prod(kernel)
+    require(fits, f"its {weight.size} weights do not fit {channels} input channels")
     weight = weight.reshape(groups, outputs // groups, channels // groups, *kernel)
     y = _convolve(call, _as_image(x, windows), weight, windows, geometry.auto_pad)
     return y.reshape(y.shape[: x.ndim])
@@ -222,7 +198,7 @@ def deconvolution(call: Call, x: Array, *given: Array) -> Array:
     windows = _windows(geometry)
     image, same = _as_image(x, windows), geometry.auto_pad == AutoPad.SAME
     sizes = [
-        dim * window.stride if same else window.covered(dim) - window.before - window.after + extra
+        dim * window.stride if same else _covered_length(window, dim) - window.before - window.after + extra
         for dim, window, extra in zip(image.shape[2:], windows, geometry.out_pads or (0, 0, 0))
     ]
     if sized and min(wanted := integers(given[-1])[1:3]) > 0:
@@ -233,9 +209,8 @@ def deconvolution(call: Call, x: Array, *given: Array) -> Array:
             for w, dim, size in zip(windows, image.shape[2:], sizes)
         ]
     depthwise = call.op.type == "DeconvolutionDepthwise"
-    require(
-        geometry.output_count == x.shape[1] if depthwise else geometry.group <= 1, "its grouping gives wrong values"
-    )
+    has_valid_groups = geometry.output_count == x.shape[1] if depthwise else geometry.group <= 1
+    require(has_valid_groups, "its grouping gives wrong values")
     overpadded = any(max(window.before, window.after) >= window.reach for window in windows)
     require(not (depthwise and overpadded), "a pad as wide as its kernel can corrupt the heap")
     weight = weight.reshape(x.shape[1], *[geometry.output_count] * (not depthwise), *(w.kernel for w in windows))

@@ -82,10 +82,8 @@ def _rows(x: Array, axis: int, start: int, count: int) -> list[Copy]:
 
 
 def _split(call: Call, outputs: Sequence[Tensor]) -> list[Parts]:
-    x, axis = (
-        call.inputs[0].data,
-        (call.table(params.Split) if call.op.type == "Slice" else call.table(params.Axis)).axis,
-    )
+    table = call.table(params.Split) if call.op.type == "Slice" else call.table(params.Axis)
+    x, axis = call.inputs[0].data, table.axis
     counts = [y.data.size * x.shape[axis] // x.size for y in outputs]
     return [_from(0, _rows(x, axis, *piece)) for piece in zip(itertools.accumulate(counts, initial=0), counts)]
 

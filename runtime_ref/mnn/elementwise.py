@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
-from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, dtype_of, is_shuffled, kernel, name_of
+from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, dtype_of, is_shuffled, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, Unsupported, require, reserve
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind
+from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind, member_name
 from onnx2mnn.schema.lazy import Array
 
 Function: TypeAlias = Callable[..., Any]
@@ -35,10 +35,6 @@ def _dividing(function: Function) -> Function:
 
 def _test(function: Function) -> Function:
     return lambda a, b: function(a, b).astype(np.int32)
-
-
-def _squared_difference(a: Array, b: Array) -> Any:
-    return np.square(a - b)
 
 
 _FLOAT_UNARY: dict[int, Function] = {
@@ -98,10 +94,10 @@ _FLOAT_BINARY: dict[int, Function] = _SHARED_BINARY | {
     BinaryKind.MUL: np.multiply,
     BinaryKind.POW: np.power,
     BinaryKind.REALDIV: np.divide,
-    BinaryKind.MINIMUM: fn.minimum,
-    BinaryKind.MAXIMUM: fn.maximum,
+    BinaryKind.MINIMUM: lambda a, b: np.where(a < b, a, b),  # these two give `b` if either side is NaN
+    BinaryKind.MAXIMUM: lambda a, b: np.where(a > b, a, b),
     BinaryKind.FLOORDIV: lambda a, b: np.floor(a.astype(np.float64) / b).astype(np.float32),
-    BinaryKind.SQUARED_DIFFERENCE: _squared_difference,
+    BinaryKind.SQUARED_DIFFERENCE: lambda a, b: np.square(a - b),
     BinaryKind.FLOORMOD: lambda a, b: a - np.floor(a / b) * b,
     BinaryKind.MOD: np.fmod,
     BinaryKind.ATAN2: np.arctan2,
@@ -136,7 +132,7 @@ _ELTWISE = {
 def _pick(kind: int, x: Array, for_floats: dict[int, Function], for_ints: dict[int, Function]) -> Function:
     functions = for_floats if x.dtype == np.float32 else for_ints if x.dtype == np.int32 else {}
     if kind not in functions:
-        raise Fault(f"there is no {x.dtype} kernel for {name_of(kind)}")
+        raise Fault(f"there is no {x.dtype} kernel for {member_name(kind)}")
     return functions[kind]
 
 
@@ -199,9 +195,8 @@ def _as_broadcast(call: Call, table: params.Binary, a: Array, b: Array, y: Array
         return y
     by_bits = apply_binary(table.kind, a.view(np.int32), b.view(np.int32))
     if now != at_first and not np.array_equal(by_bits, y):
-        raise Unreproduced(
-            "broadcast-compares-bits", "after calls with other shapes, it may compare floats as integers"
-        )
+        what = "after calls with other shapes, it may compare floats as integers"
+        raise Unreproduced("broadcast-compares-bits", what)
     return by_bits
 
 
@@ -234,9 +229,8 @@ def select(call: Call, condition: Array, a: Array, b: Array) -> Tensor:
 
 @kernel("ReLU")
 def relu(call: Call, x: Array) -> Array:
-    return (
-        fn.leaky(fn.float_bits(x), call.optional_table(params.Relu).slope).astype(np.float32, copy=False).view(x.dtype)
-    )
+    table = call.optional_table(params.Relu)
+    return fn.leaky(fn.float_bits(x), table.slope).astype(np.float32, copy=False).view(x.dtype)
 
 
 @kernel("ReLU6")

@@ -19,7 +19,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Metadata, Port, metadata_of
-from onnx2mnn.schema.net import Op
+from onnx2mnn.schema.net import Op, unread_tensors
 
 if TYPE_CHECKING:
     from onnx2mnn.schema.file import ModelFile
@@ -69,7 +69,7 @@ class MnnExecutor:
         ports = ours.optional if (ours := _metadata_of(file)) else ()
         self.optional_inputs = [_optional_info(port) for port in ports]
         """The tensors that a caller may feed in place of what the file computes."""
-        self.outputs = list(file.net.output_names) or _unread(graph)
+        self.outputs = list(file.net.output_names) or unread_tensors(file.net)
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
@@ -131,11 +131,6 @@ def _metadata_of(file: ModelFile) -> Metadata | None:
 def _optional_info(port: Port) -> InputInfo:
     dims = tuple(size if isinstance(size, int) else -1 for size in port.shape or ())
     return InputInfo(port.name, dims, np.dtype("float32" if port.is_float else "int32"))
-
-
-def _unread(graph: Graph) -> list[str]:
-    read = {index for node in graph.nodes for index in node.inputs}
-    return [graph.tensors[index] for index in sorted({i for node in graph.nodes for i in node.outputs} - read)]
 
 
 def _narrowed(feed: Array, info: InputInfo) -> Array:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from onnx2mnn import limits
-from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor
+from onnx2mnn.runtime_ref.mnn.call import JOINS, PACKED, Call, Tensor
 from onnx2mnn.runtime_ref.mnn.copying import DESCRIBERS, whole
 from onnx2mnn.runtime_ref.mnn.faults import Unreproduced
 from onnx2mnn.runtime_ref.mnn.packed_copies import (
@@ -28,7 +28,6 @@ from onnx2mnn.schema.enums import Layout
 _SQUEEZES = {"ExpandDims", "Flatten", "Squeeze", "Unsqueeze"}
 _VIEWS = {*_SQUEEZES, "Identity", "Reshape"}
 _READ_ONLY_SHAPES = {"Rank", "Shape", "Size"}
-_JOINS = {"Concat", "Pack"}
 _PACK_THEIR_IMAGE = {
     "Convolution",
     "ConvolutionDepthwise",
@@ -103,9 +102,7 @@ class Fusion:
         sources = [self._deferred.get(index) or _in_memory(x) for index, x in zip(node.inputs, call.inputs)]
         results: Sequence[Stored | Deferred] = ()
         if any(y.data.size for y in outputs):
-            results = _remembered(call, sources, outputs) if copying else ()
-            if not results:
-                results = _computed(call, sources, outputs)
+            results = (_remembered(call, sources, outputs) if copying else ()) or _computed(call, sources, outputs)
         for index, result in zip(node.outputs, results):
             if index in self._outputs:
                 _store(result)
@@ -115,7 +112,7 @@ class Fusion:
 
 def _remembered(call: Call, sources: Sequence[Stored | Deferred], outputs: Sequence[Tensor]) -> Sequence[Deferred]:
     """The op's deferred outputs. They are those of the last call, and so are checked only once, if nothing changed."""
-    operands = () if call.op.type in _JOINS else call.inputs[1:]
+    operands = () if call.op.type in JOINS else call.inputs[1:]
     settings = [x.data.tobytes() for x in operands if x.data.size <= 2 * limits.MAX_RANK]
     key = sources, settings, call.op.type in _SQUEEZES and call.history.setdefault("first size", outputs[0].data.size)
     if call.node.copied is None or call.node.copied[0] != key:
@@ -127,7 +124,7 @@ def _deferred_outputs(call: Call, sources: Sequence[Stored | Deferred], outputs:
     kind = call.op.type
     if kind in _VIEWS:
         return [_view(call, source, _in_memory(y)) for source, y in zip(sources, outputs)]
-    if kind not in _JOINS and not call.inputs[0].data.size:
+    if kind not in JOINS and not call.inputs[0].data.size:
         return []
     quirk = "fused-padding" if kind == "Padding" else "fused-slice"
     return [

@@ -50,13 +50,9 @@ def _reciprocal_root(x: Array) -> Array:
     return np.where(np.isfinite(x) & (x > 0), estimate, 1 / np.sqrt(x))
 
 
-def _exp(x: Array) -> Array:
-    """The exponential is clamped as on x86, but it keeps NaN."""
-    return np.where(np.isnan(x), x, fn.exp(x))
-
-
 def _sigmoid(x: Array) -> Array:
-    return _reciprocal(1 + _exp(-x))
+    """Compute ARM's sigmoid, whose exponential is clamped as on x86 but keeps NaN."""
+    return _reciprocal(1 + np.where(np.isnan(x), -x, fn.exp(-x)))
 
 
 _HALF_UNARY: dict[int, Callable[[Array], Array]] = {

@@ -37,7 +37,7 @@ def half_product(precision: Precision, a: Array, b: Array) -> Array:
             sizes = np.sqrt(powers, out=powers)
             if not sizes.max() <= precision.largest:
                 y = np.where(sizes > precision.largest, np.copysign(np.float32(1e9), y), y)
-            sizes *= _noise(y.size).reshape(y.shape)
+            sizes *= np.resize(_noise_table(), y.shape)
             return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
     narrow = rounded if reach < precision.largest else precision.round
@@ -54,10 +54,6 @@ def product_in_runs(arithmetic: Arithmetic, rows: int, a: Array, b: Array) -> Ar
     return functools.reduce(lambda total, part: arithmetic.round(total + part), parts)
 
 
-def _noise(count: int) -> Array:
-    return np.resize(_noise_table(), count)
-
-
 @functools.cache
 def _noise_table() -> Array:
     return np.random.default_rng(0).standard_normal(262_139, np.float32)
@@ -68,9 +64,7 @@ def winograd_tile(outputs: int, inputs: int, kernel: int, height: int, width: in
 
     def cost(tile: int) -> float:
         side, tiles = tile + kernel - 1, math.ceil(height / tile) * math.ceil(width / tile)
-        return (
-            2 * side**3 * inputs + 2 * side**2 * inputs * outputs + 2 * (side + tile) * tile * side * outputs
-        ) * tiles
+        return 2 * tiles * (side**3 * inputs + side**2 * inputs * outputs + (side + tile) * tile * side * outputs)
 
     largest = max(math.isqrt(height * width), 2)
     tiles = [side - kernel + 1 for side in (4, 6) if 2 <= side - kernel + 1 <= largest]

@@ -17,7 +17,6 @@ from onnx2mnn.runtime_ref.mnn.placement import SPREADING, Placement, stages_resu
 from onnx2mnn.runtime_ref.mnn.strided import MAX_AXES
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
-from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.modules import runs_subgraphs
 
 _MOVES = {*COPIES, "Gather", "GatherElements", "GatherND", "GatherV2", "Select"}
@@ -36,7 +35,8 @@ def run_on_arm(call: Call, placement: Placement) -> list[Tensor]:
     """The results of an op. Each says whether it lies in half precision, and whether a pin spreads from it."""
     node, precision, kind = call.node, call.session.precision, call.op.type
     kernel = KERNELS[kind]._replace(function=ARM_KERNELS[kind]) if kind in ARM_KERNELS else KERNELS[kind]
-    spreading = [index in placement.pins or _reaches(x, index, call, placement) for index, x in _operands(call)]
+    operands = zip(node.inputs, call.inputs)
+    spreading = [index in placement.pins or (x.spreads and placement.passes_on(index, node)) for index, x in operands]
     has_pin = not placement.pinned.isdisjoint(node.outputs) and kind not in _NEVER_PINNED
     planned = node in placement.planned
     half = not planned and _has_half_kernel(call) and (not has_pin or kind == "Const")
@@ -70,22 +70,13 @@ def _check_copies(call: Call, placement: Placement, half: bool) -> None:
     kinds, inputs = [caller.op.type for caller in call.session.callers], call.node.graph.inputs
     renewed = inputs[:1] if kinds == ["While"] else inputs
     memory = call.history if "If" in kinds else call.session.copied_inputs.setdefault(call.node, {})
-    for index, x in _operands(call):
+    for index, x in zip(call.node.inputs, call.inputs):
         if x.half != half and (index in renewed or placement.enters(index, call.node)):
             digest = zlib.crc32(x.data.tobytes())
             if memory.setdefault(f"input {index}", digest) != digest:
-                quirk = (
-                    "loop-overwrites-iteration" if kinds[-1] == "While" and index == inputs[0] else "half-stale-copy"
-                )
+                is_iteration = kinds[-1] == "While" and index == inputs[0]
+                quirk = "loop-overwrites-iteration" if is_iteration else "half-stale-copy"
                 raise Unreproduced(quirk, "in half precision it may read what an earlier run was given")
-
-
-def _operands(call: Call) -> list[tuple[int, Tensor]]:
-    return list(zip(call.node.inputs, call.inputs))
-
-
-def _reaches(x: Tensor, index: int, call: Call, placement: Placement) -> bool:
-    return x.spreads and placement.passes_on(index, call.node)
 
 
 def _has_half_kernel(call: Call) -> bool:
@@ -124,7 +115,7 @@ def _staged(call: Call) -> Sequence[int]:
         return [0]
     if kind not in ("BinaryOp", "Select") or (kind == "BinaryOp" and 1 in (arrays[0].size, arrays[1].size)):
         return []
-    size = math.prod(_result_shape(arrays))
+    size = math.prod(np.broadcast_shapes(*(array.shape for array in arrays)))
     smaller = [at for at, array in enumerate(arrays) if array.size != size]
     if kind == "Select":
         return [1, 2] if 1 in smaller else []
@@ -136,10 +127,6 @@ def _keeps(call: Call, at: int, spreading: Sequence[bool]) -> bool:
     """Whether the copy of an operand is made in float32."""
     if not spreading[at] or call.op.type not in ("BinaryOp", "Select"):
         return spreading[at]
-    shape = _result_shape([x.data for x in call.inputs])
+    shape = np.broadcast_shapes(*(x.data.shape for x in call.inputs))
     own = (1,) * (len(shape) - call.inputs[at].data.ndim) + call.inputs[at].data.shape
     return len(list(itertools.groupby(mine == 1 for mine, size in zip(own, shape) if size > 1))) <= MAX_AXES
-
-
-def _result_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(array.shape for array in arrays))

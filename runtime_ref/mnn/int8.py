@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import COPIES
+from onnx2mnn.runtime_ref.mnn.call import COPIES, JOINS
 from onnx2mnn.runtime_ref.mnn.quantization import quantised
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
@@ -17,7 +17,6 @@ from onnx2mnn.schema.net import QuantInfo, TensorInfo
 if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.plan import Node
 
-_JOINS = {"Concat", "Pack"}
 _SPREADING = COPIES | {"ReLU", "ReLU6", "Pooling", "Interp"}
 _ALWAYS_INT8 = {"BinaryOp", "ConvInt8", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax"}
 
@@ -41,7 +40,7 @@ def assign_grids(nodes: Sequence[Node], infos: Sequence[TensorInfo]) -> None:
 
 
 def _data_inputs(node: Node) -> Sequence[int]:
-    return node.inputs[:1] if node.op.type in _SPREADING - _JOINS else node.inputs
+    return node.inputs[:1] if node.op.type in _SPREADING - JOINS else node.inputs
 
 
 def _spread(grids: dict[int, QuantInfo], nodes: Sequence[Node]) -> None:

@@ -102,9 +102,8 @@ def stft(call: Call, signal: Array, hop: Array, window: Array) -> Array:
     if signal.ndim > 2 and signal.shape[2] != 1:
         raise Unsupported("a complex signal")
     require(integer(hop) > 0, "its hop is not positive")
-    frames = np.lib.stride_tricks.sliding_window_view(signal.reshape(signal.shape[:2]), len(window), 1)[
-        :, :: integer(hop)
-    ]
+    windows = np.lib.stride_tricks.sliding_window_view(signal.reshape(signal.shape[:2]), len(window), 1)
+    frames = windows[:, :: integer(hop)]
     reserve((*frames.shape, 2))
     spectrum = (np.fft.rfft if call.table(params.Stft).one_sided else np.fft.fft)(frames * window)
     return np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)

@@ -51,12 +51,10 @@ def is_mistaken_for_nhwc(copy: Copy, image: Image, packs: bool) -> bool:
     down = [axis for axis in copy.axes if axis.write == 1]
     if len(across) != 1 or len(down) != 1 or across == down or {across[0].size, down[0].size} != {channels, area}:
         return False
-    (to_nhwc,) = copies(
-        [Axis(batch, channels * area, channels * area), Axis(area, 1, channels), Axis(channels, area, 1)]
-    )
-    return set(copy.axes) != {
-        Axis(size, write, read) if packs else (size, read, write) for size, read, write in to_nhwc.axes
-    }
+    axes = Axis(batch, channels * area, channels * area), Axis(area, 1, channels), Axis(channels, area, 1)
+    (to_nhwc,) = copies(axes)
+    expected = {(size, write, read) if packs else (size, read, write) for size, read, write in to_nhwc.axes}
+    return set(copy.axes) != expected
 
 
 def moves_vectors(copy: Copy, source: Image, target: Image) -> bool:

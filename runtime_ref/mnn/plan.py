@@ -12,7 +12,7 @@ from onnx2mnn.runtime_ref.mnn.faults import USE_THE_RUNTIME
 from onnx2mnn.runtime_ref.mnn.placement import Placement
 from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.schema.net import Net, Op, Subgraph, TensorInfo, is_pin
+from onnx2mnn.schema.net import Net, Op, Subgraph, TensorInfo, is_pin, name_of
 
 if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.fusion import Deferred
@@ -24,7 +24,7 @@ class Graph:
     """The main graph, whose name is empty, or a subgraph. `position` is its place in the order of loading."""
 
     def __init__(self, source: Net | Subgraph, position: int) -> None:
-        self.name = source.name if isinstance(source, Subgraph) else ""
+        self.name = name_of(source)
         self.tensors, self.position = source.tensors, position
         self.inputs = tuple(source.inputs or ()) if isinstance(source, Subgraph) else ()
         self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()

@@ -51,10 +51,8 @@ def float_to_int8(call: Call, x: Array) -> Array:
 @kernel("Int8ToFloat", accepts="image")
 def int8_to_float(call: Call, x: Array) -> Array:
     table = call.table(params.Int8Param)
-    require(
-        x.dtype != np.uint8 or x.ndim < 2 or not is_shuffled(Tensor(x, PACKED)),
-        "it would misread packed uint8 channels",
-    )
+    is_misread = x.dtype == np.uint8 and x.ndim > 1 and is_shuffled(Tensor(x, PACKED))
+    require(not is_misread, "it would misread packed uint8 channels")
     return np.asarray((_from_bytes(x) - _per_channel(_zeros(table), x)) * _scales(table, x))
 
 

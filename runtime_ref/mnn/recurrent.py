@@ -55,10 +55,8 @@ def lstm(call: Call, x: Array, *rest: Array) -> list[Array]:
     y = np.empty(reserve((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
     initial, finals = _initial(given, states, y.shape[1:]), []
     for direction, biases in enumerate(bias.reshape(weight.shape[:2])):
-        inputs, state = (
-            call.arithmetic.product(x, weight[direction].T) + biases,
-            [array[direction] for array in initial],
-        )
+        inputs = call.arithmetic.product(x, weight[direction].T) + biases
+        state = [array[direction] for array in initial]
         finals.append(_scan(make_cell(call.arithmetic, recurrence[direction].T.copy()), inputs, state, y, direction))
     return [y, *map(np.stack, zip(*finals))]
 
@@ -89,12 +87,9 @@ def gru(call: Call, x: Array, *rest: Array) -> list[Array]:
     for direction in range(directions):
         gates, gate_bias, candidate, candidate_bias, bias = rest[_GRU_TENSORS * direction :][:_GRU_TENSORS]
         gates, candidate = gates.reshape(width + size, 2 * size), candidate.reshape(width + size, size)
-        inputs = call.arithmetic.product(x, np.hstack([gates[:width], candidate[:width]])) + np.append(
-            gate_bias, candidate_bias
-        )
-        cell = _gru_cell(
-            call.arithmetic, gates[width:], candidate[width:], bias.reshape(-1)[: 3 * size], table.linear_before_reset
-        )
+        weight, bias = np.hstack([gates[:width], candidate[:width]]), bias.reshape(-1)[: 3 * size]
+        inputs = call.arithmetic.product(x, weight) + np.append(gate_bias, candidate_bias)
+        cell = _gru_cell(call.arithmetic, gates[width:], candidate[width:], bias, table.linear_before_reset)
         finals += _scan(cell, inputs, [initial[direction]], y, direction)
     if not table.keep_all_outputs:
         return [np.stack(finals)]

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
-from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, Call, axis_of, integer, integers, is_shuffled, kernel, name_of
+from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, Call, axis_of, integer, integers, is_shuffled, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, require, reserve
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import ReduceKind
+from onnx2mnn.schema.enums import ReduceKind, member_name
 from onnx2mnn.schema.lazy import Array, cut
 
 _FLOAT_MAX = np.finfo(np.float32).max
@@ -40,7 +40,7 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
             return np.where(np.isnan(x[:, 0]), x[:, 0], best)  # a NaN survives only in first place
         case ReduceKind.ANY | ReduceKind.ALL if not is_float:
             return np.asarray((x > 0).any(1) if kind == ReduceKind.ANY else x.all(1), np.int32)
-    raise Fault(f"there is no {x.dtype} kernel for {name_of(kind)}")
+    raise Fault(f"there is no {x.dtype} kernel for {member_name(kind)}")
 
 
 def _neighbours(axes: Sequence[int]) -> list[list[int]]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, along, integers, is_shuffled, kernel, name_of
+from onnx2mnn.runtime_ref.mnn.call import Call, along, integers, is_shuffled, kernel
 from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, require, reserve
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BorderMode, Coordinates, PoolKind, SampleMode
+from onnx2mnn.schema.enums import BorderMode, Coordinates, PoolKind, SampleMode, member_name
 from onnx2mnn.schema.lazy import Array
 
 _FLOOR, _LINEAR, _CUBIC, _ROUND = range(1, 5)  # the values of `Interp.resize_type`
@@ -38,7 +38,7 @@ def _positions(table: params.Interp, dim: int, size: int, factor: np.float32 | N
         case Coordinates.TF_HALF_PIXEL:
             offset = _HALF * scale
         case _:
-            require(mode == Coordinates.ASYMMETRIC, f"it has no coordinate mode {name_of(mode)}")
+            require(mode == Coordinates.ASYMMETRIC, f"it has no coordinate mode {member_name(mode)}")
     return np.arange(size, dtype=np.float32) * scale + offset
 
 
@@ -87,9 +87,8 @@ def interp(call: Call, x: Array, given: Array | None = None) -> Array:
     shape = reserve(_target(table, x, given))
     first = next((axis for axis in range(min(x.ndim, 2)) if shape[axis] != x.shape[axis]), 2)
     axes, kind = range(first, x.ndim), table.resize_type
-    require(
-        kind in (_FLOOR, _ROUND) or (kind in (_LINEAR, _CUBIC) and len(axes) < 3), f"it has no such {len(axes)}-D mode"
-    )
+    has_mode = kind in (_FLOOR, _ROUND) or (kind in (_LINEAR, _CUBIC) and len(axes) < 3)
+    require(has_mode, f"it has no such {len(axes)}-D mode")
     require(len(axes) <= 3, "it cannot resize more than three axes")
     if 0 in shape:
         return np.zeros(shape, np.float32)
@@ -118,13 +117,9 @@ def grid_sample(call: Call, x: Array, grid: Array) -> Array:
     if 0 in shape:
         return np.zeros(shape, np.float32)
     zeros, points = table.border == BorderMode.ZEROS, grid.reshape(len(grid), -1, x.ndim - 2)
-    narrow, corners_aligned = call.arithmetic.round, table.align_corners
-    places = [
-        narrow(
-            narrow(narrow(1 + points[..., -1 - axis]) * (dim - corners_aligned)) * _HALF - _HALF * (not corners_aligned)
-        )
-        for axis, dim in enumerate(x.shape[2:])
-    ]
+    narrow, aligned = call.arithmetic.round, table.align_corners
+    doubled = [narrow(narrow(1 + points[..., -1 - axis]) * (dim - aligned)) for axis, dim in enumerate(x.shape[2:])]
+    places = [narrow(place * _HALF - _HALF * (not aligned)) for place in doubled]
     if not zeros and any((place >= 2.0**31).any() for place in places):
         raise Unreproduced("grid-sample-far-points", "a position lies beyond int32, and gets the wrong edge")
     if table.mode == SampleMode.NEAREST:

@@ -95,11 +95,11 @@ class Session:
         try:
             with np.errstate(all="ignore"):
                 if node.grids:
-                    inputs = [
-                        x._replace(data=fake_quantize(x.data, grid)) for x, grid in zip(inputs, node.grids.inputs)
-                    ]
+                    operands = zip(inputs, node.grids.inputs)
+                    inputs = [x._replace(data=fake_quantize(x.data, grid)) for x, grid in operands]
                 call = Call(node, inputs, self)
-                if not node.graph.name and node.op.type != "Input" and self._is_fed(node):
+                can_be_fed = not node.graph.name and node.op.type != "Input" and len(node.outputs) == 1
+                if can_be_fed and node.graph.tensors[node.outputs[0]] in self.feeds:
                     return [sources.fed(call)]
                 if placement:
                     outputs = run_on_arm(call, placement)
@@ -121,9 +121,6 @@ class Session:
                 raise
             raise error_for_op(error, node.op, node.label) from error
         return outputs
-
-    def _is_fed(self, node: Node) -> bool:
-        return len(node.outputs) == 1 and node.graph.tensors[node.outputs[0]] in self.feeds
 
     def subgraph(self, name: str, caller: Graph) -> Graph:
         graph = self.subgraphs.get(name)

@@ -108,11 +108,8 @@ def _masked_index(table: params.StridedSlice, x: Array, bounds: Sequence[Array])
         if table.shrink_mask & bit:
             index.append(0 if table.begin_mask & bit else start % dim if start < 0 else start)
         else:
-            index.append(
-                _span(
-                    dim, x.ndim, None if table.begin_mask & bit else start, None if table.end_mask & bit else stop, step
-                )
-            )
+            first, last = None if table.begin_mask & bit else start, None if table.end_mask & bit else stop
+            index.append(_span(dim, x.ndim, first, last, step))
     return tuple(index)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import heapq
 
 import numpy as np
 
@@ -12,15 +12,35 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 
 
+class _HeapEntry(float):
+    """Holds a position in a `heapq` heap, which compares the keys alone and has the largest on top.
+
+    `heapq` sifts as the runtime's C++ heap does, so ties and NaN come out in the same order.
+    """
+
+    position: int
+
+    def __new__(cls, key: float, position: int) -> _HeapEntry:
+        entry = super().__new__(cls, -key)
+        entry.position = position
+        return entry
+
+
+def _drain(heap: list[_HeapEntry]) -> list[int]:
+    return [heapq.heappop(heap).position for _ in range(len(heap))]
+
+
 def _smallest(keys: Array, count: int) -> Array:
     """The positions of each row's smallest keys. Only a row in which ties or NaN matter goes through the heap."""
     order = np.argsort(keys, 1)[:, : count + 1]
     best = np.take_along_axis(keys, order, 1)
     for row in np.flatnonzero((best[:, 1:] == best[:, :-1]).any(1) | np.isnan(keys).any(1)) if count else ():
-        heap = Heap(keys[row].tolist(), range(count))
-        for position in range(count, keys.shape[1]):
-            heap.offer(position)
-        order[row, :count] = list(heap.drain())[::-1]
+        heap = list(map(_HeapEntry, keys[row].tolist(), range(count)))
+        heapq.heapify(heap)
+        for position, key in enumerate(keys[row, count:].tolist(), count):
+            if key < -heap[0]:
+                heapq.heapreplace(heap, _HeapEntry(key, position))
+        order[row, :count] = _drain(heap)[::-1]
     return order[:, :count]
 
 
@@ -50,10 +70,10 @@ def _by_score(scores: Array, floor: np.float32) -> Array:
     order = candidates[np.argsort(-scores[candidates])]
     if (scores[order[1:]] != scores[order[:-1]]).all():
         return order
-    heap = Heap(scores.tolist())
-    for candidate in candidates.tolist():
-        heap.push(candidate)
-    return np.array(list(heap.drain()))
+    heap: list[_HeapEntry] = []
+    for entry in map(_HeapEntry, scores[candidates].tolist(), candidates.tolist()):
+        heapq.heappush(heap, entry)
+    return np.array(_drain(heap))
 
 
 def _survivors(boxes: Array, order: Array, limit: int, overlap: np.float32) -> list[int]:
@@ -81,43 +101,3 @@ def suppress(call: Call, boxes: Array, scores: Array, limit: Array, *thresholds:
     ]
     selected = np.array(rows, np.int32).reshape(-1, 3)
     return selected if scores.ndim > 1 else selected[:, 2]
-
-
-class Heap:
-    """The runtime's binary heap of positions in `keys`, with that of the largest key on top."""
-
-    def __init__(self, keys: Sequence[float], positions: Iterable[int] = ()) -> None:
-        self.keys, self.items = keys, list(positions)
-        for parent in reversed(range(len(self.items) // 2)):
-            self._refill(parent, self.items[parent])
-
-    def push(self, position: int) -> None:
-        self.items.append(position)
-        self._lift(len(self.items) - 1, 0, position)
-
-    def offer(self, position: int) -> None:
-        """Replace the top, if this key is smaller."""
-        if self.keys[position] < self.keys[self.items[0]]:
-            self._refill(0, position)
-
-    def drain(self) -> Iterator[int]:
-        while self.items:
-            top, last = self.items[0], self.items.pop()
-            if self.items:
-                self._refill(0, last)
-            yield top
-
-    def _refill(self, start: int, position: int) -> None:
-        """Sink the hole at `start` to a leaf, preferring the right child, and lift `position` from there."""
-        items, hole = self.items, start
-        while (child := 2 * hole + 1) < len(items):
-            if child + 1 < len(items) and not self.keys[items[child + 1]] < self.keys[items[child]]:
-                child += 1
-            items[hole], hole = items[child], child
-        self._lift(hole, start, position)
-
-    def _lift(self, hole: int, top: int, position: int) -> None:
-        items = self.items
-        while hole > top and self.keys[items[parent := (hole - 1) // 2]] < self.keys[position]:
-            items[hole], hole = items[parent], parent
-        items[hole] = position

@@ -62,9 +62,8 @@ def arange(call: Call, start: Array, limit: Array, delta: Array) -> Array:
     require(start.dtype == limit.dtype == delta.dtype and start.itemsize == 4, "it would misread the type of an input")
     first, last, step = (np.float32(array.flat[0]) for array in (start, limit, delta))
     backwards = last < first if step > 0 else last > first
-    terms = np.full(
-        reserve([0 if backwards else to_int32(np.ceil(np.abs((last - first) / step))).item()]), delta.flat[0]
-    )
+    count = 0 if backwards else to_int32(np.ceil(np.abs((last - first) / step))).item()
+    terms = np.full(reserve([count]), delta.flat[0])
     terms[:1] = start.flat[0]
     return np.cumsum(terms, dtype=start.dtype)
 

@@ -17,7 +17,6 @@ from onnx2mnn.schema.enums import BinaryKind, UnaryKind
 from onnx2mnn.schema.lazy import Array
 
 _LOOKED_AT = 4096
-_SUBGRAPHS = {"If", "While"}
 
 
 def is_coarse(x: Array) -> bool:
@@ -28,10 +27,9 @@ def is_coarse(x: Array) -> bool:
 def passed_on(call: Call, outputs: Sequence[Tensor], convolution: str) -> list[Tensor]:
     """The results of an op that reads the exact sums of `convolution`, marked where they are still exact."""
     if _meets_a_step(call, outputs[0].data):
-        raise Unreproduced(
-            "winograd", f"its result turns on the last bit of {convolution}, which the runtime may round"
-        )
-    if call.op.type in _SUBGRAPHS:
+        what = f"its result turns on the last bit of {convolution}, which the runtime may round"
+        raise Unreproduced("winograd", what)
+    if call.op.type in ("If", "While"):
         return list(outputs)
     return [y._replace(rounded_by=convolution) if is_coarse(y.data) else y for y in outputs]
 

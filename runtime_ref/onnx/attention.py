@@ -113,9 +113,8 @@ def flex_attention(
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int, size: int = 0) -> Array:
     """Rotate pairs among the first `size` elements of each head, by (batch, positions, pairs) angles."""
     half = size // 2 or cos.shape[-1]
-    first, second = (
-        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
-    )
+    first = slice(0, 2 * half, 2) if interleaved else slice(half)
+    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
     cos, sin, y = cos[:, None, :, :half], sin[:, None, :, :half], x.copy()
     y[..., first] = x[..., first] * cos - x[..., second] * sin
     y[..., second] = x[..., first] * sin + x[..., second] * cos

@@ -81,10 +81,10 @@ def roi_align(
             x[batch_indices[i]][:, row[:, :, None, None], column] * np.multiply.outer(row_weight, column_weight)
             for (row, row_weight), (column, column_weight) in itertools.product(rows, columns)
         ]
-        if corners[0].size:  # "max" is of the weighted corners, not of their sum, as in the standard's test
-            y[i] = (
-                np.sum(corners, 0).mean((2, 4)) if mode == "avg" else functools.reduce(np.maximum, corners).max((2, 4))
-            )
+        if corners[0].size and mode == "avg":
+            y[i] = np.sum(corners, 0).mean((2, 4))
+        elif corners[0].size:  # "max" is of the weighted corners, not of their sum, as in the standard's test
+            y[i] = functools.reduce(np.maximum, corners).max((2, 4))
     return y
 
 

@@ -264,9 +264,8 @@ def cast(x: Array, *, to: int, saturate: int = 1, round_mode: Any = "up") -> Arr
         return numpy_helper.to_float8e8m0(size, True, round_mode).astype(dtype)
     if to in _FLOAT8 and saturate:
         largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-        return np.asarray(np.clip(x if x.dtype == np.float64 else x.astype(np.float32), -largest, largest)).astype(
-            dtype
-        )
+        x = x if x.dtype == np.float64 else x.astype(np.float32)
+        return np.asarray(np.clip(x, -largest, largest)).astype(dtype)
     if x.dtype.isbuiltin == 2:  # ml_dtypes cannot cast between every two of its own types
         x = x.astype(np.float32)
     if x.dtype.kind == "f" and "int" in dtype.name and dtype.itemsize < 8:

@@ -96,9 +96,8 @@ class OnnxExecutor:
         values, indices = self._read(tensor.values), self._read(tensor.indices)
         check_size(tensor.dims, values.dtype)
         dense = np.zeros(tuple(tensor.dims), values.dtype)
-        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
-            values
-        )
+        places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)
+        dense.reshape(-1)[places] = values
         return dense
 
     def _decode(self, attribute: AttributeProto) -> Any:
@@ -127,9 +126,8 @@ class OnnxExecutor:
 
         attributes = {**_defaults(domain, node.op_type, opset), **given}
         large = {name: a for name, a in attributes.items() if _is_large(a)}
-        decoded = {
-            name: self._decode(a) for name, a in attributes.items() if name not in large and name not in step.bodies
-        }
+        deferred = large.keys() | step.bodies.keys()
+        decoded = {name: self._decode(a) for name, a in attributes.items() if name not in deferred}
         if (key := (domain, node.op_type, opset)) not in self._parameters:
             self._parameters[key] = _parameters(function)
         parameters = self._parameters[key]

@@ -268,9 +268,8 @@ def group_query_attention(
     if do_rotary:
         if positions is None or prompt:
             positions = (starts[:, None] if positions is None else positions.flat[0]) + np.arange(steps)[None]
-        positions = (
-            positions if query_counts is None else np.minimum(positions, len(cos) - 1)
-        )  # only padding is past it
+        if query_counts is not None:  # only padding lies past the end of the table
+            positions = np.minimum(positions, len(cos) - 1)
         q, k = (rotate(x, cos[positions], sin[positions], rotary_interleaved) if x.size else x for x in (q, k))
     written = (starts, counts) if k.shape[2] else (ends, 0 * counts)  # a shared cache holds every position already
     keys = _store(past_key, _cache_codes(k, k_scale, kv_cache_bit_width), *written, size)
@@ -288,9 +287,5 @@ def group_query_attention(
         sink = np.zeros(1, q.dtype) if head_sink is None else head_sink.reshape(-1, 1, 1)
         visible = np.concatenate([visible, np.broadcast_to(sink, (*q.shape[:3], 1))], -1)
     weights = attention_weights(visible)[..., :size]
-    return (
-        merge_heads(grouped_product(weights, v)),
-        keys,
-        values,
-        weights if qk_output == 2 else np.where(hidden, 0, scores),
-    )
+    y = merge_heads(grouped_product(weights, v))
+    return y, keys, values, weights if qk_output == 2 else np.where(hidden, 0, scores)

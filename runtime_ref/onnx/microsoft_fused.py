@@ -96,9 +96,8 @@ def group_norm(
     x: Array, scale: Array, bias: Array, *, groups: int, activation: int, channels_last: int = 1, epsilon: float = 1e-5
 ) -> Array:
     axis = -1 if channels_last else 1
-    y = np.moveaxis(
-        group_normalization(np.moveaxis(x, axis, 1), scale, bias, epsilon=epsilon, num_groups=groups), 1, axis
-    )
+    y = group_normalization(np.moveaxis(x, axis, 1), scale, bias, epsilon=epsilon, num_groups=groups)
+    y = np.moveaxis(y, 1, axis)
     return swish(y) if activation else y
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -79,7 +80,7 @@ def _listed(attributes: dict[str, Any], name: str) -> Array:
     raise ValueError(f"it has no {name}")
 
 
-def _encode(x: Array, attributes: dict[str, Any], matches_nan: bool) -> Array:
+def _encode(matches_nan: bool, x: Array, **attributes: Any) -> Array:
     keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
     kind = {"f": "float", "O": "string"}.get(values.dtype.kind, "int64")
     default = np.ravel(attributes.get("default_tensor", attributes[f"default_{kind}"]))[0]
@@ -88,11 +89,5 @@ def _encode(x: Array, attributes: dict[str, Any], matches_nan: bool) -> Array:
     return np.array(found, values.dtype).reshape(x.shape)
 
 
-@kernel("LabelEncoder", domain=ML, opsets=range(2, 4))
-def label_encoder_2(x: Array, **attributes: Any) -> Array:
-    return _encode(x, attributes, matches_nan=False)
-
-
-@kernel("LabelEncoder", domain=ML, opsets=since(4))
-def label_encoder(x: Array, **attributes: Any) -> Array:
-    return _encode(x, attributes, matches_nan=True)
+kernel("LabelEncoder", domain=ML, opsets=range(2, 4))(functools.partial(_encode, False))
+kernel("LabelEncoder", domain=ML, opsets=since(4))(functools.partial(_encode, True))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
-from onnx2mnn.runtime_ref.onnx.ml_scores import labels_of, logistic, post_transformed, with_first_class
+from onnx2mnn.runtime_ref.onnx.elementwise import sigmoid
+from onnx2mnn.runtime_ref.onnx.ml_scores import labels_of, post_transformed, with_first_class
 from onnx2mnn.runtime_ref.onnx.registry import ML, kernel
 
 
@@ -94,10 +95,8 @@ def svm_classifier(
         best = np.where(high & (count == 2 and not prob_a), 1, scores.argmax(1))
         return labels[best], post_transformed(scores, post_transform)
     cuts = np.cumsum(vectors_per_class)[:-1]
-    values, duals = (
-        np.split(_kernel_values(x, rest), cuts, 1),
-        np.split(np.reshape(coefficients, (count - 1, -1)), cuts, 1),
-    )
+    values = np.split(_kernel_values(x, rest), cuts, 1)
+    duals = np.split(np.reshape(coefficients, (count - 1, -1)), cuts, 1)
     check_size((len(values[0]), count, count), np.float64)
     votes, beats, decisions = np.zeros((len(values[0]), count)), np.zeros((len(values[0]), count, count)), []
     for pair, (i, j) in enumerate(itertools.combinations(range(count), 2)):
@@ -105,7 +104,7 @@ def svm_classifier(
         decisions.append(decision)
         votes[np.arange(len(votes)), np.where(decision > 0, i, j)] += 1
         if prob_a:
-            beats[:, i, j] = np.clip(1 - logistic(decision * prob_a[pair] + prob_b[pair]), 1e-7, 1 - 1e-7)
+            beats[:, i, j] = np.clip(1 - sigmoid(decision * prob_a[pair] + prob_b[pair]), 1e-7, 1 - 1e-7)
             beats[:, j, i] = 1 - beats[:, i, j]
     scores = np.reshape([_couple(sample) for sample in beats], votes.shape) if prob_a else np.stack(decisions, 1)
     if scores.shape[1] == 1:

@@ -7,16 +7,13 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array
+from onnx2mnn.runtime_ref.onnx.elementwise import sigmoid
 
 
 def labels_of(attributes: dict[str, Any]) -> Array:
     if strings := attributes.get("classlabels_strings"):
         return np.array(strings, object)
     return np.array(attributes.get("classlabels_ints") or attributes["classlabels_int64s"], np.int64)
-
-
-def logistic(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
 
 
 def post_transformed(scores: Array, name: str) -> Array:
@@ -29,7 +26,7 @@ def post_transformed(scores: Array, name: str) -> Array:
     if name == "NONE" or scores.shape[1] == 1:
         return scores
     if name == "LOGISTIC":
-        return logistic(scores)
+        return sigmoid(scores)
     top = scores.max(1, keepdims=True)
     skipped = {"SOFTMAX": False, "SOFTMAX_ZERO": np.abs(scores) <= 1e-7}[name]
     powers = np.where(skipped, 0, np.exp(scores - top))
@@ -40,5 +37,5 @@ def with_first_class(score: Array, transform: str, total: int) -> Array:
     """Both classes' scores from the second's. Without LOGISTIC, they add up to `total`."""
     if transform == "PROBIT":
         raise NotImplementedError("PROBIT is undefined for one score of two classes")
-    pair = logistic(np.hstack([-score, score])) if transform == "LOGISTIC" else np.hstack([total - score, score])
+    pair = sigmoid(np.hstack([-score, score])) if transform == "LOGISTIC" else np.hstack([total - score, score])
     return pair.astype(np.float32)

@@ -40,10 +40,8 @@ def batch_normalization(
     statistics = []
     if training_mode or output_count > 1:  # before opset 14, asking for the statistics is what selects training
         mean, variance = _moments(x, (0, *range(2, x.ndim)) if spatial else (0,))
-        running = zip(parameters[2:], (mean, variance))
-        statistics = [
-            old * momentum + new.reshape(old.shape).astype(old.dtype) * (1 - momentum) for old, new in running
-        ]
+        for old, new in zip(parameters[2:], (mean, variance)):
+            statistics.append(old * momentum + new.reshape(old.shape).astype(old.dtype) * (1 - momentum))
         statistics += [saved.reshape(parameters[2].shape) for saved in (mean, 1 / np.sqrt(variance + epsilon))]
     y = x - mean
     y *= scale / np.sqrt(variance + epsilon)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
-def _magnitude(x: Array) -> int:
-    return max(int(x.max(initial=0)), -int(x.min(initial=0)))
-
-
 def exact_type(a: Array, b: Array, terms: int) -> type:
     """The fastest type that holds every partial sum of `terms` products of these integers. BLAS has only floats."""
-    bound = _magnitude(a) * _magnitude(b) * terms
+    bound = terms * math.prod(max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in (a, b))
     return np.float32 if bound <= 2**24 else np.float64 if bound <= 2**53 else np.int64
 
 

@@ -21,32 +21,21 @@ def _type(dtype: int | None, like: Array) -> Any:
     return numpy_type(dtype) if dtype else like.dtype
 
 
-@kernel("RandomUniform", "RandomUniformLike")
-def random_uniform(
-    like: Array = None,
-    *,
-    low: float,
-    high: float,
-    shape: Sequence[int] = (),
-    dtype: int = 0,
-    seed: float = 0,
-    draw: NodeDraw,
+def _random_tensor(
+    draw: Callable[[Sequence[int]], Array], like: Array, *, shape: Sequence[int] = (), dtype: int = 0, seed: float = 0
 ) -> Array:
-    return draw("uniform", shape if like is None else like.shape, low, high).astype(_type(dtype, like))
+    """Draw a tensor of the shape of `like`, or of `shape` for the operators that have no input."""
+    return draw(shape if like is None else like.shape).astype(_type(dtype, like))
+
+
+@kernel("RandomUniform", "RandomUniformLike")
+def random_uniform(like: Array = None, *, low: float, high: float, draw: NodeDraw, **attributes: Any) -> Array:
+    return _random_tensor(lambda shape: draw("uniform", shape, low, high), like, **attributes)
 
 
 @kernel("RandomNormal", "RandomNormalLike")
-def random_normal(
-    like: Array = None,
-    *,
-    mean: float,
-    scale: float,
-    shape: Sequence[int] = (),
-    dtype: int = 0,
-    seed: float = 0,
-    draw: NodeDraw,
-) -> Array:
-    return draw("normal", shape if like is None else like.shape, mean, scale).astype(_type(dtype, like))
+def random_normal(like: Array = None, *, mean: float, scale: float, draw: NodeDraw, **attributes: Any) -> Array:
+    return _random_tensor(lambda shape: draw("normal", shape, mean, scale), like, **attributes)
 
 
 @kernel("Bernoulli")

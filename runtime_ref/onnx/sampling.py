@@ -36,9 +36,8 @@ def sample(image: Array, positions: Sequence[Array], mode: str, padding: str, al
     """A (C, *spatial) image at `positions`, which has an array of pixel coordinates for each spatial axis."""
     shape = (len(image), *np.broadcast_shapes(*(at.shape for at in positions)))
     check_size(shape, image.dtype)
-    axes = [
-        _neighbours(at, size, mode, padding, align_corners) for at, size in zip(positions, image.shape[1:], strict=True)
-    ]
+    sides = zip(positions, image.shape[1:], strict=True)
+    axes = [_neighbours(at, size, mode, padding, align_corners) for at, size in sides]
     flat = image.reshape(len(image), math.prod(image.shape[1:]))
     y = np.zeros(shape, np.result_type(image, np.float32))
     for corner in itertools.product(*axes):

@@ -117,9 +117,6 @@ class Builder:
         dtype = dtype if fits and dtype.itemsize != 2 else INT32 if dtype.itemsize < 4 else INT64
         return [self.cast(x, dtype) for x in values]
 
-    def numbers(self, *values: Value) -> list[Value]:
-        return [self.number(x) for x in self.alike(*values)]
-
 
 def _holds(wide: DType, narrow: DType) -> bool:
     """Whether a cast from `narrow` to `wide` changes no value, so that a later cast can skip it."""

@@ -13,7 +13,7 @@ from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Value, static
 
 _MOST_COMPUTED = 4096
-_VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
+VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 def _slice(x: Array, starts: Array, stops: Array, axes: Array, steps: Array | None = None) -> Array:
@@ -28,7 +28,7 @@ def _divide(a: Array, b: Array) -> Any:
 
 
 _MOVES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_VIEWS, lambda x, *_, **__: x),
+    **dict.fromkeys(VIEWS, lambda x, *_, **__: x),
     "Concat": lambda *arrays, axis: np.concatenate(arrays, axis),
     "Gather": lambda x, indices, axis: x.take(indices, axis),
     "Slice": _slice,

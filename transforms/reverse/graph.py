@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -123,8 +123,9 @@ def static(shape: Sizes | None) -> list[int] | None:
     return sizes if shape is not None and len(sizes) == len(shape) else None
 
 
-def subgraphs_of(node: Node) -> Iterator[Graph]:
-    return (item for item in node.attributes.values() if isinstance(item, Graph))
+def drop_symbols(shape: Sizes | None) -> list[int | str | None] | None:
+    """Return the shape with None in place of each symbolic size."""
+    return None if shape is None else [size if isinstance(size, int) else None for size in shape]
 
 
 def prune(graph: Graph, needed: set[Value]) -> None:
@@ -135,6 +136,7 @@ def prune(graph: Graph, needed: set[Value]) -> None:
         if not needed.isdisjoint(node.outputs):
             kept.append(node)
             needed.update(filter(None, node.inputs))
-            for inner in subgraphs_of(node):
-                prune(inner, needed)
+            for inner in node.attributes.values():
+                if isinstance(inner, Graph):
+                    prune(inner, needed)
     graph.nodes = kept[::-1]

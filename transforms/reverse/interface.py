@@ -12,12 +12,12 @@ from onnx2mnn.schema.enums import DataType, Layout, Usage
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Port, metadata_of
-from onnx2mnn.schema.net import Net
+from onnx2mnn.schema.net import unread_tensors
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse.builder import Builder
-from onnx2mnn.transforms.reverse.graph import Graph, TensorList, Value, damaged, inexpressible, prune
+from onnx2mnn.transforms.reverse.graph import Graph, TensorList, Value, damaged, drop_symbols, inexpressible, prune
 from onnx2mnn.transforms.reverse.inference import require_type
 from onnx2mnn.transforms.reverse.walker import Scope, Tagged, Walker
 
@@ -67,10 +67,8 @@ def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
     try:
         for op in net.ops:
             if op.type == "Input" and op.outputs:
-                table, name = (
-                    op.main if isinstance(op.main, params.Input) else params.Input(),
-                    net.tensors[op.outputs[0]],
-                )
+                table = op.main if isinstance(op.main, params.Input) else params.Input()
+                name = net.tensors[op.outputs[0]]
                 inputs.append(declared.get(name) or _port_of(name, table, any_batch and not metadata))
                 layout = Layout.NHWC if table.layout == Layout.NHWC else Layout.NCHW
                 scope.tensors[op.outputs[0]] = Tagged(_input(b, inputs[-1]), layout)
@@ -83,7 +81,7 @@ def _attempt(walker: Walker, opset: int, any_batch: bool) -> Reversed | None:
             defaults[port.name] = found[0].value.const.astype(_checked(b, port))
             inputs.append(port)
             scope.tensors[indices[port.name]] = Tagged(_input(b, port))
-        names = list(dict.fromkeys(net.output_names or _unread(net)))
+        names = list(dict.fromkeys(net.output_names or unread_tensors(net)))
         fed = {port.name: value for port, value in zip(inputs, b.graph.inputs)}
         if "" in (*names, *fed) or len(fed) < len(inputs) or not names:
             raise damaged("its inputs and outputs do not have distinct names")
@@ -115,7 +113,7 @@ def _port_of(name: str, table: params.Input, any_batch: bool) -> Port:
 def _input(b: Builder, port: Port) -> Value:
     """Sizes of the same name get different symbols, since nothing holds a caller to the names."""
     dtype = _checked(b, port)
-    x = Value(dtype, None if port.shape is None else [n if isinstance(n, int) else None for n in port.shape])
+    x = Value(dtype, drop_symbols(port.shape))
     x.name = port.name
     b.graph.inputs.append(x)
     if dtype in (BOOL, INT8, UINT8, INT32, INT64):
@@ -136,22 +134,12 @@ def _output(b: Builder, x: Value, port: Port | None) -> Value:
 
 def _checked(b: Builder, port: Port) -> DType:
     dtype = dtypes.from_onnx(port.onnx_type)
-    if not all(
-        size is None or isinstance(size, str) or (type(size) is int and 0 <= size < 2**63) for size in port.shape or ()
-    ):
+    numbers = [size for size in port.shape or () if not isinstance(size, str | None)]
+    if not all(type(size) is int and 0 <= size < 2**63 for size in numbers):
         raise damaged(f"its metadata gives '{port.name}' a shape that is none")
     require_type(dtype, b.opset)
     return dtype
 
 
 def _described(name: str, x: Value, port: Port | None) -> Port:
-    if port and port.shape is not None:
-        return port
-    return Port(
-        name, dtypes.to_onnx(x.dtype), None if x.shape is None else [n if isinstance(n, int) else None for n in x.shape]
-    )
-
-
-def _unread(net: Net) -> list[str]:
-    read = {index for op in net.ops for index in op.inputs or ()}
-    return [net.tensors[index] for index in sorted({i for op in net.ops for i in op.outputs or ()} - read)]
+    return port if port and port.shape is not None else Port(name, dtypes.to_onnx(x.dtype), drop_symbols(x.shape))

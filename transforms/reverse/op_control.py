@@ -93,7 +93,7 @@ def loop(b: Builder, call: Call, trips: Value, condition: Value, *carried: Value
     body.finish([_flag(body, going), *(body.cast(results[k], x.dtype) for k, x in states.items()), *scans])
     finals = {k: _like(results[k] if isinstance(x, TensorList) else x, True) for k, x in states.items()}
     stacks = [Value(x.dtype, unknown_sizes(x, 1)) for x in scans]
-    limit = None if trips.scalar == INT32_MAX else views.scalar(b, b.index(trips))
+    limit = None if trips.scalar == INT32_MAX else views.integer(b, trips)
     b.add("Loop", [limit, _flag(b, condition), *starts.values()], {"body": body.graph}, [*finals.values(), *stacks])
     outputs = [*(finals.get(k, x) for k, x in enumerate(carried)), *stacks]
     return [Tagged(y, x.layout) for x, y in zip(found[1:], outputs)]

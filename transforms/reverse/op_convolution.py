@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import conv_weights
 from onnx2mnn.schema.enums import AutoPad
+from onnx2mnn.schema.geometry import Geometry, KernelWindow, read_windows
 from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
@@ -19,30 +20,10 @@ from onnx2mnn.transforms.reverse.op_elementwise import apply, clip
 from onnx2mnn.transforms.reverse.op_shapes import transposed
 from onnx2mnn.transforms.reverse.registry import Call, rule
 
-Geometry: TypeAlias = params.ConvGeometry | params.Conv3DGeometry
-
 FIX_SIZES = "make the .mnn file again from a model whose sizes are fixed"
 
 
-class Window(NamedTuple):
-    """A kernel's geometry along one axis."""
-
-    kernel: int
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    @property
-    def reach(self) -> int:
-        return (self.kernel - 1) * self.dilation + 1
-
-    @property
-    def is_point(self) -> bool:
-        return self._replace(dilation=1) == Window(1)
-
-
-def attributes_of(windows: Sequence[Window], same: bool = False) -> dict[str, Any]:
+def attributes_of(windows: Sequence[KernelWindow], same: bool = False) -> dict[str, Any]:
     kernel, strides, dilations, before, after = map(list, zip(*windows))
     if min(*kernel, *strides, *dilations) < 1:
         raise damaged("a kernel, stride or dilation is not positive")
@@ -55,7 +36,7 @@ def attributes_of(windows: Sequence[Window], same: bool = False) -> dict[str, An
     }
 
 
-def with_same_padding(window: Window, size: Dim) -> Window | None:
+def with_same_padding(window: KernelWindow, size: Dim) -> KernelWindow | None:
     """The window with the padding that SAME stands for, unless that depends on a dynamic size."""
     if not isinstance(size, int) and window.stride > 1:
         return None
@@ -64,7 +45,7 @@ def with_same_padding(window: Window, size: Dim) -> Window | None:
 
 
 def on_used_axes(
-    b: Builder, x: Value, windows: Sequence[Window], compute: Callable[[Value, list[Window]], Value]
+    b: Builder, x: Value, windows: Sequence[KernelWindow], compute: Callable[[Value, list[KernelWindow]], Value]
 ) -> Value:
     """`compute(x, windows)` without the spatial axes that only make an image of `x`, or that it lacks."""
     if not 3 <= x.rank <= 2 + len(windows) or not all(window.is_point for window in windows[x.rank - 2 :]):
@@ -76,18 +57,6 @@ def on_used_axes(
                 y = compute(line, [windows[3 - axis]])
                 return views.unsqueeze(b, y, [axis])
     return compute(x, list(windows[: x.rank - 2]))
-
-
-def windows_of(g: Geometry, kernel: Sequence[int] | None = None) -> list[Window]:
-    columns: list[Sequence[int]]
-    if isinstance(g, params.ConvGeometry):
-        pads = g.pads if g.pads is not None else (g.pad_y, g.pad_x) * 2
-        columns = [kernel or (g.kernel_y, g.kernel_x), (g.stride_y, g.stride_x), (g.dilate_y, g.dilate_x)]
-        columns += [pads[:2], pads[2:4]]
-    else:
-        pads = g.pads or (0, 0, 0)
-        columns = [g.kernels or (), g.strides or (), g.dilations or (1, 1, 1), pads[:3], pads[-3:]]
-    return [Window(*row) for row in zip(*columns, strict=True)]
 
 
 def geometry_of(call: Call) -> Geometry:
@@ -125,7 +94,7 @@ def convolved(b: Builder, call: Call, x: Value, weight: Value, bias: Value | Non
         if (sizes := static(weight.shape)) is None:
             raise Refusal("shape", "the shape of its weight is known only at run time", FIX_SIZES)
         outputs, kernel = sizes[0], [*sizes[2:], 1][:2]
-    windows, same = windows_of(geometry, kernel), geometry.auto_pad == AutoPad.SAME
+    windows, same = read_windows(geometry, kernel), geometry.auto_pad == AutoPad.SAME
     if same and all(explicit := [*map(with_same_padding, windows, [*x.dims[2:], 1, 1, 1])]):
         windows, same = [window for window in explicit if window], False
     if same and any(window.dilation > 1 for window in windows):
@@ -136,7 +105,7 @@ def convolved(b: Builder, call: Call, x: Value, weight: Value, bias: Value | Non
     if groups == 1 and x.dims[2:] == (1, 1) and all(w.is_point for w in windows) and x is not views.sources(x)[-1]:
         return _product(b, x, views.reshape(b, weight, [outputs, -1]), bias, outputs)
 
-    def compute(x: Value, used: list[Window]) -> Value:
+    def compute(x: Value, used: list[KernelWindow]) -> Value:
         filters = views.reshape(b, weight, [outputs, -1, *(window.kernel for window in used)])
         return b.op("Conv", x, _quantised_like(b, call, x, filters), bias, group=groups, **attributes_of(used, same))
 
@@ -190,29 +159,26 @@ def deconvolution(b: Builder, call: Call, x: Value, *given: Value) -> Value:
     geometry = geometry_of(call)
     weight, bias = _parameters(b, call, given[:-1] if geometry.has_output_shape else given)
     wanted = given[-1].ints()[1:3] if geometry.has_output_shape else [0]
-    windows, extras = windows_of(geometry), geometry.out_pads or (0, 0, 0)
+    windows, extras = read_windows(geometry), geometry.out_pads or (0, 0, 0)
     sizes = wanted if min(wanted) > 0 else [None] * 3
     windows = [_cropping(geometry, *row) for row in zip(windows, [*x.dims[2:], 1, 1, 1], extras, sizes)]
     groups = geometry.output_count if "Depthwise" in call.op.type else max(geometry.group, 1)
 
-    def compute(x: Value, used: list[Window]) -> Value:
+    def compute(x: Value, used: list[KernelWindow]) -> Value:
         filters = views.reshape(b, weight, [-1, geometry.output_count // groups, *(w.kernel for w in used)])
         crops = [w._replace(before=max(w.before, 0), after=max(w.after, 0)) for w in used]
         before, after = [max(-w.before, 0) for w in used], [max(-w.after, 0) for w in used]
         if not any(before) and all(extra < w.stride for extra, w in zip(after, used)):
             extra = after if any(after) else None
             return b.op("ConvTranspose", x, filters, bias, group=groups, output_padding=extra, **attributes_of(crops))
-        y = b.op(
-            "Pad",
-            b.op("ConvTranspose", x, filters, group=groups, **attributes_of(crops)),
-            [0, 0, *before, 0, 0, *after],
-        )
+        y = b.op("ConvTranspose", x, filters, group=groups, **attributes_of(crops))
+        y = b.op("Pad", y, [0, 0, *before, 0, 0, *after])
         return b.op("Add", y, views.reshape(b, bias, [-1, *[1] * len(used)])) if bias else y
 
     return activated(b, on_used_axes(b, x, windows, compute), geometry)
 
 
-def _cropping(geometry: Geometry, window: Window, dim: Dim, extra: int, size: int | None) -> Window:
+def _cropping(geometry: Geometry, window: KernelWindow, dim: Dim, extra: int, size: int | None) -> KernelWindow:
     """The window with what is cut from each end of the full result. A negative cut adds zeros."""
     same = geometry.auto_pad == AutoPad.SAME
     if size is None and not same:
@@ -229,6 +195,6 @@ def _cropping(geometry: Geometry, window: Window, dim: Dim, extra: int, size: in
 
 @rule("Col2Im")
 def col2im(b: Builder, call: Call, columns: Value, image: Value) -> Value:
-    attributes = attributes_of(windows_of(geometry_of(call)))
+    attributes = attributes_of(read_windows(geometry_of(call)))
     block = np.array(attributes.pop("kernel_shape"), np.int64)
     return b.op("Col2Im", columns, views.vector(b, image), block, **attributes)

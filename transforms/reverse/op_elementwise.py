@@ -10,13 +10,13 @@ import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import float_pair
-from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind
+from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind, member_name
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible
 from onnx2mnn.transforms.reverse.idioms import gelu, recognised
-from onnx2mnn.transforms.reverse.registry import Call, name_of, rule
+from onnx2mnn.transforms.reverse.registry import Call, rule
 from onnx2mnn.transforms.reverse.views import elementwise
 
 Formula: TypeAlias = str | Callable[..., Value]
@@ -147,7 +147,7 @@ def per_channel(b: Builder, values: Array, x: Value) -> Value:
 
 def _formula(table: dict[int, Formula], kind: int) -> Formula:
     if kind not in table:
-        raise inexpressible(f"it computes {name_of(kind)}")
+        raise inexpressible(f"it computes {member_name(kind)}")
     return table[kind]
 
 
@@ -247,7 +247,7 @@ def threshold(b: Builder, call: Call, x: Value) -> Value:
 def cast(b: Builder, call: Call, x: Value) -> Value:
     target = call.table(params.Cast).target
     if target not in _CASTS:
-        raise inexpressible(f"it casts to {name_of(target)}, which the runtime does not have")
+        raise inexpressible(f"it casts to {member_name(target)}, which the runtime does not have")
     return _converted(b, x, _CASTS[target])
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import AutoPad, BorderMode, Coordinates, PoolCount, PoolKind, SampleMode
+from onnx2mnn.schema.enums import AutoPad, BorderMode, Coordinates, PoolCount, PoolKind, SampleMode, member_name
+from onnx2mnn.schema.geometry import KernelWindow
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Dim, Value, inexpressible
-from onnx2mnn.transforms.reverse.op_convolution import FIX_SIZES, Window, attributes_of, on_used_axes
+from onnx2mnn.transforms.reverse.op_convolution import FIX_SIZES, attributes_of, on_used_axes
 from onnx2mnn.transforms.reverse.op_shapes import sizes_of
 from onnx2mnn.transforms.reverse.op_slicing import sliced
-from onnx2mnn.transforms.reverse.registry import Call, name_of, rule
+from onnx2mnn.transforms.reverse.registry import Call, rule
 
 _GLOBAL = {PoolKind.MAX: "GlobalMaxPool", PoolKind.AVERAGE: "GlobalAveragePool"}
 _FLOOR = 1
@@ -33,7 +34,7 @@ _COORDINATES = (
 _LINEAR_SAMPLING_SINCE = 20
 
 
-def _fitted(window: Window, size: Dim, ceil: bool) -> Window:
+def _fitted(window: KernelWindow, size: Dim, ceil: bool) -> KernelWindow:
     """The runtime shrinks a kernel that is too large, and keeps a last window that starts past the input."""
     if isinstance(size, int):
         padded = size + window.before + window.after
@@ -58,7 +59,7 @@ def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
         pads = [table.pad_y, table.pad_x, (sum(pads) if len(pads) == 2 else 0) - table.pad_y, -table.pad_x]
     pads = [0] * 4 if not explicit else pads or [table.pad_y, table.pad_x] * 2
     kernels, strides = (table.kernel_y, table.kernel_x), (table.stride_y, table.stride_x)
-    windows = list(map(Window, kernels, strides, (1, 1), pads[:2], pads[2:]))
+    windows = list(map(KernelWindow, kernels, strides, (1, 1), pads[:2], pads[2:]))
     ceil, same = table.ceil and explicit, table.auto_pad == AutoPad.SAME
     windows = windows if same else [_fitted(*row, ceil) for row in zip(windows, [*x.dims[2:], 1])]
     by_default = table.count == PoolCount.DEFAULT and explicit and table.pads is None
@@ -73,7 +74,7 @@ def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
         y, indices = b.ops("MaxPool", 2, x, ceil_mode=int(ceil), **attributes_of(windows[: x.rank - 2], same))
         return [y, b.op("Mod", indices, b.op("ReduceProd", sizes_of(b, x, 2)))]
 
-    def compute(x: Value, used: list[Window]) -> Value:
+    def compute(x: Value, used: list[KernelWindow]) -> Value:
         if table.kind == PoolKind.MAX:
             return b.op("MaxPool", x, ceil_mode=int(ceil), **attributes_of(used, same))
         return b.op("AveragePool", x, ceil_mode=int(ceil), count_include_pad=int(counted), **attributes_of(used, same))
@@ -90,7 +91,7 @@ def pooling_3d(b: Builder, call: Call, x: Value) -> Value:
     depth, *plane = (table.pads or ())[:3] if table.auto_pad == AutoPad.EXPLICIT else (0, 0, 0)
     if table.kind == PoolKind.AVERAGE and any(plane):
         x, plane = b.op("Pad", x, [0, 0, 0, *plane] * 2), [0, 0]
-    windows = list(map(Window, table.kernels or (), table.strides or (), (1, 1, 1), *[[depth, *plane]] * 2))
+    windows = list(map(KernelWindow, table.kernels or (), table.strides or (), (1, 1, 1), *[[depth, *plane]] * 2))
     attributes = attributes_of(windows, table.auto_pad == AutoPad.SAME)
     return b.op("MaxPool" if table.kind == PoolKind.MAX else "AveragePool", x, **attributes)
 
@@ -108,7 +109,7 @@ def interp(b: Builder, call: Call, x: Value, given: Value | None = None) -> Valu
     if mode == Coordinates.TF_HALF_PIXEL and table.resize_type == _FLOOR:  # half a pixel on, rounded down
         mode, attributes = Coordinates.HALF_PIXEL, {**attributes, "nearest_mode": "round_prefer_ceil"}
     if mode not in _COORDINATES:
-        raise inexpressible(f"it maps coordinates as {name_of(mode)}")
+        raise inexpressible(f"it maps coordinates as {member_name(mode)}")
     attributes = {"coordinate_transformation_mode": mode.name.lower(), **attributes}
     known = sizes.listed() if sizes else None
     if scales and scales.const is not None:
@@ -117,11 +118,9 @@ def interp(b: Builder, call: Call, x: Value, given: Value | None = None) -> Valu
 
 
 def _target(b: Builder, table: params.Interp, x: Value, given: Value | None) -> Value:
-    if given and given.size == x.rank:
+    if given and given.size in (x.rank, None):
         return views.vector(b, given)
     stored = [table.output_depth, table.output_height, table.output_width][-max(x.rank - 2, 2) :][: x.rank - 2]
-    if given and given.size is None:
-        return views.vector(b, given)
     spatial = views.vector(b, given) if given else b.const(stored, INT64)
     if not given and 0 in stored:
         factors = [table.depth_scale, table.height_scale, table.width_scale][-max(x.rank - 2, 2) :][: x.rank - 2]
@@ -134,14 +133,9 @@ def grid_sample(b: Builder, call: Call, x: Value, grid: Value) -> Value:
     """To the runtime, reflection is clamping and every mode but nearest is linear."""
     table = call.table(params.GridSample)
     linear = "linear" if b.opset >= _LINEAR_SAMPLING_SINCE else "bilinear"
-    return b.op(
-        "GridSample",
-        x,
-        grid,
-        mode="nearest" if table.mode == SampleMode.NEAREST else linear,
-        padding_mode="zeros" if table.border == BorderMode.ZEROS else "border",
-        align_corners=int(table.align_corners),
-    )
+    mode = "nearest" if table.mode == SampleMode.NEAREST else linear
+    padding = "zeros" if table.border == BorderMode.ZEROS else "border"
+    return b.op("GridSample", x, grid, mode=mode, padding_mode=padding, align_corners=int(table.align_corners))
 
 
 @rule("ROIAlign")

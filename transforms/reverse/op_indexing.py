@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BinaryKind
+from onnx2mnn.schema.enums import BinaryKind, member_name
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT32, INT32_MAX, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible
 from onnx2mnn.transforms.reverse.inference import NeedsOpset
 from onnx2mnn.transforms.reverse.op_shapes import sizes_of, transposed
-from onnx2mnn.transforms.reverse.registry import Call, name_of, rule
+from onnx2mnn.transforms.reverse.registry import Call, rule
 
 _REDUCTIONS = {BinaryKind.ADD: "add", BinaryKind.MUL: "mul"}
 _REDUCTIONS_SINCE = 16
@@ -59,7 +59,7 @@ def _reduction(b: Builder, call: Call) -> str | None:
     if kind < 0:
         return None
     if kind not in _REDUCTIONS:
-        raise inexpressible(f"it scatters with {name_of(kind)}, which the runtime does not compute")
+        raise inexpressible(f"it scatters with {member_name(kind)}, which the runtime does not compute")
     if b.opset < _REDUCTIONS_SINCE:
         raise NeedsOpset("a scatter with a reduction", _REDUCTIONS_SINCE)
     return _REDUCTIONS[BinaryKind(kind)]
@@ -91,13 +91,12 @@ def scatter_elements(
 @rule("OneHot")
 def one_hot(b: Builder, call: Call, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     """To ONNX a negative index counts from the end, so it is moved out of range."""
-    indices, depth = b.index(indices), views.scalar(b, b.index(depth))
+    indices, depth = b.index(indices), views.integer(b, depth)
     on, off = b.alike(on, off)
     values = b.op("Concat", *(views.reshape(b, x, [1]) for x in (off, on)), axis=0)
     outside = b.op("Where", b.op("Less", indices, 0), depth, indices)
-    hot = b.op(
-        "OneHot", outside, depth, values if on.is_float else b.index(values), axis=call.table(params.OneHot).axis
-    )
+    values = values if on.is_float else b.index(values)
+    hot = b.op("OneHot", outside, depth, values, axis=call.table(params.OneHot).axis)
     return b.cast(hot, on.dtype)
 
 
@@ -109,7 +108,7 @@ def where(b: Builder, call: Call, x: Value) -> Value:
 
 @rule("MatrixBandPart")
 def band_part(b: Builder, call: Call, x: Value, lower: Value, upper: Value) -> Value:
-    below, above = (views.scalar(b, b.index(width)) for width in (lower, upper))
+    below, above = (views.integer(b, width) for width in (lower, upper))
     below, above = (b.op("Where", b.op("Less", n, 0), b.const(INT32_MAX, INT64), n) for n in (below, above))
     return b.op("Trilu", b.op("Trilu", x, b.op("Neg", below), upper=1), above, upper=0)
 
@@ -130,9 +129,8 @@ def unique(b: Builder, call: Call, x: Value) -> list[Value]:
 def suppress(b: Builder, call: Call, boxes: Value, scores: Value, limit: Value, *thresholds: Value) -> Value:
     """A negative limit is no limit."""
     flat, limit = scores.rank == 1, views.vector(b, limit)
-    boxes, scores = (
-        (views.reshape(b, boxes, [1, -1, 4]), views.unsqueeze(b, scores, [0, 1])) if flat else (boxes, scores)
-    )
+    if flat:
+        boxes, scores = views.reshape(b, boxes, [1, -1, 4]), views.unsqueeze(b, scores, [0, 1])
     limit = b.op("Where", b.op("Less", limit, 0), [INT32_MAX], limit)
     levels = [views.reshape(b, b.cast(level, FLOAT32), [1]) for level in thresholds]
     rows = b.op("NonMaxSuppression", boxes, scores, limit, *levels)

@@ -40,7 +40,7 @@ def determinant(b: Builder, call: Call, x: Value) -> Value:
 def stft(b: Builder, call: Call, signal: Value, hop: Value, window: Value) -> Value:
     signal = views.unsqueeze(b, signal, range(signal.rank, 3))
     one_sided = int(call.table(params.Stft).one_sided)
-    hop = views.scalar(b, b.index(hop))
+    hop = views.integer(b, hop)
     return b.op("STFT", signal, hop, window, onesided=one_sided, sizes=[signal.dims[0], None, None, 2])
 
 
@@ -55,16 +55,10 @@ def lstm(b: Builder, call: Call, x: Value, *rest: Value) -> list[Value]:
     (weight, recurrence, bias), hidden = rest[:3], call.table(params.Lstm).hidden_size
     bias = views.reshape(b, bias, [directions, -1])
     zeros = b.op("ConstantOfShape", sizes_of(b, bias)) if bias.const is None else np.zeros_like(bias.const)
-    operands = (
-        x,
-        weight,
-        recurrence,
-        b.op("Concat", bias, zeros, axis=1),
-        None,
-        *_states(b, rest[3:], directions, hidden),
-    )
+    operands = x, weight, recurrence, b.op("Concat", bias, zeros, axis=1), None
+    states = _states(b, rest[3:], directions, hidden)
     count = 3 if call.op.type == "LSTM" else 2
-    return b.ops(call.op.type, count, *operands, hidden_size=hidden, direction=_DIRECTIONS[directions])
+    return b.ops(call.op.type, count, *operands, *states, hidden_size=hidden, direction=_DIRECTIONS[directions])
 
 
 @rule("RNNSequenceGRU")
@@ -81,12 +75,7 @@ def gru(b: Builder, call: Call, x: Value, *rest: Value) -> list[Value]:
     both = b.op("Concat", *matrices, axis=0)
     weights = sliced(b, both, [0], [-hidden], [2]), sliced(b, both, [-hidden], [2**31], [2])
     states = _states(b, rest[_GRU_TENSORS * directions :][-1:], directions, hidden)
-    y, last = b.ops(
-        "GRU",
-        2,
-        *(x, *weights, b.op("Concat", *biases, axis=0), None, *states),
-        hidden_size=hidden,
-        direction=_DIRECTIONS[directions],
-        linear_before_reset=int(table.linear_before_reset),
-    )
+    operands = x, *weights, b.op("Concat", *biases, axis=0), None, *states
+    direction, linear = _DIRECTIONS[directions], int(table.linear_before_reset)
+    y, last = b.ops("GRU", 2, *operands, hidden_size=hidden, direction=direction, linear_before_reset=linear)
     return [y, last] if table.keep_all_outputs else [last]

@@ -73,7 +73,7 @@ def arg_extreme(b: Builder, call: Call, x: Value) -> Value:
 @rule("CumSum")
 def cumsum(b: Builder, call: Call, x: Value, axis: Value) -> Value:
     table = call.table(params.CumSum)
-    axis = views.scalar(b, b.index(axis))
+    axis = views.integer(b, axis)
     return b.op("CumSum", b.number(x), axis, exclusive=int(table.exclusive), reverse=int(table.reverse))
 
 

@@ -28,10 +28,6 @@ def _list(flow: Value) -> TensorList:
     return flow
 
 
-def _position(b: Builder, index: Value) -> Value:
-    return views.scalar(b, b.index(index))
-
-
 def _element(b: Builder, x: Value) -> Value:
     return x if x.is_float else b.index(x)
 
@@ -58,7 +54,7 @@ def read(b: Builder, call: Call, handle: Value, index: Value, flow: Value) -> Va
     if (members := _members(flow)) and index.scalar is not None:
         return members[int(index.scalar)]
     shape = unknown_sizes(flow) if flow.kind == "SplitToSequence" else None
-    return b.add("SequenceAt", [_list(flow), _position(b, index)], {}, [Value(flow.dtype, shape)])[0]
+    return b.add("SequenceAt", [_list(flow), views.integer(b, index)], {}, [Value(flow.dtype, shape)])[0]
 
 
 @rule("TensorArrayWrite")
@@ -73,12 +69,12 @@ def write(b: Builder, call: Call, handle: Value, index: Value, x: Value, flow: V
 def insert(b: Builder, call: Call, handle: Value, index: Value, x: Value, flow: Value) -> Value:
     if x.is_float != flow.is_float:
         raise damaged("it mixes floats and integers")
-    return _made(b, "SequenceInsert", [_list(flow), _element(b, x), _position(b, index)], flow.dtype, x.shape)
+    return _made(b, "SequenceInsert", [_list(flow), _element(b, x), views.integer(b, index)], flow.dtype, x.shape)
 
 
 @rule("TensorArrayErase")
 def erase(b: Builder, call: Call, handle: Value, index: Value, flow: Value) -> Value:
-    return _made(b, "SequenceErase", [_list(flow), _position(b, index)], flow.dtype, None)
+    return _made(b, "SequenceErase", [_list(flow), views.integer(b, index)], flow.dtype, None)
 
 
 @rule("TensorArraySplit")
@@ -87,7 +83,7 @@ def split(b: Builder, call: Call, handle: Value, x: Value, lengths: Value, flow:
     table, x = call.table(params.TensorArray), _element(b, x)
     if lengths.scalar == 1 and not table.keep_dims:
         return _made(b, "SplitToSequence", [x], x.dtype, unknown_sizes(x, -1), axis=table.axis, keepdims=0)
-    sizes = _position(b, lengths) if lengths.size == 1 else views.vector(b, lengths)
+    sizes = views.integer(b, lengths) if lengths.size == 1 else views.vector(b, lengths)
     return _made(b, "SplitToSequence", [x, sizes], x.dtype, unknown_sizes(x), axis=table.axis)
 
 
@@ -95,6 +91,5 @@ def split(b: Builder, call: Call, handle: Value, x: Value, lengths: Value, flow:
 def concat(b: Builder, call: Call, handle: Value, flow: Value) -> Value:
     table = call.table(params.TensorArray)
     joined = Value(flow.dtype, unknown_sizes(flow, int(table.new_axis)))
-    return b.add("ConcatFromSequence", [_list(flow)], {"axis": table.axis, "new_axis": int(table.new_axis)}, [joined])[
-        0
-    ]
+    attributes = {"axis": table.axis, "new_axis": int(table.new_axis)}
+    return b.add("ConcatFromSequence", [_list(flow)], attributes, [joined])[0]

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import DepthOrder, Layout, PadMode
+from onnx2mnn.schema.enums import DepthOrder, Layout, PadMode, member_name
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.dtypes import INT32, INT64
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Sizes, Value, inexpressible, static
-from onnx2mnn.transforms.reverse.registry import Call, name_of, rule
+from onnx2mnn.transforms.reverse.registry import Call, rule
 
 _PAD_MODES = {PadMode.CONSTANT: "constant", PadMode.REFLECT: "reflect", PadMode.EDGE: "edge"}
 _END = 2**63 - 1
@@ -173,7 +173,7 @@ def broadcast_to(b: Builder, call: Call, x: Value, target: Value) -> Value:
 def pad(b: Builder, call: Call, x: Value, pads: Value, value: Value | None = None) -> Value:
     mode = call.optional_table(params.Pad).mode
     if mode not in _PAD_MODES:
-        raise inexpressible(f"it pads in the mode {name_of(mode)}")
+        raise inexpressible(f"it pads in the mode {member_name(mode)}")
     pairs = views.reshape(b, b.index(pads), [-1, 2])
     fill = views.scalar(b, value) if value and mode == PadMode.CONSTANT else None
     x, fill = b.alike(x, fill) if fill and fill.scalar != 0 else (x, None)
@@ -184,12 +184,8 @@ def pad(b: Builder, call: Call, x: Value, pads: Value, value: Value | None = Non
 def depth_to_space(b: Builder, call: Call, x: Value) -> Value:
     table = call.table(params.DepthSpace)
     call.require_channels_first()
-    y = b.op(
-        "DepthToSpace",
-        b.cast(x, dtypes.FLOAT64) if not x.is_float else x,
-        blocksize=table.block_size,
-        mode=name_of(table.order),
-    )
+    floats = x if x.is_float else b.cast(x, dtypes.FLOAT64)
+    y = b.op("DepthToSpace", floats, blocksize=table.block_size, mode=member_name(table.order))
     return b.cast(y, x.dtype)
 
 

@@ -17,7 +17,7 @@ from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT64
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import Value, inexpressible, static
 from onnx2mnn.transforms.reverse.registry import Call, rule
-from onnx2mnn.transforms.reverse.views import replayed, scalar, vector
+from onnx2mnn.transforms.reverse.views import integer, replayed, scalar, vector
 from onnx2mnn.transforms.reverse.walker import Tagged
 
 _MOST_WIDENED = 4096
@@ -53,14 +53,14 @@ def zeros_like(b: Builder, call: Call, x: Value) -> Value:
 @rule("EyeLike")
 def eye_like(b: Builder, call: Call, x: Value, diagonal: Value | None = None) -> Value:
     ones = filled(b, b.op("Shape", x), b.const(1, b.number(x).dtype))
-    k = diagonal and scalar(b, b.index(diagonal))
+    k = diagonal and integer(b, diagonal)
     return b.op("Trilu", b.op("Trilu", ones, k, upper=1), k, upper=0)
 
 
 @rule("Range")
 def arange(b: Builder, call: Call, start: Value, limit: Value, delta: Value) -> Value:
-    start, limit, delta = (scalar(b, x) for x in b.numbers(start, limit, delta))
-    return b.op("Range", start, limit, delta)
+    bounds = [b.number(x) for x in b.alike(start, limit, delta)]
+    return b.op("Range", *(scalar(b, x) for x in bounds))
 
 
 @rule("RandomUniform", "RandomNormal")
@@ -68,10 +68,8 @@ def random(b: Builder, call: Call, shape: Value) -> Value:
     table = call.table(params.Random)
     if table.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         raise inexpressible("it draws integers")
-    names = _PARAMETERS[call.op.type]
-    attributes: dict[str, Any] = dict(
-        zip(names, (table.low, table.high)), seed=float(table.seed or table.seed2) or None
-    )
+    seed = float(table.seed or table.seed2) or None
+    attributes: dict[str, Any] = dict(zip(_PARAMETERS[call.op.type], (table.low, table.high)), seed=seed)
     blank = filled(b, shape, b.const(0, FLOAT32))
     return b.op(f"{call.op.type}Like", blank, dtype=dtypes.to_onnx(FLOAT32), **attributes)
 
@@ -130,7 +128,7 @@ def _drawn(b: Builder, window: Value, draw: Draw) -> Value:
 
 @rule("LinSpace")
 def linspace(b: Builder, call: Call, start: Value, stop: Value, count: Value) -> Value:
-    start, stop, count = scalar(b, start), scalar(b, stop), scalar(b, b.index(count))
+    start, stop, count = scalar(b, start), scalar(b, stop), integer(b, count)
     step = b.op("Div", b.op("Sub", stop, start), b.cast(b.op("Max", b.op("Sub", count, 1), 1), FLOAT32))
     steps = b.op("Range", np.array(0, np.int64), count, np.array(1, np.int64))
     return b.op("Add", b.op("Mul", b.cast(steps, FLOAT32), step), start)

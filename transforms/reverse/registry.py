@@ -68,8 +68,3 @@ class Call:
     def require_channels_first(self) -> None:
         if self.layouts[0] == Layout.NHWC:
             raise inexpressible("its input has the channels last, as in files from TensorFlow")
-
-
-def name_of(member: int) -> str:
-    """An enumeration's member by name. A file may hold any number in its place."""
-    return str(getattr(member, "name", member))

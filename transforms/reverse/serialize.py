@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.reverse.graph import Graph, Node, Value
+from onnx2mnn.transforms.reverse.graph import Graph, Node, Value, drop_symbols
 from onnx2mnn.transforms.reverse.inference import node_proto, type_of
 from onnx2mnn.transforms.reverse.interface import Reversed
 from onnx2mnn.version import VERSION
@@ -46,9 +46,8 @@ class Encoded:
         for value, port in ports:
             self._names[value] = self._names.get(value) or self._values.take(port.name)
         self._claim_names(model.graph)
-        graph = GraphProto(
-            name=_text(model.graph.name), input=map(_info, model.inputs), output=map(_info, model.outputs)
-        )
+        inputs, outputs = map(_info, model.inputs), map(_info, model.outputs)
+        graph = GraphProto(name=_text(model.graph.name), input=inputs, output=outputs)
         graph.node.extend(map(self._node, model.graph.nodes))
         opsets = [helper.make_opsetid("", model.opset)]
         head = ModelProto(ir_version=helper.find_min_ir_version_for(opsets), opset_import=opsets)
@@ -107,11 +106,8 @@ class Encoded:
         return proto
 
     def _graph(self, graph: Graph) -> GraphProto:
-        def info(x: Value, shaped: bool) -> ValueInfoProto:
-            sizes = [n if isinstance(n, int) else None for n in x.dims] if shaped and x.shape is not None else None
-            return ValueInfoProto(name=self._name(x), type=type_of(x, sizes))
-
-        inputs, outputs = [info(x, True) for x in graph.inputs], [info(x, False) for x in graph.outputs]
+        inputs = [ValueInfoProto(name=self._name(x), type=type_of(x, drop_symbols(x.shape))) for x in graph.inputs]
+        outputs = [ValueInfoProto(name=self._name(x), type=type_of(x, None)) for x in graph.outputs]
         return GraphProto(name=_text(graph.name), input=inputs, output=outputs, node=map(self._node, graph.nodes))
 
 

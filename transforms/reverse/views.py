@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.folding import VIEWS
 from onnx2mnn.transforms.reverse.graph import Dim, Sizes, Value, static
 
-_VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
 _LONGEST_CHAIN = 8
 
 
 def sources(x: Value) -> list[Value]:
     """`x`, and each earlier value that has the same elements in another shape."""
     chain = [x]
-    while chain[-1].kind in _VIEWS and len(chain) < _LONGEST_CHAIN:
+    while chain[-1].kind in VIEWS and len(chain) < _LONGEST_CHAIN:
         chain.append(chain[-1].args[0])
     return chain
 
@@ -73,6 +73,11 @@ def replayed(b: Builder, chain: Sequence[Value], source: Value) -> Value:
 
 def scalar(b: Builder, x: Value) -> Value:
     return reshape(b, x, [])
+
+
+def integer(b: Builder, x: Value) -> Value:
+    """Return a count or a position as an int64 scalar, as ONNX takes it."""
+    return scalar(b, b.index(x))
 
 
 def vector(b: Builder, x: Value) -> Value:

@@ -14,7 +14,7 @@ from onnx2mnn.schema.alarms import without_alarms
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Metadata
-from onnx2mnn.schema.net import Net, Op, Subgraph, is_pin
+from onnx2mnn.schema.net import Net, Op, Subgraph, is_pin, name_of
 from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse.builder import Builder
 from onnx2mnn.transforms.reverse.graph import ORIGINAL, Value, damaged, inexpressible
@@ -42,7 +42,7 @@ class Scope:
     """One graph of the file. A tensor is None if what it depends on was refused."""
 
     def __init__(self, source: Net | Subgraph) -> None:
-        self.source, self.name = source, source.name if isinstance(source, Subgraph) else ""
+        self.source, self.name = source, name_of(source)
         self.tensors: dict[int, Tagged | None] = {}
         self.grids = {info.index: info.quant for info in source.tensor_infos if info.quant and not is_pin(info)}
 
