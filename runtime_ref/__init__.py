@@ -1,1 +1,1 @@
-"""Reference executors for both formats, written in NumPy."""
+"""This package has a reference executor for each of the two formats, written in NumPy."""

@@ -1,1 +1,1 @@
-"""The .mnn file format."""
+"""This package declares, reads and writes the .mnn file format."""

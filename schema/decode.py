@@ -1,4 +1,4 @@
-"""The weights of constants and convolutions as arrays, whichever way the file stores them."""
+"""This module decodes the weights of constants and convolutions into arrays, whichever way the file stores them."""
 
 from __future__ import annotations
 
@@ -31,19 +31,26 @@ _BLOB_STORAGE = {
 
 
 class ConvWeights(NamedTuple):
-    """Flat float32 arrays: the weight in OIHW order (IOHW for a deconvolution). An absent one is empty."""
+    """Holds a convolution's weight and bias as flat float32 arrays.
+
+    The weight is in OIHW order (IOHW for a deconvolution). An absent one is empty.
+    """
 
     weight: Array
     bias: Array
 
 
-def blob_array(blob: Blob, file: ModelFile) -> Array:
-    """A constant in its shape. Halves and bfloat16 are widened to float32; other types are views of the file."""
+def decode_blob(blob: Blob, file: ModelFile) -> Array:
+    """Decode a constant into an array of its shape.
+
+    Halves and bfloat16 are widened to float32; other types are views of the file.
+    """
     if blob.dtype not in _BLOB_STORAGE:
         raise BadFileError(f"the runtime cannot load a constant of type {member_name(blob.dtype)}")
     field, dtype = _BLOB_STORAGE[blob.dtype]
     shape = tuple(blob.dims or ())
-    values = _typed(_parts(blob.external, file)[0] if is_external(blob.external) else getattr(blob, field), dtype)
+    data = _read_external(blob.external, file)[0] if is_external(blob.external) else getattr(blob, field)
+    values = _view_as(data, dtype)
     if len(shape) > limits.MAX_RANK or min(shape, default=0) < 0 or values.size < math.prod(shape):
         raise BadFileError(f"a constant of shape {list(shape)} holds {values.size} values")
     values = values[: math.prod(shape)].reshape(shape)
@@ -52,52 +59,52 @@ def blob_array(blob: Blob, file: ModelFile) -> Array:
     return values.astype(np.float32) if blob.dtype == DataType.HALF else values
 
 
-def float_pair(
+def decode_pair(
     first: Array | Lazy | None, second: Array | Lazy | None, external: Sequence[int] | None, file: ModelFile
 ) -> tuple[Array, Array]:
-    """The two vectors of a Scale, a LayerNorm or a float convolution, stored in the table or beside the file."""
+    """Return the two vectors of a Scale, a LayerNorm or a float convolution, from the table or the `.weight` file."""
     if is_external(external):
-        first, second = _parts(external, file)[:2]
-    return _typed(first, "<f4"), _typed(second, "<f4")
+        first, second = _read_external(external, file)[:2]
+    return _view_as(first, "<f4"), _view_as(second, "<f4")
 
 
-def conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
-    """A convolution's weight and bias, as the runtime expands them at load."""
+def decode_conv_weights(conv: Conv | Conv3D, file: ModelFile) -> ConvWeights:
+    """Decode a convolution's weight and bias, as the runtime expands them at load."""
     if isinstance(conv, Conv3D) or conv.coded is None:
-        return ConvWeights(*float_pair(conv.weight, conv.bias, conv.external, file))
+        return ConvWeights(*decode_pair(conv.weight, conv.bias, conv.external, file))
     coded = conv.coded
     halved_scales = coded.scale_storage == FLOAT16_SCALES
     buffer, bias, index = coded.buffer, conv.bias, coded.index
     alpha = coded.alpha_fp16 if halved_scales else coded.alpha
     if is_external(conv.external) and buffer is None:
-        buffer, alpha, outer_bias, outer_index = _parts(conv.external, file)
-        bias = bias if _typed(bias, "<f4").size else outer_bias
+        buffer, alpha, outer_bias, outer_index = _read_external(conv.external, file)
+        bias = bias if _view_as(bias, "<f4").size else outer_bias
         index = outer_index if outer_index.size else index
-    raw, scales = _typed(buffer, "u1"), _typed(alpha, "<f2" if halved_scales else "<f4").astype(np.float32)
+    raw, scales = _view_as(buffer, "u1"), _view_as(alpha, "<f2" if halved_scales else "<f4").astype(np.float32)
     if index is not None:
-        weight = _scattered(coded.weight_size, _typed(index, "<u4"), scales)
+        weight = _expand_sparse(coded.weight_size, _view_as(index, "<u4"), scales)
     elif coded.type == HALVES:
-        weight = _typed(raw, "<f2").astype(np.float32)
+        weight = _view_as(raw, "<f2").astype(np.float32)
     elif raw.size or conv.weight is None:
-        weight = _scaled(coded, _integers(coded, raw, scales), scales)
+        weight = _dequantize(coded, _decode_integers(coded, raw, scales), scales)
     else:
-        weight = _typed(conv.weight, "<f4")
-    return ConvWeights(weight, _typed(bias, "<f4"))
+        weight = _view_as(conv.weight, "<f4")
+    return ConvWeights(weight, _view_as(bias, "<f4"))
 
 
 def weight_bits(conv: Conv, file: ModelFile) -> int:
-    """The width of a convolution's stored weights. Sparse codings count as bytes."""
+    """Return the width of a convolution's stored weights. Sparse codings count as bytes."""
     coded = conv.coded
     if coded is None or coded.type != DENSE:
         return 32 if coded is None or coded.index is not None else 16 if coded.type == HALVES else 8
     outside = coded.buffer is None and is_external(conv.external)
-    stream = _Stream(_typed(_parts(conv.external, file)[0] if outside else coded.buffer, "u1"))
-    stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2")
-    return max(1, ((stream.number("u1") or 256) - 1).bit_length())
+    stream = _Cursor(_view_as(_read_external(conv.external, file)[0] if outside else coded.buffer, "u1"))
+    stream.take(stream.take_number("u1"), "<u4" if coded.shape_int32 else "<u2")
+    return max(1, ((stream.take_number("u1") or 256) - 1).bit_length())
 
 
-def _parts(external: Sequence[int] | None, file: ModelFile) -> list[Array]:
-    """The four consecutive byte runs that `external` lists after its offset. Absent ones are empty."""
+def _read_external(external: Sequence[int] | None, file: ModelFile) -> list[Array]:
+    """Read the four consecutive byte runs that `external` lists after its offset. Absent ones are empty."""
     offset, *sizes = external or (0,)
     parts = []
     for size in [*sizes, 0, 0, 0][:4]:
@@ -106,28 +113,28 @@ def _parts(external: Sequence[int] | None, file: ModelFile) -> list[Array]:
     return parts
 
 
-def _typed(data: Array | Lazy | None, dtype: DTypeLike) -> Array:
-    """The same bytes as a flat array of `dtype`."""
+def _view_as(data: Array | Lazy | None, dtype: DTypeLike) -> Array:
+    """View the bytes of `data` as a flat array of `dtype`."""
     raw = np.empty(0, np.uint8) if data is None else np.ascontiguousarray(data).reshape(-1).view(np.uint8)
     return raw[: raw.size - raw.size % np.dtype(dtype).itemsize].view(dtype)
 
 
-def _checked_count(count: int) -> int:
+def _check_count(count: int) -> int:
     if not 0 < count <= limits.MAX_EXECUTOR_TENSOR_BYTES // 4:
         raise BadFileError(f"a convolution claims {count} weights")
     return count
 
 
-def _scattered(count: int, places: Array, values: Array) -> Array:
-    if places.size != values.size or places.max(initial=0) >= _checked_count(count):
+def _expand_sparse(count: int, places: Array, values: Array) -> Array:
+    if places.size != values.size or places.max(initial=0) >= _check_count(count):
         raise BadFileError("the positions of a convolution's sparse weights do not fit their values")
     weight = np.zeros(count, np.float32)
     weight[places] = values
     return weight
 
 
-def _scaled(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
-    """`integer * scale + offset`, with one scale, or one (minimum, scale) pair, for each block."""
+def _dequantize(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
+    """Compute `integer * scale + offset`, with one scale, or one (minimum, scale) pair, for each block."""
     legacy = coded.type == BYTES and coded.min == 0 and abs(coded.quant_scale) < 1e-6
     asymmetric = coded.read_type != 0 or legacy
     blocks = alpha.size // (2 if asymmetric else 1)
@@ -144,19 +151,19 @@ def _scaled(coded: CodedWeights, integers: Array, alpha: Array) -> Array:
     return weight.reshape(-1)
 
 
-def _integers(coded: CodedWeights, raw: Array, alpha: Array) -> Array:
+def _decode_integers(coded: CodedWeights, raw: Array, alpha: Array) -> Array:
     if coded.type == BYTES:
         return raw.view(np.int8)
     if coded.type not in (DENSE, SPARSE):
         raise BadFileError(f"a convolution's weights have the unknown coding {coded.type}")
-    stream = _Stream(raw)
-    shape = stream.take(stream.number("u1"), "<u4" if coded.shape_int32 else "<u2").tolist() or [0]
-    count = _checked_count(math.prod(shape))
+    stream = _Cursor(raw)
+    shape = stream.take(stream.take_number("u1"), "<u4" if coded.shape_int32 else "<u2").tolist() or [0]
+    count = _check_count(math.prod(shape))
     if coded.type == DENSE:
-        return stream.looked_up(count)[0]
-    stored = stream.number("<u4")
-    places = np.cumsum(stream.bits(stored, stream.number("u1")), dtype=np.int64)
-    values, bits = stream.looked_up(stored)
+        return stream.take_coded(count)[0]
+    stored = stream.take_number("<u4")
+    places = np.cumsum(stream.take_bits(stored, stream.take_number("u1")), dtype=np.int64)
+    values, bits = stream.take_coded(stored)
     if places.max(initial=0) >= count:
         raise BadFileError("a convolution's sparse weights lie outside its shape")
     integers = np.zeros((shape[0], count // shape[0]), np.int8)
@@ -168,8 +175,8 @@ def _integers(coded: CodedWeights, raw: Array, alpha: Array) -> Array:
     return integers.reshape(-1)
 
 
-class _Stream:
-    """A cursor over a coded buffer."""
+class _Cursor:
+    """Reads a buffer of coded weights from front to back."""
 
     def __init__(self, raw: Array) -> None:
         self.rest = raw
@@ -181,11 +188,11 @@ class _Stream:
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken.view(dtype)
 
-    def number(self, dtype: DTypeLike) -> int:
+    def take_number(self, dtype: DTypeLike) -> int:
         return int(self.take(1, dtype)[0])
 
-    def bits(self, count: int, width: int) -> Array:
-        """`count` unsigned numbers of `width` bits each, most significant bit first."""
+    def take_bits(self, count: int, width: int) -> Array:
+        """Read `count` unsigned numbers of `width` bits each, most significant bit first."""
         if not 1 <= width <= 8:
             raise BadFileError(f"a convolution's weights are coded in {width} bits")
         raw = self.take(-(-count * width // 8), "u1")
@@ -201,11 +208,11 @@ class _Stream:
             numbers[:, position] = aligned >> 8 - width
         return numbers.reshape(-1)[:count]
 
-    def looked_up(self, count: int) -> tuple[Array, int]:
-        """A codebook, then `count` positions in it. Gives the values and the width of a position."""
-        book = np.sort(self.take(self.number("u1") or 256, "i1"))
+    def take_coded(self, count: int) -> tuple[Array, int]:
+        """Read a codebook and then `count` positions in it, and return the values and the width of a position."""
+        book = np.sort(self.take(self.take_number("u1") or 256, "i1"))
         width = max(1, (book.size - 1).bit_length())
-        positions = self.bits(count, width)
+        positions = self.take_bits(count, width)
         if positions.max(initial=0) >= book.size:
             raise BadFileError("a convolution's coded weights point outside their codebook")
         if (np.diff(book) == 1).all():  # an addition is several times faster than a look-up

@@ -1,4 +1,4 @@
-"""Narrow weights in the encodings that `decode` reads. The results are as lazy as the weights."""
+"""This module writes narrow weights in the encodings that `decode` reads. The results are as lazy as the weights."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ DENSE, SPARSE, HALVES, BYTES = range(1, 5)  # the values of `CodedWeights.type`
 FLOAT16_SCALES = 1  # a value of `CodedWeights.scale_storage`
 
 
-class _Stream(Lazy):
-    """A vector of bytes that is made in order."""
+class _ByteStream(Lazy):
+    """Stands for a vector of bytes that can only be made from front to back."""
 
     def read(self) -> Array:
         return np.concatenate(list(self.windows()))
 
 
-class _Raw(_Stream):
-    """The bytes of `source`."""
+class _RawBytes(_ByteStream):
+    """Gives the bytes of `source`."""
 
     def __init__(self, source: Lazy, dtype: str) -> None:
         super().__init__([source.nbytes], dtype, ("raw", source.key, dtype))
@@ -34,8 +34,8 @@ class _Raw(_Stream):
         return (np.ascontiguousarray(window).reshape(-1).view(self.dtype) for window in self.source.windows())
 
 
-class _Dense(_Stream):
-    """A header with the shape and the codebook, then each code's place in that book, highest bits first."""
+class _DenseCodes(_ByteStream):
+    """Gives a header with the shape and the codebook, and then each code's place in that book, highest bits first."""
 
     def __init__(self, weight: Quantized) -> None:
         self.codes, self.bits, self.low = weight.codes, weight.bits, weight.low
@@ -52,10 +52,10 @@ class _Dense(_Stream):
         step = 8 * max(1, WINDOW_BYTES // 32 // length)  # eight rows end on a byte
         for start in range(0, rows, step):
             places = (self.codes.part(0, start, min(start + step, rows)) - self.low).astype(np.uint8).ravel()
-            yield _packed(places, self.bits).view(np.int8)
+            yield _pack_bits(places, self.bits).view(np.int8)
 
 
-def _packed(places: Array, bits: int) -> Array:
+def _pack_bits(places: Array, bits: int) -> Array:
     if bits == 8:
         return places
     if bits == 4:  # the usual width, which this packs several times faster
@@ -65,7 +65,7 @@ def _packed(places: Array, bits: int) -> Array:
 
 
 def coded_halves(halves: Lazy) -> CodedWeights:
-    return CodedWeights(buffer=_Raw(halves, "i1"), type=HALVES)
+    return CodedWeights(buffer=_RawBytes(halves, "i1"), type=HALVES)
 
 
 def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights:
@@ -74,7 +74,7 @@ def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights
     A block states its value at the least code, or else `from_middle`, the only form that the LLM engine's reader of
     embeddings knows. Scales in float16 take that form too: it is the smaller number, and so the more exact.
     """
-    table = CodedWeights(buffer=_Dense(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
+    table = CodedWeights(buffer=_DenseCodes(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
     if not weight.is_centred():
         scale, zero = (field.reshape([*field.shape, 1]) for field in (weight.scale, weight.zero))
         half, from_middle = 1 << weight.bits - 1, from_middle or weight.half_scales
@@ -87,6 +87,6 @@ def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights
 
 
 def half_blob(halves: Lazy) -> Blob:
-    """A constant of 16-bit floats. The runtime widens float16 at load; bfloat16 needs a Cast."""
+    """Encode a constant of 16-bit floats. The runtime widens float16 at load; bfloat16 needs a Cast."""
     dtype = DataType.HALF if halves.dtype == np.float16 else DataType.BFLOAT16
-    return Blob(dims=halves.shape, dtype=dtype, uint8s=_Raw(halves, "u1"))
+    return Blob(dims=halves.shape, dtype=dtype, uint8s=_RawBytes(halves, "u1"))

@@ -1,4 +1,4 @@
-"""The numbers that the .mnn format gives to ops, types and modes."""
+"""This module lists the numbers that the .mnn format gives to ops, types and modes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from enum import IntEnum
 
 
 class ByteEnum(IntEnum):
-    """An enumeration that takes one byte in a table. All others take four."""
+    """Marks an enumeration that takes one byte in a table. All others take four."""
 
 
 _OP_RUNS = {
@@ -81,7 +81,7 @@ class EltwiseKind(ByteEnum):
 
 
 class AutoPad(ByteEnum):
-    """How a convolution or a pool finds its padding."""
+    """Says how a convolution or a pool finds its padding."""
 
     EXPLICIT, VALID, SAME = range(3)
 
@@ -99,7 +99,7 @@ class PadMode(ByteEnum):
 
 
 class Coordinates(ByteEnum):
-    """How Interp maps an output position to an input position."""
+    """Says how Interp maps an output position to an input position."""
 
     NOT_SET, ALIGN_CORNERS, HALF_PIXEL, PYTORCH_HALF_PIXEL, ASYMMETRIC, TF_HALF_PIXEL, TF_CROP_AND_RESIZE = range(7)
 

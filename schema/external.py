@@ -1,4 +1,4 @@
-"""Moving a net's weights into the `.weight` file that the runtime looks for beside the model."""
+"""This module moves a net's weights into the `.weight` file that the runtime looks for beside the model."""
 
 from __future__ import annotations
 
@@ -67,28 +67,31 @@ class WeightFile:
         return complement
 
     def place_codes(self, coded: CodedWeights, *after: Lazy) -> list[int] | None:
-        """Add codes and their scales, and give the offset and the sizes."""
-        scales = _vector(coded, "alpha" if coded.alpha_fp16 is None else "alpha_fp16")
-        return self._place(_vector(coded, "buffer"), scales, *after)
+        """Add codes and their scales to the file, and return their offset and their sizes."""
+        scales = _as_vector(coded, "alpha" if coded.alpha_fp16 is None else "alpha_fp16")
+        return self._place(_as_vector(coded, "buffer"), scales, *after)
 
     def _move(self, op: Op) -> None:
         table = op.main
         if isinstance(table, Blob):
             name = next((name for name in _BLOB_FIELDS if getattr(table, name) is not None), _BLOB_FIELDS[0])
-            if place := self._place(_vector(table, name)):
+            if place := self._place(_as_vector(table, name)):
                 stub = np.zeros(2, np.uint8) if table.dtype == DataType.HALF else None  # the loader insists on one
                 op.main = changed(table, external=place, **{name: stub})
         elif isinstance(table, Conv) and table.coded:
             coded = table.coded
-            if place := self.place_codes(coded, _vector(table, "bias")):
+            if place := self.place_codes(coded, _as_vector(table, "bias")):
                 coded = changed(coded, buffer=None, alpha=None, alpha_fp16=None)
                 sizes = place[:3] if table.bias is None else [*place, 0]  # an empty bias would be read as zeros
                 op.main = changed(table, external=sizes, coded=coded, bias=None)
-        elif isinstance(table, Conv) and (place := self._place(_vector(table, "weight"), _vector(table, "bias"))):
+        elif isinstance(table, Conv) and (place := self._place(_as_vector(table, "weight"), _as_vector(table, "bias"))):
             op.main = changed(table, external=place, weight=None, bias=None)
 
     def _place(self, *parts: Lazy) -> list[int] | None:
-        """The offset of `parts`, laid end to end, and then their sizes. None if they are better left inside."""
+        """Add `parts` end to end, and return their offset and then their sizes.
+
+        The result is None if they are too small to move.
+        """
         if parts[0].nbytes < _WORTH_MOVING:
             return None
         key = tuple(part.reshape([part.size]).key for part in parts)
@@ -99,8 +102,8 @@ class WeightFile:
         return [self._offsets[key], *(part.nbytes for part in parts)]
 
 
-def _vector(table: Table, name: str) -> Lazy:
-    """A field in the type that the file has for it."""
+def _as_vector(table: Table, name: str) -> Lazy:
+    """Return a table's vector in the element type that the file has for it."""
     data: Array | Lazy | None = getattr(table, name)
     lazy = data if isinstance(data, Lazy) else Held(np.asarray([] if data is None else data))
     return lazy.astype("<" + fields_of(type(table))[name].code)

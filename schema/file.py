@@ -1,4 +1,4 @@
-"""Reading a .mnn file from disk, and checking what the code that uses it takes for granted."""
+"""This module reads a .mnn file from disk, and checks what the code that uses it takes for granted."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ABSENT = -1  # the index that MNN's converter gives an optional input that is l
 
 
 class ModelFile:
-    """A .mnn file. `nbytes` is the size of that file alone, without its `.weight` file."""
+    """Holds a .mnn file that has been read. `nbytes` is the size of that file alone, without its `.weight` file."""
 
     def __init__(self, path: Path, net: Net, nbytes: int) -> None:
         self.path, self.net, self.nbytes = path, net, nbytes
@@ -34,13 +34,14 @@ class ModelFile:
         try:
             yield
         except BadFileError as error:
-            raise error if str(error).startswith("cannot read ") else _bad(self.path, str(error)) from None
+            raise error if str(error).startswith("cannot read ") else _file_error(self.path, str(error)) from None
 
     def external(self, offset: int, size: int) -> Array:
-        """`size` bytes of `<path>.weight`, as uint8."""
+        """Read `size` bytes of `<path>.weight`, as uint8."""
         weights = weights_of(self.path)
         if offset < 0 or size < 0:
-            raise _bad(self.path, f"it is damaged: it refers to {size} bytes of weights at offset {offset}; {_AGAIN}")
+            detail = f"it refers to {size} bytes of weights at offset {offset}"
+            raise _file_error(self.path, f"it is damaged: {detail}; {_AGAIN}")
         try:
             with sniff.open_regular(weights) as file:
                 length = os.fstat(file.fileno()).st_size
@@ -49,11 +50,12 @@ class ModelFile:
                     if data.size == size:
                         return data
         except FileNotFoundError:
-            raise _bad(self.path, f"its weights file {weights.name} is missing; copy it beside the model") from None
+            fault = f"its weights file {weights.name} is missing; copy it beside the model"
+            raise _file_error(self.path, fault) from None
         except OSError as error:
-            raise _bad(weights, f"{error.strerror or error}; {_AGAIN}") from error
+            raise _file_error(weights, f"{error.strerror or error}; {_AGAIN}") from error
         detail = f"it has {length:,} bytes of at least {offset + size:,}"
-        raise _bad(self.path, f"its weights file {weights.name} is too short: {detail}; {_AGAIN}")
+        raise _file_error(self.path, f"its weights file {weights.name} is too short: {detail}; {_AGAIN}")
 
 
 def read_model(path: str | os.PathLike[str]) -> ModelFile:
@@ -61,39 +63,39 @@ def read_model(path: str | os.PathLike[str]) -> ModelFile:
     path = Path(path)
     sniff.require_file(path)
     try:
-        data = _contents(path)
+        data = _read_bytes(path)
     except OSError as error:
-        raise _bad(path, f"{error.strerror or error}; pass a plain file that you may read") from error
+        raise _file_error(path, f"{error.strerror or error}; pass a plain file that you may read") from error
     try:
         net = from_bytes(Net, data)
-        _check(net)
+        _check_net(net)
     except BadFileError as error:
-        raise _bad(path, f"{error}; {_AGAIN}") from None
+        raise _file_error(path, f"{error}; {_AGAIN}") from None
     return ModelFile(path, net, len(data))
 
 
-def _bad(path: Path, fault: str) -> BadFileError:
+def _file_error(path: Path, fault: str) -> BadFileError:
     return BadFileError(printable(f"cannot read {path}: {fault}"))
 
 
-def _contents(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     with sniff.open_regular(path) as file:
         found = sniff.sniff(file.read(sniff.HEAD_BYTES))
         if found and found is not sniff.MNN:
-            raise _bad(path, f"it is {found.what}, not an MNN model; {found.remedy}")
+            raise _file_error(path, f"it is {found.what}, not an MNN model; {found.remedy}")
         if os.fstat(file.fileno()).st_size > limits.MAX_FILE_BYTES:
-            raise _bad(path, "it is larger than 2 GiB, which no MNN model is; check the path")
+            raise _file_error(path, "it is larger than 2 GiB, which no MNN model is; check the path")
         file.seek(0)
         return file.readall()
 
 
-def _damaged(detail: str) -> BadFileError:
+def _damaged_error(detail: str) -> BadFileError:
     return BadFileError(f"it is damaged, or is not an MNN model: {detail}")
 
 
-def _check(net: Net) -> None:
+def _check_net(net: Net) -> None:
     if not net.ops:
-        raise _damaged("it has no ops")
+        raise _damaged_error("it has no ops")
     graphs: list[Net | Subgraph] = [net, *net.subgraphs]
     for graph in graphs:
         _check_indices(graph)
@@ -101,10 +103,10 @@ def _check(net: Net) -> None:
         raise BadFileError(f"no op gives its output '{min(unknown)}', so it is damaged or was converted wrongly")
     subgraphs = {graph.name: graph for graph in net.subgraphs}
     if len(subgraphs) < len(net.subgraphs):
-        raise _damaged("two of its subgraphs have the same name")
+        raise _damaged_error("two of its subgraphs have the same name")
     depths: dict[str, int] = {}
     for graph in graphs:
-        _depth(graph.ops, subgraphs, depths, ())
+        _measure_nesting(graph.ops, subgraphs, depths, ())
 
 
 def _check_indices(graph: Net | Subgraph) -> None:
@@ -112,31 +114,33 @@ def _check_indices(graph: Net | Subgraph) -> None:
     for op in graph.ops:
         for indices, lowest in (op.inputs, _ABSENT), (op.outputs, 0):
             if indices and not lowest <= min(indices) <= max(indices) < count:
-                raise _damaged(f"the op '{op.name}' uses a tensor that is not among the {count} of its graph")
+                raise _damaged_error(f"the op '{op.name}' uses a tensor that is not among the {count} of its graph")
     ports = [*(graph.inputs or ()), *(graph.outputs or ())] if isinstance(graph, Subgraph) else []
     if not all(0 <= index < count for index in ports):
-        raise _damaged("an input or output of a subgraph is not one of its tensors")
+        raise _damaged_error("an input or output of a subgraph is not one of its tensors")
     if not all(0 <= info.index < count for info in graph.tensor_infos):
-        raise _damaged("it describes a tensor that it does not have")
+        raise _damaged_error("it describes a tensor that it does not have")
 
 
-def _depth(ops: Sequence[Op], subgraphs: dict[str, Subgraph], depths: dict[str, int], callers: tuple[str, ...]) -> int:
-    """How many levels of subgraphs lie below `ops`."""
+def _measure_nesting(
+    ops: Sequence[Op], subgraphs: dict[str, Subgraph], depths: dict[str, int], callers: tuple[str, ...]
+) -> int:
+    """Return how many levels of subgraphs lie below `ops`, and refuse a missing one, a cycle or too many levels."""
     deepest = 0
-    for name in _called(ops):
+    for name in _called_subgraphs(ops):
         if name not in subgraphs:
-            raise _damaged(f"it uses a subgraph '{name}' that it does not have")
+            raise _damaged_error(f"it uses a subgraph '{name}' that it does not have")
         if name in callers:
-            raise _damaged(f"its subgraph '{name}' is in a cycle: it uses itself")
+            raise _damaged_error(f"its subgraph '{name}' is in a cycle: it uses itself")
         if name not in depths and len(callers) < limits.MAX_MNN_NESTING:
-            depths[name] = _depth(subgraphs[name].ops, subgraphs, depths, (*callers, name))
+            depths[name] = _measure_nesting(subgraphs[name].ops, subgraphs, depths, (*callers, name))
         deepest = max(deepest, depths.get(name, 0) + 1)
         if len(callers) + deepest > limits.MAX_MNN_NESTING:
             raise BadFileError(f"its subgraphs are nested more than {limits.MAX_MNN_NESTING} deep")
     return deepest
 
 
-def _called(ops: Sequence[Op]) -> Iterator[str]:
+def _called_subgraphs(ops: Sequence[Op]) -> Iterator[str]:
     for op in ops:
         if isinstance(op.main, If):
             yield from (op.main.then_graph, op.main.else_graph)

@@ -1,4 +1,4 @@
-"""Arrays that are a recipe until they are read, and can be read a window at a time."""
+"""This module defines lazy arrays, which are computed only when they are read, and can be read in windows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ WINDOW_BYTES = 4 << 20
 
 
 class Lazy:
-    """An array whose shape and type are known without its data. Equal keys mean equal contents."""
+    """Stands for an array whose shape and type are known without its data. Equal keys mean equal contents."""
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, key: Hashable) -> None:
         self.shape = tuple(shape)
@@ -25,15 +25,15 @@ class Lazy:
         self.nbytes = self.size * self.dtype.itemsize
 
     def read(self) -> Array:
-        """The whole array. Callers must not write to it."""
+        """Return the whole array. Callers must not write to it."""
         raise NotImplementedError
 
     def part(self, axis: int, start: int, stop: int) -> Array:
-        """The entries `start:stop` along `axis`. Subclasses read no more than that needs."""
+        """Return the entries `start:stop` along `axis`. Subclasses read no more than that needs."""
         return cut(self.read(), axis, start, stop)
 
     def windows(self) -> Iterator[Array]:
-        """The array in row-major order, as runs of whole rows of about `WINDOW_BYTES`."""
+        """Yield the array in row-major order, as runs of whole rows of about `WINDOW_BYTES`."""
         if self.nbytes <= WINDOW_BYTES or not self.shape:
             yield self.read()
             return
@@ -60,7 +60,7 @@ def cut(array: Array, axis: int, start: int, stop: int) -> Array:
 
 
 class Held(Lazy):
-    """An array that is already in memory."""
+    """Wraps an array that is already in memory."""
 
     def __init__(self, array: Array) -> None:
         small = array.nbytes <= 4096
@@ -73,7 +73,7 @@ class Held(Lazy):
 
 
 class Computed(Lazy):
-    """An array that can only be made whole."""
+    """Stands for an array that can only be made whole."""
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike, key: Hashable, make: Callable[[], Array]) -> None:
         super().__init__(shape, dtype, key)
@@ -87,7 +87,7 @@ class Computed(Lazy):
 
 
 class Converted(Lazy):
-    """`source` in another element type."""
+    """Casts `source` to another element type."""
 
     def __init__(self, source: Lazy, dtype: DTypeLike) -> None:
         super().__init__(source.shape, dtype, ("astype", source.key, np.dtype(dtype)))
@@ -118,7 +118,7 @@ class Converted(Lazy):
 
 
 class Reshaped(Lazy):
-    """The elements of `source`, in the same order, under another shape."""
+    """Gives the elements of `source`, in the same order, under another shape."""
 
     def __init__(self, source: Lazy, shape: Sequence[int]) -> None:
         super().__init__(shape, source.dtype, ("reshape", source.key, tuple(shape)))
@@ -143,7 +143,7 @@ class Reshaped(Lazy):
 
 
 class Transposed(Lazy):
-    """`source` with its axes permuted."""
+    """Permutes the axes of `source`."""
 
     def __init__(self, source: Lazy, perm: Sequence[int]) -> None:
         super().__init__([source.shape[axis] for axis in perm], source.dtype, ("transpose", source.key, tuple(perm)))
@@ -160,7 +160,7 @@ class Transposed(Lazy):
 
 
 class Sliced(Lazy):
-    """The entries `start:stop` of `source` along one axis."""
+    """Gives the entries `start:stop` of `source` along one axis."""
 
     def __init__(self, source: Lazy, axis: int, start: int, stop: int) -> None:
         shape = (*source.shape[:axis], stop - start, *source.shape[axis + 1 :])
@@ -177,7 +177,7 @@ class Sliced(Lazy):
 
 
 class Taken(Lazy):
-    """The entries of `source` at a vector of `positions` along one axis."""
+    """Gives the entries of `source` at a vector of `positions` along one axis."""
 
     def __init__(self, source: Lazy, axis: int, positions: Array) -> None:
         shape = (*source.shape[:axis], len(positions), *source.shape[axis + 1 :])
@@ -196,7 +196,7 @@ class Taken(Lazy):
 
 
 class Joined(Lazy):
-    """Several arrays end to end along one axis."""
+    """Concatenates several arrays along one axis."""
 
     def __init__(self, sources: Sequence[Lazy], axis: int) -> None:
         shape = list(sources[0].shape)
@@ -220,7 +220,7 @@ class Joined(Lazy):
 
 
 class Mapped(Lazy):
-    """An elementwise function of arrays that broadcast together. `name` identifies the function."""
+    """Applies an elementwise function to arrays that broadcast together. `name` identifies the function."""
 
     def __init__(self, name: Hashable, function: Callable[..., Any], sources: Sequence[Lazy], dtype: DTypeLike) -> None:
         shape = np.broadcast_shapes(*(source.shape for source in sources))

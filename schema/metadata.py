@@ -1,4 +1,4 @@
-"""The block in which a converted file describes itself, so that later tools need no side file.
+"""This module reads and writes the block in which a converted file describes itself, so it needs no side file.
 
 It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node is not in it: that is the op's name.
 """
@@ -24,7 +24,7 @@ _FLOAT_TYPES = {1, 10, 11, 16, 17, 18, 19, 20, 23, 24}
 
 
 class Port(NamedTuple):
-    """An input or output as the ONNX model declares it."""
+    """Describes an input or output as the ONNX model declares it."""
 
     name: str
     onnx_type: int
@@ -33,12 +33,12 @@ class Port(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        """Whether the file holds it as float32, and not as integers."""
+        """Return whether the file holds it as float32, and not as integers."""
         return self.onnx_type in _FLOAT_TYPES
 
 
 class Draw(NamedTuple):
-    """A tensor of random numbers: uniform on [a, b), or normal with mean a and deviation b.
+    """Describes a tensor of random numbers: uniform on [a, b), or normal with mean a and deviation b.
 
     For the four Random operators it is the node's output. For Bernoulli, Multinomial and Dropout it is the uniform
     noise on [0, 1) that the output is computed from.
@@ -75,7 +75,7 @@ class Metadata(NamedTuple):
 
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
-    """The table that holds our block beside the model's own `properties`."""
+    """Build the table that holds onnx2mnn's block beside the model's own `properties`."""
     defaults = Metadata._field_defaults
     fields = {key: value for key, value in metadata._asdict().items() if key not in defaults or value != defaults[key]}
     block = json.dumps({"format": FORMAT_VERSION, **fields}, separators=(",", ":"))
@@ -84,14 +84,14 @@ def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str
 
 
 def amend(net: Net, **fields: Any) -> None:
-    """Change fields of the block in one of our nets."""
+    """Change fields of the block in a net that onnx2mnn made."""
     block = metadata_of(net)
     assert block and net.extra_info
     net.extra_info = pack(block._replace(**fields), properties_of(net), net.extra_info.version)
 
 
 def properties_of(net: Net) -> dict[str, str]:
-    """Every string in the file's metadata, ours included."""
+    """Return every string in the file's metadata, including onnx2mnn's block."""
     if net.extra_info is None or net.extra_info.buffer is None or not net.extra_info.buffer.size:
         return {}
     extra = from_bytes(Extra, np.asarray(net.extra_info.buffer).tobytes())
@@ -99,7 +99,7 @@ def properties_of(net: Net) -> dict[str, str]:
 
 
 def metadata_of(net: Net) -> Metadata | None:
-    """Our block, or None for a file from another converter."""
+    """Return onnx2mnn's block, or None for a file from another converter."""
     text = properties_of(net).get(KEY)
     if text is None:
         return None
@@ -109,22 +109,22 @@ def metadata_of(net: Net) -> Metadata | None:
             raise BadFileError(f"its metadata has format {block['format']}, from a later onnx2mnn; upgrade to read it")
         return Metadata(
             str(block["version"]),
-            _options(dict(block["options"])),
-            [_port(*port) for port in block["inputs"]],
-            [_port(*port) for port in block["outputs"]],
-            [_draw(*draw) for draw in block["draws"]],
-            {int(number): _exponent(power) for number, power in dict(block.get("exponents", {})).items()},
+            _check_options(dict(block["options"])),
+            [_parse_port(*port) for port in block["inputs"]],
+            [_parse_port(*port) for port in block["outputs"]],
+            [_parse_draw(*draw) for draw in block["draws"]],
+            {int(number): _check_exponent(power) for number, power in dict(block.get("exponents", {})).items()},
             "fp16" if block.get("precision") == "fp16" else "fp32",
-            tuple(_port(*port) for port in block.get("optional", ())),
+            tuple(_parse_port(*port) for port in block.get("optional", ())),
             str(block.get("seed", "")),
-            _share(block["half_error"]) if "half_error" in block else None,
+            _check_relative_error(block["half_error"]) if "half_error" in block else None,
         )
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
 
 
-def _options(options: dict[str, Any]) -> dict[str, Any]:
-    """The conversion's options. Those that verification relies on are checked."""
+def _check_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Check those of the conversion's options that verification relies on, and return them all."""
     for shape in dict(options.get("input_shapes") or {}).values():
         if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
             raise ValueError("not a shape")
@@ -133,22 +133,22 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _share(number: float) -> float:
+def _check_relative_error(number: float) -> float:
     if not 0 < number <= 1:
         raise ValueError("not a relative error")
     return number
 
 
-def _exponent(power: int) -> int:
+def _check_exponent(power: int) -> int:
     if type(power) is not int or not 0 < power <= MAX_EXPONENT:
         raise ValueError("not an exponent")
     return power
 
 
-def _port(name: str, onnx_type: int, shape: list[int | str | None] | None) -> Port:
+def _parse_port(name: str, onnx_type: int, shape: list[int | str | None] | None) -> Port:
     return Port(str(name), int(onnx_type), None if shape is None else list(shape))
 
 
-def _draw(tensor: str, graph: str, node: str, output: str, distribution: str, a: float, b: float) -> Draw:
+def _parse_draw(tensor: str, graph: str, node: str, output: str, distribution: str, a: float, b: float) -> Draw:
     kind: Literal["uniform", "normal"] = "normal" if distribution == "normal" else "uniform"
     return Draw(str(tensor), str(graph), str(node), str(output), kind, float(a), float(b))

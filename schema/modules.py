@@ -1,4 +1,4 @@
-"""Where the runtime's Module API splits a graph into modules, which it plans and runs one after another."""
+"""This module finds where the runtime's Module API splits a graph into modules, which it plans and runs in turn."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def always_stands_alone(op: Op) -> bool:
 
 
 def module_numbers(ops: Sequence[Op]) -> list[int]:
-    """The module of each op. An op whose shape depends on data has one to itself, and its number is odd."""
+    """Return the number of each op's module.
+
+    An op whose shape depends on data has one to itself, and its number is odd.
+    """
     constants = {index for op in ops if op.type == "Const" for index in op.outputs or ()}
     numbers, number, known = [], 0, set[int]()
     for op in ops:
@@ -47,5 +50,5 @@ def module_numbers(ops: Sequence[Op]) -> list[int]:
 
 
 def first_split(ops: Sequence[Op]) -> Op | None:
-    """The first op that has a module to itself. Only the Module API runs a graph with such an op."""
+    """Return the first op that has a module to itself. Only the Module API runs a graph with such an op."""
     return next((op for op, number in zip(ops, module_numbers(ops)) if number != OUTSIDE and number % 2), None)

@@ -1,4 +1,4 @@
-"""How ONNX nodes are named in messages, reports and converted files, and how a weights file is."""
+"""This module names ONNX nodes for messages, reports and converted files, and names the weights file."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ RESHAPED = "~="
 
 
 def node_label(node: NodeProto) -> str:
-    """The node's name; an unnamed node is called by its operator and first output."""
+    """Return the node's name, or for an unnamed node its operator and first output."""
     return node.name or f"{node.op_type}({next((name for name in node.output if name), '')})"
 
 
@@ -25,7 +25,7 @@ def operator_label(domain: str, op_type: str) -> str:
 
 
 def weights_of(model: Path) -> Path:
-    """Where the runtime looks for the external weights of `model`."""
+    """Return the path at which the runtime looks for the external weights of `model`."""
     return model.parent / f"{model.name}.weight"
 
 
@@ -38,5 +38,5 @@ SEED = "seed"
 
 
 def seed_name(ports: Container[str]) -> str:
-    """The name by which an app feeds a seed to a model that has these inputs and outputs."""
+    """Return the name by which an app feeds a seed to a model that has these inputs and outputs."""
     return next(name for count in itertools.count() if (name := SEED + "_" * count) not in ports)

@@ -1,4 +1,4 @@
-"""The tables that frame a model: the net, its subgraphs, ops, constants and free-form attributes."""
+"""These tables frame a model: they are the net, its subgraphs, ops, constants and free-form attributes."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class View(Table):
 
 
 class Region(Table):
-    """In a static file, a box that a Raster copies from the tensor `origin`."""
+    """Describes a box that a Raster of a static file copies from the tensor `origin`."""
 
     source: View | None = None
     target: View | None = None
@@ -103,7 +103,7 @@ class TensorInfo(Table):
 
 
 def is_pin(info: TensorInfo) -> bool:
-    """Whether the entry gives no int8 grid, and only keeps its tensor's op from the half-precision backend."""
+    """Return whether the entry gives no int8 grid, and only keeps its tensor's op off the half-precision backend."""
     return info.quant is not None and info.quant.dtype == DataType.FLOAT
 
 
@@ -137,28 +137,31 @@ class Net(Table):
 
 
 def all_ops(net: Net) -> list[Op]:
-    """The ops of the main graph, and then those of each subgraph."""
+    """Return the ops of the main graph, and then those of each subgraph."""
     return [*net.ops, *(op for graph in net.subgraphs for op in graph.ops)]
 
 
 def state_tensors(ops: Sequence[Op]) -> set[int]:
-    """The constants that an op also writes. They keep their values from call to call, as the counter of calls must."""
+    """Return the constants that an op also writes.
+
+    They keep their values from call to call, as the counter of calls must.
+    """
     writes = Counter(index for op in ops for index in op.outputs or ())
     return {index for index, count in writes.items() if count > 1}
 
 
 def working_op_count(net: Net) -> int:
-    """The number of ops that compute something, which inputs and constants do not."""
+    """Count the ops that compute something, which inputs and constants do not."""
     return sum(op.type not in ("Const", "Input") for op in all_ops(net))
 
 
 def is_external(external: Sequence[int] | None) -> bool:
-    """Whether a table's `external` field, an offset and sizes, points into the `.weight` file."""
+    """Return whether a table's `external` field, an offset and sizes, points into the `.weight` file."""
     return len(external or ()) > 1
 
 
 def external_places(net: Net) -> list[Sequence[int]]:
-    """The offset and the sizes of what each op keeps in the `.weight` file."""
+    """Return the offset and the sizes of what each op keeps in the `.weight` file."""
     return [place for op in all_ops(net) if is_external(place := getattr(op.main, "external", ()))]
 
 

@@ -1,4 +1,4 @@
-"""The parameter tables of ops. A default here is the format's, which is not always right for ONNX."""
+"""These tables hold the parameters of ops. A default here is the format's, which is not always right for ONNX."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class ConvGeometry(Table):
 
 
 class CodedWeights(Table):
-    """A convolution's weights as halves or as small integers."""
+    """Holds a convolution's weights as halves or as small integers."""
 
     buffer: ByteData = None
     alpha: FloatData = None

@@ -1,4 +1,4 @@
-"""Weights that are held as narrow codes with scales, and stay so when they are rearranged."""
+"""This module holds weights as narrow codes with scales, and keeps them so when they are rearranged."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnx2mnn.schema.lazy import Array, Held, Joined, Lazy, Mapped, Sliced, Take
 
 
 class Repeated(Lazy):
-    """`source` with each entry repeated `counts` times along each axis, and cut to `shape`."""
+    """Repeats each entry of `source` `counts` times along each axis, and cuts the result to `shape`."""
 
     def __init__(self, source: Lazy, counts: Sequence[int], shape: Sequence[int]) -> None:
         super().__init__(shape, source.dtype, ("repeat", source.key, tuple(counts), tuple(shape)))
@@ -33,7 +33,7 @@ class Repeated(Lazy):
 
 
 class Unpacked(Lazy):
-    """The numbers of `bits` bits in the bytes of the last axis, lowest bits first."""
+    """Gives the numbers of `bits` bits in the bytes of the last axis, lowest bits first."""
 
     def __init__(self, source: Lazy, bits: int) -> None:
         super().__init__((*source.shape[:-1], source.shape[-1] * 8 // bits), np.uint8, ("unpack", source.key, bits))
@@ -53,7 +53,7 @@ class Unpacked(Lazy):
 
 
 class Quantized(Lazy):
-    """`(codes - zero) * scale`, for integer codes of `bits` bits from `low` up. None of its axes is empty.
+    """Stands for `(codes - zero) * scale`, with integer codes of `bits` bits from `low` up. None of its axes is empty.
 
     The float32 `scale` and `zero` have one shape, which divides that of the codes into equal tiles.
     """
@@ -68,20 +68,23 @@ class Quantized(Lazy):
 
     @classmethod
     def in_blocks(cls, codes: Lazy, scale: Lazy, zero: Lazy, bits: int, low: int, block: Sequence[int]) -> Quantized:
-        """Make one from blocks. The last block of an axis may be short, and one entry may stand for a whole axis."""
+        """Build an array from a scale and a zero point for each block.
+
+        The last block of an axis may be short, and one entry may stand for a whole axis.
+        """
         block = [min(step, size) for step, size in zip(block, codes.shape)]
         tile = [math.gcd(step, size) for step, size in zip(block, codes.shape)]
         shape = [size // step for size, step in zip(codes.shape, tile)]
 
         def spread(parameter: Lazy) -> Lazy:
             counts = [n if own == 1 else a // z for own, n, a, z in zip(parameter.shape, shape, block, tile)]
-            return _repeated(parameter.astype(np.float32), counts, shape)
+            return _repeat(parameter.astype(np.float32), counts, shape)
 
         return cls(codes, spread(scale), spread(zero), bits, low)
 
     @classmethod
     def whole(cls, codes: Lazy, bits: int, low: int) -> Quantized:
-        """The codes themselves."""
+        """Build an array whose values are the codes themselves."""
         one, zero = (Held(np.full((1,) * len(codes.shape), number, np.float32)) for number in (1, 0))
         return cls(codes, one, zero, bits, low)
 
@@ -101,21 +104,21 @@ class Quantized(Lazy):
             return np.asarray((self.codes.part(axis, start, stop) - zero) * scale)
 
     def tiled(self, tile: Sequence[int]) -> Quantized:
-        """The same array, with tiles that also divide `tile`."""
+        """Return the same array, with tiles that also divide `tile`."""
         finer = [math.gcd(*sizes) for sizes in zip(self.tile, tile)]
         counts = [own // step for own, step in zip(self.tile, finer)]
         shape = [size // step for size, step in zip(self.shape, finer)]
-        return self.with_fields(self.codes, _repeated(self.scale, counts, shape), _repeated(self.zero, counts, shape))
+        return self.with_fields(self.codes, _repeat(self.scale, counts, shape), _repeat(self.zero, counts, shape))
 
     def transpose(self, perm: Sequence[int]) -> Quantized:
         return self.with_fields(*(field.transpose(perm) for field in (self.codes, self.scale, self.zero)))
 
     def reshape(self, shape: Sequence[int]) -> Quantized:
-        """Reshape. In each group of axes that is regrouped, a tile keeps only its longest contiguous run."""
+        """Reshape the array. In each group of axes that is regrouped, a tile keeps only its longest contiguous run."""
         old_tile: list[int] = []
         new_tile: list[int] = []
-        for old, new in _regrouped(self.shape, shape):
-            tile = _run_as_tile(_run(self.shape[old], self.tile[old]), shape[new])
+        for old, new in _match_axis_groups(self.shape, shape):
+            tile = _run_as_tile(_run_length(self.shape[old], self.tile[old]), shape[new])
             while math.prod(kept := _run_as_tile(math.prod(tile), self.shape[old])) != math.prod(tile):
                 tile = _run_as_tile(math.prod(kept), shape[new])
             old_tile += kept
@@ -136,21 +139,24 @@ class Quantized(Lazy):
         return self.with_fields(*(Taken(field, axis, positions) for field in (self.codes, finer.scale, finer.zero)))
 
     def times(self, factor: Lazy) -> Quantized:
-        """The array times `factor`, which has the same rank and broadcasts to this shape."""
+        """Multiply the array by `factor`, which has the same rank and broadcasts to this shape."""
         finer = self.tiled([size // count for size, count in zip(self.shape, factor.shape)])
         scale = Mapped("times", np.multiply, [finer.scale, factor], np.float32)
         return type(self)(self.codes, scale, finer.zero, self.bits, self.low)
 
     def as_matrix(self, cut: int) -> Quantized:
-        """The array as a matrix, with the axes before `cut` as rows."""
+        """Return the array as a matrix, with the axes before `cut` as rows."""
         return self.reshape([math.prod(self.shape[:cut]), math.prod(self.shape[cut:])])
 
     def in_rows(self) -> Quantized:
-        """The array as a matrix whose rows are the first axis, with tiles that lie within a row."""
+        """Return the array as a matrix whose rows are the first axis, with tiles that lie within a row."""
         return self.as_matrix(1).tiled([1, 0])
 
     def is_centred(self) -> bool:
-        """Whether every zero is in the middle of the codes' range. Many zeros are not read to find that out."""
+        """Return whether every zero point is in the middle of the codes' range.
+
+        With very many zero points it returns False without reading them.
+        """
         return self.zero.size <= 1 << 20 and bool((self.zero.read() == self.low + (1 << self.bits - 1)).all())
 
     def with_fields(self, codes: Lazy, scale: Lazy, zero: Lazy) -> Quantized:
@@ -159,12 +165,12 @@ class Quantized(Lazy):
         return result
 
 
-def _repeated(source: Lazy, counts: Sequence[int], shape: Sequence[int]) -> Lazy:
+def _repeat(source: Lazy, counts: Sequence[int], shape: Sequence[int]) -> Lazy:
     return source if source.shape == tuple(shape) else Repeated(source, counts, shape)
 
 
-def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that hold the same elements in two shapes."""
+def _match_axis_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """Yield the shortest runs of axes that hold the same elements in two shapes."""
     i = j = 0
     while i < len(old) or j < len(new):
         k, m = min(i + 1, len(old)), min(j + 1, len(new))
@@ -174,8 +180,8 @@ def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, 
         i, j = k, m
 
 
-def _run(shape: Sequence[int], tile: Sequence[int]) -> int:
-    """How many consecutive elements always lie in one tile."""
+def _run_length(shape: Sequence[int], tile: Sequence[int]) -> int:
+    """Return how many consecutive elements always lie in one tile."""
     run = 1
     for size, step in zip(reversed(shape), reversed(tile)):
         run *= step
@@ -185,7 +191,7 @@ def _run(shape: Sequence[int], tile: Sequence[int]) -> int:
 
 
 def _run_as_tile(run: int, shape: Sequence[int]) -> list[int]:
-    """The largest contiguous tile of `shape` whose size divides `run`."""
+    """Return the largest contiguous tile of `shape` whose size divides `run`."""
     tile = []
     for size in reversed(shape):
         tile.append(math.gcd(run, size))

@@ -1,4 +1,4 @@
-"""Opening an input file, and saying what it is when it is not what was asked for."""
+"""This module opens an input file, and says what it is when it is not what was asked for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ HEAD_BYTES = 4096
 
 
 class Format(NamedTuple):
-    """A kind of file: `what` follows "it is", and `remedy` leads from there to a model."""
+    """Describes a kind of file for a message: `what` follows "it is", and `remedy` says how to get a model."""
 
     what: str
     remedy: str
@@ -57,7 +57,7 @@ _SIGNATURES = {
 
 
 def sniff(head: bytes) -> Format | None:
-    """The format of a file that starts with `head`. None if it is not recognised."""
+    """Return the format of a file that starts with `head`, or None if it is not recognised."""
     for pattern, found in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):
             return found
@@ -69,7 +69,7 @@ def sniff(head: bytes) -> Format | None:
 
 
 def _is_flatbuffer(head: bytes) -> bool:
-    """MNN files carry no identifier, so look for a root table that has a list of ops."""
+    """Return whether `head` has a root table with a list of ops, since MNN files carry no identifier."""
     try:
         (root,) = struct.unpack_from("<I", head)
         vtable = root - struct.unpack_from("<i", head, root)[0]

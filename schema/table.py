@@ -1,4 +1,4 @@
-"""Flatbuffer tables declared as classes: the fields' order gives their slots, and the annotations their wire types."""
+"""This module declares flatbuffer tables as classes: the fields' order gives slots, and annotations wire types."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ class Field(NamedTuple):
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class Table:
-    """A table. Only the fields that were given are written; `tag` is its number as an op's parameter."""
+    """Holds the fields of a flatbuffer table, which a subclass declares.
+
+    Only the fields that were given are written; `tag` is its number as an op's parameter.
+    """
 
     tag: ClassVar[int] = 0
     by_tag: ClassVar[dict[int, type[Table]]] = {}
@@ -71,7 +74,7 @@ class Table:
 
 
 class UnknownTable(Table):
-    """An op's parameter of a type that is not declared here."""
+    """Stands for an op's parameter of a type that is not declared here."""
 
     number: int = 0
 
@@ -80,7 +83,7 @@ T = TypeVar("T", bound=Table)
 
 
 def changed(table: T, **fields: Any) -> T:
-    """A copy of a table with other values in these fields. Ops may share the original."""
+    """Return a copy of a table with other values in these fields. Ops may share the original."""
     return type(table)(**vars(table) | fields)
 
 
@@ -94,7 +97,7 @@ def fields_of(table: type[Table]) -> dict[str, Field]:
         fields, slot = {}, 0
         for name, annotation in table.__annotations__.items():
             if annotation != "Unused":
-                kind, code, target = _wire_type(annotation.removesuffix(" | None"), scope)
+                kind, code, target = _parse_annotation(annotation.removesuffix(" | None"), scope)
                 slot += kind == "union"  # the slot before a union holds its tag
                 fields[name] = Field(name, slot, kind, code, target, getattr(table, name))
             slot += 1
@@ -102,7 +105,7 @@ def fields_of(table: type[Table]) -> dict[str, Field]:
     return _LAYOUTS[table]
 
 
-def _wire_type(annotation: str, scope: dict[str, Any]) -> tuple[FieldKind, str, Any]:
+def _parse_annotation(annotation: str, scope: dict[str, Any]) -> tuple[FieldKind, str, Any]:
     for kind, codes in _STRUCT_CODES.items():
         if annotation in codes:
             return kind, codes[annotation], None

@@ -1,4 +1,4 @@
-"""Writing tables. The flatbuffers library builds them; large vectors bypass it and are streamed after them."""
+"""This module writes tables with the flatbuffers library, and streams large vectors after them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _SLOT_WRITERS = {
 
 
 class _Template(NamedTuple):
-    """How tables with the same slots lie in memory."""
+    """Records how tables with the same slots lie in memory."""
 
     packer: struct.Struct
     places: list[tuple[int, tuple[int, str]]]
@@ -34,7 +34,7 @@ class _Template(NamedTuple):
 
 
 class Encoded:
-    """A root table laid out as a file. Its size is known before any lazy vector is read."""
+    """Lays out a root table as a file. Its size is known before any lazy vector is read."""
 
     def __init__(self, root: Table) -> None:
         self._builder = flatbuffers.Builder(1 << 16)
@@ -43,20 +43,20 @@ class Encoded:
         self._appended: list[tuple[int, Lazy]] = []
         self._tail = 0
         self.table_count = 0
-        offset = self._table(root)
+        offset = self._write_table(root)
         self._builder.Prep(_ALIGNMENT, 0)
         self._builder.Finish(offset)
         self._head = bytes(self._builder.Output())
         self.size = len(self._head) + self._tail
 
     def chunks(self) -> Iterator[bytes | memoryview]:
-        """The file's bytes, in order, reading one window of one vector at a time."""
+        """Yield the file's bytes, in order, reading one window of one vector at a time."""
         yield self._head
         for padding, data in self._appended:
             yield bytes(padding) + struct.pack("<I", data.size)
             yield from raw_chunks(data)
 
-    def _table(self, table: Table) -> int:
+    def _write_table(self, table: Table) -> int:
         self.table_count += 1
         fields = fields_of(type(table))
         slots: dict[tuple[int, str], Any] = {}
@@ -66,22 +66,22 @@ class Encoded:
                 if value != field.default:
                     slots[field.slot, field.code] = value
             elif value is not None:
-                slots[field.slot, field.code if field.kind == "op" else _OFFSET] = self._reference(field, value)
+                slots[field.slot, field.code if field.kind == "op" else _OFFSET] = self._write_field(field, value)
                 if field.kind == "union":
                     slots[field.slot - 1, "b"] = value.tag
-        return self._once((*slots.items(),), self._stamp, slots)
+        return self._write_once((*slots.items(),), self._write_slots, slots)
 
-    def _stamp(self, slots: dict[tuple[int, str], Any]) -> int:
+    def _write_slots(self, slots: dict[tuple[int, str], Any]) -> int:
         """Write a table. The library lays out the first with these slots; copying that is twice as fast."""
         template = self._templates.get(shape := (*slots,))
         if template is None:
-            self._templates[shape], offset = self._first_of_its_kind(slots)
+            self._templates[shape], offset = self._write_template(slots)
             return offset
         offset = self._builder.Offset() + template.packer.size
         values = [offset - at - slots[slot] if slot[1] == _OFFSET else slots[slot] for at, slot in template.places]
         return self._put(template.packer.pack(template.vtable - offset, *values))
 
-    def _first_of_its_kind(self, slots: dict[tuple[int, str], Any]) -> tuple[_Template, int]:
+    def _write_template(self, slots: dict[tuple[int, str], Any]) -> tuple[_Template, int]:
         builder, start = self._builder, self._builder.Offset()
         builder.StartObject(max([slot for slot, _ in slots], default=-1) + 1)
         ends = {}
@@ -105,45 +105,45 @@ class Encoded:
         builder.Bytes[builder.head : builder.head + len(raw)] = raw
         return len(builder.Bytes) - int(builder.head)
 
-    def _reference(self, field: Field, value: Any) -> int:
+    def _write_field(self, field: Field, value: Any) -> int:
         match field.kind:
             case "op":
                 return OP_CODES[value]
             case "list":
-                return self._vector(struct.pack(f"<{len(value)}{field.code}", *value), len(value))
+                return self._write_vector(struct.pack(f"<{len(value)}{field.code}", *value), len(value))
             case "string":
-                return self._string(value)
+                return self._write_string(value)
             case "table" | "union":
-                return self._table(value)
+                return self._write_table(value)
             case "strings":
-                return self._offsets([self._string(text) for text in value])
+                return self._write_offsets([self._write_string(text) for text in value])
             case "tables":
-                return self._offsets([self._table(table) for table in value])
+                return self._write_offsets([self._write_table(table) for table in value])
         data = (value if isinstance(value, Lazy) else Held(np.asarray(value))).astype("<" + field.code)
         if data.nbytes <= _INLINE_BYTES:
-            return self._vector(data.read().tobytes(), data.size)
-        return self._once(data.reshape([data.size]).key, self._append, data)
+            return self._write_vector(data.read().tobytes(), data.size)
+        return self._write_once(data.reshape([data.size]).key, self._append, data)
 
-    def _once(self, key: Hashable, build: Callable[..., int], *arguments: Any) -> int:
+    def _write_once(self, key: Hashable, build: Callable[..., int], *arguments: Any) -> int:
         """Write a string, vector or table unless an equal one was written: many places may point to one."""
         offset = self._shared.get(key)
         if offset is None:
             offset = self._shared[key] = build(*arguments)
         return offset
 
-    def _string(self, text: str) -> int:
+    def _write_string(self, text: str) -> int:
         raw = text.encode("utf-8", "surrogateescape")
-        return self._vector(raw + b"\0", len(raw))
+        return self._write_vector(raw + b"\0", len(raw))
 
-    def _vector(self, raw: bytes, count: int) -> int:
-        return self._once((raw, count), self._place, raw, count)
+    def _write_vector(self, raw: bytes, count: int) -> int:
+        return self._write_once((raw, count), self._place, raw, count)
 
     def _place(self, raw: bytes, count: int) -> int:
         if count and len(raw) == 8 * count:
             self._builder.Prep(8, len(raw))
         return self._put(count.to_bytes(4, "little") + raw + bytes(-len(raw) % 4))
 
-    def _offsets(self, offsets: Sequence[int]) -> int:
+    def _write_offsets(self, offsets: Sequence[int]) -> int:
         end = self._builder.Offset() + 4 * len(offsets)
         relative = end - 4 * np.arange(len(offsets)) - np.array(offsets, np.int64)
         return self._place(relative.astype("<u4").tobytes(), len(offsets))
@@ -158,14 +158,17 @@ class Encoded:
 
 
 def raw_chunks(data: Lazy) -> Iterator[memoryview]:
-    """The bytes of `data` in row-major order."""
+    """Yield the bytes of `data` in row-major order."""
     for window in data.windows():
         if window.size:
-            yield _contiguous(window).reshape(-1).view(np.uint8).data
+            yield _make_contiguous(window).reshape(-1).view(np.uint8).data
 
 
-def _contiguous(array: Array) -> Array:
-    """`np.ascontiguousarray`, in strips: copying a transposed matrix in one go misses the cache on every element."""
+def _make_contiguous(array: Array) -> Array:
+    """Do what `np.ascontiguousarray` does, but in strips.
+
+    Copying a transposed matrix in one go misses the cache on every element.
+    """
     matrix = array.squeeze()
     if matrix.ndim != 2 or array.flags.c_contiguous:
         return np.ascontiguousarray(array)
@@ -176,5 +179,5 @@ def _contiguous(array: Array) -> Array:
 
 
 def to_bytes(root: Table) -> bytes:
-    """A small table, such as the metadata block, as a flatbuffer in memory."""
+    """Serialise a small table, such as the metadata block, into a flatbuffer in memory."""
     return b"".join(Encoded(root).chunks())

@@ -1,6 +1,6 @@
-"""A NumPy model of the MNN 3.6.1 CPU runtime, quirks included, that runs a .mnn file as read from disk."""
+"""This package runs a .mnn file in NumPy as the MNN 3.6.1 CPU runtime would, quirks included."""
 
-from onnx2mnn.runtime_ref.mnn.executor import InputInfo, MnnExecutor, Step
+from onnx2mnn.runtime_ref.mnn.executor import ExecutedOp, InputInfo, MnnExecutor
 from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
 
-__all__ = ["InputInfo", "MnnExecutor", "RuntimeFault", "Step"]
+__all__ = ["ExecutedOp", "InputInfo", "MnnExecutor", "RuntimeFault"]

@@ -1,4 +1,4 @@
-"""Elementwise functions as the runtime's x86 kernels compute them, where that is not what NumPy does."""
+"""These elementwise functions follow the runtime's x86 kernels, where those differ from NumPy."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.call import LANES
-from onnx2mnn.runtime_ref.mnn.faults import Fault
+from onnx2mnn.runtime_ref.mnn.faults import KernelFault
 from onnx2mnn.schema.lazy import Array, cut
 
 _EXP_LIMIT = 87
@@ -17,14 +17,14 @@ _ERF_STEPS, _ERF_RANGE = 1024, 4  # erf(4) is 1 in float32
 
 
 def to_int32(x: Array) -> Array:
-    """Truncate. NaN and anything out of range give the smallest int32."""
+    """Truncate floats to int32. NaN and anything out of range give the smallest int32."""
     return np.where(np.abs(x) < 2.0**31, x, -(2.0**31)).astype(np.int32)
 
 
-def float_bits(x: Array) -> Array:
-    """What a kernel that knows only floats sees: the bits of an int32 input, unconverted."""
+def view_as_float(x: Array) -> Array:
+    """Read the bits of an input as float32 without converting them, as a kernel that knows only floats does."""
     if x.itemsize != 4:
-        raise Fault(f"it would read a {x.dtype} input as float32")
+        raise KernelFault(f"it would read a {x.dtype} input as float32")
     return x.view(np.float32)
 
 
@@ -34,17 +34,17 @@ def round_half_away(x: Array) -> Array:
 
 
 def clamp(x: Array, low: float, high: float) -> Array:
-    """The runtime's clamp, which takes NaN to the upper bound."""
+    """Clamp as the runtime does, which takes NaN to the upper bound."""
     return np.asarray(np.fmax(np.fmin(x, high), low))
 
 
-def leaky(x: Array, slope: Any) -> Array:
-    """The runtime's leaky ReLU. NaN gives 0, and -inf times a slope of 0 gives NaN."""
+def leaky_relu(x: Array, slope: Any) -> Array:
+    """Compute the runtime's leaky ReLU. NaN gives 0, and -inf times a slope of 0 gives NaN."""
     return np.asarray(np.fmax(x, 0) + np.fmin(x, 0) * slope)
 
 
 def exp(x: Array) -> Array:
-    """The runtime's exponential, which is never 0 or inf. NaN gives the smallest result."""
+    """Compute the runtime's exponential, which is never 0 or inf. NaN gives the smallest result."""
     return np.asarray(np.exp(np.fmin(np.fmax(x, -_EXP_LIMIT), _EXP_LIMIT)))
 
 
@@ -62,7 +62,7 @@ def tanh(x: Array) -> Array:
 
 
 def gelu(x: Array) -> Array:
-    """The runtime's GELU: the tanh form, with tanh as Lambert's continued fraction to seven terms."""
+    """Compute the runtime's GELU: the tanh form, with tanh as Lambert's continued fraction to seven terms."""
     inner = np.clip((x * x * x * 0.044715 + x) * 0.79788458, -5, 5)
     square = inner * inner
     above = (((square + 378) * square + 17325) * square + 135135) * inner
@@ -78,7 +78,7 @@ def _erf_tables() -> tuple[Array, Array]:
 
 
 def erf(x: Array) -> Array:
-    """The error function, from two Taylor terms at the nearest tabulated point, which is exact to float32."""
+    """Compute the error function, from two Taylor terms at the nearest tabulated point, which is exact to float32."""
     values, slopes = _erf_tables()
     size = np.minimum(np.abs(x), _ERF_RANGE)
     nearest = np.rint(size * _ERF_STEPS)
@@ -89,7 +89,10 @@ def erf(x: Array) -> Array:
 
 
 def softmax(x: Array, axis: int) -> Array:
-    """The runtime's softmax. Whole vectors take the clamped exponential, and the entries after them the true one."""
+    """Compute the runtime's softmax.
+
+    Whole vectors take the clamped exponential, and the entries after them the true one.
+    """
     peak = np.fmax.reduce(x, axis, keepdims=True, initial=np.finfo(np.float32).min)
     powers = x - peak
     vectors = cut(powers, axis, 0, x.shape[axis] // LANES * LANES)
@@ -98,7 +101,7 @@ def softmax(x: Array, axis: int) -> Array:
     return np.asarray(powers * (1 / (powers.sum(axis, keepdims=True) + np.float32(1e-20))))
 
 
-def running_sum(x: Array, lanes: int = 1) -> Array:
+def sum_in_order(x: Array, lanes: int = 1) -> Array:
     """Sum the middle of three axes as the runtime does: one term after another, in each of `lanes` partial sums."""
     outer, length, inner = x.shape
     if length < 2 * lanes:

@@ -1,4 +1,4 @@
-"""Unary and binary arithmetic, activations, casts and selection."""
+"""These kernels compute unary and binary arithmetic, activations, casts and selection."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
-from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, along, dtype_of, is_shuffled, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.call import PACKED, OpCall, Tensor, dtype_of, is_shuffled, kernel, lay_along
+from onnx2mnn.runtime_ref.mnn.faults import KernelFault, NotSimulated, Unreproduced, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, EltwiseKind, UnaryKind, member_name
 from onnx2mnn.schema.lazy import Array
@@ -19,11 +19,11 @@ from onnx2mnn.schema.lazy import Array
 Function: TypeAlias = Callable[..., Any]
 
 
-def _through_float(function: Function) -> Function:
+def _compute_in_float(function: Function) -> Function:
     return lambda *arrays: fn.to_int32(function(*[array.astype(np.float32) for array in arrays]))
 
 
-def _dividing(function: Function) -> Function:
+def _check_divisor(function: Function) -> Function:
     def divide(a: Array, b: Array) -> Any:
         if a.size:
             require(b.all(), "an integer division by zero kills the process")
@@ -33,12 +33,12 @@ def _dividing(function: Function) -> Function:
     return divide
 
 
-def _test(function: Function) -> Function:
+def _return_int32(function: Function) -> Function:
     return lambda a, b: function(a, b).astype(np.int32)
 
 
 _FLOAT_UNARY: dict[int, Function] = {
-    UnaryKind.ABS: lambda x: fn.leaky(x, -1),
+    UnaryKind.ABS: lambda x: fn.leaky_relu(x, -1),
     UnaryKind.NEG: lambda x: 0 - x,
     UnaryKind.FLOOR: np.floor,
     UnaryKind.CEIL: np.ceil,
@@ -74,7 +74,7 @@ _FLOAT_UNARY: dict[int, Function] = {
     UnaryKind.SILU: fn.silu,
 }
 _INT_UNARY: dict[int, Function] = {
-    UnaryKind.ABS: _through_float(np.abs),
+    UnaryKind.ABS: _compute_in_float(np.abs),
     UnaryKind.NEG: np.negative,
     UnaryKind.SQUARE: np.square,
     UnaryKind.SIGN: np.sign,
@@ -82,13 +82,13 @@ _INT_UNARY: dict[int, Function] = {
 _SHARED_BINARY: dict[int, Function] = {
     BinaryKind.ADD: np.add,
     BinaryKind.SUB: np.subtract,
-    BinaryKind.GREATER: _test(np.greater),
-    BinaryKind.GREATER_EQUAL: _test(np.greater_equal),
-    BinaryKind.LESS_EQUAL: _test(np.less_equal),
-    BinaryKind.NOT_EQUAL: _test(np.not_equal),
+    BinaryKind.GREATER: _return_int32(np.greater),
+    BinaryKind.GREATER_EQUAL: _return_int32(np.greater_equal),
+    BinaryKind.LESS_EQUAL: _return_int32(np.less_equal),
+    BinaryKind.NOT_EQUAL: _return_int32(np.not_equal),
     # On x86 these two compare a float's bits as an integer, so LESS is reversed when both sides are negative.
-    BinaryKind.EQUAL: _test(lambda a, b: a.view(np.int32) == b.view(np.int32)),
-    BinaryKind.LESS: _test(lambda a, b: a.view(np.int32) < b.view(np.int32)),
+    BinaryKind.EQUAL: _return_int32(lambda a, b: a.view(np.int32) == b.view(np.int32)),
+    BinaryKind.LESS: _return_int32(lambda a, b: a.view(np.int32) < b.view(np.int32)),
 }
 _FLOAT_BINARY: dict[int, Function] = _SHARED_BINARY | {
     BinaryKind.MUL: np.multiply,
@@ -104,17 +104,17 @@ _FLOAT_BINARY: dict[int, Function] = _SHARED_BINARY | {
     BinaryKind.MUL_SILU: lambda a, b: a * fn.silu(b),
 }
 _INT_BINARY: dict[int, Function] = _SHARED_BINARY | {
-    BinaryKind.MUL: _through_float(np.multiply),
+    BinaryKind.MUL: _compute_in_float(np.multiply),
     BinaryKind.POW: lambda a, b: fn.to_int32(np.power(a.astype(np.float64), b)),
-    BinaryKind.REALDIV: _dividing(lambda a, b: (a - np.fmod(a, b)) // b),
-    BinaryKind.MINIMUM: _through_float(np.minimum),
-    BinaryKind.MAXIMUM: _through_float(np.maximum),
+    BinaryKind.REALDIV: _check_divisor(lambda a, b: (a - np.fmod(a, b)) // b),
+    BinaryKind.MINIMUM: _compute_in_float(np.minimum),
+    BinaryKind.MAXIMUM: _compute_in_float(np.maximum),
     BinaryKind.FLOORDIV: lambda a, b: fn.to_int32(np.floor(a / b)),
-    BinaryKind.SQUARED_DIFFERENCE: lambda a, b: _through_float(np.square)(a - b),
-    BinaryKind.FLOORMOD: _dividing(np.fmod),
-    BinaryKind.MOD: _dividing(np.mod),
-    BinaryKind.LOGICAL_OR: _test(np.logical_or),
-    BinaryKind.LOGICAL_XOR: _test(np.not_equal),
+    BinaryKind.SQUARED_DIFFERENCE: lambda a, b: _compute_in_float(np.square)(a - b),
+    BinaryKind.FLOORMOD: _check_divisor(np.fmod),
+    BinaryKind.MOD: _check_divisor(np.mod),
+    BinaryKind.LOGICAL_OR: _return_int32(np.logical_or),
+    BinaryKind.LOGICAL_XOR: _return_int32(np.not_equal),
     BinaryKind.BITWISE_AND: np.bitwise_and,
     BinaryKind.BITWISE_OR: np.bitwise_or,
     BinaryKind.BITWISE_XOR: np.bitwise_xor,
@@ -129,54 +129,54 @@ _ELTWISE = {
 }
 
 
-def _pick(kind: int, x: Array, for_floats: dict[int, Function], for_ints: dict[int, Function]) -> Function:
+def _find_function(kind: int, x: Array, for_floats: dict[int, Function], for_ints: dict[int, Function]) -> Function:
     functions = for_floats if x.dtype == np.float32 else for_ints if x.dtype == np.int32 else {}
     if kind not in functions:
-        raise Fault(f"there is no {x.dtype} kernel for {member_name(kind)}")
+        raise KernelFault(f"there is no {x.dtype} kernel for {member_name(kind)}")
     return functions[kind]
 
 
 def apply_unary(kind: UnaryKind, x: Array) -> Array:
     if kind == UnaryKind.ERFINV:
-        raise Unsupported("ERFINV")
-    return np.asarray(_pick(kind, x, _FLOAT_UNARY, _INT_UNARY)(x))
+        raise NotSimulated("ERFINV")
+    return np.asarray(_find_function(kind, x, _FLOAT_UNARY, _INT_UNARY)(x))
 
 
 def apply_binary(kind: BinaryKind, a: Array, b: Array) -> Array:
     if a.dtype != b.dtype:
-        raise Fault(f"its operands are {a.dtype} and {b.dtype}, and nothing is promoted")
+        raise KernelFault(f"its operands are {a.dtype} and {b.dtype}, and nothing is promoted")
     if a.ndim and b.ndim and a.shape != b.shape:
-        reserve(np.broadcast_shapes(a.shape, b.shape))
-    return np.asarray(_pick(kind, a, _FLOAT_BINARY, _INT_BINARY)(a, b))
+        check_shape(np.broadcast_shapes(a.shape, b.shape))
+    return np.asarray(_find_function(kind, a, _FLOAT_BINARY, _INT_BINARY)(a, b))
 
 
 @kernel("UnaryOp")
-def unary(call: Call, x: Array, ignored: Array | None = None) -> Array:
+def unary(call: OpCall, x: Array, ignored: Array | None = None) -> Array:
     return apply_unary(call.table(params.Unary).kind, x)
 
 
 @kernel("Sigmoid", "TanH")
-def named_unary(call: Call, x: Array) -> Array:
+def named_unary(call: OpCall, x: Array) -> Array:
     return apply_unary(UnaryKind[call.op.type.upper()], x)
 
 
 @kernel("BinaryOp")
-def binary(call: Call, a: Array, b: Array) -> Tensor:
+def binary(call: OpCall, a: Array, b: Array) -> Tensor:
     table = call.table(params.Binary)
     require(table.kind != BinaryKind.MUL_SILU or a.shape == b.shape, "MUL_SILU does not broadcast")
     y = apply_binary(table.kind, a, b)
     if y.dtype != a.dtype and y.size:
-        y = _as_broadcast(call, table, a, b, y)
+        y = _compare_with_broadcast(call, table, a, b, y)
     if table.activation == 1:
-        y = fn.leaky(y, 0)
+        y = fn.leaky_relu(y, 0)
     result = Tensor(y, call.inputs[a.ndim < b.ndim].layout)
     if (a.size == 1) != (b.size == 1):  # then the other operand is read as it lies
         _require_same_order(call.inputs[a.size == 1], result)
     return result
 
 
-def _as_broadcast(call: Call, table: params.Binary, a: Array, b: Array, y: Array) -> Array:
-    """A comparison of floats, whose first operand is taken for integers if the runtime has to copy it to full size.
+def _compare_with_broadcast(call: OpCall, table: params.Binary, a: Array, b: Array, y: Array) -> Array:
+    """Return a comparison of floats, made on their bits if the runtime must copy the first operand to full size.
 
     It needs no copy for one plain operand that broadcasts, unless an earlier call was planned in another way.
     """
@@ -205,10 +205,10 @@ def _require_same_order(operand: Tensor, result: Tensor) -> None:
 
 
 @kernel("Eltwise", floats=True)
-def eltwise(call: Call, *arrays: Array) -> Array:
+def eltwise(call: OpCall, *arrays: Array) -> Array:
     table = call.table(params.Eltwise)
     if table.coefficients is not None:
-        raise Unsupported("coefficients")
+        raise NotSimulated("coefficients")
     require(len({array.shape for array in arrays}) == 1, "it does not broadcast")
     for operand in call.inputs:
         _require_same_order(operand, call.inputs[0])
@@ -216,8 +216,8 @@ def eltwise(call: Call, *arrays: Array) -> Array:
 
 
 @kernel("Select")
-def select(call: Call, condition: Array, a: Array, b: Array) -> Tensor:
-    size = math.prod(reserve(np.broadcast_shapes(condition.shape, a.shape, b.shape)))
+def select(call: OpCall, condition: Array, a: Array, b: Array) -> Tensor:
+    size = math.prod(check_shape(np.broadcast_shapes(condition.shape, a.shape, b.shape)))
     require(a.size != size or b.size in (1, size) or not size, "it would read past its third input, not broadcast it")
     require(a.itemsize == b.itemsize and condition.itemsize == 4, "it would misread the type of an input")
     result = Tensor(np.where(condition.view(np.int32), a, b.view(a.dtype)), call.inputs[1].layout)
@@ -228,59 +228,59 @@ def select(call: Call, condition: Array, a: Array, b: Array) -> Tensor:
 
 
 @kernel("ReLU")
-def relu(call: Call, x: Array) -> Array:
+def relu(call: OpCall, x: Array) -> Array:
     table = call.optional_table(params.Relu)
-    return fn.leaky(fn.float_bits(x), table.slope).astype(np.float32, copy=False).view(x.dtype)
+    return fn.leaky_relu(fn.view_as_float(x), table.slope).astype(np.float32, copy=False).view(x.dtype)
 
 
 @kernel("ReLU6")
-def relu6(call: Call, x: Array) -> Array:
+def relu6(call: OpCall, x: Array) -> Array:
     table = call.optional_table(params.Relu6)
-    return fn.clamp(fn.float_bits(x), table.min, table.max).astype(np.float32, copy=False).view(x.dtype)
+    return fn.clamp(fn.view_as_float(x), table.min, table.max).astype(np.float32, copy=False).view(x.dtype)
 
 
 @kernel("PReLU", floats=True)
-def prelu(call: Call, x: Array) -> Array:
+def prelu(call: OpCall, x: Array) -> Array:
     table = call.table(params.PRelu)
-    (slope,) = call.weights(lambda: [np.asarray(table.slope, np.float32)])
+    (slope,) = call.load_weights(lambda: [np.asarray(table.slope, np.float32)])
     if table.count == 1:
-        return fn.leaky(x, slope[0])
+        return fn.leaky_relu(x, slope[0])
     require(call.inputs[0].layout == PACKED, "it would read its input as NC4HW4, which it is not")
-    return fn.leaky(x, along(slope[: x.shape[1]], 1, x.ndim))
+    return fn.leaky_relu(x, lay_along(slope[: x.shape[1]], 1, x.ndim))
 
 
 @kernel("ELU", floats=True)
-def elu(call: Call, x: Array) -> Array:
+def elu(call: OpCall, x: Array) -> Array:
     return np.where(x > 0, x, (fn.exp(x) - 1) * call.table(params.Elu).alpha)
 
 
 @kernel("Selu", floats=True)
-def selu(call: Call, x: Array) -> Array:
+def selu(call: OpCall, x: Array) -> Array:
     table = call.table(params.Selu)
     return np.where(x > 0, x * table.scale, (fn.exp(x) - 1) * (table.scale * table.alpha))
 
 
 @kernel("Threshold", floats=True)
-def threshold(call: Call, x: Array) -> Array:
+def threshold(call: OpCall, x: Array) -> Array:
     return np.asarray(x > call.table(params.Elu).alpha).astype(np.float32)
 
 
 @kernel("Cast")
-def cast(call: Call, x: Array) -> Array:
+def cast(call: OpCall, x: Array) -> Array:
     target = call.table(params.Cast).target
     if target == DataType.BOOL and x.itemsize == 4:
         return np.asarray(x.view(np.int32) != 0).astype(np.int32)
     if target == DataType.HALF and x.dtype == np.float32:
         return x
-    return _converted(x, np.dtype(dtype_of(target)))
+    return _convert(x, np.dtype(dtype_of(target)))
 
 
 @kernel("CastLike")
-def cast_like(call: Call, x: Array, like: Array) -> Array:
-    return _converted(x, like.dtype)
+def cast_like(call: OpCall, x: Array, like: Array) -> Array:
+    return _convert(x, like.dtype)
 
 
-def _converted(x: Array, target: np.dtype[Any]) -> Array:
+def _convert(x: Array, target: np.dtype[Any]) -> Array:
     if x.dtype == np.uint16 and target == np.float32:  # bfloat16
         return np.asarray(x.astype(np.uint32) << 16).view(np.float32)
     possible = x.dtype != np.uint16 and not (x.dtype == np.uint8 and target == np.int8)
@@ -289,5 +289,5 @@ def _converted(x: Array, target: np.dtype[Any]) -> Array:
 
 
 @kernel("Dropout", "BatchNorm", "GroupNorm")
-def absent(call: Call, *arrays: Array) -> Array:
-    raise Fault("the op is in the format, but the runtime has no kernel for it")
+def absent(call: OpCall, *arrays: Array) -> Array:
+    raise KernelFault("the op is in the format, but the runtime has no kernel for it")

@@ -1,4 +1,4 @@
-"""The executor as callers see it: named inputs and outputs, and the main graph one op at a time."""
+"""This module is the executor's interface: it has named inputs and outputs, and can run one op at a time."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from onnx2mnn.errors import BadFileError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn.call import Tensor
 from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
-from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
-from onnx2mnn.runtime_ref.mnn.precision import Precision
-from onnx2mnn.runtime_ref.mnn.sequences import flattened
-from onnx2mnn.runtime_ref.mnn.session import Observer, Session
+from onnx2mnn.runtime_ref.mnn.plan import LoadedGraph, LoadedOp
+from onnx2mnn.runtime_ref.mnn.precision import HalfRounder
+from onnx2mnn.runtime_ref.mnn.sequences import flatten_flow
+from onnx2mnn.runtime_ref.mnn.session import Session, TensorCallback
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array
@@ -35,8 +35,11 @@ class InputInfo(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Step(NamedTuple):
-    """One op of the main graph, just run. The arrays may share memory with others and must not be written to."""
+class ExecutedOp(NamedTuple):
+    """Records an op of the main graph that has just run.
+
+    The arrays may share memory with others and must not be written to.
+    """
 
     op: Op
     inputs: list[Array]
@@ -60,69 +63,72 @@ class MnnExecutor:
         self, file: ModelFile, *, precision: Literal["fp32", "fp16"] = "fp32", seed: int = 0, headroom: float = 1
     ) -> None:
         self._file, self._half, self._seed, self._headroom = file, precision == "fp16", seed, headroom
-        self._subgraphs = {source.name: Graph(source, position) for position, source in enumerate(file.net.subgraphs)}
-        self._graph = graph = Graph(file.net, len(file.net.subgraphs))
+        self._subgraphs = {source.name: LoadedGraph(source, at) for at, source in enumerate(file.net.subgraphs)}
+        self._graph = graph = LoadedGraph(file.net, len(file.net.subgraphs))
         self._indices = {name: index for index, name in enumerate(graph.tensors)}
-        self._overwritten: dict[Node, Tensor] = {}
-        self._histories: dict[frozenset[int], dict[Node, dict[str, int]]] = {}
+        self._overwritten: dict[LoadedOp, Tensor] = {}
+        self._histories: dict[frozenset[int], dict[LoadedOp, dict[str, int]]] = {}
         self.inputs = [_input_info(node) for node in graph.nodes if node.op.type == "Input" and node.outputs]
-        ports = ours.optional if (ours := _metadata_of(file)) else ()
+        ports = ours.optional if (ours := _read_metadata(file)) else ()
         self.optional_inputs = [_optional_info(port) for port in ports]
         """The tensors that a caller may feed in place of what the file computes."""
         self.outputs = list(file.net.output_names) or unread_tensors(file.net)
 
     def run(
-        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
+        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: TensorCallback | None = None
     ) -> dict[str, Array]:
         """Compute `outputs`, which may be any tensors of the main graph.
 
         `observe(graph name, op, tensor name, array)` sees every tensor, in subgraphs and on every iteration too.
         """
-        wanted = self._wanted(outputs)
+        wanted = self._find_outputs(outputs)
         values: dict[int, Tensor] = {}
-        for _ in self._session(feeds, wanted, observe).execute(self._graph, values, wanted):
+        for _ in self._start_call(feeds, wanted, observe, keeps_losses=False).execute(self._graph, values, wanted):
             pass
-        return {self._graph.tensors[index]: np.array(flattened(values[index].data), order="C") for index in wanted}
+        return {self._graph.tensors[index]: np.array(flatten_flow(values[index].data), order="C") for index in wanted}
 
     def steps(
-        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: Observer | None = None
-    ) -> Iterator[Step]:
-        """Like `run`, but each op runs only when its step is asked for. A constant comes just before its first use."""
-        wanted = self._wanted(outputs)
-        session = self._session(feeds, wanted, observe, keeps_losses=True)
+        self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: TensorCallback | None = None
+    ) -> Iterator[ExecutedOp]:
+        """Yield the ops that `run` would run, each only when it is asked for.
+
+        A constant comes just before its first use.
+        """
+        wanted = self._find_outputs(outputs)
+        session = self._start_call(feeds, wanted, observe, keeps_losses=True)
         for node, inputs, results in session.execute(self._graph, {}, wanted):
-            named = {self._graph.tensors[index]: flattened(result.data) for index, result in zip(node.outputs, results)}
-            yield Step(node.op, [flattened(tensor.data) for tensor in inputs], named, *session.precision.take_losses())
+            named = {self._graph.tensors[index]: flatten_flow(y.data) for index, y in zip(node.outputs, results)}
+            yield ExecutedOp(node.op, [flatten_flow(x.data) for x in inputs], named, *session.precision.take_losses())
 
     def narrowed(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """Those of `feeds` that the file takes, in the types that it takes them in."""
+        """Return those of `feeds` that the file takes, in the types that it takes them in."""
         taken = (info for info in (*self.inputs, *self.optional_inputs) if info.name in feeds)
-        return {info.name: _narrowed(feeds[info.name], info) for info in taken}
+        return {info.name: _narrow_feed(feeds[info.name], info) for info in taken}
 
-    def _wanted(self, outputs: Sequence[str] | None) -> tuple[int, ...]:
+    def _find_outputs(self, outputs: Sequence[str] | None) -> tuple[int, ...]:
         names = self.outputs if outputs is None else outputs
         computed = {index for node in self._graph.nodes for index in node.outputs}
         if missing := [name for name in names if self._indices.get(name) not in computed]:
             raise RuntimeFault(f"the MNN model has no op that computes {', '.join(missing)}")
         return tuple(self._indices[name] for name in names)
 
-    def _session(
-        self, feeds: Mapping[str, Array], wanted: tuple[int, ...], observe: Observer | None, keeps_losses: bool = False
+    def _start_call(
+        self, feeds: Mapping[str, Array], wanted: tuple[int, ...], observe: TensorCallback | None, keeps_losses: bool
     ) -> Session:
-        """One call of the module that gives `wanted`. The runtime loads another module for other outputs."""
-        narrowed, precision = self.narrowed(feeds), Precision(self._half, self._headroom, keeps_losses)
+        """Start one call of the module that gives `wanted`. The runtime loads another module for other outputs."""
+        narrowed, precision = self.narrowed(feeds), HalfRounder(self._half, self._headroom, keeps_losses)
         state = self._overwritten, self._histories.setdefault(frozenset(wanted), {})
         return Session(self._file, self._subgraphs, narrowed, precision, self._seed, *state, observe)
 
 
-def _input_info(node: Node) -> InputInfo:
+def _input_info(node: LoadedOp) -> InputInfo:
     table = node.op.main if isinstance(node.op.main, params.Input) else params.Input()
     dtype = np.dtype(_INPUT_TYPES.get(table.dtype, "float32"))
     return InputInfo(node.graph.tensors[node.outputs[0]], tuple(table.dims or ()), dtype)
 
 
-def _metadata_of(file: ModelFile) -> Metadata | None:
-    """The runtime does not read our block, so a damaged one is no reason to fail."""
+def _read_metadata(file: ModelFile) -> Metadata | None:
+    """Return onnx2mnn's metadata, or None if it is damaged: the runtime does not read it, and so would not fail."""
     with suppress(BadFileError):
         return metadata_of(file.net)
     return None
@@ -133,7 +139,7 @@ def _optional_info(port: Port) -> InputInfo:
     return InputInfo(port.name, dims, np.dtype("float32" if port.is_float else "int32"))
 
 
-def _narrowed(feed: Array, info: InputInfo) -> Array:
+def _narrow_feed(feed: Array, info: InputInfo) -> Array:
     array = np.asarray(feed)
     if array.dtype.kind in "OSUc":
         raise UsageError(printable(f"the MNN input {info.name} takes {info.dtype} values, not {array.dtype}"))

@@ -1,4 +1,4 @@
-"""What can go wrong in a kernel, and the errors that it becomes once the op is known."""
+"""This module defines what a kernel can raise, and the errors that this becomes once the op is known."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ class RuntimeFault(Onnx2MnnError):
         self.op = op
 
 
-class Fault(Exception):
+class KernelFault(Exception):
     """Raised by a kernel where the real one would fail, crash or read garbage."""
 
 
-class Unsupported(Exception):
+class NotSimulated(Exception):
     """Raised by a kernel for something that the real one does and this one lacks."""
 
 
@@ -37,32 +37,36 @@ class Unreproduced(Exception):
 
 def require(condition: object, cause: str) -> None:
     if not condition:
-        raise Fault(cause)
+        raise KernelFault(cause)
 
 
-def reserve(shape: Iterable[int]) -> tuple[int, ...]:
-    """Check the shape of a tensor before it is allocated."""
+def check_shape(shape: Iterable[int]) -> tuple[int, ...]:
+    """Check the shape of a tensor before it is allocated, and return it as a tuple."""
     dims = tuple(map(int, shape))
     require(len(dims) <= limits.MAX_RANK, f"rank {len(dims)} is above the runtime's {limits.MAX_RANK}")
     if min(dims, default=0) < 0 or math.prod(dims) > limits.MAX_ELEMENTS:
-        raise Fault(f"the runtime cannot hold a tensor of shape {list(dims)}")
-    reserve_bytes(4 * math.prod(dim or 1 for dim in dims))  # an empty tensor's other axes still get index vectors
+        raise KernelFault(f"the runtime cannot hold a tensor of shape {list(dims)}")
+    check_bytes(4 * math.prod(dim or 1 for dim in dims))  # an empty tensor's other axes still get index vectors
     return dims
 
 
-def reserve_bytes(size: int) -> None:
+def check_bytes(size: int) -> None:
     if size > limits.MAX_EXECUTOR_TENSOR_BYTES:
-        raise Unsupported(f"a tensor of more than {limits.MAX_EXECUTOR_TENSOR_BYTES} bytes")
+        raise NotSimulated(f"a tensor of more than {limits.MAX_EXECUTOR_TENSOR_BYTES} bytes")
 
 
-def error_for_op(error: Exception, op: Op, label: str) -> Onnx2MnnError:
-    """The error for callers. NumPy's complaints about shapes and indices are the runtime's failures too."""
+def wrap_error(error: Exception, op: Op, label: str) -> Onnx2MnnError:
+    """Turn what a kernel raised into the error for callers.
+
+    NumPy's complaints about shapes and indices are the runtime's failures too.
+    """
     if isinstance(error, UsageError):
         return UsageError(printable(error))
     if isinstance(error, Unreproduced):
         return CannotVerifyError(printable(f"{label}: {error}; {USE_THE_RUNTIME}"))
-    if isinstance(error, Unsupported | MemoryError):
-        what = error if isinstance(error, Unsupported) else "a tensor larger than the free memory"
+    if isinstance(error, NotSimulated | MemoryError):
+        what = error if isinstance(error, NotSimulated) else "a tensor larger than the free memory"
         return CannotVerifyError(printable(f"{label}: the bundled MNN executor cannot run {what}; {USE_THE_RUNTIME}"))
-    cause = error if isinstance(error, Fault | Onnx2MnnError) else f"its inputs or parameters are invalid ({error})"
+    is_explained = isinstance(error, KernelFault | Onnx2MnnError)
+    cause = error if is_explained else f"its inputs or parameters are invalid ({error})"
     return RuntimeFault(f"the MNN runtime cannot run {label}: {cause}", op)

@@ -1,4 +1,4 @@
-"""Follows the runtime's fusion of copies, to find the calls in which it loses or misplaces elements.
+"""This module follows the runtime's fusion of copies, to find the calls in which it loses or misplaces elements.
 
 The runtime defers a rearranged tensor until an op computes with it, and then fuses the whole chain of copies. It also
 stores tensors for reasons of its own, which ends a chain and may hide a fault. So a fault is reported, not reproduced.
@@ -8,20 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from onnx2mnn import limits
-from onnx2mnn.runtime_ref.mnn.call import JOINS, PACKED, Call, Tensor
-from onnx2mnn.runtime_ref.mnn.copying import DESCRIBERS, whole
+from onnx2mnn.runtime_ref.mnn.call import JOINS, PACKED, OpCall, Tensor
+from onnx2mnn.runtime_ref.mnn.copying import DESCRIBERS, contiguous_copy
 from onnx2mnn.runtime_ref.mnn.faults import Unreproduced
 from onnx2mnn.runtime_ref.mnn.packed_copies import (
-    Image,
+    PackedSizes,
     is_mistaken_for_nhwc,
+    loses_when_unpacked,
+    misplaces_vectors,
     moves_vectors,
-    unpacking_loses,
-    vectors_go_astray,
 )
-from onnx2mnn.runtime_ref.mnn.plan import Node
+from onnx2mnn.runtime_ref.mnn.plan import LoadedOp
 from onnx2mnn.runtime_ref.mnn.strided import Copy, fuse
 from onnx2mnn.schema.enums import Layout
 
@@ -43,24 +43,24 @@ _LOSSES = {
 }
 
 
-class Stored(NamedTuple):
-    """A tensor in memory."""
+class StoredTensor(NamedTuple):
+    """Describes a tensor whose values the runtime has in memory."""
 
     shape: tuple[int, ...]
     layout: Layout
 
 
 class Deferred:
-    """A tensor that is so far only a list of copies. A loss in it is put down to `quirk`, and to `node`."""
+    """Describes a tensor that is so far only a list of copies. Lost elements in it are blamed on `quirk` and `node`."""
 
-    def __init__(self, like: Stored, parts: Sequence[Part], node: Node, quirk: str = "fused-slice") -> None:
+    def __init__(self, like: StoredTensor, parts: Sequence[Part], node: LoadedOp, quirk: str = "fused-slice") -> None:
         self.shape, self.layout = like
         self.parts, self.node, self.quirk, self.checked = parts, node, quirk, False
         self._spans: list[tuple[int, int, Part]] = []
         self._kinds: list[Part] = []
 
     def parts_near(self, reader: Copy) -> Iterator[Part]:
-        """The parts that `reader` may meet, and two of each kind besides, since any one can prevent the fusion."""
+        """Yield the parts that `reader` may meet, and two of each kind besides. Any one can prevent the fusion."""
         if not self._spans:
             self._spans = [(part.copy.write_at, part.copy.last_written, part) for part in self.parts]
             kinds: dict[object, list[Part]] = {}
@@ -73,23 +73,26 @@ class Deferred:
         yield from (part for low, high, part in self._spans if low <= last and high >= first)
 
 
+AnyTensor: TypeAlias = StoredTensor | Deferred
+
+
 class Part(NamedTuple):
-    source: Stored | Deferred
+    source: AnyTensor
     copy: Copy
 
 
-def _in_memory(tensor: Tensor) -> Stored:
-    return Stored(tensor.data.shape, tensor.layout)
+def _in_memory(tensor: Tensor) -> StoredTensor:
+    return StoredTensor(tensor.data.shape, tensor.layout)
 
 
 class Fusion:
-    """The deferred tensors of one pass through a graph, whose `outputs` are always stored."""
+    """Tracks the deferred tensors of one pass through a graph, whose `outputs` are always stored."""
 
     def __init__(self, outputs: Sequence[int]) -> None:
         self._outputs = outputs
         self._deferred: dict[int, Deferred] = {}
 
-    def follow(self, call: Call, outputs: Sequence[Tensor]) -> None:
+    def follow(self, call: OpCall, outputs: Sequence[Tensor]) -> None:
         """Take note of an op that has run. Raises `Unreproduced` if a tensor that it stores would be wrong."""
         node, kind = call.node, call.op.type
         for index in node.outputs:
@@ -100,9 +103,10 @@ class Fusion:
         if not (copying or kind in _PACK_THEIR_IMAGE) and self._deferred.keys().isdisjoint(node.inputs):
             return
         sources = [self._deferred.get(index) or _in_memory(x) for index, x in zip(node.inputs, call.inputs)]
-        results: Sequence[Stored | Deferred] = ()
+        results: Sequence[AnyTensor] = ()
         if any(y.data.size for y in outputs):
-            results = (_remembered(call, sources, outputs) if copying else ()) or _computed(call, sources, outputs)
+            results = _defer_cached(call, sources, outputs) if copying else ()
+            results = results or _store_operands(call, sources, outputs)
         for index, result in zip(node.outputs, results):
             if index in self._outputs:
                 _store(result)
@@ -110,20 +114,23 @@ class Fusion:
                 self._deferred[index] = result
 
 
-def _remembered(call: Call, sources: Sequence[Stored | Deferred], outputs: Sequence[Tensor]) -> Sequence[Deferred]:
-    """The op's deferred outputs. They are those of the last call, and so are checked only once, if nothing changed."""
+def _defer_cached(call: OpCall, sources: Sequence[AnyTensor], outputs: Sequence[Tensor]) -> Sequence[Deferred]:
+    """Return the op's deferred outputs.
+
+    They are those of the last call, and so are checked only once, if nothing changed.
+    """
     operands = () if call.op.type in JOINS else call.inputs[1:]
     settings = [x.data.tobytes() for x in operands if x.data.size <= 2 * limits.MAX_RANK]
     key = sources, settings, call.op.type in _SQUEEZES and call.history.setdefault("first size", outputs[0].data.size)
     if call.node.copied is None or call.node.copied[0] != key:
-        call.node.copied = key, _deferred_outputs(call, sources, outputs)
+        call.node.copied = key, _defer_outputs(call, sources, outputs)
     return call.node.copied[1]
 
 
-def _deferred_outputs(call: Call, sources: Sequence[Stored | Deferred], outputs: Sequence[Tensor]) -> list[Deferred]:
+def _defer_outputs(call: OpCall, sources: Sequence[AnyTensor], outputs: Sequence[Tensor]) -> list[Deferred]:
     kind = call.op.type
     if kind in _VIEWS:
-        return [_view(call, source, _in_memory(y)) for source, y in zip(sources, outputs)]
+        return [_defer_view(call, source, _in_memory(y)) for source, y in zip(sources, outputs)]
     if kind not in JOINS and not call.inputs[0].data.size:
         return []
     quirk = "fused-padding" if kind == "Padding" else "fused-slice"
@@ -133,17 +140,20 @@ def _deferred_outputs(call: Call, sources: Sequence[Stored | Deferred], outputs:
     ]
 
 
-def _view(call: Call, source: Stored | Deferred, like: Stored) -> Deferred:
-    """A view takes over its operand's copies. A squeeze of a stored tensor makes one, and later resizes it."""
+def _defer_view(call: OpCall, source: AnyTensor, like: StoredTensor) -> Deferred:
+    """Defer a view, which takes over its operand's copies.
+
+    A squeeze of a stored tensor makes one copy, and only resizes it in later calls.
+    """
     if isinstance(source, Deferred):
         return Deferred(like, source.parts, source.node, source.quirk)
     size = math.prod(like.shape)
     stale = call.op.type in _SQUEEZES and call.history["first size"] > size
-    parts = [Part(source, copy) for copy in whole(size, loose=stale)]
+    parts = [Part(source, copy) for copy in contiguous_copy(size, loose=stale)]
     return Deferred(like, parts, call.node, "squeeze-stale-strides" if stale else "fused-slice")
 
 
-def _computed(call: Call, sources: Sequence[Stored | Deferred], outputs: Sequence[Tensor]) -> list[Deferred]:
+def _store_operands(call: OpCall, sources: Sequence[AnyTensor], outputs: Sequence[Tensor]) -> list[Deferred]:
     """Store the operands of an op that computes. Some ops first copy one into the layout that they work in."""
     kind, y = call.op.type, outputs[0]
     packs = kind in _PACK_THEIR_IMAGE and sources[0].layout == Layout.NCHW
@@ -151,30 +161,30 @@ def _computed(call: Call, sources: Sequence[Stored | Deferred], outputs: Sequenc
         if not isinstance(source, Deferred):
             continue
         if not position and (packs or kind == "Reduction"):
-            source = _copy_of(source, Stored(source.shape, PACKED if packs else Layout.NCHW), source.node)
+            source = _defer_copy(source, StoredTensor(source.shape, PACKED if packs else Layout.NCHW), source.node)
         elif kind == "BinaryOp" and source.layout != y.layout and math.prod(source.shape) == y.data.size > 1:
-            source = _copy_of(source, _in_memory(y), source.node)
+            source = _defer_copy(source, _in_memory(y), source.node)
         _store(source)
-    return [_copy_of(Stored(y.data.shape, PACKED), _in_memory(y), call.node)] if packs else []
+    return [_defer_copy(StoredTensor(y.data.shape, PACKED), _in_memory(y), call.node)] if packs else []
 
 
-def _copy_of(source: Stored | Deferred, like: Stored, node: Node) -> Deferred:
-    return Deferred(like, [Part(source, copy) for copy in whole(math.prod(like.shape))], node)
+def _defer_copy(source: AnyTensor, like: StoredTensor, node: LoadedOp) -> Deferred:
+    return Deferred(like, [Part(source, copy) for copy in contiguous_copy(math.prod(like.shape))], node)
 
 
-def _store(tensor: Stored | Deferred) -> None:
+def _store(tensor: AnyTensor) -> None:
     """Fuse a tensor's copies with those before them as far as the runtime does, and store what they then read."""
     waiting = [tensor]
     while waiting:
         target = waiting.pop()
-        if isinstance(target, Stored) or target.checked:
+        if isinstance(target, StoredTensor) or target.checked:
             continue
         todo, final = list(target.parts), list[Part]()
         while todo:
             part = todo.pop()
             if len(todo) + len(final) == 0:  # at any stage, since the source may be stored for another reader
                 _check_layouts(part, target)
-            fused = _fused_with_source(part)
+            fused = _fuse_with_source(part)
             final += [part] * (fused is None)
             todo += fused or ()
         _check_packed(final, target)
@@ -184,9 +194,9 @@ def _store(tensor: Stored | Deferred) -> None:
         target.checked = True
 
 
-def _fused_with_source(part: Part) -> list[Part] | None:
+def _fuse_with_source(part: Part) -> list[Part] | None:
     source = part.source
-    if isinstance(source, Stored):
+    if isinstance(source, StoredTensor):
         return None
     parts, loses = [], False
     for writer in source.parts_near(part.copy):
@@ -201,21 +211,24 @@ def _fused_with_source(part: Part) -> list[Part] | None:
 
 def _check_packed(parts: Sequence[Part], target: Deferred) -> None:
     """Check the copies that read packed tensors."""
-    packed = [(copy, Image.of(source.shape)) for source, copy in parts if source.layout == PACKED]
+    packed = [(copy, PackedSizes.of(source.shape)) for source, copy in parts if source.layout == PACKED]
     if not packed:
         return
-    image = Image.of(target.shape)
+    image = PackedSizes.of(target.shape)
     if target.layout == PACKED and len(packed) == len(parts) and all(moves_vectors(*pair, image) for pair in packed):
-        if any(vectors_go_astray(*pair, image) for pair in packed):
+        if any(misplaces_vectors(*pair, image) for pair in packed):
             raise Unreproduced("packed-copy-steps", "the runtime misplaces vectors in a copy between packed tensors")
-    elif any(unpacking_loses(*pair) for pair in packed):
+    elif any(loses_when_unpacked(*pair) for pair in packed):
         raise Unreproduced("fused-slice", _LOSSES["fused-slice"].format("a packed tensor"))
 
 
 def _check_layouts(part: Part, target: Deferred) -> None:
-    """The only copy between a packed and a plain tensor is run as a change to or from NHWC, if its sizes fit that."""
+    """Check a lone copy between a packed and a plain tensor, which runs as a change of layout if its sizes fit one.
+
+    That change is to or from NHWC.
+    """
     (source, copy), packs = part, target.layout == PACKED
     if (source.layout == PACKED) == packs or not copy.size == math.prod(source.shape) == math.prod(target.shape):
         return
-    if is_mistaken_for_nhwc(copy, Image.of(target.shape if packs else source.shape), packs):
+    if is_mistaken_for_nhwc(copy, PackedSizes.of(target.shape if packs else source.shape), packs):
         raise Unreproduced("transpose-as-layout", "the runtime takes a transposition for a change of layout")

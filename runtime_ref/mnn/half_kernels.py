@@ -1,4 +1,4 @@
-"""The kernels of the runtime's ARM build, where they differ from those of x86 by more than a rounded result.
+"""These are the kernels of the runtime's ARM build that differ from those of x86 by more than a rounded result.
 
 Each serves both of that build's backends: `call.arithmetic` says whether this call runs in half precision.
 """
@@ -13,10 +13,10 @@ import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
 from onnx2mnn.runtime_ref.mnn import elementwise, reductions, resampling
-from onnx2mnn.runtime_ref.mnn.call import LANES, Arithmetic, Call, Tensor, axis_of
-from onnx2mnn.runtime_ref.mnn.faults import Fault
-from onnx2mnn.runtime_ref.mnn.half_products import half_product
-from onnx2mnn.runtime_ref.mnn.precision import Precision
+from onnx2mnn.runtime_ref.mnn.call import LANES, BackendMath, OpCall, Tensor, wrap_axis
+from onnx2mnn.runtime_ref.mnn.faults import KernelFault
+from onnx2mnn.runtime_ref.mnn.half_products import half_matmul
+from onnx2mnn.runtime_ref.mnn.precision import HalfRounder
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, UnaryKind
 from onnx2mnn.schema.lazy import Array, cut
@@ -30,19 +30,19 @@ _EXACT_BINARY: dict[int, np.ufunc] = {
 }
 
 
-def half_arithmetic(precision: Precision) -> Arithmetic:
-    return Arithmetic(True, precision.round, functools.partial(half_product, precision), _sigmoid)
+def half_arithmetic(precision: HalfRounder) -> BackendMath:
+    return BackendMath(True, precision.round, functools.partial(half_matmul, precision), _sigmoid)
 
 
-def _reciprocal(x: Array) -> Array:
-    """ARM's estimate of a reciprocal. It reads 9 bits of `x`, and gives 9."""
+def _estimate_reciprocal(x: Array) -> Array:
+    """Compute ARM's estimate of a reciprocal. It reads 9 bits of `x`, and gives 9."""
     fraction, exponent = np.frexp(np.abs(x))
     steps = (np.floor(2**19 / (2 * np.floor(fraction * 512) + 1)) + 1) // 2
     return np.where(np.isfinite(x) & (x != 0), np.copysign(np.ldexp(steps / 256, -exponent), x), 1 / x)
 
 
-def _reciprocal_root(x: Array) -> Array:
-    """ARM's estimate of the reciprocal of a square root, which is as coarse."""
+def _estimate_rsqrt(x: Array) -> Array:
+    """Compute ARM's estimate of the reciprocal of a square root, which has 9 bits too."""
     fraction, exponent = np.frexp(x)
     odd = exponent % 2
     middle = (np.floor(fraction * 256) + 0.5) / np.where(odd, np.float32(512), np.float32(256))
@@ -52,22 +52,25 @@ def _reciprocal_root(x: Array) -> Array:
 
 def _sigmoid(x: Array) -> Array:
     """Compute ARM's sigmoid, whose exponential is clamped as on x86 but keeps NaN."""
-    return _reciprocal(1 + np.where(np.isnan(x), -x, fn.exp(-x)))
+    return _estimate_reciprocal(1 + np.where(np.isnan(x), -x, fn.exp(-x)))
 
 
 _HALF_UNARY: dict[int, Callable[[Array], Array]] = {
     UnaryKind.ABS: np.abs,
     UnaryKind.NEG: np.negative,
-    UnaryKind.RECIPROCAL: _reciprocal,
-    UnaryKind.RSQRT: _reciprocal_root,
+    UnaryKind.RECIPROCAL: _estimate_reciprocal,
+    UnaryKind.RSQRT: _estimate_rsqrt,
     UnaryKind.SIGMOID: _sigmoid,
     UnaryKind.GELU_STANDARD: fn.gelu,
 }
 _IN_HALF = {UnaryKind.ABS, UnaryKind.NEG, UnaryKind.SQUARE, UnaryKind.RECIPROCAL, UnaryKind.RSQRT, UnaryKind.SQRT}
 
 
-def _unary(call: Call, x: Array) -> Array:
-    """Most functions are computed in float32. Their results are then clamped, so that log(0) is -65,504."""
+def _unary(call: OpCall, x: Array) -> Array:
+    """Compute a unary op, which for most functions happens in float32.
+
+    Their results are then clamped, so that log(0) is -65,504.
+    """
     kind, arithmetic = call.table(params.Unary).kind, call.arithmetic
     if not arithmetic.half or x.dtype != np.float32:
         return elementwise.unary(call, x)
@@ -78,8 +81,8 @@ def _unary(call: Call, x: Array) -> Array:
     return y if kind in _IN_HALF else call.session.precision.convert(y)
 
 
-def _binary(call: Call, a: Array, b: Array) -> Tensor:
-    """Comparisons compare values, and maxima and minima keep NaN."""
+def _binary(call: OpCall, a: Array, b: Array) -> Tensor:
+    """Compute a binary op. Unlike on x86, comparisons compare values, and maxima and minima keep NaN."""
     table, y = call.table(params.Binary), elementwise.binary(call, a, b)
     if a.dtype == np.float32 and table.kind in _EXACT_BINARY:
         return y._replace(data=np.asarray(_EXACT_BINARY[table.kind](a, b), y.data.dtype))
@@ -88,41 +91,41 @@ def _binary(call: Call, a: Array, b: Array) -> Tensor:
     return y
 
 
-def _relu(call: Call, x: Array) -> Array:
+def _relu(call: OpCall, x: Array) -> Array:
     slope = call.arithmetic.round(np.array(call.optional_table(params.Relu).slope, np.float32))
     return np.where(x <= 0, x * slope, x) if x.dtype == np.float32 else elementwise.relu(call, x)
 
 
-def _clip(call: Call, x: Array) -> Array:
+def _clip(call: OpCall, x: Array) -> Array:
     table = call.optional_table(params.Relu6)
     return np.asarray(np.clip(x, table.min, table.max)) if x.dtype == np.float32 else elementwise.relu6(call, x)
 
 
-def _cast(call: Call, x: Array) -> Array:
-    """A float that does not fit int32 saturates, and NaN gives 0."""
+def _cast(call: OpCall, x: Array) -> Array:
+    """Cast as ARM does: a float that does not fit int32 saturates, and NaN gives 0."""
     if x.dtype == np.float32 and call.table(params.Cast).target in (DataType.INT32, DataType.INT64):
         return np.asarray(np.clip(np.nan_to_num(x.astype(np.float64)), _INT32.min, _INT32.max).astype(np.int32))
     return elementwise.cast(call, x)
 
 
-def _softmax(call: Call, x: Array) -> Array:
-    """It computes in float32. In whole vectors NaN spreads, and after them it counts as a masked entry."""
-    axis = axis_of(call.table(params.Axis).axis, x.ndim)
+def _softmax(call: OpCall, x: Array) -> Array:
+    """Compute softmax in float32. In whole vectors NaN spreads, and after them it counts as a masked entry."""
+    axis = wrap_axis(call.table(params.Axis).axis, x.ndim)
     shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
     powers, whole = fn.exp(shifted), x.shape[axis] // LANES * LANES
     cut(powers, axis, 0, whole)[np.isnan(cut(shifted, axis, 0, whole))] = np.nan
     return np.asarray(powers * (1 / powers.sum(axis, keepdims=True)))
 
 
-def _cumsum(call: Call, x: Array, axis: Array) -> Array:
+def _cumsum(call: OpCall, x: Array, axis: Array) -> Array:
     if call.arithmetic.half and x.dtype == np.float32:
-        return reductions.running_sums(call, x.astype(np.float16), axis).astype(np.float32)
+        return reductions.accumulate_sums(call, x.astype(np.float16), axis).astype(np.float32)
     return reductions.cumsum(call, x, axis)
 
 
-def _grid_sample(call: Call, x: Array, grid: Array) -> Array:
+def _grid_sample(call: OpCall, x: Array, grid: Array) -> Array:
     if call.arithmetic.half and x.ndim == 4:
-        raise Fault("in half precision it reads align_corners from an unset register (half-grid-sample-corners)")
+        raise KernelFault("in half precision it reads align_corners from an unset register (half-grid-sample-corners)")
     return resampling.grid_sample(call, x, grid)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products that sum in half precision, and convolution by Winograd's method, which is built on them."""
+"""This module simulates matrix products that sum in half precision, and Winograd convolution built on them."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Arithmetic
-from onnx2mnn.runtime_ref.mnn.linear import product
-from onnx2mnn.runtime_ref.mnn.precision import Precision, rounded
+from onnx2mnn.runtime_ref.mnn.call import BackendMath
+from onnx2mnn.runtime_ref.mnn.linear import multiply_matrices
+from onnx2mnn.runtime_ref.mnn.precision import HalfRounder, round_to_half
 from onnx2mnn.schema.lazy import Array
 
 _MOST_TERMS = 1 << 21
@@ -21,15 +21,15 @@ _STALLING = 400
 _POINTS = 0, 1, -1, 2, -2
 
 
-def half_product(precision: Precision, a: Array, b: Array) -> Array:
-    """`a @ b`, with every partial sum rounded.
+def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
+    """Compute `a @ b`, with every partial sum rounded to half precision.
 
     A large product gets the exact sums, plus seeded noise of the size of that rounding. A partial sum is on average a
     share of the whole sum, plus a random walk that the squares of the terms give the size of.
     """
-    y, length = product(a, b), a.shape[-1]
+    y, length = multiply_matrices(a, b), a.shape[-1]
     if y.size * length > _MOST_TERMS:
-        squares, powers = product(a * a, b * b), y * y
+        squares, powers = multiply_matrices(a * a, b * b), y * y
         if length < _STALLING or not (powers > _STALLING * squares).any():
             steps = length * max(np.count_nonzero(a) / a.size * np.count_nonzero(b) / b.size, 1 / length)
             squares *= 0.5
@@ -40,14 +40,14 @@ def half_product(precision: Precision, a: Array, b: Array) -> Array:
             sizes *= np.resize(_noise_table(), y.shape)
             return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
-    narrow = rounded if reach < precision.largest else precision.round
+    narrow = round_to_half if reach < precision.largest else precision.round
     for term in range(length):
         total = narrow(total + a[..., :, term, None] * b[..., term, None, :])
     return total
 
 
-def product_in_runs(arithmetic: Arithmetic, rows: int, a: Array, b: Array) -> Array:
-    """The product of a 1x1 convolution of so many `rows`, which sums runs of terms that fit the cache."""
+def matmul_in_chunks(arithmetic: BackendMath, rows: int, a: Array, b: Array) -> Array:
+    """Compute the product of a 1x1 convolution of so many `rows`, in chunks of terms that fit the cache."""
     length, run = a.shape[-1], 32768 // (min(rows, 24) + 16)
     run = run if length <= run else run // 8 * 8
     parts = (arithmetic.product(a[..., at : at + run], b[..., at : at + run, :]) for at in range(0, length, run))
@@ -59,8 +59,8 @@ def _noise_table() -> Array:
     return np.random.default_rng(0).standard_normal(262_139, np.float32)
 
 
-def winograd_tile(outputs: int, inputs: int, kernel: int, height: int, width: int) -> int:
-    """The side of the tiles of output that the runtime picks by its estimate of the cost, or 0 to convolve directly."""
+def choose_winograd_tile(outputs: int, inputs: int, kernel: int, height: int, width: int) -> int:
+    """Return the side of the output tiles that the runtime's cost estimate picks, or 0 to convolve directly."""
 
     def cost(tile: int) -> float:
         side, tiles = tile + kernel - 1, math.ceil(height / tile) * math.ceil(width / tile)
@@ -73,8 +73,8 @@ def winograd_tile(outputs: int, inputs: int, kernel: int, height: int, width: in
 
 
 @functools.cache
-def _transforms(tile: int, kernel: int) -> tuple[Array, Array, Array]:
-    """The matrices for the input, the weight and the output, from the Toom-Cook construction."""
+def _winograd_transforms(tile: int, kernel: int) -> tuple[Array, Array, Array]:
+    """Return the matrices for the input, the weight and the output, from the Toom-Cook construction."""
     side = tile + kernel - 1
     points = np.array(_POINTS[: side - 1], np.float64)
 
@@ -86,13 +86,16 @@ def _transforms(tile: int, kernel: int) -> tuple[Array, Array, Array]:
     return source.astype(np.float32), weight.astype(np.float32), values(tile).T.astype(np.float32)
 
 
-def winograd(arithmetic: Arithmetic, x: Array, weight: Array, tile: int) -> Array:
-    """Convolve a padded `x`. The transform of the input is up to 100 times as large as the input."""
+def convolve_winograd(arithmetic: BackendMath, x: Array, weight: Array, tile: int) -> Array:
+    """Convolve a padded `x` by Winograd's method.
+
+    The transform of the input is up to 100 times as large as the input.
+    """
     outputs, channels, kernel, _ = weight.shape
     side, sizes = tile + kernel - 1, [size - kernel + 1 for size in x.shape[2:]]
-    source, filters, target = _transforms(tile, kernel)
+    source, filters, target = _winograd_transforms(tile, kernel)
 
-    def transformed(matrix: Array, squares: Array, rounding: bool = True) -> Array:
+    def transform(matrix: Array, squares: Array, rounding: bool = True) -> Array:
         for _ in range(2):
             squares = np.tensordot(matrix, squares, (1, 1))
             squares = arithmetic.round(squares) if rounding else squares
@@ -101,8 +104,8 @@ def winograd(arithmetic: Arithmetic, x: Array, weight: Array, tile: int) -> Arra
     x = np.pad(x, [(0, 0), (0, 0), *((0, -size % tile) for size in sizes)])
     patches = np.lib.stride_tricks.sliding_window_view(x, (side, side), (2, 3))[:, :, ::tile, ::tile]
     batch, _, rows, columns = patches.shape[:4]
-    inputs = transformed(source, patches.transpose(4, 5, 1, 0, 2, 3).reshape(side, side, channels, -1))
-    weights = arithmetic.round(transformed(filters, weight.transpose(2, 3, 0, 1), rounding=False))
-    y = transformed(target, arithmetic.product(weights, inputs)).reshape(tile, tile, outputs, batch, rows, columns)
+    inputs = transform(source, patches.transpose(4, 5, 1, 0, 2, 3).reshape(side, side, channels, -1))
+    weights = arithmetic.round(transform(filters, weight.transpose(2, 3, 0, 1), rounding=False))
+    y = transform(target, arithmetic.product(weights, inputs)).reshape(tile, tile, outputs, batch, rows, columns)
     y = y.transpose(3, 2, 4, 0, 5, 1).reshape(batch, outputs, rows * tile, columns * tile)
     return np.ascontiguousarray(y[:, :, : sizes[0], : sizes[1]])

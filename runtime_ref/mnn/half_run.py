@@ -1,4 +1,4 @@
-"""Running one op as the runtime's ARM build does under `Precision_Low`: on which backend, and with which roundings."""
+"""This module runs one op as the runtime's ARM build does under `Precision_Low`: on its backend, with its rounding."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import COPIES, KERNELS, PACKED, Call, Tensor
+from onnx2mnn.runtime_ref.mnn.call import COPIES, KERNELS, PACKED, OpCall, Tensor
 from onnx2mnn.runtime_ref.mnn.copying import DESCRIBERS
 from onnx2mnn.runtime_ref.mnn.faults import Unreproduced, require
 from onnx2mnn.runtime_ref.mnn.half_kernels import ARM_KERNELS, half_arithmetic
-from onnx2mnn.runtime_ref.mnn.placement import SPREADING, Placement, stages_result
+from onnx2mnn.runtime_ref.mnn.placement import SPREADING, Placement, computes_on_copies
 from onnx2mnn.runtime_ref.mnn.strided import MAX_AXES
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
@@ -31,12 +31,12 @@ _HAS_HALF_KERNEL = {
 _COMPARISONS = {BinaryKind[name] for name in ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")}
 
 
-def run_on_arm(call: Call, placement: Placement) -> list[Tensor]:
-    """The results of an op. Each says whether it lies in half precision, and whether a pin spreads from it."""
+def run_on_arm(call: OpCall, placement: Placement) -> list[Tensor]:
+    """Run an op, and mark each result with whether it lies in half precision and whether a pin spreads from it."""
     node, precision, kind = call.node, call.session.precision, call.op.type
     kernel = KERNELS[kind]._replace(function=ARM_KERNELS[kind]) if kind in ARM_KERNELS else KERNELS[kind]
     operands = zip(node.inputs, call.inputs)
-    spreading = [index in placement.pins or (x.spreads and placement.passes_on(index, node)) for index, x in operands]
+    spreading = [index in placement.pins or (x.spreads and placement.passes_pin(index, node)) for index, x in operands]
     has_pin = not placement.pinned.isdisjoint(node.outputs) and kind not in _NEVER_PINNED
     planned = node in placement.planned
     half = not planned and _has_half_kernel(call) and (not has_pin or kind == "Const")
@@ -48,10 +48,10 @@ def run_on_arm(call: Call, placement: Placement) -> list[Tensor]:
         require(not mixed, "in half precision it would take two bytes of each integer for a float")
     if call.session.callers and not planned and not runs_subgraphs(call.op):
         _check_copies(call, placement, half)
-    staged = [] if planned else _staged(call)
+    staged = [] if planned else _copied_operands(call)
     arrays = [
         precision.convert(x.data)
-        if not x.half and (half or (at in staged and not _keeps(call, at, spreading)))
+        if not x.half and (half or (at in staged and not _is_copied_in_float32(call, at, spreading)))
         else x.data
         for at, x in enumerate(call.inputs)
     ]
@@ -65,13 +65,16 @@ def run_on_arm(call: Call, placement: Placement) -> list[Tensor]:
     return [Tensor(y.data, y.layout, half=half, spreads=inherits) for y in results]
 
 
-def _check_copies(call: Call, placement: Placement, half: bool) -> None:
-    """A module copies an input that lies on the other backend, and may keep that copy when the input changes."""
+def _check_copies(call: OpCall, placement: Placement, half: bool) -> None:
+    """Raise if a subgraph may read a stale input.
+
+    A module copies an input that lies on the other backend, and may keep that copy when the input changes.
+    """
     kinds, inputs = [caller.op.type for caller in call.session.callers], call.node.graph.inputs
     renewed = inputs[:1] if kinds == ["While"] else inputs
     memory = call.history if "If" in kinds else call.session.copied_inputs.setdefault(call.node, {})
     for index, x in zip(call.node.inputs, call.inputs):
-        if x.half != half and (index in renewed or placement.enters(index, call.node)):
+        if x.half != half and (index in renewed or placement.crosses_modules(index, call.node)):
             digest = zlib.crc32(x.data.tobytes())
             if memory.setdefault(f"input {index}", digest) != digest:
                 is_iteration = kinds[-1] == "While" and index == inputs[0]
@@ -79,8 +82,8 @@ def _check_copies(call: Call, placement: Placement, half: bool) -> None:
                 raise Unreproduced(quirk, "in half precision it may read what an earlier run was given")
 
 
-def _has_half_kernel(call: Call) -> bool:
-    """Ops whose results are integers have none."""
+def _has_half_kernel(call: OpCall) -> bool:
+    """Return whether the op has a half-precision kernel. Ops whose results are integers have none."""
     kind, table = call.op.type, call.op.main
     if isinstance(table, params.Binary):
         if kind != "BinaryOp":  # a scatter that accumulates
@@ -93,8 +96,8 @@ def _has_half_kernel(call: Call) -> bool:
     return kind in _HAS_HALF_KERNEL and has_floats and not whole
 
 
-def _is_one_copy(call: Call) -> bool:
-    """Whether the op has one float operand, and moves it in one piece. Only then does a pin spread forwards."""
+def _is_one_copy(call: OpCall) -> bool:
+    """Return whether the op has one float operand, and moves it in one piece. Only then does a pin spread forwards."""
     if sum(x.data.dtype == np.float32 for x in call.inputs) != 1 or not call.inputs[0].data.size:
         return False
     if call.op.type not in DESCRIBERS:
@@ -104,12 +107,15 @@ def _is_one_copy(call: Call) -> bool:
     return parts is not None and all(len(pieces) == 1 for pieces in parts)
 
 
-def _copies_result(call: Call) -> bool:
-    return stages_result(call.node) or (call.op.type == "Reduction" and call.inputs[0].layout == PACKED)
+def _copies_result(call: OpCall) -> bool:
+    return computes_on_copies(call.node) or (call.op.type == "Reduction" and call.inputs[0].layout == PACKED)
 
 
-def _staged(call: Call) -> Sequence[int]:
-    """The operands that the runtime copies before the op reads them. Such a copy is an op of its own."""
+def _copied_operands(call: OpCall) -> Sequence[int]:
+    """Return the positions of the operands that the runtime copies before the op reads them.
+
+    Such a copy is an op of its own.
+    """
     kind, arrays = call.op.type, [x.data for x in call.inputs]
     if _copies_result(call):
         return [0]
@@ -123,8 +129,8 @@ def _staged(call: Call) -> Sequence[int]:
     return [] if plain and len(smaller) == 1 else smaller
 
 
-def _keeps(call: Call, at: int, spreading: Sequence[bool]) -> bool:
-    """Whether the copy of an operand is made in float32."""
+def _is_copied_in_float32(call: OpCall, at: int, spreading: Sequence[bool]) -> bool:
+    """Return whether the copy of an operand is made in float32."""
     if not spreading[at] or call.op.type not in ("BinaryOp", "Select"):
         return spreading[at]
     shape = np.broadcast_shapes(*(x.data.shape for x in call.inputs))

@@ -1,4 +1,4 @@
-"""int8 activations: which ops the runtime runs in int8, simulated by rounding their tensors to the int8 grid."""
+"""This module finds the ops that the runtime runs in int8, and simulates them by rounding to the int8 grid."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.call import COPIES, JOINS
-from onnx2mnn.runtime_ref.mnn.quantization import quantised
+from onnx2mnn.runtime_ref.mnn.quantization import round_to_codes
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, UnaryKind
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import QuantInfo, TensorInfo
 
 if TYPE_CHECKING:
-    from onnx2mnn.runtime_ref.mnn.plan import Node
+    from onnx2mnn.runtime_ref.mnn.plan import LoadedOp
 
 _SPREADING = COPIES | {"ReLU", "ReLU6", "Pooling", "Interp"}
 _ALWAYS_INT8 = {"BinaryOp", "ConvInt8", "Interp", "LayerNorm", "PReLU", "Scale", "Softmax"}
 
 
 class Grids(NamedTuple):
-    """The grids of an op that runs in int8. Shape and index inputs have none."""
+    """Holds the scale and zero point of each tensor of an op that runs in int8. Shape and index inputs have none."""
 
     inputs: list[QuantInfo | None]
     output: QuantInfo
 
 
-def assign_grids(nodes: Sequence[Node], infos: Sequence[TensorInfo]) -> None:
+def assign_grids(nodes: Sequence[LoadedOp], infos: Sequence[TensorInfo]) -> None:
     grids = {info.index: info.quant for info in infos if info.quant}
-    _spread(grids, [node for node in nodes if node.op.type in _SPREADING])
+    _propagate_grids(grids, [node for node in nodes if node.op.type in _SPREADING])
     for node in nodes:
         data = _data_inputs(node)
         known = [grids[index] for index in data if index in grids and grids[index].dtype == DataType.INT8]
@@ -39,11 +39,11 @@ def assign_grids(nodes: Sequence[Node], infos: Sequence[TensorInfo]) -> None:
             node.grids = Grids([*known, *[None] * (len(node.inputs) - len(data))], output)
 
 
-def _data_inputs(node: Node) -> Sequence[int]:
+def _data_inputs(node: LoadedOp) -> Sequence[int]:
     return node.inputs[:1] if node.op.type in _SPREADING - JOINS else node.inputs
 
 
-def _spread(grids: dict[int, QuantInfo], nodes: Sequence[Node]) -> None:
+def _propagate_grids(grids: dict[int, QuantInfo], nodes: Sequence[LoadedOp]) -> None:
     """Give a tensor with no grid the grid of the one it is copied from, or else of the one it is copied to."""
     for _ in range(3):
         for node in nodes:
@@ -57,7 +57,7 @@ def _spread(grids: dict[int, QuantInfo], nodes: Sequence[Node]) -> None:
                     grids.setdefault(index, grids[node.outputs[0]])
 
 
-def _has_int8_kernel(node: Node, inputs: Sequence[QuantInfo], output: QuantInfo) -> bool:
+def _has_int8_kernel(node: LoadedOp, inputs: Sequence[QuantInfo], output: QuantInfo) -> bool:
     kind, table = node.op.type, node.op.main
     if kind in ("Convolution", "ConvolutionDepthwise"):
         return len(inputs) == 1 and isinstance(table, params.Conv) and table.weight is None
@@ -71,8 +71,8 @@ def _has_int8_kernel(node: Node, inputs: Sequence[QuantInfo], output: QuantInfo)
 
 
 def fake_quantize(array: Array, grid: QuantInfo | None) -> Array:
-    """Quantise and dequantise."""
+    """Round a float array to the int8 grid, by quantising and dequantising it."""
     if grid is None or array.dtype != np.float32:
         return array
     inverse = np.float32(1) / np.float32(grid.scale) if grid.scale else np.float32(0)
-    return np.asarray((quantised(array * inverse + grid.zero, grid.min, grid.max) - grid.zero) * grid.scale)
+    return np.asarray((round_to_codes(array * inverse + grid.zero, grid.min, grid.max) - grid.zero) * grid.scale)

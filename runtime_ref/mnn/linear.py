@@ -1,4 +1,4 @@
-"""Matrix products and other linear algebra."""
+"""These kernels compute matrix products and other linear algebra."""
 
 from __future__ import annotations
 
@@ -7,33 +7,36 @@ import math
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import sigmoid, softmax
-from onnx2mnn.runtime_ref.mnn.call import Arithmetic, Call, integer, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unreproduced, Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.call import BackendMath, OpCall, kernel, read_int
+from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, Unreproduced, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 
 _ZERO_PIVOT = 1e-6
 
 
-def _for_blas(x: Array) -> Array:
-    """A matrix as BLAS needs it. NumPy uses plain loops for one that is unaligned or has no contiguous axis."""
+def _prepare_for_blas(x: Array) -> Array:
+    """Copy a matrix that BLAS cannot take.
+
+    NumPy uses plain loops for one that is unaligned or has no contiguous axis.
+    """
     usable = x.flags.aligned and x.itemsize in x.strides[-2:] and min(x.strides[-2:]) > 0
     return x if usable else x.copy()
 
 
-def product(a: Array, b: Array) -> Array:
-    """`a @ b` for operands of rank 2 or more."""
-    shape = reserve((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+def multiply_matrices(a: Array, b: Array) -> Array:
+    """Compute `a @ b` for operands of rank 2 or more."""
+    shape = check_shape((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
     if b.ndim == 2 and a.size:
         a = a.reshape(-1, a.shape[-1])  # one large product is faster than many small ones
-    return np.asarray(_for_blas(a) @ _for_blas(b)).reshape(shape)
+    return np.asarray(_prepare_for_blas(a) @ _prepare_for_blas(b)).reshape(shape)
 
 
-FLOAT32 = Arithmetic(False, np.asarray, product, sigmoid)
+FLOAT32 = BackendMath(False, np.asarray, multiply_matrices, sigmoid)
 
 
 @kernel("MatMul", "BatchMatMul", accepts="plain", floats=True)
-def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
+def matmul(call: OpCall, a: Array, b: Array, bias: Array | None = None) -> Array:
     table = call.table(params.MatMul) if call.op.type == "MatMul" else call.table(params.BatchMatMul)
     require(b.dtype == np.float32, f"it would read a {b.dtype} input as float32")
     require(a.ndim and b.ndim and a.ndim + b.ndim > 2, "it needs at least one matrix, and no scalar")
@@ -48,8 +51,8 @@ def matmul(call: Call, a: Array, b: Array, bias: Array | None = None) -> Array:
     return y[..., 0, :] if a.ndim == 1 else y[..., 0] if b.ndim == 1 else y
 
 
-def _check_earlier_calls(call: Call, left: Array, right: Array, y: Array) -> None:
-    """The runtime plans a product once, and in later calls only changes its sizes."""
+def _check_earlier_calls(call: OpCall, left: Array, right: Array, y: Array) -> None:
+    """Raise if earlier calls may spoil this one: the runtime plans a product once, and later only changes its sizes."""
     history, has_vector = call.history, min(tensor.data.ndim for tensor in call.inputs[:2]) < 2
     if not left.shape[-1]:
         history.update(emptied=True, paired=False)
@@ -64,24 +67,28 @@ def _check_earlier_calls(call: Call, left: Array, right: Array, y: Array) -> Non
 
 
 @kernel("Attention", accepts="plain", floats=True)
-def attention(call: Call, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    """Fused attention, which is causal without a mask or with a scalar zero for one."""
+def attention(call: OpCall, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    """Compute fused attention, which is causal without a mask or with a scalar zero for one."""
     (batch, length, heads, width), keys = query.shape, key.shape[1]
     if call.table(params.Attention).kv_cache or batch != 1:
-        raise Unsupported("attention with a cache or a batch")
+        raise NotSimulated("attention with a cache or a batch")
     if mask is None or (not mask.ndim and mask < 1e-6):
-        reserve((length, keys))
+        check_shape((length, keys))
         mask = np.triu(np.full((length, keys), -np.inf, np.float32), keys - length + 1)
     if mask.size != length * keys or mask.dtype != np.float32:
-        raise Unsupported("an attention mask that is not one float for each query and key")
+        raise NotSimulated("an attention mask that is not one float for each query and key")
     key, value = (x[0].transpose(1, 0, 2).repeat(heads // key.shape[2], 0) for x in (key, value))
-    scores = product(query[0].transpose(1, 0, 2), key.swapaxes(1, 2)) / math.sqrt(width) + mask.reshape(length, keys)
-    return product(softmax(scores, 2), value).transpose(1, 0, 2).reshape(1, length, heads * width)
+    scores = multiply_matrices(query[0].transpose(1, 0, 2), key.swapaxes(1, 2)) / math.sqrt(width)
+    scores = scores + mask.reshape(length, keys)
+    return multiply_matrices(softmax(scores, 2), value).transpose(1, 0, 2).reshape(1, length, heads * width)
 
 
 @kernel("Det", accepts="plain", floats=True)
-def determinant(call: Call, x: Array) -> Array:
-    """Gaussian elimination that swaps rows only for a pivot near zero, and forgets the swap's sign."""
+def determinant(call: OpCall, x: Array) -> Array:
+    """Compute determinants by Gaussian elimination.
+
+    It swaps rows only for a pivot near zero, and forgets the swap's sign.
+    """
     size = x.shape[-1]
     require(x.shape[-2] == size, "its matrices are not square")
     work = x.reshape(-1, size, size).copy()
@@ -98,12 +105,12 @@ def determinant(call: Call, x: Array) -> Array:
 
 
 @kernel("Stft", accepts="plain", floats=True)
-def stft(call: Call, signal: Array, hop: Array, window: Array) -> Array:
+def stft(call: OpCall, signal: Array, hop: Array, window: Array) -> Array:
     if signal.ndim > 2 and signal.shape[2] != 1:
-        raise Unsupported("a complex signal")
-    require(integer(hop) > 0, "its hop is not positive")
+        raise NotSimulated("a complex signal")
+    require(read_int(hop) > 0, "its hop is not positive")
     windows = np.lib.stride_tricks.sliding_window_view(signal.reshape(signal.shape[:2]), len(window), 1)
-    frames = windows[:, :: integer(hop)]
-    reserve((*frames.shape, 2))
+    frames = windows[:, :: read_int(hop)]
+    check_shape((*frames.shape, 2))
     spectrum = (np.fft.rfft if call.table(params.Stft).one_sided else np.fft.fft)(frames * window)
     return np.stack([spectrum.real, spectrum.imag], -1).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Which ops of a graph the runtime's ARM build runs in half precision, as far as the file alone decides that.
+"""This module finds the ops that the runtime's ARM build runs in half precision, as far as the file decides that.
 
 An op that has a half-precision kernel uses it, unless its result is *pinned*, by a `quantInfo`. Ops that depend only on
 constants and shapes run in float32 while the runtime plans. A pin spreads through copies, in both directions.
@@ -18,7 +18,7 @@ from onnx2mnn.schema.modules import OUTSIDE, SHAPE_READERS, SIZING_INPUTS, alway
 from onnx2mnn.schema.net import Blob
 
 if TYPE_CHECKING:
-    from onnx2mnn.runtime_ref.mnn.plan import Graph, Node
+    from onnx2mnn.runtime_ref.mnn.plan import LoadedGraph, LoadedOp
 
 SPREADING = {"CumSum", "Interp", "Pooling", "ReLU", "ReLU6"}
 """The ops beside the copies that a pin spreads through."""
@@ -27,21 +27,21 @@ _GATHERING_COPIES = {"BroadcastTo", "Concat", "Pack", "Padding", "Tile"}
 
 
 class Placement:
-    """The placement of `nodes`, the part of `graph` that computes `wanted`."""
+    """Says which of `nodes`, the part of `graph` that computes `wanted`, stay in float32."""
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], wanted: Sequence[int]) -> None:
+    def __init__(self, graph: LoadedGraph, nodes: Sequence[LoadedOp], wanted: Sequence[int]) -> None:
         self._graph = graph
         self._producers = {index: node for node in nodes for index in node.outputs}
-        self._readers: dict[int, list[Node]] = defaultdict(list)
+        self._readers: dict[int, list[LoadedOp]] = defaultdict(list)
         for node in nodes:
             for index in node.inputs if node.op.type not in SHAPE_READERS else ():
                 self._readers[index].append(node)
         self.module = dict(zip(nodes, module_numbers([node.op for node in nodes])))
         """The number of each node's module. The runtime splits a graph wherever it needs a value to go on planning."""
-        self.planned: set[Node] = set()
+        self.planned: set[LoadedOp] = set()
         """The ops that run while the runtime plans, and the constants that they read. All these stay in float32."""
         for node in nodes:
-            self._plan(node)
+            self._mark_planned(node)
         self.pins = {index for index in graph.pins if index in wanted or self._is_stored(index)}
         """The pins that count: one on a copy that is fused with its readers has no effect."""
         self.pinned = set(self.pins)
@@ -49,20 +49,20 @@ class Placement:
         for node in reversed(nodes):
             self._spread_back(node)
 
-    def is_copy(self, node: Node) -> bool:
-        """Whether the op only describes how to copy, which the runtime does once some op needs the values."""
+    def is_copy(self, node: LoadedOp) -> bool:
+        """Return whether the op only describes a copy, which the runtime makes once some op needs the values."""
         if node.op.type not in ("Gather", "GatherV2") or len(node.inputs) < 2:
             return node.op.type in COPIES
         source = self._graph.constants.get(node.inputs[1])
         return bool(source and isinstance(source.op.main, Blob) and all(n < 3 for n in source.op.main.dims or ()))
 
-    def enters(self, index: int, reader: Node) -> bool:
-        """Whether the tensor is computed by another module than that of `reader`."""
+    def crosses_modules(self, index: int, reader: LoadedOp) -> bool:
+        """Return whether the tensor is computed by another module than that of `reader`."""
         source = self._producers.get(index)
         return source is not None and self.module[source] not in (OUTSIDE, self.module[reader])
 
-    def passes_on(self, index: int, reader: Node) -> bool:
-        """Whether a pin that has spread forwards to this tensor goes on to `reader`."""
+    def passes_pin(self, index: int, reader: LoadedOp) -> bool:
+        """Return whether a pin that has spread forwards to this tensor goes on to `reader`."""
         source = self._producers.get(index)
         if source is None or self.module[source] != self.module[reader]:
             return False
@@ -75,7 +75,7 @@ class Placement:
             for reader in self._readers[index]
         )
 
-    def _plan(self, node: Node) -> None:
+    def _mark_planned(self, node: LoadedOp) -> None:
         sources = [self._producers.get(index) for index in node.inputs]
         constants = {source for source in sources if source and source.op.type == "Const"}
         known = (x in constants or (x in self.planned and self.module[x] == self.module[node]) for x in sources)
@@ -86,14 +86,14 @@ class Placement:
 
     def _is_stored(self, index: int) -> bool:
         source = self._producers.get(index)
-        if source is None or source in self.planned or not (self.is_copy(source) or stages_result(source)):
+        if source is None or source in self.planned or not (self.is_copy(source) or computes_on_copies(source)):
             return True
         return any(
-            self.module[reader] != self.module[source] or not (self.is_copy(reader) or stages_result(reader))
+            self.module[reader] != self.module[source] or not (self.is_copy(reader) or computes_on_copies(reader))
             for reader in self._readers[index]
         )
 
-    def _spread_back(self, node: Node) -> None:
+    def _spread_back(self, node: LoadedOp) -> None:
         copies = self.is_copy(node)
         if not (copies or node.op.type in SPREADING) or self.pinned.isdisjoint(node.outputs):
             return
@@ -104,8 +104,8 @@ class Placement:
                 self.pinned.add(index)
 
 
-def stages_result(node: Node) -> bool:
-    """Whether the op computes on a copy of its operand, and gives a copy of what it has computed."""
+def computes_on_copies(node: LoadedOp) -> bool:
+    """Return whether the op computes on a copy of its operand, and gives a copy of what it has computed."""
     table = node.op.main
     if isinstance(table, params.Reduction):
         return len(table.axes or ()) != 1 or node.op.default_layout == Layout.NC4HW4

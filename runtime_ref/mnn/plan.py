@@ -1,4 +1,4 @@
-"""Which ops of a graph run, in what order, and when each value can be freed."""
+"""This module works out which ops of a graph run, in what order, and when each value can be freed."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 CONSTANTS = ("Const", "TrainableParam")
 
 
-class Graph:
-    """The main graph, whose name is empty, or a subgraph. `position` is its place in the order of loading."""
+class LoadedGraph:
+    """Holds the main graph, whose name is empty, or a subgraph. `position` is its place in the order of loading."""
 
     def __init__(self, source: Net | Subgraph, position: int) -> None:
         self.name = name_of(source)
@@ -31,18 +31,18 @@ class Graph:
         is_static = isinstance(source, Net) and source.usage == Usage.INFERENCE_STATIC
         self.described = {info.index: info for info in source.tensor_infos if is_static}
         """What a static file states about each tensor."""
-        self.nodes = [Node(self, op) for op in source.ops]
+        self.nodes = [LoadedOp(self, op) for op in source.ops]
         self.constants = {index: node for node in self.nodes if node.op.type in CONSTANTS for index in node.outputs}
         self.pins = {info.index for info in source.tensor_infos if is_pin(info)}
         if grids := [info for info in source.tensor_infos if info.quant and info.index not in self.pins]:
             int8.assign_grids(self.nodes, grids)
         self._placements: dict[Sequence[int], Placement] = {}
-        self._plans: dict[Sequence[int], list[tuple[Node, list[int]]]] = {}
+        self._plans: dict[Sequence[int], list[tuple[LoadedOp, list[int]]]] = {}
 
-    def plan(self, wanted: tuple[int, ...]) -> list[tuple[Node, list[int]]]:
-        """The nodes that `wanted` needs, each with the tensors that nothing reads after it."""
+    def schedule(self, wanted: tuple[int, ...]) -> list[tuple[LoadedOp, list[int]]]:
+        """Return the nodes that `wanted` needs, each with the tensors that nothing reads after it."""
         if wanted not in self._plans:
-            nodes = self._with_constants(self._needed(wanted), wanted)
+            nodes = self._insert_constants(self._find_needed(wanted), wanted)
             if lacking := sorted({node.op.type for node in nodes} - KERNELS.keys()):
                 raise CannotVerifyError(f"the bundled MNN executor lacks {', '.join(lacking)}; {USE_THE_RUNTIME}")
             seen, plan = set(wanted), []
@@ -55,17 +55,20 @@ class Graph:
 
     def placement(self, wanted: tuple[int, ...]) -> Placement:
         if wanted not in self._placements:
-            self._placements[wanted] = Placement(self, [node for node, _ in self.plan(wanted)], wanted)
+            self._placements[wanted] = Placement(self, [node for node, _ in self.schedule(wanted)], wanted)
         return self._placements[wanted]
 
-    def _needed(self, wanted: Sequence[int]) -> list[Node]:
-        """An op that writes a constant is needed if any op reads that, even one that comes before it."""
-        nodes = self._leading_to(wanted)
+    def _find_needed(self, wanted: Sequence[int]) -> list[LoadedOp]:
+        """Return the ops that `wanted` needs.
+
+        An op that writes a constant is needed if any op reads that, even one that comes before it.
+        """
+        nodes = self._find_ancestors(wanted)
         read = {index for node in nodes for index in node.inputs if index in self.constants}
         written = {index for node in self.nodes if node.op.type not in CONSTANTS for index in node.outputs}
-        return self._leading_to([*wanted, *(read & written)]) if read & written else nodes
+        return self._find_ancestors([*wanted, *(read & written)]) if read & written else nodes
 
-    def _leading_to(self, wanted: Sequence[int]) -> list[Node]:
+    def _find_ancestors(self, wanted: Sequence[int]) -> list[LoadedOp]:
         needed, nodes = set(wanted), []
         for node in reversed(self.nodes):
             passed_in = self.name and node.op.type == "Input"
@@ -74,7 +77,7 @@ class Graph:
                 nodes.append(node)
         return nodes[::-1]
 
-    def _with_constants(self, nodes: list[Node], wanted: Sequence[int]) -> list[Node]:
+    def _insert_constants(self, nodes: list[LoadedOp], wanted: Sequence[int]) -> list[LoadedOp]:
         """Put each constant just before its first use, so that it is not decoded any sooner."""
         waiting, ordered = dict(self.constants), []
         for node in nodes:
@@ -83,15 +86,15 @@ class Graph:
         return ordered + [waiting.pop(index) for index in wanted if index in waiting]
 
 
-class Node:
-    """An op, with what has been worked out about it."""
+class LoadedOp:
+    """Holds an op, with what the executor has worked out about it."""
 
     weights: Sequence[Array] | None = None
     grids: int8.Grids | None = None
     copied: tuple[object, Sequence[Deferred]] | None = None
     """The operands of its last call, and the copies that it then made."""
 
-    def __init__(self, graph: Graph, op: Op) -> None:
+    def __init__(self, graph: LoadedGraph, op: Op) -> None:
         self.graph, self.op = graph, op
         self.inputs, self.outputs = op.inputs or (), op.outputs or ()
 

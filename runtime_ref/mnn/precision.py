@@ -1,4 +1,4 @@
-"""Numbers in half precision, as the runtime's ARM backend rounds them. They are held in float32 arrays."""
+"""This module rounds to half precision as the runtime's ARM backend does, in arrays that stay float32."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _DROPPED_BITS = np.float32(1.5 * 2**13)
 _SMALL = 2048
 
 
-def rounded(x: Array) -> Array:
-    """`x` rounded to the 11 bits of half precision, whatever its size. Beyond a few values this beats NumPy's cast."""
+def round_to_half(x: Array) -> Array:
+    """Round `x` to the 11 bits of half precision, whatever its size. Beyond a few values this beats NumPy's cast."""
     if x.size <= _SMALL:
         return np.asarray(x).astype(np.float16).astype(np.float32)
     power = np.clip(x.view(np.int32) & _EXPONENT_BITS, _LEAST_NORMAL, _BEYOND).view(np.float32)
@@ -25,13 +25,13 @@ def rounded(x: Array) -> Array:
     return np.asarray(result)
 
 
-class Precision:
-    """Rounds float arrays, and remembers the worst that this did since the last `take_losses`.
+class HalfRounder:
+    """Rounds float arrays, and remembers any overflow and the largest error since the last `take_losses`.
 
     With `headroom`, the largest number is that many times smaller, as if all values were that many times larger.
     """
 
-    def __init__(self, half: bool, headroom: float = 1, keeps_losses: bool = False) -> None:
+    def __init__(self, half: bool, headroom: float, keeps_losses: bool) -> None:
         self.half, self.largest, self._keeps_losses = half, np.float32(LARGEST_HALF / headroom), keeps_losses
         self._overflowed, self._error = False, 0.0
 
@@ -39,7 +39,7 @@ class Precision:
         """Round what a half-precision kernel computes. What does not fit becomes infinite."""
         if array.dtype != np.float32 or not array.size:
             return array
-        result = rounded(array)
+        result = round_to_half(array)
         if not self._fits(result):
             result = np.where(np.abs(result) > self.largest, result * np.float32(np.inf), result)
             self._overflowed |= bool((np.isinf(result) & np.isfinite(array)).any())

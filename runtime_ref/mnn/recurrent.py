@@ -1,4 +1,4 @@
-"""LSTM, RNN and GRU, forward or bidirectional, with the default activations."""
+"""These kernels compute LSTM, RNN and GRU, forward or bidirectional, with the default activations."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import tanh
-from onnx2mnn.runtime_ref.mnn.call import Arithmetic, Call, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.call import BackendMath, OpCall, kernel
+from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
 
@@ -23,16 +23,16 @@ def _scan(cell: Callable[..., list[Array]], inputs: Array, state: list[Array], y
     return state
 
 
-def _initial(given: Sequence[Array], count: int, shape: tuple[int, ...]) -> list[Array]:
+def _initial_states(given: Sequence[Array], count: int, shape: tuple[int, ...]) -> list[Array]:
     return [given[k].reshape(shape) if k < len(given) else np.zeros(shape, np.float32) for k in range(count)]
 
 
-def _plain_cell(arithmetic: Arithmetic, recurrence: Array) -> Callable[..., list[Array]]:
+def _make_rnn_cell(arithmetic: BackendMath, recurrence: Array) -> Callable[..., list[Array]]:
     _, narrow, product, _ = arithmetic
     return lambda x, hidden: [narrow(tanh(narrow(x + product(hidden, recurrence))))]
 
 
-def _lstm_cell(arithmetic: Arithmetic, recurrence: Array) -> Callable[..., list[Array]]:
+def _make_lstm_cell(arithmetic: BackendMath, recurrence: Array) -> Callable[..., list[Array]]:
     size, (_, narrow, product, sigmoid) = len(recurrence), arithmetic
 
     def cell(x: Array, hidden: Array, memory: Array) -> list[Array]:
@@ -46,14 +46,14 @@ def _lstm_cell(arithmetic: Arithmetic, recurrence: Array) -> Callable[..., list[
 
 
 @kernel("LSTM", "RNN", accepts="plain", floats=True)
-def lstm(call: Call, x: Array, *rest: Array) -> list[Array]:
+def lstm(call: OpCall, x: Array, *rest: Array) -> list[Array]:
     if len(rest) < 2:
-        raise Unsupported("an LSTM with its weights in the table")
+        raise NotSimulated("an LSTM with its weights in the table")
     weight, recurrence, bias, *given = rest
-    make_cell, states = (_lstm_cell, 2) if call.op.type == "LSTM" else (_plain_cell, 1)
+    make_cell, states = (_make_lstm_cell, 2) if call.op.type == "LSTM" else (_make_rnn_cell, 1)
     require(call.output_count == 1 + states, f"it must declare {1 + states} outputs")
-    y = np.empty(reserve((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
-    initial, finals = _initial(given, states, y.shape[1:]), []
+    y = np.empty(check_shape((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
+    initial, finals = _initial_states(given, states, y.shape[1:]), []
     for direction, biases in enumerate(bias.reshape(weight.shape[:2])):
         inputs = call.arithmetic.product(x, weight[direction].T) + biases
         state = [array[direction] for array in initial]
@@ -61,8 +61,8 @@ def lstm(call: Call, x: Array, *rest: Array) -> list[Array]:
     return [y, *map(np.stack, zip(*finals))]
 
 
-def _gru_cell(
-    arithmetic: Arithmetic, gates: Array, candidate: Array, bias: Array, linear_before_reset: bool
+def _make_gru_cell(
+    arithmetic: BackendMath, gates: Array, candidate: Array, bias: Array, linear_before_reset: bool
 ) -> Callable[..., list[Array]]:
     size, (_, narrow, product, sigmoid) = len(gates), arithmetic
 
@@ -79,17 +79,17 @@ def _gru_cell(
 
 
 @kernel("RNNSequenceGRU", accepts="plain", floats=True)
-def gru(call: Call, x: Array, *rest: Array) -> list[Array]:
+def gru(call: OpCall, x: Array, *rest: Array) -> list[Array]:
     table, width = call.table(params.Gru), x.shape[2]
     directions, size = 1 + table.bidirectional, table.hidden_size
-    y = np.empty(reserve((len(x), directions, x.shape[1], size)), np.float32)
-    (initial,), finals = _initial(rest[_GRU_TENSORS * directions :][-1:], 1, y.shape[1:]), []
+    y = np.empty(check_shape((len(x), directions, x.shape[1], size)), np.float32)
+    (initial,), finals = _initial_states(rest[_GRU_TENSORS * directions :][-1:], 1, y.shape[1:]), []
     for direction in range(directions):
         gates, gate_bias, candidate, candidate_bias, bias = rest[_GRU_TENSORS * direction :][:_GRU_TENSORS]
         gates, candidate = gates.reshape(width + size, 2 * size), candidate.reshape(width + size, size)
         weight, bias = np.hstack([gates[:width], candidate[:width]]), bias.reshape(-1)[: 3 * size]
         inputs = call.arithmetic.product(x, weight) + np.append(gate_bias, candidate_bias)
-        cell = _gru_cell(call.arithmetic, gates[width:], candidate[width:], bias, table.linear_before_reset)
+        cell = _make_gru_cell(call.arithmetic, gates[width:], candidate[width:], bias, table.linear_before_reset)
         finals += _scan(cell, inputs, [initial[direction]], y, direction)
     if not table.keep_all_outputs:
         return [np.stack(finals)]

@@ -1,4 +1,4 @@
-"""Reductions, running sums and products, ArgMax and Softmax."""
+"""These kernels compute reductions, running sums and products, ArgMax and Softmax."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn import arithmetic as fn
-from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, Call, axis_of, integer, integers, is_shuffled, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Fault, Unreproduced, require, reserve
+from onnx2mnn.runtime_ref.mnn.call import LANES, PACKED, OpCall, is_shuffled, kernel, read_int, read_ints, wrap_axis
+from onnx2mnn.runtime_ref.mnn.faults import KernelFault, Unreproduced, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import ReduceKind, member_name
 from onnx2mnn.schema.lazy import Array, cut
@@ -23,9 +23,9 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
     is_float = x.dtype == np.float32
     match kind:
         case ReduceKind.SUM if is_float:
-            return fn.running_sum(x, LANES if x.shape[2] == 1 else 1)
+            return fn.sum_in_order(x, LANES if x.shape[2] == 1 else 1)
         case ReduceKind.MEAN if is_float:
-            total, count = fn.running_sum(x), np.float32(x.shape[1])
+            total, count = fn.sum_in_order(x), np.float32(x.shape[1])
             return np.asarray(total / count if x.shape[2] % 4 else total * (1 / count))
         case ReduceKind.SUM:
             return np.asarray(x.sum(1, x.dtype))
@@ -40,26 +40,28 @@ def _reduce_axis(kind: ReduceKind, x: Array) -> Array:
             return np.where(np.isnan(x[:, 0]), x[:, 0], best)  # a NaN survives only in first place
         case ReduceKind.ANY | ReduceKind.ALL if not is_float:
             return np.asarray((x > 0).any(1) if kind == ReduceKind.ANY else x.all(1), np.int32)
-    raise Fault(f"there is no {x.dtype} kernel for {member_name(kind)}")
+    raise KernelFault(f"there is no {x.dtype} kernel for {member_name(kind)}")
 
 
-def _neighbours(axes: Sequence[int]) -> list[list[int]]:
+def _group_adjacent(axes: Sequence[int]) -> list[list[int]]:
     runs = itertools.groupby(enumerate(sorted(axes)), lambda pair: pair[1] - pair[0])
     return [[axis for _, axis in run] for _, run in runs]
 
 
 @kernel("Reduction")
-def reduction(call: Call, x: Array, given: Array | None = None) -> Array:
+def reduction(call: OpCall, x: Array, given: Array | None = None) -> Array:
     table = call.table(params.Reduction)
-    listed = table.axes if table.axes is not None else range(x.ndim) if given is None else integers(given)
+    listed = table.axes if table.axes is not None else range(x.ndim) if given is None else read_ints(given)
     require(x.itemsize == 4, f"there is no {x.dtype} kernel")
     require(listed or x.size == 1, "with an empty list of axes, most of its output is never written")
-    axes = {axis_of(axis, x.ndim) for axis in listed}
-    shape = reserve(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+    axes = {wrap_axis(axis, x.ndim) for axis in listed}
+    shape = check_shape(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
     one_axis = len(listed) == 1 and not isinstance(listed, range)
     if not x.size and all(shape) and (not one_axis or call.inputs[0].layout == PACKED):
         raise Unreproduced("reduce-empty-axis", "of an empty tensor it writes one result at most, and may crash")
-    for first, *rest in _neighbours(list(axes)):  # one run of adjacent axes at a time, which matters to an integer mean
+    for first, *rest in _group_adjacent(
+        list(axes)
+    ):  # one run of adjacent axes at a time, which matters to an integer mean
         outer, inner = x.shape[:first], x.shape[first + len(rest) + 1 :]
         rows = x.reshape(math.prod(outer), math.prod(x.shape[first : first + len(rest) + 1]), math.prod(inner))
         x = _reduce_axis(table.kind, rows).reshape(*outer, *[1] * (len(rest) + 1), *inner)
@@ -67,20 +69,20 @@ def reduction(call: Call, x: Array, given: Array | None = None) -> Array:
 
 
 @kernel("ArgMax", "ArgMin")
-def arg_extreme(call: Call, x: Array) -> Array:
+def arg_extreme(call: OpCall, x: Array) -> Array:
     require(call.inputs[0].layout != PACKED, "given NC4HW4, it returns floats in another shape")
-    values = fn.float_bits(x) if call.op.type == "ArgMax" else -fn.float_bits(x)
+    values = fn.view_as_float(x) if call.op.type == "ArgMax" else -fn.view_as_float(x)
     return np.asarray(np.fmax(values, -_FLOAT_MAX).argmax(call.table(params.ArgMax).axis), np.int32)
 
 
 @kernel("CumSum", accepts="plain")
-def cumsum(call: Call, x: Array, given: Array) -> Array:
+def cumsum(call: OpCall, x: Array, given: Array) -> Array:
     require(x.itemsize == 4, f"there is no {x.dtype} kernel")
-    return running_sums(call, x, given)
+    return accumulate_sums(call, x, given)
 
 
-def running_sums(call: Call, x: Array, given: Array) -> Array:
-    table, axis = call.table(params.CumSum), axis_of(integer(given), x.ndim)
+def accumulate_sums(call: OpCall, x: Array, given: Array) -> Array:
+    table, axis = call.table(params.CumSum), wrap_axis(read_int(given), x.ndim)
     sums = np.cumsum(np.flip(x, axis) if table.reverse else x, axis, x.dtype)
     if table.exclusive:
         sums = np.roll(sums, 1, axis)
@@ -89,13 +91,13 @@ def running_sums(call: Call, x: Array, given: Array) -> Array:
 
 
 @kernel("CumProd", accepts="plain", floats=True)
-def cumprod(call: Call, x: Array) -> Array:
+def cumprod(call: OpCall, x: Array) -> Array:
     return np.cumprod(x, call.table(params.Axis).axis)
 
 
 @kernel("Softmax", floats=True)
-def softmax(call: Call, x: Array) -> Array:
-    axis = axis_of(call.table(params.Axis).axis, x.ndim)
+def softmax(call: OpCall, x: Array) -> Array:
+    axis = wrap_axis(call.table(params.Axis).axis, x.ndim)
     require(x.ndim > 1 or not is_shuffled(call.inputs[0]), "it would take an NC4HW4 vector for NCHW")
     if 0 < x.shape[axis] < LANES < math.prod(x.shape[axis + 1 :]):
         powers = fn.exp(x)  # another kernel, which subtracts no maximum

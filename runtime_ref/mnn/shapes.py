@@ -1,4 +1,4 @@
-"""Ops that read shapes, or rearrange, join and repeat whole tensors."""
+"""These kernels read shapes, or rearrange, join and repeat whole tensors."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import PACKED, Call, Tensor, axis_of, integer, integers, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require, reserve
+from onnx2mnn.runtime_ref.mnn.call import PACKED, OpCall, Tensor, kernel, read_int, read_ints, wrap_axis
+from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DepthOrder, Layout, PadMode
 from onnx2mnn.schema.lazy import Array
 
 
 @kernel("Identity")
-def identity(call: Call, *arrays: Array) -> list[Tensor]:
+def identity(call: OpCall, *arrays: Array) -> list[Tensor]:
     return [Tensor(array, tensor.layout) for array, tensor in zip(arrays, call.inputs)]
 
 
 @kernel("Shape")
-def shape_of(call: Call, x: Array) -> Tensor:
+def shape_of(call: OpCall, x: Array) -> Tensor:
     table, dims = call.optional_table(params.Shape), x.shape
     if call.inputs[0].layout == PACKED and call.op.default_layout == Layout.NHWC:
         require(x.ndim == 4, "it would report four dimensions")
@@ -30,12 +30,12 @@ def shape_of(call: Call, x: Array) -> Tensor:
 
 
 @kernel("Size", "Rank")
-def count(call: Call, x: Array) -> Tensor:
+def count(call: OpCall, x: Array) -> Tensor:
     return Tensor(np.array(x.size if call.op.type == "Size" else x.ndim, np.int32), call.op.default_layout)
 
 
 @kernel("ConvertTensor")
-def convert(call: Call, x: Array) -> Tensor:
+def convert(call: OpCall, x: Array) -> Tensor:
     source, target = call.inputs[0].layout, call.table(params.ConvertLayout).target
     require(target in (Layout.NCHW, Layout.NHWC, PACKED), "its target layout is unknown")
     if x.ndim > 2 and (source == Layout.NHWC) != (target == Layout.NHWC):
@@ -44,12 +44,12 @@ def convert(call: Call, x: Array) -> Tensor:
 
 
 @kernel("Reshape")
-def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
+def reshape(call: OpCall, x: Array, shape: Array | None = None) -> Array:
     packed = call.inputs[0].layout == PACKED
     table = call.table(params.Reshape) if packed or shape is None else call.optional_table(params.Reshape)
     require(shape is not None or table.dims is not None, "it has no shape")
     require(shape is not None or table.dims or not call.node.graph.name, "in a subgraph, an empty shape crashes it")
-    dims = list(table.dims or ()) if shape is None else integers(shape)
+    dims = list(table.dims or ()) if shape is None else read_ints(shape)
     channels_last = packed and table.layout == Layout.NHWC
     if channels_last and shape is not None:
         dims = [dims[0], dims[3], dims[1], dims[2], *dims[4:]]
@@ -67,7 +67,7 @@ def reshape(call: Call, x: Array, shape: Array | None = None) -> Array:
 
 
 @kernel("Flatten")
-def flatten(call: Call, x: Array) -> Array:
+def flatten(call: OpCall, x: Array) -> Array:
     table = call.table(params.Flatten)
     first, last = (axis + x.ndim if axis < 0 else axis for axis in (table.axis, table.end_axis))
     if not last:
@@ -76,76 +76,76 @@ def flatten(call: Call, x: Array) -> Array:
     return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
 
-def _listed_axes(call: Call, axes: Array | None) -> Sequence[int]:
+def _read_axes(call: OpCall, axes: Array | None) -> Sequence[int]:
     stored = call.table(params.Squeeze).axes
-    return stored if stored is not None else () if axes is None else integers(axes)
+    return stored if stored is not None else () if axes is None else read_ints(axes)
 
 
 @kernel("Squeeze")
-def squeeze(call: Call, x: Array, axes: Array | None = None) -> Array:
-    return x.squeeze(tuple({axis_of(axis, x.ndim) for axis in _listed_axes(call, axes)}) or None)
+def squeeze(call: OpCall, x: Array, axes: Array | None = None) -> Array:
+    return x.squeeze(tuple({wrap_axis(axis, x.ndim) for axis in _read_axes(call, axes)}) or None)
 
 
 @kernel("Unsqueeze")
-def unsqueeze(call: Call, x: Array, axes: Array | None = None) -> Array:
-    return np.expand_dims(x, tuple(_listed_axes(call, axes)))
+def unsqueeze(call: OpCall, x: Array, axes: Array | None = None) -> Array:
+    return np.expand_dims(x, tuple(_read_axes(call, axes)))
 
 
 @kernel("ExpandDims")
-def expand_dims(call: Call, x: Array, axis: Array | None = None) -> Array:
-    return np.expand_dims(x, call.table(params.ExpandDims).axis if axis is None else integer(axis))
+def expand_dims(call: OpCall, x: Array, axis: Array | None = None) -> Array:
+    return np.expand_dims(x, call.table(params.ExpandDims).axis if axis is None else read_int(axis))
 
 
 @kernel("Transpose")
-def transpose(call: Call, x: Array, perm: Array) -> Array:
-    return x.transpose(integers(perm))
+def transpose(call: OpCall, x: Array, perm: Array) -> Array:
+    return x.transpose(read_ints(perm))
 
 
 @kernel("Permute")
-def permute(call: Call, x: Array) -> Array:
+def permute(call: OpCall, x: Array) -> Array:
     return x.transpose(call.table(params.Permute).dims)
 
 
-def joined(arrays: Sequence[Array], axis: int) -> Array:
-    """Concatenate. Nothing is converted: the bits of each input are copied as they are."""
-    axis, dtype = axis_of(axis, arrays[0].ndim), arrays[-1].dtype
+def concatenate_bits(arrays: Sequence[Array], axis: int) -> Array:
+    """Concatenate arrays without converting them: the bits of each are copied as they are."""
+    axis, dtype = wrap_axis(axis, arrays[0].ndim), arrays[-1].dtype
     require(all(array.itemsize == dtype.itemsize for array in arrays), "its inputs differ in type")
-    reserve([sum(array.size for array in arrays)])
+    check_shape([sum(array.size for array in arrays)])
     return np.concatenate([array.view(dtype) for array in arrays], axis)
 
 
 @kernel("Concat")
-def concat(call: Call, *arrays: Array) -> Array:
+def concat(call: OpCall, *arrays: Array) -> Array:
     """Concatenate inputs, any of which may lack trailing axes of size 1."""
-    rank, axis = arrays[0].ndim, axis_of(call.table(params.Axis).axis, arrays[0].ndim)
-    return joined([x.reshape(x.shape + (1,) * (rank - x.ndim)) if axis < x.ndim else x for x in arrays], axis)
+    rank, axis = arrays[0].ndim, wrap_axis(call.table(params.Axis).axis, arrays[0].ndim)
+    return concatenate_bits([x.reshape(x.shape + (1,) * (rank - x.ndim)) if axis < x.ndim else x for x in arrays], axis)
 
 
 @kernel("Pack")
-def pack(call: Call, *arrays: Array) -> Array:
+def pack(call: OpCall, *arrays: Array) -> Array:
     axis = call.table(params.Pack).axis
-    return joined([np.expand_dims(array, axis) for array in arrays], axis)
+    return concatenate_bits([np.expand_dims(array, axis) for array in arrays], axis)
 
 
 @kernel("Tile")
-def tile(call: Call, x: Array, repeats: Array) -> Array:
-    counts = integers(repeats)
+def tile(call: OpCall, x: Array, repeats: Array) -> Array:
+    counts = read_ints(repeats)
     require(len(counts) >= x.ndim, "it has fewer repeats than axes")
-    reserve(dim * count for dim, count in zip(x.shape, counts))
+    check_shape(dim * count for dim, count in zip(x.shape, counts))
     return np.tile(x, counts[: x.ndim])
 
 
 @kernel("BroadcastTo")
-def broadcast_to(call: Call, x: Array, shape: Array) -> Array:
+def broadcast_to(call: OpCall, x: Array, shape: Array) -> Array:
     if call.optional_table(params.Axis).axis:
-        raise Unsupported("a broadcast that aligns the first axes")
-    return np.broadcast_to(x, reserve(np.broadcast_shapes(x.shape, tuple(integers(shape)))))
+        raise NotSimulated("a broadcast that aligns the first axes")
+    return np.broadcast_to(x, check_shape(np.broadcast_shapes(x.shape, tuple(read_ints(shape)))))
 
 
 @kernel("Padding")
-def pad(call: Call, x: Array, pads: Array, value: Array | None = None) -> Array:
-    mode, widths = call.optional_table(params.Pad).mode, np.reshape(integers(pads)[: 2 * x.ndim], (x.ndim, 2))
-    shape = reserve(x.shape + widths.sum(1))
+def pad(call: OpCall, x: Array, pads: Array, value: Array | None = None) -> Array:
+    mode, widths = call.optional_table(params.Pad).mode, np.reshape(read_ints(pads)[: 2 * x.ndim], (x.ndim, 2))
+    shape = check_shape(x.shape + widths.sum(1))
     if not x.size or 0 in shape:
         return np.zeros(shape, x.dtype)  # the value is ignored
     require((widths >= 0).all(), "negative pads scramble the values")
@@ -167,7 +167,7 @@ def pad(call: Call, x: Array, pads: Array, value: Array | None = None) -> Array:
 
 
 @kernel("DepthToSpace", accepts="image")
-def depth_to_space(call: Call, x: Array) -> Array:
+def depth_to_space(call: OpCall, x: Array) -> Array:
     table = call.table(params.DepthSpace)
     (batch, channels, height, width), block = x.shape, table.block_size
     depth = channels // block**2
@@ -179,7 +179,7 @@ def depth_to_space(call: Call, x: Array) -> Array:
 
 
 @kernel("SpaceToDepth", accepts="image")
-def space_to_depth(call: Call, x: Array) -> Array:
+def space_to_depth(call: OpCall, x: Array) -> Array:
     table = call.table(params.DepthSpace)
     (batch, channels, height, width), block = x.shape, table.block_size
     blocks = x.reshape(batch, channels, height // block, block, width // block, block)

@@ -1,4 +1,4 @@
-"""Ops that cut, split and reverse tensors."""
+"""These kernels cut, split and reverse tensors."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, along, axis_of, integer, integers, kernel
-from onnx2mnn.runtime_ref.mnn.faults import Unsupported, require
+from onnx2mnn.runtime_ref.mnn.call import OpCall, kernel, lay_along, read_int, read_ints, wrap_axis
+from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import Source
 from onnx2mnn.schema.lazy import Array, cut
 
 
-def pieces(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
+def split_by_sizes(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
     require(min(sizes, default=0) >= 0 and sum(sizes) <= x.shape[axis], f"{list(sizes)} does not fit {x.shape[axis]}")
     return [cut(x, axis, start, stop) for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
 
 
 @kernel("Slice")
-def split(call: Call, x: Array, given: Array | None = None) -> list[Array]:
+def split(call: OpCall, x: Array, given: Array | None = None) -> list[Array]:
     table = call.table(params.Split)
-    axis = axis_of(table.axis, x.ndim)
+    axis = wrap_axis(table.axis, x.ndim)
     length, points = x.shape[axis], list(table.points or ())
     if table.source == Source.CAFFE:
         require(table.points is not None, "it has no split points")
@@ -32,22 +32,22 @@ def split(call: Call, x: Array, given: Array | None = None) -> list[Array]:
         size = length // (points[0] if points and table.source == Source.TENSORFLOW else call.output_count)
         sizes = [points[0] if points and table.source == Source.TORCH else size] * call.output_count
     else:
-        sizes = (points if given is None else integers(given))[: call.output_count]
+        sizes = (points if given is None else read_ints(given))[: call.output_count]
         sizes = [length - sum(sizes) - 1 if size == -1 else size for size in sizes]
     require(all(sizes) or not any(sizes) or not x.size, "with one empty output, the others are never written")
-    return pieces(x, axis, sizes)
+    return split_by_sizes(x, axis, sizes)
 
 
 @kernel("Unpack")
-def unpack(call: Call, x: Array) -> list[Array]:
+def unpack(call: OpCall, x: Array) -> list[Array]:
     rows = np.moveaxis(x, call.table(params.Axis).axis, 0)
     return [rows[index, ...] for index in range(call.output_count)]
 
 
 @kernel("SliceTf")
-def slice_by_size(call: Call, x: Array, starts: Array, sizes: Array) -> Array:
+def slice_by_size(call: OpCall, x: Array, starts: Array, sizes: Array) -> Array:
     require(min(starts.size, sizes.size) >= x.ndim, "it has fewer bounds than axes")
-    for axis, (dim, start, size) in enumerate(zip(x.shape, integers(starts), integers(sizes))):
+    for axis, (dim, start, size) in enumerate(zip(x.shape, read_ints(starts), read_ints(sizes))):
         start += dim if start < 0 else 0
         stop = dim if size == -1 else start + size
         require(0 <= start <= stop <= dim, f"{start}:{stop} does not fit {dim}")
@@ -55,19 +55,22 @@ def slice_by_size(call: Call, x: Array, starts: Array, sizes: Array) -> Array:
     return x
 
 
-def _wrapped(position: int, dim: int, slack: int) -> int:
+def _wrap_position(position: int, dim: int, slack: int) -> int:
     position = max(min(position, dim - 1 + slack), -dim - slack)
     return position + dim if position < 0 else position
 
 
-def _span(dim: int, rank: int, start: int | None, stop: int | None, step: int) -> slice:
-    """The runtime's reading of one axis. It wraps a bound twice, and miscounts some ranges that should be empty."""
+def _resolve_slice(dim: int, rank: int, start: int | None, stop: int | None, step: int) -> slice:
+    """Return the slice that the runtime takes of one axis.
+
+    It wraps a bound twice, and miscounts some ranges that should be empty.
+    """
     require(step, "its step is 0")
     if step > 0:
         first = 0 if start is None else min(start, dim)
-        last = dim if stop is None else _wrapped(stop, dim, 1)
+        last = dim if stop is None else _wrap_position(stop, dim, 1)
     else:
-        first = dim - 1 if start is None else _wrapped(start, dim, 0)
+        first = dim - 1 if start is None else _wrap_position(start, dim, 0)
         last = -1 if stop is None else max(-1, min(stop, dim))
     if first < 0:
         require(dim, "a negative start on an empty axis kills the process")
@@ -84,22 +87,23 @@ def _span(dim: int, rank: int, start: int | None, stop: int | None, step: int) -
     return slice(first, final + 1 if step > 0 else final - 1 if final else None, step)
 
 
-def _onnx_index(x: Array, starts: Array, stops: Array, *rest: Array) -> tuple[slice, ...]:
-    axes = integers(rest[0]) if rest else range(starts.size)
-    steps = integers(rest[1]) if len(rest) > 1 else [1] * starts.size
+def _read_onnx_bounds(x: Array, starts: Array, stops: Array, *rest: Array) -> tuple[slice, ...]:
+    axes = read_ints(rest[0]) if rest else range(starts.size)
+    steps = read_ints(rest[1]) if len(rest) > 1 else [1] * starts.size
     require(min(stops.size, len(axes), len(steps)) >= starts.size, "its bounds differ in length")
     index = [slice(None)] * x.ndim
-    for start, stop, axis, step in zip(integers(starts), integers(stops), axes, steps):
-        dim = x.shape[axis_of(axis, x.ndim)]
-        index[axis] = _span(dim, x.ndim, start + dim if start < 0 else start, stop + dim if stop < 0 else stop, step)
+    for start, stop, axis, step in zip(read_ints(starts), read_ints(stops), axes, steps):
+        dim = x.shape[wrap_axis(axis, x.ndim)]
+        start, stop = (bound + dim if bound < 0 else bound for bound in (start, stop))
+        index[axis] = _resolve_slice(dim, x.ndim, start, stop, step)
     return tuple(index)
 
 
-def _masked_index(table: params.StridedSlice, x: Array, bounds: Sequence[Array]) -> tuple[slice | int | None, ...]:
+def _read_masks(table: params.StridedSlice, x: Array, bounds: Sequence[Array]) -> tuple[slice | int | None, ...]:
     if table.ellipsis_mask:
-        raise Unsupported("an ellipsis")
+        raise NotSimulated("an ellipsis")
     index: list[slice | int | None] = []
-    for position, (start, stop, step) in enumerate(zip(*map(integers, bounds), strict=True)):
+    for position, (start, stop, step) in enumerate(zip(*map(read_ints, bounds), strict=True)):
         bit = 1 << position
         if table.new_axis_mask & bit:
             index.append(None)
@@ -109,15 +113,15 @@ def _masked_index(table: params.StridedSlice, x: Array, bounds: Sequence[Array])
             index.append(0 if table.begin_mask & bit else start % dim if start < 0 else start)
         else:
             first, last = None if table.begin_mask & bit else start, None if table.end_mask & bit else stop
-            index.append(_span(dim, x.ndim, first, last, step))
+            index.append(_resolve_slice(dim, x.ndim, first, last, step))
     return tuple(index)
 
 
 @kernel("StridedSlice")
-def strided_slice(call: Call, x: Array, *rest: Array) -> Array:
+def strided_slice(call: OpCall, x: Array, *rest: Array) -> Array:
     table = call.table(params.StridedSlice)
     require(x.ndim, "it cannot slice a scalar")
-    index = _onnx_index(x, *rest) if table.from_type == 1 else _masked_index(table, x, rest[:3])
+    index = _read_onnx_bounds(x, *rest) if table.from_type == 1 else _read_masks(table, x, rest[:3])
     y = np.asarray(x[index])
     backward = [axis for axis, span in enumerate(index) if isinstance(span, slice) and (span.step or 1) < 0]
     if backward and y.size:
@@ -131,16 +135,16 @@ def strided_slice(call: Call, x: Array, *rest: Array) -> Array:
 
 
 @kernel("Reverse")
-def reverse(call: Call, x: Array, axis: Array) -> Array:
-    require(integer(axis) >= 0, "it does not wrap a negative axis")
-    return np.flip(x, integer(axis))
+def reverse(call: OpCall, x: Array, axis: Array) -> Array:
+    require(read_int(axis) >= 0, "it does not wrap a negative axis")
+    return np.flip(x, read_int(axis))
 
 
 @kernel("ReverseSequence")
-def reverse_sequence(call: Call, x: Array, lengths: Array) -> Array:
+def reverse_sequence(call: OpCall, x: Array, lengths: Array) -> Array:
     table = call.table(params.ReverseSequence)
     axes = (table.batch_axis, table.time_axis)
     rows = np.moveaxis(x, axes, (0, 1))
-    counts, time = along(np.array(integers(lengths)), 0, x.ndim), along(np.arange(rows.shape[1]), 1, x.ndim)
+    counts, time = lay_along(np.array(read_ints(lengths)), 0, x.ndim), lay_along(np.arange(rows.shape[1]), 1, x.ndim)
     require(((counts > 0) & (counts <= rows.shape[1])).all(), "a length is 0, or longer than the sequence")
     return np.moveaxis(np.take_along_axis(rows, np.where(time < counts, counts - 1 - time, time), 1), (0, 1), axes)

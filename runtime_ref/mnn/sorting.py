@@ -1,4 +1,4 @@
-"""TopK, Unique and non-maximum suppression."""
+"""These kernels compute TopK, Unique and non-maximum suppression."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import heapq
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.mnn.call import Call, Tensor, integer, kernel
+from onnx2mnn.runtime_ref.mnn.call import OpCall, Tensor, kernel, read_int
 from onnx2mnn.runtime_ref.mnn.faults import require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array
@@ -30,8 +30,11 @@ def _drain(heap: list[_HeapEntry]) -> list[int]:
     return [heapq.heappop(heap).position for _ in range(len(heap))]
 
 
-def _smallest(keys: Array, count: int) -> Array:
-    """The positions of each row's smallest keys. Only a row in which ties or NaN matter goes through the heap."""
+def _find_smallest(keys: Array, count: int) -> Array:
+    """Return the positions of each row's smallest keys.
+
+    Only a row in which ties or NaN matter goes through the heap.
+    """
     order = np.argsort(keys, 1)[:, : count + 1]
     best = np.take_along_axis(keys, order, 1)
     for row in np.flatnonzero((best[:, 1:] == best[:, :-1]).any(1) | np.isnan(keys).any(1)) if count else ():
@@ -45,27 +48,27 @@ def _smallest(keys: Array, count: int) -> Array:
 
 
 @kernel("TopKV2", accepts="plain")
-def top_k(call: Call, x: Array, k: Array, given: Array | None = None) -> list[Tensor]:
-    axis, count = -1 if given is None else integer(given), integer(k)
+def top_k(call: OpCall, x: Array, k: Array, given: Array | None = None) -> list[Tensor]:
+    axis, count = -1 if given is None else read_int(given), read_int(k)
     rows, largest = np.moveaxis(x, axis, -1), call.optional_table(params.TopK).largest
     require(x.itemsize == 4 and call.output_count == 2, "it takes float32 or int32, and has two outputs")
     require(0 <= count <= rows.shape[-1], f"it cannot take {count} of {rows.shape[-1]} values")
     keys = rows.reshape(-1, max(rows.shape[-1], 1)).astype(np.float64) * (-1 if largest else 1)
-    order = keys.argmin(1) if count == 1 and largest else _smallest(keys, count)
+    order = keys.argmin(1) if count == 1 and largest else _find_smallest(keys, count)
     indices = np.moveaxis(order.reshape(*rows.shape[:-1], count), -1, axis)
     values = np.take_along_axis(x, indices, axis)
     return [Tensor(values, call.inputs[0].layout), Tensor(indices.astype(np.int32), call.inputs[1].layout)]
 
 
 @kernel("Unique", accepts="plain")
-def unique(call: Call, x: Array) -> list[Array]:
+def unique(call: OpCall, x: Array) -> list[Array]:
     require(x.itemsize == 4, f"it would read a {x.dtype} input as int32")
     bits, *rest = np.unique(x.reshape(-1).view(np.int32), return_index=True, return_inverse=True, return_counts=True)
     first, inverse, counts = (array.astype(np.int32) for array in rest)
     return [bits.view(x.dtype), *([inverse] if call.output_count <= 2 else [first, inverse, counts])]
 
 
-def _by_score(scores: Array, floor: np.float32) -> Array:
+def _sort_by_score(scores: Array, floor: np.float32) -> Array:
     candidates = np.flatnonzero(scores > floor)
     order = candidates[np.argsort(-scores[candidates])]
     if (scores[order[1:]] != scores[order[:-1]]).all():
@@ -76,7 +79,7 @@ def _by_score(scores: Array, floor: np.float32) -> Array:
     return np.array(_drain(heap))
 
 
-def _survivors(boxes: Array, order: Array, limit: int, overlap: np.float32) -> list[int]:
+def _select_boxes(boxes: Array, order: Array, limit: int, overlap: np.float32) -> list[int]:
     low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
     areas = (high - low).prod(1)
     kept: list[int] = []
@@ -89,7 +92,7 @@ def _survivors(boxes: Array, order: Array, limit: int, overlap: np.float32) -> l
 
 
 @kernel("NonMaxSuppressionV2", accepts="plain", floats=True)
-def suppress(call: Call, boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> Array:
+def suppress(call: OpCall, boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> Array:
     overlap = np.float32(thresholds[0].flat[0] if thresholds else 0)
     floor = np.float32(thresholds[1].flat[0] if len(thresholds) > 1 else np.finfo(np.float32).min)
     classes = scores if scores.ndim > 1 else scores[None, None]
@@ -97,7 +100,7 @@ def suppress(call: Call, boxes: Array, scores: Array, limit: Array, *thresholds:
     rows = [
         (image, label, box)
         for image, label in (np.ndindex(classes.shape[:2]) if classes.size else ())
-        for box in _survivors(images[image], _by_score(classes[image, label], floor), integer(limit), overlap)
+        for box in _select_boxes(images[image], _sort_by_score(classes[image, label], floor), read_int(limit), overlap)
     ]
     selected = np.array(rows, np.int32).reshape(-1, 3)
     return selected if scores.ndim > 1 else selected[:, 2]

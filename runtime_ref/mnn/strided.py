@@ -1,4 +1,4 @@
-"""Strided copies, and what becomes of two when the runtime fuses them into one.
+"""This module models strided copies, and what becomes of two when the runtime fuses them into one.
 
 The *writer* fills a part of a tensor, and the *reader* copies out of that tensor. The runtime describes both as boxes
 on the same strides and keeps their intersection. A box that runs over the end of a row continues in the next row, and
@@ -16,7 +16,7 @@ from typing import NamedTuple
 MAX_AXES = 3
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     size: int
     read: int
     write: int
@@ -24,9 +24,9 @@ class Axis(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A box of elements that is read at one offset and written at another. No axis has size 1."""
+    """Describes a box of elements that is read at one offset and written at another. No axis has size 1."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[CopyAxis, ...]
     read_at: int = 0
     write_at: int = 0
     loose: bool = False
@@ -55,16 +55,19 @@ class Fused(NamedTuple):
     loses: bool
 
 
-class _Shared(NamedTuple):
-    """One stride of the tensor in between, and the length of each box along it."""
+class _SharedAxis(NamedTuple):
+    """Holds one stride of the tensor between two copies, and the length of each copy's box along it."""
 
     stride: int
     written: int
     read: int
 
 
-def copies(axes: Sequence[Axis], read_at: int = 0, write_at: int = 0, loose: bool = False) -> list[Copy]:
-    """A box of any rank as the runtime copies it: the last three axes at once, for each position on the others."""
+def make_copies(axes: Sequence[CopyAxis], read_at: int = 0, write_at: int = 0, loose: bool = False) -> list[Copy]:
+    """Split a box of any rank as the runtime does.
+
+    It copies the last three axes at once, for each position on the others.
+    """
     if any(axis.size <= 0 for axis in axes):
         return []
     outer, inner = axes[:-MAX_AXES], tuple(axis for axis in axes[-MAX_AXES:] if axis.size > 1)
@@ -75,19 +78,19 @@ def copies(axes: Sequence[Axis], read_at: int = 0, write_at: int = 0, loose: boo
 
 
 def fuse(writer: Copy, reader: Copy) -> Fused | None:
-    """The runtime's fusion of two copies, or None where it leaves them apart."""
+    """Fuse two copies as the runtime does, or return None where it leaves them apart."""
     if any(min(axis.read, axis.write) <= 0 for axis in writer.axes + reader.axes):
         return None
     if writer.is_straight and not writer.loose and _covers(writer, reader):
         return Fused(reader._replace(read_at=reader.read_at + writer.read_at - writer.write_at), False)
-    pairs = _on_common_strides(writer.axes, reader.axes)
+    pairs = _pair_axes(writer.axes, reader.axes)
     if pairs is None:
         return None
-    shared = [_Shared(read.read, written.size, read.size) for written, read in pairs]
-    shifts = _shifts(shared, writer.write_at, reader.read_at)
-    if shifts is None or _sees_a_second_piece(shared, shifts, writer.write_at, reader.read_at):
+    shared = [_SharedAxis(read.read, written.size, read.size) for written, read in pairs]
+    shifts = _corner_shifts(shared, writer.write_at, reader.read_at)
+    if shifts is None or _detects_second_overlap(shared, shifts, writer.write_at, reader.read_at):
         return None
-    spans = list(map(_span, shared, shifts))
+    spans = list(map(_overlap, shared, shifts))
     kept = math.prod(map(len, spans)) if spans else 0  # a copy without axes is taken for an empty one
     loses = kept < _count_common(sorted(shared, reverse=True), reader.read_at - writer.write_at)
     if not kept:
@@ -96,7 +99,7 @@ def fuse(writer: Copy, reader: Copy) -> Fused | None:
     for (written, read), shift, span in zip(pairs, shifts, spans):
         read_at += (span.start + shift) * written.read
         write_at += span.start * read.write
-        axes += [Axis(len(span), written.read, read.write)] * (len(span) > 1)
+        axes += [CopyAxis(len(span), written.read, read.write)] * (len(span) > 1)
     return Fused(Copy(tuple(axes), read_at, write_at), loses)
 
 
@@ -105,19 +108,22 @@ def _covers(writer: Copy, reader: Copy) -> bool:
 
 
 @functools.lru_cache(1024)
-def _on_common_strides(written: tuple[Axis, ...], read: tuple[Axis, ...]) -> list[tuple[Axis, Axis]] | None:
-    """Pairs of axes that step alike through the tensor in between. Each side may split one axis to match the other."""
-    backwards = [Axis(size, write, source) for size, source, write in written]  # as if it read that tensor too
-    turned = _split(backwards, {axis.read for axis in read})
-    finer = _split(read, {axis.write for axis in written})
+def _pair_axes(written: tuple[CopyAxis, ...], read: tuple[CopyAxis, ...]) -> list[tuple[CopyAxis, CopyAxis]] | None:
+    """Pair the axes that step alike through the tensor between two copies.
+
+    Each side may split one axis to match the other.
+    """
+    backwards = [CopyAxis(size, write, source) for size, source, write in written]  # as if it read that tensor too
+    turned = _split_axis(backwards, {axis.read for axis in read})
+    finer = _split_axis(read, {axis.write for axis in written})
     if turned is None or finer is None or len(turned) != len(finer):
         return None
-    by_stride = {stride: Axis(size, source, stride) for size, stride, source in turned}
+    by_stride = {stride: CopyAxis(size, source, stride) for size, stride, source in turned}
     return [(by_stride[axis.read], axis) for axis in finer]
 
 
-def _split(axes: Sequence[Axis], strides: set[int]) -> list[Axis] | None:
-    """`axes`, with one of them cut in two if that gives them the one of `strides` that they do not read with."""
+def _split_axis(axes: Sequence[CopyAxis], strides: set[int]) -> list[CopyAxis] | None:
+    """Cut one of `axes` in two, if that gives them the one of `strides` that they do not yet read with."""
     missing = strides - {axis.read for axis in axes}
     if not missing:
         return list(axes)
@@ -126,12 +132,13 @@ def _split(axes: Sequence[Axis], strides: set[int]) -> list[Axis] | None:
     (stride,) = missing
     for at, (size, read, write) in reversed(list(enumerate(axes))):
         if not stride % read and not size % (inner := stride // read):
-            return [*axes[:at], Axis(size // inner, stride, inner * write), Axis(inner, read, write), *axes[at + 1 :]]
+            pair = CopyAxis(size // inner, stride, inner * write), CopyAxis(inner, read, write)
+            return [*axes[:at], *pair, *axes[at + 1 :]]
     return None
 
 
-def _shifts(shared: Sequence[_Shared], write_at: int, read_at: int) -> list[int] | None:
-    """How far the reader's corner lies from the writer's along each axis. None if a corner is off the grid."""
+def _corner_shifts(shared: Sequence[_SharedAxis], write_at: int, read_at: int) -> list[int] | None:
+    """Return how far the reader's corner lies from the writer's along each axis, or None if one is off the grid."""
     if not shared:
         return [] if write_at == read_at else None
     steps = {}
@@ -142,14 +149,17 @@ def _shifts(shared: Sequence[_Shared], write_at: int, read_at: int) -> list[int]
     return None if write_at or read_at else [steps.get(axis.stride, 0) for axis in shared]
 
 
-def _span(axis: _Shared, shift: int) -> range:
-    """The reader's positions along an axis that fall within the writer's."""
+def _overlap(axis: _SharedAxis, shift: int) -> range:
+    """Return the reader's positions along an axis that fall within the writer's."""
     return range(max(0, -shift), min(axis.written - shift, axis.read))
 
 
-def _sees_a_second_piece(shared: Sequence[_Shared], shifts: Sequence[int], write_at: int, read_at: int) -> bool:
-    """The runtime's test for an overlap in several pieces. It only looks past the far corner of the first piece."""
-    stops = [_span(axis, shift).stop for axis, shift in zip(shared, shifts)]
+def _detects_second_overlap(shared: Sequence[_SharedAxis], shifts: Sequence[int], write_at: int, read_at: int) -> bool:
+    """Return whether the runtime notices an overlap in several pieces.
+
+    It only looks past the far corner of the first piece.
+    """
+    stops = [_overlap(axis, shift).stop for axis, shift in zip(shared, shifts)]
     unwritten = [at for at, axis in enumerate(shared) if stops[at] < axis.written]
     unread = [at for at, axis in enumerate(shared) if stops[at] < axis.read]
     for i, k in itertools.product(unread, unwritten):
@@ -160,18 +170,21 @@ def _sees_a_second_piece(shared: Sequence[_Shared], shifts: Sequence[int], write
         rest = list(shared)
         rest[i] = rest[i]._replace(read=rest[i].read - stops[i])
         rest[k] = rest[k]._replace(written=rest[k].written - stops[k])
-        moved = _shifts(rest, write_at + stops[k] * shared[k].stride, rest_read_at)
-        if moved is not None and all(map(_span, rest, moved)):
+        moved = _corner_shifts(rest, write_at + stops[k] * shared[k].stride, rest_read_at)
+        if moved is not None and all(map(_overlap, rest, moved)):
             return True
     return False
 
 
-def _count_common(shared: Sequence[_Shared], gap: int) -> int:
-    """How many elements both boxes truly hold, if the reader starts `gap` later. The longest stride comes first."""
+def _count_common(shared: Sequence[_SharedAxis], gap: int) -> int:
+    """Count the elements that both boxes truly hold, if the reader starts `gap` later.
+
+    The longest stride comes first.
+    """
     if not shared:
         return int(not gap)
     first, *rest = shared
     ahead = sum((axis.written - 1) * axis.stride for axis in rest)
     behind = sum((axis.read - 1) * axis.stride for axis in rest)
     shifts = range(-((ahead - gap) // first.stride), (gap + behind) // first.stride + 1)
-    return sum(len(_span(first, shift)) * _count_common(rest, gap - shift * first.stride) for shift in shifts)
+    return sum(len(_overlap(first, shift)) * _count_common(rest, gap - shift * first.stride) for shift in shifts)

@@ -1,4 +1,4 @@
-"""The reference executor for ONNX models."""
+"""This package is the reference executor for ONNX models."""
 
 from onnx2mnn.runtime_ref.onnx.executor import OnnxExecutor
 

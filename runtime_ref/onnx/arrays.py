@@ -1,4 +1,4 @@
-"""Small array helpers that many kernels need."""
+"""These are the small array helpers that many kernels need."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def numpy_type(onnx_type: int) -> np.dtype[Any]:
     return onnx_library.numpy_type(onnx_type)
 
 
-def ints(values: Ints) -> list[int]:
-    """An attribute or a tensor as Python integers, which cannot overflow."""
+def to_ints(values: Ints) -> list[int]:
+    """Return an attribute or a tensor as Python integers, which cannot overflow."""
     return [int(value) for value in np.ravel(values).tolist()]
 
 
@@ -38,36 +38,36 @@ def check_broadcast(*operands: Array) -> None:
         check_size(np.broadcast_shapes(*(x.shape for x in operands)), f"V{widest}")
 
 
-def axis_of(x: Array, axis: int) -> int:
-    return _from_the_front(int(axis), x.ndim)
+def wrap_axis(x: Array, axis: int) -> int:
+    return _check_axis(int(axis), x.ndim)
 
 
-def along(vector: Array, axis: int, rank: int) -> Array:
-    """`vector` shaped to broadcast along one axis of a tensor."""
-    return vector.reshape(vector.size, *[1] * (rank - 1 - _from_the_front(axis, rank)))
+def lay_along(vector: Array, axis: int, rank: int) -> Array:
+    """Reshape `vector` so that it broadcasts along one axis of a tensor of this rank."""
+    return vector.reshape(vector.size, *[1] * (rank - 1 - _check_axis(axis, rank)))
 
 
-def sliced(x: Array, axis: int, part: slice) -> Array:
-    return x[(slice(None),) * axis_of(x, axis) + (part,)]
+def slice_axis(x: Array, axis: int, part: slice) -> Array:
+    return x[(slice(None),) * wrap_axis(x, axis) + (part,)]
 
 
-def plus(x: Array, *terms: Array | None) -> Array:
-    """The sum of the operands that are present."""
+def add_optional(x: Array, *terms: Array | None) -> Array:
+    """Add to `x` those of `terms` that are not None."""
     for term in terms:
         if term is not None:
             x = x + term
     return x
 
 
-def lowest(dtype: np.dtype[Any]) -> Any:
+def lowest_of(dtype: np.dtype[Any]) -> Any:
     return False if dtype.kind == "b" else np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf
 
 
-def highest(dtype: np.dtype[Any]) -> Any:
+def highest_of(dtype: np.dtype[Any]) -> Any:
     return True if dtype.kind == "b" else np.iinfo(dtype).max if dtype.kind in "iu" else np.inf
 
 
-def _from_the_front(axis: int, rank: int) -> int:
+def _check_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise np.exceptions.AxisError(axis, rank)
     return axis % rank

@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings: the standard's operators, and the parts that Microsoft's share with them.
+"""These kernels compute the standard's attention and rotary embeddings, in parts that Microsoft's operators share.
 
 Heads are laid out as (batch, heads, positions, head size).
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, numpy_type, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, add_optional, numpy_type
 from onnx2mnn.runtime_ref.onnx.halves import wide
 from onnx2mnn.runtime_ref.onnx.products import matmul
 from onnx2mnn.runtime_ref.onnx.reductions import softmax
@@ -26,27 +26,30 @@ def merge_heads(x: Array) -> Array:
     return x.swapaxes(1, 2).reshape(len(x), x.shape[2], x.shape[1] * x.shape[3])
 
 
-def grouped_product(a: Array, b: Array) -> Array:
-    """A product in which each head of `b` serves a run of the heads of `a`."""
+def multiply_grouped(a: Array, b: Array) -> Array:
+    """Multiply matrices by head, where each head of `b` serves a run of the heads of `a`."""
     batch, heads, rows, depth = a.shape
     return matmul(a.reshape(batch, b.shape[1], heads // b.shape[1] * rows, depth), b).reshape(*a.shape[:3], b.shape[3])
 
 
-def similarities(q: Array, k: Array, scale: float | None) -> Array:
-    return grouped_product(q, k.swapaxes(2, 3)) * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
+def compute_scores(q: Array, k: Array, scale: float | None) -> Array:
+    return multiply_grouped(q, k.swapaxes(2, 3)) * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
 
 
-def soft_capped(scores: Array, cap: float) -> Array:
+def apply_softcap(scores: Array, cap: float) -> Array:
     return cap * np.tanh(scores / cap) if cap > 0 else scores
 
 
-def distances(scores: Array, offset: Array) -> Array:
-    """How far each key lies behind each query. `offset` is the first query's position, perhaps by batch entry."""
+def key_distances(scores: Array, offset: Array) -> Array:
+    """Return how far each key lies behind each query.
+
+    `offset` is the first query's position, perhaps by batch entry.
+    """
     return np.reshape(offset, (-1, 1, 1, 1)) + np.arange(scores.shape[2])[:, None] - np.arange(scores.shape[3])
 
 
-def attention_weights(scores: Array) -> Array:
-    """Softmax, with zeros for a query that may see no key."""
+def masked_softmax(scores: Array) -> Array:
+    """Compute softmax, with zeros for a query that may see no key."""
     return np.where(np.isneginf(scores).all(-1, keepdims=True), 0, softmax(scores))
 
 
@@ -75,8 +78,8 @@ def attention(
     offset = 0 if key_counts is None else key_counts - q.shape[2]
     if past_key is not None:
         offset, k, v = past_key.shape[2], np.concatenate([past_key, k], 2), np.concatenate([past_value, v], 2)
-    raw = similarities(q, k, scale)
-    capped, behind = soft_capped(raw, softcap), distances(raw, offset)
+    raw = compute_scores(q, k, scale)
+    capped, behind = apply_softcap(raw, softcap), key_distances(raw, offset)
     hidden = behind < 0 if is_causal else np.False_
     if left_window_size >= 0:
         hidden = hidden | (behind > left_window_size)
@@ -87,9 +90,9 @@ def attention(
     if mask is not None:
         mask = (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask).astype(q.dtype)
         mask = pad(mask, [0, k.shape[2] - mask.shape[-1]], -np.inf, [-1]) if mask.ndim else mask
-    biased = np.where(hidden, -np.inf, plus(capped, mask))
-    weights = attention_weights(biased)
-    y = grouped_product(weights, v)
+    biased = np.where(hidden, -np.inf, add_optional(capped, mask))
+    weights = masked_softmax(biased)
+    y = multiply_grouped(weights, v)
     return merge_heads(y) if merged else y, k, v, (raw, capped, biased, weights)[qk_matmul_output_mode]
 
 
@@ -105,9 +108,9 @@ def flex_attention(
     prob_mod: Callable[[Array], list[Array]] = lambda weights: [weights],
 ) -> Array:
     dtype = numpy_type(softmax_precision) if softmax_precision else q.dtype
-    (scores,) = score_mod(similarities(q, k, scale).astype(dtype))
-    (weights,) = prob_mod(attention_weights(wide(scores)).astype(dtype))
-    return grouped_product(wide(weights).astype(v.dtype), v)
+    (scores,) = score_mod(compute_scores(q, k, scale).astype(dtype))
+    (weights,) = prob_mod(masked_softmax(wide(scores)).astype(dtype))
+    return multiply_grouped(wide(weights).astype(v.dtype), v)
 
 
 def rotate(x: Array, cos: Array, sin: Array, interleaved: int, size: int = 0) -> Array:

@@ -1,4 +1,4 @@
-"""Operators that run subgraphs."""
+"""These kernels run the operators that have subgraphs."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, numpy_type
 from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 
 if TYPE_CHECKING:
-    from onnx2mnn.runtime_ref.onnx.executor import Body
+    from onnx2mnn.runtime_ref.onnx.executor import BodyGraph
 
 
 @kernel("If")
-def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def if_(condition: Array, *, then_branch: BodyGraph, else_branch: BodyGraph) -> tuple[Any, ...]:
     return tuple(then_branch() if condition.item() else else_branch())
 
 
-class _Rows:
+class _ScanOutputs:
     """Collects the scan outputs of a body, which are its outputs from `first` on."""
 
-    def __init__(self, body: Body, first: int) -> None:
+    def __init__(self, body: BodyGraph, first: int) -> None:
         self._declared: Sequence[Any] = body.outputs[first:]
         self._rows: list[list[Array]] = [[] for _ in self._declared]
 
@@ -33,21 +33,21 @@ class _Rows:
             check_size((len(rows) + 1, value.size), value.dtype)
             rows.append(value)
 
-    def stacked(self) -> list[Array]:
-        return [np.stack(rows) if rows else _no_rows(declared) for rows, declared in zip(self._rows, self._declared)]
+    def stack(self) -> list[Array]:
+        return [np.stack(rows) if rows else _make_empty(declared) for rows, declared in zip(self._rows, self._declared)]
 
 
-def _no_rows(declared: Any) -> Array:
-    """The scan outputs after no iteration, whose shapes only the body's declaration can tell."""
+def _make_empty(declared: Any) -> Array:
+    """Return a scan output of no iterations, whose shape only the body's declaration can tell."""
     tensor = declared.type.tensor_type
     return np.zeros((0, *(max(dim.dim_value, 0) for dim in tensor.shape.dim)), numpy_type(tensor.elem_type or 1))
 
 
 @kernel("Loop")
-def loop(trips: Array | None = None, condition: Array | None = None, *initial: Any, body: Body) -> tuple[Any, ...]:
+def loop(trips: Array | None = None, condition: Array | None = None, *initial: Any, body: BodyGraph) -> tuple[Any, ...]:
     # The body's condition ends the loop even if the node has none, as in ONNX Runtime.
     condition = np.array(True) if condition is None else condition
-    state, rows = list(initial), _Rows(body, 1 + len(initial))
+    state, rows = list(initial), _ScanOutputs(body, 1 + len(initial))
     counter_shape, flag_shape = ([1] * len(info.type.tensor_type.shape.dim) for info in body.declared_inputs[:2])
     for iteration in itertools.count() if trips is None else range(trips.item()):
         if not condition.item():
@@ -57,13 +57,13 @@ def loop(trips: Array | None = None, condition: Array | None = None, *initial: A
         condition, *outputs = body(np.full(counter_shape, iteration, np.int64), np.full(flag_shape, True), *state)
         state = outputs[: len(initial)]
         rows.add(outputs[len(initial) :])
-    return (*state, *rows.stacked())
+    return (*state, *rows.stack())
 
 
 @kernel("Scan", opsets=since(9))
 def scan(
     *operands: Array,
-    body: Body,
+    body: BodyGraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
@@ -71,19 +71,19 @@ def scan(
     scan_output_directions: Sequence[int] = (),
 ) -> tuple[Array, ...]:
     carried, zeros = len(operands) - num_scan_inputs, itertools.repeat(0)
-    state, rows = list(operands[:carried]), _Rows(body, carried)
+    state, rows = list(operands[:carried]), _ScanOutputs(body, carried)
     inputs = zip(operands[carried:], scan_input_axes or zeros, scan_input_directions or zeros)
     for items in zip(*(np.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in inputs), strict=True):
         outputs = body(*state, *map(np.asarray, items))
         state = outputs[:carried]
         rows.add(outputs[carried:])
-    results = zip(rows.stacked(), scan_output_axes or zeros, scan_output_directions or zeros)
+    results = zip(rows.stack(), scan_output_axes or zeros, scan_output_directions or zeros)
     return (*state, *(np.moveaxis(y[:: -1 if back else 1], 0, axis) for y, axis, back in results))
 
 
 @kernel("Scan", opsets=before(9))
 def scan_batches(
-    lengths: Array | None, *operands: Array, body: Body, num_scan_inputs: int, directions: Sequence[int] = ()
+    lengths: Array | None, *operands: Array, body: BodyGraph, num_scan_inputs: int, directions: Sequence[int] = ()
 ) -> tuple[Array, ...]:
     carried = len(operands) - num_scan_inputs
     batch, longest = operands[carried].shape[:2]
@@ -98,6 +98,6 @@ def scan_batches(
 
 
 @kernel("SequenceMap")
-def sequence_map(sequence: list[Array], *others: Any, body: Body) -> tuple[list[Array], ...]:
+def sequence_map(sequence: list[Array], *others: Any, body: BodyGraph) -> tuple[list[Array], ...]:
     results = [body(item, *(x[i] if isinstance(x, list) else x for x in others)) for i, item in enumerate(sequence)]
     return tuple([outputs[k] for outputs in results] for k in range(len(body.outputs)))

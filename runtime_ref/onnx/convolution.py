@@ -1,4 +1,4 @@
-"""Convolutions of any rank and grouping, as matrix products."""
+"""These kernels compute convolutions of any rank and grouping, as matrix products."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, check_size, ints
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, lay_along, to_ints
 from onnx2mnn.runtime_ref.onnx.products import matmul
 from onnx2mnn.runtime_ref.onnx.registry import kernel
-from onnx2mnn.runtime_ref.onnx.window import WindowAxis, overlap_add, padded, slides
+from onnx2mnn.runtime_ref.onnx.window import WindowAxis, overlap_add, pad_for_windows, place_windows
 
 _COLUMN_BYTES = 16 << 20  # how much of the unfolded input exists at a time
 
@@ -23,13 +23,13 @@ def conv(
 ) -> Array:
     if x.shape[1] != w.shape[1] * group:
         raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {w.shape[1] * group}")
-    axes = slides(x.shape[2:], w.shape[2:], **window)
+    axes = place_windows(x.shape[2:], w.shape[2:], **window)
     counts, depth = [axis.count for axis in axes], math.prod(w.shape[1:])
     check_size((len(x), len(w), *counts), x.dtype)
     y = np.empty((len(x), len(w), *counts), x.dtype)
     if y.size == 0:
         return y
-    x = padded(x, axes, 0)
+    x = pad_for_windows(x, axes, 0)
     within = [step * axis.dilation for step, axis in zip(x.strides[2:], axes)]
     between = [step * axis.stride for step, axis in zip(x.strides[2:], axes)]
     windows = as_strided(x, (*x.shape[:2], *w.shape[2:], *counts), (*x.strides[:2], *within, *between), writeable=False)
@@ -42,7 +42,7 @@ def conv(
         columns = np.ascontiguousarray(windows[part]).reshape(len(x), group, depth, target.shape[2] * row)
         target[...] = (filters @ columns).reshape(target.shape)
     if bias is not None:
-        y += along(bias, 1, y.ndim)
+        y += lay_along(bias, 1, y.ndim)
     return y
 
 
@@ -74,10 +74,10 @@ def conv_transpose(
     filters = w.reshape(group, len(w) // group, math.prod(w.shape[1:])).swapaxes(1, 2)
     columns = matmul(filters, x.reshape(len(x), group, x.shape[1] // group, math.prod(x.shape[2:])))
     y = overlap_add(columns.reshape(len(x), group * w.shape[1], math.prod(w.shape[2:]), *x.shape[2:]), axes)
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return y if bias is None else y + lay_along(bias, 1, y.ndim)
 
 
 @kernel("Col2Im", widen=True)
 def col2im(x: Array, image_shape: Array, block_shape: Array, **window: Any) -> Array:
-    axes, block = slides(ints(image_shape), ints(block_shape), **window), math.prod(ints(block_shape))
+    axes, block = place_windows(to_ints(image_shape), to_ints(block_shape), **window), math.prod(to_ints(block_shape))
     return overlap_add(x.reshape(len(x), x.shape[1] // block, block, *(axis.count for axis in axes)), axes)

@@ -1,4 +1,4 @@
-"""Operators on boxes."""
+"""These kernels suppress and pool the boxes of object detectors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
-def _scalar(x: Array | None, default: float) -> Array:
+def _read_scalar(x: Array | None, default: float) -> Array:
     return default if x is None or x.size == 0 else x.reshape(-1)[0]
 
 
@@ -31,21 +31,24 @@ def non_max_suppression(
     areas = (high - low).prod(-1)
     selected = []
     for n, label in np.ndindex(*scores.shape[:2]):
-        left = np.flatnonzero(scores[n, label] > _scalar(score_threshold, -np.inf))
+        left = np.flatnonzero(scores[n, label] > _read_scalar(score_threshold, -np.inf))
         left = left[np.argsort(-scores[n, label, left], kind="stable")]
-        for _ in range(min(_scalar(max_per_class, 0), len(left))):
+        for _ in range(min(_read_scalar(max_per_class, 0), len(left))):
             if len(left) == 0:
                 break
             best, left = left[0], left[1:]
             selected.append((n, label, best))
             sides = np.minimum(high[n, left], high[n, best]) - np.maximum(low[n, left], low[n, best])
             shared = np.maximum(sides, 0).prod(-1)
-            left = left[~(shared / (areas[n, left] + areas[n, best] - shared) > _scalar(iou_threshold, 0))]
+            left = left[~(shared / (areas[n, left] + areas[n, best] - shared) > _read_scalar(iou_threshold, 0))]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 
-def _bin_samples(start: Array, length: Array, bins: int, ratio: int, size: int) -> list[tuple[Array, Array]]:
-    """The two neighbours of each sample along one side of a region: indices and weights, as (bins, samples)."""
+def _sample_bins(start: Array, length: Array, bins: int, ratio: int, size: int) -> list[tuple[Array, Array]]:
+    """Return the two neighbours of each sample along one side of a region.
+
+    Each is indices and weights, as (bins, samples).
+    """
     count = ratio if ratio > 0 else max(math.ceil(length / bins), 0)
     check_size((bins, count), np.float64)
     width = length / bins
@@ -74,8 +77,8 @@ def roi_align(
     y, half_pixel = np.zeros(shape, x.dtype), coordinate_transformation_mode == "half_pixel"
     for i, box in enumerate(rois * spatial_scale - 0.5 * half_pixel):
         width, height = box[2:] - box[:2] if half_pixel else np.maximum(box[2:] - box[:2], 1)
-        rows = _bin_samples(box[1], height, output_height, sampling_ratio, x.shape[2])
-        columns = _bin_samples(box[0], width, output_width, sampling_ratio, x.shape[3])
+        rows = _sample_bins(box[1], height, output_height, sampling_ratio, x.shape[2])
+        columns = _sample_bins(box[0], width, output_width, sampling_ratio, x.shape[3])
         check_size((x.shape[1], rows[0][0].size, columns[0][0].size), x.dtype)
         corners = [
             x[batch_indices[i]][:, row[:, :, None, None], column] * np.multiply.outer(row_weight, column_weight)
@@ -88,7 +91,7 @@ def roi_align(
     return y
 
 
-def _bins(first: int, last: int, count: int) -> list[slice]:
+def _split_into_bins(first: int, last: int, count: int) -> list[slice]:
     edges = np.arange(count + 1, dtype=np.float32) * (np.float32(max(last - first + 1, 1)) / count)
     return [slice(max(first + math.floor(a), 0), max(first + math.ceil(b), 0)) for a, b in itertools.pairwise(edges)]
 
@@ -100,7 +103,7 @@ def max_roi_pool(x: Array, rois: Array, *, pooled_shape: list[int], spatial_scal
     y = np.zeros(shape, x.dtype)
     for i, roi in enumerate(rois):
         left, top, right, bottom = (int(edge + math.copysign(0.5, edge)) for edge in roi[1:] * spatial_scale)
-        rows, columns = _bins(top, bottom, pooled_shape[0]), _bins(left, right, pooled_shape[1])
+        rows, columns = _split_into_bins(top, bottom, pooled_shape[0]), _split_into_bins(left, right, pooled_shape[1])
         for (r, row), (c, column) in itertools.product(enumerate(rows), enumerate(columns)):
             if (cell := x[int(roi[0]), :, row, column]).size:
                 y[i, :, r, c] = cell.max((1, 2))

@@ -1,4 +1,4 @@
-"""Arithmetic, logic, activations and casts."""
+"""These kernels compute arithmetic, logic, activations and casts."""
 
 from __future__ import annotations
 
@@ -222,8 +222,8 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
 
-def named_activation(name: str) -> tuple[Kernel, int]:
-    """An activation as recurrent and fused operators name it, and how many of alpha and beta it takes."""
+def find_activation(name: str) -> tuple[Kernel, int]:
+    """Return the activation that a recurrent or fused operator names, and how many of alpha and beta it takes."""
     known: dict[str, tuple[Kernel, int]] = {
         "relu": (relu, 0),
         "tanh": (np.tanh, 0),

@@ -1,4 +1,4 @@
-"""The error function, which NumPy lacks, from a table of short Taylor series."""
+"""This module computes the error function, which NumPy lacks, from a table of short Taylor series."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _CHUNK = 1 << 14  # keeps the temporaries in the cache
 
 @functools.cache
 def _coefficients() -> list[Array]:
-    """The Taylor coefficients of erf, whose n-th derivative is (-1)^(n-1) Hermite(n-1, x) 2/sqrt(pi) exp(-x^2)."""
+    """Return the Taylor coefficients of erf at each point of the table.
+
+    Its n-th derivative is (-1)^(n-1) Hermite(n-1, x) 2/sqrt(pi) exp(-x^2).
+    """
     x = np.arange(_END * _STEPS + 1) / _STEPS
     rows = [np.array([math.erf(point) for point in x])]
     previous, derivative = 0 * x, 2 / math.sqrt(math.pi) * np.exp(-x * x)

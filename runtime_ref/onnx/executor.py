@@ -1,4 +1,4 @@
-"""Walks an ONNX graph and runs each node with NumPy."""
+"""This module walks an ONNX graph and runs each node with NumPy."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from onnx import (
 from onnx2mnn import limits, onnx_library
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
-from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, narrow, plain
-from onnx2mnn.runtime_ref.onnx.library import library_kernel
-from onnx2mnn.runtime_ref.onnx.plan import Context, Plan, Step, domain_of
+from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, narrow, to_plain
+from onnx2mnn.runtime_ref.onnx.library import load_kernel
+from onnx2mnn.runtime_ref.onnx.plan import NodeContext, Schedule, ScheduledNode, domain_of
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, find_kernel
 from onnx2mnn.schema.naming import node_label, operator_label
 
@@ -53,25 +53,25 @@ class OnnxExecutor:
         kernels: Mapping[tuple[str, str], Kernel] | None = None,
         intercept: Intercept | None = None,
     ) -> None:
-        if cause := onnx_library.too_old_for(_opsets(model)):
+        if cause := onnx_library.too_old_for(_read_opsets(model)):
             raise CannotVerifyError(f"{cause}; {onnx_library.UPGRADE}")
         self._read, self._intercept = read, intercept
         self._kernels = {(domain_of(domain), name): function for (domain, name), function in (kernels or {}).items()}
         self._functions = {(domain_of(f.domain), f.name, f.overload): f for f in model.functions}
         self._parameters: dict[tuple[str, str, int], frozenset[str]] = {}
-        self._plan = Plan(model.graph, Context(_opsets(model), {}))
+        self._plan = Schedule(model.graph, NodeContext(_read_opsets(model), {}))
 
     def run(
         self, feeds: Mapping[str, Any], *, observe: Observe | None = None, draw: Draw | None = None
     ) -> dict[str, Any]:
-        """The graph's outputs by name, in order.
+        """Run the graph, and return its outputs by name, in order.
 
         `observe(node, inputs, outputs)` follows each node of the main graph; a list that it returns replaces the
         outputs. `draw(node, "uniform" | "normal", shape, a, b)` supplies each execution of a random node.
         """
-        scope = self._main_scope(feeds, draw)
+        scope = self._start_main_scope(feeds, draw)
         with np.errstate(all="ignore"):
-            return dict(zip(self._plan.outputs, plain(scope.run(observe))))
+            return dict(zip(self._plan.outputs, to_plain(scope.run(observe))))
 
     def run_node(
         self,
@@ -81,16 +81,19 @@ class OnnxExecutor:
         captures: Mapping[str, Any] | None = None,
         draw: Draw | None = None,
     ) -> list[Any]:
-        """The outputs of one node. `captures` has the computed values that its subgraphs take from outside."""
+        """Run one node, and return its outputs.
+
+        `captures` has the computed values that its subgraphs take from outside.
+        """
         with np.errstate(all="ignore"):
-            step = Step.of(node, self._plan.context)
-            outputs = self._main_scope(captures or {}, draw).execute(step, [_as_value(x) for x in inputs])
-        return [plain(y) for y in outputs]
+            step = ScheduledNode.of(node, self._plan.context)
+            outputs = self._start_main_scope(captures or {}, draw).execute(step, [_as_value(x) for x in inputs])
+        return [to_plain(y) for y in outputs]
 
-    def _main_scope(self, feeds: Mapping[str, Any], draw: Draw | None) -> _Scope:
-        return _Scope(self, self._plan, {name: _as_value(x) for name, x in feeds.items()}, draw or _seeded_draw())
+    def _start_main_scope(self, feeds: Mapping[str, Any], draw: Draw | None) -> _Frame:
+        return _Frame(self, self._plan, {name: _as_value(x) for name, x in feeds.items()}, draw or _make_seeded_draw())
 
-    def _tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
+    def _read_tensor(self, tensor: TensorProto | SparseTensorProto) -> Array:
         if isinstance(tensor, TensorProto):
             return self._read(tensor)
         values, indices = self._read(tensor.values), self._read(tensor.indices)
@@ -103,13 +106,13 @@ class OnnxExecutor:
     def _decode(self, attribute: AttributeProto) -> Any:
         def decode(value: Any) -> Any:
             if isinstance(value, TensorProto | SparseTensorProto):
-                return self._tensor(value)
+                return self._read_tensor(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value
 
         value = helper.get_attribute_value(attribute)
         return [decode(item) for item in value] if isinstance(value, list) else decode(value)
 
-    def _bind(self, step: Step, context: Context) -> Callable[[_Scope, list[Any]], Any]:
+    def _bind(self, step: ScheduledNode, context: NodeContext) -> Callable[[_Frame, list[Any]], Any]:
         """Choose what runs a node, and decode its attributes."""
         node, given = step.node, dict(context.attributes_of(step.node))
         domain = domain_of(node.domain)
@@ -119,24 +122,24 @@ class OnnxExecutor:
             return _bind_function(local, given, context)
         function = function or find_kernel(domain, node.op_type, opset)
         if function is None:
-            borrowed = library_kernel(domain, node, given, opset)
+            borrowed = load_kernel(domain, node, given, opset)
             if borrowed is None:
                 raise NotImplementedError(f"the bundled ONNX executor lacks this operator at opset {opset}")
-            return lambda scope, inputs: borrowed(*plain(inputs))
+            return lambda scope, inputs: borrowed(*to_plain(inputs))
 
-        attributes = {**_defaults(domain, node.op_type, opset), **given}
+        attributes = {**_default_attributes(domain, node.op_type, opset), **given}
         large = {name: a for name, a in attributes.items() if _is_large(a)}
         deferred = large.keys() | step.bodies.keys()
         decoded = {name: self._decode(a) for name, a in attributes.items() if name not in deferred}
         if (key := (domain, node.op_type, opset)) not in self._parameters:
-            self._parameters[key] = _parameters(function)
+            self._parameters[key] = _parameter_names(function)
         parameters = self._parameters[key]
         if "output_count" in parameters:
             decoded["output_count"] = max((i + 1 for i, name in enumerate(step.outputs) if name), default=0)
 
-        def call(scope: _Scope, inputs: list[Any]) -> Any:
+        def call(scope: _Frame, inputs: list[Any]) -> Any:
             extra = {name: self._decode(attribute) for name, attribute in large.items()}
-            extra.update((name, Body(plan, scope)) for name, plan in step.bodies.items())
+            extra.update((name, BodyGraph(plan, scope)) for name, plan in step.bodies.items())
             if "draw" in parameters:
                 extra["draw"] = functools.partial(scope.random, node)
             return function(*inputs, **decoded, **extra)
@@ -145,21 +148,21 @@ class OnnxExecutor:
 
 
 @dataclass(slots=True)
-class _Scope:
-    """One execution of a plan."""
+class _Frame:
+    """Holds the values of one execution of a graph or a function body."""
 
     executor: OnnxExecutor
-    plan: Plan
+    plan: Schedule
     values: dict[str, Any]
     draw: Draw
-    parent: _Scope | None = None
+    parent: _Frame | None = None
 
     def run(self, observe: Observe | None = None) -> list[Any]:
         values = self.values
         for step in self.plan.steps:
-            inputs = [self._operand(step, name) for name in step.inputs]
+            inputs = [self._load_input(step, name) for name in step.inputs]
             outputs = self.execute(step, inputs)
-            if observe and (replaced := observe(step.node, plain(inputs), plain(outputs))) is not None:
+            if observe and (replaced := observe(step.node, to_plain(inputs), to_plain(outputs))) is not None:
                 outputs = [_as_value(y) for y in replaced]
             values.update(zip(step.outputs, outputs))
             for name in step.dead:
@@ -167,27 +170,27 @@ class _Scope:
             del inputs, outputs
         return [self.find(name) for name in self.plan.outputs]
 
-    def _operand(self, step: Step, name: str) -> Any:
+    def _load_input(self, step: ScheduledNode, name: str) -> Any:
         if not name:
             return None
         if name not in self.values:
             try:
                 self.values[name] = self.find(name)
             except Exception as error:
-                _fail(step.node, error)
+                _raise_for_node(step.node, error)
         return self.values[name]
 
     def find(self, name: str) -> Any:
-        """A value of this graph or an enclosing one. An initializer is read, and is the caller's to keep."""
+        """Return a value of this graph or an enclosing one. An initializer is read, and is the caller's to keep."""
         if name in self.values:
             return self.values[name]
         if name in self.plan.initializers:
-            return self.executor._tensor(self.plan.initializers[name])
+            return self.executor._read_tensor(self.plan.initializers[name])
         if self.parent is None:
             raise CannotVerifyError(f"no value was given or computed for {printable(name)}")
         return self.parent.find(name)
 
-    def execute(self, step: Step, inputs: list[Any]) -> list[Any]:
+    def execute(self, step: ScheduledNode, inputs: list[Any]) -> list[Any]:
         try:
             if step.call is None:
                 step.call = self.executor._bind(step, self.plan.context)
@@ -204,17 +207,17 @@ class _Scope:
                     outputs[position] = _narrow_scalar(y, step.node, position, inputs, self.plan.context)
             return outputs + [None] * (len(step.outputs) - len(outputs))
         except Exception as error:
-            _fail(step.node, error)
+            _raise_for_node(step.node, error)
 
     def random(self, node: NodeProto, distribution: str, shape: Sequence[int], a: float, b: float) -> Array:
         check_size(shape, np.float32)
         return np.asarray(self.draw(node, distribution, tuple(shape), a, b)).reshape(shape)
 
 
-class Body:
-    """A graph attribute as kernels get it: called with the graph's inputs, it returns the list of its outputs."""
+class BodyGraph:
+    """Stands for a graph attribute in a kernel: call it with the graph's inputs to get the list of its outputs."""
 
-    def __init__(self, plan: Plan, scope: _Scope) -> None:
+    def __init__(self, plan: Schedule, scope: _Frame) -> None:
         self._plan, self._scope = plan, scope
         self._kept: dict[str, Any] = {}
         self._calls = 0
@@ -223,7 +226,7 @@ class Body:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         plan, outer = self._plan, self._scope
-        scope = _Scope(outer.executor, plan, {}, outer.draw, outer)
+        scope = _Frame(outer.executor, plan, {}, outer.draw, outer)
         self._calls += 1
         if self._calls == 2:  # a branch streams its weights; a loop must not read them at each iteration
             self._kept = {name: scope.find(name) for name in (*plan.captures, *plan.initializers)}
@@ -232,31 +235,31 @@ class Body:
 
 
 def _bind_function(
-    function: FunctionProto, given: Mapping[str, AttributeProto], caller: Context
-) -> Callable[[_Scope, list[Any]], Any]:
+    function: FunctionProto, given: Mapping[str, AttributeProto], caller: NodeContext
+) -> Callable[[_Frame, list[Any]], Any]:
     attributes = {**{attribute.name: attribute for attribute in function.attribute_proto}, **given}
-    plan = Plan(function, Context({**caller.opsets, **_opsets(function)}, attributes, caller.nested().depth))
+    plan = Schedule(function, NodeContext({**caller.opsets, **_read_opsets(function)}, attributes, caller.nest().depth))
 
-    def call(scope: _Scope, inputs: list[Any]) -> Any:
+    def call(scope: _Frame, inputs: list[Any]) -> Any:
         values = dict.fromkeys(plan.inputs) | dict(zip(plan.inputs, inputs))
-        return tuple(_Scope(scope.executor, plan, values, scope.draw).run())
+        return tuple(_Frame(scope.executor, plan, values, scope.draw).run())
 
     return call
 
 
-def _opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
+def _read_opsets(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
 
 
 @functools.cache
-def _defaults(domain: str, op_type: str, opset: int) -> dict[str, AttributeProto]:
+def _default_attributes(domain: str, op_type: str, opset: int) -> dict[str, AttributeProto]:
     if not defs.has(op_type, opset, domain):
         return {}
     attributes = defs.get_schema(op_type, opset, domain).attributes
     return {name: a.default_value for name, a in attributes.items() if a.default_value.type}
 
 
-def _narrow_scalar(y: Array, node: NodeProto, position: int, inputs: list[Any], context: Context) -> Array:
+def _narrow_scalar(y: Array, node: NodeProto, position: int, inputs: list[Any], context: NodeContext) -> Array:
     """Give a scalar result the type that the standard gives it. NumPy 1 widens one that meets a Python number."""
     opset = context.opsets.get("", 0)
     if domain_of(node.domain) or not defs.has(node.op_type, opset) or node.op_type in ("If", "Loop", "Scan"):
@@ -267,7 +270,7 @@ def _narrow_scalar(y: Array, node: NodeProto, position: int, inputs: list[Any], 
     return y.astype(np.float32) if kind == "tensor(float)" else narrow(y, alike[0]) if alike else y
 
 
-def _parameters(function: Kernel) -> frozenset[str]:
+def _parameter_names(function: Kernel) -> frozenset[str]:
     try:
         return frozenset(inspect.signature(function).parameters)
     except ValueError:  # a builtin, such as a NumPy ufunc
@@ -289,8 +292,11 @@ def _as_value(value: Any) -> Any:
     return array
 
 
-def _fail(node: NodeProto, error: Exception) -> NoReturn:
-    """Name the node. An error from inside a subgraph or function becomes a path from the outer node to the inner."""
+def _raise_for_node(node: NodeProto, error: Exception) -> NoReturn:
+    """Raise `error` with the node's name in it.
+
+    An error from inside a subgraph or function becomes a path from the outer node to the inner.
+    """
     if isinstance(error, Onnx2MnnError) and not isinstance(error, CannotVerifyError):
         raise error
     operator = operator_label(domain_of(node.domain), node.op_type)
@@ -298,7 +304,7 @@ def _fail(node: NodeProto, error: Exception) -> NoReturn:
     raise CannotVerifyError(printable(message)) from error
 
 
-def _seeded_draw() -> Draw:
+def _make_seeded_draw() -> Draw:
     generator = functools.cache(lambda: np.random.default_rng(0))  # importing numpy.random takes a while
 
     def draw(node: NodeProto, distribution: str, shape: tuple[int, ...], a: float, b: float) -> Array:

@@ -1,4 +1,4 @@
-"""float16 and bfloat16 tensors, which are computed in float32.
+"""This module lets kernels compute float16 and bfloat16 tensors in float32.
 
 ONNX Runtime's CPU kernels do not round between one node and the next, and neither does a converted model. So a 16-bit
 result has the type that the standard gives it, and also remembers its float32 value for the next kernel.
@@ -19,7 +19,10 @@ _HALVES = frozenset({np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)})
 
 
 class Rounded(np.ndarray[Any, Any]):
-    """A 16-bit tensor. Views and results that NumPy derives from it have no `unrounded`."""
+    """Holds a 16-bit tensor, and remembers its float32 value.
+
+    Views and results that NumPy derives from it have no `unrounded`.
+    """
 
     unrounded: Array = None
 
@@ -33,14 +36,14 @@ def has_unrounded(x: Any) -> bool:
 
 
 def wide(x: Array) -> Array:
-    """A 16-bit tensor in float32; anything else as it is."""
+    """Return a 16-bit tensor in float32, and anything else as it is."""
     if not is_half(x):
         return x
     return x.unrounded if has_unrounded(x) else np.asarray(x, np.float32)
 
 
 def narrow(y: Array, like: Array) -> Array:
-    """`y` in the type of `like`."""
+    """Cast `y` to the type of `like`. A 16-bit result remembers its float32 value."""
     if not is_half(like):
         return y.astype(like.dtype, copy=False)
     result = np.asarray(y, like.dtype).view(Rounded)
@@ -48,15 +51,18 @@ def narrow(y: Array, like: Array) -> Array:
     return result
 
 
-def plain(value: Any) -> Any:
-    """A value as callers get it."""
+def to_plain(value: Any) -> Any:
+    """Return a value as callers get it, without the float32 value that a 16-bit tensor remembers."""
     if isinstance(value, list):
-        return [plain(item) for item in value]
+        return [to_plain(item) for item in value]
     return np.asarray(value) if type(value) is Rounded else value
 
 
-def widened(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` computing in float32. Its float results take the type of its first float input."""
+def run_widened(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that it computes 16-bit floats in float32.
+
+    Its float results take the type of its first float input.
+    """
 
     @functools.wraps(function)
     def call(*inputs: Any, **attributes: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Operators that take or put elements by index, and those that find indices."""
+"""These kernels take or put elements by index, or find indices."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, check_size, sliced
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, lay_along, slice_axis, wrap_axis
 from onnx2mnn.runtime_ref.onnx.halves import has_unrounded, narrow, wide
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
 @kernel("Gather")
 def gather(x: Array, indices: Array, *, axis: int) -> Array:
-    axis = axis_of(x, axis)
+    axis = wrap_axis(x, axis)
     check_size((*x.shape[:axis], indices.size, *x.shape[axis + 1 :]), x.dtype)
     if has_unrounded(x):  # a table of weights has not, and is too large to widen
         return narrow(wide(x).take(indices, axis), x)
@@ -74,7 +74,7 @@ def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     check_size((indices.size, count), values.dtype)
     check_size([count], np.int64)
     hot = np.expand_dims(indices.astype(np.int64), axis)
-    chosen = np.where(hot < 0, hot + count, hot) == along(np.arange(count), axis, hot.ndim)
+    chosen = np.where(hot < 0, hot + count, hot) == lay_along(np.arange(count), axis, hot.ndim)
     return np.where(chosen, values[1:], values[:1])
 
 
@@ -92,7 +92,7 @@ def top_k(x: Array, k: Array, *, axis: int, largest: int = 1, sorted: int = 1) -
         order = length - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
     else:
         order = np.argsort(x, axis, kind="stable")
-    indices = sliced(order, axis, slice(count)).astype(np.int64)
+    indices = slice_axis(order, axis, slice(count)).astype(np.int64)
     return np.take_along_axis(x, indices, axis), indices
 
 

@@ -1,4 +1,4 @@
-"""The operators that are left to `onnx.reference`.
+"""This module lists the operators that are left to `onnx.reference`.
 
 An operator is listed only if the differential tests find the library right on it, or, where ONNX Runtime has no kernel,
 the standard's own tests do. None of them sizes its result by the value of an input.
@@ -24,8 +24,8 @@ if defs.onnx_opset_version() < limits.NEWEST_OPSET:  # older releases count an i
     TRUSTED -= {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
-def library_kernel(domain: str, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:
-    """The library's operator for a node, as a function of the inputs alone."""
+def load_kernel(domain: str, node: NodeProto, attributes: Mapping[str, AttributeProto], opset: int) -> Kernel | None:
+    """Return the library's operator for a node, as a function of the inputs alone."""
     if domain or node.op_type not in TRUSTED or opset > limits.NEWEST_OPSET:
         return None
     library = importlib.import_module("onnx.reference.ops")  # slow, and seldom needed

@@ -1,4 +1,4 @@
-"""The attention operators of the com.microsoft domain, as ONNX Runtime's CPU kernels compute them."""
+"""These kernels compute the attention operators of com.microsoft as ONNX Runtime's CPU kernels do."""
 
 from __future__ import annotations
 
@@ -8,27 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, add_optional
 from onnx2mnn.runtime_ref.onnx.attention import (
-    attention_weights,
-    distances,
-    grouped_product,
+    apply_softcap,
+    compute_scores,
+    key_distances,
+    masked_softmax,
     merge_heads,
+    multiply_grouped,
     rotary_embedding,
     rotate,
-    similarities,
-    soft_capped,
     split_heads,
 )
 from onnx2mnn.runtime_ref.onnx.normalization import rms_normalization
 from onnx2mnn.runtime_ref.onnx.products import matmul
-from onnx2mnn.runtime_ref.onnx.quantization import matmul_integer, saturated
+from onnx2mnn.runtime_ref.onnx.quantization import matmul_integer, round_to_type
 from onnx2mnn.runtime_ref.onnx.reductions import softmax
 from onnx2mnn.runtime_ref.onnx.registry import MICROSOFT, kernel
 
 
-def _masked_keys(mask: Array, scores: Array, offset: int) -> Array:
-    """True where a mask hides a key. A vector has each entry's end, and after those perhaps each entry's start."""
+def _find_masked_keys(mask: Array, scores: Array, offset: int) -> Array:
+    """Return an array that is true where `mask` hides a key.
+
+    A mask that is a vector has each batch entry's end, and after those perhaps each entry's start.
+    """
     batch, _, queries, keys = scores.shape
     if mask.ndim == 4:
         return mask[:, :, offset : offset + queries, :keys] <= 0
@@ -50,19 +53,19 @@ def _attend(
     mask_filter_value: float = -10000,
     unidirectional: int = 0,
 ) -> tuple[Array, Array]:
-    """The output, and the scores before softmax."""
-    scores = plus(similarities(q, k, scale or None), bias)
+    """Return the output of attention, and the scores before softmax."""
+    scores = add_optional(compute_scores(q, k, scale or None), bias)
     if mask is not None:
-        scores = scores + _masked_keys(mask, scores, offset) * scores.dtype.type(mask_filter_value)
+        scores = scores + _find_masked_keys(mask, scores, offset) * scores.dtype.type(mask_filter_value)
     if unidirectional:  # the last query sees every key, however many there are
-        future = distances(scores, offset) < 0
+        future = key_distances(scores, offset) < 0
         future[:, :, -1:] = False
         scores = np.where(future, np.finfo(scores.dtype).min, scores)
-    return merge_heads(grouped_product(softmax(scores), v)), scores
+    return merge_heads(multiply_grouped(softmax(scores), v)), scores
 
 
-def _extend(past: Array | None, new: Array, length: Array | None) -> tuple[Array, Array]:
-    """The keys or values to attend to, and the cache to return. With a `length`, the cache is of fixed size."""
+def _extend_cache(past: Array | None, new: Array, length: Array | None) -> tuple[Array, Array]:
+    """Return the keys or values to attend to, and the cache to return. With a `length`, the cache is of fixed size."""
     if past is None:
         return new, new
     seen = np.concatenate([past if length is None else past[:, :, : length.item()], new], 2)
@@ -91,7 +94,7 @@ def _self_attend(
         size = rotary_embedding_dim or q.shape[3]
         angles = np.outer(offset + np.arange(q.shape[2]), 10000.0 ** (-np.arange(0, size, 2) / size))[None]
         q, k = (rotate(x, np.cos(angles), np.sin(angles), 0) for x in (q, k))
-    (k, keys), (v, values) = (_extend(None if past is None else past[i], x, length) for i, x in enumerate((k, v)))
+    (k, keys), (v, values) = (_extend_cache(None if past is None else past[i], x, length) for i, x in enumerate((k, v)))
     present = np.stack([keys, values]) if keys.shape == values.shape else None
     return _attend(q, k, v, mask, bias, offset, **attributes)[0], present
 
@@ -106,7 +109,7 @@ def attention(
     *rest: Array,
     **attributes: Any,
 ) -> tuple[Array, ...]:
-    return _self_attend(plus(matmul(x, weights), bias), mask, past, *rest, **attributes)
+    return _self_attend(add_optional(matmul(x, weights), bias), mask, past, *rest, **attributes)
 
 
 @kernel("QAttention", domain=MICROSOFT, widen=True)
@@ -149,7 +152,7 @@ def multi_head_attention(
     if bias is not None:  # keys and values that come as heads have theirs already
         q, k, v = (x + b if x.ndim == 3 else x for x, b in zip((q, k, v), np.split(bias, [q.shape[2], 2 * q.shape[2]])))
     q, new, v = (split_heads(x, num_heads) for x in (q, k, v))
-    (k, keys), (v, values) = _extend(past_key, new, past_length), _extend(past_value, v, past_length)
+    (k, keys), (v, values) = _extend_cache(past_key, new, past_length), _extend_cache(past_value, v, past_length)
     offset = k.shape[2] - new.shape[2]
     if beams is not None:  # each past position comes from the cache of the beam that it names
         own = np.arange(len(q))[:, None]
@@ -181,8 +184,8 @@ def microsoft_rotary_embedding(
     )
 
 
-def _store(past: Array | None, new: Array, starts: Array, counts: Array, size: int) -> Array:
-    """A cache of at least `size` positions, in which each entry has its past and then its new rows."""
+def _fill_cache(past: Array | None, new: Array, starts: Array, counts: Array, size: int) -> Array:
+    """Return a cache of at least `size` positions, in which each batch entry has its past and then its new rows."""
     cache = np.zeros((*new.shape[:2], max(size, 0 if past is None else past.shape[2]), new.shape[3]), new.dtype)
     for b, (start, count) in enumerate(zip(starts, counts)):
         if past is not None:
@@ -191,26 +194,26 @@ def _store(past: Array | None, new: Array, starts: Array, counts: Array, size: i
     return cache
 
 
-def _cache_codes(x: Array, scale: Array | None, bits: int) -> Array:
-    """Rows as a quantised cache holds them: int8, or two 4-bit codes a byte, each 8 too large."""
+def _quantize_cache(x: Array, scale: Array | None, bits: int) -> Array:
+    """Encode rows as a quantised cache holds them: as int8, or as two 4-bit codes a byte, each 8 too large."""
     if scale is None:
         return x
-    codes = saturated(x / _cache_scale(scale, x), None, np.int8)
+    codes = round_to_type(x / _align_cache_scale(scale, x), None, np.int8)
     if bits != 4:
         return codes
     nibbles = (np.clip(codes, -8, 7) + 8).astype(np.uint8)
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def _cache_values(codes: Array, scale: Array | None, bits: int) -> Array:
+def _dequantize_cache(codes: Array, scale: Array | None, bits: int) -> Array:
     if scale is None:
         return codes
     if bits == 4:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:3], -1).astype(np.int8) - 8
-    return codes * _cache_scale(scale, codes)
+    return codes * _align_cache_scale(scale, codes)
 
 
-def _cache_scale(scale: Array, x: Array) -> Array:
+def _align_cache_scale(scale: Array, x: Array) -> Array:
     return scale.reshape(()) if scale.size == 1 else scale.reshape(x.shape[1], 1, x.shape[3])
 
 
@@ -272,13 +275,14 @@ def group_query_attention(
             positions = np.minimum(positions, len(cos) - 1)
         q, k = (rotate(x, cos[positions], sin[positions], rotary_interleaved) if x.size else x for x in (q, k))
     written = (starts, counts) if k.shape[2] else (ends, 0 * counts)  # a shared cache holds every position already
-    keys = _store(past_key, _cache_codes(k, k_scale, kv_cache_bit_width), *written, size)
-    values = _store(past_value, _cache_codes(v, v_scale, kv_cache_bit_width), *written, size)
-    k = _cache_values(keys[:, :, :size], k_scale, kv_cache_bit_width)
-    v = _cache_values(values[:, :, :size], v_scale, kv_cache_bit_width)
+    keys = _fill_cache(past_key, _quantize_cache(k, k_scale, kv_cache_bit_width), *written, size)
+    values = _fill_cache(past_value, _quantize_cache(v, v_scale, kv_cache_bit_width), *written, size)
+    k = _dequantize_cache(keys[:, :, :size], k_scale, kv_cache_bit_width)
+    v = _dequantize_cache(values[:, :, :size], v_scale, kv_cache_bit_width)
 
-    scores = plus(soft_capped(similarities(q, k, scale or None), softcap), None if bias is None else bias[..., :size])
-    behind = distances(scores, starts)
+    scores = apply_softcap(compute_scores(q, k, scale or None), softcap)
+    scores = scores if bias is None else scores + bias[..., :size]
+    behind = key_distances(scores, starts)
     hidden = (np.arange(size) >= ends.reshape(-1, 1, 1, 1)) | ((behind < 0) & bool(causal))
     if local_window_size >= 0:
         hidden |= behind >= local_window_size
@@ -286,6 +290,6 @@ def group_query_attention(
     if head_sink is not None or smooth_softmax == 1:  # one more key, whose weight is thrown away
         sink = np.zeros(1, q.dtype) if head_sink is None else head_sink.reshape(-1, 1, 1)
         visible = np.concatenate([visible, np.broadcast_to(sink, (*q.shape[:3], 1))], -1)
-    weights = attention_weights(visible)[..., :size]
-    y = merge_heads(grouped_product(weights, v))
+    weights = masked_softmax(visible)[..., :size]
+    y = merge_heads(multiply_grouped(weights, v))
     return y, keys, values, weights if qk_output == 2 else np.where(hidden, 0, scores)

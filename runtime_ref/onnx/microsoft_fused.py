@@ -1,4 +1,4 @@
-"""The fused float operators of the com.microsoft domain."""
+"""These kernels compute the fused float operators of the com.microsoft domain."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, add_optional
 from onnx2mnn.runtime_ref.onnx.convolution import conv
-from onnx2mnn.runtime_ref.onnx.elementwise import gelu, named_activation, swish
+from onnx2mnn.runtime_ref.onnx.elementwise import find_activation, gelu, swish
 from onnx2mnn.runtime_ref.onnx.halves import narrow, wide
 from onnx2mnn.runtime_ref.onnx.normalization import group_normalization, layer_normalization, rms_normalization
 from onnx2mnn.runtime_ref.onnx.products import gemm, matmul
 from onnx2mnn.runtime_ref.onnx.registry import MICROSOFT, kernel
 
 kernel("SimplifiedLayerNormalization", domain=MICROSOFT)(rms_normalization)
-kernel("BiasAdd", domain=MICROSOFT, widen=True)(plus)
+kernel("BiasAdd", domain=MICROSOFT, widen=True)(add_optional)
 
 
 @kernel("Gelu", "BiasGelu", domain=MICROSOFT, widen=True)
 def bias_gelu(x: Array, bias: Array | None = None) -> Array:
-    return gelu(plus(x, bias))
+    return gelu(add_optional(x, bias))
 
 
 @kernel("FastGelu", domain=MICROSOFT, widen=True)
 def fast_gelu(x: Array, bias: Array | None = None) -> Array:
-    return gelu(plus(x, bias), "tanh")
+    return gelu(add_optional(x, bias), "tanh")
 
 
 @kernel("QuickGelu", domain=MICROSOFT, widen=True)
@@ -43,7 +43,7 @@ def bias_split_gelu(x: Array, bias: Array) -> Array:
 def _activate(x: Array, name: str, parameters: Sequence[float]) -> Array:
     if not name:
         return x
-    function, count = named_activation(name)
+    function, count = find_activation(name)
     return function(x, *parameters[:count])
 
 
@@ -58,7 +58,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **attributes: Any,
 ) -> Array:
-    return _activate(plus(conv(x, w, bias, **attributes), residual), activation, activation_params)
+    return _activate(add_optional(conv(x, w, bias, **attributes), residual), activation, activation_params)
 
 
 @kernel("NhwcConv", domain=MICROSOFT, widen=True)
@@ -84,11 +84,11 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Array:
-    def arranged(x: Array, batch_second: int, transposed: int) -> Array:
+    def arrange(x: Array, batch_second: int, transposed: int) -> Array:
         x = np.moveaxis(x, 0, -2) if batch_second else x
         return x.swapaxes(-1, -2) if transposed and x.ndim > 1 else x
 
-    return matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)) * alpha
+    return matmul(arrange(a, transBatchA, transA), arrange(b, transBatchB, transB)) * alpha
 
 
 @kernel("GroupNorm", domain=MICROSOFT, widen=True)
@@ -101,15 +101,15 @@ def group_norm(
     return swish(y) if activation else y
 
 
-def _skip_sum(x: Array, skip: Array, bias: Array | None) -> Array:
-    return plus(wide(x), wide(skip), wide(bias))
+def _add_skip(x: Array, skip: Array, bias: Array | None) -> Array:
+    return add_optional(wide(x), wide(skip), wide(bias))
 
 
 @kernel("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_normalization(
     x: Array, skip: Array, scale: Array, beta: Array | None = None, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
-    total = _skip_sum(x, skip, bias)
+    total = _add_skip(x, skip, bias)
     y, mean, inverse = layer_normalization(total, scale, beta, epsilon=epsilon)
     return narrow(y, x), mean, inverse, narrow(total, x)
 
@@ -118,7 +118,7 @@ def skip_layer_normalization(
 def skip_rms_normalization(
     x: Array, skip: Array, scale: Array, bias: Array | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Array, ...]:
-    total = _skip_sum(x, skip, bias)
+    total = _add_skip(x, skip, bias)
     y, inverse = rms_normalization(total, scale, epsilon=epsilon)
     return y, np.zeros_like(inverse), inverse, narrow(total, x)
 
@@ -139,7 +139,7 @@ def embed_layer_normalization(
     mask_index_type: int = 1,
 ) -> tuple[Array, ...]:
     positions = np.arange(ids.shape[1]) if positions is None else positions
-    total = _skip_sum(words[ids], places[positions], None if segment_ids is None else segments[segment_ids])
+    total = _add_skip(words[ids], places[positions], None if segment_ids is None else segments[segment_ids])
     lengths = np.zeros(len(ids)) if mask is None else (mask == 1).sum(1)
     y = layer_normalization(total, scale, bias, epsilon=epsilon)[0]
     return narrow(y, words), lengths.astype(np.int32), narrow(total, words)

@@ -1,4 +1,4 @@
-"""The quantised operators of the com.microsoft domain."""
+"""These kernels compute the quantised operators of the com.microsoft domain."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, axis_of, check_size, plus, sliced
+from onnx2mnn.runtime_ref.onnx.arrays import Array, add_optional, check_size, slice_axis, wrap_axis
 from onnx2mnn.runtime_ref.onnx.elementwise import leaky_relu, sigmoid
 from onnx2mnn.runtime_ref.onnx.pooling import average_pool, global_average_pool
 from onnx2mnn.runtime_ref.onnx.products import matmul
-from onnx2mnn.runtime_ref.onnx.quantization import dequantize, dynamic_quantize, matmul_integer, quantize, saturated
-from onnx2mnn.runtime_ref.onnx.recurrent import long_short_term
+from onnx2mnn.runtime_ref.onnx.quantization import dequantize, dynamic_quantize, matmul_integer, quantize, round_to_type
+from onnx2mnn.runtime_ref.onnx.recurrent import run_lstm
 from onnx2mnn.runtime_ref.onnx.reductions import softmax
 from onnx2mnn.runtime_ref.onnx.registry import MICROSOFT, Kernel, kernel
 from onnx2mnn.runtime_ref.onnx.shapes import concat, flatten
@@ -22,10 +22,13 @@ kernel("QuantizeLinear", domain=MICROSOFT)(quantize)
 kernel("DequantizeLinear", domain=MICROSOFT)(dequantize)
 
 
-def _through_floats(
+def _run_qlinear(
     function: Kernel, arity: int, *inputs: Array | None, channels_last: int = 0, **attributes: Any
 ) -> Array:
-    """A QLinear kernel, which takes `arity` triples (tensor, scale, zero point), then the result's scale and zero."""
+    """Dequantise the inputs of a QLinear operator, apply `function`, and quantise the result.
+
+    The inputs are `arity` triples (tensor, scale, zero point), and then the result's scale and zero point.
+    """
     *operands, scale, zero = (*inputs, None)[: 3 * arity + 2]
     values = [dequantize(*operands[i : i + 3]) for i in range(0, 3 * arity, 3)]
     if channels_last:
@@ -50,19 +53,19 @@ _QLINEAR: dict[str, tuple[Kernel, int]] = {
     "QLinearSoftmax": (_softmax_at, 1),
 }
 for _name, _entry in _QLINEAR.items():
-    kernel(_name, domain=MICROSOFT)(functools.partial(_through_floats, *_entry))
+    kernel(_name, domain=MICROSOFT)(functools.partial(_run_qlinear, *_entry))
 
 
 @kernel("QLinearConcat", domain=MICROSOFT)
 def qlinear_concat(scale: Array, zero: Array, *operands: Array, axis: int) -> Array:
-    return _through_floats(concat, len(operands) // 3, *operands, scale, zero, axis=axis)
+    return _run_qlinear(concat, len(operands) // 3, *operands, scale, zero, axis=axis)
 
 
 @kernel("MatMulIntegerToFloat", domain=MICROSOFT, widen=True)
 def matmul_integer_to_float(
     a: Array, b: Array, a_scale: Array, b_scale: Array, a_zero: Array = None, b_zero: Array = None, bias: Array = None
 ) -> Array:
-    return plus(matmul_integer(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale), bias)
+    return add_optional(matmul_integer(a, b, a_zero, b_zero).astype(np.float32) * (a_scale * b_scale), bias)
 
 
 @kernel("DynamicQuantizeMatMul", domain=MICROSOFT, widen=True)
@@ -87,11 +90,11 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    y = plus(matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero), c).astype(np.float32)
+    y = add_optional(matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero), c).astype(np.float32)
     scale = alpha * a_scale * b_scale
     if y_scale is None:
         return y * scale
-    return saturated(y * (scale / y_scale), y_zero, a.dtype if y_zero is None else y_zero.dtype)
+    return round_to_type(y * (scale / y_scale), y_zero, a.dtype if y_zero is None else y_zero.dtype)
 
 
 @kernel("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -101,11 +104,11 @@ def dynamic_quantize_lstm(x: Array, w: Array, r: Array, *rest: Array, **attribut
 
     *optional, w_scale, w_zero, r_scale, r_zero = rest
     products = times(w, w_scale, w_zero), times(r, r_scale, r_zero)
-    return long_short_term(x, *products, r.swapaxes(1, 2).shape, *optional, **attributes)
+    return run_lstm(x, *products, r.swapaxes(1, 2).shape, *optional, **attributes)
 
 
 def _unpack(packed: Array, bits: int) -> Array:
-    """The codes in the bytes of the last axis, lowest bits first."""
+    """Return the codes in the bytes of the last axis, lowest bits first."""
     if bits not in (2, 4, 8):
         raise ValueError(f"codes of {bits} bits are not defined")
     codes = np.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
@@ -138,7 +141,7 @@ def matmul_n_bits(
         zeros = zeros.reshape(N, -1)
         weights -= (_unpack(zeros, bits) if zeros.dtype == np.uint8 else zeros).take(blocks, 1)
     weights *= scales.reshape(N, -1).take(blocks, 1)
-    return plus(matmul(a, weights.T), bias)
+    return add_optional(matmul(a, weights.T), bias)
 
 
 @kernel("GatherBlockQuantized", domain=MICROSOFT)
@@ -153,7 +156,7 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Array:
-    axis, blocked, packed = axis_of(data, gather_axis), axis_of(data, quantize_axis), data.dtype == np.uint8
+    axis, blocked, packed = wrap_axis(data, gather_axis), wrap_axis(data, quantize_axis), data.dtype == np.uint8
     length = data.shape[axis]
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
     check_size(shape, np.float32)
@@ -162,7 +165,7 @@ def gather_block_quantized(
     codes = data.take(rows, axis)
     codes = _unpack(codes, bits) if packed else codes
 
-    def expanded(parameter: Array) -> Array:
+    def expand(parameter: Array) -> Array:
         """Dequantise only the gathered rows: the table may be most of the model."""
         if axis != blocked and parameter.shape[axis] > 1:
             parameter = parameter.take(rows, axis)
@@ -170,8 +173,8 @@ def gather_block_quantized(
         return parameter.take(places // block_size if block_size else 0 * places, blocked).astype(np.float32)
 
     if zeros is not None and packed:
-        zeros = sliced(_unpack(zeros, bits), -1, slice(scales.shape[-1]))
-    zero = expanded(zeros) if zeros is not None else 2 ** (bits - 1) if packed else 0
-    y = (codes.astype(np.float32) - zero) * expanded(scales)
+        zeros = slice_axis(_unpack(zeros, bits), -1, slice(scales.shape[-1]))
+    zero = expand(zeros) if zeros is not None else 2 ** (bits - 1) if packed else 0
+    y = (codes.astype(np.float32) - zero) * expand(scales)
     y = y.reshape(*y.shape[:axis], *indices.shape, *y.shape[axis + 1 :])
     return np.where(inside.reshape(indices.shape + (1,) * (data.ndim - 1 - axis)), y, 0).astype(scales.dtype)

@@ -1,4 +1,4 @@
-"""The operators of ai.onnx.ml that prepare features."""
+"""These kernels compute the operators of ai.onnx.ml that prepare features."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
 from onnx2mnn.runtime_ref.onnx.registry import ML, kernel, since
 
 
-def _by_feature(x: Array, values: Sequence[float], dtype: Any) -> Array:
-    """`values`, repeated over the elements of `x`."""
+def _tile_features(x: Array, values: Sequence[float], dtype: Any) -> Array:
+    """Repeat `values` over the elements of `x`."""
     return np.resize(np.array(values, dtype), x.shape)
 
 
 @kernel("Scaler", domain=ML)
 def scaler(x: Array, *, offset: Sequence[float] = (0,), scale: Sequence[float] = (1,)) -> Array:
-    return ((x - _by_feature(x, offset, np.float32)) * _by_feature(x, scale, np.float32)).astype(np.float32)
+    return ((x - _tile_features(x, offset, np.float32)) * _tile_features(x, scale, np.float32)).astype(np.float32)
 
 
 @kernel("Imputer", domain=ML)
@@ -28,7 +28,7 @@ def imputer(x: Array, **attributes: Any) -> Array:
     kind = "float" if x.dtype.kind == "f" else "int64"
     replaced = attributes[f"replaced_value_{kind}"]
     missing = np.isnan(x) if math.isnan(replaced) else x == replaced
-    return np.where(missing, _by_feature(x, attributes[f"imputed_value_{kind}s"], x.dtype), x)
+    return np.where(missing, _tile_features(x, attributes[f"imputed_value_{kind}s"], x.dtype), x)
 
 
 @kernel("Normalizer", domain=ML)
@@ -73,15 +73,15 @@ def one_hot_encoder(
     return (found.reshape(*x.shape, 1) == np.arange(len(categories))).astype(np.float32)
 
 
-def _listed(attributes: dict[str, Any], name: str) -> Array:
+def _read_list(attributes: dict[str, Any], name: str) -> Array:
     for kind, dtype in ("tensor", None), ("floats", np.float32), ("int64s", np.int64), ("strings", object):
         if f"{name}_{kind}" in attributes:
             return np.array(attributes[f"{name}_{kind}"], dtype).ravel()
     raise ValueError(f"it has no {name}")
 
 
-def _encode(matches_nan: bool, x: Array, **attributes: Any) -> Array:
-    keys, values = _listed(attributes, "keys"), _listed(attributes, "values")
+def _encode_labels(matches_nan: bool, x: Array, **attributes: Any) -> Array:
+    keys, values = _read_list(attributes, "keys"), _read_list(attributes, "values")
     kind = {"f": "float", "O": "string"}.get(values.dtype.kind, "int64")
     default = np.ravel(attributes.get("default_tensor", attributes[f"default_{kind}"]))[0]
     table = {key if key == key else None: value for key, value in zip(keys[::-1].tolist(), values[::-1].tolist())}
@@ -89,5 +89,5 @@ def _encode(matches_nan: bool, x: Array, **attributes: Any) -> Array:
     return np.array(found, values.dtype).reshape(x.shape)
 
 
-kernel("LabelEncoder", domain=ML, opsets=range(2, 4))(functools.partial(_encode, False))
-kernel("LabelEncoder", domain=ML, opsets=since(4))(functools.partial(_encode, True))
+kernel("LabelEncoder", domain=ML, opsets=range(2, 4))(functools.partial(_encode_labels, False))
+kernel("LabelEncoder", domain=ML, opsets=since(4))(functools.partial(_encode_labels, True))

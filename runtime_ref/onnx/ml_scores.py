@@ -1,4 +1,4 @@
-"""The labels and score transforms of ai.onnx.ml's models, as ONNX Runtime computes them."""
+"""This module computes the labels and score transforms of ai.onnx.ml's models, as ONNX Runtime does."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array
 from onnx2mnn.runtime_ref.onnx.elementwise import sigmoid
 
 
-def labels_of(attributes: dict[str, Any]) -> Array:
+def read_labels(attributes: dict[str, Any]) -> Array:
     if strings := attributes.get("classlabels_strings"):
         return np.array(strings, object)
     return np.array(attributes.get("classlabels_ints") or attributes["classlabels_int64s"], np.int64)
 
 
-def post_transformed(scores: Array, name: str) -> Array:
+def apply_post_transform(scores: Array, name: str) -> Array:
     scores = scores.astype(np.float32)
     if name == "PROBIT":  # by Winitzki's approximation, and not the exact quantile
         x, a = 2 * scores - 1, 0.147
@@ -33,8 +33,8 @@ def post_transformed(scores: Array, name: str) -> Array:
     return np.where(skipped, scores * np.exp(-top), powers) / powers.sum(1, keepdims=True)
 
 
-def with_first_class(score: Array, transform: str, total: int) -> Array:
-    """Both classes' scores from the second's. Without LOGISTIC, they add up to `total`."""
+def expand_binary_score(score: Array, transform: str, total: int) -> Array:
+    """Return the scores of both classes, given that of the second. Without LOGISTIC, they add up to `total`."""
     if transform == "PROBIT":
         raise NotImplementedError("PROBIT is undefined for one score of two classes")
     pair = sigmoid(np.hstack([-score, score])) if transform == "LOGISTIC" else np.hstack([total - score, score])

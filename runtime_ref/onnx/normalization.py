@@ -1,12 +1,12 @@
-"""The normalisation layers."""
+"""These kernels compute the normalisation layers."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, numpy_type, plus
+from onnx2mnn.runtime_ref.onnx.arrays import Array, add_optional, lay_along, numpy_type, wrap_axis
 from onnx2mnn.runtime_ref.onnx.halves import narrow, wide
-from onnx2mnn.runtime_ref.onnx.reductions import Axes, average, total
+from onnx2mnn.runtime_ref.onnx.reductions import Axes, average, sum_precisely
 from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 
 
@@ -21,7 +21,7 @@ def _standardize(x: Array, axes: Axes, epsilon: float) -> Array:
 
 
 def _scale_channels(x: Array, scale: Array, bias: Array) -> Array:
-    return x * along(scale, 1, x.ndim) + along(bias, 1, x.ndim)
+    return x * lay_along(scale, 1, x.ndim) + lay_along(bias, 1, x.ndim)
 
 
 @kernel("BatchNormalization", widen=True)
@@ -35,7 +35,7 @@ def batch_normalization(
     output_count: int,
 ) -> tuple[Array, ...]:
     spatial = spatial or parameters[0].ndim == 1  # as MXNet writes it
-    shaped = [along(p, 1, x.ndim) if spatial and x.ndim > 1 else p for p in parameters]
+    shaped = [lay_along(p, 1, x.ndim) if spatial and x.ndim > 1 else p for p in parameters]
     scale, bias, mean, variance = (p.astype(x.dtype, copy=False) for p in shaped)
     statistics = []
     if training_mode or output_count > 1:  # before opset 14, asking for the statistics is what selects training
@@ -73,9 +73,9 @@ def layer_normalization(
     x: Array, scale: Array, bias: Array | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array, Array]:
     values, stash = wide(x), numpy_type(stash_type)
-    mean, variance = _moments(values, tuple(range(axis_of(x, axis), x.ndim)))
+    mean, variance = _moments(values, tuple(range(wrap_axis(x, axis), x.ndim)))
     inverse = 1 / np.sqrt(variance + epsilon)
-    y = plus((values - mean) * inverse * wide(scale), wide(bias))
+    y = add_optional((values - mean) * inverse * wide(scale), wide(bias))
     return narrow(y, x), mean.astype(stash), inverse.astype(stash)
 
 
@@ -84,7 +84,7 @@ def rms_normalization(
     x: Array, scale: Array, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Array, Array]:
     values = wide(x)
-    inverse = 1 / np.sqrt(average(values * values, tuple(range(axis_of(x, axis), x.ndim))) + epsilon)
+    inverse = 1 / np.sqrt(average(values * values, tuple(range(wrap_axis(x, axis), x.ndim))) + epsilon)
     return narrow(values * inverse * wide(scale), scale), inverse.astype(numpy_type(stash_type))
 
 
@@ -104,7 +104,7 @@ def experimental_mean_variance_normalization(
 
 @kernel("LpNormalization", widen=True)
 def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
-    norm = total(np.abs(x) ** p, (axis,)) ** (1 / p)
+    norm = sum_precisely(np.abs(x) ** p, (axis,)) ** (1 / p)
     return np.where(norm == 0, 0, x / norm).astype(x.dtype)
 
 

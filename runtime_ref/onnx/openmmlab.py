@@ -1,4 +1,4 @@
-"""mmdeploy's and mmcv's names for operators of the standard."""
+"""These kernels give mmdeploy's and mmcv's names to operators of the standard."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The order of a graph's work, and when each value can be freed."""
+"""This module works out the order of a graph's work, and when each value can be freed."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ def domain_of(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-class Context(NamedTuple):
-    """What a node's meaning depends on: the opsets, and the attributes of the function call that it is inside."""
+class NodeContext(NamedTuple):
+    """Holds what a node's meaning depends on: the opsets, and the attributes of the function call around it."""
 
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto]
@@ -30,35 +30,35 @@ class Context(NamedTuple):
             elif attribute.ref_attr_name in self.attributes:
                 yield attribute.name, self.attributes[attribute.ref_attr_name]
 
-    def nested(self) -> Context:
+    def nest(self) -> NodeContext:
         if self.depth >= limits.MAX_NESTING:
             raise CannotVerifyError(f"subgraphs and functions are nested more than {limits.MAX_NESTING} deep")
         return self._replace(depth=self.depth + 1)
 
 
 @dataclass(slots=True)
-class Step:
+class ScheduledNode:
     node: NodeProto
     inputs: list[str]
     outputs: list[str]
-    bodies: dict[str, Plan]
+    bodies: dict[str, Schedule]
     dead: list[str] = field(default_factory=list)
     call: Callable[..., Any] | None = None  # bound at the first execution: a branch that never runs needs no kernels
 
     @classmethod
-    def of(cls, node: NodeProto, context: Context) -> Step:
+    def of(cls, node: NodeProto, context: NodeContext) -> ScheduledNode:
         graphs = ((name, a.g) for name, a in context.attributes_of(node) if a.type == AttributeProto.GRAPH)
-        return cls(node, node.input[:], node.output[:], {name: Plan(g, context.nested()) for name, g in graphs})
+        return cls(node, node.input[:], node.output[:], {name: Schedule(g, context.nest()) for name, g in graphs})
 
     @property
     def captures(self) -> list[str]:
         return list(dict.fromkeys(name for body in self.bodies.values() for name in body.captures))
 
 
-class Plan:
-    """A graph or a function body as steps. `captures` are the names that it takes from enclosing graphs."""
+class Schedule:
+    """Lists the steps of a graph or a function body. `captures` are the names that it takes from enclosing graphs."""
 
-    def __init__(self, graph: GraphProto | FunctionProto, context: Context) -> None:
+    def __init__(self, graph: GraphProto | FunctionProto, context: NodeContext) -> None:
         self.graph, self.context = graph, context
         self.initializers: dict[str, TensorProto | SparseTensorProto] = {}
         self.inputs: Sequence[str]
@@ -69,7 +69,7 @@ class Plan:
             self.initializers.update((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
         else:
             self.inputs, self.outputs = graph.input[:], graph.output[:]
-        self.steps = [Step.of(node, context) for node in graph.node]
+        self.steps = [ScheduledNode.of(node, context) for node in graph.node]
 
         seen = dict.fromkeys(["", *self.outputs])
         for step in reversed(self.steps):

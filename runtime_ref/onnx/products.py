@@ -1,4 +1,4 @@
-"""Matrix products, all through BLAS."""
+"""These kernels compute matrix products, all through BLAS."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
-def exact_type(a: Array, b: Array, terms: int) -> type:
-    """The fastest type that holds every partial sum of `terms` products of these integers. BLAS has only floats."""
+def choose_exact_type(a: Array, b: Array, terms: int) -> type:
+    """Return the fastest type that holds every partial sum of `terms` products of these integers.
+
+    BLAS has only floats.
+    """
     bound = terms * math.prod(max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in (a, b))
     return np.float32 if bound <= 2**24 else np.float64 if bound <= 2**53 else np.int64
 
@@ -21,14 +24,14 @@ def matmul(a: Array, b: Array) -> Array:
     columns = b.shape[-1:] if b.ndim > 1 else ()
     check_size((*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns), a.dtype)
     if a.dtype.kind in "iu":
-        dtype = exact_type(a, b, a.shape[-1])
-        return _product(a.astype(dtype), b.astype(dtype)).astype(np.int64).astype(a.dtype)
-    return _product(a, b)
+        dtype = choose_exact_type(a, b, a.shape[-1])
+        return _multiply(a.astype(dtype), b.astype(dtype)).astype(np.int64).astype(a.dtype)
+    return _multiply(a, b)
 
 
-def _product(a: Array, b: Array) -> Array:
+def _multiply(a: Array, b: Array) -> Array:
     if a.ndim > 2 and b.ndim == 2 and a.size:  # one large product is faster than a batch
-        return _product(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[-1])
+        return _multiply(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[-1])
     a, b = (x if x.flags.forc else np.ascontiguousarray(x) for x in (a, b))  # other strides may miss BLAS
     return a @ b
 

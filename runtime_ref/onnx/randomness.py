@@ -1,4 +1,4 @@
-"""Random operators, as fixed functions of what `draw` gives, so that two executors can be given the same noise.
+"""These random kernels are fixed functions of what `draw` gives, so that two executors can get the same noise.
 
 The `seed` attribute is for whoever supplies the draws.
 """
@@ -17,30 +17,30 @@ from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 NodeDraw = Callable[[str, Sequence[int], float, float], Array]
 
 
-def _type(dtype: int | None, like: Array) -> Any:
+def _result_type(dtype: int | None, like: Array) -> Any:
     return numpy_type(dtype) if dtype else like.dtype
 
 
-def _random_tensor(
+def _draw_tensor(
     draw: Callable[[Sequence[int]], Array], like: Array, *, shape: Sequence[int] = (), dtype: int = 0, seed: float = 0
 ) -> Array:
     """Draw a tensor of the shape of `like`, or of `shape` for the operators that have no input."""
-    return draw(shape if like is None else like.shape).astype(_type(dtype, like))
+    return draw(shape if like is None else like.shape).astype(_result_type(dtype, like))
 
 
 @kernel("RandomUniform", "RandomUniformLike")
 def random_uniform(like: Array = None, *, low: float, high: float, draw: NodeDraw, **attributes: Any) -> Array:
-    return _random_tensor(lambda shape: draw("uniform", shape, low, high), like, **attributes)
+    return _draw_tensor(lambda shape: draw("uniform", shape, low, high), like, **attributes)
 
 
 @kernel("RandomNormal", "RandomNormalLike")
 def random_normal(like: Array = None, *, mean: float, scale: float, draw: NodeDraw, **attributes: Any) -> Array:
-    return _random_tensor(lambda shape: draw("normal", shape, mean, scale), like, **attributes)
+    return _draw_tensor(lambda shape: draw("normal", shape, mean, scale), like, **attributes)
 
 
 @kernel("Bernoulli")
 def bernoulli(p: Array, *, dtype: int = 0, seed: float = 0, draw: NodeDraw) -> Array:
-    return (draw("uniform", p.shape, 0.0, 1.0) < p).astype(_type(dtype, p))
+    return (draw("uniform", p.shape, 0.0, 1.0) < p).astype(_result_type(dtype, p))
 
 
 @kernel("Multinomial", widen=True)

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one driver over directions and time, and a cell for each."""
+"""These kernels compute RNN, GRU and LSTM, with one loop over directions and time, and a cell for each."""
 
 from __future__ import annotations
 
@@ -9,28 +9,28 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size
-from onnx2mnn.runtime_ref.onnx.elementwise import named_activation
+from onnx2mnn.runtime_ref.onnx.elementwise import find_activation
 from onnx2mnn.runtime_ref.onnx.products import matmul
 from onnx2mnn.runtime_ref.onnx.registry import Kernel, kernel
 from onnx2mnn.runtime_ref.onnx.shapes import reverse_sequence
 
 # (direction, projected input, states, recurrent bias, activations, clip) -> new states, the hidden one first
-Cell = Callable[[int, Array, list[Array], Array, list[Kernel], Kernel], list[Array]]
+CellFunction = Callable[[int, Array, list[Array], Array, list[Kernel], Kernel], list[Array]]
 
 
-def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Kernel]:
-    """The activations of a cell. Only those that have an alpha or a beta take one from the lists."""
+def _bind_activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> list[Kernel]:
+    """Return the activations of a cell. Only those that have an alpha or a beta take one from the lists."""
     supply = {"alpha": list(alphas), "beta": list(betas)}
     result: list[Kernel] = []
     for name in names:
-        function, count = named_activation(name)
+        function, count = find_activation(name)
         taken = {key: values.pop(0) for key, values in list(supply.items())[:count] if values}
         result.append(functools.partial(function, **taken))
     return result
 
 
 def _unroll(
-    cell: Cell,
+    cell: CellFunction,
     defaults: list[str],
     x: Array,
     project: Callable[[int, Array], Array],
@@ -51,7 +51,7 @@ def _unroll(
     if layout:
         x, *initial = (None if value is None else value.swapaxes(0, 1) for value in (x, *initial))
     (steps, batch), (directions, gates, hidden) = x.shape[:2], shape
-    functions = _activations(activations or defaults * directions, activation_alpha, activation_beta)
+    functions = _bind_activations(activations or defaults * directions, activation_alpha, activation_beta)
     bound: Kernel = (lambda v: v) if clip is None else (lambda v: np.clip(v, -clip, clip))
     bias = np.zeros((directions, 2 * gates), x.dtype) if bias is None else bias
     lengths = np.full(batch, steps) if lengths is None else lengths
@@ -75,7 +75,7 @@ def _unroll(
     return (y.transpose(2, 0, 1, 3), *final.swapaxes(1, 2)) if layout else (y, *final)
 
 
-def _times(weights: Array) -> Callable[[int, Array], Array]:
+def _make_projection(weights: Array) -> Callable[[int, Array], Array]:
     return lambda d, x: matmul(x, weights[d].T)
 
 
@@ -86,7 +86,7 @@ def rnn(
     def cell(d: int, xw: Array, states: list[Array], rb: Array, f: list[Kernel], clip: Kernel) -> list[Array]:
         return [f[0](clip(xw + states[0] @ r[d].T + rb))]
 
-    return _unroll(cell, ["Tanh"], x, _times(w), r.shape, bias, lengths, [h], **attributes)
+    return _unroll(cell, ["Tanh"], x, _make_projection(w), r.shape, bias, lengths, [h], **attributes)
 
 
 @kernel("GRU", widen=True)
@@ -110,10 +110,10 @@ def gru(
         recalled = reset * (old @ rh + rbh) if linear_before_reset else (reset * old) @ rh + rbh
         return [(1 - update) * f[1](clip(xw[:, 2 * n :] + recalled)) + update * old]
 
-    return _unroll(cell, ["Sigmoid", "Tanh"], x, _times(w), r.shape, bias, lengths, [h], **attributes)
+    return _unroll(cell, ["Sigmoid", "Tanh"], x, _make_projection(w), r.shape, bias, lengths, [h], **attributes)
 
 
-def long_short_term(
+def run_lstm(
     x: Array,
     project: Callable[[int, Array], Array],
     recur: Callable[[int, Array], Array],
@@ -127,7 +127,7 @@ def long_short_term(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Array, ...]:
-    """An LSTM whose two products are the caller's, which lets them be quantised."""
+    """Run an LSTM whose two matrix products are the caller's, which lets them be quantised."""
     n = shape[2]
 
     def cell(d: int, xw: Array, states: list[Array], rb: Array, f: list[Kernel], clip: Kernel) -> list[Array]:
@@ -145,4 +145,4 @@ def long_short_term(
 
 @kernel("LSTM", widen=True)
 def lstm(x: Array, w: Array, r: Array, *optional: Array, **attributes: Any) -> tuple[Array, ...]:
-    return long_short_term(x, _times(w), lambda d, h: h @ r[d].T, r.shape, *optional, **attributes)
+    return run_lstm(x, _make_projection(w), lambda d, h: h @ r[d].T, r.shape, *optional, **attributes)

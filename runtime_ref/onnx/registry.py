@@ -1,4 +1,4 @@
-"""The table of our own kernels.
+"""This module holds the table of the executor's own kernels.
 
 A kernel's signature is its schema: it is called as `kernel(*inputs, **attributes)`, with None for an absent input and
 the standard's defaults for the opset. What moved from attribute to input between opsets is therefore one parameter.
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onnx2mnn import limits
-from onnx2mnn.runtime_ref.onnx.halves import widened
+from onnx2mnn.runtime_ref.onnx.halves import run_widened
 
 Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
@@ -52,7 +52,7 @@ def kernel(*op_types: str, opsets: range = _ALL, domain: str = "", widen: bool =
 
     def register(function: K) -> K:
         for op_type in op_types:
-            _KERNELS.setdefault((domain, op_type), []).append((opsets, widened(function) if widen else function))
+            _KERNELS.setdefault((domain, op_type), []).append((opsets, run_widened(function) if widen else function))
         return function
 
     return register

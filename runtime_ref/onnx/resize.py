@@ -1,4 +1,4 @@
-"""Resize and Upsample, one axis at a time."""
+"""These kernels compute Resize and Upsample, one axis at a time."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, axis_of, check_size, ints
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, lay_along, to_ints, wrap_axis
 from onnx2mnn.runtime_ref.onnx.registry import before, kernel, since
 
 _TIE = 1e-6  # a coordinate this close to a half is a half that float32 has missed
@@ -17,8 +17,8 @@ def cubic_weight(distance: Array, a: float) -> Array:
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, np.where(d < 2, (((d - 5) * d + 8) * d - 4) * a, 0))
 
 
-def _coordinates(mode: str, size: int, count: int, scale: Array, length: Array, start: Array, end: Array) -> Array:
-    """Where each of `count` outputs lies in the input. `length` is `count` before it was rounded down.
+def _map_coordinates(mode: str, size: int, count: int, scale: Array, length: Array, start: Array, end: Array) -> Array:
+    """Return where each of `count` outputs lies in the input. `length` is `count` before it was rounded down.
 
     This is float32, as in ONNX Runtime, because the rounding decides which element is the nearest.
     """
@@ -43,7 +43,7 @@ def _coordinates(mode: str, size: int, count: int, scale: Array, length: Array, 
     raise ValueError(f"coordinate_transformation_mode {mode} is unknown")
 
 
-def _nearest(at: Array, mode: str, scale: float) -> Array:
+def _round_coordinates(at: Array, mode: str, scale: float) -> Array:
     if mode == "before opset 11":
         mode = "ceil" if scale < 1 else "floor"
     at = at.astype(np.float64)
@@ -53,7 +53,7 @@ def _nearest(at: Array, mode: str, scale: float) -> Array:
 
 
 def _interpolate(x: Array, axis: int, at: Array, cubic: float | None, shrink: float, exclude_outside: int) -> Array:
-    """A linear or cubic filter, stretched by 1 / `shrink` against aliasing."""
+    """Resample one axis with a linear or cubic filter, stretched by 1 / `shrink` against aliasing."""
     radius = math.ceil((1 if cubic is None else 2) / shrink)
     check_size((2 * radius, at.size), np.float64)
     index = np.floor(at).astype(np.intp) + np.arange(1 - radius, radius + 1)[:, None]
@@ -63,21 +63,23 @@ def _interpolate(x: Array, axis: int, at: Array, cubic: float | None, shrink: fl
         weights *= (index >= 0) & (index < x.shape[axis])
     sums = weights.sum(0)
     weights = (weights / np.where(sums == 0, 1, sums)).astype(x.dtype)
-    return sum(x.take(row, axis, mode="clip") * along(weight, axis, x.ndim) for row, weight in zip(index, weights))
+    return sum(x.take(row, axis, mode="clip") * lay_along(weight, axis, x.ndim) for row, weight in zip(index, weights))
 
 
-def _targets(old: list[int], scales: Array | None, sizes: Array | None, policy: str) -> tuple[list[int], Array, Array]:
-    """For each resized axis: its new size, its scale, and its size before rounding."""
+def _resolve_sizes(
+    old: list[int], scales: Array | None, sizes: Array | None, policy: str
+) -> tuple[list[int], Array, Array]:
+    """Return the new size of each resized axis, its scale, and its size before rounding."""
     lengths = np.array(old, np.float32)
     if sizes is None or sizes.size == 0:
         scales = np.asarray(scales, np.float32)
-        return ints(np.floor(scales * lengths)), scales, scales * lengths
+        return to_ints(np.floor(scales * lengths)), scales, scales * lengths
     wanted = sizes.astype(np.float32)
     scales = wanted / lengths
     if policy == "stretch":
-        return ints(sizes), scales, wanted
+        return to_ints(sizes), scales, wanted
     scales[:] = {"not_larger": scales.min(), "not_smaller": scales.max()}[policy]
-    return ints(np.floor(scales * lengths + 0.5)), scales, scales * lengths
+    return to_ints(np.floor(scales * lengths + 0.5)), scales, scales * lengths
 
 
 @kernel("Resize", opsets=since(11), widen=True)
@@ -97,8 +99,9 @@ def resize(
     axes: list[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
 ) -> Array:
-    chosen = [axis_of(x, axis) for axis in axes or range(x.ndim)]
-    counts, factors, lengths = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
+    chosen = [wrap_axis(x, axis) for axis in axes or range(x.ndim)]
+    old = [x.shape[axis] for axis in chosen]
+    counts, factors, lengths = _resolve_sizes(old, scales, sizes, keep_aspect_ratio_policy)
     new = dict(zip(chosen, counts, strict=True))
     check_size([new.get(axis, size) for axis, size in enumerate(x.shape)], x.dtype)
     crop = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -109,13 +112,13 @@ def resize(
         axis, size, scale = chosen[k], x.shape[chosen[k]], factors[k]
         if counts[k] == size and (size == 0 or (scale == 1 and tuple(box[k]) == (0, 1))):
             continue
-        at = _coordinates(coordinate_transformation_mode, size, counts[k], scale, lengths[k], *box[k])
+        at = _map_coordinates(coordinate_transformation_mode, size, counts[k], scale, lengths[k], *box[k])
         if mode == "nearest":
-            y = y.take(_nearest(at, nearest_mode, scale), axis, mode="clip")
+            y = y.take(_round_coordinates(at, nearest_mode, scale), axis, mode="clip")
         else:
             y = _interpolate(y, axis, at, cubic, min(float(scale), 1) if antialias else 1, exclude_outside)
         if crop:
-            outside = outside | along((at < 0) | (at > size - 1), axis, x.ndim)
+            outside = outside | lay_along((at < 0) | (at > size - 1), axis, x.ndim)
     if y.dtype != x.dtype:
         y = np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max).astype(x.dtype)
     return np.where(outside, np.array(extrapolation_value).astype(x.dtype), y) if crop else y

@@ -1,4 +1,4 @@
-"""Operators that read an image at computed, fractional positions."""
+"""These kernels read an image at computed, fractional positions."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, check_size, ints
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, lay_along, to_ints
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 from onnx2mnn.runtime_ref.onnx.resize import cubic_weight
-from onnx2mnn.runtime_ref.onnx.window import slides
+from onnx2mnn.runtime_ref.onnx.window import place_windows
 
 
-def _neighbours(at: Array, size: int, mode: str, padding: str, align_corners: int) -> list[tuple[Array, Array]]:
-    """The indices and weights that interpolate one axis."""
+def _find_neighbours(at: Array, size: int, mode: str, padding: str, align_corners: int) -> list[tuple[Array, Array]]:
+    """Return the indices and weights that interpolate one axis."""
     base = np.rint(at) if mode == "nearest" else np.floor(at)
     result = []
     for step in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
@@ -33,11 +33,11 @@ def _neighbours(at: Array, size: int, mode: str, padding: str, align_corners: in
 
 
 def sample(image: Array, positions: Sequence[Array], mode: str, padding: str, align_corners: int = 0) -> Array:
-    """A (C, *spatial) image at `positions`, which has an array of pixel coordinates for each spatial axis."""
+    """Sample a (C, *spatial) image at `positions`, which has an array of pixel coordinates for each spatial axis."""
     shape = (len(image), *np.broadcast_shapes(*(at.shape for at in positions)))
     check_size(shape, image.dtype)
     sides = zip(positions, image.shape[1:], strict=True)
-    axes = [_neighbours(at, size, mode, padding, align_corners) for at, size in sides]
+    axes = [_find_neighbours(at, size, mode, padding, align_corners) for at, size in sides]
     flat = image.reshape(len(image), math.prod(image.shape[1:]))
     y = np.zeros(shape, np.result_type(image, np.float32))
     for corner in itertools.product(*axes):
@@ -60,7 +60,7 @@ def grid_sample(x: Array, grid: Array, *, align_corners: int, mode: str, padding
 
 @kernel("AffineGrid", widen=True)
 def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
-    sizes = ints(size)[2:]
+    sizes = to_ints(size)[2:]
     check_size((len(theta), *sizes, len(sizes) + 1), np.float64)
     lines = [np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1 for n in sizes]
     points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)], -1)
@@ -80,11 +80,12 @@ def deform_conv(
     kernel_shape: Sequence[int] = (),
     **window: Any,
 ) -> Array:
-    axes = slides(x.shape[2:], w.shape[2:], **window)
+    axes = place_windows(x.shape[2:], w.shape[2:], **window)
     rank, elements, counts = len(axes), math.prod(w.shape[2:]), [axis.count for axis in axes]
     within = np.indices(w.shape[2:]).reshape(rank, elements)
+    starts = [np.arange(axis.count) * axis.stride - axis.begin for axis in axes]
     regular = [
-        along(k * axis.dilation, 0, rank + 1) + along(np.arange(axis.count) * axis.stride - axis.begin, i + 1, rank + 1)
+        lay_along(k * axis.dilation, 0, rank + 1) + lay_along(starts[i], i + 1, rank + 1)
         for i, (axis, k) in enumerate(zip(axes, within))
     ]
     shape = (len(x), offset_group, x.shape[1] // offset_group, elements, *counts)
@@ -99,4 +100,4 @@ def deform_conv(
     depth = w.shape[1] * elements
     y = w.reshape(group, len(w) // group, depth) @ columns.reshape(len(x), group, depth, math.prod(counts))
     y = y.reshape(len(x), len(w), *counts)
-    return y if bias is None else y + along(bias, 1, y.ndim)
+    return y if bias is None else y + lay_along(bias, 1, y.ndim)

@@ -1,4 +1,4 @@
-"""Sequences, which are lists, and optionals, which are their element or None."""
+"""These kernels work on sequences, which are lists, and on optionals, which are their element or None."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, ints
+from onnx2mnn.runtime_ref.onnx.arrays import Array, to_ints
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 from onnx2mnn.runtime_ref.onnx.shapes import concat, split
 
@@ -50,7 +50,7 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int) -> 
 def split_to_sequence(x: Array, sizes: Array | None = None, *, axis: int, keepdims: int) -> list[Array]:
     if sizes is not None and sizes.ndim:
         return list(split(x, sizes, axis=axis))
-    length, chunk = x.shape[axis], 1 if sizes is None else ints(sizes)[0]
+    length, chunk = x.shape[axis], 1 if sizes is None else to_ints(sizes)[0]
     parts = split(x, [min(chunk, length - start) for start in range(0, length, chunk)], axis=axis)
     return [part.squeeze(axis) if sizes is None and not keepdims else part for part in parts]
 

@@ -1,4 +1,4 @@
-"""Operators that make tensors, or move their elements without looking at them."""
+"""These kernels make tensors, or move their elements without looking at them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, Ints, along, axis_of, check_size, ints, sliced
+from onnx2mnn.runtime_ref.onnx.arrays import Array, Ints, check_size, lay_along, slice_axis, to_ints, wrap_axis
 from onnx2mnn.runtime_ref.onnx.halves import wide
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
@@ -52,7 +52,7 @@ def size(x: Array) -> Array:
 
 @kernel("Reshape", widen=True)
 def reshape(x: Array, shape: Array, *, allowzero: int = 0) -> Array:
-    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(ints(shape))])
+    return x.reshape([x.shape[i] if size == 0 and not allowzero else size for i, size in enumerate(to_ints(shape))])
 
 
 @kernel("Flatten", widen=True)
@@ -62,12 +62,12 @@ def flatten(x: Array, *, axis: int) -> Array:
 
 @kernel("Squeeze", widen=True)
 def squeeze(x: Array, axes: Ints | None = None) -> Array:
-    return x.squeeze(None if axes is None else tuple({axis_of(x, axis) for axis in ints(axes)}) or None)
+    return x.squeeze(None if axes is None else tuple({wrap_axis(x, axis) for axis in to_ints(axes)}) or None)
 
 
 @kernel("Unsqueeze", widen=True)
 def unsqueeze(x: Array, axes: Ints) -> Array:
-    return np.expand_dims(x, ints(axes))
+    return np.expand_dims(x, to_ints(axes))
 
 
 @kernel("Transpose", widen=True)
@@ -77,15 +77,15 @@ def transpose(x: Array, *, perm: list[int] | None = None) -> Array:
 
 @kernel("Expand", widen=True)
 def expand(x: Array, shape: Array) -> Array:
-    target = np.broadcast_shapes(x.shape, tuple(ints(shape)))
+    target = np.broadcast_shapes(x.shape, tuple(to_ints(shape)))
     check_size(target, x.dtype)
     return np.broadcast_to(x, target).copy()
 
 
 @kernel("Tile", widen=True)
 def tile(x: Array, repeats: Array) -> Array:
-    check_size([size * count for size, count in zip(x.shape, ints(repeats), strict=True)], x.dtype)
-    return np.tile(x, ints(repeats))
+    check_size([size * count for size, count in zip(x.shape, to_ints(repeats), strict=True)], x.dtype)
+    return np.tile(x, to_ints(repeats))
 
 
 @kernel("Concat", widen=True)
@@ -104,18 +104,18 @@ def split(
         count = num_outputs or output_count
         chunk = -(-length // count)
         split = [max(min(chunk, length - i * chunk), 0) for i in range(count)]
-    edges = [0, *itertools.accumulate(ints(split))]
+    edges = [0, *itertools.accumulate(to_ints(split))]
     if edges[-1] != length or edges != sorted(edges):
-        raise ValueError(f"the sizes {ints(split)} do not divide an axis of {length}")
-    return tuple(sliced(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
+        raise ValueError(f"the sizes {to_ints(split)} do not divide an axis of {length}")
+    return tuple(slice_axis(x, axis, slice(start, end)) for start, end in itertools.pairwise(edges))
 
 
 @kernel("Slice", "DynamicSlice", widen=True)
 def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
     index = [slice(None)] * x.ndim
-    chosen = range(len(ints(starts))) if axes is None else ints(axes)
-    strides = [1] * len(chosen) if steps is None else ints(steps)
-    for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
+    chosen = range(len(to_ints(starts))) if axes is None else to_ints(axes)
+    strides = [1] * len(chosen) if steps is None else to_ints(steps)
+    for axis, start, end, step in zip(chosen, to_ints(starts), to_ints(ends), strides, strict=True):
         # Going backwards from before the first element, Python takes nothing, but ONNX starts at the first.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
     return x[tuple(index)]
@@ -123,8 +123,8 @@ def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: 
 
 @kernel("Pad", widen=True)
 def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = None, *, mode: Any = "constant") -> Array:
-    amounts, widths = ints(pads), [(0, 0)] * x.ndim
-    chosen = range(x.ndim) if axes is None else ints(axes)
+    amounts, widths = to_ints(pads), [(0, 0)] * x.ndim
+    chosen = range(x.ndim) if axes is None else to_ints(axes)
     for axis, begin, end in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         widths[axis] = (begin, end)
     shape = [size + begin + end for size, (begin, end) in zip(x.shape, widths)]
@@ -143,13 +143,13 @@ def pad(x: Array, pads: Ints, value: Array | None = None, axes: Ints | None = No
 @kernel("CenterCropPad")
 def center_crop_pad(x: Array, shape: Array, *, axes: list[int] | None = None) -> Array:
     chosen = axes or list(range(x.ndim))
-    growth = [size - x.shape[axis] for axis, size in zip(chosen, ints(shape), strict=True)]
+    growth = [size - x.shape[axis] for axis, size in zip(chosen, to_ints(shape), strict=True)]
     begins = [math.trunc(amount / 2) for amount in growth]
     return pad(x, begins + [amount - begin for amount, begin in zip(growth, begins)], None, chosen)
 
 
 @kernel("ReverseSequence")
 def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
-    time, ends = along(np.arange(x.shape[time_axis]), time_axis, x.ndim), along(lengths, batch_axis, x.ndim)
+    time, ends = lay_along(np.arange(x.shape[time_axis]), time_axis, x.ndim), lay_along(lengths, batch_axis, x.ndim)
     index = np.where(time < ends, ends - 1 - time, time)
     return np.take_along_axis(x, index, time_axis)

@@ -1,4 +1,4 @@
-"""Fourier transforms, and the windows and filters that go with them."""
+"""These kernels compute Fourier transforms, and the windows and filters that go with them."""
 
 from __future__ import annotations
 
@@ -8,38 +8,38 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, axis_of, check_size, numpy_type
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, numpy_type, wrap_axis
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
-def _signal(x: Array) -> Array:
-    """A signal from a tensor whose last axis holds a real number, or the two parts of a complex one."""
+def _to_signal(x: Array) -> Array:
+    """Read a signal from a tensor whose last axis holds a real number, or the two parts of a complex one."""
     x = x.astype(np.float64)
     return x[..., 0] + 1j * x[..., 1] if x.shape[-1] == 2 else x[..., 0]
 
 
-def _parts(y: Array, like: Array) -> Array:
+def _stack_parts(y: Array, like: Array) -> Array:
     return np.stack([y.real, y.imag] if y.dtype.kind == "c" else [y], -1).astype(like.dtype)
 
 
 @kernel("DFT", widen=True)
 def dft(x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int, onesided: int) -> Array:
-    at = axis_of(x, -2 if axis is None else np.asarray(axis).item())
+    at = wrap_axis(x, -2 if axis is None else np.asarray(axis).item())
     count = None if length is None else length.item()
     check_size((*x.shape[:at], count or x.shape[at], *x.shape[at + 1 : -1]), np.complex128)
     if inverse:
-        return _parts((np.fft.irfft if onesided else np.fft.ifft)(_signal(x), count, at), x)
-    y = np.fft.fft(_signal(x), count, at)
-    return _parts(y.take(range(y.shape[at] // 2 + 1), at) if onesided else y, x)
+        return _stack_parts((np.fft.irfft if onesided else np.fft.ifft)(_to_signal(x), count, at), x)
+    y = np.fft.fft(_to_signal(x), count, at)
+    return _stack_parts(y.take(range(y.shape[at] // 2 + 1), at) if onesided else y, x)
 
 
 @kernel("STFT", widen=True)
 def stft(x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int) -> Array:
     count = length.item() if length is not None else x.shape[1] if window is None else len(window)
-    frames = sliding_window_view(_signal(x if x.ndim == 3 else x[..., None]), count, 1)[:, :: step.item()]
+    frames = sliding_window_view(_to_signal(x if x.ndim == 3 else x[..., None]), count, 1)[:, :: step.item()]
     check_size(frames.shape, np.complex128)
     y = np.fft.fft(frames if window is None else frames * window)
-    return _parts(y[..., : count // 2 + 1] if onesided else y, x)
+    return _stack_parts(y[..., : count // 2 + 1] if onesided else y, x)
 
 
 def _cosine_window(terms: Sequence[float], size: Array, *, periodic: int, output_datatype: int) -> Array:

@@ -1,4 +1,4 @@
-"""The one text operator that `onnx.reference` cannot be left with: it fails without `weights`."""
+"""This kernel computes TfIdfVectorizer, on which `onnx.reference` fails if there are no `weights`."""
 
 from __future__ import annotations
 

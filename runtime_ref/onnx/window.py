@@ -1,4 +1,4 @@
-"""The geometry of a window that slides over the spatial axes of an (N, C, ...) tensor."""
+"""This module has the geometry of a window that slides over the spatial axes of an (N, C, ...) tensor."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx2mnn.runtime_ref.onnx.shapes import pad
 
 
 class WindowAxis(NamedTuple):
-    """One axis: the window takes `count` positions over `size` elements and their padding."""
+    """Describes one axis, on which the window takes `count` positions over `size` elements and their padding."""
 
     size: int
     kernel: int
@@ -24,15 +24,15 @@ class WindowAxis(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """How many elements the window touches, from the start of the padding."""
+        """Return how many elements the window touches, from the start of the padding."""
         return max(self.count - 1, 0) * self.stride + (self.kernel - 1) * self.dilation + 1
 
     def tap(self, k: int) -> slice:
-        """The padded elements that the k-th element of the window meets."""
+        """Return the padded elements that the k-th element of the window meets."""
         return slice(k * self.dilation, k * self.dilation + self.count * self.stride, self.stride)
 
 
-def slides(
+def place_windows(
     sizes: Sequence[int],
     kernel_shape: Sequence[int],
     *,
@@ -43,7 +43,10 @@ def slides(
     ceil_mode: int = 0,
     may_overhang: bool = False,
 ) -> list[WindowAxis]:
-    """With `may_overhang`, an axis that falls short of the window by less than a stride gives one position."""
+    """Work out the padding and the number of window positions on each spatial axis.
+
+    With `may_overhang`, an axis that falls short of the window by less than a stride gives one position.
+    """
     rank, result = len(sizes), []
     axes = zip(sizes, kernel_shape, strides or [1] * rank, dilations or [1] * rank, strict=True)
     for i, (size, kernel, stride, dilation) in enumerate(axes):
@@ -66,14 +69,14 @@ def slides(
     return result
 
 
-def padded(x: Array, axes: Sequence[WindowAxis], fill: Any) -> Array:
-    """`x` with all the padding that the window touches."""
+def pad_for_windows(x: Array, axes: Sequence[WindowAxis], fill: Any) -> Array:
+    """Add to `x` all the padding that the window touches."""
     pads = [axis.begin for axis in axes] + [max(axis.reach - axis.begin - axis.size, 0) for axis in axes]
     return pad(x, pads, np.array(fill, x.dtype), range(2, x.ndim)) if any(pads) else x
 
 
-def taps(axes: Sequence[WindowAxis]) -> Iterator[tuple[Any, ...]]:
-    """For each element of the window, in row-major order, the index of what it meets in the padded tensor."""
+def iterate_taps(axes: Sequence[WindowAxis]) -> Iterator[tuple[Any, ...]]:
+    """Yield for each element of the window, in row-major order, the index of what it meets in the padded tensor."""
     for position in np.ndindex(*(axis.kernel for axis in axes)):
         yield (..., *(axis.tap(k) for axis, k in zip(axes, position)))
 
@@ -83,6 +86,6 @@ def overlap_add(columns: Array, axes: Sequence[WindowAxis]) -> Array:
     shape = (*columns.shape[:2], *(max(axis.reach, axis.begin + axis.size) for axis in axes))
     check_size(shape, columns.dtype)
     image: Array = np.zeros(shape, columns.dtype)
-    for k, tap in enumerate(taps(axes)):
+    for k, tap in enumerate(iterate_taps(axes)):
         image[tap] += columns[:, :, k]
     return image[(..., *(slice(axis.begin, axis.begin + axis.size) for axis in axes))]

@@ -1,4 +1,4 @@
-"""The experimental operators that the standard withdrew at opset 10."""
+"""These kernels compute the experimental operators that the standard withdrew at opset 10."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.runtime_ref.onnx.arrays import Array, along, check_size, ints, numpy_type
+from onnx2mnn.runtime_ref.onnx.arrays import Array, check_size, lay_along, numpy_type, to_ints
 from onnx2mnn.runtime_ref.onnx.registry import kernel
 
 
@@ -18,7 +18,7 @@ def affine(x: Array, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
 
 @kernel("ImageScaler", "Scale", widen=True)
 def image_scaler(x: Array, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Array:
-    return scale * x + along(np.array(bias, x.dtype), 1, 4) if bias else scale * x
+    return scale * x + lay_along(np.array(bias, x.dtype), 1, 4) if bias else scale * x
 
 
 @kernel("ScaledTanh", widen=True)
@@ -38,18 +38,18 @@ def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array
     return x[:, :, top : top + height, left : left + width]
 
 
-def _shape(
+def _fill_shape(
     x: Array | None, *, shape: Sequence[int] = (), extra_shape: Sequence[int] = (), input_as_shape: int = 0
 ) -> list[int]:
-    return list(shape) if x is None else [*(ints(x) if input_as_shape else x.shape), *extra_shape]
+    return list(shape) if x is None else [*(to_ints(x) if input_as_shape else x.shape), *extra_shape]
 
 
 @kernel("ConstantFill")
 def constant_fill(x: Array | None = None, *, dtype: int = 1, value: float = 0.0, **attributes: Any) -> Array:
-    check_size(_shape(x, **attributes), numpy_type(dtype))
-    return np.full(_shape(x, **attributes), value).astype(numpy_type(dtype))
+    check_size(_fill_shape(x, **attributes), numpy_type(dtype))
+    return np.full(_fill_shape(x, **attributes), value).astype(numpy_type(dtype))
 
 
 @kernel("GivenTensorFill")
 def given_tensor_fill(x: Array | None = None, *, values: Sequence[float] = (), **attributes: Any) -> Array:
-    return np.array(values, np.float32).reshape(_shape(x, **attributes))
+    return np.array(values, np.float32).reshape(_fill_shape(x, **attributes))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onnx2mnn.schema import encode, lazy
-from onnx2mnn.schema.decode import conv_weights
+from onnx2mnn.schema.decode import decode_conv_weights
 from onnx2mnn.schema.lazy import Held, Lazy
 from onnx2mnn.schema.params import Conv
 from onnx2mnn.schema.quantized import Quantized
@@ -58,7 +58,7 @@ def rearranged(rng, codes, values):
 
 
 def decoded(codes):
-    return conv_weights(Conv(coded=encode.coded_integers(codes.in_rows())), None).weight.reshape(codes.shape)
+    return decode_conv_weights(Conv(coded=encode.coded_integers(codes.in_rows())), None).weight.reshape(codes.shape)
 
 
 @given(st.integers(0, 2**32))

@@ -1,1 +1,1 @@
-"""From MNN ops back to ONNX nodes."""
+"""This package converts MNN ops back to ONNX nodes."""

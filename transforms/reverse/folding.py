@@ -1,4 +1,4 @@
-"""Computing a node at conversion time: from constants, or from what is known of vectors of sizes."""
+"""This module computes a node at conversion time, from constants or from what is known of vectors of sizes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import dtypes
-from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Value, static
+from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, OnnxValue, static_sizes
 
 _MOST_COMPUTED = 4096
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze")
@@ -57,9 +57,11 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def folded(op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any], result: Value) -> Array | None:
-    """The result, if the inputs are constants and storing it does not make the model larger by much."""
-    arrays, shape = [x.const for x in inputs if x.const is not None], static(result.shape)
+def fold_constants(
+    op_type: str, inputs: Sequence[OnnxValue], attributes: Mapping[str, Any], result: OnnxValue
+) -> Array | None:
+    """Compute the result, if the inputs are constants and storing it does not make the model much larger."""
+    arrays, shape = [x.const for x in inputs if x.const is not None], static_sizes(result.shape)
     if shape is None or len(arrays) < len(inputs) or (function := _MOVES.get(op_type, ARITHMETIC.get(op_type))) is None:
         return None
     if math.prod(shape) > max(_MOST_COMPUTED, sum(x.size for x in set(inputs) if x.size) * (op_type in _MOVES)):
@@ -71,9 +73,11 @@ def folded(op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any],
         return None
 
 
-def entries(op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any], result: Value) -> Array | None:
-    """What is known of a result that only rearranges sizes."""
-    shape = static(result.shape)
+def fold_sizes(
+    op_type: str, inputs: Sequence[OnnxValue], attributes: Mapping[str, Any], result: OnnxValue
+) -> Array | None:
+    """Return what is known of the entries of a result that only rearranges sizes."""
+    shape = static_sizes(result.shape)
     if op_type == "Shape":
         return None if inputs[0].shape is None else np.array(inputs[0].shape, object)
     if op_type not in _MOVES or shape is None or result.dtype != dtypes.INT64 or math.prod(shape) > MOST_ENTRIES:
@@ -81,7 +85,7 @@ def entries(op_type: str, inputs: Sequence[Value], attributes: Mapping[str, Any]
     moved, rest = (inputs, []) if op_type == "Concat" else (inputs[:1], [x.const for x in inputs[1:]])
     if any(x is None for x in rest) or any(x.size is None or x.size > MOST_ENTRIES for x in moved):
         return None
-    arrays = [np.array(x.listed(), object).reshape(static(x.shape) or ()) for x in moved]
+    arrays = [np.array(x.known_entries(), object).reshape(static_sizes(x.shape) or ()) for x in moved]
     try:
         return np.array(_MOVES[op_type](*arrays, *rest, **attributes), object).reshape(shape)
     except IndexError:

@@ -1,4 +1,4 @@
-"""Recognising one ONNX operator in the arithmetic that converters spell it with."""
+"""This module recognises one ONNX operator in the arithmetic that converters spell it with."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.reverse.builder import Builder
+from onnx2mnn.transforms.reverse.builder import OnnxBuilder
 from onnx2mnn.transforms.reverse.folding import ARITHMETIC
-from onnx2mnn.transforms.reverse.graph import Value
+from onnx2mnn.transforms.reverse.graph import OnnxValue
 
 _ROUNDER = 1.5 * 2**23
 _GELU_SINCE = 20
@@ -23,7 +23,7 @@ _STEPS["Clip"] = np.clip
 _MOST_STEPS = 40
 
 
-def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
+def gelu(b: OnnxBuilder, x: OnnxValue, approximate: str = "none") -> OnnxValue:
     if b.opset >= _GELU_SINCE:
         return b.op("Gelu", x, approximate=approximate)
     if approximate == "none":
@@ -34,32 +34,37 @@ def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     return b.op("Mul", b.op("Mul", x, b.op("Add", gate, 1)), 0.5)
 
 
-def recognised(b: Builder, y: Value) -> Value:
-    """`y`, or a shorter way to it."""
+def simplify_idiom(b: OnnxBuilder, y: OnnxValue) -> OnnxValue:
+    """Return a single operator that computes `y`, if it is a known idiom, or else `y` itself."""
     match y:
-        case Value("Mul", [x, Value("Add", [Value("Mul", [Value("Tanh"), _]), _]) as gate]) if x.shape == y.shape:
-            values = _probed(gate, {x: _PROBES})
+        case OnnxValue("Mul", [x, OnnxValue("Add", [OnnxValue("Mul", [OnnxValue("Tanh"), _]), _]) as gate]) if (
+            x.shape == y.shape
+        ):
+            values = _evaluate_at_probes(gate, {x: _PROBES})
             for name, expected in _GATES.items():
                 if values is not None and np.allclose(_PROBES * values, _PROBES * expected, rtol=0, atol=1e-6):
                     return gelu(b, x, name)
-        case Value("Add" | "Sub", [Value("Add", [x, up]), down]) if y.is_float and x.shape == y.shape:
+        case OnnxValue("Add" | "Sub", [OnnxValue("Add", [x, up]), down]) if y.is_float and x.shape == y.shape:
             if up.scalar == _ROUNDER and down.scalar == (_ROUNDER if y.kind == "Sub" else -_ROUNDER):
                 return b.op("Round", x)
-        case Value("Not", [Value("Not", [x])]):
+        case OnnxValue("Not", [OnnxValue("Not", [x])]):
             return x
-        case Value("Not", [Value("Equal", [x, same])]) if x is same and x.is_float:
+        case OnnxValue("Not", [OnnxValue("Equal", [x, same])]) if x is same and x.is_float:
             return b.op("IsNaN", x)
     return y
 
 
-def _probed(y: Value, known: dict[Value, Array | None]) -> Array | None:
-    """`y` at the probes, if it is a short formula in the values of `known`. So any fit of GELU is found."""
+def _evaluate_at_probes(y: OnnxValue, known: dict[OnnxValue, Array | None]) -> Array | None:
+    """Evaluate `y` at the probe points, if it is a short formula in the values of `known`.
+
+    So any approximation of GELU is found.
+    """
     if y.scalar is not None:
         return np.asarray(y.scalar)
     if y not in known:
         known[y] = None
         if y.kind in _STEPS and len(known) < _MOST_STEPS:
-            operands = [_probed(x, known) for x in y.args]
+            operands = [_evaluate_at_probes(x, known) for x in y.args]
             if all(operand is not None for operand in operands):
                 with np.errstate(all="ignore"):
                     known[y] = _STEPS[y.kind](*operands)

@@ -1,4 +1,4 @@
-"""The types and shapes of a node's results, from ONNX's own definitions."""
+"""This module infers the types and shapes of a node's results from ONNX's own definitions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx2mnn import onnx_library
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.refusal import Refusal
-from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, Sizes, TensorList, Value
+from onnx2mnn.transforms.reverse.graph import MOST_ENTRIES, OnnxValue, Sizes, TensorList
 
 _SIZES_AS_FLOATS = ("Range", "Resize")
 
@@ -43,13 +43,13 @@ def require_type(dtype: dtypes.DType, opset: int) -> None:
             return
 
 
-def type_of(x: Value, shape: Sizes | None) -> TypeProto:
+def type_of(x: OnnxValue, shape: Sizes | None) -> TypeProto:
     if isinstance(x, TensorList):
         return helper.make_sequence_type_proto(helper.make_tensor_type_proto(dtypes.to_onnx(x.dtype), None))
     return helper.make_tensor_type_proto(dtypes.to_onnx(x.dtype), shape)
 
 
-def node_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> NodeProto:
+def make_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> NodeProto:
     ready: dict[str, Any] = {
         key: onnx_library.from_array(x) if isinstance(x, np.ndarray) else x for key, x in attributes.items()
     }
@@ -57,12 +57,15 @@ def node_proto(op_type: str, inputs: Sequence[str], outputs: Sequence[str], attr
 
 
 def infer(
-    op_type: str, inputs: Sequence[Value | None], attributes: Mapping[str, Any], count: int, opset: int
-) -> list[Value]:
-    """Raises ONNX's own errors for a node that is not valid."""
+    op_type: str, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any], count: int, opset: int
+) -> list[OnnxValue]:
+    """Return the results of a node, with their types and shapes.
+
+    Raises ONNX's own errors for a node that is not valid.
+    """
     given = {f"i{position}": x for position, x in enumerate(inputs) if x}
     results = [f"o{position}" for position in range(count)]
-    node = node_proto(op_type, [f"i{k}" if x else "" for k, x in enumerate(inputs)], results, attributes)
+    node = make_proto(op_type, [f"i{k}" if x else "" for k, x in enumerate(inputs)], results, attributes)
     data = {
         name: onnx_library.from_array(x.const, name)
         for name, x in given.items()
@@ -75,9 +78,9 @@ def infer(
         node.op_type = op_type.removesuffix("OrEqual")
         schema = schema_of(node.op_type, opset)
     found = shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
-    return [_value(found[name].tensor_type) for name in results]
+    return [_to_value(found[name].tensor_type) for name in results]
 
 
-def _value(tensor: TypeProto.Tensor) -> Value:
+def _to_value(tensor: TypeProto.Tensor) -> OnnxValue:
     sizes = [dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in tensor.shape.dim]
-    return Value(dtypes.from_onnx(tensor.elem_type), sizes if tensor.HasField("shape") else None)
+    return OnnxValue(dtypes.from_onnx(tensor.elem_type), sizes if tensor.HasField("shape") else None)

@@ -1,4 +1,4 @@
-"""Pooling, resizing and sampling."""
+"""These rules convert pooling, resizing and sampling."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from onnx2mnn.schema.geometry import KernelWindow
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.refusal import Refusal
 from onnx2mnn.transforms.reverse import views
-from onnx2mnn.transforms.reverse.builder import Builder
-from onnx2mnn.transforms.reverse.graph import Dim, Value, inexpressible
-from onnx2mnn.transforms.reverse.op_convolution import FIX_SIZES, attributes_of, on_used_axes
-from onnx2mnn.transforms.reverse.op_shapes import sizes_of
-from onnx2mnn.transforms.reverse.op_slicing import sliced
+from onnx2mnn.transforms.reverse.builder import OnnxBuilder
+from onnx2mnn.transforms.reverse.graph import Dim, OnnxValue, inexpressible
+from onnx2mnn.transforms.reverse.op_convolution import FIX_SIZES, compute_on_used_axes, window_attributes
+from onnx2mnn.transforms.reverse.op_shapes import slice_shape
+from onnx2mnn.transforms.reverse.op_slicing import slice_axes
 from onnx2mnn.transforms.reverse.registry import Call, rule
 
 _GLOBAL = {PoolKind.MAX: "GlobalMaxPool", PoolKind.AVERAGE: "GlobalAveragePool"}
@@ -34,8 +34,11 @@ _COORDINATES = (
 _LINEAR_SAMPLING_SINCE = 20
 
 
-def _fitted(window: KernelWindow, size: Dim, ceil: bool) -> KernelWindow:
-    """The runtime shrinks a kernel that is too large, and keeps a last window that starts past the input."""
+def _fit_window(window: KernelWindow, size: Dim, ceil: bool) -> KernelWindow:
+    """Shrink a kernel that is too large as the runtime does, and refuse a window that ONNX cannot express.
+
+    The runtime keeps a last window that starts past the input.
+    """
     if isinstance(size, int):
         padded = size + window.before + window.after
         window = window._replace(kernel=min(window.kernel, padded))
@@ -49,7 +52,7 @@ def _fitted(window: KernelWindow, size: Dim, ceil: bool) -> KernelWindow:
 
 
 @rule("Pooling")
-def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
+def pooling(b: OnnxBuilder, call: Call, x: OnnxValue) -> OnnxValue | list[OnnxValue]:
     table = call.table(params.Pool)
     call.require_channels_first()
     if table.is_global and call.output_count == 1:
@@ -61,7 +64,7 @@ def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
     kernels, strides = (table.kernel_y, table.kernel_x), (table.stride_y, table.stride_x)
     windows = list(map(KernelWindow, kernels, strides, (1, 1), pads[:2], pads[2:]))
     ceil, same = table.ceil and explicit, table.auto_pad == AutoPad.SAME
-    windows = windows if same else [_fitted(*row, ceil) for row in zip(windows, [*x.dims[2:], 1])]
+    windows = windows if same else [_fit_window(*row, ceil) for row in zip(windows, [*x.dims[2:], 1])]
     by_default = table.count == PoolCount.DEFAULT and explicit and table.pads is None
     counted = table.kind == PoolKind.AVERAGE and (by_default or table.count == PoolCount.INCLUDE_PADDING)
     if counted and (same or any(ceil and w.after < w.before for w in windows)):
@@ -71,20 +74,21 @@ def pooling(b: Builder, call: Call, x: Value) -> Value | list[Value]:
         x, counted = b.op("Pad", x, [0, 0, *before, 0, 0, *after]), False
         windows = [w._replace(before=0, after=max(w.after - w.before, 0)) for w in windows]
     if call.output_count == 2:
-        y, indices = b.ops("MaxPool", 2, x, ceil_mode=int(ceil), **attributes_of(windows[: x.rank - 2], same))
-        return [y, b.op("Mod", indices, b.op("ReduceProd", sizes_of(b, x, 2)))]
+        y, indices = b.ops("MaxPool", 2, x, ceil_mode=int(ceil), **window_attributes(windows[: x.rank - 2], same))
+        return [y, b.op("Mod", indices, b.op("ReduceProd", slice_shape(b, x, 2)))]
 
-    def compute(x: Value, used: list[KernelWindow]) -> Value:
+    def compute(x: OnnxValue, used: list[KernelWindow]) -> OnnxValue:
+        attributes = window_attributes(used, same)
         if table.kind == PoolKind.MAX:
-            return b.op("MaxPool", x, ceil_mode=int(ceil), **attributes_of(used, same))
-        return b.op("AveragePool", x, ceil_mode=int(ceil), count_include_pad=int(counted), **attributes_of(used, same))
+            return b.op("MaxPool", x, ceil_mode=int(ceil), **attributes)
+        return b.op("AveragePool", x, ceil_mode=int(ceil), count_include_pad=int(counted), **attributes)
 
-    return on_used_axes(b, x, windows, compute)
+    return compute_on_used_axes(b, x, windows, compute)
 
 
 @rule("Pooling3D")
-def pooling_3d(b: Builder, call: Call, x: Value) -> Value:
-    """An average counts the padding of rows and columns, and not that of the depth."""
+def pooling_3d(b: OnnxBuilder, call: Call, x: OnnxValue) -> OnnxValue:
+    """Convert a pool over three axes. An average counts the padding of rows and columns, and not that of the depth."""
     table = call.table(params.Pool3D)
     if table.is_global:
         return b.op(_GLOBAL[table.kind], x)
@@ -92,15 +96,15 @@ def pooling_3d(b: Builder, call: Call, x: Value) -> Value:
     if table.kind == PoolKind.AVERAGE and any(plane):
         x, plane = b.op("Pad", x, [0, 0, 0, *plane] * 2), [0, 0]
     windows = list(map(KernelWindow, table.kernels or (), table.strides or (), (1, 1, 1), *[[depth, *plane]] * 2))
-    attributes = attributes_of(windows, table.auto_pad == AutoPad.SAME)
+    attributes = window_attributes(windows, table.auto_pad == AutoPad.SAME)
     return b.op("MaxPool" if table.kind == PoolKind.MAX else "AveragePool", x, **attributes)
 
 
 @rule("Interp")
-def interp(b: Builder, call: Call, x: Value, given: Value | None = None) -> Value:
+def interp(b: OnnxBuilder, call: Call, x: OnnxValue, given: OnnxValue | None = None) -> OnnxValue:
     table, mode = call.table(params.Interp), call.table(params.Interp).coordinates
     call.require_channels_first()
-    scales, sizes = (given, None) if given and given.is_float else (None, _target(b, table, x, given))
+    scales, sizes = (given, None) if given and given.is_float else (None, _output_sizes(b, table, x, given))
     if mode == Coordinates.NOT_SET and table.half_pixel_centers and table.resize_type != _FLOOR:
         mode = Coordinates.HALF_PIXEL
     elif mode == Coordinates.NOT_SET:
@@ -111,26 +115,26 @@ def interp(b: Builder, call: Call, x: Value, given: Value | None = None) -> Valu
     if mode not in _COORDINATES:
         raise inexpressible(f"it maps coordinates as {member_name(mode)}")
     attributes = {"coordinate_transformation_mode": mode.name.lower(), **attributes}
-    known = sizes.listed() if sizes else None
+    known = sizes.known_entries() if sizes else None
     if scales and scales.const is not None:
         known = [size if factor == 1 else None for size, factor in zip(x.dims, scales.const.flat, strict=True)]
     return b.op("Resize", x, None, scales, sizes, sizes=known or [None] * x.rank, **attributes)
 
 
-def _target(b: Builder, table: params.Interp, x: Value, given: Value | None) -> Value:
+def _output_sizes(b: OnnxBuilder, table: params.Interp, x: OnnxValue, given: OnnxValue | None) -> OnnxValue:
     if given and given.size in (x.rank, None):
-        return views.vector(b, given)
+        return views.to_int_vector(b, given)
     stored = [table.output_depth, table.output_height, table.output_width][-max(x.rank - 2, 2) :][: x.rank - 2]
-    spatial = views.vector(b, given) if given else b.const(stored, INT64)
+    spatial = views.to_int_vector(b, given) if given else b.const(stored, INT64)
     if not given and 0 in stored:
         factors = [table.depth_scale, table.height_scale, table.width_scale][-max(x.rank - 2, 2) :][: x.rank - 2]
-        spatial = b.cast(b.op("Mul", b.cast(sizes_of(b, x, 2), FLOAT32), np.array(factors, np.float32)), INT64)
-    return b.op("Concat", sizes_of(b, x, 0, 2), spatial, axis=0)
+        spatial = b.cast(b.op("Mul", b.cast(slice_shape(b, x, 2), FLOAT32), np.array(factors, np.float32)), INT64)
+    return b.op("Concat", slice_shape(b, x, 0, 2), spatial, axis=0)
 
 
 @rule("GridSample")
-def grid_sample(b: Builder, call: Call, x: Value, grid: Value) -> Value:
-    """To the runtime, reflection is clamping and every mode but nearest is linear."""
+def grid_sample(b: OnnxBuilder, call: Call, x: OnnxValue, grid: OnnxValue) -> OnnxValue:
+    """Convert GridSample. To the runtime, reflection is clamping and every mode but nearest is linear."""
     table = call.table(params.GridSample)
     linear = "linear" if b.opset >= _LINEAR_SAMPLING_SINCE else "bilinear"
     mode = "nearest" if table.mode == SampleMode.NEAREST else linear
@@ -139,18 +143,18 @@ def grid_sample(b: Builder, call: Call, x: Value, grid: Value) -> Value:
 
 
 @rule("ROIAlign")
-def roi_align(b: Builder, call: Call, x: Value, boxes: Value, images: Value | None = None) -> Value:
+def roi_align(b: OnnxBuilder, call: Call, x: OnnxValue, boxes: OnnxValue, images: OnnxValue | None = None) -> OnnxValue:
     table = call.table(params.Roi)
     if table.kind == PoolKind.MAX:
         raise inexpressible("it takes the maximum of interpolated samples")
     if images is None:
         boxes = views.reshape(b, boxes, [-1, 5])
-        images, boxes = b.cast(sliced(b, boxes, [0], [1], [1]), INT64), sliced(b, boxes, [1], [5], [1])
+        images, boxes = b.cast(slice_axes(b, boxes, [0], [1], [1]), INT64), slice_axes(b, boxes, [1], [5], [1])
     return b.op(
         "RoiAlign",
         x,
         boxes,
-        views.vector(b, images),
+        views.to_int_vector(b, images),
         coordinate_transformation_mode="half_pixel" if table.aligned else "output_half_pixel",
         output_height=table.height,
         output_width=table.width,

@@ -1,4 +1,4 @@
-"""Rules from MNN ops to ONNX nodes, and what a rule is told about its op."""
+"""This module holds the rules from MNN ops to ONNX nodes, and defines what a rule is told about its op."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.reverse.graph import damaged, inexpressible
 
 if TYPE_CHECKING:
-    from onnx2mnn.transforms.reverse.walker import Scope, Walker
+    from onnx2mnn.transforms.reverse.walker import GraphState, Walker
 
 T = TypeVar("T", bound=Table)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,8 +34,8 @@ def rule(*op_types: str) -> Callable[[F], F]:
 
 
 @functools.cache
-def rules() -> dict[str, Callable[..., Any]]:
-    """Those of every `op_*` module in this package."""
+def load_rules() -> dict[str, Callable[..., Any]]:
+    """Import every `op_*` module in this package, and return their rules by op type."""
     package = importlib.import_module("onnx2mnn.transforms.reverse")
     for module in pkgutil.iter_modules(package.__path__):
         if module.name.startswith("op_"):
@@ -47,7 +47,7 @@ def rules() -> dict[str, Callable[..., Any]]:
 class Call:
     op: Op
     walker: Walker
-    scope: Scope
+    scope: GraphState
     layouts: Sequence[Layout]
     """The tags of the inputs. Packing leaves the logical shape alone, so only NHWC changes what an op means."""
     layout: Layout

@@ -1,4 +1,4 @@
-"""Walking the ops of a .mnn file, one rule for each, and collecting every refusal."""
+"""This module walks the ops of a .mnn file, applies the rule of each, and collects every refusal."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.metadata import Metadata
 from onnx2mnn.schema.net import Net, Op, Subgraph, is_pin, name_of
 from onnx2mnn.transforms.ir.refusal import Refusal
-from onnx2mnn.transforms.reverse.builder import Builder
-from onnx2mnn.transforms.reverse.graph import ORIGINAL, Value, damaged, inexpressible
+from onnx2mnn.transforms.reverse.builder import OnnxBuilder
+from onnx2mnn.transforms.reverse.graph import ORIGINAL, OnnxValue, damaged, inexpressible
 from onnx2mnn.transforms.reverse.inference import NeedsOpset
-from onnx2mnn.transforms.reverse.registry import Call, rules
+from onnx2mnn.transforms.reverse.registry import Call, load_rules
 
 # What a rule raises when a file's numbers make no sense: too few inputs, an axis out of range, weights that do not fit.
 _MISFITS = (
@@ -30,16 +30,16 @@ _BYTE_OPS = ("ConvInt8", "FloatToInt8")
 
 
 class Tagged(NamedTuple):
-    value: Value
+    value: OnnxValue
     layout: Layout = Layout.NCHW
 
 
-class Failed(Exception):
+class SubgraphRefused(Exception):
     """Something in a subgraph was refused, and has been reported."""
 
 
-class Scope:
-    """One graph of the file. A tensor is None if what it depends on was refused."""
+class GraphState:
+    """Holds the converted tensors of one graph of the file. A tensor is None if what it depends on was refused."""
 
     def __init__(self, source: Net | Subgraph) -> None:
         self.source, self.name = source, name_of(source)
@@ -63,8 +63,8 @@ class Walker:
         # A subgraph is written out at each use, so a small file that shares them could stand for a huge model.
         self._allowance = limits.MAX_NODES + len(file.net.ops) + 4 * sum(len(graph.ops) for graph in file.net.subgraphs)
 
-    def is_glue(self, x: Value) -> bool:
-        """Whether onnx2mnn added the value for the runtime's sake. Those of the original model have names."""
+    def is_added_by_converter(self, x: OnnxValue) -> bool:
+        """Return whether onnx2mnn added the value for the runtime's sake. Those of the original model have names."""
         return self.metadata is not None and not x.name
 
     def report(self, refusal: Refusal, node: str = "", operator: str = "") -> None:
@@ -72,14 +72,17 @@ class Walker:
         if isinstance(refusal, NeedsOpset):
             self.needed_opset = max(self.needed_opset, refusal.opset)
 
-    def walk(self, b: Builder, scope: Scope, wanted: Sequence[int]) -> list[Tagged] | None:
-        """The `wanted` tensors, or None if there are problems. The inputs must be in `scope` already."""
+    def walk(self, b: OnnxBuilder, scope: GraphState, wanted: Sequence[int]) -> list[Tagged] | None:
+        """Convert the ops that the `wanted` tensors need, and return those, or None if there are problems.
+
+        The inputs must be in `scope` already.
+        """
         self._allowance -= len(scope.source.ops) + 1
         if self._allowance < 0:
             raise Refusal("limit", "its subgraphs are used too often to be written out", ORIGINAL)
         if not scope.name and self.seed and self.seed in scope.source.tensors:
             scope.tensors[list(scope.source.tensors).index(self.seed)] = Tagged(b.const(np.zeros(1, np.int32)))
-        for op in _needed(scope.source.ops, wanted, scope.tensors.keys() if self.metadata else ()):
+        for op in _find_needed(scope.source.ops, wanted, scope.tensors.keys() if self.metadata else ()):
             names = [scope.source.tensors[index] for index in op.outputs or ()]
             b.origin, results = op.name, None
             try:
@@ -89,7 +92,7 @@ class Walker:
             except _MISFITS as error:
                 detail = str(error).partition("\n")[0]
                 self.report(damaged(f"its inputs and parameters do not fit ({detail})"), op.name or names[0], op.type)
-            except Failed:
+            except SubgraphRefused:
                 pass
             scope.tensors.update(zip(op.outputs or (), results) if results else dict.fromkeys(op.outputs or ()))
             for name, (value, _) in zip(names, results or ()):
@@ -99,8 +102,8 @@ class Walker:
         found = [tensor for index in wanted if (tensor := scope.tensors.get(index))]
         return found if len(found) == len(wanted) else None
 
-    def _apply(self, b: Builder, scope: Scope, op: Op) -> list[Tagged] | None:
-        if op.type not in rules():
+    def _apply(self, b: OnnxBuilder, scope: GraphState, op: Op) -> list[Tagged] | None:
+        if op.type not in load_rules():
             what = f" '{kind}'" if (kind := getattr(op.main, "type", "")) else ""
             raise Refusal("unknown-operator", f"there is no rule that gives this op{what} in ONNX", _NO_RULE)
         if any(index in scope.tensors for index in op.outputs or ()):
@@ -117,7 +120,7 @@ class Walker:
             return None
         layouts = [tensor.layout for tensor in present]
         call = Call(op, self, scope, layouts, layouts[0] if layouts else Layout.NCHW)
-        results = rules()[op.type](b, call, *(tensor.value for tensor in present))
+        results = load_rules()[op.type](b, call, *(tensor.value for tensor in present))
         results = results if isinstance(results, list) else [results]
         if len(results) < call.output_count:
             raise damaged("it declares more outputs than it has")
@@ -128,8 +131,8 @@ _NO_RULE = "use the model that the file was made from, or make the file again wi
 _QUANTISED = "convert the float .mnn file that this one was quantised from"
 
 
-def _needed(ops: Iterable[Op], wanted: Sequence[int], given: Container[int]) -> list[Op]:
-    """The ops that `wanted` depends on, constants first: the runtime loads those wherever they stand."""
+def _find_needed(ops: Iterable[Op], wanted: Sequence[int], given: Container[int]) -> list[Op]:
+    """Return the ops that `wanted` depends on, constants first: the runtime loads those wherever they stand."""
     listed = sorted((op for op in ops if op.type != "Input"), key=lambda op: bool(op.inputs))
     listed = [op for op in listed if not any(index in given for index in op.outputs or ())]
     needed, kept = set(wanted), []

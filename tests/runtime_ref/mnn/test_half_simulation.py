@@ -3,7 +3,7 @@
 import numpy as np
 
 import onnx2mnn
-from onnx2mnn.runtime_ref.mnn.precision import rounded
+from onnx2mnn.runtime_ref.mnn.precision import round_to_half
 from tests.converter.optimize.half.models import Model, normal
 from tests.harness.arm import needs_arm
 from tests.harness.half import on_arm, simulate
@@ -48,7 +48,7 @@ def outputs(case, tmp_path):
 def test_large_arrays_round_as_small_ones_do():
     x = (normal(50_000) * np.exp(normal(50_000, deviation=6))).clip(-65504, 65504)
     x[:4] = 2049, 2051, 2.0**-25, 3 * 2.0**-25
-    np.testing.assert_array_equal(rounded(x), x.astype(np.float16))
+    np.testing.assert_array_equal(round_to_half(x), x.astype(np.float16))
 
 
 @needs_arm

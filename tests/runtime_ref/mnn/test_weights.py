@@ -7,7 +7,7 @@ import pytest
 
 from onnx2mnn.errors import BadFileError
 from onnx2mnn.schema import params as p
-from onnx2mnn.schema.decode import blob_array, conv_weights
+from onnx2mnn.schema.decode import decode_blob, decode_conv_weights
 from onnx2mnn.schema.enums import BinaryKind, DataType, PoolKind, UnaryKind
 from onnx2mnn.schema.net import Blob
 from tests.runtime_ref.mnn.harness import Graph, check, noise, x86_only
@@ -37,7 +37,7 @@ def drawn(book, blocks):
 
 def assert_decodes(coded, expected):
     table = p.Conv(geometry=GEOMETRY, coded=coded, bias=BIAS)
-    np.testing.assert_allclose(conv_weights(table, None).weight, expected.reshape(-1), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(decode_conv_weights(table, None).weight, expected.reshape(-1), rtol=1e-5, atol=1e-5)
     check("Convolution", table, X, atol=1e-3)
 
 
@@ -77,7 +77,7 @@ def test_sparse_codings():
         p.CodedWeights(type=2, buffer=np.frombuffer(raw, np.int8), alpha=scale.ravel(), quant_scale=1), integers * scale
     )
     listed = p.CodedWeights(index=np.int32([1, 3]), alpha=np.float32([5, 6]), weight_size=4)
-    assert conv_weights(p.Conv(coded=listed), None).weight.tolist() == [0, 5, 0, 6]
+    assert decode_conv_weights(p.Conv(coded=listed), None).weight.tolist() == [0, 5, 0, 6]
 
 
 def test_damaged_codings():
@@ -85,9 +85,9 @@ def test_damaged_codings():
     buffer = dense(drawn(book, OUTPUTS), book)
     for length in range(len(buffer)):
         with pytest.raises(BadFileError):
-            conv_weights(p.Conv(coded=p.CodedWeights(type=1, buffer=buffer[:length], alpha=BIAS)), None)
+            decode_conv_weights(p.Conv(coded=p.CodedWeights(type=1, buffer=buffer[:length], alpha=BIAS)), None)
     with pytest.raises(BadFileError, match="3 blocks"):
-        conv_weights(p.Conv(coded=p.CodedWeights(type=1, buffer=buffer, alpha=BIAS[:3])), None)
+        decode_conv_weights(p.Conv(coded=p.CodedWeights(type=1, buffer=buffer, alpha=BIAS[:3])), None)
 
 
 def test_external_weights():
@@ -123,7 +123,7 @@ def test_narrow_constants():
     for blob in half, brain:
         graph = Graph()
         widened = graph.op("Cast", p.Cast(target=DataType.FLOAT), graph.op("Const", blob))
-        assert np.array_equal(blob_array(blob, None), values)
+        assert np.array_equal(decode_blob(blob, None), values)
         assert np.array_equal(graph.check(graph.binary(BinaryKind.ADD, widened, np.zeros(3)))[0], values)
 
 
