@@ -7,7 +7,6 @@ status is 1 if a file breaks its budget or is not the smaller one.
 
 from __future__ import annotations
 
-import argparse
 import itertools
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import numpy as np
 import onnx
 
 import onnx2mnn
+from benchmarks.arguments import make_parser
 from benchmarks.race import time_process
 from tests.harness.folders import Tensors
 from tests.harness.onnx_runtime import run_onnxruntime
@@ -63,8 +63,7 @@ def compare(case: Path, budget: float, scratch: Path) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__)
     parser.add_argument("--max-error", type=float, default=0.05)
     given = parser.parse_args()
     cases = sorted(path.parent.resolve() for folder in given.folders for path in folder.rglob("calibration"))

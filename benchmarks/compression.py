@@ -9,7 +9,6 @@ the relative L2 distance from those outputs, over all data sets, on the MNN runt
 
 from __future__ import annotations
 
-import argparse
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 
 import onnx2mnn
+from benchmarks.arguments import make_parser
 from tests.harness import peer
 from tests.harness.folders import cases_in, read_tensors
 from tests.harness.runtime import run_on_runtime
@@ -54,8 +54,7 @@ def compare(case: Path, setting: str, limits: Sequence[float]) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__)
     parser.add_argument("--setting", action="append", choices=SETTINGS, help="default: all of them")
     parser.add_argument("--max-size", type=float, default=1.02)
     parser.add_argument("--max-error", type=float, default=1.05)

@@ -5,19 +5,18 @@ This is for what race.py cannot show: models that are too small for the peer's t
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.arguments import make_parser
 from benchmarks.race import case_bytes, time_process
 from tests.harness.folders import cases_in
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--max-mb", type=float, default=float("inf"), help="leave out cases whose model is larger")
     options = parser.parse_args()

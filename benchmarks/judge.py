@@ -25,6 +25,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+from benchmarks.arguments import make_parser
 from tests.harness.folders import MISMATCH, difference, read_tensors, settings_of
 from tests.harness.runtime import M_PERTURB, from_variable, to_variable
 
@@ -146,11 +147,7 @@ def judge(case: Path) -> dict:
 
 
 def parse_options() -> argparse.Namespace:
-    legend = "\n".join(f"  {name:11} {meaning}" for name, meaning in OUTCOMES.items())
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="outcomes:\n" + legend, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__, OUTCOMES)
     parser.add_argument("--peer", action="store_true", help="judge MNN's own converter instead of onnx2mnn")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose path contains TEXT")
     parser.add_argument("--arg", action="append", default=[], help="extra flag for the converter, as --arg=--fp16")

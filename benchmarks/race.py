@@ -26,6 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import onnx2mnn
+from benchmarks.arguments import make_parser
 from tests.harness import peer
 from tests.harness.folders import cases_in
 from tests.harness.peer import EXACT_GELU
@@ -89,8 +90,7 @@ def race(case: Path, options: argparse.Namespace) -> Result | str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2, help="how long each model is called for")
     parser.add_argument("--args", default="", help="extra flags for onnx2mnn, as --args=--fp16")

@@ -23,6 +23,7 @@ import onnx
 
 import onnx2mnn
 from benchmarks import judge
+from benchmarks.arguments import make_parser
 from tests.harness.folders import settings_of
 from tests.harness.round_trip import REFUSED, UNLOADABLE, come_back, runner_of
 
@@ -65,11 +66,7 @@ def warm_up() -> None:
 
 
 def parse_options() -> argparse.Namespace:
-    legend = "\n".join(f"  {name:11} {meaning}" for name, meaning in OUTCOMES.items())
-    parser = argparse.ArgumentParser(
-        description=__doc__, epilog="outcomes:\n" + legend, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("folders", nargs="+", type=Path, help="cases, or folders that hold cases")
+    parser = make_parser(__doc__, OUTCOMES)
     parser.add_argument("--peer", action="store_true", help="start from the files of MNN's own converter")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases whose path contains TEXT")
     parser.add_argument("--arg", action="append", default=[], help="extra flag for the converter, as --arg=--fp16")

@@ -98,9 +98,8 @@ def _plan_and_compile(
         from onnx2mnn.converter.optimize.job import SearchJob
         from onnx2mnn.converter.optimize.planning import choose_plan
 
-        plan, toml, page = choose_plan(
-            SearchJob(program, target, notes, pipeline.progress), read, saved, bool(files.html)
-        )
+        job = SearchJob(program, target, notes, pipeline.progress)
+        plan, toml, page = choose_plan(job, read, saved, bool(files.html))
         beside = {Path(file): data for file, data in [(files.save_plan, toml), (files.html, page)] if file}
     compiled = compile_graph(program, target, plan, pipeline)
     if _is_language_model([port.name for port in program.inputs]):

@@ -13,7 +13,7 @@ from onnx2mnn.converter.runners.settings import command_words
 from onnx2mnn.converter.samples.settings import FOR_IMAGES, FOR_SAMPLES, SampleSettings, sample_settings_from
 from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
-from onnx2mnn.option import fields_of
+from onnx2mnn.option import fields_of, need
 from onnx2mnn.transforms.options import Options, options_from
 
 DEFAULT_TIMEOUT = 1800
@@ -34,8 +34,7 @@ class Choices(NamedTuple):
 def choices_from(given: Mapping[str, Any]) -> Choices:
     """TOML has no null, so `false` takes back a value that would be inherited."""
     kept: dict[str, Any] = {"timeout": DEFAULT_TIMEOUT} | {key: x for key, x in given.items() if x is not False}
-    if kept.get("verify", True) is not True:
-        raise UsageError("verify must be true or false")
+    need(kept.get("verify", True) is True, "verify must be true or false")
     if "inputs" not in kept:  # [defaults] may describe images for those models that have some
         sample_settings_from({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
     options = options_from({key: value for key, value in kept.items() if key in Options._fields})

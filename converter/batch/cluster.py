@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from onnx2mnn.converter.batch.job import Job, Outcome
 from onnx2mnn.converter.batch.pool import Results, Worker, largest_first
@@ -50,10 +50,9 @@ def _next_batch(finished: Any) -> list[Any]:
 
 def _outcome(future: Any, patience: float) -> Outcome:
     try:
-        outcome: Outcome = future.result(patience)  # it waits only if the result was lost with its worker
+        return cast(Outcome, future.result(patience))  # it waits only if the result was lost with its worker
     except Exception as error:
         return Outcome("crashed", printable(f"the cluster did not finish it: {type(error).__name__}: {error}"))
-    return outcome
 
 
 def _run(job: Job, batch: str) -> Outcome:
@@ -76,8 +75,7 @@ def _run(job: Job, batch: str) -> Outcome:
     watcher = threading.Thread(target=end_if_cancelled, daemon=True)
     watcher.start()
     try:
-        outcome: Outcome = kept["worker"].run(job)
+        return cast(Outcome, kept["worker"].run(job))
     finally:
         done.set()
         watcher.join()
-    return outcome

@@ -68,6 +68,10 @@ class Outcome(NamedTuple):
         return sent._replace(problems=tuple(Problem(*problem) for problem in sent.problems), notes=tuple(sent.notes))
 
     @property
+    def message_lines(self) -> list[str]:
+        return self.message.split("\n") if self.message else []
+
+    @property
     def verdict(self) -> Literal["pass", "fail", "unverified"]:
         if self.status in ("converted", "up-to-date"):
             return "pass"

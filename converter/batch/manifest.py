@@ -12,6 +12,7 @@ from onnx2mnn.converter.batch.patterns import is_pattern, matches
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.io.toml_files import located, read_toml
 from onnx2mnn.errors import UsageError, did_you_mean
+from onnx2mnn.option import need
 
 FORMAT_VERSION = 1
 
@@ -33,18 +34,21 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
     with located(str(path)):
         top = read_toml(path, "list folders, or split it")
         version = top.get("format", FORMAT_VERSION)
-        if type(version) is not int:
-            raise UsageError(f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
-        if version != FORMAT_VERSION:
-            raise UsageError(f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it")
+        need(type(version) is int, f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
+        need(
+            version == FORMAT_VERSION,
+            f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it",
+        )
         if misplaced := [key for key in top if key in KEYS]:
             raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
         _check_keys(top, ("format", "defaults", "models"))
         with located("[defaults]"):
             defaults = anchored(_check_keys(top.get("defaults", {}), KEYS), folder)
-        models = top.get("models")
-        if not isinstance(models, list) or not models:
-            raise UsageError("it needs a [[models]] table, with two brackets, for each model or folder")
+        models: Any = top.get("models")
+        need(
+            isinstance(models, list) and models,
+            "it needs a [[models]] table, with two brackets, for each model or folder",
+        )
         named, matched = list[Entry](), dict[Path, Entry]()
         for number, table in enumerate(models, 1):
             entries, by_pattern = _entries(number, table, folder, {**defaults, **flags})
@@ -61,19 +65,15 @@ def _entries(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]
     named = isinstance(table, dict) and isinstance(table.get("path"), str)
     with located(f"model {number} ({table['path']})" if named else f"model {number}"):
         own = dict(_check_keys(table, ("path", "output", *KEYS)))
-        if "path" not in own:
-            raise UsageError("it has no path")
+        need("path" in own, "it has no path")
         given, target = as_path(own.pop("path"), "path"), _target(own.pop("output", None))
         if is_pattern(given, folder):
-            if target:
-                raise UsageError("a pattern cannot have one output")
+            need(not target, "a pattern cannot have one output")
             choices = choices_from({**inherited, **anchored(own, folder)})
             return [Entry(path, choices) for path in matches(given, folder, [".onnx"])], True
         path = path_from(folder, given, "path")
-        if not os.path.lexists(path):
-            raise UsageError(f"{path} does not exist; paths start from the manifest's folder")
-        if target and os.path.isdir(path):
-            raise UsageError("a folder of models cannot have one output")
+        need(os.path.lexists(path), f"{path} does not exist; paths start from the manifest's folder")
+        need(not (target and os.path.isdir(path)), "a folder of models cannot have one output")
         return [Entry(path, choices_from({**inherited, **anchored(own, folder)}), target)], False
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import need
 
 
 def is_pattern(path: Path, folder: Path) -> bool:
@@ -20,8 +21,7 @@ def matches(pattern: Path, folder: Path, suffixes: Collection[str]) -> list[Path
     """The files with these suffixes that `pattern` names, starting from `folder`, and the folders that hold a model."""
     found = [Path(os.path.abspath(folder / name)) for name in glob.glob(str(pattern), root_dir=folder, recursive=True)]
     kept = {path for path in found if (any(models_in(path)) if path.is_dir() else path.suffix.lower() in suffixes)}
-    if not kept:
-        raise UsageError(printable(f"no model matches {pattern} in {folder}; check the pattern"))
+    need(kept, f"no model matches {pattern} in {folder}; check the pattern")
     return sorted(kept)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +15,16 @@ from onnx2mnn.converter.batch.job import Job
 from onnx2mnn.converter.batch.manifest import Entry, read_manifest
 from onnx2mnn.converter.batch.patterns import is_pattern, matches, models_in
 from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import need
 
 
 def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> list[Job]:
     """The jobs in the order of their outputs, which is the same on every machine."""
     flags, entries, homes = anchored(flags, Path.cwd()), list[Entry](), []
-    for source in _expanded(sources):
-        if not os.path.lexists(source):
-            raise UsageError(printable(f"{source} does not exist; check the path"))
+    here = Path.cwd()
+    expanded = (matches(x, here, (".onnx", ".toml")) if is_pattern(x, here) else [x] for x in sources)
+    for source in itertools.chain.from_iterable(expanded):
+        need(os.path.lexists(source), f"{source} does not exist; check the path")
         path = Path(os.path.abspath(source))
         homes.append(path)
         is_manifest = path.suffix.lower() == ".toml" and not path.is_dir()
@@ -33,11 +36,6 @@ def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> lis
         target = target or str(name.with_suffix(".mnn"))
         jobs.append(Job(str(name), model, folder, target, *choices)._replace(version=code_version()))
     return _distinct(sorted(jobs, key=lambda job: job.target))
-
-
-def _expanded(sources: Sequence[Path]) -> Iterator[Path]:
-    for source in sources:
-        yield from matches(source, Path.cwd(), (".onnx", ".toml")) if is_pattern(source, Path.cwd()) else [source]
 
 
 def _common_folder(paths: Sequence[Path]) -> Path:
@@ -55,8 +53,7 @@ def _models(entries: Sequence[Entry]) -> Iterator[Entry]:
             yield entry
             continue
         found = list(models_in(entry.path))
-        if not found:
-            raise UsageError(printable(f"{entry.path} has no .onnx file in it; check the path"))
+        need(found, f"{entry.path} has no .onnx file in it; check the path")
         for model in found:
             if next(place for place in (model, *model.parents) if place in paths) == entry.path:
                 yield entry._replace(path=model)

@@ -62,10 +62,10 @@ def as_junit(rows: Rows) -> bytes:
 def _details(outcome: Outcome) -> list[str]:
     """The message and, if a verification failed, the faulty node and the figures of the first outputs that differ."""
     if outcome.status != "differs" or not (report := outcome.verification):
-        return _lines(outcome)
+        return outcome.message_lines
     found = report["first_divergence"] and Divergence(**report["first_divergence"])
     failed = [Check(**check) for check in report["checks"] if check["status"] == "fail"]
-    return [*_lines(outcome), *fault_lines(found), *map(check_line, failed[:_MOST_CHECKS])]
+    return [*outcome.message_lines, *fault_lines(found), *map(check_line, failed[:_MOST_CHECKS])]
 
 
 def as_markdown(rows: Rows) -> bytes:
@@ -94,14 +94,10 @@ def _code(text: str) -> str:
 
 def log_lines(job: Job, outcome: Outcome) -> list[str]:
     """Details start with a bar, so that a name from a model never starts a line, where CI looks for commands."""
-    details = [*_lines(outcome), *(f"note: {note}" for note in outcome.notes if outcome.status != "up-to-date")]
+    details = [*outcome.message_lines, *(f"note: {note}" for note in outcome.notes if outcome.status != "up-to-date")]
     head = f"{outcome.status:10} {label(job)} ({outcome.seconds:.1f} s)"
     return [printable(line) for line in (head, *(f"    | {detail}" for detail in details))]
 
 
-def _lines(outcome: Outcome) -> list[str]:
-    return outcome.message.split("\n") if outcome.message else []
-
-
 def _one_line(outcome: Outcome) -> str:
-    return "; ".join(line.strip() for line in _lines(outcome))
+    return "; ".join(line.strip() for line in outcome.message_lines)

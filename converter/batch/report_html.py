@@ -37,8 +37,7 @@ def _cells(job: Job, outcome: Outcome) -> list[str]:
 
 
 def _details(job: Job, outcome: Outcome) -> list[tuple[str, str]]:
-    lines = outcome.message.split("\n") if outcome.message else []
-    facts = [("output", job.target), *(("" if at else "result", line) for at, line in enumerate(lines))]
+    facts = [("output", job.target), *(("" if at else "result", line) for at, line in enumerate(outcome.message_lines))]
     facts += [("note", note) for note in outcome.notes]
     if outcome.verification and (fields := outcome.verification["first_divergence"]):
         found = Divergence(**fields)

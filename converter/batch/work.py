@@ -6,7 +6,7 @@ import functools
 import hashlib
 import importlib.metadata
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from onnx2mnn.converter.batch.code import code_version
 from onnx2mnn.converter.batch.job import Job, Outcome, Status
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.converter.load import model_files
+from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.files import PlanPaths
 from onnx2mnn.converter.optimize.plan_file import read_plan
 from onnx2mnn.converter.providers.loading import Providers
@@ -24,6 +25,7 @@ from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.samples.sources import Listing, SampleSource
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
+from onnx2mnn.option import need
 
 Stamps = dict[Path, tuple[int, ...]]
 
@@ -62,8 +64,10 @@ def _providers(job: Job, loaded: Stamps) -> Providers:
     """Python imports a module once, so after an edit the key would name other code than that which runs."""
     providers = Providers(job.providers)
     for path in providers.files():
-        if loaded.setdefault(path, stamp := _stamp(path)) != stamp:
-            raise UsageError(printable(f"{path} changed during the batch; run the batch again"))
+        need(
+            loaded.setdefault(path, stamp := _stamp(path)) == stamp,
+            f"{path} changed during the batch; run the batch again",
+        )
     return providers
 
 
@@ -82,14 +86,8 @@ def _perform(job: Job, providers: Providers) -> Outcome:
 
 
 def _convert(job: Job, providers: Providers, key: str) -> cache.Record:
-    done = convert_model(
-        job.model,
-        job.output,
-        job.options,
-        providers,
-        samples=job.samples or SampleSettings(),
-        files=PlanPaths(job.plan),
-    )
+    samples, files = job.samples or SampleSettings(), PlanPaths(job.plan)
+    done = convert_model(job.model, job.output, job.options, providers, samples=samples, files=files)
     return cache.Record(key, cache.key_of(cache.digests(done.files)), [printable(note.text) for note in done.notes])
 
 
@@ -118,23 +116,17 @@ def _sampled(settings: SampleSettings | None) -> Iterator[list[object]]:
     listing = Listing(settings.inputs) if settings and settings.inputs is not None else None
     files = list(listing.files()) if listing else []
     with _unchanging(files):
-        digests = cache.digests(files) + _yield_digests(listing.sources if listing else ())
+        functions = [source for source in listing.sources if source.kind == "function"] if listing else []
+        digests = cache.digests(files) + [hash_chunks(_serialize_samples(source)).hex() for source in functions]
         names = [listing.name_of(str(file)) for file in files] if listing else []
         yield [cache.keyed(settings._replace(inputs=None)), names, digests] if settings else []
 
 
-def _yield_digests(sources: Iterable[SampleSource]) -> list[str]:
-    """A digest of what each function yields. Its source is not enough, since it may read any file."""
-    digests = []
-    for source in sources:
-        if source.kind == "function":
-            digest = hashlib.sha256()
-            for arrays in yielded(source):
-                digest.update(repr([(name, x.dtype, x.shape) for name, x in arrays.items()]).encode())
-                for array in arrays.values():
-                    digest.update(array.tobytes())
-            digests.append(digest.hexdigest())
-    return digests
+def _serialize_samples(source: SampleSource) -> Iterator[bytes]:
+    """Yield the bytes of a function's samples, for a digest. Its source is not enough, since it may read any file."""
+    for arrays in yielded(source):
+        yield repr([(name, x.dtype, x.shape) for name, x in arrays.items()]).encode()
+        yield from (array.tobytes() for array in arrays.values())
 
 
 @functools.cache

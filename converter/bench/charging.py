@@ -49,12 +49,11 @@ def with_loops_named(commands: Iterable[Command], net: Net) -> list[Command]:
     types: dict[str, set[str]] = defaultdict(set)
     for op in net.ops:
         types[op.name or ""].add(op.type)
-    return [
-        command._replace(type=next((kind for kind in _LOOPED if kind in types[_owner(command.name, types)]), _LOOP))
-        if command.type == _LOOP
-        else command
-        for command in commands
-    ]
+
+    def find_type(command: Command) -> str:
+        return next((kind for kind in _LOOPED if kind in types[_owner(command.name, types)]), _LOOP)
+
+    return [command._replace(type=find_type(command)) if command.type == _LOOP else command for command in commands]
 
 
 def by_op_type(commands: Iterable[Command]) -> list[OpTime]:

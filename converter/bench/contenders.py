@@ -21,7 +21,8 @@ from onnx2mnn.converter.runners.real import RealEngine, start_engine
 from onnx2mnn.converter.runners.servers.machine import cpu_description
 from onnx2mnn.converter.samples.loader import input_specs
 from onnx2mnn.converter.samples.sizes import InputSpec
-from onnx2mnn.errors import CannotVerifyError, UsageError, printable
+from onnx2mnn.errors import CannotVerifyError, printable
+from onnx2mnn.option import need
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import ModelFile, read_model
 from onnx2mnn.schema.metadata import Port, metadata_of
@@ -52,15 +53,18 @@ class Contender:
         self.graph = GraphProto()
         """What shows which values the inputs may have. It is empty for a .mnn file."""
 
+    @property
+    def cpu(self) -> str:
+        return self.runner.cpu if isinstance(self.runner, DeviceEngine) else cpu_description()
+
     def feeds_from(self, sample: Feeds) -> Feeds:
         return {spec.name: sample[spec.name].astype(spec.dtype, copy=False) for spec in self.specs}
 
     def start(self, sample: Feeds) -> None:
         """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
         self._feeds = self.feeds_from(sample)
-        self.runner.load(
-            str(self.path), RunSettings(Target(precision=self.settings.precision), threads=self.settings.threads)
-        )
+        run_settings = RunSettings(Target(precision=self.settings.precision), threads=self.settings.threads)
+        self.runner.load(str(self.path), run_settings)
         self._idle_bytes = self.runner.call("peak_memory")
         self._load_seconds, self._first_seconds = self.runner.call("time_first_call", self._feeds, self.outputs)
 
@@ -75,7 +79,7 @@ class Contender:
         return Benchmark(
             model=str(self.path),
             engine=self.runner.engine,
-            cpu=self.runner.cpu if isinstance(self.runner, DeviceEngine) else cpu_description(),
+            cpu=self.cpu,
             threads=self.settings.threads,
             precision=self.settings.precision,
             input_shapes={name: list(array.shape) for name, array in self._feeds.items()},
@@ -100,9 +104,8 @@ class OnnxContender(Contender):
 
     def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
         super().__init__(path, settings._replace(precision="fp32"))
-        if settings.mnn_python:
-            cause = f"{path} would run on this machine, and not on that of --mnn-python"
-            raise UsageError(printable(f"{cause}; give only .mnn files"))
+        cause = f"{path} would run on this machine, and not on that of --mnn-python"
+        need(not settings.mnn_python, f"{cause}; give only .mnn files")
         self.graph = stack.enter_context(load(path)).proto.graph
         self.specs, self.outputs = input_specs(self.graph, None), [info.name for info in self.graph.output]
         self.runner = stack.enter_context(closing(start_engine("onnxruntime", settings.timeout)))
@@ -120,9 +123,8 @@ class MnnContender(Contender):
         with file.blamed():
             self._metadata, self._executor = metadata_of(file.net), MnnExecutor(file)
         _require_weights(file)
-        ports = (
-            {port.name: port for port in (*self._metadata.inputs, *self._metadata.optional)} if self._metadata else {}
-        )
+        declared = (*self._metadata.inputs, *self._metadata.optional) if self._metadata else ()
+        ports = {port.name: port for port in declared}
         self.specs = [_spec(*info, ports.get(info.name)) for info in self._executor.inputs]
         self.optional = [_spec(*info, ports.get(info.name)) for info in self._executor.optional_inputs]
         self.outputs = self._executor.outputs
@@ -132,9 +134,8 @@ class MnnContender(Contender):
         runner = DeviceEngine(command, settings.timeout) if command else start_engine("mnn", settings.timeout)
         self.runner = stack.enter_context(closing(runner))
         if settings.precision == "fp16" and not self.runner.call("has_half_precision"):
-            cpu = runner.cpu if isinstance(runner, DeviceEngine) else cpu_description()
             remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
-            raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({cpu}); {remedy}"))
+            raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({self.cpu}); {remedy}"))
 
     def feeds_from(self, sample: Feeds) -> Feeds:
         return self._executor.narrowed(sample)

@@ -13,7 +13,7 @@ from onnx2mnn.converter.samples.generated import InputGenerator, check_requests
 from onnx2mnn.converter.samples.loader import SampleLoader
 from onnx2mnn.converter.samples.matching import dims_text, fits
 from onnx2mnn.converter.samples.sizes import InputSpec
-from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import need
 
 
 def samples_to_try(contenders: Sequence[Contender], settings: BenchSettings) -> Iterator[Feeds]:
@@ -28,10 +28,7 @@ def samples_to_try(contenders: Sequence[Contender], settings: BenchSettings) -> 
         yield dict.fromkeys(seeds, np.array([settings.samples.seed], np.int32)) | next(iter(loader)).feeds
         return
     check_requests(settings.samples, specs)
-    shapes, ranges = settings.samples.input_shapes or {}, settings.samples.input_ranges or {}
-    for _, feeds in InputGenerator(best_first[0].graph, specs, shapes, ranges, settings.samples.seed).candidates(
-        0, None
-    ):
+    for _, feeds in InputGenerator(best_first[0].graph, specs, settings.samples).candidates(0, None):
         yield feeds
 
 
@@ -43,11 +40,9 @@ def _common_specs(contenders: Sequence[Contender]) -> list[InputSpec]:
             known = specs.setdefault(spec.name, spec)
             if spec.dims is None:
                 continue
-            if not fits(known, [size if isinstance(size, int) else -1 for size in spec.dims]):
-                cause = (
-                    f"input '{spec.name}' is {dims_text(spec)} in {contender.path}, and {dims_text(known)} in another"
-                )
-                raise UsageError(printable(f"{cause} file; time them one at a time"))
+            cause = f"input '{spec.name}' is {dims_text(spec)} in {contender.path}, and {dims_text(known)}"
+            sizes = [size if isinstance(size, int) else -1 for size in spec.dims]
+            need(fits(known, sizes), f"{cause} in another file; time them one at a time")
             pairs = zip(spec.dims, known.dims or spec.dims)
             specs[spec.name] = known._replace(dims=[own if isinstance(own, int) else other for own, other in pairs])
     return list(specs.values())

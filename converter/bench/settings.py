@@ -1,12 +1,11 @@
 """The options of a benchmark, and their checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
-from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, MnnPython, Timeout
-from onnx2mnn.converter.samples.settings import Ranges, SampleOptions, SampleSettings, check_sample_settings
-from onnx2mnn.option import Option, Shapes, need, parse_options
+from onnx2mnn.converter.samples.settings import RunOptions, SampleSettings, check_sample_settings
+from onnx2mnn.option import Option, need, parse_options
 
 _THREADS = "an integer from 1 to 1024", lambda n: type(n) is int and 1 <= n <= 1024
 _SECONDS = "a number from 0 to 3600", lambda x: 0 <= x <= 3600
@@ -26,17 +25,11 @@ class BenchSettings(NamedTuple):
     mnn_python: MnnPython = None
 
 
-class BenchOptions(SampleOptions, total=False):
+class BenchOptions(RunOptions, total=False):
     """The keywords of `bench`, for type checkers."""
 
     threads: int
     seconds: float
-    precision: Literal["fp32", "fp16"]
-    input_shapes: Shapes | None
-    input_ranges: Ranges | None
-    seed: int
-    timeout: float
-    mnn_python: str | Sequence[StrPath] | None
 
 
 def bench_settings_from(given: Mapping[str, Any]) -> BenchSettings:

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
@@ -32,8 +32,7 @@ class _Commands(click.Group):
             hint = did_you_mean(cmd_name, _COMMANDS) or f"; the commands are {', '.join(_COMMANDS)}"
             raise click.UsageError(f"there is no command '{cmd_name}'{hint}", ctx)
         name = cmd_name.replace("-", "_")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
-        return command
+        return cast(click.Command, getattr(importlib.import_module(f"{__name__}.{name}"), name))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -67,8 +67,10 @@ def batch(
       onnx2mnn batch models -o build/mnn --verify --junit report.xml
     """
     from onnx2mnn.converter.batch import report as reports
+    from onnx2mnn.converter.batch.cluster import run_on_cluster
     from onnx2mnn.converter.batch.job import Outcome
     from onnx2mnn.converter.batch.planning import plan
+    from onnx2mnn.converter.batch.pool import run_here
     from onnx2mnn.converter.batch.report_html import as_html
     from onnx2mnn.converter.io.output import write_file
 
@@ -79,7 +81,7 @@ def batch(
     _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
     outcomes: dict[str, Outcome] = {}
     try:
-        _follow(_start(jobs, count, scheduler), outcomes, len(jobs))
+        _follow(run_on_cluster(jobs, scheduler) if scheduler and jobs else run_here(jobs, count), outcomes, len(jobs))
     finally:  # after Ctrl-C too, so that an earlier report is not taken for this one
         rows = [(job, outcomes.get(job.target, Outcome("not-run", "the batch was stopped"))) for job in jobs]
         for path, render in wanted:
@@ -106,13 +108,6 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
         sources=[*sources, *code],
         outputs=[folder, *(path for job in jobs for path in (job.output, weights_of(job.output)))],
     )
-
-
-def _start(jobs: Sequence[Job], count: int | None, scheduler: str | None) -> Results:
-    from onnx2mnn.converter.batch.cluster import run_on_cluster
-    from onnx2mnn.converter.batch.pool import run_here
-
-    return run_on_cluster(jobs, scheduler) if scheduler and jobs else run_here(jobs, count)
 
 
 def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:

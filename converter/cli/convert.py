@@ -52,9 +52,8 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     files = PlanPaths(*map(options.pop, PlanPaths._fields))
     samples, converting = sample_settings_from(sampling), options_from(options)
     with slow_progress() as progress:
-        done = convert_model(
-            model, output, converting, Providers(providers), Pipeline(progress=progress), samples, files
-        )
+        pipeline = Pipeline(progress=progress)
+        done = convert_model(model, output, converting, Providers(providers), pipeline, samples, files)
     show_conversion(done)
     if not verification:
         if samples.inputs is not None and not (converting.uses_samples or files.plan):

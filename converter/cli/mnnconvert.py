@@ -13,6 +13,7 @@ from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description, parse
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
 from onnx2mnn.converter.io.paths import as_output_file
 from onnx2mnn.errors import RefusedError, UsageError, printable
+from onnx2mnn.option import need
 from onnx2mnn.version import VERSION
 
 _DEFAULT_THRESHOLD = 0.01
@@ -24,8 +25,7 @@ _NEEDS = {
 
 def mnnconvert(words: Sequence[str]) -> int:
     given = parse(words)
-    if "debug" in given:
-        raise UsageError("--debug takes no value; write it alone")
+    need("debug" not in given, "--debug takes no value; write it alone")
     if "help" in given or "version" in given:
         echo(_help() if "help" in given else f"onnx2mnn {VERSION}")
         return 0
@@ -48,8 +48,7 @@ def mnnconvert(words: Sequence[str]) -> int:
 
 
 def _required(given: Mapping[str, Any], name: str) -> str:
-    if not given.get(name):
-        raise UsageError(f"--{name} is missing; the form is: onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn")
+    need(given.get(name), f"--{name} is missing; the form is: onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn")
     return str(given[name])
 
 
@@ -60,8 +59,10 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
 
     check_output(output, [Path(path) for path in [given.get("inputConfigFile")] if path])
     bits = given.get("weightQuantBits") or None
-    if bits and "fp16" in given:
-        raise UsageError("--fp16 and --weightQuantBits are two ways to store the same weights; choose one")
+    need(
+        not (bits and "fp16" in given),
+        "--fp16 and --weightQuantBits are two ways to store the same weights; choose one",
+    )
     if "testdir" in given and not os.path.isdir(given["testdir"]):
         raise UsageError(printable(f"--testdir {given['testdir']} is not a folder; check the path"))
     for name, needed in _NEEDS.items():

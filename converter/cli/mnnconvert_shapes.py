@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.load.graphs import declared_dims
+from onnx2mnn.converter.load.graphs import declared_dims, list_required_inputs
 from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.option import need
 
 _KEYS = ("input_size", "input_names", "input_dims")
 
@@ -17,20 +18,15 @@ def fixed_shapes(model: Path, config: str | None, batch: int, static: bool) -> d
         shape = shapes.get(name, declared)
         if batch and shape and shape[0] < 0:
             shape = shapes[name] = [batch, *shape[1:]]
-        if static and (shape is None or -1 in shape):
-            remedy = "give its sizes in an --inputConfigFile"
-            raise UsageError(
-                printable(f"--saveStaticModel needs fixed shapes, and the input {name} has none; {remedy}")
-            )
+        cause = f"--saveStaticModel needs fixed shapes, and the input {name} has none"
+        need(not static or (shape is not None and -1 not in shape), f"{cause}; give its sizes in an --inputConfigFile")
     return shapes
 
 
 def _declared(model: Path) -> dict[str, list[int] | None]:
     with load(model) as loaded:
-        graph = loaded.proto.graph
-        weights = {tensor.name for tensor in graph.initializer}
-        tensors = [info for info in graph.input if info.name not in weights and info.type.HasField("tensor_type")]
-        declared = {info.name: declared_dims(info) for info in tensors}
+        inputs = list_required_inputs(loaded.proto.graph)
+        declared = {info.name: declared_dims(info) for info in inputs if info.type.HasField("tensor_type")}
     return {
         name: None if dims is None else [dim if isinstance(dim, int) else -1 for dim in dims]
         for name, dims in declared.items()

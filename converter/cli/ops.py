@@ -7,7 +7,8 @@ import click
 from onnx2mnn.converter.cli.flags import provider_flag
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.converter.reports.json_report import json_text, report_of
-from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.errors import printable
+from onnx2mnn.option import need
 
 FORMAT_VERSION = 1
 
@@ -26,8 +27,7 @@ def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
     from onnx2mnn.converter.operators import markdown_table, operators_of
     from onnx2mnn.converter.providers.loading import Providers
 
-    if as_json and markdown:
-        raise UsageError("--json and --markdown are two forms of one list; choose one")
+    need(not (as_json and markdown), "--json and --markdown are two forms of one list; choose one")
     rows = operators_of(Providers(providers).registry)
     if as_json:
         echo(json_text(report_of(FORMAT_VERSION, {"operators": rows})), nl=False)

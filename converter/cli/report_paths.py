@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from onnx2mnn.converter.io.output import check_output
-from onnx2mnn.errors import Onnx2MnnError, UsageError, printable
+from onnx2mnn.errors import Onnx2MnnError
+from onnx2mnn.option import need
 
 
 def check_reports(
@@ -25,8 +26,8 @@ def check_reports(
     given = list(dict.fromkeys(path for x in data for path in ([x] if isinstance(x, Path) else x or ())))
     for path in reports:
         check_output(path, [*models, *given, *sources])
-        if (real := os.path.realpath(path)) in taken:
-            raise UsageError(printable(f"{path} would be written twice; give each report a path of its own"))
+        real = os.path.realpath(path)
+        need(real not in taken, f"{path} would be written twice; give each report a path of its own")
         taken.add(real)
         if os.path.exists(path):
             check_output(path, [*_external_data(models, path), *_data_files(given)])

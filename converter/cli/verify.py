@@ -42,7 +42,7 @@ def verify(
     from onnx2mnn.converter.verify.report import Verification
     from onnx2mnn.schema.naming import weights_of
 
-    forms = (json_file, _json), (junit, Verification.to_junit), (html, Verification.to_html)
+    forms = (json_file, _render_json), (junit, Verification.to_junit), (html, Verification.to_html)
     if paths := [path for path, _ in forms if path]:
         sources = [converted, weights_of(converted), *Providers(options["providers"]).files()]
         kept = filter(None, [options["save_inputs"], options["reduce"]])
@@ -64,17 +64,12 @@ def run_and_show(
 
     providers = Providers(options.get("providers"))
     settings = settings_from({name: value for name, value in options.items() if name != "providers"})
+    running = settings._replace(all_nodes=trace or settings.all_nodes, share=share)
     with slow_progress() as show:
-        report = verify_model(
-            model,
-            converted,
-            settings._replace(all_nodes=trace or settings.all_nodes, share=share),
-            providers,
-            progress=show,
-        )
+        report = verify_model(model, converted, running, providers, progress=show)
     echo("\n".join(lines(report, settings.all_nodes)))
     return report
 
 
-def _json(report: Verification) -> str:
+def _render_json(report: Verification) -> str:
     return json_text(report.to_dict())

@@ -15,7 +15,7 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import declared_dims
+from onnx2mnn.converter.load.graphs import declared_dims, list_required_inputs
 from onnx2mnn.converter.load.kinds import is_mnn
 from onnx2mnn.converter.reports.json_report import report_of
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
@@ -64,7 +64,7 @@ def _ranked(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
 
 def _onnx_facts(model: LoadedModel) -> Facts:
     proto, graph = model.proto, model.proto.graph
-    weights, nodes = {tensor.name for tensor in graph.initializer}, list(all_nodes(graph.node))
+    nodes = list(all_nodes(graph.node))
     tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
     tensors += [a.t for node in nodes for a in node.attribute if a.type == AttributeProto.TENSOR]
     return {
@@ -73,7 +73,7 @@ def _onnx_facts(model: LoadedModel) -> Facts:
         "writer": f"{proto.producer_name} {proto.producer_version}".strip(),
         "ir_version": proto.ir_version,
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import},
-        "inputs": [_onnx_port(info) for info in graph.input if info.name not in weights],
+        "inputs": [_onnx_port(info) for info in list_required_inputs(graph)],
         "outputs": [_onnx_port(info) for info in graph.output],
         "op_counts": _ranked((operator_label(node.domain, node.op_type), 1) for node in nodes),
         "weight_bytes": _ranked((_onnx_type(tensor.data_type), _onnx_bytes(tensor)) for tensor in tensors),

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from onnx2mnn.converter.io.output import check_parent, explained, scratch_for, scratch_of
-from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename, sync_folder
+from onnx2mnn.converter.io.syncing import create_synced, rename, sync_folder
 from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import need
 
 _NEW, _OLD, _DISCARDED = "v1-new-folder", "v1-old-folder", "v1-discarded-folder"
 ListOurs = Callable[[Path], Iterable[str]]
@@ -44,7 +45,6 @@ def write_folder(
 ) -> None:
     with explained(path):
         target = path.resolve()  # a link to a folder stays a link
-        make_folder(target.parent)
         with scratch_for(target, _settle) as scratch:
             (scratch / _NEW).mkdir()
             for name, chunks in files.items():
@@ -63,8 +63,7 @@ def write_folder(
 def _check_replaceable(path: Path, list_ours: ListOurs) -> None:
     if not path.exists():
         return
-    if not path.is_dir():
-        raise UsageError(printable(f"the output {path} is a file; name a folder"))
+    need(path.is_dir(), f"the output {path} is a file; name a folder")
     ours = [*_LEFT_BY_FILE_MANAGERS, *list_ours(path)]
     if others := sorted(name for name in os.listdir(path) if name not in ours or (path / name).is_dir()):
         cause = f"the output {path} holds {others[0]}, which onnx2mnn did not write"

@@ -21,6 +21,7 @@ from pathlib import Path
 from onnx2mnn.converter.io import locking
 from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename
 from onnx2mnn.errors import OutputError, UsageError, printable
+from onnx2mnn.option import need
 from onnx2mnn.schema.naming import weights_of
 
 _WAITING = _WAITING_ALONE, _WAITING_PAIRED = "v1-new-alone", "v1-new-paired"
@@ -47,33 +48,28 @@ def write_output(
     `weights` is consumed first. `before_commit` runs once all is written, and may raise to keep the earlier output.
     """
     check_output(path, sources)
-    with explained(path):
-        make_folder(path.parent)
-        with scratch_for(path, _settle) as scratch:
-            new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
-            new = _write_aside(scratch, chunks, path)
-            if before_commit:
-                before_commit()
-            if new_weights or os.path.lexists(weights_of(path)):
-                _swap_pair(scratch, path, new, new_weights)
-            else:
-                rename(new, path)
+    with explained(path), scratch_for(path, _settle) as scratch:
+        new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
+        new = _write_aside(scratch, chunks, path)
+        if before_commit:
+            before_commit()
+        if new_weights or os.path.lexists(weights_of(path)):
+            _swap_pair(scratch, path, new, new_weights)
+        else:
+            rename(new, path)
 
 
 def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = ()) -> None:
     """Replace `path`, which is not a model and so has no `.weight` file."""
     check_output(path, sources)
-    with explained(path):
-        make_folder(path.parent)
-        with scratch_for(path, _settle) as scratch:
-            rename(_write_aside(scratch, [data], path), path)
+    with explained(path), scratch_for(path, _settle) as scratch:
+        rename(_write_aside(scratch, [data], path), path)
 
 
 def check_output(path: Path, sources: Sequence[Path] = ()) -> None:
     """Refuse, without writing anything, an output that cannot or must not be written."""
     with explained(path):
-        if path.name in ("", ".."):
-            raise UsageError(printable(f"the output {path} is a folder; name a file"))
+        need(path.name not in ("", ".."), f"the output {path} is a folder; name a file")
         for target in path, weights_of(path):
             if os.path.exists(target):
                 _check_replaceable(target, sources)
@@ -103,8 +99,10 @@ def _check_replaceable(target: Path, sources: Sequence[Path]) -> None:
         raise UsageError(printable(f"the output {target} is {kind}; name a file"))
     for source in sources:
         with suppress(OSError):
-            if os.path.samestat(status, source.stat()):
-                raise UsageError(printable(f"writing {target} would overwrite the input {source}; name another output"))
+            need(
+                not os.path.samestat(status, source.stat()),
+                f"writing {target} would overwrite the input {source}; name another output",
+            )
 
 
 def scratch_of(path: Path) -> Path:
@@ -124,6 +122,7 @@ def explained(path: Path) -> Iterator[None]:
 @contextmanager
 def scratch_for(path: Path, settle: Callable[[Path, Path], None]) -> Iterator[Path]:
     """The locked scratch folder of `path`. `settle` undoes an unfinished swap in it, before and after the block."""
+    make_folder(path.parent)
     scratch = scratch_of(path)
     with locking.locked_folder(scratch):
         settle(scratch, path)

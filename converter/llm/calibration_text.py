@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from onnx2mnn.converter.llm.source import ModelFolder, read_text
-from onnx2mnn.errors import BadFileError, UsageError, printable
+from onnx2mnn.errors import BadFileError, printable
+from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir.notes import Notes
 
@@ -23,8 +24,7 @@ def read_token_ids(path: Path, source: ModelFolder, notes: Notes) -> Array:
             printable(f"{path} is not UTF-8 text; give a file of text like that which the model will see")
         )
     ids = np.array(source.tokenizer.encode(text[:_MOST_CHARACTERS]).ids)
-    if len(ids) < _FEWEST_TOKENS:
-        raise UsageError(printable(f"{path} has {len(ids)} tokens; give a text of {_ENOUGH_TOKENS:,} or more"))
+    need(len(ids) >= _FEWEST_TOKENS, f"{path} has {len(ids)} tokens; give a text of {_ENOUGH_TOKENS:,} or more")
     if len(ids) < _ENOUGH_TOKENS:
         notes.add("inputs", f"the text has only {len(ids)} tokens; {_ENOUGH_TOKENS:,} or more give a better model")
     return ids

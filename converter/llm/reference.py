@@ -10,6 +10,7 @@ from onnx2mnn import onnx_library
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.llm.source import ModelFolder
 from onnx2mnn.converter.load import load
+from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
 from onnx2mnn.errors import CannotVerifyError
@@ -22,11 +23,9 @@ CALL_SECONDS = 3600
 def compute_reference_logits(source: ModelFolder, sequences: list[list[list[int]]]) -> Array:
     with load(source.model) as model:
         graph, sizes = model.proto.graph, source.sizes
-        given = {tensor.name for tensor in graph.initializer}
         inputs = {
             info.name: (onnx_library.numpy_type(info.type.tensor_type.elem_type), declared_shape(info) or [])
-            for info in graph.input
-            if info.name not in given
+            for info in list_required_inputs(graph)
         }
         outputs = [info.name for info in graph.output]
     usual = 1, sizes.cache_heads or 1, 0, sizes.head_width or 1

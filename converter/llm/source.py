@@ -9,7 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from onnx2mnn.errors import BadFileError, UsageError, printable
+from onnx2mnn.errors import BadFileError, printable
+from onnx2mnn.option import need
 from onnx2mnn.transforms.llm.decoder import Sizes
 
 _MODELS = "model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx"
@@ -87,8 +88,7 @@ def _find_model(folder: Path) -> Path:
     if not found:
         remedy = "export one with its cache: optimum-cli export onnx --task text-generation-with-past"
         raise BadFileError(printable(f"{folder} has no model.onnx, nor has its onnx/; {remedy}"))
-    if not usual and len(found) > 1:
-        raise UsageError(printable(f"{folder} holds several models; name one of {', '.join(map(str, found))}"))
+    need(usual or len(found) == 1, f"{folder} holds several models; name one of {', '.join(map(str, found))}")
     return (usual or found)[0]
 
 

@@ -36,9 +36,8 @@ def convert_text_side(source: ModelFolder, notes: Notes) -> tuple[TextSide | Non
         except Unsupported as fault:
             return None, [Problem("attribute", str(fault), _OWN_TEMPLATE)]
         ending, added = end_of_turn(source.template, source.special_tokens), library.get_added_tokens_decoder()
-        stops += [
-            i for i, token in added.items() if token.special and ending.startswith(token.content) and i not in stops
-        ]
+        enders = (i for i, token in added.items() if token.special and ending.startswith(token.content))
+        stops = list(dict.fromkeys([*stops, *enders]))
     if not stops:
         note("no file names a token that ends a text, so the engine will write until its limit")
     return TextSide(tokenizer.encoded(stops), template, prefix), []

@@ -63,10 +63,8 @@ def verify_folder(
 def _sequences(source: ModelFolder, window: int, longest: int) -> list[list[list[int]]]:
     """Two runs of calls: a prompt, and then a token at a time. The second goes past a sliding window."""
     ids, sequences = source.tokenizer.encode(probes.PROSE).ids, []
-    for start, prompt in (
-        (0, _SHORT_PROMPT),
-        (_STEPS + _SHORT_PROMPT, max(_LONG_PROMPT, min(window + 8, _LONGEST_PROMPT))),
-    ):
+    long_prompt = max(_LONG_PROMPT, min(window + 8, _LONGEST_PROMPT))
+    for start, prompt in (0, _SHORT_PROMPT), (_STEPS + _SHORT_PROMPT, long_prompt):
         run = np.resize(np.roll(ids, -start), min(prompt + _STEPS - 1, longest)).tolist()
         prompt = max(len(run) - _STEPS + 1, min(prompt, len(run) // 2))
         sequences.append([run[:prompt], *([token] for token in run[prompt:])])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
@@ -44,7 +44,7 @@ class _Inliner:
             del self.functions[key]
         self.costs: dict[Key, _Cost] = {}
         self.names = Names(model.graph)
-        self.nodes_left, self.bytes_left = limits.MAX_NODES, limits.MAX_STRUCTURE_BYTES
+        self.nodes_made = self.bytes_made = 0
 
     def measure(self, nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> _Cost:
         """What `nodes` grow to. Each function is measured once, so a call tree of any size is refused quickly."""
@@ -70,7 +70,7 @@ class _Inliner:
             count, nbytes, depth = count + cost.nodes, nbytes + cost.nbytes, max(depth, cost.depth)
         if depth > limits.MAX_NESTING:
             raise too_deep()
-        _check_size(count > limits.MAX_NODES, nbytes > limits.MAX_STRUCTURE_BYTES)
+        _check_size(count, nbytes)
         return _Cost(count, nbytes, depth)
 
     def adopt_opsets(self, function: FunctionProto, nodes: Iterable[NodeProto]) -> None:
@@ -108,8 +108,8 @@ class _Inliner:
 
     def spend(self, nodes: int, nbytes: int) -> None:
         """Count bytes against the limit: attributes and names multiply in ways that `measure` does not follow."""
-        self.nodes_left, self.bytes_left = self.nodes_left - nodes, self.bytes_left - nbytes
-        _check_size(self.nodes_left < 0, self.bytes_left < 0)
+        self.nodes_made, self.bytes_made = self.nodes_made + nodes, self.bytes_made + nbytes
+        _check_size(self.nodes_made, self.bytes_made)
 
 
 class _Call:
@@ -133,9 +133,7 @@ class _Call:
             if actual and formal in produced and formal not in names:
                 names[formal] = actual
             elif actual:  # the function returns one of its inputs, or one value twice
-                aliases.append(
-                    NodeProto(op_type="Identity", name=self.prefix + formal, input=[formal], output=[actual])
-                )
+                aliases.append(helper.make_node("Identity", [formal], [actual], self.prefix + formal))
         nodes = [NodeProto() for _ in function.node]
         for node, original in zip(nodes, function.node):
             node.CopyFrom(original)
@@ -200,10 +198,10 @@ def _check_body(function: FunctionProto) -> None:
     sort_graph(GraphProto(name=function.name, node=function.node, input=inputs, output=outputs))
 
 
-def _check_size(too_many_nodes: bool, too_many_bytes: bool) -> None:
-    if too_many_nodes:
+def _check_size(nodes: int, nbytes: int) -> None:
+    if nodes > limits.MAX_NODES:
         raise too_large(f"{limits.MAX_NODES:,} nodes once its functions are inlined")
-    if too_many_bytes:
+    if nbytes > limits.MAX_STRUCTURE_BYTES:
         raise too_large(f"{limits.MAX_STRUCTURE_BYTES >> 20} MiB of nodes once its functions are inlined")
 
 

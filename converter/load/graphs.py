@@ -122,3 +122,9 @@ def declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
     return [
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
     ]
+
+
+def list_required_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """Return the inputs that a caller must feed: those that no initializer gives a default."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [info for info in graph.input if info.name not in weights]

@@ -51,22 +51,21 @@ def copy_message(model: ModelProto, borrow: Callable[[TensorProto, TensorProto],
 def _copy(source: Any, target: Any, borrow: Callable[[TensorProto, TensorProto], None], graphs: int) -> None:
     if graphs > limits.MAX_NESTING + 1:
         raise too_deep()
-    if isinstance(source, TensorProto) and source.HasField("raw_data"):
-        return borrow(source, target)
     plain_node = isinstance(source, NodeProto) and all(a.type in _PLAIN_ATTRIBUTES for a in source.attribute)
-    if plain_node or not isinstance(source, _MAY_HOLD_WEIGHTS):
+    if isinstance(source, TensorProto) and source.HasField("raw_data"):
+        borrow(source, target)
+    elif plain_node or not isinstance(source, _MAY_HOLD_WEIGHTS):
         target.CopyFrom(source)
-        return None
-    target.SetInParent()
-    for field, value in source.ListFields():
-        if isinstance(value, Message):
-            _copy(value, getattr(target, field.name), borrow, graphs + isinstance(value, GraphProto))
-        elif field.message_type:
-            for item in value:
-                _copy(item, getattr(target, field.name).add(), borrow, graphs + isinstance(item, GraphProto))
-        else:
-            _assign(target, field, value)
-    return None
+    else:
+        target.SetInParent()
+        for field, value in source.ListFields():
+            if isinstance(value, Message):
+                _copy(value, getattr(target, field.name), borrow, graphs + isinstance(value, GraphProto))
+            elif field.message_type:
+                for item in value:
+                    _copy(item, getattr(target, field.name).add(), borrow, graphs + isinstance(item, GraphProto))
+            else:
+                _assign(target, field, value)
 
 
 def _assign(message: Any, field: Any, value: Any) -> None:

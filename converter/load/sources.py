@@ -6,6 +6,7 @@ import io
 import os
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Protocol
 
@@ -58,11 +59,10 @@ class File:
             raise bad_file(str(self.path), f"{error.strerror or error}; check the file and its disk") from error
 
     def assert_unchanged(self) -> None:
-        try:
-            if _version(self.path.stat()) != self._version:
-                raise self._changed()
-        except OSError:
-            raise self._changed() from None
+        with suppress(OSError):
+            if _version(self.path.stat()) == self._version:
+                return
+        raise self._changed()
 
     def _changed(self) -> BadFileError:
         return bad_file(str(self.path), "it changed while it was being read; run again once it is complete")

@@ -52,7 +52,7 @@ class ContentIds:
         if extent not in self._hashed and self._bytes_hashed[extent.source] < 2 * extent.source.size:
             self._hashed.add(extent)
             self._bytes_hashed[extent.source] += extent.length
-            self._numbers[extent] = self._by_digest.setdefault(digest(_chunks(extent)), self._numbers[extent])
+            self._numbers[extent] = self._by_digest.setdefault(hash_chunks(_chunks(extent)), self._numbers[extent])
 
 
 def _sample(extent: Extent) -> Hashable:
@@ -68,7 +68,7 @@ def _chunks(extent: Extent) -> Iterator[bytearray]:
         yield read(extent.source, extent.offset + at, min(_CHUNK_BYTES, extent.length - at))
 
 
-def digest(chunks: Iterable[bytes | bytearray]) -> bytes:
+def hash_chunks(chunks: Iterable[bytes | bytearray | memoryview]) -> bytes:
     import hashlib  # it loads OpenSSL, 4 MB that most models never need
 
     state = hashlib.sha256()

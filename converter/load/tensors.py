@@ -18,7 +18,7 @@ from onnx2mnn.converter.load.memory import Borrowed, Densified
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
 from onnx2mnn.converter.load.sources import File, Files, Source, read
-from onnx2mnn.converter.load.stored import ContentIds, Extent, ReadAheads, Stored, decode, digest
+from onnx2mnn.converter.load.stored import ContentIds, Extent, ReadAheads, Stored, decode, hash_chunks
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Held, Lazy
 
@@ -134,7 +134,7 @@ class Tensors:
         else:
             held = Held(onnx_library.to_array(tensor))
         if not isinstance(held.key, tuple):  # it is too large to be its own key
-            held.key = (dtype, held.shape, digest([held.array.tobytes()]))
+            held.key = (dtype, held.shape, hash_chunks([held.array.tobytes()]))
         return held
 
     def embed(self, tensor: TensorProto) -> None:

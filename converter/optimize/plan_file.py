@@ -82,9 +82,8 @@ def _without_defaults(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def plan_of(choices: Mapping[Layer, WeightFormat], max_error: float | None, int8: bool) -> PlanFile:
-    return PlanFile(
-        digest_of(choices), max_error, int8, [Row(printable(x.node), x.shape, form) for x, form in choices.items()]
-    )
+    rows = [Row(printable(layer.node), layer.shape, form) for layer, form in choices.items()]
+    return PlanFile(digest_of(choices), max_error, int8, rows)
 
 
 def digest_of(layers: Iterable[Layer]) -> str:

@@ -36,7 +36,7 @@ def rule_of(operator: Operator, source: str) -> Rule:
         except (Refusal, Onnx2MnnError, MemoryError):
             raise
         except (Exception, SystemExit) as error:
-            what = fault_text(error, _file_of(operator.transform))
+            what = fault_text(error, find_source_file(operator.transform))
             message = f"{source} failed on {operator.label} node {node_label(node.proto)}: {what}; correct the provider"
             raise ProviderError(printable(message)) from error
         finally:
@@ -56,7 +56,7 @@ def kernel_of(operator: Operator, source: str) -> Callable[..., Any]:
             if result is None:
                 raise TypeError("it returned nothing")
         except (Exception, SystemExit) as error:
-            what = fault_text(error, _file_of(operator.reference))
+            what = fault_text(error, find_source_file(operator.reference))
             raise CannotVerifyError(printable(f"the reference kernel of {source} failed: {what}")) from error
         return tuple(result) if isinstance(result, list) else result
 
@@ -70,7 +70,7 @@ def fault_text(error: BaseException, file: str | None) -> str:
     return f"{kind}{error}" + (f" (line {lines[-1]} of {file})" if lines else "")
 
 
-def _file_of(function: Callable[..., Any]) -> str | None:
+def find_source_file(function: Callable[..., Any]) -> str | None:
     return getattr(getattr(function, "__code__", None), "co_filename", None)
 
 

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from onnx2mnn.errors import ProviderError, UsageError, did_you_mean, printable
+from onnx2mnn.option import need
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.providers.schema import Operator
@@ -34,8 +35,7 @@ class Providers:
     """The installed plug-ins and `given`, for one call. Nothing is registered anywhere else."""
 
     def __init__(self, given: Sequence[Provider] | None = ()) -> None:
-        if not isinstance(given, list | tuple | None):
-            raise UsageError("providers must be a list of modules, module names or paths")
+        need(isinstance(given, list | tuple | None), "providers must be a list of modules, module names or paths")
         self._loaded: list[_Loaded] = []
         for new in (*_plug_ins(), *map(_load, given or ())):
             if not any(_same(new, old) for old in self._loaded):
@@ -146,8 +146,7 @@ def _load(provider: Provider) -> _Loaded:
         raise UsageError(f"a provider is a module, a module's name or a path, not {type(provider).__name__}")
     name = os.fspath(provider)
     source, is_file = f"the provider {name}", not isinstance(provider, str) or is_file_name(name)
-    if is_file and not os.path.isfile(name):
-        raise UsageError(printable(f"{source} is not a file; check the path"))
+    need(not is_file or os.path.isfile(name), f"{source} is not a file; check the path")
     with _blamed_on(source, name, "correct the provider"):
         module = _run_file(name) if is_file else _import(name)
     if module is None:

@@ -129,7 +129,6 @@ def _attribute(name: str, entry: Any) -> Attribute:
     for kind, code in _KINDS.items():
         if _is_of(entry, kind):
             return Attribute(code, False, entry)
-    for kind, code in _KINDS.items():
         if not isinstance(entry, np.ndarray) and (entry == kind or entry == kind | None):
             return Attribute(code, entry == kind)
     raise ValueError(

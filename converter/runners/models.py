@@ -72,14 +72,15 @@ class RunnableMnn:
         self.is_ours = self.metadata is not None
         self.is_fresh = bool(self.metadata and self.metadata.seed)
         """Whether the file says that it draws anew on every call."""
-        options = self.metadata.options if self.metadata else {}
-        self.max_error: float | None = options.get("max_error")
-        self.is_calibrated = bool(self.max_error or options.get("int8"))
+        self.options = self.metadata.options if self.metadata else {}
+        """The options that the file was converted with. Another converter's file has none."""
+        self.max_error: float | None = self.options.get("max_error")
+        self.is_calibrated = bool(self.max_error or self.options.get("int8"))
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
-        self._bundled = BundledMnn()
-        self._bundled.load(file, settings)
-        self.runner: Runner[Any] = self._bundled
-        self.executor = self._bundled.executor
+        self.bundled = BundledMnn()
+        self.bundled.load(file, settings)
+        self.runner: Runner[Any] = self.bundled
+        self.executor = self.bundled.executor
         self.all_ops = all_ops(file.net)
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
@@ -87,12 +88,9 @@ class RunnableMnn:
         runner.load(str(self.file.path), self._settings)
         self.runner = runner
 
-    def use_bundled(self) -> None:
-        self.runner = self._bundled
-
     @property
     def is_real(self) -> bool:
-        return self.runner is not self._bundled
+        return self.runner is not self.bundled
 
     def run(self, feeds: Feeds, names: Sequence[str]) -> dict[str, Array]:
         stored = {name: RESHAPED + name if self.is_real and name in self.reshaped else name for name in names}

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from onnx2mnn.converter.load.faults import quoted
-from onnx2mnn.converter.providers.calls import fault_text
+from onnx2mnn.converter.providers.calls import fault_text, find_source_file
 from onnx2mnn.converter.samples.sources import SampleSource
 from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 
 
@@ -33,8 +34,7 @@ def yielded(source: SampleSource) -> Iterator[dict[str, Array]]:
                 sample = {f"arr_{k}": x for k, x in enumerate(sample if isinstance(sample, tuple) else [sample])}
             # They are copied, because a function may fill one buffer again and again.
             yield {name: x.copy() for name, x in arrays_of(f"{label}, sample {count}", sample).items()}
-    if not count:
-        raise UsageError(printable(f"{label} gave no sample; it must yield mappings from input names to arrays"))
+    need(count, f"{label} gave no sample; it must yield mappings from input names to arrays")
 
 
 def arrays_of(where: str, given: Mapping[Any, Any]) -> dict[str, Array]:
@@ -49,7 +49,7 @@ def arrays_of(where: str, given: Mapping[Any, Any]) -> dict[str, Array]:
 
 
 def _results(function: Any, label: str, file: str) -> Iterator[object]:
-    with _blamed_on(label, file or getattr(getattr(function, "__code__", None), "co_filename", None)):
+    with _blamed_on(label, file or find_source_file(function)):
         result = function() if callable(function) else function
         if result is not None:
             yield from [result] if isinstance(result, Mapping | np.ndarray) else result

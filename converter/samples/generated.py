@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec, Sizes, shapes_for, tries
 from onnx2mnn.converter.samples.uses import Use, Uses
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
+from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 
 _SAMPLE_RATE = 16000
@@ -59,17 +60,11 @@ _SIZES = r"len(s|gths?)?(_|$)"
 
 
 class InputGenerator:
-    """Generates inputs. `shapes` and `ranges`, both ends included, are what the user fixed, by input name."""
+    """Generates inputs for a model, with the shapes, ranges and seed that the user's `settings` ask for."""
 
-    def __init__(
-        self,
-        graph: GraphProto,
-        specs: Sequence[InputSpec],
-        shapes: Mapping[str, Sequence[int]],
-        ranges: Mapping[str, tuple[float, float]],
-        seed: int,
-    ) -> None:
-        self._specs, self._shapes, self._ranges, self._seed = specs, shapes, ranges, seed
+    def __init__(self, graph: GraphProto, specs: Sequence[InputSpec], settings: SampleSettings) -> None:
+        self._specs, self._seed = specs, settings.seed
+        self._shapes, self._ranges = settings.input_shapes or {}, settings.input_ranges or {}
         uses = Uses(graph)
         self._uses, self._thresholds = {spec.name: uses.of(spec.name) for spec in specs}, uses.thresholds()
 
@@ -198,8 +193,7 @@ def check_requests(settings: SampleSettings, specs: Sequence[InputSpec]) -> None
         if spec.name in shapes:
             check_shape(spec, shapes[spec.name])
         low, high = ranges.get(spec.name, (0, 0))
-        if not _holds(spec, low, high):
-            raise UsageError(printable(f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'"))
+        need(_holds(spec, low, high), f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'")
 
 
 def _holds(spec: InputSpec, low: float, high: float) -> bool:

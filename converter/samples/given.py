@@ -22,6 +22,7 @@ from onnx2mnn.converter.samples.matching import UNNAMED, dims_text, fits
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.samples.sources import TENSOR_FILE, numbered
 from onnx2mnn.errors import OutputError, UsageError, did_you_mean, printable
+from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 
 
@@ -50,8 +51,7 @@ class DataReader:
         for number, path in numbered(folder, stem + r"_(\d+)\.pb"):
             name, array = read_tensor(path)
             name = name or (names[number] if number < len(names) else path.name)
-            if name in found:
-                raise UsageError(printable(f"{folder} has two tensors for {quoted(name)}; remove one"))
+            need(name not in found, f"{folder} has two tensors for {quoted(name)}; remove one")
             found[name] = array
         return found
 
@@ -66,8 +66,8 @@ class DataReader:
                 values = np.full(shape, float(entry["value"])) if "value" in entry else self._text(folder, spec.name)
                 if values.size != math.prod(shape):
                     raise Fault(f"{quoted(spec.name)} has {values.size:,} numbers for the shape {shape}", "correct one")
-                feeds[spec.name] = values.reshape(shape).astype(np.int64 if is_exact(spec.dtype) else np.float64)
-                feeds[spec.name] = feeds[spec.name] != 0 if spec.dtype.kind == "b" else feeds[spec.name]
+                values = values.reshape(shape).astype(np.int64 if is_exact(spec.dtype) else np.float64)
+                feeds[spec.name] = values != 0 if spec.dtype.kind == "b" else values
             for number, name in enumerate(map(str, index.get("outputs", ()))):
                 expected[name] = self._text(folder, name, str(number))
         return Sample(folder.name, self.feeds(folder, feeds), self._expected(folder, expected), flat=True)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import GraphProto
 from tqdm import tqdm
 
+from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.converter.samples.arrays import read_arrays
 from onnx2mnn.converter.samples.functions import arrays_of, label_of, yielded
 from onnx2mnn.converter.samples.generated import spec_of
@@ -30,9 +31,7 @@ _MOST_NAMES = 3
 
 def input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
     """The inputs of a model, with the sizes that the conversion's `input_shapes` fix."""
-    weights = {tensor.name for tensor in graph.initializer}
-    specs = [spec_of(info) for info in graph.input if info.name not in weights]
-    return [_narrowed(spec, (fixed or {}).get(spec.name)) for spec in specs]
+    return [_narrowed(spec_of(info), (fixed or {}).get(info.name)) for info in list_required_inputs(graph)]
 
 
 def optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:

@@ -39,10 +39,9 @@ def named(where: object, given: Mapping[str, Array], specs: Sequence[InputSpec])
     while len(unnamed) > 1:
         takers = {key: [name for name, spec in free.items() if _takes(spec, x)] for key, x in unnamed.items()}
         key = min(takers, key=lambda key: len(takers[key]))
-        if not takers[key]:
-            raise _unclear(f"{where}: the array {key} fits no input", {key: unnamed[key]}, free)
-        if len(takers[key]) > 1:
-            raise _unclear(f"{where}: the array {key} fits several inputs", {key: unnamed[key]}, free)
+        if len(takers[key]) != 1:
+            which = "several inputs" if takers[key] else "no input"
+            raise _unclear(f"{where}: the array {key} fits {which}", {key: unnamed[key]}, free)
         feeds[free.pop(takers[key][0]).name] = unnamed.pop(key)
     return feeds | dict(zip(free, unnamed.values()))  # the caller checks the last pair, and has the better message
 

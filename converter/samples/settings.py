@@ -94,13 +94,22 @@ class SampleOptions(TypedDict, total=False):
     channel_order: Literal["rgb", "bgr"] | None
 
 
+class RunOptions(SampleOptions, total=False):
+    """Lists, for type checkers, the keywords that `verify` and `bench` share."""
+
+    input_shapes: Shapes | None
+    input_ranges: Ranges | None
+    seed: int
+    precision: Literal["fp32", "fp16"]
+    timeout: float
+    mnn_python: str | Sequence[StrPath] | None
+
+
 def check_sample_settings(settings: SampleSettings) -> SampleSettings:
     """Refuse options that contradict each other."""
     generating = settings.input_shapes or settings.input_ranges or settings.runs
-    need(
-        settings.inputs is None or not generating,
-        "shapes, ranges and runs are for generated inputs, not for given ones",
-    )
+    contradiction = "shapes, ranges and runs are for generated inputs, not for given ones"
+    need(settings.inputs is None or not generating, contradiction)
     for name in FOR_IMAGES if settings.inputs is None else ():
         need(getattr(settings, name) is None, f"{name} is for image files; give them as inputs")
     return settings

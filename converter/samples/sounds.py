@@ -25,11 +25,9 @@ def read_sound(path: Path, spec: InputSpec) -> Prepared:
             raise ValueError(error.error_string) from None
         with sound:
             axes = _axes(sizes)
-            if not axes or (exact and spec.dtype != np.int16):
-                raise misfit(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
             own, batch = dict(zip(axes, sizes[-len(axes) :])), [size or 1 for size in sizes[: -len(axes)]]
-            length, channels = own["T"] or sound.frames, own.get("C") or 1
-            if channels > 1 and sound.channels > channels:
+            length, channels = own.get("T") or sound.frames, own.get("C") or 1
+            if not axes or (exact and spec.dtype != np.int16) or 1 < channels < sound.channels:
                 raise misfit(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
             check_bytes(4 * length * max(sound.channels, channels * math.prod(batch)))
             wave = sound.read(length, "float32", always_2d=True)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.errors import UsageError, printable
+from onnx2mnn.option import need
 
 Kind = Literal["arrays", "array", "image", "sound", "zoo", "testdir", "function", "feeds"]
 
@@ -130,8 +131,7 @@ def _identity(path: Path) -> tuple[int, int] | None:
 def _items(inputs: object) -> Sequence[object]:
     if not isinstance(inputs, Sequence) or isinstance(inputs, str | bytes):
         return [inputs]
-    if not inputs:
-        raise UsageError("inputs must be a path, a mapping from names to arrays, or a list of those that is not empty")
+    need(inputs, "inputs must be a path, a mapping from names to arrays, or a list of those that is not empty")
     return inputs
 
 

@@ -39,7 +39,7 @@ class CaseSource:
 
     def __init__(self, onnx: RunnableOnnx, mnn: RunnableMnn, settings: Settings, notes: list[str]) -> None:
         self._onnx, self._settings, self._notes = onnx, settings, notes
-        graph, options = onnx.model.proto.graph, mnn.metadata.options if mnn.metadata else {}
+        graph, options = onnx.model.proto.graph, mnn.options
         self._specs = input_specs(graph, shapes_from(options.get("input_shapes")))
         self._coverage, self._all_followed = Coverage(onnx), True
         self._names = {info.name for info in graph.input}
@@ -49,9 +49,8 @@ class CaseSource:
         """The file's seed, which every run feeds so that it draws the same numbers each time it is looked into."""
         outputs = [*dict.fromkeys([*(info.name for info in graph.output), *onnx.outputs])]
         optional = optional_specs(graph, self.seeds)
-        self.given = (
-            None if settings.samples.inputs is None else SampleLoader(settings.samples, self._specs, outputs, optional)
-        )
+        samples = settings.samples
+        self.given = None if samples.inputs is None else SampleLoader(samples, self._specs, outputs, optional)
 
     def __iter__(self) -> Iterator[ReferenceRun]:
         given = self.given
@@ -85,20 +84,19 @@ class CaseSource:
         return self._given(data)
 
     def _generated(self) -> Iterator[ReferenceRun]:
-        settings = self._settings
-        shapes, ranges = settings.samples.input_shapes or {}, settings.samples.input_ranges or {}
-        check_requests(settings.samples, self._specs)
-        generator = InputGenerator(self._onnx.model.proto.graph, self._specs, shapes, ranges, settings.samples.seed)
+        settings = self._settings.samples
+        check_requests(settings, self._specs)
+        generator = InputGenerator(self._onnx.model.proto.graph, self._specs, settings)
         first, case = self._search(generator, 0, None)
         small = sum(x.size for x in case.sample.feeds.values()) <= _SMALL_INPUT_VALUES
         small &= self._onnx.model.nbytes <= _SMALL_MODEL_BYTES
-        count = settings.samples.runs or (1 if not self._specs else len(STYLES) if small else _SHAPES)
+        count = settings.runs or (1 if not self._specs else len(STYLES) if small else _SHAPES)
         allowed = _not_finite(case.outputs)
         yield case
         for run in range(1, count):
             case = self._probe(generator, run, first, allowed) or self._search(generator, run, first)[1]
             yield case
-        if not settings.samples.runs and self._specs:
+        if not settings.runs and self._specs:
             yield from self._other_branches(generator, count, first, small)
 
     def _sizes_of(self, run: int) -> int:

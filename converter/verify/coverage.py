@@ -81,9 +81,8 @@ def undefined_at(onnx: RunnableOnnx, feeds: Feeds, draw: Draw) -> str:
     def check(node: NodeProto, inputs: list[Any], compute: Callable[[list[Any]], Any]) -> Any:
         result = compute(inputs)
         operands = [x for x in inputs if is_numeric(x)]
-        results = map(
-            np.asarray, result if isinstance(result, tuple) else () if isinstance(result, list) else (result,)
-        )
+        outputs = result if isinstance(result, tuple) else () if isinstance(result, list) else (result,)
+        results = map(np.asarray, outputs)
         if not found and operands and any(_is_undefined(node, operands, y) for y in results if is_numeric(y)):
             found.append(node_label(node))
         return result

@@ -59,11 +59,10 @@ class _OpAccuracy:
     """Tells what one op loses. Integer weights lose nothing if they are the model's own."""
 
     def __init__(self, graph: GraphProto, mnn: RunnableMnn) -> None:
-        self._file, self._is_ours, self._is_calibrated = mnn.file, mnn.is_ours, mnn.is_calibrated
-        self._options = mnn.metadata.options if mnn.metadata else {}
+        self._mnn = mnn
         codes = {name: _CODE_BITS[t.data_type] for name, t in _weights(graph) if t.data_type in _CODE_BITS}
         if mnn.is_ours:
-            self._bits = 8 if mnn.is_calibrated else self._options.get("weight_bits")
+            self._bits = 8 if mnn.is_calibrated else self._mnn.options.get("weight_bits")
         else:  # a layer with few distinct weights is narrow by chance, so the widest integers count
             widths = [weight_bits(op.main, mnn.file) for op in mnn.all_ops if isinstance(op.main, Conv)]
             widest = max((width for width in widths if width <= 8), default=None)
@@ -72,21 +71,21 @@ class _OpAccuracy:
 
     def __call__(self, op: Op) -> Accuracy:
         table, bits = op.main, 32
-        if op.type == "ConvInt8" and self._is_ours:
-            return CALIBRATED if self._is_calibrated else INT8_KERNELS
-        if isinstance(table, Unary) and table.kind == UnaryKind.GELU and self._options.get("fast_math"):
+        if op.type == "ConvInt8" and self._mnn.is_ours:
+            return CALIBRATED if self._mnn.is_calibrated else INT8_KERNELS
+        if isinstance(table, Unary) and table.kind == UnaryKind.GELU and self._mnn.options.get("fast_math"):
             return FAST_MATH
         if isinstance(table, Conv):
-            bits = weight_bits(table, self._file)
+            bits = weight_bits(table, self._mnn.file)
         elif isinstance(table, Blob) and table.dtype == DataType.HALF:
             bits = 16
-        elif isinstance(table, Blob) and table.dtype in (DataType.INT8, DataType.UINT8) and self._is_ours:
+        elif isinstance(table, Blob) and table.dtype in (DataType.INT8, DataType.UINT8) and self._mnn.is_ours:
             bits = 8 if math.prod(table.dims or ()) >= _SMALLEST_TABLE else 32
-        if bits <= 16 and self._is_calibrated and op.name not in self._quantised_nodes:
+        if bits <= 16 and self._mnn.is_calibrated and op.name not in self._quantised_nodes:
             return CALIBRATED
         if bits <= 8 and self._bits and op.name not in self._quantised_nodes:
             return for_width(self._bits)
-        return HALF if bits == 16 and (self._options.get("fp16") or not self._is_ours) else FULL
+        return HALF if bits == 16 and (self._mnn.options.get("fp16") or not self._mnn.is_ours) else FULL
 
 
 def _weights(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:

@@ -11,16 +11,10 @@ from onnx2mnn.converter.reports.text import figure, listed, shape_text, table
 from onnx2mnn.converter.verify.report import ALL_RUNS, Check, Divergence, Verification
 from onnx2mnn.errors import printable
 
-_COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
 _ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
-_AGAINST = {
-    "onnx": "ONNX",
-    "stored": "stored",
-    "weights": "weights",
-    "draws": "distribution",
-    "run": "",
-    "limit": "limit",
-}
+_COLOURS = {"pass": "green", "fail": "red", "unverified": "yellow"}
+_AGAINST = {"onnx": "ONNX", "draws": "distribution", "run": ""}
+"""How a table shows a check's `against`, where that differs from the word itself."""
 _MOST_ROWS, _MOST_LOSSES, _MOST_RUNS = 8, 5, 20
 
 FIRST = "first divergence"
@@ -41,12 +35,8 @@ def setting(report: Verification) -> list[tuple[str, str]]:
 def check_cells(check: Check) -> list[str]:
     cosine = "" if check.cosine is None else f"{float(check.cosine):.6f}"
     figures = [shape_text(check.shape), figure(check.max_abs), figure(check.max_rel), cosine]
-    return [
-        check.name,
-        _AGAINST[check.against],
-        *figures,
-        "FAIL" if check.status == "fail" else "warning" if check.excuse else check.status,
-    ]
+    verdict = "FAIL" if check.status == "fail" else "warning" if check.excuse else check.status
+    return [check.name, _AGAINST.get(check.against, check.against), *figures, verdict]
 
 
 def check_table(checks: Sequence[Check]) -> tuple[list[str], list[list[str]], set[int]]:
@@ -57,20 +47,12 @@ def check_table(checks: Sequence[Check]) -> tuple[list[str], list[list[str]], se
 
 def node_cells(report: Verification) -> list[list[str]]:
     first = report.first_divergence.value if report.first_divergence else None
-    return [
-        [
-            *(
-                str(row.position),
-                row.node,
-                row.operator,
-                shape_text(row.shape),
-                figure(row.error),
-                figure(row.own_error),
-            ),
-            FIRST if row.value == first else "differs" if row.problem else "",
-        ]
-        for row in report.nodes
-    ]
+    cells = []
+    for row in report.nodes:
+        figures = shape_text(row.shape), figure(row.error), figure(row.own_error)
+        verdict = FIRST if row.value == first else "differs" if row.problem else ""
+        cells.append([str(row.position), row.node, row.operator, *figures, verdict])
+    return cells
 
 
 def divergence_facts(found: Divergence) -> list[tuple[str, str]]:

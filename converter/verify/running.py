@@ -59,9 +59,8 @@ class ModelPair:
         self.samples = CaseSource(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
         for name in (settings.limits or {}).keys() - {"*", *self.onnx.outputs}:
-            raise UsageError(
-                printable(f"the model has no output named '{name}'{did_you_mean(name, self.onnx.outputs)}")
-            )
+            hint = did_you_mean(name, self.onnx.outputs)
+            raise UsageError(printable(f"the model has no output named '{name}'{hint}"))
 
     @cached_property
     def sources(self) -> list[Path]:
@@ -119,7 +118,7 @@ class ModelPair:
         mode = ", in half precision (Precision_Low)" if self.settings.precision == "fp16" else ""
         self.report.notes.append(f"MNN {release} ran in the Python of --mnn-python, on {device.cpu}{mode}")
         if self.mnn.metadata and (older := re.match(r"\d+\.\d+", release)):
-            written_for = release_of(str(self.mnn.metadata.options.get("target_version") or "3.6"))
+            written_for = release_of(str(self.mnn.options.get("target_version") or "3.6"))
             if release_of(older[0]) < min(written_for[:2], (3, 6)):
                 advice = f"convert with --target-version {older[0]}"
                 self.report.warnings.append(f"the file was written for a newer runtime than MNN {release}; {advice}")
@@ -163,7 +162,7 @@ class ModelPair:
 def _outputs(model: LoadedModel, mnn: RunnableMnn) -> list[str]:
     """The outputs that the file must have: the model's, or those that the conversion was told to keep."""
     graph = model.proto.graph
-    if mnn.metadata and mnn.metadata.options.get("outputs"):
+    if mnn.metadata and mnn.options.get("outputs"):
         known = {name for node in graph.node for name in node.output}
         known.update(item.name for items in (graph.input, graph.initializer) for item in items)
         if (kept := [port.name for port in mnn.metadata.outputs]) and known.issuperset(kept):

@@ -1,14 +1,14 @@
 """The options of a verification, and their checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
 
 from onnx2mnn.converter.accuracy.limits import Limits, parse_limits
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, MnnPython, Timeout
-from onnx2mnn.converter.samples.settings import Ranges, SampleOptions, SampleSettings, check_sample_settings
-from onnx2mnn.option import Option, Shapes, need, parse_options
+from onnx2mnn.converter.samples.settings import RunOptions, SampleSettings, check_sample_settings
+from onnx2mnn.option import Option, need, parse_options
 
 _TRUTH = "true or false", lambda x: x in (False, True)
 _ENGINE = Option("By default the real one, if installed.")
@@ -42,26 +42,20 @@ class Settings(NamedTuple):
     mnn_python: MnnPython = None
 
 
-class VerifyOptions(SampleOptions, total=False):
+class VerifyOptions(RunOptions, total=False):
     """The keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
 
-    input_shapes: Shapes | None
-    input_ranges: Ranges | None
-    seed: int
     runs: int | None
     rtol: float | None
     atol: float | None
     rel_l2: float | None
     onnx_engine: Literal["reference", "onnxruntime"] | None
     mnn_engine: Literal["reference", "mnn"] | None
-    precision: Literal["fp32", "fp16"]
-    timeout: float
     all_nodes: bool
     save_inputs: StrPath | None
     reduce: StrPath | None
     limits: Limits | None
     strict: bool
-    mnn_python: str | Sequence[StrPath] | None
 
 
 def settings_from(given: Mapping[str, Any]) -> Settings:

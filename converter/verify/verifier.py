@@ -21,6 +21,7 @@ from onnx2mnn.converter.verify.cases import ReferenceRun
 from onnx2mnn.converter.verify.coverage import undefined_at
 from onnx2mnn.converter.verify.diagnosis.excusing import excuse
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
+from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.draws import Replay
 from onnx2mnn.converter.verify.measuring import measure
 from onnx2mnn.converter.verify.policy import is_given, is_looser, tolerance_for
@@ -66,10 +67,8 @@ def verify_model(
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
             if report.runs and report.status != "fail":
                 progress("comparing the weights")
-                loose = is_looser(settings, FULL.tolerance)
-                check_weights(
-                    model, file, providers, report, tolerance_for(FULL, settings) if loose else FULL.tolerance
-                )
+                tolerance = tolerance_for(FULL, settings) if is_looser(settings, FULL.tolerance) else FULL.tolerance
+                check_weights(model, file, providers, report, tolerance)
         except CannotVerifyError as error:
             report.obstacle = str(error)
         model.assert_unchanged()
@@ -116,22 +115,21 @@ def _run(pair: ModelPair, case: ReferenceRun, totals: Totals, has_failed: bool, 
     report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
     _save(pair, number, data, wanted=number == 0)
     measured = measure(pair, data, case.outputs)
-    suspect = (
-        number and pair.settings.samples.inputs is None and any(check.status == "fail" for check in measured.checks)
-    )
+    is_generated = pair.settings.samples.inputs is None
+    suspect = number and is_generated and any(check.status == "fail" for check in measured.checks)
     if suspect and (node := undefined_at(pair.onnx, data.feeds, Replay(measured.drawn))):
         report.runs.pop()
         report.notes.append(f"{data.name} is left out: its generated values lead to NaN or an overflow at {node}")
         return False
-    checks = totals.add(data, measured)
+    checks, run = totals.add(data, measured), PairedRun(pair.onnx, pair.mnn, data.feeds, measured.drawn, progress)
     if not has_failed:  # a proof is slow, and after a failure it could not change the verdict
-        checks = excuse(pair, case, measured._replace(checks=checks), progress)
+        checks = excuse(pair, run, measured._replace(checks=checks), case.is_probe)
     report.checks += checks
     fails = any(check.status == "fail" for check in checks)
     if fails and not has_failed:
         _save(pair, number, data, wanted=True)
     if (fails and not has_failed) or number == 0:
-        explain(pair, data, measured.drawn, checks, progress)
+        explain(pair, run, data, checks)
     return fails
 
 

@@ -167,13 +167,9 @@ class Rewriter:
         return text if isinstance(node, nodes.Const) else f"({text} if {text} is defined else '')"
 
     def _entry(self, owner: str, key: nodes.Node) -> str:
-        if (
-            isinstance(key, nodes.Const)
-            and isinstance(key.value, str)
-            and key.value.isascii()
-            and key.value.isidentifier()
-        ):
-            return f"{owner}.{key.value}"
+        match key:
+            case nodes.Const(value=str() as name) if name.isascii() and name.isidentifier():
+                return f"{owner}.{name}"
         return f"{owner}[{self._value(key)}]"
 
     def _arguments(self, positional: Sequence[nodes.Node], keywords: Sequence[Any] = ()) -> str:
@@ -199,9 +195,8 @@ class Rewriter:
                 _METHODS.get(method) == len(given) and not node.kwargs
             ):
                 return f"{self._named(owner)}.{method}({self._arguments(given)})"
-        return self._lacking(
-            f"this call of {getattr(node.node, 'attr', None) or getattr(node.node, 'name', 'a value')}"
-        )
+        callee = getattr(node.node, "attr", None) or getattr(node.node, "name", "a value")
+        return self._lacking(f"this call of {callee}")
 
     def _stripped(self, text: str, method: str) -> str:
         for side in ("lstrip", "rstrip") if method == "strip" else [method]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -59,10 +60,6 @@ def renderings(template: str, tokens: Mapping[str, str], prompting: bool = True)
     """Each of `CHATS` that the template takes, with its text. `prompting` asks for the start of an answer."""
     compiled = environment().from_string(parsed(template))
     for chat in CHATS:
-        try:
-            yield (
-                chat,
-                compiled.render(tokens, messages=chat, tools=None, documents=None, add_generation_prompt=prompting),
-            )
-        except Rejected:
-            continue
+        with suppress(Rejected):
+            text = compiled.render(tokens, messages=chat, tools=None, documents=None, add_generation_prompt=prompting)
+            yield chat, text

@@ -101,11 +101,9 @@ def missing_from(rest: str, count: int | None = None) -> list[range]:
     codes = _codes()
     gone = np.isin(codes[:count], np.frombuffer(rest.encode("utf-32-le"), "<u4"), invert=True)
     edges = np.append(codes, 0x110000)[np.flatnonzero(np.diff(gone, prepend=False, append=False))].tolist()
-    runs = [
-        part
-        for start, stop in zip(edges[::2], edges[1::2])
-        for part in (range(start, min(stop, _SURROGATES.start)), range(max(start, _SURROGATES.stop), stop))
-    ]
+    runs = []
+    for start, stop in zip(edges[::2], edges[1::2]):
+        runs += [range(start, min(stop, _SURROGATES.start)), range(max(start, _SURROGATES.stop), stop)]
     return [run for run in runs if run]
 
 

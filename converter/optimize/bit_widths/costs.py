@@ -33,9 +33,8 @@ def costs_of(draft: Draft, model: FloatModel, samples: Sequence[StoredSample], b
     def measured(form: WeightFormat) -> float:
         substitute = rounder.substitute(form)
         assert substitute
-        return min(
-            max(measure(model.with_substitute(layer, substitute), samples).error ** 2, _LEAST_SQUARE), _MOST_SQUARE
-        )
+        error = measure(model.with_substitute(layer, substitute), samples).error
+        return min(max(error**2, _LEAST_SQUARE), _MOST_SQUARE)
 
     forms = coded_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
     own = dict(zip(forms, rounder.own_errors(forms, draft.inputs)))

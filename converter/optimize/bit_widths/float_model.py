@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.calibration import Place
 from onnx2mnn.converter.optimize.job import SearchJob
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
@@ -85,9 +85,8 @@ class FloatModel:
         """Return each finite weight, with a substitute that has it stored in float32."""
         layers: dict[Hashable, Layer] = {}
         in_float32: dict[Layer, Substitute] = {}
-        for node, data, uses, conv, is_table, suits_int8 in list_weights(
-            self._job.compile(Plan(), "substitute-weights")
-        ):
+        compiled = self._job.compile(Plan(), "substitute-weights")
+        for node, data, uses, conv, is_table, suits_int8 in list_weights(compiled):
             if recipes.magnitude(data) < 1e30:
                 digest, bits = _digest(data), 32 if recipes.half_type(data) is None else 16
                 new = Layer(node, data.shape, digest, conv, is_table, suits_int8, [], bits)
@@ -113,7 +112,4 @@ class FloatModel:
 
 def _digest(data: Lazy) -> str:
     """Return the digest by which a plan's file says which model it is for."""
-    digest = hashlib.sha256()
-    for window in data.astype(np.float32).windows():
-        digest.update(np.ascontiguousarray(window).data)
-    return digest.hexdigest()
+    return hash_chunks(np.ascontiguousarray(window).data for window in data.astype(np.float32).windows()).hex()

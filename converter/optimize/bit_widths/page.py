@@ -46,9 +46,8 @@ def _estimate_other_budgets(search: BitWidthSearch, chosen: Trial) -> Iterator[M
     """Yield what the layers' costs predict, scaled to pass through the file that was measured."""
     size, square = allocation.predicted(search.costs, chosen.choices)
     for power in range(-8, 9) if square else ():
-        x, y = allocation.predicted(
-            search.costs, allocation.within(search.costs, search.statistics.work, square * 2.0**power)
-        )
+        choices = allocation.within(search.costs, search.statistics.work, square * 2.0**power)
+        x, y = allocation.predicted(search.costs, choices)
         yield Mark(chosen.size + x - size, chosen.measured.error * math.sqrt(y / square))
 
 
@@ -77,8 +76,6 @@ def _draw_widths(chosen: Trial) -> Chart:
         (in_int8 if form.int8 else plain).append(bar)
         left += layer.values.size
     series = [Series("", BLUE, plain), Series("runs in int8" * bool(in_int8), GREEN, in_int8)]
-    bits, caption = (
-        {float(n): f"{n} bits" for n in (2, 4, 8, 16)},
-        "layers in graph order, each as wide as its share of the weights",
-    )
+    bits = {float(n): f"{n} bits" for n in (2, 4, 8, 16)}
+    caption = "layers in graph order, each as wide as its share of the weights"
     return Chart("The width of each layer", Axis(max(left, 1)), Axis(17, bits), series, caption, bottom=156)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx2mnn.converter.accuracy.relative_error import RelativeError
+from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
@@ -64,10 +64,7 @@ def split_samples(feeds: Iterable[Feeds], exact: MnnExecutor, spool: Spool) -> S
 
 
 def _digest(feeds: Feeds) -> bytes:
-    digest = hashlib.sha256()
-    for name, array in sorted(feeds.items()):
-        digest.update(repr((name, array.shape)).encode() + array.tobytes())
-    return digest.digest()
+    return hash_chunks(repr((name, array.shape)).encode() + array.tobytes() for name, array in sorted(feeds.items()))
 
 
 def measure(executor: MnnExecutor, samples: Sequence[StoredSample]) -> MeasuredError:

@@ -110,18 +110,16 @@ class BitWidthSearch:
             return trial.measured.bound
         self.job.progress("measuring that file on the other samples")
         others = [*self.samples.fitting, *self.samples.tuning]
-        return max(
-            trial.measured.bound, measure(make_executor(self._build(self.make_plan(trial.choices))), others).bound
-        )
+        net = self._build(self.make_plan(trial.choices))
+        return max(trial.measured.bound, measure(make_executor(net), others).bound)
 
     def _trial(self, given: Choices) -> Trial:
         choices = {layer: given.get(layer, EXACT) for layer in self.layers}
         if not (trial := next((trial for trial in self.trials if trial.choices == choices), None)):
             net = self._build(self.make_plan(choices))
             self.job.progress(f"measuring file {len(self.trials) + 1} on the held-out samples")
-            self.trials.append(
-                trial := Trial(choices, Encoded(net).size, measure(make_executor(net), self.samples.held_out))
-            )
+            trial = Trial(choices, Encoded(net).size, measure(make_executor(net), self.samples.held_out))
+            self.trials.append(trial)
         return trial
 
     def _build(self, plan: Plan) -> Net:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +19,6 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6
 from onnx2mnn.transforms.backend.storage.recipes import suits_half_scales
 from onnx2mnn.transforms.ir.ops import Grid
-
-T = TypeVar("T")
 
 _LONGEST_FILTER = 6144
 """A longer filter is rounded without GPTQ, since its Hessian would take too much memory."""
@@ -54,12 +51,9 @@ class LayerStatistics:
                 for hessian in hessians.values():
                     hessian.is_keeping = is_keeping
                 self._observe(samples, observers)
-            for layer in layers if on_draft else ():
-                seen, rounder = hessians.get(layer), self._make_rounder(layer, grids)
-                if seen:
-                    rounder = rounder._replace(mean=seen.mean(), gptq=partial(_itself, seen.make_gptq()))
-                assert on_draft
-                on_draft(Draft(rounder, np.concatenate(seen.kept) if seen and seen.kept else None))
+            if on_draft:
+                for layer in layers:
+                    on_draft(_make_draft(self._make_rounder(layer, grids), hessians.get(layer)))
             for hessian in hessians.values():
                 hessian.is_keeping = False
             self._observe(tuning, observers)
@@ -96,8 +90,11 @@ class LayerStatistics:
         calibrate(NetTracer(self._model.net, read()), [(place, observer) for place, observer in observers if place])
 
 
-def _itself(item: T) -> T:
-    return item
+def _make_draft(rounder: Rounder, seen: CentredHessian | None) -> Draft:
+    if seen is None:
+        return Draft(rounder, None)
+    mean, gptq = seen.mean(), seen.make_gptq()
+    return Draft(rounder._replace(mean=mean, gptq=lambda: gptq), np.concatenate(seen.kept) if seen.kept else None)
 
 
 def _has_hessian(layer: Layer) -> bool:
@@ -124,7 +121,6 @@ def _make_hessians(layers: Sequence[Layer]) -> tuple[list[tuple[Place | None, Ob
     for layer in layers:
         if layer.conv and not layer.conv.transposed:
             use = tuple(site.source for site in layer.sites), repr((layer.conv, layer.shape[1:]))
-            by_layer[layer] = by_use[use] = by_use.get(use) or CentredHessian(
-                layer.conv, layer.shape, _has_hessian(layer)
-            )
+            hessian = by_use.get(use) or CentredHessian(layer.conv, layer.shape, _has_hessian(layer))
+            by_layer[layer] = by_use[use] = hessian
     return [(place, hessian) for (places, _), hessian in by_use.items() for place in places], by_layer

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import compare, is_exact
 from onnx2mnn.converter.accuracy.criteria import CALIBRATED, FULL, INT8_KERNELS, Accuracy
-from onnx2mnn.converter.verify.cases import ReferenceRun
 from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.measuring import Measured
@@ -28,7 +27,7 @@ _CAUSES: dict[Excuse, str] = {
 }
 
 
-def excuse(pair: ModelPair, case: ReferenceRun, measured: Measured, progress: Callable[[str], None]) -> list[Check]:
+def excuse(pair: ModelPair, run: PairedRun, measured: Measured, is_probe: bool) -> list[Check]:
     """The run's checks, in which each miss that is proved to be rounding has its excuse, and passes unless strict."""
     checks = list(measured.checks)
     failed = {at: check for at, check in enumerate(checks) if check.status == "fail"}
@@ -38,8 +37,9 @@ def excuse(pair: ModelPair, case: ReferenceRun, measured: Measured, progress: Ca
     if any(check.max_abs == math.inf for check in failed.values()):  # NaN or infinity, on one side only
         return checks
     misses = [Miss(c.name, measured.got[c.name], measured.want[c.name, c.against]) for c in failed.values()]
+    stored = {check.name for check in checks if (check.against, check.status) == ("stored", "pass")}
     with suppress(CannotVerifyError):
-        for (at, check), proof in zip(failed.items(), _proofs(pair, case, measured, misses, progress)):
+        for (at, check), proof in zip(failed.items(), _proofs(pair, run, misses, is_probe, stored)):
             if proof:
                 checks[at] = check._replace(status="fail" if pair.settings.strict else "pass", excuse=proof.excuse)
                 if not any(other.excuse == proof.excuse and other.name == check.name for other in pair.report.checks):
@@ -51,42 +51,37 @@ def excuse(pair: ModelPair, case: ReferenceRun, measured: Measured, progress: Ca
 
 
 def _proofs(
-    pair: ModelPair, case: ReferenceRun, measured: Measured, misses: list[Miss], progress: Callable[[str], None]
+    pair: ModelPair, run: PairedRun, misses: list[Miss], is_probe: bool, stored: set[str]
 ) -> list[Proof | None]:
+    """Return a proof for each miss, or None. `stored` names the outputs that match their stored values."""
     is_full = [pair.accuracy_of(miss.name, np.dtype(np.float32)) is FULL for miss in misses]
     proofs: dict[bool, Iterator[Proof | None]] = {}
     for full in set(is_full):  # an output that no lossy weight reaches gets no allowance for them
         group = [miss for miss, kind in zip(misses, is_full) if kind == full]
-        proofs[full] = iter(_proofs_at(FULL if full else pair.accuracy, pair, case, measured, group, progress))
+        proofs[full] = iter(_proofs_at(FULL if full else pair.accuracy, pair, run, group, is_probe, stored))
     return [next(proofs[full]) for full in is_full]
 
 
 def _proofs_at(
-    reached: Accuracy,
-    pair: ModelPair,
-    case: ReferenceRun,
-    measured: Measured,
-    misses: list[Miss],
-    progress: Callable[[str], None],
+    reached: Accuracy, pair: ModelPair, run: PairedRun, misses: list[Miss], is_probe: bool, stored: set[str]
 ) -> list[Proof | None]:
-    run, names = PairedRun(pair.onnx, pair.mnn, case.sample.feeds, measured.drawn), {miss.name for miss in misses}
+    names = {miss.name for miss in misses}
     accuracy = FULL if reached is INT8_KERNELS else reached  # those kernels differ only by ties
-    prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding, progress)
+    prover = Prover(run, lambda *value: pair.accuracy_of(*value).tolerance, accuracy.rounding)
     given = [_is_held_to_given(pair, miss) for miss in misses]
-    is_unusual = case.is_probe or (pair.mnn.is_calibrated and pair.settings.samples.inputs is None)
+    is_unusual = is_probe or (pair.mnn.is_calibrated and pair.settings.samples.inputs is None)
     if is_unusual and reached is not FULL and not any(given):
-        exact = Prover(run, pair.tolerance_for, FULL.rounding, progress)
+        exact = Prover(run, pair.tolerance_for, FULL.rounding)
         unbounded = CALIBRATED._replace(rounding=math.inf)  # far outside the samples, int8 may lose everything
-        own = [unbounded if x is CALIBRATED and case.is_probe else x for x in pair.op_accuracies]
+        own = [unbounded if x is CALIBRATED and is_probe else x for x in pair.op_accuracies]
         if exact.sound_walk(names, own):
             return [Proof("lossy")] * len(misses)
     if accuracy.tolerance.rel_l2 is not None:  # on any other inputs, quantised weights must keep to their limit
         return [None] * len(misses)
-    stored = {check.name for check in measured.checks if (check.against, check.status) == ("stored", "pass")}
     if stored >= names and prover.sound_walk(names):  # neither side is the truth, so the stored outputs decide
         return [Proof("stored")] * len(misses)
     if not any(given):
-        prover = Prover(run, pair.tolerance_for, accuracy.rounding, progress)
+        prover = Prover(run, pair.tolerance_for, accuracy.rounding)
     return [
         proof if proof and (not held or (proof.excuse == "near-tie" and _misses_default(pair, miss))) else None
         for miss, held, proof in zip(misses, given, prover.prove(misses))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,6 @@ from onnx2mnn.converter.io.output import write_file
 from onnx2mnn.converter.load.cutting import cut, described, reads
 from onnx2mnn.converter.runners.models import Loss
 from onnx2mnn.converter.samples.given import Sample, write_data_set
-from onnx2mnn.converter.verify import draws
 from onnx2mnn.converter.verify.diagnosis.causes import Diagnosis, divergence_at
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, trace_values
 from onnx2mnn.converter.verify.report import Check
@@ -21,9 +20,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.version import VERSION
 
 
-def explain(
-    pair: ModelPair, data: Sample, drawn: draws.Drawn, checks: Collection[Check], progress: Callable[[str], None]
-) -> None:
+def explain(pair: ModelPair, run: PairedRun, data: Sample, checks: Collection[Check]) -> None:
     """Fill in the first divergence and the table of nodes. Trouble in doing so leaves the verdict as it is."""
     report, failed = pair.report, [check for check in checks if check.status == "fail"]
     failing = [check.name for check in failed if check.against != "draws" and check.name in pair.shared_outputs]
@@ -32,13 +29,12 @@ def explain(
         return
     if wrong := next((check for check in failed if check.against == "draws"), None):
         report.first_divergence = divergence_at(pair.onnx.proto.graph, wrong.name, "node", wrong.problem, data.name)
-    run = PairedRun(pair.onnx, pair.mnn, data.feeds, drawn)
     try:
         if pair.settings.precision == "fp16" and not crashed and not pair.mnn.is_real:
             report.losses = pair.mnn.losses(data.feeds, pair.shared_outputs)
         if not (failing or crashed or pair.settings.all_nodes):
             return
-        trace = trace_values(run, pair.tolerance_for, progress)
+        trace = trace_values(run, pair.tolerance_for)
         report.nodes = trace.rows
         diagnosis = Diagnosis(trace, run, failing, pair.accuracy.rounding)
         losses = report.losses or _simulated_losses(pair, data)

@@ -12,7 +12,6 @@ from onnx import ModelProto, NodeProto
 from onnx2mnn.converter.accuracy.compare import is_exact, level_of
 from onnx2mnn.converter.verify.diagnosis.operators import EXACT, LINEAR, QUANTISERS, Roles, is_sum
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
-from onnx2mnn.converter.verify.draws import Replay
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.onnx.halves import is_half, narrow, wide
 from onnx2mnn.schema.lazy import Array
@@ -29,7 +28,7 @@ def noisy_runs(run: PairedRun, part: ModelProto, feeds: dict[str, Any], rounding
         for sign in (1, -1):
             noise = _Noise(sign * rounding / _DEVIATIONS, seed, roles)
             with suppress(CannotVerifyError):  # a flipped tie may lead to something that cannot be run
-                yield run.onnx.bundled.executor_for(part, noise).run(feeds, draw=Replay(run.drawn))
+                yield run.run_part(part, feeds, noise)
 
 
 class _Noise:

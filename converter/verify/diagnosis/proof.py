@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -63,17 +63,15 @@ class Proof(NamedTuple):
 class Prover:
     """Proves misses of one run. `rounding` is the most that a sound node adds to the error."""
 
-    def __init__(
-        self, run: PairedRun, tolerance_for: ToleranceFor, rounding: float, progress: Callable[[str], None]
-    ) -> None:
-        self._run, self._tolerance_for, self._rounding, self._progress = run, tolerance_for, rounding, progress
+    def __init__(self, run: PairedRun, tolerance_for: ToleranceFor, rounding: float) -> None:
+        self._run, self._tolerance_for, self._rounding = run, tolerance_for, rounding
 
     def prove(self, misses: Collection[Miss]) -> list[Proof | None]:
         """A proof for each miss, or None where there is none."""
         walk = self.sound_walk({miss.name for miss in misses})
         if walk is None or (walk.winograd and not self._passes_without_winograd(misses)):
             return [None] * len(misses)
-        noise = _OutputNoise(self._run, [miss.name for miss in misses], self._rounding, self._progress)
+        noise = _OutputNoise(self._run, [miss.name for miss in misses], self._rounding)
         return [self._prove(miss, walk, noise) for miss in misses]
 
     def sound_walk(self, outputs: Collection[str], op_accuracies: Sequence[Accuracy] = ()) -> _Walk | None:
@@ -84,9 +82,9 @@ class Prover:
         run, nodes = self._run, self._run.onnx.proto.graph.node
         compared = {name for position in needed(nodes, outputs) for name in nodes[position].output}
         if not run.mnn.is_ours:
-            compared &= trace_values(run, self._tolerance_for, self._progress).shared.keys()
+            compared &= trace_values(run, self._tolerance_for).shared.keys()
         ignored = {name for node in nodes for name in node.output} - compared
-        walk = _Walk(run, self._tolerance_for, self._progress, ignored, self._rounding)
+        walk = _Walk(run, self._tolerance_for, ignored, self._rounding)
         walk.coarse = passed_on(run.mnn.file.net, op_accuracies, walk.trace.shared)
         walk.run()
         return walk if walk.is_sound and not walk.trace.fault and walk.outputs.keys() >= set(outputs) else None
@@ -106,17 +104,14 @@ class Prover:
     def _passes_without_winograd(self, misses: Collection[Miss]) -> bool:
         """Run the file on the bundled executor, whose convolutions are direct: a wrong weight misses there too."""
         direct = copy.copy(self._run.mnn)
-        direct.use_bundled()
-        run = self._run._replace(mnn=direct)
+        direct.runner = direct.bundled
         try:
-            got = direct.run(run.feeds, [miss.name for miss in misses])
+            got = direct.run(self._run.feeds, [miss.name for miss in misses])
         except (RuntimeFault, CannotVerifyError):
             return False
         again = [miss._replace(got=got[miss.name]) for miss in misses]
-        prover = Prover(run, self._tolerance_for, self._rounding, self._progress)
-        if left := [miss for miss in again if not self._agree(*miss)]:
-            return all(prover.prove(left))
-        return True
+        left = [miss for miss in again if not self._agree(*miss)]
+        return not left or all(Prover(self._run._replace(mnn=direct), self._tolerance_for, self._rounding).prove(left))
 
     def _is_like_the_traced_miss(self, miss: Miss, traced: Array) -> bool:
         """Whether the walk saw this miss. It loads a new module, which may pick other tiles and so round otherwise."""
@@ -134,8 +129,8 @@ class Prover:
 class _OutputNoise:
     """The movement of some outputs under noise. It makes no more runs than a question needs."""
 
-    def __init__(self, run: PairedRun, names: list[str], rounding: float, progress: Callable[[str], None]) -> None:
-        self._run, self._names, self._rounding, self._progress = run, list(dict.fromkeys(names)), rounding, progress
+    def __init__(self, run: PairedRun, names: list[str], rounding: float) -> None:
+        self._run, self._names, self._rounding = run, list(dict.fromkeys(names)), rounding
         self._runs: Iterator[Mapping[str, Any]] = noisy_runs(run, cut(run.onnx.proto, self._names), run.feeds, rounding)
 
     @functools.cached_property
@@ -147,7 +142,7 @@ class _OutputNoise:
         return {name: Movement(value) for name, value in self.clean.items()}
 
     def covers(self, name: str, a: Array, b: Array) -> bool:
-        self._progress("running the ONNX model with noise")
+        self._run.progress("running the ONNX model with noise")
         while not self._movements[name].covers(a, b, 10 * self._rounding):
             if (noisy := next(self._runs, None)) is None:
                 return False
@@ -184,15 +179,8 @@ class _Walk(Tracer):
     Only the decisions are followed: an error that is passed on or magnified beside them stays.
     """
 
-    def __init__(
-        self,
-        run: PairedRun,
-        tolerance_for: ToleranceFor,
-        progress: Callable[[str], None],
-        ignored: Container[str],
-        rounding: float,
-    ) -> None:
-        super().__init__(run, tolerance_for, progress, ignored)
+    def __init__(self, run: PairedRun, tolerance_for: ToleranceFor, ignored: Container[str], rounding: float) -> None:
+        super().__init__(run, tolerance_for, ignored)
         self.is_sound, self.winograd = True, ""
         self.outputs: dict[str, tuple[Array, Array, _Origin]] = {}
         """The MNN side's value, the ONNX side's with the same ties, and what lies before them."""

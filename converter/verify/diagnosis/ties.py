@@ -13,8 +13,6 @@ from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric, level_of
 from onnx2mnn.converter.verify.diagnosis.noise import distances, has_few_digits
 from onnx2mnn.converter.verify.diagnosis.operators import Roles
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
-from onnx2mnn.converter.verify.draws import Replay
-from onnx2mnn.runtime_ref.onnx.executor import Intercept
 from onnx2mnn.runtime_ref.onnx.halves import is_half, narrow, wide
 from onnx2mnn.schema.naming import node_label
 
@@ -45,11 +43,8 @@ class TieFollower:
 
     def follow(self, part: ModelProto, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
         """Return the outputs of `part` for the operands `ours`, with the decisions that `theirs` lead to."""
-        self._execute(part, theirs, self._note)
-        return self._execute(part, ours, self._decide)
-
-    def _execute(self, part: ModelProto, feeds: Mapping[str, Any], intercept: Intercept) -> dict[str, Any]:
-        return self._run.onnx.bundled.executor_for(part, intercept).run(feeds, draw=Replay(self._run.drawn))
+        self._run.run_part(part, theirs, self._note)
+        return self._run.run_part(part, ours, self._decide)
 
     def _note(self, node: NodeProto, inputs: list[Any], compute: _Compute) -> Any:
         if self._roles.is_step(node):

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto
 
 from onnx2mnn.converter.accuracy.compare import Comparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.converter.accuracy.criteria import FULL
@@ -25,6 +25,7 @@ from onnx2mnn.converter.verify.draws import Drawn, Replay
 from onnx2mnn.converter.verify.report import NodeError
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.runtime_ref.onnx.executor import Intercept
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label, operator_label
 from onnx2mnn.schema.net import Op
@@ -60,22 +61,24 @@ class PairedRun(NamedTuple):
     mnn: RunnableMnn
     feeds: Feeds
     drawn: Drawn
+    progress: Callable[[str], None]
+
+    def run_part(
+        self, part: ModelProto, feeds: Mapping[str, Any], intercept: Intercept | None = None
+    ) -> dict[str, Any]:
+        """Run a part of the ONNX model on the bundled executor, with this run's random draws."""
+        return self.onnx.bundled.executor_for(part, intercept).run(feeds, draw=Replay(self.drawn))
 
     def onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
-        return self.onnx.bundled.executor_for(cut(self.onnx.proto, names)).run(self.feeds, draw=Replay(self.drawn))
+        return self.run_part(cut(self.onnx.proto, names), self.feeds)
 
     def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
         """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
-        wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set()
+        wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set[str]()
         largest = max((4 * x.size for x in wanted.values()), default=0)
         with suppress(RuntimeFault):
             for _, got in self.mnn.values(self.feeds, tensors, lambda: [largest] * len(tensors)):
-                for name, want in wanted.items():
-                    if (
-                        got.size == want.size
-                        and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit
-                    ):
-                        found.add(name)
+                found.update(name for name, want in wanted.items() if _holds_values(got, want, limit))
         return found
 
     def left_out(self, span: Sequence[NodeProto], value: str, limit: float) -> NodeProto | None:
@@ -87,13 +90,16 @@ class PairedRun(NamedTuple):
         with suppress(RuntimeFault):
             got = self.mnn.run(self.feeds, [value])[value]
             for node, position in ((one, at) for one in span for at in range(min(len(one.input), 2))):
-                executor = self.onnx.bundled.executor_for(part, functools.partial(_bypass, node, position))
                 with suppress(CannotVerifyError):
-                    want = executor.run(operands, draw=Replay(self.drawn))[value]
-                    same_size = is_numeric(want) and got.size == want.size
-                    if same_size and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit:
+                    want = self.run_part(part, operands, functools.partial(_bypass, node, position))[value]
+                    if is_numeric(want) and _holds_values(got, want, limit):
                         return node
         return None
+
+
+def _holds_values(got: Array, want: Array, limit: float) -> bool:
+    """Tell whether `got` has the values of `want`, in any shape, to within an error of `limit`."""
+    return got.size == want.size and _compare(got.reshape(want.shape), want, Tolerance(), True).error <= limit
 
 
 def _bypass(
@@ -102,11 +108,11 @@ def _bypass(
     return inputs[position] if node.output == target.output else compute(inputs)
 
 
-def trace_values(run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None]) -> Trace:
+def trace_values(run: PairedRun, tolerance_for: ToleranceFor) -> Trace:
     """Compare every value that both models have, except those whose names mean something else in the MNN file."""
     ignored: set[str] = set()
     for _ in range(_MOST_PASSES):
-        trace = Tracer(run, tolerance_for, progress, ignored).run()
+        trace = Tracer(run, tolerance_for, ignored).run()
         if run.mnn.is_ours or not (found := _misnamed(trace).difference(run.onnx.outputs)):
             break
         ignored |= found
@@ -137,18 +143,15 @@ def _misnamed(trace: Trace) -> set[str]:
 class Tracer:
     """One walk along the graph. The `ignored` values are not compared."""
 
-    def __init__(
-        self, run: PairedRun, tolerance_for: ToleranceFor, progress: Callable[[str], None], ignored: Container[str]
-    ) -> None:
-        self._onnx, self._mnn, self._feeds, self._drawn = run
-        self._tolerance_for, self._progress = tolerance_for, progress
+    def __init__(self, run: PairedRun, tolerance_for: ToleranceFor, ignored: Container[str]) -> None:
+        self._onnx, self._mnn, self._feeds, self._drawn, self._progress = run
+        self._tolerance_for = tolerance_for
         nodes = self._onnx.proto.graph.node[:]
         self._reads = [reads(node) for node in nodes]
         self._last_reader = {name: position for position, names in enumerate(self._reads) for name in names}
         live = {name: at for at in needed(nodes, self._onnx.outputs) for name in nodes[at].output}
-        self.trace = Trace(
-            nodes, {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
-        )
+        shared = {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
+        self.trace = Trace(nodes, shared)
         self._stream = self._mnn.values(self._feeds, list(self.trace.shared), self._sizes)
         self._early: dict[str, Array] = {}
         self._own: dict[str, Any] = dict(self._feeds)
@@ -222,11 +225,8 @@ class Tracer:
 
     def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
         """Add the row of one value. Returns what later nodes get for it: the MNN side's value, if they can take it."""
-        node, tolerance, inner = (
-            self.trace.nodes[position],
-            self._tolerance_for(name, want.dtype),
-            name not in self._onnx.outputs,
-        )
+        node, inner = self.trace.nodes[position], name not in self._onnx.outputs
+        tolerance = self._tolerance_for(name, want.dtype)
         whole = self._compare(got, want, tolerance, inner)
         local = whole if own is want else self._compare(got, own, tolerance, inner)
         operator = operator_label(node.domain, node.op_type)
