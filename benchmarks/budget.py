@@ -24,7 +24,7 @@ from tests.harness.onnx_runtime import run_onnxruntime
 from tests.harness.runtime import run_on_runtime
 
 
-def error_of(path: Path, samples: list[Tensors], expected: list[Tensors]) -> float:
+def measure_error(path: Path, samples: list[Tensors], expected: list[Tensors]) -> float:
     runs, worst = run_on_runtime(path, samples, timeout=600), 0.0
     for name in expected[0]:
         wanted = [outputs[name].astype(np.float64) for outputs in expected]
@@ -44,11 +44,11 @@ def compare(case: Path, budget: float, scratch: Path) -> bool:
     seconds, peak = time_process(
         [sys.executable, "-m", "onnx2mnn", "convert", *map(str, [model, "-o", path, *flags])], scratch
     )
-    size, error = path.stat().st_size, error_of(path, samples, expected)
+    size, error = path.stat().st_size, measure_error(path, samples, expected)
 
     def within(**options: Any) -> tuple[int, str] | None:
         done = onnx2mnn.convert(model, path, **options)
-        return (done.bytes, str(options)) if error_of(path, samples, expected) <= budget else None
+        return (done.bytes, str(options)) if measure_error(path, samples, expected) <= budget else None
 
     found = [within(fp16=True) or (onnx2mnn.convert(model, path).bytes, "float32")]
     for block in (None, 64, 32):

@@ -31,7 +31,7 @@ SETTINGS: dict[str, tuple[dict[str, Any], list[str]]] = {
 
 
 def measure(model: Path, case: Path) -> tuple[float, float]:
-    """The size in MiB, and the error."""
+    """Return the size in MiB, and the error."""
     folders = sorted(case.glob("test_data_set_*"))
     runs = run_on_runtime(model, [dict(read_tensors(folder, "input")) for folder in folders])
     pairs = [(run[name], want) for run, folder in zip(runs, folders) for name, want in read_tensors(folder, "output")]

@@ -1,4 +1,4 @@
-"""Time and peak memory of converting each case, beside those of `python -c "import onnx"` in the same run.
+"""Measure the time and peak memory of converting each case, beside those of `python -c "import onnx"`, run in turn.
 
 This is for what race.py cannot show: models that are too small for the peer's time to matter, or too large for it.
 """
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.arguments import make_parser
-from benchmarks.race import case_bytes, time_process
+from benchmarks.race import count_case_bytes, time_process
 from tests.harness.folders import cases_in
 
 
@@ -21,7 +21,7 @@ def main() -> int:
     parser.add_argument("--max-mb", type=float, default=float("inf"), help="leave out cases whose model is larger")
     options = parser.parse_args()
     for case in cases_in(options.folders):
-        if case_bytes(case) > options.max_mb * 2**20:
+        if count_case_bytes(case) > options.max_mb * 2**20:
             continue
         convert = ["onnx2mnn", "convert", str(case / "model.onnx"), "-o", "model.mnn"]
         ours, floor = [], []

@@ -1,4 +1,4 @@
-"""Ways to plant one fault in one node of an ONNX model."""
+"""Plants one fault in one node of an ONNX model, in several ways."""
 
 import numpy as np
 from onnx import AttributeProto, helper, numpy_helper
@@ -42,7 +42,7 @@ WORDS = [
 LARGEST_CONSTANT = 8
 
 
-class Site:
+class FaultSite:
     """A node, the graph that it is in, and the constants that it can see. Each method returns whether it applied."""
 
     def __init__(self, node, graph, constants, rng):
@@ -52,7 +52,7 @@ class Site:
         family = next((family for family in FAMILIES if self.node.op_type in family), None)
         if family is None or self.node.domain:
             return False
-        self.node.op_type = self._other(family, self.node.op_type)
+        self.node.op_type = self._choose_other(family, self.node.op_type)
         if family is FAMILIES[1]:
             del self.node.attribute[:]
         return True
@@ -70,7 +70,7 @@ class Site:
         elif attribute.type == AttributeProto.INTS:
             return self._change_list(attribute)
         elif words := next((words for words in WORDS if attribute.s.decode() in words), None):
-            attribute.s = self._other(words, attribute.s.decode()).encode()
+            attribute.s = self._choose_other(words, attribute.s.decode()).encode()
         else:
             return False
         return True
@@ -85,13 +85,13 @@ class Site:
                 return True
         position = 3 if self.node.op_type == "Slice" else 1
         takes_axes = self.node.op_type.startswith("Reduce") or self.node.op_type in ("Slice", "CumSum", "Unsqueeze")
-        return takes_axes and self._change_operand(lambda at, x: at == position, self._nudged)
+        return takes_axes and self._change_operand(lambda at, x: at == position, self._nudge)
 
     def constant(self):
-        return self._change_operand(lambda at, x: 0 < x.size <= LARGEST_CONSTANT, self._nudged)
+        return self._change_operand(lambda at, x: 0 < x.size <= LARGEST_CONSTANT, self._nudge)
 
     def weight(self):
-        return self._change_operand(lambda at, x: x.size > LARGEST_CONSTANT and x.dtype.kind == "f", self._damaged)
+        return self._change_operand(lambda at, x: x.size > LARGEST_CONSTANT and x.dtype.kind == "f", self._damage)
 
     def swap(self):
         operands = self.node.input
@@ -107,7 +107,7 @@ class Site:
         self.node.CopyFrom(helper.make_node("Identity", computed[:1], self.node.output[:], self.node.name))
         return True
 
-    def _other(self, words, word):
+    def _choose_other(self, words, word):
         return str(self.rng.choice([other for other in words if other != word]))
 
     def _change_list(self, attribute):
@@ -136,7 +136,7 @@ class Site:
             self.graph.initializer.append(numpy_helper.from_array(change(array.copy()), "planted"))
         return True
 
-    def _nudged(self, array):
+    def _nudge(self, array):
         flat, at = array.reshape(-1), self.rng.integers(array.size)
         if array.dtype.kind == "b":
             flat[at] = not flat[at]
@@ -146,7 +146,7 @@ class Site:
             flat[at] = flat[at] * 1.25 or 0.25
         return array
 
-    def _damaged(self, array):
+    def _damage(self, array):
         """Change one weight by the size of the largest, or the sign of one row."""
         if self.rng.random() < 0.5:
             array.reshape(-1)[self.rng.integers(array.size)] += np.abs(array).max() or 1
@@ -158,14 +158,14 @@ class Site:
 KINDS = ("op", "attribute", "axis", "constant", "weight", "swap", "drop")
 
 
-def sites(graph, rng, constants=None, outermost=None):
-    """Each node as a `Site`, with the name of the node of the main graph that it is or lies in."""
+def list_sites(graph, rng, constants=None, outermost=None):
+    """Yield each node as a `FaultSite`, with the name of the node of the main graph that it is or lies in."""
     constants = (constants or {}) | {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant":
             constants.update((node.output[0], a.t) for a in node.attribute if a.name == "value")
             continue
-        yield Site(node, graph, constants, rng), outermost or node.name
+        yield FaultSite(node, graph, constants, rng), outermost or node.name
         for attribute in node.attribute:
             if attribute.type == AttributeProto.GRAPH:
-                yield from sites(attribute.g, rng, constants, outermost or node.name)
+                yield from list_sites(attribute.g, rng, constants, outermost or node.name)

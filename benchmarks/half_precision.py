@@ -23,7 +23,7 @@ from tests.harness.half import holds, on_arm, simulate
 from tests.harness.onnx_runtime import try_onnxruntime
 
 
-class Case(NamedTuple):
+class HalfCase(NamedTuple):
     name: str
     model: Any
     calls: list[dict]
@@ -31,23 +31,23 @@ class Case(NamedTuple):
     settings: dict
 
 
-def stored_cases(folders: list[Path]) -> Iterator[Case]:
+def read_stored_cases(folders: list[Path]) -> Iterator[HalfCase]:
     for case in cases_in(folders):
         sets = sorted(case.glob("test_data_set_*"))
         calls, expected = ([dict(read_tensors(folder, stem)) for folder in sets] for stem in ("input", "output"))
-        yield Case(f"{case.parent.name}/{case.name}", case / "model.onnx", calls, expected, settings_of(case))
+        yield HalfCase(f"{case.parent.name}/{case.name}", case / "model.onnx", calls, expected, settings_of(case))
 
 
-def random_cases(count: int, first: int) -> Iterator[Case]:
-    """The fuzzer's graphs, but for its few huge ones and those that ONNX Runtime cannot run."""
+def generate_cases(count: int, first: int) -> Iterator[HalfCase]:
+    """Yield the fuzzer's graphs, but for its few huge ones and those that ONNX Runtime cannot run."""
     for seed in range(first, first + count):
         if seed % LARGE_EVERY != LARGE_EVERY - 1:
             case = case_of(seed)
             if not isinstance(expected := try_onnxruntime(model := case.model(), case.calls), str):
-                yield Case(f"seed {seed}", model, case.calls, expected, {})
+                yield HalfCase(f"seed {seed}", model, case.calls, expected, {})
 
 
-def judge(case: Case, path: Path, target: str | None) -> list[str]:
+def judge(case: HalfCase, path: Path, target: str | None) -> list[str]:
     try:
         done = onnx2mnn.convert(case.model, path, target=target, inputs=case.calls if target else None)
     except onnx2mnn.RefusedError:
@@ -69,7 +69,7 @@ def main() -> int:
         sys.exit("set ONNX2MNN_ARM_PYTHON to the Python that tests/harness/build_arm.py builds")
     counts = {name: Counter[str]() for name in ("default", "arm-fp16") if options.only in (None, name)}
     with tempfile.TemporaryDirectory() as folder:
-        for cases in stored_cases(options.folders), random_cases(options.random, options.seed):
+        for cases in read_stored_cases(options.folders), generate_cases(options.random, options.seed):
             for case in cases:
                 for name, count in counts.items():
                     count.update(found := judge(case, Path(folder, "model.mnn"), None if name == "default" else name))

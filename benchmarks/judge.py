@@ -67,7 +67,7 @@ def load_peer() -> Converter:
     return convert
 
 
-def in_child(job: Callable[[], int], log: Path, seconds: int) -> tuple[int, str]:
+def run_in_child(job: Callable[[], int], log: Path, seconds: int) -> tuple[int, str]:
     """Run `job` in a forked process. Return its exit status (negative for a signal) and its output."""
     pid = os.fork()
     if pid == 0:
@@ -123,7 +123,7 @@ def run_and_compare(case: Path, model: Path, settings: dict) -> int:
     return 0
 
 
-def last_line(text: str) -> str:
+def find_last_line(text: str) -> str:
     lines = [line.strip() for line in text.splitlines() if line.strip() and "The device supports" not in line]
     return lines[-1][:200] if lines else ""
 
@@ -133,15 +133,15 @@ def judge(case: Path) -> dict:
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model.mnn"), Path(scratch, "log")
         args = [*settings.get("args", []), *OPTIONS.arg]
-        status, said = in_child(lambda: CONVERT(case / "model.onnx", model, args), log, OPTIONS.timeout)
+        status, said = run_in_child(lambda: CONVERT(case / "model.onnx", model, args), log, OPTIONS.timeout)
         if status < 0 or "Traceback (most recent call last)" in said or (status == 0) != model.exists():
             outcome = "crash"
         elif status:
             outcome = "refused"
         else:
-            status, said = in_child(lambda: run_and_compare(case, model, settings), log, OPTIONS.timeout)
+            status, said = run_in_child(lambda: run_and_compare(case, model, settings), log, OPTIONS.timeout)
             outcome = {0: "match", MISMATCH: "wrong"}.get(status, "unrunnable")
-    detail = signal.Signals(-status).name if status < 0 else "" if outcome == "match" else last_line(said)
+    detail = signal.Signals(-status).name if status < 0 else "" if outcome == "match" else find_last_line(said)
     passed = outcome == "match" or (outcome == "refused" and bool(settings.get("refusal_ok")))
     return {"case": f"{case.parent.name}/{case.name}", "outcome": outcome, "passed": passed, "detail": detail}
 

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 import onnx2mnn
-from benchmarks.faults import KINDS, sites
+from benchmarks.faults import KINDS, list_sites
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
@@ -37,20 +37,20 @@ class Oracle:
     def __init__(self, runner, case, model, rng):
         self._runner, self._names = runner, [output.name for output in model.graph.output]
         stored = [dict(read_tensors(folder, "input")) for folder in sorted(case.glob("test_data_set_*"))]
-        varied = [{name: _varied(x, factor, rng) for name, x in stored[0].items()} for factor in (-1, 0.01, 10, 100)]
+        varied = [{name: _vary(x, factor, rng) for name, x in stored[0].items()} for factor in (-1, 0.01, 10, 100)]
         self._samples, self._stored = [*stored, *varied], len(stored)
-        self._expected = self._outputs(model, self._samples)
+        self._expected = self._run(model, self._samples)
         self._samples = [feeds if y else None for feeds, y in zip(self._samples, self._expected)]
 
     def sees_a_change(self, mutant):
-        """Whether any output differs, or None if the mutant is no valid model: it must run on the stored data."""
-        found = self._outputs(mutant, self._samples)
+        """Tell whether any output differs, or None if the mutant is no valid model: it must run on the stored data."""
+        found = self._run(mutant, self._samples)
         if not all(found[: self._stored]):
             return None
         pairs = [(got, want) for got, want in zip(found, self._expected) if want]
-        return any(not got or not all(_same(got[name], want[name]) for name in want) for got, want in pairs)
+        return any(not got or not all(_is_same(got[name], want[name]) for name in want) for got, want in pairs)
 
-    def _outputs(self, model, samples):
+    def _run(self, model, samples):
         found = [None] * len(samples)
         try:
             self._runner.load(model.SerializeToString(), RunSettings())
@@ -65,20 +65,20 @@ class Oracle:
         return found
 
 
-def _varied(x, factor, rng):
+def _vary(x, factor, rng):
     shuffled = rng.permutation(x.reshape(-1)).reshape(x.shape)
     return np.asarray(shuffled * factor, x.dtype) if x.dtype.kind == "f" and x.size > 3 else shuffled
 
 
-def _same(got, want):
+def _is_same(got, want):
     if got.shape != want.shape or want.dtype.kind != "f":
         return np.array_equal(got, want)
     peak = np.abs(want[np.abs(want) < 1e4]).max(initial=0)
     return np.allclose(got, want, ROUNDING, ROUNDING * peak, equal_nan=True)
 
 
-def named_model(case):
-    """The model with a name on every node, and without the inner shapes that a fault would contradict."""
+def load_named_model(case):
+    """Return the model with a name on every node, and without the inner shapes that a fault would contradict."""
     model = onnx.load(case / "model.onnx")
     for number, node in enumerate(all_nodes(model.graph.node)):
         node.name = f"{node.op_type}_{number}"
@@ -88,13 +88,13 @@ def named_model(case):
     return model
 
 
-def mutants(model, rng):
+def generate_mutants(model, rng):
     """Yield (kind, the node's names, mutant) without end, taking the kinds in turn."""
     while True:
         for kind in rng.permutation(KINDS):
             mutant = onnx.ModelProto()
             mutant.CopyFrom(model)
-            places = list(sites(mutant.graph, rng))
+            places = list(list_sites(mutant.graph, rng))
             for at in rng.permutation(len(places)):
                 site, name = places[at]
                 if getattr(site, kind)():
@@ -104,8 +104,11 @@ def mutants(model, rng):
                 yield str(kind), (), None
 
 
-def outcome(report, names):
-    """A node in a subgraph may be named by the If or Loop around it, and a call by a node of its function."""
+def grade_report(report, names):
+    """Tell how well a report names the node with the planted fault.
+
+    A node in a subgraph may be named by the If or Loop around it, and a call by a node of its function.
+    """
     found = report.first_divergence
     if report.status != "fail":
         return "missed"
@@ -114,10 +117,10 @@ def outcome(report, names):
     return "in span" if found and any(x.partition("/")[0] in names for x in found.span[:LONGEST_SPAN]) else "elsewhere"
 
 
-def trials(case, runner, folder, options):
+def run_trials(case, runner, folder, options):
     """Yield (kind, outcome, details) for the unmutated model, and then for each fault."""
     rng = np.random.default_rng([options.seed, zlib.crc32(case.name.encode())])
-    model, source, file = named_model(case), folder / "model.onnx", folder / "model.mnn"
+    model, source, file = load_named_model(case), folder / "model.onnx", folder / "model.mnn"
     onnx.save(model, source)
 
     def verified(converted):
@@ -130,7 +133,7 @@ def trials(case, runner, folder, options):
         return
     left = options.per_large if model.ByteSize() > LARGE_BYTES else options.per_small
     oracle, seen = Oracle(runner, case, model, rng), set()
-    for _, (kind, names, mutant) in zip(range(left * ATTEMPTS_PER_FAULT), mutants(model, rng)):
+    for _, (kind, names, mutant) in zip(range(left * ATTEMPTS_PER_FAULT), generate_mutants(model, rng)):
         if mutant is None or (key := zlib.crc32(mutant.SerializeToString())) in seen:
             continue
         seen.add(key)
@@ -144,7 +147,7 @@ def trials(case, runner, folder, options):
         if not changes and not any(check.status == "fail" and check.against != "weights" for check in report.checks):
             yield kind, "no change", ""
             continue
-        result, where = outcome(report, names), f"{found.kind} at {found.node}" if found else report.summary
+        result, where = grade_report(report, names), f"{found.kind} at {found.node}" if found else report.summary
         yield kind, result, "" if result == "named" else f"{names[0]}: {where}"
         if not (left := left - 1):
             return
@@ -163,7 +166,7 @@ def main():
         closing(start_engine("onnxruntime", TIMEOUT)) as runner,
     ):
         for case in cases_in(options.cases):
-            for kind, result, details in trials(case, runner, Path(folder), options):
+            for kind, result, details in run_trials(case, runner, Path(folder), options):
                 counts[kind][result] += 1
                 if details:
                     print(f"{case.name}: {kind}: {result}: {details}", flush=True)

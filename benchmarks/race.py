@@ -34,7 +34,7 @@ from tests.harness.peer import EXACT_GELU
 FIGURES = ("convert", "memory", "size", "latency")
 
 
-def case_bytes(case: Path) -> int:
+def count_case_bytes(case: Path) -> int:
     return sum(file.stat().st_size for file in case.iterdir() if file.is_file())
 
 
@@ -46,7 +46,7 @@ def time_process(command: list[str], folder: Path) -> tuple[float, float]:
     return time.perf_counter() - start, int(usage.read_text().split()[-1]) / 1024
 
 
-def product_share(result: onnx2mnn.Benchmark) -> str:
+def format_product_share(result: onnx2mnn.Benchmark) -> str:
     products = sum(row.ms for row in result.op_types if re.match("Conv|Deconv|Depthwise|(Batch)?MatMul", row.type))
     return f"{products / sum(row.ms for row in result.op_types):.0%}" if result.op_types else ""
 
@@ -86,7 +86,7 @@ def race(case: Path, options: argparse.Namespace) -> Result | str:
     ours, theirs = ([statistics.median(column) for column in zip(*taken)] for taken in samples)
     peer_ms, onnxruntime_ms = (other.latency_ms for other in timed.others)
     pairs = (ours[0], theirs[0]), (ours[1], theirs[1]), tuple(sizes), (timed.latency_ms, peer_ms)
-    return Result(dict(zip(FIGURES, pairs)), onnxruntime_ms, product_share(timed))
+    return Result(dict(zip(FIGURES, pairs)), onnxruntime_ms, format_product_share(timed))
 
 
 def main() -> int:
@@ -108,7 +108,7 @@ def main() -> int:
         + f"{'ONNX Runtime ms':>20}{'products':>10}"
     )
     for case in cases_in(options.folders):
-        if case_bytes(case) < options.min_mb * 2**20:
+        if count_case_bytes(case) < options.min_mb * 2**20:
             continue
         result = race(case, options)
         if isinstance(result, str):

@@ -41,18 +41,20 @@ def round_trip(case: Path) -> tuple[Path, str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         model, log = Path(scratch, "model.mnn"), Path(scratch, "log")
         args = [*([] if OPTIONS.peer else settings.get("args", [])), *OPTIONS.arg]
-        status, said = judge.in_child(lambda: CONVERT(case / "model.onnx", model, args), log, OPTIONS.timeout)
+        status, said = judge.run_in_child(lambda: CONVERT(case / "model.onnx", model, args), log, OPTIONS.timeout)
         if not status and OPTIONS.peer:
-            status, said = judge.in_child(lambda: judge.run_and_compare(case, model, settings), log, OPTIONS.timeout)
+            status, said = judge.run_in_child(
+                lambda: judge.run_and_compare(case, model, settings), log, OPTIONS.timeout
+            )
         if status:
             return case, "skipped", ""
-        status, said = judge.in_child(
+        status, said = judge.run_in_child(
             lambda: come_back(case, model, settings, OPTIONS.opset, not OPTIONS.peer, not OPTIONS.unoptimised),
             log,
             OPTIONS.timeout,
         )
     outcome = {0: "match", REFUSED: "refused", UNLOADABLE: "unloadable"}.get(status, "wrong")
-    return case, outcome, judge.last_line(said) or (f"status {status}" if outcome == "wrong" else "")
+    return case, outcome, judge.find_last_line(said) or (f"status {status}" if outcome == "wrong" else "")
 
 
 def warm_up() -> None:

@@ -1,4 +1,4 @@
-"""Peak memory and time of `onnx2mnn verify` on a folder of few images, and on one of many.
+"""Measure the peak memory and time of `onnx2mnn verify` on a folder of few images, and on one of many.
 
 The model takes 224 by 224 pixels, so each sample is 588 KiB as an input. The peak is that of the largest process.
 """

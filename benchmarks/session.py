@@ -12,7 +12,7 @@ from tests.harness.folders import cases_in, difference, read_tensors, settings_o
 from tests.harness.session import Session
 
 
-def faults_in(case: Path, session: Session) -> list[str]:
+def find_faults(case: Path, session: Session) -> list[str]:
     settings = settings_of(case)
     faults = []
     for data_set in sorted(case.glob("test_data_set_*")):
@@ -37,7 +37,7 @@ def main() -> int:
                 print(f"{case.name}: needs the Module API")
                 continue
             session = Session(done.path, options.threads)
-            faults = faults_in(case, session)
+            faults = find_faults(case, session)
             passed.append(not faults)
             print(f"{case.name}: {'; '.join(faults) or 'match'}", flush=True)
             if options.profile:

@@ -19,7 +19,7 @@ ENGINES = {"bundled": ("reference", "reference"), "real": ("onnxruntime", "mnn")
 LIMIT = 5
 
 
-def seconds(case: Path, converted: Path, onnx_engine: str, mnn_engine: str) -> float:
+def time_verify(case: Path, converted: Path, onnx_engine: str, mnn_engine: str) -> float:
     files = [str(case / "model.onnx"), str(converted), "--inputs", str(case)]
     engines = ["--onnx-engine", onnx_engine, "--mnn-engine", mnn_engine]
     start = time.perf_counter()
@@ -35,7 +35,9 @@ def main() -> int:
     for case in options.cases:
         with tempfile.TemporaryDirectory() as folder:
             converted = onnx2mnn.convert(case / "model.onnx", Path(folder, "model.mnn")).path
-            rounds = [[seconds(case, converted, *pair) for pair in ENGINES.values()] for _ in range(options.repeats)]
+            rounds = [
+                [time_verify(case, converted, *pair) for pair in ENGINES.values()] for _ in range(options.repeats)
+            ]
         bundled, real = map(min, zip(*rounds))
         ratios.append(bundled / real)
         print(f"{case.name}: bundled {bundled:.2f} s, real {real:.2f} s, ratio {ratios[-1]:.2f}", flush=True)

@@ -1,1 +1,1 @@
-"""What users call: loading, the pipeline, verification, batches and the command line."""
+"""Holds what users call: loading, the pipeline, verification, batches and the command line."""

@@ -1,4 +1,4 @@
-"""`onnx2mnn.convert` and `onnx2mnn.check`."""
+"""Defines `onnx2mnn.convert` and `onnx2mnn.check`."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict, Unpack
@@ -9,13 +9,13 @@ from onnx2mnn.converter.load.model import ModelSource
 from onnx2mnn.converter.optimize.files import PlanKeywords, PlanPaths
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
-from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, sample_settings_from
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, parse_sample_settings
 from onnx2mnn.option import Shapes
 from onnx2mnn.transforms.options import options_from
 
 
 class ConvertOptions(TypedDict, total=False):
-    """The keywords of `convert` and `check`. It repeats `Options` for type checkers, which cannot derive it."""
+    """Lists the keywords of `convert` and `check`. It repeats `Options` for type checkers, which cannot derive it."""
 
     input_shapes: Shapes | None
     outputs: Sequence[str] | None
@@ -34,7 +34,7 @@ class ConvertOptions(TypedDict, total=False):
 
 
 class ConvertKeywords(ConvertOptions, SampleOptions, PlanKeywords, total=False):
-    """The keywords of `convert`, which also takes samples."""
+    """Lists the keywords of `convert`, which also takes samples."""
 
 
 def convert(
@@ -51,7 +51,7 @@ def convert(
     must fit the model, and change the file only with `target="arm-fp16"`, `max_error`, `int8` or a `plan`.
     """
     given: dict[str, Any] = dict(options)
-    samples = sample_settings_from({name: given.pop(name) for name in FOR_SAMPLES if name in given})
+    samples = parse_sample_settings({name: given.pop(name) for name in FOR_SAMPLES if name in given})
     files = PlanPaths(**{name: given.pop(name) for name in PlanPaths._fields if name in given})
     return convert_model(model, output, options_from(given), Providers(providers), samples=samples, files=files)
 

@@ -1,4 +1,4 @@
-"""The way of a model: load it, lower it once, choose a plan, compile and write. `check` leaves out the last step."""
+"""Converts a model: loads it, lowers it once, chooses a plan, compiles and writes. `check` leaves out the last step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from onnx import ModelProto
 
 from onnx2mnn.converter.encoding import EncodedModel
-from onnx2mnn.converter.io.blas import one_blas_thread
+from onnx2mnn.converter.io.blas import limit_blas_threads
 from onnx2mnn.converter.io.output import recover, write_file, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import load
@@ -48,7 +48,7 @@ def check_model(source: ModelSource, options: Options, registry: Registry | None
     return CheckResult((), tuple(compiled.notes))
 
 
-@one_blas_thread()
+@limit_blas_threads()
 def convert_model(
     source: ModelSource,
     output: StrPath | None,
@@ -74,7 +74,7 @@ def convert_model(
         encoded = EncodedModel(compiled)
         if read and not options.uses_samples:
             deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
-        chunks, weights = encoded.model_chunks(), encoded.weight_chunks()
+        chunks, weights = encoded.iter_model_chunks(), encoded.iter_weight_chunks()
         write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
         for file, data in beside.items():
             write_file(file, data)
@@ -129,6 +129,6 @@ def _choose_output_path(source: ModelSource, output: StrPath | None) -> Path:
 
 
 def _is_language_model(inputs: list[str]) -> bool:
-    """Whether these are the inputs of a decoder with a cache, and without an encoder."""
+    """Tell whether these are the inputs of a decoder with a cache, and without an encoder."""
     cached = any(name.startswith("past") for name in inputs)
     return "input_ids" in inputs and cached and not any("encoder" in name for name in inputs)

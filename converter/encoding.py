@@ -13,7 +13,7 @@ from onnx2mnn.transforms.pipeline import collector_paused
 
 
 class EncodedModel:
-    """A file that is ready to be written: everything but the weights' bytes. It refuses one that is too large."""
+    """Holds a file that is ready to be written: everything but the weights' bytes. It refuses one that is too large."""
 
     @collector_paused()
     def __init__(self, compiled: Compilation) -> None:
@@ -27,11 +27,11 @@ class EncodedModel:
             cause = "the file would be too large for the runtime to load"
             raise RefusedError(compiled.name, [Problem("limit", cause, "split the model with --outputs")])
 
-    def weight_chunks(self) -> Iterator[bytes | memoryview] | None:
+    def iter_weight_chunks(self) -> Iterator[bytes | memoryview] | None:
         weights = self._weights
         return self._show_progress(weights.chunks(), weights.size, "the weights") if weights else None
 
-    def model_chunks(self) -> Iterator[bytes | memoryview]:
+    def iter_model_chunks(self) -> Iterator[bytes | memoryview]:
         """Yield the model's bytes. They hold the checksum of external weights, so those must be written first."""
         encoded = Encoded(self._compiled.net) if self._weights else self._encoded
         yield from self._show_progress(encoded.chunks(), encoded.size, "the model")

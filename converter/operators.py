@@ -1,4 +1,4 @@
-"""The list of operators that a registry converts."""
+"""Lists the operators that a registry converts."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from onnx2mnn.schema.naming import operator_label
 from onnx2mnn.transforms.frontend.registry import Registry
 
 
-class Operator(NamedTuple):
+class OperatorRow(NamedTuple):
     domain: str
     op_type: str
     first_opset: int
@@ -26,17 +26,17 @@ class Operator(NamedTuple):
         return f"{self.first_opset}-{self.last_opset}" if self.last_opset > self.first_opset else str(self.first_opset)
 
 
-def operators_of(registry: Registry) -> list[Operator]:
-    """One row for each run of opsets over which an operator has the same limits."""
-    rows: list[Operator] = []
+def operators_of(registry: Registry) -> list[OperatorRow]:
+    """Return a row for each run of opsets over which an operator has the same limits."""
+    rows: list[OperatorRow] = []
     for rule in sorted(registry.rules, key=lambda rule: (rule.domain, rule.op_type, rule.opsets[0])):
-        row = Operator(rule.domain, rule.op_type, rule.opsets[0], rule.opsets[-1], rule.limits, rule.source)
+        row = OperatorRow(rule.domain, rule.op_type, rule.opsets[0], rule.opsets[-1], rule.limits, rule.source)
         if rows and rows[-1] == row._replace(first_opset=rows[-1].first_opset, last_opset=row.first_opset - 1):
             row = row._replace(first_opset=rows.pop().first_opset)
         rows.append(row)
     return rows
 
 
-def markdown_table(rows: Iterable[Operator]) -> str:
+def markdown_table(rows: Iterable[OperatorRow]) -> str:
     lines = [f"| {row.label} | {row.opsets} | {row.limits} |".replace("|  |", "| |") for row in rows]
     return "\n".join(["| Operator | Opsets | Limits |", "| --- | --- | --- |", *lines])

@@ -1,4 +1,4 @@
-"""What `check` and `convert` return."""
+"""Defines what `check` and `convert` return."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.converter.reports.json_report import make_report
 from onnx2mnn.errors import Problem
 from onnx2mnn.transforms.ir.notes import Note
 
@@ -23,7 +23,7 @@ class _Noted:
 
 @dataclass(frozen=True)
 class CheckResult(_Noted):
-    """Whether a model converts: it does exactly when there are no `problems`."""
+    """Says whether a model converts: it does exactly when there are no `problems`."""
 
     problems: tuple[Problem, ...]
     notes: tuple[Note, ...]
@@ -36,13 +36,16 @@ class CheckResult(_Noted):
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return report_of(FORMAT_VERSION, {"ok": self.ok, "needs_module_api": self.needs_module_api, **vars(self)})
+        """Return what `--json` prints."""
+        return make_report(FORMAT_VERSION, {"ok": self.ok, "needs_module_api": self.needs_module_api, **vars(self)})
 
 
 @dataclass(frozen=True)
 class Conversion(_Noted):
-    """A model that has been written. `files` has its path, then that of its weights if they are external."""
+    """Describes a .mnn file that has been written.
+
+    `files` has its path, then that of its weights if they are external.
+    """
 
     files: tuple[Path, ...]
     notes: tuple[Note, ...]

@@ -1,4 +1,4 @@
-"""`onnx2mnn.to_onnx`: the way back, from a .mnn file to an ONNX model."""
+"""Defines `onnx2mnn.to_onnx`, which converts a .mnn file back to an ONNX model."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from onnx2mnn.transforms.reverse.serialize import Encoded
 
 @dataclass(frozen=True)
 class OnnxConversion:
-    """An ONNX model that has been written. `files` has its path, then that of its weights if they are external."""
+    """Describes an ONNX model that has been written.
+
+    `files` has its path, then that of its weights if they are external.
+    """
 
     files: tuple[Path, ...]
     opset: int

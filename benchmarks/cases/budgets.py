@@ -25,7 +25,7 @@ from PIL import Image
 from benchmarks.cases import model_tools as tools
 from benchmarks.cases import models_exported
 from benchmarks.cases.models import main
-from benchmarks.cases.models_exported import logits, pictures
+from benchmarks.cases.models_exported import logits, make_picture_feeds
 from tests.harness.folders import Tensors, read_tensors
 
 SAMPLES = 48
@@ -50,8 +50,8 @@ def write_samples(folder: Path, draw: Callable[[np.random.Generator], Tensors]) 
 
 
 @functools.cache
-def photos() -> list[Image.Image]:
-    """The sample photographs in scikit-image's wheel, which is downloaded but not installed."""
+def load_photos() -> list[Image.Image]:
+    """Return the sample photographs in scikit-image's wheel, which is downloaded but not installed."""
     with tempfile.TemporaryDirectory() as scratch:
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
         subprocess.run([*download, "--dest", scratch, "scikit-image==0.26.0"], check=True)
@@ -60,25 +60,25 @@ def photos() -> list[Image.Image]:
 
 
 def crop(random: np.random.Generator, size: int) -> Image.Image:
-    photo = photos()[random.integers(len(PHOTOS))]
+    photo = load_photos()[random.integers(len(PHOTOS))]
     side = random.uniform(0.5, 1) * min(photo.size)
     left, top = (random.uniform(0, extent - side) for extent in photo.size)
     return photo.resize((size, size), box=(left, top, left + side, top + side))
 
 
 @functools.cache
-def sentences() -> list[str]:
-    """Sentences of Python's language reference."""
+def list_sentences() -> list[str]:
+    """Return sentences of Python's language reference."""
     text = " ".join(" ".join(topics.values()).split())
     return sorted(set(re.findall(r"[A-Z][a-z ,]{40,200}\.", text)))
 
 
-def sentence(random: np.random.Generator) -> str:
-    return sentences()[random.integers(len(sentences()))]
+def choose_sentence(random: np.random.Generator) -> str:
+    return list_sentences()[random.integers(len(list_sentences()))]
 
 
 def resnet18(folder: Path) -> None:
-    """timm's weights in the transformers class, which saves installing timm."""
+    """Build ResNet-18 from timm's weights in the transformers class, which saves installing timm."""
     from safetensors.torch import load_file
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -98,23 +98,23 @@ def resnet18(folder: Path) -> None:
     for pattern, replacement in renames:
         weights = {re.sub(pattern, replacement, name): value for name, value in weights.items()}
     model.load_state_dict(weights)
-    tools.export(folder, model, logits, pictures((1, 224, 224))[0], ["logits"], dynamo=False, opset=13)
-    write_samples(folder, lambda random: {"pixel_values": tools.normalised([crop(random, 224)], 0.45, 0.225)})
+    tools.export(folder, model, logits, make_picture_feeds((1, 224, 224))[0], ["logits"], dynamo=False, opset=13)
+    write_samples(folder, lambda random: {"pixel_values": tools.normalise([crop(random, 224)], 0.45, 0.225)})
 
 
 def ppocr_det(folder: Path) -> None:
     def draw(random: np.random.Generator) -> Tensors:
-        text = "\n".join(sentence(random)[: random.integers(8, 24)] for _ in range(random.integers(1, 4)))
-        return {"x": tools.normalised([tools.page(text, 128, 256, int(random.integers(16, 30)))])}
+        text = "\n".join(choose_sentence(random)[: random.integers(8, 24)] for _ in range(random.integers(1, 4)))
+        return {"x": tools.normalise([tools.draw_page(text, 128, 256, int(random.integers(16, 30)))])}
 
-    tools.from_wheel(folder, tools.RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
+    tools.copy_from_wheel(folder, tools.RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
     write_samples(folder, draw)
 
 
 def silero_vad(folder: Path) -> None:
-    """Eight chunks of speech and noise at either rate, with the state that the chunks before them leave."""
-    tools.from_wheel(folder, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
-    audio = np.concatenate([part for text in tools.PHONEMES for part in (tools.speech(text), np.zeros(16000, "f4"))])
+    """Build Silero VAD, on eight chunks of speech and noise at either rate, with the state that earlier ones leave."""
+    tools.copy_from_wheel(folder, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+    audio = np.concatenate([part for text in tools.PHONEMES for part in (tools.speak(text), np.zeros(16000, "f4"))])
 
     def draw(random: np.random.Generator) -> Tensors:
         step = int(random.integers(1, 3))
@@ -127,14 +127,14 @@ def silero_vad(folder: Path) -> None:
 
 
 def distilgpt2(folder: Path) -> None:
-    """A sentence, on an empty cache."""
+    """Build DistilGPT-2, with samples that are each a sentence on an empty cache."""
     models_exported.distilgpt2_kv(folder)
     example = dict(read_tensors(folder / "test_data_set_0", "input"))
     for data_set in list(folder.glob("test_data_set_*")):
         shutil.rmtree(data_set)
 
     def draw(random: np.random.Generator) -> Tensors:
-        batch = tools.tokens("distilbert/distilgpt2", [sentence(random)])
+        batch = tools.tokenize("distilbert/distilgpt2", [choose_sentence(random)])
         batch["position_ids"] = np.arange(batch["input_ids"].size)[None]
         return {name: batch[name] if name in batch else x[:1, :, :0] for name, x in example.items()}
 

@@ -34,11 +34,11 @@ LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
 
 
-def from_hub(folder: Path, repo: str, file: str) -> None:
+def copy_from_hub(folder: Path, repo: str, file: str) -> None:
     shutil.copyfile(hf_hub_download(repo, file), folder / "model.onnx")
 
 
-def from_wheel(folder: Path, requirement: str, member: str) -> None:
+def copy_from_wheel(folder: Path, requirement: str, member: str) -> None:
     """Take a model out of its makers' wheel, which is downloaded but not installed."""
     with tempfile.TemporaryDirectory() as scratch:
         download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
@@ -92,13 +92,13 @@ def export(
         )
 
 
-def normalised(images: Sequence[Image.Image], mean: float = 0.5, deviation: float = 0.5) -> np.ndarray:
+def normalise(images: Sequence[Image.Image], mean: float = 0.5, deviation: float = 0.5) -> np.ndarray:
     pixels = np.stack([np.asarray(image, np.float32) for image in images]).transpose(0, 3, 1, 2)
     return np.ascontiguousarray((pixels / 255 - mean) / deviation)
 
 
-def scenes(count: int, height: int, width: int, seed: int = 0) -> list[Image.Image]:
-    """Pictures with a photograph's statistics: smooth colour, a few edges and a little grain."""
+def draw_scenes(count: int, height: int, width: int, seed: int = 0) -> list[Image.Image]:
+    """Return pictures with a photograph's statistics: smooth colour, a few edges and a little grain."""
     random = np.random.default_rng(seed)
     images = []
     for _ in range(count):
@@ -113,14 +113,14 @@ def scenes(count: int, height: int, width: int, seed: int = 0) -> list[Image.Ima
     return images
 
 
-def page(text: str, height: int, width: int, size: int = 32) -> Image.Image:
+def draw_page(text: str, height: int, width: int, size: int = 32) -> Image.Image:
     image = Image.new("RGB", (width, height), (240, 238, 230))
     ImageDraw.Draw(image).text((6, 4), text, fill=(20, 20, 30), font=ImageFont.load_default(size), spacing=size // 2)
     return image
 
 
-def tokens(repo: str, texts: Sequence[str]) -> dict[str, np.ndarray]:
-    """Token ids for `texts`, padded to the longest, and their attention mask."""
+def tokenize(repo: str, texts: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return token ids for `texts`, padded to the longest, and their attention mask."""
     tokenizer = Tokenizer.from_file(hf_hub_download(repo, "tokenizer.json"))
     tokenizer.enable_padding()
     encodings = tokenizer.encode_batch(list(texts))
@@ -130,8 +130,11 @@ def tokens(repo: str, texts: Sequence[str]) -> dict[str, np.ndarray]:
     }
 
 
-def piper_feed(voice: str, phonemes: str) -> Tensors:
-    """Both noise scales are 0: with noise, not only the samples but the length of the output is random."""
+def make_piper_feed(voice: str, phonemes: str) -> Tensors:
+    """Return the inputs of a Piper voice.
+
+    Both noise scales are 0: with noise, not only the samples but the length of the output is random.
+    """
     config = Path(hf_hub_download("rhasspy/piper-voices", voice + ".json"))
     table = json.loads(config.read_text(encoding="utf-8"))["phoneme_id_map"]
     ids = [number for symbol in "^" + "_".join(["", *phonemes, ""]) + "$" for number in table[symbol]]
@@ -142,8 +145,8 @@ def piper_feed(voice: str, phonemes: str) -> Tensors:
     }
 
 
-def speech(phonemes: str) -> np.ndarray:
-    """`phonemes` spoken by a Piper voice, at 16 kHz."""
-    samples = run(hf_hub_download("rhasspy/piper-voices", LJSPEECH), piper_feed(LJSPEECH, phonemes))[0].ravel()
+def speak(phonemes: str) -> np.ndarray:
+    """Return `phonemes` as a Piper voice speaks them, at 16 kHz."""
+    samples = run(hf_hub_download("rhasspy/piper-voices", LJSPEECH), make_piper_feed(LJSPEECH, phonemes))[0].ravel()
     times = np.arange(0, samples.size - 1, 22050 / 16000)
     return np.interp(times, np.arange(samples.size), samples).astype(np.float32)

@@ -11,13 +11,13 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from benchmarks.cases.model_tools import PHONEMES, SENTENCES, export, normalised, run, scenes, speech, tokens
+from benchmarks.cases.model_tools import PHONEMES, SENTENCES, draw_scenes, export, normalise, run, speak, tokenize
 from tests.harness.folders import Tensors, record
 
 
-def pictures(*shapes: tuple[int, int, int]) -> list[Tensors]:
-    """One feed for each (batch, height, width)."""
-    return [{"pixel_values": normalised(scenes(*shape, seed=n))} for n, shape in enumerate(shapes)]
+def make_picture_feeds(*shapes: tuple[int, int, int]) -> list[Tensors]:
+    """Return one feed for each (batch, height, width)."""
+    return [{"pixel_values": normalise(draw_scenes(*shape, seed=n))} for n, shape in enumerate(shapes)]
 
 
 def logits(model: Any, *inputs: Any) -> Any:
@@ -33,22 +33,22 @@ def export_resnet50(folder: Path, feed: Tensors) -> None:
 
 
 def resnet50(folder: Path) -> None:
-    feeds = pictures((1, 224, 224), (2, 224, 224))
+    feeds = make_picture_feeds((1, 224, 224), (2, 224, 224))
     export_resnet50(folder, feeds[0])
     record(folder, feeds)
 
 
 def resnet50_qdq(folder: Path) -> None:
-    """Static int8 quantisation in the QDQ form, with per-channel weights."""
+    """Build ResNet-50 with static int8 quantisation in the QDQ form, and per-channel weights."""
     from onnxruntime import quantization
 
     class Calibration(quantization.CalibrationDataReader):
-        feeds = iter(pictures(*[(1, 224, 224)] * 8))
+        feeds = iter(make_picture_feeds(*[(1, 224, 224)] * 8))
 
         def get_next(self) -> Tensors | None:
             return next(self.feeds, None)
 
-    feeds = pictures((1, 224, 224), (2, 224, 224))
+    feeds = make_picture_feeds((1, 224, 224), (2, 224, 224))
     with tempfile.TemporaryDirectory() as scratch:
         export_resnet50(Path(scratch), feeds[0])
         source, prepared = Path(scratch, "model.onnx"), Path(scratch, "prepared.onnx")
@@ -60,7 +60,10 @@ def resnet50_qdq(folder: Path) -> None:
 
 
 def mobilenet_se(folder: Path) -> None:
-    """Depthwise convolutions, hard swish and squeeze-and-excite, as in MobileNetV3. The weights are seeded noise."""
+    """Build a model of depthwise convolutions, hard swish and squeeze-and-excite, as in MobileNetV3.
+
+    The weights are seeded noise.
+    """
     import torch
     from torch import nn
 
@@ -97,25 +100,25 @@ def mobilenet_se(folder: Path) -> None:
     head = [conv(96, 576), nn.Hardswish(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(576, 1000)]
     model = nn.Sequential(*stem, *(Block(*block) for block in blocks), *head)
     with torch.no_grad():  # one pass in training mode gives the batch norms real statistics
-        model(torch.tensor(normalised(scenes(8, 224, 224, seed=9))))
-    feeds = pictures((1, 224, 224), (2, 160, 192))
+        model(torch.tensor(normalise(draw_scenes(8, 224, 224, seed=9))))
+    feeds = make_picture_feeds((1, 224, 224), (2, 160, 192))
     axes = {"pixel_values": {0: "batch", 2: "height", 3: "width"}}
     export(folder, model, lambda model, x: model(x), feeds[1], ["logits"], dynamo=True, opset=18, axes=axes)
     record(folder, feeds)
 
 
 def vit_base(folder: Path) -> None:
-    """The dynamo exporter's defaults: static shapes, opset 20 and the weights in a file of their own."""
+    """Build ViT with the dynamo exporter's defaults: static shapes, opset 20 and weights in a file of their own."""
     from transformers import ViTForImageClassification
 
     model = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
-    feeds = pictures((1, 224, 224))
+    feeds = make_picture_feeds((1, 224, 224))
     export(folder, model, logits, feeds[0], ["logits"], dynamo=True, opset=20, external_data=True)
     record(folder, feeds)
 
 
-def causal_lm(folder: Path, repo: str, *, attention: str, dynamo: bool, opset: int) -> None:
-    """A decoder with its key-value cache as inputs and outputs: a prompt on an empty cache, then one more token."""
+def export_causal_lm(folder: Path, repo: str, *, attention: str, dynamo: bool, opset: int) -> None:
+    """Export a decoder with its cache as inputs and outputs, run on a prompt and then on one more token."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 
@@ -146,7 +149,7 @@ def causal_lm(folder: Path, repo: str, *, attention: str, dynamo: bool, opset: i
     axes |= {"attention_mask": {1: "total"}}
     axes |= {f"past_key_values.{slot}": {2: "past"} for slot in slots}
     axes |= {f"present.{slot}": {2: "total"} for slot in slots}
-    ids = tokens(repo, SENTENCES[:1])["input_ids"]
+    ids = tokenize(repo, SENTENCES[:1])["input_ids"]
     outputs = ["logits", *(f"present.{slot}" for slot in slots)]
     export(folder, model, forward, feed(ids, blank(5)), outputs, dynamo=dynamo, opset=opset, axes=axes)
     prompt = feed(ids, blank(0))
@@ -155,25 +158,25 @@ def causal_lm(folder: Path, repo: str, *, attention: str, dynamo: bool, opset: i
 
 
 def distilgpt2_kv(folder: Path) -> None:
-    causal_lm(folder, "distilbert/distilgpt2", attention="eager", dynamo=False, opset=17)
+    export_causal_lm(folder, "distilbert/distilgpt2", attention="eager", dynamo=False, opset=17)
 
 
 def smollm2_kv(folder: Path) -> None:
-    causal_lm(folder, "HuggingFaceTB/SmolLM2-135M-Instruct", attention="sdpa", dynamo=True, opset=18)
+    export_causal_lm(folder, "HuggingFaceTB/SmolLM2-135M-Instruct", attention="sdpa", dynamo=True, opset=18)
 
 
-def whisper() -> tuple[Any, np.ndarray]:
-    """whisper-tiny, and the log-mel spectrogram of a spoken sentence."""
+def load_whisper() -> tuple[Any, np.ndarray]:
+    """Return whisper-tiny, and the log-mel spectrogram of a spoken sentence."""
     from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
 
     repo = "openai/whisper-tiny"
     extract = WhisperFeatureExtractor.from_pretrained(repo)
-    features = extract(speech(PHONEMES[1]), sampling_rate=16000, return_tensors="np").input_features
+    features = extract(speak(PHONEMES[1]), sampling_rate=16000, return_tensors="np").input_features
     return WhisperForConditionalGeneration.from_pretrained(repo), features
 
 
 def whisper_encoder(folder: Path) -> None:
-    model, features = whisper()
+    model, features = load_whisper()
     feed = {"input_features": features}
     outputs = ["last_hidden_state"]
     export(folder, model.model.encoder, lambda encoder, x: encoder(x)[0], feed, outputs, dynamo=False, opset=14)
@@ -186,7 +189,7 @@ def whisper_decoder(folder: Path) -> None:
     def forward(model: Any, ids: Any, states: Any) -> Any:
         return model.proj_out(model.model.decoder(input_ids=ids, encoder_hidden_states=states, use_cache=False)[0])
 
-    model, features = whisper()
+    model, features = load_whisper()
     with torch.no_grad():
         states = model.model.encoder(torch.tensor(features))[0].numpy()
     prefixes = ("<|en|><|transcribe|>", "<|en|><|transcribe|><|notimestamps|> The quick brown fox")

@@ -51,7 +51,7 @@ class Builder:
 
 
 def transformer(folder: Path, nodes: int, width: int = 32, heads: int = 4) -> None:
-    """Encoder layers as PyTorch exports them: spelled-out LayerNorm and GELU, shapes computed at run time."""
+    """Build encoder layers as PyTorch exports them: spelled-out LayerNorm and GELU, shapes computed at run time."""
     b = Builder()
     op, number = b.op, partial(b.constant, dtype=np.float32)
 
@@ -88,7 +88,7 @@ def transformer(folder: Path, nodes: int, width: int = 32, heads: int = 4) -> No
 
 
 def chain(folder: Path, nodes: int) -> None:
-    """One straight line of nodes. The values are small whole numbers, so no rounding error builds up."""
+    """Build one straight line of nodes. The values are small whole numbers, so no rounding error builds up."""
     b = Builder()
     steps = [b.weight(np.round(3 * b.normal(4, 4))) for _ in range(7)]
     start = np.round(10 * b.normal(4, 4))
@@ -105,7 +105,10 @@ def chain(folder: Path, nodes: int) -> None:
 
 
 def matmuls(folder: Path, layers: int, width: int, external: bool = False) -> None:
-    """MatMul and Relu layers, each scaled to an output of size 1. External weights are written as they are made."""
+    """Build MatMul and Relu layers, each scaled to an output of size 1.
+
+    External weights are written as they are made.
+    """
     b = Builder()
     start = b.normal(2, width)
     x, value = "x", start.astype(np.float64)

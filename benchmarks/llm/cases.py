@@ -68,8 +68,11 @@ def distilgpt2(folder):
     published(folder, "distilbert/distilgpt2", models_exported.distilgpt2_kv)
 
 
-def noisy_model(kind, vocabulary, attention, settings):
-    """Large weights make attention sharp, so that a wrong position or scale moves the logits."""
+def make_noisy_model(kind, vocabulary, attention, settings):
+    """Return a decoder with large random weights.
+
+    Large weights make attention sharp, so that a wrong position or scale moves the logits.
+    """
     ids = dict(bos_token_id=vocabularies.BOS, eos_token_id=vocabularies.EOS, pad_token_id=0)
     config = transformers.AutoConfig.for_model(kind, **{**SIZES, **ids, **settings}, vocab_size=vocabulary)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
@@ -90,7 +93,7 @@ def forward(model, ids, mask, positions, *past):
 
 def family(kind, style, attention, opset, settings, folder):
     tokenizer = vocabularies.in_style(style)
-    model = noisy_model(kind, tokenizer.get_vocab_size(), attention, settings)
+    model = make_noisy_model(kind, tokenizer.get_vocab_size(), attention, settings)
     config, steps, seen = model.config, 6, 3
     heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -26,13 +26,16 @@ TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
 
 
 def convert(*arguments):
-    """The seconds and the MiB that a command takes. Our own child would inherit this process's peak."""
+    """Run a command, and return the seconds and the MiB that it takes.
+
+    Our own child would inherit this process's peak.
+    """
     command = ["/usr/bin/time", "-f", "%U %S %M", sys.executable, "-m", "onnx2mnn", *map(str, arguments)]
     user, system, peak = subprocess.run(command, capture_output=True, check=True).stderr.split()[-3:]
     return float(user) + float(system), int(peak) / 1024
 
 
-def engine_on(folder, _source):
+def load_engine(folder, _source):
     import MNN.llm
 
     engine = MNN.llm.create(str(folder / "config.json"))
@@ -41,8 +44,8 @@ def engine_on(folder, _source):
     return engine.forward
 
 
-def graph_on(folder, source):
-    """The plain graph on the Module API under Memory_Low, with its cache fed back."""
+def load_graph(folder, source):
+    """Load the plain graph on the Module API under Memory_Low, and return a function that feeds its cache back."""
     import MNN
     import MNN.expr as F
 
@@ -66,28 +69,28 @@ def graph_on(folder, source):
     return forward
 
 
-def resident(field):
+def read_memory(field):
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def speed(runner, folder, source, ids):
-    """Tokens a second in the prompt and after it, and the MiB that the model adds at most."""
+def measure_speed(runner, folder, source, ids):
+    """Return the tokens a second in the prompt and after it, and the MiB that the model adds at most."""
     import MNN.llm  # noqa: F401  (the library is not the model's doing)
 
-    before, forward, times = resident("VmRSS"), runner(folder, source), []
+    before, forward, times = read_memory("VmRSS"), runner(folder, source), []
     for call in [ids[:-TIMED], *([token] for token in ids[-TIMED:])]:
         start = time.process_time()
         forward(call)
         times.append(time.process_time() - start)
-    return (len(ids) - TIMED) / times[0], 1 / statistics.median(times[1:]), resident("VmHWM") - before
+    return (len(ids) - TIMED) / times[0], 1 / statistics.median(times[1:]), read_memory("VmHWM") - before
 
 
-def logits(runner, folder, source, calls):
+def compute_logits(runner, folder, source, calls):
     forward = runner(folder, source)
     return np.stack([np.array(forward(call).read())[0, -1] for call in calls])
 
 
-def in_a_new_process(function, *arguments):
+def call_in_new_process(function, *arguments):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, arguments)
 
@@ -111,9 +114,9 @@ def main():
             seconds, memory = convert(
                 *words, *([given.model, "-o", folder / "model.mnn"] if plain else [source, "-o", folder])
             )
-            setup = graph_on if plain else engine_on, folder, source
-            _, divergence, agreement = measure_logits(in_a_new_process(logits, *setup, calls), wanted)
-            prefill, decode, peak = in_a_new_process(speed, *setup, ids[:CONTEXT])
+            setup = load_graph if plain else load_engine, folder, source
+            _, divergence, agreement = measure_logits(call_in_new_process(compute_logits, *setup, calls), wanted)
+            prefill, decode, peak = call_in_new_process(measure_speed, *setup, ids[:CONTEXT])
             size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
             cells = f"`{command}`", f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}"
             cells += f"{decode:.0f}", f"{peak:.0f}", f"{seconds:.0f} s, {memory:.0f} MiB"

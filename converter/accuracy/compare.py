@@ -1,4 +1,4 @@
-"""Whether two tensors agree, and by how much they miss."""
+"""Tells whether two tensors agree, and by how much they miss."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ _FEWEST_FOR_OFFSET, _FEWEST_FOR_MEAN = 3, 8
 
 
 class Tolerance(NamedTuple):
-    """What counts as agreement. A float passes within `atol + rtol * |expected|`; an integer only within `atol`.
+    """Says what counts as agreement between two tensors.
 
-    Without `atol`, the floor is `share` of the tensor's largest value, because MNN's vector kernels approximate exp,
-    tanh and erf. With `rel_l2`, only `|got - expected| / |expected|` over the whole tensor counts.
+    A float passes within `atol + rtol * |expected|`; an integer only within `atol`. Without `atol`, the floor is
+    `share` of the tensor's largest value, because MNN's vector kernels approximate exp, tanh and erf. With `rel_l2`,
+    only `|got - expected| / |expected|` over the whole tensor counts.
     """
 
     rtol: float = 1e-3
@@ -35,8 +36,11 @@ class Tolerance(NamedTuple):
     """If set, sizes are measured from an offset that all values share, and only this share of the offset is allowed."""
 
 
-class Comparison(NamedTuple):
-    """How two tensors compare. `problem` is empty if they agree; the figures are None if shapes or types differ."""
+class TensorComparison(NamedTuple):
+    """Says how two tensors compare.
+
+    `problem` is empty if they agree; the figures are None if shapes or types differ.
+    """
 
     problem: str
     max_abs: float | None = None
@@ -48,8 +52,8 @@ class Comparison(NamedTuple):
     a few wrong elements, or the relative L2 error, which shows many slightly wrong ones; whichever is more."""
 
 
-class Level(NamedTuple):
-    """Where a tensor's ordinary values lie: the finite ones of a magnitude below `mask`."""
+class ValueRange(NamedTuple):
+    """Gives the range of a tensor's ordinary values: the finite ones of a magnitude below `mask`."""
 
     low: float
     high: float
@@ -60,17 +64,19 @@ class Level(NamedTuple):
         return max(-self.low, self.high)
 
 
-def level_of(array: Array) -> Level:
+def find_value_range(array: Array) -> ValueRange:
     """Find the range of a tensor's values, leaving out masks: a few large levels, far above all the rest."""
-    whole = _range_below(array, math.inf)
+    whole = _find_range_below(array, math.inf)
     if whole.peak < _LEAST_MASK:
         return whole
-    exponents = (np.frexp(np.abs(y[np.isfinite(y)]) + 1e-30)[1] + 128 for (y,) in _chunks(array))
+    exponents = (np.frexp(np.abs(y[np.isfinite(y)]) + 1e-30)[1] + 128 for (y,) in _read_chunks(array))
     octaves = np.flatnonzero(sum(np.bincount(found, minlength=1200) for found in exponents)) - 128
     for below, above in itertools.pairwise(octaves.tolist()):
         if above - below > 3 and 2.0**above > _LEAST_MASK:
-            rest = _range_below(array, 2.0 ** (above - 1))
-            large = np.sort(np.concatenate([y[np.isfinite(y) & (np.abs(y) >= rest.mask)] for (y,) in _chunks(array)]))
+            rest = _find_range_below(array, 2.0 ** (above - 1))
+            large = np.sort(
+                np.concatenate([y[np.isfinite(y) & (np.abs(y) >= rest.mask)] for (y,) in _read_chunks(array)])
+            )
             width = 2 * rest.peak + 1e-6 * np.abs(large[1:])
             levels = np.split(large, 1 + np.flatnonzero(np.diff(large) > width)[:_MOST_MASK_LEVELS])
             tight = all(np.ptp(level) <= 4 * rest.peak + 1e-6 * abs(level[0]) for level in levels)
@@ -80,16 +86,16 @@ def level_of(array: Array) -> Level:
     return whole
 
 
-def _range_below(array: Array, mask: float) -> Level:
+def _find_range_below(array: Array, mask: float) -> ValueRange:
     if mask == math.inf and array.dtype == np.float32 and array.size:
-        whole = Level(float(array.min()), float(array.max()))
+        whole = ValueRange(float(array.min()), float(array.max()))
         if math.isfinite(whole.high - whole.low):
             return whole
     low, high = math.inf, -math.inf
-    for (y,) in _chunks(array):
+    for (y,) in _read_chunks(array):
         ordinary = np.abs(y) < mask
         low, high = y.min(initial=low, where=ordinary), y.max(initial=high, where=ordinary)
-    return Level(float(low), float(high), mask) if low <= high else Level(0, 0, mask)
+    return ValueRange(float(low), float(high), mask) if low <= high else ValueRange(0, 0, mask)
 
 
 def clamp_scale(peak: float) -> float:
@@ -105,31 +111,36 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUc"
 
 
-def compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
+def compare(got: Array, want: Array, tolerance: Tolerance) -> TensorComparison:
     if got.shape != want.shape:
-        return Comparison(f"shape {list(got.shape)}, expected {list(want.shape)}")
+        return TensorComparison(f"shape {list(got.shape)}, expected {list(want.shape)}")
     exact = is_exact(want.dtype)
     if is_exact(got.dtype) != exact:
-        return Comparison(f"type {got.dtype}, expected {want.dtype}")
+        return TensorComparison(f"type {got.dtype}, expected {want.dtype}")
     with np.errstate(all="ignore"):
         return _compare(got, want, tolerance._replace(rtol=0, share=0, rel_l2=None, ratio=None) if exact else tolerance)
 
 
-def only_error(got: Array, want: Array) -> Comparison | None:
-    """Just `error` and `max_abs`, many times faster than `compare`. None unless both are ordinary float32 tensors."""
+def compare_quickly(got: Array, want: Array) -> TensorComparison | None:
+    """Compute just `error` and `max_abs`, many times faster than `compare`.
+
+    None unless both are ordinary float32 tensors.
+    """
     if not (got.dtype == want.dtype == np.float32 and got.shape == want.shape and want.size):
         return None
-    level, scale = level_of(want), max(-float(want.min()), float(want.max()), _SMALLEST_SCALE)
+    level, scale = find_value_range(want), max(-float(want.min()), float(want.max()), _SMALLEST_SCALE)
     with np.errstate(all="ignore"):
         gaps, values = (got - want).reshape(-1), want.reshape(-1)
         largest, gg, yy = max(-float(gaps.min()), float(gaps.max())), float(gaps @ gaps), float(values @ values)
     if level.mask < math.inf or not math.isfinite(gg + yy):
         return None
-    return Comparison("", largest, error=max(largest / scale, _ratio(gg, max(yy, want.size * _SMALLEST_SCALE**2))))
+    return TensorComparison(
+        "", largest, error=max(largest / scale, _divide_norms(gg, max(yy, want.size * _SMALLEST_SCALE**2)))
+    )
 
 
-def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
-    level = level_of(want)
+def _compare(got: Array, want: Array, tolerance: Tolerance) -> TensorComparison:
+    level = find_value_range(want)
     scale, centre = max(level.peak, _SMALLEST_SCALE), 0.0
     has_offset = want.size >= _FEWEST_FOR_OFFSET and 0 < level.high - level.low < level.peak / 2
     if tolerance.offset is not None and has_offset:
@@ -139,7 +150,7 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
     atol += min(tolerance.offset or 0, tolerance.rtol) * abs(centre)
     needs_norms = tolerance.rel_l2 is not None or level.mask < math.inf
     wrong, first, special, largest, sums, norms = 0, 0, False, np.zeros(3), np.zeros(4), _Norms(level)
-    for number, (x, y) in enumerate(_chunks(got, want)):
+    for number, (x, y) in enumerate(_read_chunks(got, want)):
         finite = np.isfinite(x) & np.isfinite(y)
         bad = np.zeros(x.shape, bool)
         if not finite.all():
@@ -163,23 +174,26 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> Comparison:
             norms.add(x, y, finite & (size < level.mask))
     xx, yy, xy, gg = map(float, sums)
     cosine = xy / math.sqrt(xx) / math.sqrt(yy) if xx and yy else float(xx == yy)
-    problem = _first_difference(got, want, wrong, first) if wrong else ""
+    problem = _describe_first_difference(got, want, wrong, first) if wrong else ""
     if not wrong and tolerance.rel_l2 is not None:
-        judged = norms.relative() if tolerance.offset is None else norms.about_the_mean(tolerance.offset)
+        judged = norms.relative_error() if tolerance.offset is None else norms.centred_error(tolerance.offset)
         if not judged <= tolerance.rel_l2:
-            about = " about the mean" if norms.relative() <= tolerance.rel_l2 else ""
-            problem = (
-                f"relative L2 error {judged if about else norms.relative():.3g}{about}, above {tolerance.rel_l2:g}"
-            )
+            plain = norms.relative_error()
+            found = f"{judged:.3g} about the mean" if plain <= tolerance.rel_l2 else f"{plain:.3g}"
+            problem = f"relative L2 error {found}, above {tolerance.rel_l2:g}"
     max_abs, max_rel, error = (math.inf,) * 3 if special else map(float, largest)
-    overall = norms.relative(_SMALLEST_SCALE) if needs_norms else _ratio(gg, max(yy, want.size * _SMALLEST_SCALE**2))
-    return Comparison(problem, max_abs, max_rel, cosine, _ratio(gg, yy), max(error, overall))
+    overall = (
+        norms.relative_error(_SMALLEST_SCALE)
+        if needs_norms
+        else _divide_norms(gg, max(yy, want.size * _SMALLEST_SCALE**2))
+    )
+    return TensorComparison(problem, max_abs, max_rel, cosine, _divide_norms(gg, yy), max(error, overall))
 
 
 class _Norms:
     """Sums over the ordinary values of two tensors, from which their relative L2 error follows."""
 
-    def __init__(self, level: Level) -> None:
+    def __init__(self, level: ValueRange) -> None:
         self._middle = (level.low + level.high) / 2  # taken off first, so that an offset does not cancel the digits
         self._sums = np.zeros(6)
 
@@ -190,31 +204,35 @@ class _Norms:
         squares = [np.einsum("i,i", values, values) for values in (gap, y, near)]
         self._sums += [y.size, gap.sum(), near.sum(), *squares]
 
-    def relative(self, least_value: float = 0) -> float:
+    def relative_error(self, least_value: float = 0) -> float:
         count, _, _, gaps, values, _ = self._sums
-        return _ratio(gaps, max(values, count * least_value**2))
+        return _divide_norms(gaps, max(values, count * least_value**2))
 
-    def about_the_mean(self, offset: float) -> float:
-        """The error against the values' variation. A shift that they all share may also use `offset` of their size."""
+    def centred_error(self, offset: float) -> float:
+        """Return the error relative to the values' variation about their mean.
+
+        A shift that they all share may also use `offset` of their size.
+        """
         count, gap_sum, near_sum, gaps, values, nears = self._sums
         if count < _FEWEST_FOR_MEAN:
-            return self.relative()
+            return self.relative_error()
         variation = nears - near_sum**2 / count
-        shifted = _ratio(gaps, max(variation, offset**2 * values))
-        return max(shifted, _ratio(max(gaps - gap_sum**2 / count, 0), max(variation, 1e-8 * values)))
+        shifted = _divide_norms(gaps, max(variation, offset**2 * values))
+        return max(shifted, _divide_norms(max(gaps - gap_sum**2 / count, 0), max(variation, 1e-8 * values)))
 
 
-def _ratio(squares: float, of: float) -> float:
+def _divide_norms(squares: float, of: float) -> float:
+    """Return the ratio of two norms, given their squares."""
     return math.sqrt(squares / of) if of else math.inf if squares else 0.0
 
 
-def _chunks(*arrays: Array) -> Iterator[list[Array]]:
+def _read_chunks(*arrays: Array) -> Iterator[list[Array]]:
     flat = [array.reshape(-1) for array in arrays]
     for start in range(0, flat[0].size, _CHUNK):
         yield [array[start : start + _CHUNK].astype(np.float64) for array in flat]
 
 
-def _first_difference(got: Array, want: Array, count: int, first: int) -> str:
+def _describe_first_difference(got: Array, want: Array, count: int, first: int) -> str:
     at = tuple(map(int, np.unravel_index(first, want.shape)))
     digits = 20 if is_exact(want.dtype) else 7
     values = f"{float(got[at]):.{digits}g}, expected {float(want[at]):.{digits}g}"

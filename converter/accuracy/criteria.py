@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.accuracy.compare import Tolerance, clamp_scale, is_exact, level_of
-from onnx2mnn.converter.accuracy.relative_error import relative_error
+from onnx2mnn.converter.accuracy.compare import Tolerance, clamp_scale, find_value_range, is_exact
+from onnx2mnn.converter.accuracy.relative_error import measure_relative_error
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Net, all_ops
 
 
 class Accuracy(NamedTuple):
-    """How close a right conversion comes. `rounding` is the most that one sound node adds to the error."""
+    """Says how close a right conversion comes to the ONNX model.
+
+    `rounding` is the most that one sound node adds to the error.
+    """
 
     rounding: float
     tolerance: Tolerance
@@ -33,8 +36,11 @@ BITS_4 = Accuracy(0.3, Tolerance(rel_l2=0.5, offset=0.02), "4-bit weights", 0.6)
 CALIBRATED = BITS_4._replace(rounding=0.35, cause="weights that were rounded on samples")
 
 
-def for_width(bits: int) -> Accuracy:
-    """Each bit fewer than 8 doubles the error that is allowed, as far as that of 4 bits."""
+def choose_accuracy_for_bits(bits: int) -> Accuracy:
+    """Return the accuracy of weights that are quantized to this many bits.
+
+    Each bit fewer than 8 doubles the error that is allowed, as far as that of 4 bits.
+    """
     if bits in (8, 4):
         return BITS_8 if bits == 8 else BITS_4
     if bits < 6:
@@ -44,13 +50,16 @@ def for_width(bits: int) -> Accuracy:
     return Accuracy(BITS_8.rounding * factor, tolerance, f"{bits}-bit weights", 1 - 0.1 * factor)
 
 
-def loosest(*accuracies: Accuracy) -> Accuracy:
+def choose_loosest(*accuracies: Accuracy) -> Accuracy:
     return max(accuracies, key=lambda accuracy: accuracy.rounding, default=FULL)
 
 
-def for_type(accuracy: Accuracy, dtype: np.dtype[Any]) -> Accuracy:
-    """A value of a 16-bit float type is no more accurate than that type."""
-    return loosest(accuracy, HALF) if dtype.itemsize <= 2 and not is_exact(dtype) else accuracy
+def loosen_for_type(accuracy: Accuracy, dtype: np.dtype[Any]) -> Accuracy:
+    """Loosen an accuracy to what a tensor of this type can have.
+
+    A value of a 16-bit float type is no more accurate than that type.
+    """
+    return choose_loosest(accuracy, HALF) if dtype.itemsize <= 2 and not is_exact(dtype) else accuracy
 
 
 LOGITS_ERROR = 0.01
@@ -64,7 +73,7 @@ _DEEP_LAYERS, _DEEP_ERROR = 16, 0.03
 
 
 class Criterion(NamedTuple):
-    """When an output holds in half precision: with each value in tolerance, or else within `max_error` as a whole."""
+    """Says when an output holds in half precision: each value is in tolerance, or the whole is within `max_error`."""
 
     max_error: float | None = None
 
@@ -78,7 +87,7 @@ class Criterion(NamedTuple):
         layers = sum(op.type.startswith(("Convolution", "Deconvolution", "MatMul")) for op in all_ops(net))
         return Criterion(_DEEP_ERROR if layers > _DEEP_LAYERS else None)
 
-    def excess(self, got: Array, want: Array) -> float:
+    def measure_excess(self, got: Array, want: Array) -> float:
         """Return the difference as a multiple of what is allowed. Integers, infinities and NaN must be equal."""
         if got.shape != want.shape:
             return math.inf
@@ -87,10 +96,12 @@ class Criterion(NamedTuple):
         finite = np.isfinite(want)
         if not np.array_equal(got[~finite], want[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
             return math.inf
-        level, tolerance, values = level_of(want), SIMULATED.tolerance, want[finite].astype(np.float64)
+        level, tolerance, values = find_value_range(want), SIMULATED.tolerance, want[finite].astype(np.float64)
         allowed = tolerance.share * clamp_scale(level.peak) + tolerance.rtol * np.abs(values)
         ratios, ordinary = np.abs(got[finite] - values) / allowed, np.abs(values) < level.mask
         worst = float(ratios.max(initial=0))
         if not (self.max_error and ordinary.any() and values[ordinary].std()):
             return worst
-        return min(worst, max(relative_error(got, want) / self.max_error, float(ratios[~ordinary].max(initial=0))))
+        return min(
+            worst, max(measure_relative_error(got, want) / self.max_error, float(ratios[~ordinary].max(initial=0)))
+        )

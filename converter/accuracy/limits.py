@@ -1,4 +1,4 @@
-"""The limits that a user puts on the metrics of outputs."""
+"""Parses the limits that a user puts on the metrics of outputs."""
 
 import math
 import re

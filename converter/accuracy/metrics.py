@@ -1,4 +1,4 @@
-"""The figures by which a lossy model's user judges it, gathered over all runs, and the limits on them."""
+"""Gathers, over all runs, the metrics by which a user judges a lossy model, and checks their limits."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.accuracy.compare import is_exact, level_of
-from onnx2mnn.converter.accuracy.relative_error import RelativeError, relative_error
+from onnx2mnn.converter.accuracy.compare import find_value_range, is_exact
+from onnx2mnn.converter.accuracy.relative_error import RelativeError, measure_relative_error
 from onnx2mnn.schema.lazy import Array
 
 _USUAL = ("rel_l2", "cosine", "psnr", "top1", "top5", "iou")
 
 
 class Metric(NamedTuple):
-    """A figure of one output over all runs. `value` is None if the output has no such figure."""
+    """Holds a figure of one output over all runs. `value` is None if the output has no such figure."""
 
     output: str
     name: str
@@ -33,7 +33,10 @@ class Metric(NamedTuple):
 
 
 class Metrics:
-    """The metrics of one output. Shares and `error` are over all runs together; the others are the worst run's."""
+    """Gathers the metrics of one output.
+
+    Shares and `error` are over all runs together; the others are the worst run's.
+    """
 
     def __init__(self, output: str, limits: Mapping[str, float]) -> None:
         self._output, self._limits = output, limits
@@ -42,7 +45,7 @@ class Metrics:
         self._counts: dict[str, tuple[float, float]] = {}
 
     def add(self, got: Array, want: Array, rel_l2: float | None, cosine: float | None) -> None:
-        """Count in one run, with the two figures that its comparison has found already."""
+        """Add one run to the metrics, with the two figures that its comparison has found already."""
         if rel_l2 is None or cosine is None or not want.size:
             return
         exact = is_exact(want.dtype)
@@ -52,12 +55,16 @@ class Metrics:
             if name == "error":
                 self._error.add(got, want)
             elif name == "iou" or name.startswith("top"):
-                counts = _overlap(got, want, exact, asked) if name == "iou" else _top(got, want, exact, int(name[3:]))
+                counts = (
+                    _count_overlap(got, want, exact, asked)
+                    if name == "iou"
+                    else _count_top_k(got, want, exact, int(name[3:]))
+                )
                 if counts:
                     hits, total = self._counts.get(name, (0, 0))
                     self._counts[name] = hits + counts[0], total + counts[1]
             elif asked or not exact:
-                value = _psnr(got, want) if name == "psnr" else rel_l2 if name == "rel_l2" else cosine
+                value = _compute_psnr(got, want) if name == "psnr" else rel_l2 if name == "rel_l2" else cosine
                 self._worst[name] = (max if name == "rel_l2" else min)(self._worst.get(name, value), value)
 
     def __iter__(self) -> Iterator[Metric]:
@@ -68,9 +75,9 @@ class Metrics:
                 yield Metric(self._output, name, values.get(name), self._limits.get(name))
 
 
-def _psnr(got: Array, want: Array) -> float:
-    """In decibels, with the range of the expected values as the peak."""
-    level = level_of(want)
+def _compute_psnr(got: Array, want: Array) -> float:
+    """Return the peak signal-to-noise ratio in decibels, with the range of the expected values as the peak."""
+    level = find_value_range(want)
     with np.errstate(all="ignore"):
         gaps = (got - want)[np.abs(want) < level.mask]
         noise = float(np.mean(np.square(gaps, dtype=np.float64))) if gaps.size else 0.0
@@ -78,8 +85,8 @@ def _psnr(got: Array, want: Array) -> float:
         return float(10 * np.log10(np.float64(peak) ** 2 / noise)) if noise else math.inf
 
 
-def _top(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int] | None:
-    """How many of the expected k best classes are among the file's k best, and how many there are."""
+def _count_top_k(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int] | None:
+    """Count how many of the expected k best classes are among the file's k best, and how many there are."""
     if exact:  # these are labels already
         return (int(np.count_nonzero(got == want)), want.size) if k == 1 else None
     axis = 1 if want.ndim == 4 else -1
@@ -91,8 +98,11 @@ def _top(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int] | None
     return int(np.count_nonzero(chosen >= kth_best)), chosen.size  # classes with equal scores stand for each other
 
 
-def _overlap(got: Array, want: Array, exact: bool, asked: bool) -> tuple[int, int] | None:
-    """The intersection and the union of two masks. Probabilities are cut at 0.5, and logits, if `asked`, at 0."""
+def _count_overlap(got: Array, want: Array, exact: bool, asked: bool) -> tuple[int, int] | None:
+    """Return the intersection and the union of two masks.
+
+    Probabilities are cut at 0.5, and logits, if `asked`, at 0.
+    """
     if not exact:
         probabilities = bool(want.min() >= 0 and want.max() <= 1)
         if not (asked or (probabilities and want.ndim > 2)):
@@ -106,7 +116,7 @@ def measure_logits(got: Array, wanted: Array) -> tuple[float, float, float]:
     errors, divergences = [], []
     for rows in zip(got, wanted):
         ours, theirs = (row - row.mean(dtype=np.float64) for row in rows)  # a softmax ignores a shared offset
-        errors.append(relative_error(ours, theirs))
+        errors.append(measure_relative_error(ours, theirs))
         ours, theirs = (row - np.logaddexp.reduce(row) for row in (ours, theirs))
         divergences.append(max(np.exp(theirs) @ (theirs - ours), 0))
     return float(np.max(errors)), float(np.mean(divergences)), float(np.mean(got.argmax(1) == wanted.argmax(1)))

@@ -1,4 +1,7 @@
-"""The relative error of an output: the L2 norm of its difference, over that of its spread. `--max-error` limits it."""
+"""Measures an output's relative error: the L2 norm of its difference, over that of its spread.
+
+`--max-error` limits it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import math
 
 import numpy as np
 
-from onnx2mnn.converter.accuracy.compare import level_of
+from onnx2mnn.converter.accuracy.compare import find_value_range
 from onnx2mnn.schema.lazy import Array
 
 _SOME_SPREAD = 1e-12
@@ -14,17 +17,20 @@ _SOME_SPREAD = 1e-12
 
 
 class RelativeError:
-    """The error of one output over the samples so far. It keeps a few numbers for each."""
+    """Accumulates the relative error of one output over the samples. It keeps a few numbers for each."""
 
     def __init__(self) -> None:
         self._samples: list[tuple[float, float, float, int]] = []
 
     def add(self, got: Array, want: Array) -> None:
-        """Masks and infinities do not count towards the spread, where they would hide any error."""
+        """Add one sample's output, and the values that it should have.
+
+        Masks and infinities do not count towards the spread, where they would hide any error.
+        """
         if got.shape != want.shape:
             self._samples.append((math.inf, 0, 0, 1))
             return
-        ordinary = np.abs(want) < level_of(want).mask if want.dtype.kind == "f" else np.ones(want.shape, bool)
+        ordinary = np.abs(want) < find_value_range(want).mask if want.dtype.kind == "f" else np.ones(want.shape, bool)
         values = want[ordinary].astype(np.float64)
         mean = float(values.mean()) if values.size else 0.0
         with np.errstate(all="ignore"):
@@ -34,8 +40,8 @@ class RelativeError:
         self._samples.append((gap, float(np.square(values - mean).sum()), mean, values.size))
 
     def value(self, deviations: float = 0) -> float:
-        """The error, raised by so many standard errors of its estimate from these samples."""
-        gaps, spreads = self._squares()
+        """Return the error, plus `deviations` standard errors of its estimate from these samples."""
+        gaps, spreads = self._sum_squares()
         if not gaps.any():
             return 0.0
         if not (np.isfinite(gaps).all() and spreads.any()):
@@ -44,15 +50,18 @@ class RelativeError:
         scatter = np.std(gaps - square * spreads, ddof=1) * math.sqrt(len(gaps)) if len(gaps) > 1 else gaps.sum()
         return math.sqrt(square + deviations * scatter / spreads.sum())
 
-    def _squares(self) -> tuple[Array, Array]:
-        """An output with one value for each sample has no spread in it, so its spread across samples stands in."""
+    def _sum_squares(self) -> tuple[Array, Array]:
+        """Return the squared error and the squared spread of each sample.
+
+        An output with one value for each sample has no spread in it, so its spread across samples stands in.
+        """
         gaps, spreads, means, counts = np.array(self._samples, np.float64).reshape(-1, 4).T
         powers = counts * means**2
         across = counts * (means - means @ counts / max(counts.sum(), 1)) ** 2
         return gaps, next((x for x in (spreads, across) if x.sum() > _SOME_SPREAD * powers.sum()), powers)
 
 
-def relative_error(got: Array, want: Array) -> float:
+def measure_relative_error(got: Array, want: Array) -> float:
     """Return the error of a single sample."""
     error = RelativeError()
     error.add(got, want)

@@ -1,1 +1,1 @@
-"""Converting many models at once."""
+"""Implements `onnx2mnn batch`, which converts many models at once."""

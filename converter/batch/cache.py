@@ -1,6 +1,7 @@
-"""What a batch remembers of each output. One small file for each, so that shards can share a folder.
+"""Remembers how each output of a batch was made, in one small file each, so that shards can share a folder.
 
-A record holds no time and no absolute path: equal batches leave equal folders, and a restored CI cache is still good.
+One small file for each, so that shards can share a folder. A record holds no time and no absolute path: equal batches
+leave equal folders, and a restored CI cache is still good.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 FOLDER = ".onnx2mnn-cache"
 
 
-class Record(NamedTuple):
+class CacheRecord(NamedTuple):
     key: str
     """Of everything that decides the output."""
     written: str
@@ -38,12 +39,12 @@ def key_of(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
-def keyed(options: Any) -> dict[str, Any]:
-    """The options that go into a key: those that are set."""
+def select_set_options(options: Any) -> dict[str, Any]:
+    """Return the options that go into a key: those that are set."""
     return {name: value for name, value in options._asdict().items() if value != options._field_defaults[name]}
 
 
-def digests(files: Iterable[Path]) -> list[str]:
+def hash_files(files: Iterable[Path]) -> list[str]:
     def digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -51,42 +52,42 @@ def digests(files: Iterable[Path]) -> list[str]:
     return [digest(path) for path in files]
 
 
-def output_files(job: Job) -> list[Path]:
+def list_output_files(job: Job) -> list[Path]:
     return [path for path in (job.output, weights_of(job.output)) if os.path.isfile(path)]
 
 
 @contextmanager
-def held(job: Job) -> Iterator[None]:
+def lock_output(job: Job) -> Iterator[None]:
     """Keep other batches from this output, so that a record never vouches for what another has written."""
-    path = _path(job)
+    path = _record_path(job)
     make_folder(path.parent)
-    with locking.locked_folder(path.with_suffix(".lock")):
+    with locking.lock_folder(path.with_suffix(".lock")):
         recover(job.output)
         recover(path)
         yield
 
 
-def tidy(job: Job) -> None:
+def clean_up(job: Job) -> None:
     """Clear up after a worker that died. If that fails, the next run tries again."""
-    with suppress(OSError, OutputError), held(job):
+    with suppress(OSError, OutputError), lock_output(job):
         pass
 
 
-def recall(job: Job, key: str) -> Record | None:
-    """The record, if the output was made from `key` and is still as it was written."""
+def read_record(job: Job, key: str) -> CacheRecord | None:
+    """Return the job's record, if its output was made from `key` and is still as it was written."""
     try:
-        fields = json.loads(_path(job).read_bytes())
-        record = Record(fields["key"], fields["written"], list(map(str, fields["notes"])), fields["verified"])
+        fields = json.loads(_record_path(job).read_bytes())
+        record = CacheRecord(fields["key"], fields["written"], list(map(str, fields["notes"])), fields["verified"])
         current = fields["format"] == FORMAT_VERSION and record.key == key
-        return record if current and record.written == key_of(digests(output_files(job))) else None
+        return record if current and record.written == key_of(hash_files(list_output_files(job))) else None
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
-def remember(job: Job, record: Record) -> None:
+def write_record(job: Job, record: CacheRecord) -> None:
     fields = {"format": FORMAT_VERSION, "output": job.target, **record._asdict()}
-    write_file(_path(job), json.dumps(fields, indent=1).encode())
+    write_file(_record_path(job), json.dumps(fields, indent=1).encode())
 
 
-def _path(job: Job) -> Path:
+def _record_path(job: Job) -> Path:
     return job.folder / FOLDER / f"{key_of(job.target)[:32]}.json"

@@ -1,4 +1,4 @@
-"""Running jobs on a Dask cluster. Each of its threads keeps a worker process, so a crash fails one model alone."""
+"""Runs jobs on a Dask cluster. Each of its threads keeps a worker process, so a crash fails one model alone."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, cast
 
-from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.batch.pool import Results, Worker, largest_first
+from onnx2mnn.converter.batch.job import Job, JobOutcome
+from onnx2mnn.converter.batch.pool import Results, Worker, sort_largest_first
 from onnx2mnn.errors import UsageError, printable
 
 _POLL_SECONDS, _CANCEL_SECONDS = 5, 0.2
@@ -28,34 +28,34 @@ def run_on_cluster(jobs: Sequence[Job], address: str) -> Results:
     except (OSError, ValueError) as error:
         raise UsageError(printable(f"cannot reach the Dask scheduler at {address}: {error}")) from error
     with client:
-        waiting = {client.submit(_run, job, client.id, pure=False): job for job in largest_first(jobs)}
+        waiting = {client.submit(_run, job, client.id, pure=False): job for job in sort_largest_first(jobs)}
         finished, patience = distributed.as_completed(waiting, loop=client.loop), max(job.timeout for job in jobs)
         manned = time.monotonic()
         while waiting and time.monotonic() - manned < patience:
-            for future in _next_batch(finished):
-                yield waiting.pop(future), _outcome(future, patience)
+            for future in _wait_for_futures(finished):
+                yield waiting.pop(future), _fetch_outcome(future, patience)
             with suppress(OSError, RuntimeError):  # the scheduler is gone
                 manned = time.monotonic() if client.nthreads() else manned
         for job in waiting.values():
-            yield job, Outcome("timeout", f"the cluster had no worker for {patience:g} s")
+            yield job, JobOutcome("timeout", f"the cluster had no worker for {patience:g} s")
 
 
-def _next_batch(finished: Any) -> list[Any]:
-    """The futures that are done, after a short wait if there are none."""
+def _wait_for_futures(finished: Any) -> list[Any]:
+    """Return the futures that are done, after a short wait if there are none."""
     deadline = time.monotonic() + _POLL_SECONDS
     while not finished.has_ready() and time.monotonic() < deadline:
         time.sleep(0.05)
     return list(finished.next_batch(block=False))
 
 
-def _outcome(future: Any, patience: float) -> Outcome:
+def _fetch_outcome(future: Any, patience: float) -> JobOutcome:
     try:
-        return cast(Outcome, future.result(patience))  # it waits only if the result was lost with its worker
+        return cast(JobOutcome, future.result(patience))  # it waits only if the result was lost with its worker
     except Exception as error:
-        return Outcome("crashed", printable(f"the cluster did not finish it: {type(error).__name__}: {error}"))
+        return JobOutcome("crashed", printable(f"the cluster did not finish it: {type(error).__name__}: {error}"))
 
 
-def _run(job: Job, batch: str) -> Outcome:
+def _run(job: Job, batch: str) -> JobOutcome:
     """Do a job in this thread's worker process. Each batch gets a new one, which imports the providers anew."""
     kept, done = vars(_this_thread), threading.Event()
     if kept.get("batch") != batch:
@@ -66,7 +66,10 @@ def _run(job: Job, batch: str) -> Outcome:
     task = dask_worker.state.tasks[dask_worker.get_current_task()]
 
     def end_if_cancelled() -> None:
-        """Dask cancels the tasks of a client that is gone, however it ended, but cannot stop one that is running."""
+        """End the worker process once its task is cancelled.
+
+        Dask cancels the tasks of a client that is gone, however it ended, but cannot stop one that is running.
+        """
         while not done.wait(_CANCEL_SECONDS):
             if task.state == "cancelled":
                 kept.pop("batch", None)
@@ -75,7 +78,7 @@ def _run(job: Job, batch: str) -> Outcome:
     watcher = threading.Thread(target=end_if_cancelled, daemon=True)
     watcher.start()
     try:
-        return cast(Outcome, kept["worker"].run(job))
+        return cast(JobOutcome, kept["worker"].run(job))
     finally:
         done.set()
         watcher.join()

@@ -1,4 +1,4 @@
-"""Telling one state of our own code from another. The version number cannot: a fix need not change it."""
+"""Tells one state of our own code from another. The version number cannot: a fix need not change it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _PARTS = ("converter", "runtime_ref", "schema", "transforms")
 
 
 @functools.cache
-def code_version() -> str:
-    """Our version and a digest of our source, which is the same in a wheel and in a checkout on any system."""
+def compute_code_version() -> str:
+    """Return our version with a digest of our source, the same in a wheel and in a checkout on any system."""
     files = {path.name: path for path in Path(onnx2mnn.__path__[0]).glob("*.py")}
     for name in _PARTS:  # in a checkout they are not inside the package's folder
         spec = importlib.util.find_spec(f"onnx2mnn.{name}")

@@ -1,4 +1,4 @@
-"""One model's share of a batch, and what came of it. Both cross between processes and machines."""
+"""Defines one model's job in a batch, and its outcome. Both cross between processes and machines."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from onnx2mnn.errors import Problem
 from onnx2mnn.option import from_keywords, to_keywords
 from onnx2mnn.transforms.options import Options
 
-Status = Literal[
+JobStatus = Literal[
     "converted", "up-to-date", "refused", "differs", "unverified", "error", "crashed", "timeout", "not-run"
 ]
 
 
 class Job(NamedTuple):
-    """One model to convert. Its paths are absolute, since a worker may have another working folder."""
+    """Describes the conversion of one model. Its paths are absolute, since a worker may have another working folder."""
 
     name: str
     """The model's path below the sources' common folder."""
@@ -52,8 +52,8 @@ class Job(NamedTuple):
         )
 
 
-class Outcome(NamedTuple):
-    status: Status
+class JobOutcome(NamedTuple):
+    status: JobStatus
     message: str = ""
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
     seconds: float = 0.0
 
     @classmethod
-    def from_wire(cls, fields: list[Any]) -> Outcome:
+    def from_wire(cls, fields: list[Any]) -> JobOutcome:
         sent = cls(*fields)
         return sent._replace(problems=tuple(Problem(*problem) for problem in sent.problems), notes=tuple(sent.notes))
 

@@ -1,4 +1,4 @@
-"""Reading a TOML manifest: `[defaults]`, and a `[[models]]` table for each file, folder or pattern."""
+"""Reads a TOML manifest: `[defaults]`, and a `[[models]]` table for each file, folder or pattern."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
-from onnx2mnn.converter.batch.choices import KEYS, Choices, anchored, choices_from, path_from
-from onnx2mnn.converter.batch.patterns import is_pattern, matches
+from onnx2mnn.converter.batch.choices import KEYS, ModelOptions, parse_model_options, resolve_path, resolve_paths
+from onnx2mnn.converter.batch.patterns import expand_pattern, is_pattern
 from onnx2mnn.converter.io.paths import as_path
-from onnx2mnn.converter.io.toml_files import located, read_toml
+from onnx2mnn.converter.io.toml_files import locate_errors, read_toml
 from onnx2mnn.errors import UsageError, did_you_mean
 from onnx2mnn.option import need
 
@@ -18,20 +18,21 @@ FORMAT_VERSION = 1
 
 
 class Entry(NamedTuple):
-    """A model, or a folder of them."""
+    """Names a model, or a folder of them, with its options."""
 
     path: Path
-    choices: Choices
+    choices: ModelOptions
     target: str | None = None
 
 
 def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
-    """A model's own options win over `flags`, and those over the manifest's defaults.
+    """Return the models and folders that a manifest lists, each with its options.
 
-    An entry that names a path wins over a pattern that matches it, and a later pattern over an earlier one.
+    A model's own options win over `flags`, and those over the manifest's defaults. An entry that names a path wins over
+    a pattern that matches it, and a later pattern over an earlier one.
     """
     folder = Path(os.path.abspath(path)).parent
-    with located(str(path)):
+    with locate_errors(str(path)):
         top = read_toml(path, "list folders, or split it")
         version = top.get("format", FORMAT_VERSION)
         need(type(version) is int, f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
@@ -42,8 +43,8 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         if misplaced := [key for key in top if key in KEYS]:
             raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
         _check_keys(top, ("format", "defaults", "models"))
-        with located("[defaults]"):
-            defaults = anchored(_check_keys(top.get("defaults", {}), KEYS), folder)
+        with locate_errors("[defaults]"):
+            defaults = resolve_paths(_check_keys(top.get("defaults", {}), KEYS), folder)
         models: Any = top.get("models")
         need(
             isinstance(models, list) and models,
@@ -51,7 +52,7 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         )
         named, matched = list[Entry](), dict[Path, Entry]()
         for number, table in enumerate(models, 1):
-            entries, by_pattern = _entries(number, table, folder, {**defaults, **flags})
+            entries, by_pattern = _read_entries(number, table, folder, {**defaults, **flags})
             if by_pattern:
                 matched |= {entry.path: entry for entry in entries}
             else:
@@ -60,24 +61,24 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         return [*named, *(entry for entry in matched.values() if entry.path not in paths)]
 
 
-def _entries(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> tuple[list[Entry], bool]:
-    """The entries that one table stands for, and whether its path is a pattern."""
+def _read_entries(number: int, table: Any, folder: Path, inherited: Mapping[str, Any]) -> tuple[list[Entry], bool]:
+    """Return the entries that one table stands for, and whether its path is a pattern."""
     named = isinstance(table, dict) and isinstance(table.get("path"), str)
-    with located(f"model {number} ({table['path']})" if named else f"model {number}"):
+    with locate_errors(f"model {number} ({table['path']})" if named else f"model {number}"):
         own = dict(_check_keys(table, ("path", "output", *KEYS)))
         need("path" in own, "it has no path")
-        given, target = as_path(own.pop("path"), "path"), _target(own.pop("output", None))
+        given, target = as_path(own.pop("path"), "path"), _parse_target(own.pop("output", None))
         if is_pattern(given, folder):
             need(not target, "a pattern cannot have one output")
-            choices = choices_from({**inherited, **anchored(own, folder)})
-            return [Entry(path, choices) for path in matches(given, folder, [".onnx"])], True
-        path = path_from(folder, given, "path")
+            choices = parse_model_options({**inherited, **resolve_paths(own, folder)})
+            return [Entry(path, choices) for path in expand_pattern(given, folder, [".onnx"])], True
+        path = resolve_path(folder, given, "path")
         need(os.path.lexists(path), f"{path} does not exist; paths start from the manifest's folder")
         need(not (target and os.path.isdir(path)), "a folder of models cannot have one output")
-        return [Entry(path, choices_from({**inherited, **anchored(own, folder)}), target)], False
+        return [Entry(path, parse_model_options({**inherited, **resolve_paths(own, folder)}), target)], False
 
 
-def _target(text: object) -> str | None:
+def _parse_target(text: object) -> str | None:
     if text is None:
         return None
     path = PureWindowsPath(text if isinstance(text, str) else "")  # it knows the separators of every system

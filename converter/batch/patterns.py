@@ -1,4 +1,4 @@
-"""Finding models: in a folder, and by wildcards, which no shell expands in a manifest or on Windows."""
+"""Finds models in a folder, and by wildcards, which no shell expands in a manifest or on Windows."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ from onnx2mnn.option import need
 
 
 def is_pattern(path: Path, folder: Path) -> bool:
-    """A file that is really called `model[1].onnx` is no pattern."""
+    """Tell whether a path has wildcards to expand. A file that is really called `model[1].onnx` is no pattern."""
     return any(mark in str(path) for mark in "*?[") and not os.path.lexists(folder / path)
 
 
-def matches(pattern: Path, folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """The files with these suffixes that `pattern` names, starting from `folder`, and the folders that hold a model."""
+def expand_pattern(pattern: Path, folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """Return the files with these suffixes, and the folders of models, that `pattern` matches in `folder`."""
     found = [Path(os.path.abspath(folder / name)) for name in glob.glob(str(pattern), root_dir=folder, recursive=True)]
-    kept = {path for path in found if (any(models_in(path)) if path.is_dir() else path.suffix.lower() in suffixes)}
+    kept = {path for path in found if (any(find_models(path)) if path.is_dir() else path.suffix.lower() in suffixes)}
     need(kept, f"no model matches {pattern} in {folder}; check the pattern")
     return sorted(kept)
 
 
-def models_in(folder: Path) -> Iterator[Path]:
+def find_models(folder: Path) -> Iterator[Path]:
     """Find a folder's models. Like a shell's `**/*.onnx`, it passes over hidden names and links to folders."""
 
     def fail(error: OSError) -> NoReturn:

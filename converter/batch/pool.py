@@ -1,4 +1,4 @@
-"""Running jobs in worker processes. A worker serves many jobs, and is replaced when it dies or runs out of time."""
+"""Runs jobs in worker processes. A worker serves many jobs, and is replaced when it dies or runs out of time."""
 
 from __future__ import annotations
 
@@ -10,46 +10,46 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from onnx2mnn.converter.batch import cache
-from onnx2mnn.converter.batch.job import Job, Outcome
-from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
+from onnx2mnn.converter.batch.job import Job, JobOutcome
+from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
 
-Results = Generator[tuple[Job, Outcome], None, None]
+Results = Generator[tuple[Job, JobOutcome], None, None]
 
 _START_SECONDS = 300
 
 
 class Worker(Child):
-    """A process that does one job after another. `run` is for one thread at a time."""
+    """Does one job after another in a child process. `run` is for one thread at a time."""
 
     def __init__(self) -> None:
-        super().__init__(command_for(Path(__file__).with_name("work.py"), "JobServer"), own_group=True)
+        super().__init__(make_server_command(Path(__file__).with_name("work.py"), "JobServer"), own_group=True)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job) -> JobOutcome:
         start = time.monotonic()
         try:
             if not self.is_running:
                 self.start()
                 self.call("start", timeout=_START_SECONDS)
                 start = time.monotonic()
-            outcome = Outcome.from_wire(self.call("perform", job.to_wire(), timeout=job.timeout))
+            outcome = JobOutcome.from_wire(self.call("perform", job.to_wire(), timeout=job.timeout))
         except ChildFailure as failure:
             if failure.hung:
-                outcome = Outcome("timeout", f"it was not done after {job.timeout:g} s; allow more with --timeout")
+                outcome = JobOutcome("timeout", f"it was not done after {job.timeout:g} s; allow more with --timeout")
             else:
-                outcome = Outcome("crashed", f"its worker process died: {failure}")
+                outcome = JobOutcome("crashed", f"its worker process died: {failure}")
             if not self._closed:
-                cache.tidy(job)
+                cache.clean_up(job)
         return outcome._replace(seconds=time.monotonic() - start)
 
 
-def run_here(jobs: Sequence[Job], count: int | None) -> Results:
+def run_locally(jobs: Sequence[Job], count: int | None) -> Results:
     """Yield each job with its outcome, as they finish. No worker is left once the generator is closed."""
-    workers = [Worker() for _ in range(max(1, min(count or _cores(), len(jobs))))]
+    workers = [Worker() for _ in range(max(1, min(count or _count_cores(), len(jobs))))]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def run(job: Job) -> tuple[Job, Outcome]:
+    def run(job: Job) -> tuple[Job, JobOutcome]:
         worker = idle.get()
         try:
             return job, worker.run(job)
@@ -58,7 +58,7 @@ def run_here(jobs: Sequence[Job], count: int | None) -> Results:
 
     threads = ThreadPoolExecutor(len(workers))
     try:
-        for future in as_completed([threads.submit(run, job) for job in largest_first(jobs)]):
+        for future in as_completed([threads.submit(run, job) for job in sort_largest_first(jobs)]):
             yield future.result()
     finally:
         for worker in workers:
@@ -68,10 +68,10 @@ def run_here(jobs: Sequence[Job], count: int | None) -> Results:
             worker.stop()
 
 
-def largest_first(jobs: Sequence[Job]) -> list[Job]:
-    """The jobs by falling model size, so that no worker starts on a long one when the others are done."""
+def sort_largest_first(jobs: Sequence[Job]) -> list[Job]:
+    """Sort the jobs by falling model size, so that no worker starts on a long one when the others are done."""
     return sorted(jobs, key=lambda job: -os.path.getsize(job.model) if os.path.isfile(job.model) else 0)
 
 
-def _cores() -> int:
+def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,1 +1,1 @@
-"""`onnx2mnn bench`: timing files on the real engines."""
+"""Implements `onnx2mnn bench`, which times files on the real engines."""

@@ -1,4 +1,4 @@
-"""One benchmark from start to end: load each file, call them in turn, and find where the time goes."""
+"""Runs one benchmark: loads each file, calls them in turn, and finds where the time goes."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Unpack
 
 from onnx2mnn.converter.bench.contenders import Contender, MnnContender, OnnxContender
-from onnx2mnn.converter.bench.feeding import samples_to_try
+from onnx2mnn.converter.bench.feeding import propose_samples
 from onnx2mnn.converter.bench.report import Benchmark
-from onnx2mnn.converter.bench.settings import BenchOptions, BenchSettings, bench_settings_from
+from onnx2mnn.converter.bench.settings import BenchOptions, BenchSettings, parse_bench_settings
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load.kinds import is_mnn
@@ -29,7 +29,7 @@ def bench(model: StrPath, *others: StrPath, **options: Unpack[BenchOptions]) -> 
     The `others` are called in turn with it, on the same inputs. Raises `CannotVerifyError` if an engine is not
     installed, or fails on a model.
     """
-    return bench_models([model, *others], bench_settings_from(options))
+    return bench_models([model, *others], parse_bench_settings(options))
 
 
 def bench_models(models: Sequence[StrPath], settings: BenchSettings, progress: Progress = lambda _: None) -> Benchmark:
@@ -43,8 +43,8 @@ def bench_models(models: Sequence[StrPath], settings: BenchSettings, progress: P
         results = []
         for contender in contenders:
             progress(f"timing the nodes of {contender.path}")
-            with _blamed_on(contender):
-                results.append(contender.result(contenders[0]))
+            with _blame_failures_on(contender):
+                results.append(contender.make_result(contenders[0]))
             contender.explain(results[-1])
     results[0].others = results[1:]
     return results[0]
@@ -55,7 +55,7 @@ def _start(contenders: Sequence[Contender], settings: BenchSettings, progress: P
     for contender in contenders:
         progress(f"starting {contender.runner.engine.name}")  # and wait for it, so that it slows no other's loading
     failures = []
-    for sample in samples_to_try(contenders, settings):
+    for sample in propose_samples(contenders, settings):
         try:
             for contender in contenders:
                 progress(f"loading {contender.path}")
@@ -78,13 +78,13 @@ def _take_turns(contenders: Sequence[Contender], seconds: float, progress: Progr
         progress(f"timing: {min(each.busy for each in order):.1f} of {seconds:g} s")
         turn = max(min(_TURN_SECONDS, seconds), *(each.seconds[-1] if each.seconds else 0 for each in order))
         for contender in order:
-            with _blamed_on(contender):
+            with _blame_failures_on(contender):
                 contender.call_for(turn)
         order.reverse()
 
 
 @contextmanager
-def _blamed_on(contender: Contender) -> Iterator[None]:
+def _blame_failures_on(contender: Contender) -> Iterator[None]:
     try:
         yield
     except ChildFailure as failure:

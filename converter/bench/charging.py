@@ -1,4 +1,4 @@
-"""Charging the time of the runtime's commands to the ONNX nodes that cause them.
+"""Charges the time of the runtime's commands to the ONNX nodes that cause them.
 
 An op of our files is named after its node. The runtime turns each op into commands, and names those `<op>` or
 `<op>_raster_<number>`. An op that only moves data gets no command: its result is copied, by a `Raster` command, when
@@ -32,7 +32,7 @@ _LOOPED = "MatMul", "BatchMatMul", "GatherV2", "Gather", "GatherND", "GatherElem
 
 
 class Command(NamedTuple):
-    """One step of a call, as the runtime reports it."""
+    """Describes one step of a call, as the runtime reports it."""
 
     name: str
     type: str
@@ -44,37 +44,37 @@ class _Cause(NamedTuple):
     node: str
 
 
-def with_loops_named(commands: Iterable[Command], net: Net) -> list[Command]:
+def name_loops(commands: Iterable[Command], net: Net) -> list[Command]:
     """Give each `While` command the type of the op that it stands for, so that a product is not taken for a loop."""
     types: dict[str, set[str]] = defaultdict(set)
     for op in net.ops:
         types[op.name or ""].add(op.type)
 
     def find_type(command: Command) -> str:
-        return next((kind for kind in _LOOPED if kind in types[_owner(command.name, types)]), _LOOP)
+        return next((kind for kind in _LOOPED if kind in types[_find_owner(command.name, types)]), _LOOP)
 
     return [command._replace(type=find_type(command)) if command.type == _LOOP else command for command in commands]
 
 
-def by_op_type(commands: Iterable[Command]) -> list[OpTime]:
-    """The slowest type comes first."""
+def sum_by_op_type(commands: Iterable[Command]) -> list[OpTime]:
+    """Add up the commands' times by op type, with the slowest type first."""
     times = defaultdict(list)
     for command in commands:
         times[command.type].append(command.ms)
     return sorted((OpTime(kind, sum(ms), len(ms)) for kind, ms in times.items()), key=lambda row: -row.ms)
 
 
-def by_node(commands: Sequence[Command], net: Net) -> list[NodeTime]:
-    """One row for each node that takes time, in the order in which they run. The rows add up to the commands."""
-    names, causes = {op.name for op in net.ops if op.name}, _causes_of_copies(net)
-    owners = [_owner(command.name, names) for command in commands]
+def sum_by_node(commands: Sequence[Command], net: Net) -> list[NodeTime]:
+    """Return a row for each node that takes time, in the order in which they run. The rows add up to the commands."""
+    names, causes = {op.name for op in net.ops if op.name}, _find_causes_of_copies(net)
+    owners = [_find_owner(command.name, names) for command in commands]
     copies = Counter(owner for owner, command in zip(owners, commands) if _is_copy(command))
     seen = Counter[str]()
     charged: dict[str, list[Command]] = defaultdict(list)
     for owner, command in zip(owners, commands):
         nodes = [owner]
         if _is_copy(command):
-            nodes = _payers(causes[owner], seen[owner], copies[owner]) or nodes
+            nodes = _find_payers(causes[owner], seen[owner], copies[owner]) or nodes
             seen[owner] += 1
         for node in nodes:
             charged[node or UNNAMED].append(command._replace(ms=command.ms / len(nodes)))
@@ -93,12 +93,12 @@ def _is_copy(command: Command) -> bool:
     return command.type.split(" ")[0] == _COPY  # the type of a quantised tensor follows
 
 
-def _owner(command: str, names: Container[str]) -> str:
+def _find_owner(command: str, names: Container[str]) -> str:
     return command if command in names else re.sub(r"_raster_\d+$", "", command)
 
 
-def _payers(causes: Sequence[_Cause], number: int, count: int) -> list[str]:
-    """The nodes that pay for one of the `count` copies that a node's ops ask for.
+def _find_payers(causes: Sequence[_Cause], number: int, count: int) -> list[str]:
+    """Return the nodes that pay for one of the `count` copies that a node's ops ask for.
 
     The runtime may skip the copy of a view, and may add copies of its own. Where that leaves no match of one copy to
     one cause, the causes share them all.
@@ -110,8 +110,8 @@ def _payers(causes: Sequence[_Cause], number: int, count: int) -> list[str]:
     return [cause.node for cause in certain]
 
 
-def _causes_of_copies(net: Net) -> dict[str, list[_Cause]]:
-    """For each node, the causes of the copies that its ops ask for, in order. A tensor is copied only once."""
+def _find_causes_of_copies(net: Net) -> dict[str, list[_Cause]]:
+    """Return, for each node, the causes of the copies that its ops ask for, in order. A tensor is copied only once."""
     causes: dict[str, list[_Cause]] = defaultdict(list)
     uncopied: dict[int, _Cause] = {}
     computed: set[int] = set()  # on every call, unlike constants and sizes

@@ -1,4 +1,4 @@
-"""The files of a benchmark, each with a real engine in a process of its own."""
+"""Runs each file of a benchmark on a real engine, in a process of its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, helper
 
 from onnx2mnn import onnx_library
-from onnx2mnn.converter.bench.charging import Command, by_node, by_op_type, with_loops_named
+from onnx2mnn.converter.bench.charging import Command, name_loops, sum_by_node, sum_by_op_type
 from onnx2mnn.converter.bench.report import Benchmark
 from onnx2mnn.converter.bench.settings import BenchSettings
 from onnx2mnn.converter.io.child import ChildFailure
@@ -18,8 +18,8 @@ from onnx2mnn.converter.load import load
 from onnx2mnn.converter.runners.device import DeviceEngine
 from onnx2mnn.converter.runners.protocol import Feeds, RunSettings
 from onnx2mnn.converter.runners.real import RealEngine, start_engine
-from onnx2mnn.converter.runners.servers.machine import cpu_description
-from onnx2mnn.converter.samples.loader import input_specs
+from onnx2mnn.converter.runners.servers.machine import describe_cpu
+from onnx2mnn.converter.samples.loader import list_input_specs
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.option import need
@@ -36,7 +36,7 @@ _NO_SESSION = f"{_NO_NODES} only MNN's Session API reports it, and that cannot r
 
 
 class Contender:
-    """One file. `seconds` has the time of each call after the first, and `busy` their sum."""
+    """Holds one file that is being timed. `seconds` has the time of each call after the first, and `busy` their sum."""
 
     runner: RealEngine
     specs: Sequence[InputSpec]
@@ -55,26 +55,26 @@ class Contender:
 
     @property
     def cpu(self) -> str:
-        return self.runner.cpu if isinstance(self.runner, DeviceEngine) else cpu_description()
+        return self.runner.cpu if isinstance(self.runner, DeviceEngine) else describe_cpu()
 
-    def feeds_from(self, sample: Feeds) -> Feeds:
+    def select_feeds(self, sample: Feeds) -> Feeds:
         return {spec.name: sample[spec.name].astype(spec.dtype, copy=False) for spec in self.specs}
 
     def start(self, sample: Feeds) -> None:
         """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
-        self._feeds = self.feeds_from(sample)
+        self._feeds = self.select_feeds(sample)
         run_settings = RunSettings(Target(precision=self.settings.precision), threads=self.settings.threads)
         self.runner.load(str(self.path), run_settings)
         self._idle_bytes = self.runner.call("peak_memory")
         self._load_seconds, self._first_seconds = self.runner.call("time_first_call", self._feeds, self.outputs)
 
     def call_for(self, seconds: float) -> None:
-        """Call it for that long, and at least once."""
+        """Call the model for that long, and at least once."""
         taken = self.runner.call("time_calls", seconds)
         self.seconds += taken
         self.busy += sum(taken)
 
-    def result(self, baseline: Contender) -> Benchmark:
+    def make_result(self, baseline: Contender) -> Benchmark:
         low, median, high = (1000 * np.percentile(self.seconds, [10, 50, 90])).tolist()
         return Benchmark(
             model=str(self.path),
@@ -100,14 +100,17 @@ class Contender:
 
 
 class OnnxContender(Contender):
-    """An ONNX model on ONNX Runtime, with all its optimisations. It always runs here, and in the model's own types."""
+    """Times an ONNX model on ONNX Runtime, with all its optimisations.
+
+    It always runs here, and in the model's own types.
+    """
 
     def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
         super().__init__(path, settings._replace(precision="fp32"))
         cause = f"{path} would run on this machine, and not on that of --mnn-python"
         need(not settings.mnn_python, f"{cause}; give only .mnn files")
         self.graph = stack.enter_context(load(path)).proto.graph
-        self.specs, self.outputs = input_specs(self.graph, None), [info.name for info in self.graph.output]
+        self.specs, self.outputs = list_input_specs(self.graph, None), [info.name for info in self.graph.output]
         self.runner = stack.enter_context(closing(start_engine("onnxruntime", settings.timeout)))
 
     def explain(self, result: Benchmark) -> None:
@@ -115,7 +118,7 @@ class OnnxContender(Contender):
 
 
 class MnnContender(Contender):
-    """A .mnn file from any converter, timed through the Module API."""
+    """Times a .mnn file from any converter, through the Module API."""
 
     def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
         super().__init__(path, settings)
@@ -125,8 +128,8 @@ class MnnContender(Contender):
         _require_weights(file)
         declared = (*self._metadata.inputs, *self._metadata.optional) if self._metadata else ()
         ports = {port.name: port for port in declared}
-        self.specs = [_spec(*info, ports.get(info.name)) for info in self._executor.inputs]
-        self.optional = [_spec(*info, ports.get(info.name)) for info in self._executor.optional_inputs]
+        self.specs = [_make_input_spec(*info, ports.get(info.name)) for info in self._executor.inputs]
+        self.optional = [_make_input_spec(*info, ports.get(info.name)) for info in self._executor.optional_inputs]
         self.outputs = self._executor.outputs
         if self._metadata and self._metadata.options.get("random") == "seed-input":
             self.seeds = [spec.name for spec in self.specs if spec.name == "seed"]
@@ -137,12 +140,12 @@ class MnnContender(Contender):
             remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
             raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({self.cpu}); {remedy}"))
 
-    def feeds_from(self, sample: Feeds) -> Feeds:
+    def select_feeds(self, sample: Feeds) -> Feeds:
         return self._executor.narrowed(sample)
 
     def explain(self, result: Benchmark) -> None:
-        commands = with_loops_named(self._commands(result.notes), self._file.net)
-        result.op_types, result.nodes = by_op_type(commands), by_node(commands, self._file.net)
+        commands = name_loops(self._time_commands(result.notes), self._file.net)
+        result.op_types, result.nodes = sum_by_op_type(commands), sum_by_node(commands, self._file.net)
         if commands and not self._metadata:
             result.notes.append("another converter wrote it, so the nodes have the names that it gave its ops")
         if self._file.nbytes >= _WORTH_EXTERNAL_BYTES and not weights_of(self.path).exists():
@@ -151,7 +154,7 @@ class MnnContender(Contender):
             )
             result.notes.append(f"{cost}; convert with --external-weights to load sooner and in less memory")
 
-    def _commands(self, notes: list[str]) -> list[Command]:
+    def _time_commands(self, notes: list[str]) -> list[Command]:
         if self._file.net.subgraphs:
             notes.append(f"{_NO_SESSION} control flow")
             return []
@@ -169,8 +172,11 @@ def _require_weights(file: ModelFile) -> None:
         file.external(sum(place), 0)
 
 
-def _spec(name: str, sizes: Sequence[int], dtype: np.dtype[np.generic], port: Port | None) -> InputSpec:
-    """An input of a file. Our metadata adds its ONNX type and its dimensions' names, which guide the generator."""
+def _make_input_spec(name: str, sizes: Sequence[int], dtype: np.dtype[np.generic], port: Port | None) -> InputSpec:
+    """Describe an input of a .mnn file.
+
+    Our metadata adds its ONNX type and its dimensions' names, which guide the generator.
+    """
     dims = [size if size >= 0 else None for size in sizes]
     if port is None or port.onnx_type not in helper.get_all_tensor_dtypes():
         is_batch = len(dims) > 1 and dims[0] == 1  # MNN's converter writes a dynamic batch as 1

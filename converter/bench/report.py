@@ -1,18 +1,18 @@
-"""What a benchmark has measured."""
+"""Holds what a benchmark has measured."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.converter.reports.json_report import make_report
 from onnx2mnn.converter.runners.protocol import Engine
 
 FORMAT_VERSION = 1
 
 
 class NodeTime(NamedTuple):
-    """The time that one ONNX node takes in a call. `copy_ms` is the part that only moves data."""
+    """Holds the time that one ONNX node takes in a call. `copy_ms` is the part that only moves data."""
 
     node: str
     ms: float
@@ -22,7 +22,7 @@ class NodeTime(NamedTuple):
 
 
 class OpTime(NamedTuple):
-    """The time that all ops of one type take in a call."""
+    """Holds the time that all ops of one type take in a call."""
 
     type: str
     ms: float
@@ -31,7 +31,7 @@ class OpTime(NamedTuple):
 
 @dataclass
 class Benchmark:
-    """The times of one model. Those of the files that it ran beside are in `others`."""
+    """Holds the times of one model. Those of the files that it ran beside are in `others`."""
 
     model: str
     engine: Engine
@@ -59,13 +59,15 @@ class Benchmark:
     others: list[Benchmark] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints. `docs/speed.md` lists the keys."""
-        return report_of(FORMAT_VERSION, {**self._figures(), "others": [other._figures() for other in self.others]})
+        """Return what `--json` prints. `docs/speed.md` lists the keys."""
+        return make_report(
+            FORMAT_VERSION, {**self._collect_figures(), "others": [other._collect_figures() for other in self.others]}
+        )
 
     def to_html(self) -> str:
         from onnx2mnn.converter.bench.report_html import render_html
 
         return render_html(self).decode()
 
-    def _figures(self) -> dict[str, Any]:
+    def _collect_figures(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.name != "others"}

@@ -1,4 +1,4 @@
-"""The options of a benchmark, and their checks."""
+"""Declares the options of a benchmark, and checks them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ _PRECISION = Option("fp16 is a phone's arithmetic, and needs such a CPU.")
 
 
 class BenchSettings(NamedTuple):
-    """Each field is a keyword of `onnx2mnn.bench` and a flag of `onnx2mnn bench`."""
+    """Declares the keywords of `onnx2mnn.bench`, which are also the flags of `onnx2mnn bench`."""
 
     threads: Annotated[int, Option("The threads of each engine. By default 1.", "N", _THREADS, reach="command")] = 1
     seconds: Annotated[
@@ -26,13 +26,13 @@ class BenchSettings(NamedTuple):
 
 
 class BenchOptions(RunOptions, total=False):
-    """The keywords of `bench`, for type checkers."""
+    """Lists the keywords of `bench`, for type checkers."""
 
     threads: int
     seconds: float
 
 
-def bench_settings_from(given: Mapping[str, Any]) -> BenchSettings:
+def parse_bench_settings(given: Mapping[str, Any]) -> BenchSettings:
     need("runs" not in given, "there is no option 'runs'")
     settings = parse_options(BenchSettings, given)
     check_sample_settings(settings.samples)

@@ -1,4 +1,4 @@
-"""The command line. A command imports onnx and numpy only when it runs, so that `--help` is instant."""
+"""Runs the command line. A command imports onnx and numpy only when it runs, so that `--help` is instant."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def cli() -> None:
 
 
 class _Terminated(KeyboardInterrupt):
-    """SIGTERM, raised so that temporary files are removed on the way out."""
+    """Stands for SIGTERM, and is raised so that temporary files are removed on the way out."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -61,10 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     debug = "--debug" in words
     if arguments is None:
-        _spare_the_collector()
+        _tune_garbage_collector()
         _open_closed_streams()
     try:
-        with _terminating_cleanly():
+        with _raise_on_sigterm():
             status = _run([word for word in words if word != "--debug"], debug)
         return status if isinstance(status, int) else 0
     except click.exceptions.NoArgsIsHelpError as error:
@@ -79,10 +79,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
-        return _fail(describe(error), _status_of(error, words))
+        return _fail(describe(error), _choose_exit_status(error, words))
 
 
-def _spare_the_collector() -> None:
+def _tune_garbage_collector() -> None:
     """Keep the garbage collector from scanning the imports, which is a fifth of a small conversion's time."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -105,8 +105,11 @@ def _run(words: list[str], debug: bool) -> object:
     return cli.main(words, "onnx2mnn", standalone_mode=False, obj=debug)
 
 
-def _status_of(error: Exception, words: Sequence[str]) -> int:
-    """The exit status for an error. A verification that breaks down must not read as one that found a difference."""
+def _choose_exit_status(error: Exception, words: Sequence[str]) -> int:
+    """Return the exit status for an error.
+
+    A verification that breaks down must not read as one that found a difference.
+    """
     if isinstance(error, Onnx2MnnError) and not isinstance(error, InternalError | OutputError):
         return error.exit_status
     return 3 if "verify" in words[:1] else 1
@@ -118,7 +121,7 @@ def _fail(message: str, status: int) -> int:
 
 
 @contextmanager
-def _terminating_cleanly() -> Iterator[None]:
+def _raise_on_sigterm() -> Iterator[None]:
     def terminate(*_: object) -> NoReturn:
         raise _Terminated
 

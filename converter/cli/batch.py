@@ -1,4 +1,4 @@
-"""`onnx2mnn batch`."""
+"""Defines the command `onnx2mnn batch`."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, flags_of, output_file
+from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, make_flags, parse_output_file
 from onnx2mnn.converter.cli.progress import open_bar
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.converter.verify.settings import Settings
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.batch.job import Job, Outcome
+    from onnx2mnn.converter.batch.job import Job, JobOutcome
     from onnx2mnn.converter.batch.pool import Results
 
 
@@ -35,13 +35,13 @@ def _parse_shard(_context: object, _flag: object, text: str) -> slice:
 @flag("--timeout", type=float, metavar="SECONDS", help="How long one model may take. By default, 1800.")
 @flag("--shard", default="1/1", metavar="I/N", callback=_parse_shard, help="Do only the I-th of N shares, from 1.")
 @flag("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster, which must see the same files.")
-@flag("--junit", callback=output_file, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
-@flag("--json", "json_file", callback=output_file, metavar="FILE", help="Write the results as JSON.")
-@flag("--markdown", callback=output_file, metavar="FILE", help="Write a summary for a CI job's page.")
-@flag("--html", callback=output_file, metavar="FILE", help="Write one self-contained page for all models.")
+@flag("--junit", callback=parse_output_file, metavar="FILE", help="Write JUnit XML, with a test case for each model.")
+@flag("--json", "json_file", callback=parse_output_file, metavar="FILE", help="Write the results as JSON.")
+@flag("--markdown", callback=parse_output_file, metavar="FILE", help="Write a summary for a CI job's page.")
+@flag("--html", callback=parse_output_file, metavar="FILE", help="Write one self-contained page for all models.")
 @conversion_flags
 @flag("--verify/--no-verify", help="Also run each pair of models, and compare them.")
-@flags_of(Settings, [name for name in COMPARING if name != "timeout"])
+@make_flags(Settings, [name for name in COMPARING if name != "timeout"])
 @click.pass_context
 def batch(
     context: click.Context,
@@ -68,27 +68,34 @@ def batch(
     """
     from onnx2mnn.converter.batch import report as reports
     from onnx2mnn.converter.batch.cluster import run_on_cluster
-    from onnx2mnn.converter.batch.job import Outcome
+    from onnx2mnn.converter.batch.job import JobOutcome
     from onnx2mnn.converter.batch.planning import plan
-    from onnx2mnn.converter.batch.pool import run_here
-    from onnx2mnn.converter.batch.report_html import as_html
+    from onnx2mnn.converter.batch.pool import run_locally
+    from onnx2mnn.converter.batch.report_html import render_html
     from onnx2mnn.converter.io.output import write_file
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
     every_job = plan(sources, output, given)
     jobs = [job._replace(debug=bool(context.obj)) for job in every_job[shard]]
-    wanted = (junit, reports.as_junit), (json_file, reports.as_json), (markdown, reports.as_markdown), (html, as_html)
+    wanted = (
+        (junit, reports.render_junit),
+        (json_file, reports.render_json),
+        (markdown, reports.render_markdown),
+        (html, render_html),
+    )
     _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, JobOutcome] = {}
     try:
-        _follow(run_on_cluster(jobs, scheduler) if scheduler and jobs else run_here(jobs, count), outcomes, len(jobs))
+        _follow(
+            run_on_cluster(jobs, scheduler) if scheduler and jobs else run_locally(jobs, count), outcomes, len(jobs)
+        )
     finally:  # after Ctrl-C too, so that an earlier report is not taken for this one
-        rows = [(job, outcomes.get(job.target, Outcome("not-run", "the batch was stopped"))) for job in jobs]
+        rows = [(job, outcomes.get(job.target, JobOutcome("not-run", "the batch was stopped"))) for job in jobs]
         for path, render in wanted:
             if path:
                 write_file(path, render(rows))
-    echo(reports.summary(rows))
-    return reports.exit_status(rows)
+    echo(reports.summarize(rows))
+    return reports.choose_exit_status(rows)
 
 
 def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder: Path, reports: Sequence[Path]) -> None:
@@ -110,9 +117,12 @@ def _check_before_starting(jobs: Sequence[Job], sources: Sequence[Path], folder:
     )
 
 
-def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
-    """Show progress. A log gets every model; a terminal gets a bar, and the models that have something to say."""
-    from onnx2mnn.converter.batch.report import log_lines
+def _follow(results: Results, outcomes: dict[str, JobOutcome], total: int) -> None:
+    """Collect the outcomes as they come, and show progress.
+
+    A log gets every model; a terminal gets a bar, and the models that have something to say.
+    """
+    from onnx2mnn.converter.batch.report import format_log_lines
 
     with closing(results), open_bar("[{bar:24}] {n}/{total}{postfix}", total) as bar:
         failed = 0
@@ -121,6 +131,6 @@ def _follow(results: Results, outcomes: dict[str, Outcome], total: int) -> None:
             failed += outcome.verdict != "pass"
             if bar.disable or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
                 bar.clear()
-                echo(f"[{len(outcomes)}/{total}] " + "\n".join(log_lines(job, outcome)), err=True)
+                echo(f"[{len(outcomes)}/{total}] " + "\n".join(format_log_lines(job, outcome)), err=True)
             bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
             bar.update()

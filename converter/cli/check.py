@@ -1,4 +1,4 @@
-"""`onnx2mnn check`."""
+"""Defines the command `onnx2mnn check`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import PATH, conversion_flags
 from onnx2mnn.converter.cli.terminal import echo, show_notes
-from onnx2mnn.converter.reports.json_report import json_text
+from onnx2mnn.converter.reports.json_report import format_json
 from onnx2mnn.errors import RefusedError, printable
 
 
@@ -28,7 +28,7 @@ def check(model: Path, as_json: bool, **options: Any) -> int:
 
     result = api.check(model, **options)
     if as_json:
-        echo(json_text(result.to_dict()), nl=False)
+        echo(format_json(result.to_dict()), nl=False)
         return 0 if result.ok else 1
     if not result.ok:
         raise RefusedError(str(model), result.problems)

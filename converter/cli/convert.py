@@ -1,4 +1,4 @@
-"""`onnx2mnn convert`."""
+"""Defines the command `onnx2mnn convert`."""
 
 from __future__ import annotations
 
@@ -11,26 +11,26 @@ import click
 from onnx2mnn.converter.cli.flags import (
     PATH,
     conversion_flags,
-    flags_of,
-    output_file,
+    make_flags,
+    parse_output_file,
     sample_flags,
     take_verification,
     verify_flags,
 )
-from onnx2mnn.converter.cli.progress import slow_progress
+from onnx2mnn.converter.cli.progress import open_progress
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
 from onnx2mnn.converter.optimize.files import PlanPaths
-from onnx2mnn.converter.samples.settings import FOR_SAMPLES, sample_settings_from
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, parse_sample_settings
 from onnx2mnn.transforms.options import options_from
 
 
 @click.command()
 @click.argument("model", type=PATH)
 @click.option(
-    "-o", "--output", callback=output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
+    "-o", "--output", callback=parse_output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
 )
 @conversion_flags
-@flags_of(PlanPaths)
+@make_flags(PlanPaths)
 @sample_flags
 @verify_flags
 def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
@@ -50,8 +50,8 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     verification = take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
     files = PlanPaths(*map(options.pop, PlanPaths._fields))
-    samples, converting = sample_settings_from(sampling), options_from(options)
-    with slow_progress() as progress:
+    samples, converting = parse_sample_settings(sampling), options_from(options)
+    with open_progress() as progress:
         pipeline = Pipeline(progress=progress)
         done = convert_model(model, output, converting, Providers(providers), pipeline, samples, files)
     show_conversion(done)

@@ -1,4 +1,4 @@
-"""The flags of the declared options, and others that several commands share."""
+"""Makes the flags of the declared options, and others that several commands share."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from click.core import ParameterSource
 
 from onnx2mnn.converter.accuracy.limits import Limits
 from onnx2mnn.converter.io.paths import as_output_file
-from onnx2mnn.converter.samples.settings import FOR_SAMPLES, Ranges
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, InputRanges
 from onnx2mnn.converter.verify.settings import Settings, settings_from
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, fields_of
@@ -24,33 +24,33 @@ PATH = click.Path(path_type=Path, readable=False)  # our readers and writers say
 COMPARING = [name for name, option in fields_of(Settings).items() if option.reach == "everywhere"]
 
 
-def output_file(_context: object, flag: click.Parameter, text: str | None) -> Path | None:
+def parse_output_file(_context: object, flag: click.Parameter, text: str | None) -> Path | None:
     return None if text is None else as_output_file(text, flag.opts[-1])
 
 
 def flag(*names: str, **settings: Any) -> Callable[[F], F]:
-    """`click.option`, with the environment variable ONNX2MNN_<FLAG>."""
+    """Declare a `click.option` that also reads the environment variable ONNX2MNN_<FLAG>."""
     long = next(name for name in names if name.startswith("--")).partition("/")[0]
     return click.option(*names, envvar="ONNX2MNN_" + long[2:].upper().replace("-", "_"), **settings)
 
 
-def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
-    """One decorator that applies `decorators` as if they were stacked in this order."""
+def stack_decorators(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    """Return one decorator that applies `decorators` as if they were stacked in this order."""
     return lambda command: reduce(lambda inner, decorator: decorator(inner), reversed(decorators), command)
 
 
-def _shape(text: str) -> list[int]:
+def _parse_shape(text: str) -> list[int]:
     return [int(size) for size in text.replace("x", ",").split(",")] if text else []
 
 
-def _range(text: str) -> tuple[float, float]:
+def _parse_range(text: str) -> tuple[float, float]:
     low, comma, high = text.partition(",")
     return float(low), float(high if comma else low)
 
 
 _BY_INPUT: dict[object, tuple[str, str, Callable[[str], object]]] = {
-    Shapes: ("NAME=D1,D2,...", "NAME=1,3,224,224", _shape),
-    Ranges: ("NAME=LOW,HIGH", "NAME=LOW,HIGH or NAME=VALUE", _range),
+    Shapes: ("NAME=D1,D2,...", "NAME=1,3,224,224", _parse_shape),
+    InputRanges: ("NAME=LOW,HIGH", "NAME=LOW,HIGH or NAME=VALUE", _parse_range),
 }
 """For each type that maps inputs to values: the flag's metavar, its form in a message, and the parser of a value."""
 
@@ -95,7 +95,7 @@ def _parse_numbers(kind: type, _context: object, _flag: object, text: str | None
         raise click.BadParameter(f"{text!r} is not a list of numbers with commas between them") from None
 
 
-def _flag_of(name: str, option: Option) -> Callable[[Any], Any]:
+def _make_flag(name: str, option: Option) -> Callable[[Any], Any]:
     kind, form = option.type, dict[str, Any](help=option.help, metavar=option.metavar)
     if kind in _BY_INPUT:
         metavar, example, parse = _BY_INPUT[kind]
@@ -117,10 +117,10 @@ def _flag_of(name: str, option: Option) -> Callable[[Any], Any]:
     return declare("--" + (option.flag or name.replace("_", "-")), name, **form)
 
 
-def flags_of(declaration: Any, names: Iterable[str] | None = None) -> Callable[[F], F]:
-    """The flags of the options that `declaration` has, or of those among `names`."""
+def make_flags(declaration: Any, names: Iterable[str] | None = None) -> Callable[[F], F]:
+    """Return a decorator that adds a flag for each option of `declaration`, or for those among `names`."""
     fields = fields_of(declaration)
-    return together(*(_flag_of(name, fields[name]) for name in names or fields))
+    return stack_decorators(*(_make_flag(name, fields[name]) for name in names or fields))
 
 
 provider_flag: Callable[[Any], Any] = flag(
@@ -132,11 +132,11 @@ provider_flag: Callable[[Any], Any] = flag(
     help="Add the operators of this provider. Repeat it for each.",
 )
 
-conversion_flags: Callable[[Any], Any] = together(flags_of(Options), provider_flag)
-sample_flags: Callable[[Any], Any] = flags_of(Settings, FOR_SAMPLES)
-verify_flags: Callable[[Any], Any] = together(
+conversion_flags: Callable[[Any], Any] = stack_decorators(make_flags(Options), provider_flag)
+sample_flags: Callable[[Any], Any] = make_flags(Settings, FOR_SAMPLES)
+verify_flags: Callable[[Any], Any] = stack_decorators(
     flag("--verify/--no-verify", help="Then run both models, and compare them."),
-    flags_of(Settings, COMPARING),
+    make_flags(Settings, COMPARING),
 )
 
 

@@ -1,4 +1,4 @@
-"""`onnx2mnn inspect`."""
+"""Defines the command `onnx2mnn inspect`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 import click
 
 from onnx2mnn.converter.cli.flags import PATH
-from onnx2mnn.converter.cli.terminal import echo, size_text
-from onnx2mnn.converter.reports.json_report import json_text
+from onnx2mnn.converter.cli.terminal import echo, format_size
+from onnx2mnn.converter.reports.json_report import format_json
 from onnx2mnn.errors import printable
 
 _LONGEST_TEXT = 100
@@ -38,48 +38,52 @@ def inspect(model: Path, as_json: bool, example: str | None) -> None:
     if example:
         _show_example(facts, example)
     else:
-        echo(json_text(facts) if as_json else "\n".join(_lines(facts)), nl=not as_json)
+        echo(format_json(facts) if as_json else "\n".join(_format_lines(facts)), nl=not as_json)
 
 
 def _show_example(facts: dict[str, Any], language: str) -> None:
-    from onnx2mnn.converter.inspection.example_inputs import example_inputs
-    from onnx2mnn.converter.inspection.example_programs import cpp_program, python_program
+    from onnx2mnn.converter.inspection.example_inputs import make_example_inputs
+    from onnx2mnn.converter.inspection.example_programs import write_cpp_program, write_python_program
 
     if facts["kind"] != "mnn":
         raise click.UsageError("--example is for an .mnn file; convert this ONNX model first")
-    inputs, failure = example_inputs(facts)
+    inputs, failure = make_example_inputs(facts)
     if failure:
         echo(printable(f"warning: put your own inputs into the program; on its made-up ones, {failure}"), err=True)
-    echo((python_program if language == "python" else cpp_program)(facts, inputs), nl=False)
+    echo((write_python_program if language == "python" else write_cpp_program)(facts, inputs), nl=False)
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    from onnx2mnn.converter.reports.text import shape_text, table
+def _format_lines(facts: dict[str, Any]) -> Iterator[str]:
+    from onnx2mnn.converter.reports.text import format_shape, format_table
 
-    yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {size_text(facts['bytes'])}")
+    yield printable(f"{facts['model']}: {facts['kind'].upper()} model, {format_size(facts['bytes'])}")
     about = {key.replace("_", " "): facts.get(key) for key in ("writer", "ir_version", "biz_code")}
     about["runtime version"] = None if facts.get("oldest_runtime") else facts.get("runtime_version")
     for key in ("opsets", "options"):
         about[key] = ", ".join(f"{name}={value}" for name, value in facts.get(key, {}).items())
-    yield from table([(key, str(value)) for key, value in about.items() if value])
+    yield from format_table([(key, str(value)) for key, value in about.items() if value])
     ops, weights = facts["op_counts"], facts["weight_bytes"]
     sections: dict[str, list[tuple[str, ...]]] = {
-        "to run it": list(_needs(facts)) if facts["kind"] == "mnn" else [],
+        "to run it": list(_list_requirements(facts)) if facts["kind"] == "mnn" else [],
         **{
-            key.replace("_", " "): [(port["name"], _type_text(port), shape_text(port["shape"])) for port in facts[key]]
+            key.replace("_", " "): [
+                (port["name"], _format_type(port), format_shape(port["shape"])) for port in facts[key]
+            ]
             for key in ("inputs", "optional_inputs", "outputs")
             if key in facts
         },
         f"ops ({sum(ops.values()):,})": [(name, f"{count:,}") for name, count in ops.items()],
-        f"weights ({size_text(sum(weights.values()))})": [(name, size_text(count)) for name, count in weights.items()],
+        f"weights ({format_size(sum(weights.values()))})": [
+            (name, format_size(count)) for name, count in weights.items()
+        ],
         "metadata": [(key, text[:_LONGEST_TEXT]) for key, text in facts["metadata"].items()],
     }
     for title, rows in sections.items():
         if rows:
-            yield from (title, *table(rows))
+            yield from (title, *format_table(rows))
 
 
-def _needs(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _list_requirements(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     either = "Session (Interpreter) or Module" + "; it is static, so MNN_BUILD_MINI runs it too" * facts["static"]
     yield "API", "Module; the Session (Interpreter) API cannot run it" if facts["needs_module_api"] else either
     if facts["oldest_runtime"]:
@@ -92,6 +96,6 @@ def _needs(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "weights", f"ship {weights} beside it" + "; it is missing here" * bool(absent) if weights else "in this file"
 
 
-def _type_text(port: dict[str, Any]) -> str:
+def _format_type(port: dict[str, Any]) -> str:
     own, source = port["type"], port.get("onnx_type")
     return own or "" if source in (own, None) else f"{own or ''} ({source} in ONNX)".strip()

@@ -1,4 +1,4 @@
-"""`onnx2mnn llm`."""
+"""Defines the command `onnx2mnn llm`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag, flags_of, provider_flag
-from onnx2mnn.converter.cli.progress import slow_progress
-from onnx2mnn.converter.cli.terminal import echo, show_notes, size_text
+from onnx2mnn.converter.cli.flags import PATH, flag, make_flags, provider_flag
+from onnx2mnn.converter.cli.progress import open_progress
+from onnx2mnn.converter.cli.terminal import echo, format_size, show_notes
 from onnx2mnn.errors import printable
 from onnx2mnn.transforms.options import Options
 
@@ -19,7 +19,7 @@ from onnx2mnn.transforms.options import Options
 @click.argument("source", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, metavar="OUT", help="The folder to write.")
 @flag("--weight-bits", type=int, metavar="8|4", help="Store weights as integers of this many bits.")
-@flags_of(Options, ["weight_block", "fast_math"])
+@make_flags(Options, ["weight_block", "fast_math"])
 @provider_flag
 @click.option("--inputs", type=PATH, metavar="TEXT_FILE", help="Round the weights with error feedback on this text.")
 @flag("--verify/--no-verify", help="Then compare tokens and logits on the real engine.")
@@ -36,14 +36,14 @@ def llm(source: Path, output: Path, inputs: Path | None, providers: Sequence[str
     from onnx2mnn.converter.llm.api import write_llm
     from onnx2mnn.converter.providers.loading import Providers
 
-    with slow_progress() as progress:
+    with open_progress() as progress:
         done, check = write_llm(source, output, inputs, Providers(providers), verify, progress, **options)
     show_notes(done.notes)
-    sizes = f"{size_text(done.source_bytes)} -> {size_text(done.bytes)}"
+    sizes = f"{format_size(done.source_bytes)} -> {format_size(done.bytes)}"
     echo(printable(f"wrote {done.path}: {done.layers} layer{'s' * (done.layers != 1)}, {sizes}"))
     if not verify:
         return 0
-    with slow_progress() as progress:
+    with open_progress() as progress:
         verification = check(progress)
     echo(verification.summary())
     return 0 if verification.ok else 1

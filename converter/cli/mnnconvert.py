@@ -1,4 +1,4 @@
-"""`onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn`: the command line of MNN's own converter."""
+"""Accepts the command line of MNN's own converter: `onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn`."""
 
 from __future__ import annotations
 
@@ -27,34 +27,37 @@ def mnnconvert(words: Sequence[str]) -> int:
     given = parse(words)
     need("debug" not in given, "--debug takes no value; write it alone")
     if "help" in given or "version" in given:
-        echo(_help() if "help" in given else f"onnx2mnn {VERSION}")
+        echo(_format_help() if "help" in given else f"onnx2mnn {VERSION}")
         return 0
     providers = given.get("provider") or list(filter(None, os.environ.get("ONNX2MNN_PROVIDER", "").split(os.pathsep)))
-    if _required(given, "framework") == "MNN":
+    if _require_flag(given, "framework") == "MNN":
         if "info" not in given or given.keys() - {"framework", "modelFile", "info"}:
             raise UsageError("-f MNN takes only --modelFile and --info; to change a file, convert its ONNX model again")
-        echo("\n".join(_info(Path(_required(given, "modelFile")))))
+        echo("\n".join(_describe_file(Path(_require_flag(given, "modelFile")))))
         return 0
     if "OP" in given:
         if others := given.keys() - {"framework", "OP", "provider"}:
             raise UsageError(f"--OP only lists the operators; leave out either it or --{min(others)}")
-        echo(_operators(providers))
+        echo(_list_operators(providers))
         return 0
-    model, output = Path(_required(given, "modelFile")), as_output_file(_required(given, "MNNModel"), "--MNNModel")
+    model, output = (
+        Path(_require_flag(given, "modelFile")),
+        as_output_file(_require_flag(given, "MNNModel"), "--MNNModel"),
+    )
     _convert(model, output, given, providers)
     if "info" in given:
-        echo("\n".join(_info(output)))
+        echo("\n".join(_describe_file(output)))
     return _test(model, output, given, providers) if "testdir" in given else 0
 
 
-def _required(given: Mapping[str, Any], name: str) -> str:
+def _require_flag(given: Mapping[str, Any], name: str) -> str:
     need(given.get(name), f"--{name} is missing; the form is: onnx2mnn -f ONNX --modelFile a.onnx --MNNModel a.mnn")
     return str(given[name])
 
 
 def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Sequence[str]) -> None:
     from onnx2mnn.converter import api
-    from onnx2mnn.converter.cli.mnnconvert_shapes import fixed_shapes
+    from onnx2mnn.converter.cli.mnnconvert_shapes import find_fixed_shapes
     from onnx2mnn.converter.io.output import check_output
 
     check_output(output, [Path(path) for path in [given.get("inputConfigFile")] if path])
@@ -68,7 +71,7 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
     for name, needed in _NEEDS.items():
         if name in given and not given.get(needed):
             echo(f"note: --{name} has no effect without --{needed}", err=True)
-    shapes = fixed_shapes(model, given.get("inputConfigFile"), given.get("batch", 0), "saveStaticModel" in given)
+    shapes = find_fixed_shapes(model, given.get("inputConfigFile"), given.get("batch", 0), "saveStaticModel" in given)
     for name, shape in shapes.items():
         echo(printable(f"note: the input {name} is fixed at {shape}; do not resize it to other sizes"), err=True)
     try:
@@ -107,7 +110,7 @@ def _test(model: Path, output: Path, given: Mapping[str, Any], providers: Sequen
     return report.exit_status
 
 
-def _info(path: Path) -> Iterator[str]:
+def _describe_file(path: Path) -> Iterator[str]:
     """Describe a .mnn file in MNNConvert's form, which scripts parse."""
     from onnx2mnn.runtime_ref.mnn import MnnExecutor
     from onnx2mnn.schema.enums import Layout, Source
@@ -135,14 +138,14 @@ def _info(path: Path) -> Iterator[str]:
         yield "MetaData: End"
 
 
-def _operators(providers: Sequence[str]) -> str:
+def _list_operators(providers: Sequence[str]) -> str:
     from onnx2mnn.converter.providers.loading import Providers
 
     names = sorted({printable(rule.label) for rule in Providers(providers).registry.rules})
     return "\n".join(["Dump ONNX support Ops", *names, f"Total: {len(names)}"])
 
 
-def _help() -> str:
+def _format_help() -> str:
     page = click.HelpFormatter(max_width=120)
     page.write_usage("onnx2mnn", "-f ONNX --modelFile MODEL.onnx --MNNModel MODEL.mnn [FLAGS]")
     with page.section("Example"):

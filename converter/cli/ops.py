@@ -1,4 +1,4 @@
-"""`onnx2mnn ops`."""
+"""Defines the command `onnx2mnn ops`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import click
 
 from onnx2mnn.converter.cli.flags import provider_flag
 from onnx2mnn.converter.cli.terminal import echo
-from onnx2mnn.converter.reports.json_report import json_text, report_of
+from onnx2mnn.converter.reports.json_report import format_json, make_report
 from onnx2mnn.errors import printable
 from onnx2mnn.option import need
 
@@ -30,7 +30,7 @@ def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
     need(not (as_json and markdown), "--json and --markdown are two forms of one list; choose one")
     rows = operators_of(Providers(providers).registry)
     if as_json:
-        echo(json_text(report_of(FORMAT_VERSION, {"operators": rows})), nl=False)
+        echo(format_json(make_report(FORMAT_VERSION, {"operators": rows})), nl=False)
     elif markdown:
         echo(markdown_table(rows))
     else:

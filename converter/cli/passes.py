@@ -1,4 +1,7 @@
-"""A developer's view of the pipeline. It is no part of the public surface, and may change in any release."""
+"""Shows a developer what each pass of the pipeline does.
+
+It is no part of the public surface, and may change in any release.
+"""
 
 from __future__ import annotations
 

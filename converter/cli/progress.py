@@ -1,4 +1,4 @@
-"""Progress on standard error: one line that is redrawn on a terminal, and plain lines in a log."""
+"""Shows progress on standard error: as one line that is redrawn on a terminal, and as plain lines in a log."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def open_bar(bar_format: str, total: int | None = None) -> tqdm[Any]:
 
 
 @contextmanager
-def slow_progress() -> Iterator[Callable[[str], None]]:
+def open_progress() -> Iterator[Callable[[str], None]]:
     """Give a function that shows the steps of one task. Of many small steps, only a few are shown."""
     with ExitStack() as stack:
         is_live, line = is_on_a_terminal(), None

@@ -1,4 +1,4 @@
-"""Refusing, before any work, a report that would take the place of something else."""
+"""Refuses, before any work, a report that would take the place of another file."""
 
 from __future__ import annotations
 
@@ -30,22 +30,22 @@ def check_reports(
         need(real not in taken, f"{path} would be written twice; give each report a path of its own")
         taken.add(real)
         if os.path.exists(path):
-            check_output(path, [*_external_data(models, path), *_data_files(given)])
+            check_output(path, [*_list_external_data(models, path), *_list_sample_files(given)])
 
 
-def _external_data(models: Sequence[Path], report: Path) -> list[Path]:
-    """The external data that `report` could replace. It stays in its model's folder, so few models are read."""
+def _list_external_data(models: Sequence[Path], report: Path) -> list[Path]:
+    """Return the external data that `report` could replace. It stays in its model's folder, so few models are read."""
     files, folders = [], {*Path(os.path.abspath(report)).parents, *report.resolve().parents}
     for model in models:
         if folders & {Path(os.path.abspath(model)).parent, Path(os.path.realpath(model)).parent}:
-            from onnx2mnn.converter.load import model_files
+            from onnx2mnn.converter.load import list_model_files
 
             with suppress(Onnx2MnnError):  # it is reported when its turn comes
-                files += model_files(model)
+                files += list_model_files(model)
     return files
 
 
-def _data_files(given: Sequence[Path]) -> list[Path]:
+def _list_sample_files(given: Sequence[Path]) -> list[Path]:
     from onnx2mnn.converter.samples.sources import Listing
 
     files: list[Path] = []

@@ -1,4 +1,4 @@
-"""Printing, and what commands print about a conversion."""
+"""Prints text safely, and shows what commands say about a conversion."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def echo(text: str, *, nl: bool = True, err: bool = False) -> None:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def size_text(count: float) -> str:
+def format_size(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
@@ -39,7 +39,7 @@ def size_text(count: float) -> str:
     return f"{count:.2f} GiB"
 
 
-def note_text(note: Note) -> str:
+def format_note(note: Note) -> str:
     if not note.nodes:
         return printable(note.text)
     which = "node" if len(note.nodes) == 1 else f"{len(note.nodes)} nodes, first"
@@ -48,11 +48,11 @@ def note_text(note: Note) -> str:
 
 def show_notes(notes: Iterable[Note]) -> None:
     for note in notes:
-        echo(f"{'warning' if note.topic == 'random' else 'note'}: {note_text(note)}", err=True)
+        echo(f"{'warning' if note.topic == 'random' else 'note'}: {format_note(note)}", err=True)
 
 
 def show_conversion(done: Conversion) -> None:
     show_notes(done.notes)
-    before = f"{done.source_nodes:,} nodes, {size_text(done.source_bytes)}"
-    after = f"{done.ops:,} ops, {size_text(done.bytes)}"
+    before = f"{done.source_nodes:,} nodes, {format_size(done.source_bytes)}"
+    after = f"{done.ops:,} ops, {format_size(done.bytes)}"
     echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))

@@ -1,4 +1,4 @@
-"""`onnx2mnn to-onnx`."""
+"""Defines the command `onnx2mnn to-onnx`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flag, output_file, take_verification, verify_flags
-from onnx2mnn.converter.cli.terminal import echo, size_text
+from onnx2mnn.converter.cli.flags import PATH, flag, parse_output_file, take_verification, verify_flags
+from onnx2mnn.converter.cli.terminal import echo, format_size
 from onnx2mnn.converter.cli.verify import run_and_show
 from onnx2mnn.errors import printable
 
@@ -18,7 +18,7 @@ from onnx2mnn.errors import printable
 @click.option(
     "-o",
     "--output",
-    callback=output_file,
+    callback=parse_output_file,
     metavar="OUT.onnx",
     help="Where to write. By default beside MODEL, if that is free.",
 )
@@ -37,7 +37,7 @@ def to_onnx(model: Path, output: Path | None, opset: int | None, **options: Any)
 
     verification = take_verification(options)
     done = to_onnx(model, output, opset=opset)
-    before = f"{done.source_ops:,} ops, {size_text(done.source_bytes)}"
-    after = f"{done.nodes:,} nodes at opset {done.opset}, {size_text(done.bytes)}"
+    before = f"{done.source_ops:,} ops, {format_size(done.source_bytes)}"
+    after = f"{done.nodes:,} nodes at opset {done.opset}, {format_size(done.bytes)}"
     echo(printable(f"wrote {' and '.join(map(str, done.files))}: {before} -> {after}"))
     return run_and_show(done.path, model, verification).exit_status if verification else 0

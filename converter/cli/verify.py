@@ -1,4 +1,4 @@
-"""`onnx2mnn verify`."""
+"""Defines the command `onnx2mnn verify`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import PATH, flags_of, output_file, provider_flag
-from onnx2mnn.converter.cli.progress import slow_progress
+from onnx2mnn.converter.cli.flags import PATH, make_flags, parse_output_file, provider_flag
+from onnx2mnn.converter.cli.progress import open_progress
 from onnx2mnn.converter.cli.terminal import echo
-from onnx2mnn.converter.reports.json_report import json_text
+from onnx2mnn.converter.reports.json_report import format_json
 from onnx2mnn.converter.verify.settings import Settings, settings_from
 
 if TYPE_CHECKING:
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("model", type=PATH)
 @click.argument("converted", type=PATH)
-@flags_of(Settings)
-@click.option("--json", "json_file", callback=output_file, metavar="FILE", help="Write the report as JSON.")
-@click.option("--junit", callback=output_file, metavar="FILE", help="Write the report as JUnit XML.")
-@click.option("--html", callback=output_file, metavar="FILE", help="Write the report as one page, with a plot.")
+@make_flags(Settings)
+@click.option("--json", "json_file", callback=parse_output_file, metavar="FILE", help="Write the report as JSON.")
+@click.option("--junit", callback=parse_output_file, metavar="FILE", help="Write the report as JUnit XML.")
+@click.option("--html", callback=parse_output_file, metavar="FILE", help="Write the report as one page, with a plot.")
 @provider_flag
 def verify(
     model: Path, converted: Path, json_file: Path | None, junit: Path | None, html: Path | None, **options: Any
@@ -59,17 +59,17 @@ def run_and_show(
 ) -> Verification:
     """Verify, and print the report. `trace` compares the values inside the model even if its outputs agree."""
     from onnx2mnn.converter.providers.loading import Providers
-    from onnx2mnn.converter.verify.report_text import lines
+    from onnx2mnn.converter.verify.report_text import format_lines
     from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))
     settings = settings_from({name: value for name, value in options.items() if name != "providers"})
     running = settings._replace(all_nodes=trace or settings.all_nodes, share=share)
-    with slow_progress() as show:
+    with open_progress() as show:
         report = verify_model(model, converted, running, providers, progress=show)
-    echo("\n".join(lines(report, settings.all_nodes)))
+    echo("\n".join(format_lines(report, settings.all_nodes)))
     return report
 
 
 def _render_json(report: Verification) -> str:
-    return json_text(report.to_dict())
+    return format_json(report.to_dict())

@@ -1,1 +1,1 @@
-"""The `inspect` command: what a file holds, and a program that runs it."""
+"""Implements `onnx2mnn inspect`, which shows what a file holds, and a program that runs it."""

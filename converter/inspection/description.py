@@ -1,4 +1,4 @@
-"""What a model of either format holds, as plain data. No weight is read."""
+"""Describes what a model of either format holds, as plain data. No weight is read."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import declared_dims, list_required_inputs
+from onnx2mnn.converter.load.graphs import list_required_inputs, read_declared_dims
 from onnx2mnn.converter.load.kinds import is_mnn
-from onnx2mnn.converter.reports.json_report import report_of
+from onnx2mnn.converter.reports.json_report import make_report
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
@@ -39,30 +39,30 @@ _LONGEST_VECTOR = 16
 
 
 def inspect(model: StrPath) -> Facts:
-    """What `onnx2mnn inspect --json` prints about an ONNX or .mnn file."""
+    """Return what `onnx2mnn inspect --json` prints about an ONNX or .mnn file."""
     path = as_path(model, "the model")
     sniff.require_file(path)
-    return report_of(FORMAT_VERSION, {"model": str(path), **_facts(path)})
+    return make_report(FORMAT_VERSION, {"model": str(path), **_describe_file(path)})
 
 
-def _facts(path: Path) -> Facts:
+def _describe_file(path: Path) -> Facts:
     """Describe a model of either format, which is told by its contents, or else by its suffix."""
     if is_mnn(path):
         file = read_model(path)
         with file.blamed():
-            return _mnn_facts(file)
+            return _describe_mnn(file)
     with load(path) as model:
-        return _onnx_facts(model)
+        return _describe_onnx(model)
 
 
-def _ranked(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
+def _rank_totals(counts: Iterable[tuple[str, int]]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for name, count in counts:
         total[name] += count
     return dict(sorted((+total).items(), key=lambda item: (-item[1], item[0])))
 
 
-def _onnx_facts(model: LoadedModel) -> Facts:
+def _describe_onnx(model: LoadedModel) -> Facts:
     proto, graph = model.proto, model.proto.graph
     nodes = list(all_nodes(graph.node))
     tensors = [tensor for inner in all_graphs(graph) for tensor in inner.initializer]
@@ -73,42 +73,48 @@ def _onnx_facts(model: LoadedModel) -> Facts:
         "writer": f"{proto.producer_name} {proto.producer_version}".strip(),
         "ir_version": proto.ir_version,
         "opsets": {entry.domain or "ai.onnx": entry.version for entry in proto.opset_import},
-        "inputs": [_onnx_port(info) for info in list_required_inputs(graph)],
-        "outputs": [_onnx_port(info) for info in graph.output],
-        "op_counts": _ranked((operator_label(node.domain, node.op_type), 1) for node in nodes),
-        "weight_bytes": _ranked((_onnx_type(tensor.data_type), _onnx_bytes(tensor)) for tensor in tensors),
+        "inputs": [_describe_onnx_port(info) for info in list_required_inputs(graph)],
+        "outputs": [_describe_onnx_port(info) for info in graph.output],
+        "op_counts": _rank_totals((operator_label(node.domain, node.op_type), 1) for node in nodes),
+        "weight_bytes": _rank_totals(
+            (_name_onnx_type(tensor.data_type), _count_onnx_bytes(tensor)) for tensor in tensors
+        ),
         "metadata": {item.key: item.value for item in proto.metadata_props},
-        "graph": _onnx_graph(graph),
+        "graph": _describe_onnx_graph(graph),
     }
 
 
-def _onnx_type(code: int) -> str:
+def _name_onnx_type(code: int) -> str:
     name = TensorProto.DataType.Name(code) if code in TensorProto.DataType.values() else f"type {code}"
     return _ONNX_TYPES.get(name, name.lower())
 
 
-def _onnx_bytes(tensor: TensorProto) -> int:
+def _count_onnx_bytes(tensor: TensorProto) -> int:
     if tensor.data_type == TensorProto.STRING:
         return sum(map(len, tensor.string_data))
-    bits = re.search(r"\d+", _onnx_type(tensor.data_type))  # every name but bool's has its width
+    bits = re.search(r"\d+", _name_onnx_type(tensor.data_type))  # every name but bool's has its width
     return -(-math.prod(tensor.dims) * (int(bits[0]) if bits else 8) // 8)
 
 
-def _onnx_port(info: ValueInfoProto) -> Facts:
+def _describe_onnx_port(info: ValueInfoProto) -> Facts:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "undefined").removesuffix("_type")
         return {"name": info.name, "type": kind, "shape": None}
-    return {"name": info.name, "type": _onnx_type(info.type.tensor_type.elem_type), "shape": declared_dims(info)}
+    return {
+        "name": info.name,
+        "type": _name_onnx_type(info.type.tensor_type.elem_type),
+        "shape": read_declared_dims(info),
+    }
 
 
-def _onnx_graph(graph: GraphProto) -> Facts:
+def _describe_onnx_graph(graph: GraphProto) -> Facts:
     nodes = [
         {
             "name": node_label(node),
             "op": operator_label(node.domain, node.op_type),
             "inputs": node.input[:],
             "outputs": node.output[:],
-            "attributes": {a.name: _onnx_value(helper.get_attribute_value(a)) for a in node.attribute},
+            "attributes": {a.name: _describe_onnx_value(helper.get_attribute_value(a)) for a in node.attribute},
         }
         for node in graph.node
     ]
@@ -116,27 +122,27 @@ def _onnx_graph(graph: GraphProto) -> Facts:
         "name": graph.name,
         "inputs": [info.name for info in graph.input],
         "outputs": [info.name for info in graph.output],
-        "constants": {tensor.name: _onnx_value(tensor) for tensor in graph.initializer},
+        "constants": {tensor.name: _describe_onnx_value(tensor) for tensor in graph.initializer},
         "nodes": nodes,
     }
 
 
-def _onnx_value(value: Any) -> Any:
+def _describe_onnx_value(value: Any) -> Any:
     if isinstance(value, list):
-        return [_onnx_value(item) for item in value]
+        return [_describe_onnx_value(item) for item in value]
     if isinstance(value, GraphProto):
-        return _onnx_graph(value)
+        return _describe_onnx_graph(value)
     if isinstance(value, TensorProto):
-        return {"type": _onnx_type(value.data_type), "shape": value.dims[:]}
+        return {"type": _name_onnx_type(value.data_type), "shape": value.dims[:]}
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value if isinstance(value, int | float | None) else str(value)
 
 
-def _mnn_facts(file: ModelFile) -> Facts:
+def _describe_mnn(file: ModelFile) -> Facts:
     net, ours = file.net, metadata_of(file.net)
     ops = all_ops(net)
-    inputs = [_mnn_input(net, op) for op in net.ops if op.type == "Input" and op.outputs]
+    inputs = [_describe_mnn_input(net, op) for op in net.ops if op.type == "Input" and op.outputs]
     read = {index for op in net.ops for index in op.inputs or ()}
     names = net.output_names or [net.tensors[i] for op in net.ops for i in op.outputs or () if i not in read]
     outputs = [{"name": name, "type": None, "shape": None} for name in names]
@@ -158,54 +164,56 @@ def _mnn_facts(file: ModelFile) -> Facts:
         "target": (ours.options.get("target") or "cpu") if ours else None,
         "precision": ours.precision if ours else None,
         "weight_file": weights_of(file.path).name if external_places(net) else None,
-        "inputs": _as_declared(inputs, ours.inputs if ours else ()),
-        "optional_inputs": _as_declared(optional, ours.optional if ours else ()),
-        "seed": _seed_of(ours),
-        "outputs": _as_declared(outputs, ours.outputs if ours else ()),
-        "op_counts": _ranked((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
-        "weight_bytes": _ranked(pair for op in ops for pair in _mnn_weights(op.main, _weights_type(op, file))),
+        "inputs": _add_declarations(inputs, ours.inputs if ours else ()),
+        "optional_inputs": _add_declarations(optional, ours.optional if ours else ()),
+        "seed": _find_seed_input(ours),
+        "outputs": _add_declarations(outputs, ours.outputs if ours else ()),
+        "op_counts": _rank_totals((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
+        "weight_bytes": _rank_totals(
+            pair for op in ops for pair in _count_mnn_bytes(op.main, _name_weight_type(op, file))
+        ),
         "metadata": {key: text for key, text in properties_of(net).items() if key != KEY},
-        "graph": _mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
-        "subgraphs": [_mnn_graph(graph) for graph in net.subgraphs],
+        "graph": _describe_mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
+        "subgraphs": [_describe_mnn_graph(graph) for graph in net.subgraphs],
     }
 
 
-def _seed_of(ours: Metadata | None) -> str | None:
-    """The input, required or optional, that seeds the file's random draws."""
+def _find_seed_input(ours: Metadata | None) -> str | None:
+    """Return the input, required or optional, that seeds the file's random draws."""
     if not ours or not ours.draws:
         return None
     name = SEED if ours.options.get("random") == "seed-input" else ours.seed
     return name if any(port.name == name for port in (*ours.inputs, *ours.optional)) else None
 
 
-def _mnn_type(dtype: object) -> str:
+def _name_mnn_type(dtype: object) -> str:
     name = str(getattr(dtype, "name", dtype))
     return _MNN_TYPES.get(name, name.lower())
 
 
-def _mnn_input(net: Net, op: Op) -> Facts:
+def _describe_mnn_input(net: Net, op: Op) -> Facts:
     table = op.main if isinstance(op.main, params.Input) else params.Input()
     shape = [size if size >= 0 else None for size in table.dims or ()]
     name, layout = net.tensors[(op.outputs or [0])[0]], getattr(table.layout, "name", str(table.layout))
-    return {"name": name, "type": _mnn_type(table.dtype), "shape": shape, "layout": layout}
+    return {"name": name, "type": _name_mnn_type(table.dtype), "shape": shape, "layout": layout}
 
 
-def _as_declared(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:
+def _add_declarations(ports: list[Facts], declared: Iterable[Port]) -> list[Facts]:
     """Describe inputs or outputs with the dimension names and ONNX types that our metadata has kept."""
-    known = {port.name: {"shape": port.shape, "onnx_type": _onnx_type(port.onnx_type)} for port in declared}
+    known = {port.name: {"shape": port.shape, "onnx_type": _name_onnx_type(port.onnx_type)} for port in declared}
     return [port | known.get(port["name"], {}) for port in ports]
 
 
-def _weights_type(op: Op, file: ModelFile) -> str | None:
-    """The type that an op's raw bytes stand for."""
+def _name_weight_type(op: Op, file: ModelFile) -> str | None:
+    """Return the type that an op's raw bytes stand for."""
     if isinstance(op.main, params.Conv):
         bits = weight_bits(op.main, file)
         return f"{'float' if bits > 8 else 'int'}{bits}"
-    return _mnn_type(op.main.dtype) if isinstance(op.main, Blob) else None
+    return _name_mnn_type(op.main.dtype) if isinstance(op.main, Blob) else None
 
 
-def _mnn_weights(table: object, stands_for: str | None) -> Iterator[tuple[str, int]]:
-    """The bytes that an op's table holds or refers to, by type."""
+def _count_mnn_bytes(table: object, stands_for: str | None) -> Iterator[tuple[str, int]]:
+    """Yield the bytes that an op's table holds or refers to, by type."""
     for name, value in vars(table).items() if isinstance(table, Table) else ():
         if name == "external" and value:
             yield from zip([stands_for or "float32", *["float32"] * len(value)], value[1:])
@@ -213,10 +221,10 @@ def _mnn_weights(table: object, stands_for: str | None) -> Iterator[tuple[str, i
             yield (stands_for if name in ("buffer", "uint8s") else None) or value.dtype.name, value.nbytes
         else:
             for item in value if isinstance(value, list | tuple) else [value]:
-                yield from _mnn_weights(item, stands_for)
+                yield from _count_mnn_bytes(item, stands_for)
 
 
-def _mnn_graph(graph: Net | Subgraph) -> Facts:
+def _describe_mnn_graph(graph: Net | Subgraph) -> Facts:
     def names(indices: Iterable[int] | None) -> list[str]:
         return [graph.tensors[index] if index >= 0 else "" for index in indices or ()]
 
@@ -226,7 +234,7 @@ def _mnn_graph(graph: Net | Subgraph) -> Facts:
             "op": op.type,
             "inputs": names(op.inputs),
             "outputs": names(op.outputs),
-            "attributes": _mnn_value(op.main) or {},
+            "attributes": _describe_mnn_value(op.main) or {},
         }
         for op in graph.ops
     ]
@@ -235,11 +243,11 @@ def _mnn_graph(graph: Net | Subgraph) -> Facts:
     return {"name": graph.name, "inputs": names(graph.inputs), "outputs": names(graph.outputs), "nodes": nodes}
 
 
-def _mnn_value(value: Any) -> Any:
+def _describe_mnn_value(value: Any) -> Any:
     if isinstance(value, Table):
-        return {name: _mnn_value(item) for name, item in vars(value).items()}
+        return {name: _describe_mnn_value(item) for name, item in vars(value).items()}
     if isinstance(value, np.ndarray):
         return value.tolist() if value.size <= _LONGEST_VECTOR else {"type": value.dtype.name, "shape": [value.size]}
     if isinstance(value, list | tuple):
-        return [_mnn_value(item) for item in value]
+        return [_describe_mnn_value(item) for item in value]
     return value.name if isinstance(value, Enum) else value

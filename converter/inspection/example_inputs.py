@@ -1,4 +1,4 @@
-"""Made-up inputs for the program of `inspect --example`: for each, a shape and a value that the file takes."""
+"""Makes up inputs for the program of `inspect --example`: a shape and a value that the file takes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from onnx2mnn import limits
 from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_preferred_engine
-from onnx2mnn.converter.samples.generated import fixed_value
-from onnx2mnn.converter.samples.sizes import InputSpec, shapes_for, tries
-from onnx2mnn.converter.samples.uses import Use
+from onnx2mnn.converter.samples.generated import find_fixed_value
+from onnx2mnn.converter.samples.sizes import InputSpec, choose_shapes, propose_sizes
+from onnx2mnn.converter.samples.uses import InputUse
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import read_model
@@ -25,8 +25,8 @@ _STORED_AS = {"float32": "float32", "float16": "float32", "float64": "float32", 
 """The runtime holds every other type as int32."""
 
 
-class Filled(NamedTuple):
-    """An input whose elements all have one value."""
+class FilledInput(NamedTuple):
+    """Describes an input whose elements all have one value."""
 
     name: str
     dtype: str
@@ -34,12 +34,12 @@ class Filled(NamedTuple):
     value: int
 
 
-def example_inputs(facts: Mapping[str, Any]) -> tuple[list[Filled], str]:
-    """Inputs for the file that `facts` describe, and why it does not run on them, or else "".
+def make_example_inputs(facts: Mapping[str, Any]) -> tuple[list[FilledInput], str]:
+    """Return inputs for the file that `facts` describe, and why it does not run on them, or else "".
 
     A model may take only some sizes of its dynamic dimensions, and only some integers, so it is run to find them.
     """
-    candidates = list(_candidates(facts))
+    candidates = list(_propose_inputs(facts))
     if len(candidates) == 1:
         return candidates[0], ""
     failures = []
@@ -49,7 +49,7 @@ def example_inputs(facts: Mapping[str, Any]) -> tuple[list[Filled], str]:
             if engine := start_preferred_engine("mnn", None, _SECONDS):
                 side.use(stack.enter_context(closing(engine)))
             for inputs in candidates:
-                if not (failure := _failure_on(inputs, side, [port["name"] for port in facts["outputs"]])):
+                if not (failure := _try_inputs(inputs, side, [port["name"] for port in facts["outputs"]])):
                     return inputs, ""
                 failures.append(failure)
                 if side.hung:
@@ -59,25 +59,29 @@ def example_inputs(facts: Mapping[str, Any]) -> tuple[list[Filled], str]:
     return candidates[0], failures[0]
 
 
-def _candidates(facts: Mapping[str, Any]) -> Iterator[list[Filled]]:
-    """Ones suit masks, scales and divisors. Zeros come second, for the indices of a table with one row."""
+def _propose_inputs(facts: Mapping[str, Any]) -> Iterator[list[FilledInput]]:
+    """Yield sets of inputs to try, the likeliest first.
+
+    Ones suit masks, scales and divisors. Zeros come second, for the indices of a table with one row.
+    """
     specs = [InputSpec(p["name"], np.dtype(_STORED_AS.get(p["type"], "int32")), p["shape"]) for p in facts["inputs"]]
     seen = []
     for integer in 1, 0:
-        for wanted in tries(0, None):
-            sizes, shapes = shapes_for(specs, wanted, facts["options"].get("input_shapes") or {})
+        for wanted in propose_sizes(0, None):
+            sizes, shapes = choose_shapes(specs, wanted, facts["options"].get("input_shapes") or {})
             inputs = []
             for spec, shape in zip(specs, shapes):
                 exact = spec.dtype.kind != "f"
-                only = fixed_value(spec.name.lower(), exact, Use(frozenset(), None, False), sizes)
+                only = find_fixed_value(spec.name.lower(), exact, InputUse(frozenset(), None, False), sizes)
                 value = (integer if exact else 1) if only is None or spec.dtype.itemsize == 1 else int(only)
-                inputs.append(Filled(spec.name, spec.dtype.name, shape, value))
+                inputs.append(FilledInput(spec.name, spec.dtype.name, shape, value))
             if inputs not in seen:
                 seen.append(inputs)
                 yield inputs
 
 
-def _failure_on(inputs: list[Filled], side: RunnableMnn, outputs: list[str]) -> str:
+def _try_inputs(inputs: list[FilledInput], side: RunnableMnn, outputs: list[str]) -> str:
+    """Run the file on these inputs, and return what went wrong, or "" if nothing did."""
     if sum(math.prod(x.shape) for x in inputs) * 4 > limits.MAX_DATA_SET_BYTES:
         return "it could not be tried: they are too large"
     try:

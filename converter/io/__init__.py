@@ -1,1 +1,1 @@
-"""Safe output, locks, paths and child processes."""
+"""Writes output safely, takes locks, checks paths and runs child processes."""

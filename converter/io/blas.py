@@ -19,8 +19,11 @@ _conversions = 0
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so the last of several concurrent conversions is the one to lift it."""
+def limit_blas_threads() -> Iterator[None]:
+    """Keep BLAS on one thread during the block.
+
+    The limit holds for the whole process, so the last of several concurrent conversions is the one to lift it.
+    """
     global _conversions
     with _lock:
         if _conversions == 0:

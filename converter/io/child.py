@@ -1,4 +1,4 @@
-"""Starting, watching and ending a child process, so that its crash or hang is a finding and not our own end."""
+"""Starts, watches and ends a child process, so that its crash or hang is a finding and not our own end."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ class ChildFailure(Exception):
         self.hung = hung
 
 
-def command_for(file: Path, name: str) -> list[str]:
-    """The command that serves the class `name` of `file` with our own Python."""
+def make_server_command(file: Path, name: str) -> list[str]:
+    """Return the command that serves the class `name` of `file` with our own Python."""
     return [sys.executable, "-P", wire.__file__, str(file), name]
 
 
 class Child:
-    """An object in another process, which `command` starts and `wire.serve` runs. Only `close` is for any thread.
+    """Calls an object in another process, which `command` starts and `wire.serve` runs. Only `close` is for any thread.
 
     What it prints goes to `log`, or else to our standard error. With `own_group`, its children are killed with it.
     """
@@ -56,22 +56,22 @@ class Child:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    env=self._environment(),
+                    env=self._make_environment(),
                     start_new_session=self._own_group,
                 )
             except OSError as error:
                 raise ChildFailure(f"it cannot start: {error}") from error
-            self._tie(self._process.pid)
+            self._tie_to_parent(self._process.pid)
 
-    def _tie(self, pid: int) -> None:
-        """On Windows, which has no process groups, make the child and its own children end when we do."""
+    def _tie_to_parent(self, pid: int) -> None:
+        """Make the child and its own children end when we do, on Windows, which has no process groups."""
         if sys.platform == "win32":
             from onnx2mnn.converter.io.windows_job import WindowsJob
 
             self._leash.callback(WindowsJob(pid).close)
 
-    def _environment(self) -> dict[str, str]:
-        """The child finds whatever we can import, and leaves the other cores to its siblings."""
+    def _make_environment(self) -> dict[str, str]:
+        """Return an environment in which the child finds whatever we can import, and leaves other cores free."""
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
         return os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
@@ -82,9 +82,11 @@ class Child:
             wire.send(requests, [method, arguments, timeout])
             return wire.receive(answers)
 
-        return self._watched(exchange, timeout)
+        return self._exchange_with_timeout(exchange, timeout)
 
-    def _watched(self, exchange: Callable[[IO[bytes], IO[bytes]], tuple[bool, Any]], timeout: float) -> Any:
+    def _exchange_with_timeout(
+        self, exchange: Callable[[IO[bytes], IO[bytes]], tuple[bool, Any]], timeout: float
+    ) -> Any:
         """Run `exchange` on the child's input and output. It gives whether it succeeded, and the result or error."""
         process, late = self._process, threading.Event()
         assert process and process.stdin and process.stdout
@@ -103,7 +105,7 @@ class Child:
                 process.wait(2)  # its pipes close first, and killing it now would hide why it ended
             self.stop()
             done = False
-            answer = f"it gave no answer in {timeout:g} s" if late.is_set() else _cause_of_death(process.wait())
+            answer = f"it gave no answer in {timeout:g} s" if late.is_set() else _describe_exit(process.wait())
         finally:
             watchdog.cancel()
             watchdog.join()
@@ -136,7 +138,7 @@ class Child:
             self._leash.close()
 
 
-def _cause_of_death(status: int) -> str:
+def _describe_exit(status: int) -> str:
     with suppress(ValueError):
         name = signal.Signals(-status).name
         return "it was killed, perhaps for lack of memory" if name == "SIGKILL" else f"it crashed with {name}"

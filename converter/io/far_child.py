@@ -1,4 +1,4 @@
-"""A child process in another Python, which shares nothing with us but its standard streams."""
+"""Runs a child process in another Python, which shares nothing with us but its standard streams."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_LINES, _LONGEST_LINE = 1000, 4096  # of a login's greeting
 
 
 class FarChild(Child):
-    """An object of the class `name` of `file`, in the Python that `command` starts.
+    """Calls an object of the class `name` of `file`, in the Python that `command` starts.
 
     Call `introduce` after `start`. It sends the file, and the others in its folder.
     """
@@ -31,11 +31,11 @@ class FarChild(Child):
         super().__init__([*command, *_AT_THE_PROMPT], log=log, own_group=True)
         self._file, self._name = file, name
 
-    def _environment(self) -> dict[str, str]:
+    def _make_environment(self) -> dict[str, str]:
         return dict(os.environ)
 
-    def _tie(self, pid: int) -> None:
-        """It leaves a process behind on purpose, which removes its temporary folder."""
+    def _tie_to_parent(self, pid: int) -> None:
+        """Let the child outlive us, since it leaves a process behind on purpose to remove its temporary folder."""
 
     def introduce(self, timeout: float) -> None:
         """Send the program, and wait until it runs: anything sent earlier would be read as Python."""
@@ -56,4 +56,4 @@ class FarChild(Child):
                     self._log.flush()
             return False, "it does not answer as Python does"
 
-        self._watched(exchange, timeout)
+        self._exchange_with_timeout(exchange, timeout)

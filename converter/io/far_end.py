@@ -1,4 +1,4 @@
-"""The first program that another Python runs for us, on a machine that has none of our files.
+"""Starts our server in another Python, on a machine that has none of our files.
 
 It arrives on standard input, saves the sources that come with it in a temporary folder, and hands over to `wire.serve`.
 It needs only the standard library of Python 3.8.

@@ -1,4 +1,4 @@
-"""Writing a folder so that it appears whole or not at all, and replaces only a folder that we wrote.
+"""Writes a folder so that it appears whole or not at all, and replaces only a folder that we wrote.
 
 It is written in a locked scratch folder beside the output. An earlier one is moved in there just before the new one
 moves out, so whoever holds the lock next can put it back after a kill between the two.
@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-from onnx2mnn.converter.io.output import check_parent, explained, scratch_for, scratch_of
+from onnx2mnn.converter.io.output import check_parent, explain_write_errors, open_scratch, scratch_path
 from onnx2mnn.converter.io.syncing import create_synced, rename, sync_folder
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.option import need
@@ -26,12 +26,12 @@ _LEFT_BY_FILE_MANAGERS = ".DS_Store", "Thumbs.db", "desktop.ini"
 
 def check_folder(path: Path, list_ours: ListOurs) -> None:
     """Refuse an output that cannot or must not be written, and undo what a killed run has left."""
-    with explained(path):
+    with explain_write_errors(path):
         if path.name in ("", "..") or Path.cwd().is_relative_to(path.resolve()):
             raise UsageError(printable(f"the output {path} is or holds the current folder; name a new one"))
         check_parent(path)
-        if scratch_of(path.resolve()).is_dir():
-            with scratch_for(path.resolve(), _settle):
+        if scratch_path(path.resolve()).is_dir():
+            with open_scratch(path.resolve(), _settle):
                 pass
         _check_replaceable(path, list_ours)
 
@@ -43,9 +43,9 @@ def write_folder(
     progress: Callable[[str], None],
     before_commit: Callable[[], None],
 ) -> None:
-    with explained(path):
+    with explain_write_errors(path):
         target = path.resolve()  # a link to a folder stays a link
-        with scratch_for(target, _settle) as scratch:
+        with open_scratch(target, _settle) as scratch:
             (scratch / _NEW).mkdir()
             for name, chunks in files.items():
                 with create_synced(scratch / _NEW / name) as file:

@@ -1,4 +1,4 @@
-"""A scratch folder that one process holds at a time. The system releases it when its holder dies."""
+"""Locks a scratch folder, so that one process holds it at a time. The system releases it when its holder dies."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NO_LOCKS_HERE = {errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
 
 @contextmanager
-def locked_folder(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Create `folder`, wait for its lock, and remove it at the end unless something is left in it."""
     lock = folder / LOCK_NAME
     try:

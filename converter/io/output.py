@@ -1,4 +1,4 @@
-"""Writing a file, or a model and its `.weight` file, so that no fault leaves half of it.
+"""Writes a file, or a model and its `.weight` file, so that no fault leaves half of it.
 
 Everything is written in a locked scratch folder beside the output, then renamed. The runtime runs with whatever
 `.weight` file it finds, so a pair is swapped with the model out of the way: old model out, old weights out, new weights
@@ -48,7 +48,7 @@ def write_output(
     `weights` is consumed first. `before_commit` runs once all is written, and may raise to keep the earlier output.
     """
     check_output(path, sources)
-    with explained(path), scratch_for(path, _settle) as scratch:
+    with explain_write_errors(path), open_scratch(path, _settle) as scratch:
         new_weights = None if weights is None else _write_aside(scratch, weights, weights_of(path))
         new = _write_aside(scratch, chunks, path)
         if before_commit:
@@ -62,13 +62,13 @@ def write_output(
 def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = ()) -> None:
     """Replace `path`, which is not a model and so has no `.weight` file."""
     check_output(path, sources)
-    with explained(path), scratch_for(path, _settle) as scratch:
+    with explain_write_errors(path), open_scratch(path, _settle) as scratch:
         rename(_write_aside(scratch, [data], path), path)
 
 
 def check_output(path: Path, sources: Sequence[Path] = ()) -> None:
     """Refuse, without writing anything, an output that cannot or must not be written."""
-    with explained(path):
+    with explain_write_errors(path):
         need(path.name not in ("", ".."), f"the output {path} is a folder; name a file")
         for target in path, weights_of(path):
             if os.path.exists(target):
@@ -87,8 +87,8 @@ def check_parent(path: Path) -> None:
 
 def recover(path: Path) -> None:
     """Put back what a killed run left aside, and remove its temporary files. Costs one `stat` if there are none."""
-    if path.name and os.path.isdir(scratch_of(path)):
-        with explained(path), scratch_for(path, _settle):
+    if path.name and os.path.isdir(scratch_path(path)):
+        with explain_write_errors(path), open_scratch(path, _settle):
             pass
 
 
@@ -105,13 +105,13 @@ def _check_replaceable(target: Path, sources: Sequence[Path]) -> None:
             )
 
 
-def scratch_of(path: Path) -> Path:
+def scratch_path(path: Path) -> Path:
     name = os.fsencode(path.name)
     return path.with_name(f".{path.name if len(name) < 200 else zlib.crc32(name)}.onnx2mnn-tmp")
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -120,11 +120,14 @@ def explained(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def scratch_for(path: Path, settle: Callable[[Path, Path], None]) -> Iterator[Path]:
-    """The locked scratch folder of `path`. `settle` undoes an unfinished swap in it, before and after the block."""
+def open_scratch(path: Path, settle: Callable[[Path, Path], None]) -> Iterator[Path]:
+    """Lock the scratch folder of `path`, and yield it.
+
+    `settle` undoes an unfinished swap in it, before and after the block.
+    """
     make_folder(path.parent)
-    scratch = scratch_of(path)
-    with locking.locked_folder(scratch):
+    scratch = scratch_path(path)
+    with locking.lock_folder(scratch):
         settle(scratch, path)
         try:
             yield scratch
@@ -155,19 +158,22 @@ def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -
 
 def _settle(scratch: Path, path: Path) -> None:
     """Undo an unfinished swap and empty `scratch`. If this is interrupted, running it again completes it."""
-    left = _names_in(scratch)
+    left = _list_scratch(scratch)
     if left.intersection(_WAITING) and not os.path.lexists(path):
         if _WAITING_PAIRED in left and _NEW_WEIGHTS not in left:
             _rename_if_there(weights_of(path), scratch / _NEW_WEIGHTS)
         _rename_if_there(scratch / _OLD_WEIGHTS, weights_of(path))
         _rename_if_there(scratch / _OLD_MODEL, path)
-    for name in sorted(_names_in(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
+    for name in sorted(_list_scratch(scratch), key=lambda name: name not in _WAITING):  # the marker goes first
         if name != locking.LOCK_NAME:
             (scratch / name).unlink()
 
 
-def _names_in(scratch: Path) -> set[str]:
-    """Windows denies the listing while the last holder of the lock tries to remove the folder."""
+def _list_scratch(scratch: Path) -> set[str]:
+    """Return the names in a scratch folder.
+
+    Windows denies the listing while the last holder of the lock tries to remove the folder.
+    """
     return set(locking.retry_if_denied(lambda: os.listdir(scratch)))
 
 

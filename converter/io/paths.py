@@ -1,4 +1,4 @@
-"""Checking the paths that a caller gives."""
+"""Checks the paths that a caller gives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Getting files and their names onto the disk, so that a power cut does not take back what was reported as written."""
+"""Gets files and their names onto the disk, so that a power cut does not undo what was reported as written."""
 
 from __future__ import annotations
 

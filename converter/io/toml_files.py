@@ -1,4 +1,4 @@
-"""Reading the TOML files that users write: manifests and plans."""
+"""Reads the TOML files that users write: manifests and plans."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def read_toml(path: Path, if_too_large: str) -> dict[str, Any]:
 
 
 def _check_integers(key: str, value: object) -> None:
-    """TOML's integers have 64 bits. Python's parser reads any size, even one that it cannot print."""
+    """Refuse an integer that is too large for TOML.
+
+    TOML's integers have 64 bits. Python's parser reads any size, even one that it cannot print.
+    """
     if isinstance(value, int) and value.bit_length() > 63:
         raise ValueError(f"an integer in '{key}' is too large")
     if isinstance(value, dict | list):
@@ -40,8 +43,8 @@ def _check_integers(key: str, value: object) -> None:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
-    """Say of any `UsageError` inside where in the file it arose."""
+def locate_errors(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any `UsageError` that the block raises."""
     try:
         yield
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""A job object, which is how Windows ends a child and all that it has started when the parent dies."""
+"""Wraps a job object, which is how Windows ends a child and all that it has started when the parent dies."""
 
 from __future__ import annotations
 

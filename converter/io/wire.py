@@ -1,4 +1,4 @@
-"""The messages between a parent and its child process, and the program that the child runs.
+"""Defines the messages between a parent and its child process, and is the program that the child runs.
 
 `python wire.py FILE CLASS` makes one object of the CLASS in FILE, and calls its methods as requests arrive on standard
 input. This file needs only NumPy, so that the child may be another Python on another machine.

@@ -1,4 +1,4 @@
-"""`onnx2mnn.convert_llm`: the usual pipeline with the engine's interface, and a folder in place of a file."""
+"""Defines `onnx2mnn.convert_llm`, which runs the usual pipeline with the engine's interface and writes a folder."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from onnx2mnn.converter.io.blas import one_blas_thread
+from onnx2mnn.converter.io.blas import limit_blas_threads
 from onnx2mnn.converter.io.folders import check_folder, write_folder
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.llm.calibration_text import cut_into_prompts, read_token_ids
-from onnx2mnn.converter.llm.folder import folder_files, is_quantised, list_written_files
+from onnx2mnn.converter.llm.folder import is_quantised, lay_out_files, list_written_files
 from onnx2mnn.converter.llm.results import LlmConversion, LlmVerification
 from onnx2mnn.converter.llm.source import read_source
 from onnx2mnn.converter.llm.text_side import check_vocabulary, convert_text_side
-from onnx2mnn.converter.llm.verification import Traits, verify_folder
+from onnx2mnn.converter.llm.verification import ModelTraits, verify_folder
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.optimize.sequential import round_in_order
 from onnx2mnn.converter.providers.loading import Provider, Providers
@@ -53,7 +53,7 @@ def convert_llm(
     return dataclasses.replace(done, verification=check(ignore_progress)) if verify else done
 
 
-@one_blas_thread()
+@limit_blas_threads()
 def write_llm(
     source: StrPath,
     output: StrPath,
@@ -89,11 +89,11 @@ def write_llm(
             prompts = [decoder.make_prompt(piece) for piece in cut_into_prompts(ids, decoder.longest, notes)]
             plan = round_in_order(program, plan, prompts, notes, progress)
         compiled = compile_graph(program, Target.from_options(options), plan, pipeline)
-        files = folder_files(decoder, text.tokenizer, text.template, given.generation, compiled)
+        files = lay_out_files(decoder, text.tokenizer, text.template, given.generation, compiled)
         write_folder(folder, files, list_written_files, progress, model.assert_unchanged)
     paths = tuple(folder / name for name in sorted(files))
     notes.extend(note for note in compiled.notes if note.topic != "module-api")  # the engine is built on that API
     size = sum(path.stat().st_size for path in paths)
-    traits = Traits(text.prefix, is_quantised(compiled.net), decoder.in_halves, decoder.window, decoder.longest)
+    traits = ModelTraits(text.prefix, is_quantised(compiled.net), decoder.in_halves, decoder.window, decoder.longest)
     done = LlmConversion(folder, paths, tuple(notes), decoder.layers, model.nbytes, size)
     return done, functools.partial(verify_folder, given, folder, traits)

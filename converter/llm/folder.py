@@ -1,4 +1,4 @@
-"""The files of an engine's folder."""
+"""Lays out the files of a folder for MNN's LLM engine."""
 
 from __future__ import annotations
 
@@ -45,20 +45,20 @@ def is_quantised(net: Net) -> bool:
     return any(table.coded and table.coded.type == encode.DENSE for table in tables)
 
 
-def folder_files(
+def lay_out_files(
     decoder: EngineInterface,
     tokenizer: bytes,
     template: str | None,
     generation: Mapping[str, Any],
     context: Compilation,
 ) -> dict[str, Chunks]:
-    """The contents of each file, by name. Weights are read only as their chunks are."""
+    """Return the contents of each file, by name. Weights are read only as their chunks are."""
     head = next((op for op in context.net.ops if isinstance(op.main, Conv) and op.main.coded is decoder.tied), None)
     weights = WeightFile(context.net)
     config = {"tokenizer_file": TOKENIZER, "backend_type": "cpu", "thread_num": 4, "precision": "normal"}
     config |= {"memory": "low", "dynamic_option": _PER_BLOCK} if is_quantised(context.net) else {"memory": "normal"}
     config |= _IN_CHUNKS if decoder.in_chunks else {}
-    config |= {"max_all_tokens": decoder.longest, "use_template": template is not None, **_sampling(generation)}
+    config |= {"max_all_tokens": decoder.longest, "use_template": template is not None, **_choose_sampler(generation)}
     model: dict[str, Any] = {"hidden_size": decoder.embedding.shape[1], "layer_nums": decoder.layers}
     model |= {"attention_mask": "float"}
     model |= {"attention_type": "mix", "sliding_window": decoder.window} if decoder.window else {}
@@ -71,7 +71,7 @@ def folder_files(
         scales, size = place[0] + place[1], codes.size * codes.bits // 8
         model["tie_embeddings"] = [scales - size, scales, place[2], codes.bits, codes.tile[1], int(codes.half_scales)]
     else:
-        halves = _in_halves(decoder.embedding, context)
+        halves = _round_to_16_bits(decoder.embedding, context)
         config["embedding_file"] = name = f"embeddings_{'fp16' if halves.dtype == np.float16 else 'bf16'}.bin"
         model |= {"tie_embeddings": [0, 0, 0, 16, 0]} if halves.dtype == np.float16 else {}
         files[name] = (np.ascontiguousarray(window).view(np.uint8).data for window in halves.windows())
@@ -82,8 +82,11 @@ def folder_files(
     return files
 
 
-def _in_halves(table: Lazy, context: Compilation) -> Lazy:
-    """The engine reads no float32 embeddings. Of its two 16-bit types, this takes the one that loses less."""
+def _round_to_16_bits(table: Lazy, context: Compilation) -> Lazy:
+    """Round the embeddings to float16 or bfloat16.
+
+    The engine reads no float32 embeddings. Of its two 16-bit types, this takes the one that loses less.
+    """
     losses = {recipes.BFLOAT16: 0.0, np.dtype(np.float16): 0.0}
     with np.errstate(all="ignore"):
         for window in table.windows():
@@ -96,8 +99,8 @@ def _in_halves(table: Lazy, context: Compilation) -> Lazy:
     return table.astype(dtype)
 
 
-def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The engine's sampler for a `generation_config.json`, with Hugging Face's defaults: greedy, unless it samples."""
+def _choose_sampler(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the engine's sampler for a `generation_config.json`. As in Hugging Face, it is greedy by default."""
     defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
     given = {name: generation[name] for name in defaults if type(generation.get(name)) in (int, float)}
     settings = defaults | given

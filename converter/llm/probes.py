@@ -1,4 +1,4 @@
-"""The texts that a folder is verified on."""
+"""Holds the texts that a language model's folder is verified on."""
 
 TEXTS = (
     "",

@@ -34,7 +34,7 @@ def compute_reference_logits(source: ModelFolder, sequences: list[list[list[int]
         for name, (dtype, shape) in inputs.items()
         if len(shape) == 4
     }
-    presents, rows = _presents(list(empty), outputs), []
+    presents, rows = _match_cache_outputs(list(empty), outputs), []
     with closing(start_engine("onnxruntime", CALL_SECONDS)) as runtime:
         try:
             runtime.load(str(source.model), RunSettings())
@@ -42,7 +42,7 @@ def compute_reference_logits(source: ModelFolder, sequences: list[list[list[int]
                 cache, seen = empty, 0
                 for ids in calls:
                     feeds = {
-                        name: _feed(name, ids, seen, len(shape)).astype(dtype)
+                        name: _make_feed(name, ids, seen, len(shape)).astype(dtype)
                         for name, (dtype, shape) in inputs.items()
                     }
                     logits, *kept = runtime.run(feeds | cache, ["logits", *presents]).values()
@@ -53,13 +53,13 @@ def compute_reference_logits(source: ModelFolder, sequences: list[list[list[int]
     return np.stack(rows)
 
 
-def _presents(caches: list[str], outputs: list[str]) -> list[str]:
-    """The output that goes back into each cache: by Hugging Face's names, or else in order."""
+def _match_cache_outputs(caches: list[str], outputs: list[str]) -> list[str]:
+    """Return the output that goes back into each cache: by Hugging Face's names, or else in order."""
     named = [name.replace("past_key_values", "present").replace("past", "present") for name in caches]
     return named if set(named) <= set(outputs) else [name for name in outputs if name != "logits"][: len(caches)]
 
 
-def _feed(name: str, ids: list[int], seen: int, rank: int) -> Array:
+def _make_feed(name: str, ids: list[int], seen: int, rank: int) -> Array:
     positions = np.arange(seen, seen + len(ids))
     known = {"input_ids": [ids], "attention_mask": [[1] * (seen + len(ids))], "position_ids": [positions]}
     return np.array({**known, "cache_position": positions}.get(name, np.full([1] * rank, name == "use_cache_branch")))

@@ -1,4 +1,4 @@
-"""What `convert_llm` returns."""
+"""Defines what `convert_llm` returns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from onnx2mnn.transforms.ir.notes import Note
 
 @dataclass(frozen=True)
 class LlmVerification:
-    """What the real engine gave. The figures are over `positions` rows of logits, and None if it gave none."""
+    """Says how the real engine ran a language model's folder.
+
+    The figures are over `positions` rows of logits, and None if it gave none.
+    """
 
     failures: tuple[str, ...]
     quantised: bool
@@ -41,7 +44,7 @@ class LlmVerification:
 
 @dataclass(frozen=True)
 class LlmConversion:
-    """A folder that has been written. `bytes` is the size of its `files`."""
+    """Describes a language model's folder that has been written. `bytes` is the size of its `files`."""
 
     path: Path
     files: tuple[Path, ...]

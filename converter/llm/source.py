@@ -1,4 +1,4 @@
-"""Reading a model's folder, as Hugging Face lays it out."""
+"""Reads a model's folder, as Hugging Face lays it out."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ class ModelFolder:
 
 
 def read_source(path: Path) -> ModelFolder:
-    """`path` is the folder, or one of the ONNX files in it or in its `onnx/`."""
+    """Read a language model's settings, tokenizer and chat template.
+
+    `path` is the folder, or one of the ONNX files in it or in its `onnx/`.
+    """
     if not path.exists():
         raise BadFileError(printable(f"{path} does not exist; give the folder that the model was downloaded to"))
     folder = path if path.is_dir() else path.parent
@@ -93,7 +96,7 @@ def _find_model(folder: Path) -> Path:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """The object in a file, or an empty one if there is no file."""
+    """Return the object in a file, or an empty one if there is no file."""
     try:
         document = json.loads(read_text(path)) if path.exists() else {}
     except (ValueError, RecursionError) as error:

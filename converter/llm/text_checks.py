@@ -22,10 +22,10 @@ def find_text_failures(engine: RealEngine, source: ModelFolder, prefix: Prefix) 
     got, wanted = "".join(engine.call("decode", ids)), tokenizer.decode(ids, skip_special_tokens=False)
     if tokenizer.decoder and got.lstrip(" ") != wanted.lstrip(" "):
         yield f"a text is decoded as {got[:60]!r}, and should be {wanted[:60]!r}"
-    for chat, prompt in reference.renderings(source.template, source.special_tokens) if source.template else ():
+    for chat, prompt in reference.render_chats(source.template, source.special_tokens) if source.template else ():
         (got,) = engine.call("prompts", [chat])
-        if got != prefix.taken_from(prompt):
-            yield f"the chat template gives {got!r}, and should give {prefix.taken_from(prompt)!r}"
+        if got != prefix.remove_from(prompt):
+            yield f"the chat template gives {got!r}, and should give {prefix.remove_from(prompt)!r}"
             continue
         ids = tokenizer.encode(prompt, add_special_tokens=False).ids
         if prompt.startswith(prefix.text) and engine.call("encode", [got]) != [ids]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from onnx2mnn.converter.llm.chat.template import Prefix, end_of_turn, engine_template
+from onnx2mnn.converter.llm.chat.template import Prefix, convert_template, find_end_of_turn
 from onnx2mnn.converter.llm.source import ModelFolder
 from onnx2mnn.converter.llm.tokenizer.writer import EngineTokenizer
-from onnx2mnn.converter.llm.unsupported import Unsupported
+from onnx2mnn.converter.llm.unsupported import NoEquivalent
 from onnx2mnn.errors import Problem, RefusedError, printable
 from onnx2mnn.transforms.ir.notes import Notes
 
@@ -26,25 +26,28 @@ def convert_text_side(source: ModelFolder, notes: Notes) -> tuple[TextSide | Non
     note, library, stops = functools.partial(notes.add, "llm"), source.tokenizer, source.stop_ids
     try:
         tokenizer = EngineTokenizer(library, min(source.sizes.vocabulary or 0, 1 << 22), note)
-    except Unsupported as fault:
+    except NoEquivalent as fault:
         return None, [Problem("attribute", f"tokenizer.json: {fault}", _OWN_TOKENIZER)]
     prefix = Prefix("".join(library.id_to_token(token) or "" for token in tokenizer.prefix), tokenizer.after_prefix)
     template = None
     if source.template and source.template.strip():
         try:
-            template = engine_template(source.template, source.special_tokens, prefix, note)
-        except Unsupported as fault:
+            template = convert_template(source.template, source.special_tokens, prefix, note)
+        except NoEquivalent as fault:
             return None, [Problem("attribute", str(fault), _OWN_TEMPLATE)]
-        ending, added = end_of_turn(source.template, source.special_tokens), library.get_added_tokens_decoder()
+        ending, added = find_end_of_turn(source.template, source.special_tokens), library.get_added_tokens_decoder()
         enders = (i for i, token in added.items() if token.special and ending.startswith(token.content))
         stops = list(dict.fromkeys([*stops, *enders]))
     if not stops:
         note("no file names a token that ends a text, so the engine will write until its limit")
-    return TextSide(tokenizer.encoded(stops), template, prefix), []
+    return TextSide(tokenizer.encode(stops), template, prefix), []
 
 
 def check_vocabulary(source: ModelFolder, rows: int, notes: Notes) -> None:
-    """The engine would read past the embeddings for a token that has none."""
+    """Refuse a tokenizer that has ids for which the model has no embedding.
+
+    The engine would read past the embeddings for a token that has none.
+    """
     beyond = sorted((token, text) for text, token in source.tokenizer.get_vocab().items() if token >= rows)
     added = source.tokenizer.get_added_tokens_decoder()
     if any(token not in added for token, _ in beyond):

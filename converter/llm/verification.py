@@ -1,4 +1,4 @@
-"""Checking a folder on the real engine: tokens against the `tokenizers` library, and logits against ONNX Runtime."""
+"""Checks a folder on the real engine: tokens against the `tokenizers` library, and logits against ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from onnx2mnn.converter.runners.real import start_engine
 _SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 520, 64, 4400  # the long one takes two chunks
 
 
-class Traits(NamedTuple):
-    """What the conversion found out about a model, which decides how it is tried and judged."""
+class ModelTraits(NamedTuple):
+    """Holds what the conversion found out about a model, which decides how it is tried and judged."""
 
     prefix: Prefix
     quantised: bool
@@ -36,10 +36,10 @@ class Traits(NamedTuple):
 
 
 def verify_folder(
-    source: ModelFolder, folder: Path, traits: Traits, progress: Callable[[str], None]
+    source: ModelFolder, folder: Path, traits: ModelTraits, progress: Callable[[str], None]
 ) -> LlmVerification:
     quantised, most_error = traits.quantised, LOGITS_ERROR_IN_HALVES if traits.in_halves else LOGITS_ERROR
-    sequences = _sequences(source, traits.window, traits.longest)
+    sequences = _make_sequences(source, traits.window, traits.longest)
     progress("running the ONNX model")
     wanted = compute_reference_logits(source, sequences)
     progress("running the engine")
@@ -60,8 +60,11 @@ def verify_folder(
     return LlmVerification(tuple(failures), quantised, len(got), error, divergence, agreement)
 
 
-def _sequences(source: ModelFolder, window: int, longest: int) -> list[list[list[int]]]:
-    """Two runs of calls: a prompt, and then a token at a time. The second goes past a sliding window."""
+def _make_sequences(source: ModelFolder, window: int, longest: int) -> list[list[list[int]]]:
+    """Return two sequences of calls, each a prompt and then a token at a time.
+
+    The second goes past a sliding window.
+    """
     ids, sequences = source.tokenizer.encode(probes.PROSE).ids, []
     long_prompt = max(_LONG_PROMPT, min(window + 8, _LONGEST_PROMPT))
     for start, prompt in (0, _SHORT_PROMPT), (_STEPS + _SHORT_PROMPT, long_prompt):

@@ -1,5 +1,5 @@
-"""Reading an ONNX model: checked, in normal form, and with its weights left on disk."""
+"""Reads an ONNX model, checks it and puts it in normal form, but leaves its weights on disk."""
 
-from onnx2mnn.converter.load.model import LoadedModel, load, model_files
+from onnx2mnn.converter.load.model import LoadedModel, list_model_files, load
 
-__all__ = ["LoadedModel", "load", "model_files"]
+__all__ = ["LoadedModel", "list_model_files", "load"]

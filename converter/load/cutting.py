@@ -1,4 +1,4 @@
-"""Parts of an ONNX model as models of their own."""
+"""Cuts parts out of an ONNX model, as models of their own."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from onnx2mnn.onnx_graphs import all_graphs, all_nodes, subgraphs
 from onnx2mnn.schema.lazy import Array
 
 
-def reads(node: NodeProto) -> list[str]:
-    """The node's inputs, and every name that its subgraphs mention, since those may come from outside."""
+def list_reads(node: NodeProto) -> list[str]:
+    """Return the node's inputs, and every name that its subgraphs mention, since those may come from outside."""
     names = node.input[:]
     for graph in subgraphs(node):
         names += [name for inner in all_nodes(graph.node) for name in inner.input]
@@ -20,21 +20,21 @@ def reads(node: NodeProto) -> list[str]:
     return [name for name in dict.fromkeys(names) if name]
 
 
-def needed(nodes: Sequence[NodeProto], outputs: Iterable[str], known: Container[str] = ()) -> list[int]:
-    """The positions of the nodes that compute `outputs` from the `known` values."""
+def find_needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str], known: Container[str] = ()) -> list[int]:
+    """Return the positions of the nodes that compute `outputs` from the `known` values."""
     wanted, found = set(outputs), []
     for position in reversed(range(len(nodes))):
         if not wanted.isdisjoint(nodes[position].output):
             found.append(position)
-            wanted.update(name for name in reads(nodes[position]) if name not in known)
+            wanted.update(name for name in list_reads(nodes[position]) if name not in known)
     return found[::-1]
 
 
-def cut(model: ModelProto, outputs: Sequence[str], known: Container[str] = ()) -> ModelProto:
-    """The nodes that compute `outputs` from the `known` values, which the caller must declare as inputs."""
+def cut_model(model: ModelProto, outputs: Sequence[str], known: Container[str] = ()) -> ModelProto:
+    """Return a model that computes `outputs` from the `known` values, which the caller must declare as inputs."""
     source = model.graph
-    nodes = [source.node[position] for position in needed(source.node, outputs, known)]
-    used = {name for node in nodes for name in reads(node)}.union(outputs)
+    nodes = [source.node[position] for position in find_needed_nodes(source.node, outputs, known)]
+    used = {name for node in nodes for name in list_reads(node)}.union(outputs)
     weights = {tensor.name for tensor in source.initializer}
     graph = GraphProto(
         name=source.name or "part",
@@ -46,7 +46,7 @@ def cut(model: ModelProto, outputs: Sequence[str], known: Container[str] = ()) -
     return ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import, graph=graph)
 
 
-def described(values: Mapping[str, Array]) -> list[ValueInfoProto]:
+def make_value_infos(values: Mapping[str, Array]) -> list[ValueInfoProto]:
     return [
         helper.make_tensor_value_info(name, onnx_library.type_code(array.dtype), array.shape)
         for name, array in values.items()

@@ -1,4 +1,4 @@
-"""How the loader's parts report a fault, without each having to know the model's name."""
+"""Lets the loader's parts report a fault, without each having to know the model's name."""
 
 from __future__ import annotations
 
@@ -14,37 +14,40 @@ EXPORT_AGAIN = "export the model again, or fix the tool that last edited it"
 FETCH_AGAIN = "download or copy it again"
 
 
-class Fault(Exception):
-    """A cause and its remedy. `blamed_on` turns it into the error that callers see."""
+class ReadFault(Exception):
+    """Says why a file cannot be read, and what to do about it.
+
+    `blame_file` turns it into the error that callers see.
+    """
 
     def __init__(self, cause: str, remedy: str = EXPORT_AGAIN) -> None:
         super().__init__(f"{cause}; {remedy}")
 
 
 @contextmanager
-def blamed_on(model: str) -> Iterator[None]:
+def blame_file(model: str) -> Iterator[None]:
     try:
         yield
-    except Fault as fault:
-        raise bad_file(model, fault) from None
+    except ReadFault as fault:
+        raise make_bad_file_error(model, fault) from None
 
 
-def bad_file(model: str, fault: object) -> BadFileError:
+def make_bad_file_error(model: str, fault: object) -> BadFileError:
     return BadFileError(printable(f"cannot read {model}: {fault}"))
 
 
-def too_deep() -> Fault:
-    return Fault(f"its subgraphs or functions are nested more than {limits.MAX_NESTING} deep", "flatten the model")
+def too_deep() -> ReadFault:
+    return ReadFault(f"its subgraphs or functions are nested more than {limits.MAX_NESTING} deep", "flatten the model")
 
 
-def too_large(what: str) -> Fault:
-    return Fault(f"it has more than {what}, which is the limit", "split the model into parts")
+def too_large(what: str) -> ReadFault:
+    return ReadFault(f"it has more than {what}, which is the limit", "split the model into parts")
 
 
-def quoted(name: str) -> str:
+def quote_name(name: str) -> str:
     return f"'{name}'" if len(name) <= 200 else f"'{name[:200]}...'"
 
 
-def label(node: NodeProto) -> str:
-    """A node as messages name it. An unnamed one is called by its operator and first output."""
-    return f"{node.op_type[:200]} node {quoted(node.name or next(iter(node.output), ''))}"
+def describe_node(node: NodeProto) -> str:
+    """Name a node as messages do. An unnamed one is called by its operator and first output."""
+    return f"{node.op_type[:200]} node {quote_name(node.name or next(iter(node.output), ''))}"

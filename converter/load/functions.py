@@ -1,4 +1,4 @@
-"""Replacing calls of model-local functions with their bodies."""
+"""Replaces calls of model-local functions with their bodies."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from typing import NamedTuple
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep, too_large
-from onnx2mnn.converter.load.graphs import Names, defined_in, sort_graph
-from onnx2mnn.converter.load.opsets import imports_of
+from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote_name, too_deep, too_large
+from onnx2mnn.converter.load.graphs import NameAllocator, list_defined_names, sort_graph
+from onnx2mnn.converter.load.opsets import read_imports
 from onnx2mnn.onnx_graphs import all_nodes, graphs_in, subgraphs
 
-Key = tuple[str, str, str]
+FunctionKey = tuple[str, str, str]
 
 
-class _Cost(NamedTuple):
+class _InlinedSize(NamedTuple):
     nodes: int
     nbytes: int
     depth: int
@@ -33,21 +33,24 @@ def inline_functions(model: ModelProto) -> None:
 
 class _Inliner:
     def __init__(self, model: ModelProto) -> None:
-        self.model, self.opsets = model, imports_of(model.opset_import)
-        self.functions: dict[Key, FunctionProto] = {}
+        self.model, self.opsets = model, read_imports(model.opset_import)
+        self.functions: dict[FunctionKey, FunctionProto] = {}
         for function in model.functions:
             key = function.domain, function.name, function.overload
             if self.functions.setdefault(key, function) != function:
-                raise Fault(f"the function {quoted(function.name)} is defined twice")
+                raise ReadFault(f"the function {quote_name(function.name)} is defined twice")
         # As in ONNX Runtime, a standard operator wins over a function of the same name.
         for key in [key for key in self.functions if not key[0] and defs.has(key[1], self.opsets.get("", 1))]:
             del self.functions[key]
-        self.costs: dict[Key, _Cost] = {}
-        self.names = Names(model.graph)
+        self.costs: dict[FunctionKey, _InlinedSize] = {}
+        self.names = NameAllocator(model.graph)
         self.nodes_made = self.bytes_made = 0
 
-    def measure(self, nodes: Iterable[NodeProto], callers: tuple[Key, ...]) -> _Cost:
-        """What `nodes` grow to. Each function is measured once, so a call tree of any size is refused quickly."""
+    def measure(self, nodes: Iterable[NodeProto], callers: tuple[FunctionKey, ...]) -> _InlinedSize:
+        """Return the size that `nodes` grow to when they are inlined.
+
+        Each function is measured once, so a call tree of any size is refused quickly.
+        """
         count = nbytes = depth = 0
         for node in all_nodes(nodes):
             key = node.domain, node.op_type, node.overload
@@ -55,7 +58,7 @@ class _Inliner:
                 count += 1
                 continue
             if key in callers:
-                raise Fault(f"the function {quoted(node.op_type)} is recursive: it calls itself", "use a Loop")
+                raise ReadFault(f"the function {quote_name(node.op_type)} is recursive: it calls itself", "use a Loop")
             if len(callers) >= limits.MAX_NESTING:
                 raise too_deep()
             if key not in self.costs:
@@ -65,17 +68,17 @@ class _Inliner:
                 inside = [*function.node, *(inner for graph in defaults for inner in graph.node)]
                 self.adopt_opsets(function, inside)
                 body = self.measure(inside, (*callers, key))
-                self.costs[key] = _Cost(body.nodes + 1, body.nbytes + function.ByteSize(), body.depth + 1)
+                self.costs[key] = _InlinedSize(body.nodes + 1, body.nbytes + function.ByteSize(), body.depth + 1)
             cost = self.costs[key]
             count, nbytes, depth = count + cost.nodes, nbytes + cost.nbytes, max(depth, cost.depth)
         if depth > limits.MAX_NESTING:
             raise too_deep()
         _check_size(count, nbytes)
-        return _Cost(count, nbytes, depth)
+        return _InlinedSize(count, nbytes, depth)
 
     def adopt_opsets(self, function: FunctionProto, nodes: Iterable[NodeProto]) -> None:
         """Add the opsets that a body imports. They may differ from the model's, if its operators mean the same."""
-        imports = imports_of(function.opset_import)
+        imports = read_imports(function.opset_import)
         for node in all_nodes(nodes):
             theirs = imports.get(node.domain)
             if theirs is None or (node.domain, node.op_type, node.overload) in self.functions:
@@ -84,23 +87,23 @@ class _Inliner:
                 self.opsets[node.domain] = theirs
                 self.model.opset_import.add(domain=node.domain, version=theirs)
             ours = self.opsets[node.domain]
-            if ours != theirs and not _same_operator(node, ours, theirs):
-                cause = f"the function {quoted(function.name)} uses {node.op_type} of opset {theirs}"
-                raise Fault(
+            if ours != theirs and not _is_same_operator(node, ours, theirs):
+                cause = f"the function {quote_name(function.name)} uses {node.op_type} of opset {theirs}"
+                raise ReadFault(
                     f"{cause}, which differs in the model's opset {ours}", "export it with one opset throughout"
                 )
 
     def expand(self, graph: GraphProto, depth: int) -> None:
-        nodes = list(self.expanded(graph.node[:], depth))
+        nodes = list(self.expand_nodes(graph.node[:], depth))
         del graph.node[:]
         graph.node.extend(nodes)
 
-    def expanded(self, nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
+    def expand_nodes(self, nodes: Iterable[NodeProto], depth: int) -> Iterator[NodeProto]:
         if depth > 2 * limits.MAX_NESTING:  # functions and subgraphs together; graphs passed as attributes add to it
             raise too_deep()
         for node in nodes:
             if function := self.functions.get((node.domain, node.op_type, node.overload)):
-                yield from self.expanded(_Call(self, node, function).body(), depth + 1)
+                yield from self.expand_nodes(_FunctionCall(self, node, function).make_body(), depth + 1)
             else:
                 for graph in subgraphs(node):
                     self.expand(graph, depth + 1)
@@ -112,18 +115,18 @@ class _Inliner:
         _check_size(self.nodes_made, self.bytes_made)
 
 
-class _Call:
-    """One call: the function's body under the caller's names and attributes."""
+class _FunctionCall:
+    """Instantiates a function's body under the names and attributes of one call."""
 
     def __init__(self, inliner: _Inliner, call: NodeProto, function: FunctionProto) -> None:
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
-            raise Fault(f"{label(call)} has more inputs or outputs than its function")
+            raise ReadFault(f"{describe_node(call)} has more inputs or outputs than its function")
         self.inliner, self.call, self.function = inliner, call, function
         self.prefix = (call.name or f"{call.op_type}_{next(iter(call.output), '')}")[-400:] + "/"
         self.given = {attribute.name: attribute for attribute in call.attribute}
         self.defaults = {attribute.name: attribute for attribute in function.attribute_proto}
 
-    def body(self) -> list[NodeProto]:
+    def make_body(self) -> list[NodeProto]:
         call, function = self.call, self.function
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, call.input))
         produced = {name for node in function.node for name in node.output}
@@ -137,16 +140,16 @@ class _Call:
         nodes = [NodeProto() for _ in function.node]
         for node, original in zip(nodes, function.node):
             node.CopyFrom(original)
-        scopes = [self.with_fresh(names, (name for node in nodes for name in node.output))]
+        scopes = [self.add_fresh_names(names, (name for node in nodes for name in node.output))]
         self.bind(nodes, scopes)
         for alias in aliases:
             alias.input[0] = self.lookup(alias.input[0], scopes)
         return nodes + aliases
 
-    def with_fresh(self, names: dict[str, str], local: Iterable[str]) -> dict[str, str]:
+    def add_fresh_names(self, names: dict[str, str], local: Iterable[str]) -> dict[str, str]:
         for name in local:
             if name and name not in names:
-                names[name] = self.inliner.names.fresh(self.prefix + name)
+                names[name] = self.inliner.names.allocate(self.prefix + name)
         return names
 
     def lookup(self, name: str, scopes: Sequence[Mapping[str, str]]) -> str:
@@ -155,7 +158,9 @@ class _Call:
                 self.inliner.spend(0, len(scope[name]))
                 return scope[name]
         if name:
-            raise Fault(f"the function {quoted(self.function.name)} reads {quoted(name)}, which is undefined")
+            raise ReadFault(
+                f"the function {quote_name(self.function.name)} reads {quote_name(name)}, which is undefined"
+            )
         return name
 
     def bind(self, nodes: Sequence[NodeProto], scopes: Sequence[Mapping[str, str]]) -> None:
@@ -183,7 +188,7 @@ class _Call:
             if reference in self.given:  # a graph from the caller already speaks in the caller's names
                 return True
         for graph in graphs_in(attribute):
-            inner = [*scopes, self.with_fresh({}, defined_in(graph))]
+            inner = [*scopes, self.add_fresh_names({}, list_defined_names(graph))]
             self.bind(graph.node, inner)
             for values in graph.input, graph.output, graph.initializer:
                 for item in values:
@@ -205,7 +210,7 @@ def _check_size(nodes: int, nbytes: int) -> None:
         raise too_large(f"{limits.MAX_STRUCTURE_BYTES >> 20} MiB of nodes once its functions are inlined")
 
 
-def _same_operator(node: NodeProto, one: int, other: int) -> bool:
+def _is_same_operator(node: NodeProto, one: int, other: int) -> bool:
     if max(one, other) > limits.NEWEST_OPSET:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Checking that every value of a graph is defined once, and putting its nodes in an order in which they can run."""
+"""Checks that every value of a graph is defined once, and puts its nodes in an order in which they can run."""
 
 from __future__ import annotations
 
@@ -7,27 +7,27 @@ from collections.abc import Container, Sequence
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import Fault, label, quoted, too_deep
+from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote_name, too_deep
 from onnx2mnn.onnx_graphs import all_graphs, subgraphs
 
 _GIVEN = -1
 
 
-def defined_in(graph: GraphProto) -> list[str]:
+def list_defined_names(graph: GraphProto) -> list[str]:
     given = [value.name for value in graph.input] + [tensor.name for tensor in graph.initializer]
     return given + [name for node in graph.node for name in node.output]
 
 
-class Names:
+class NameAllocator:
     """Makes names that `graph` mentions nowhere, so that they give no meaning to an undefined or a stale one either."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._taken: set[str] = set()
         for inner in all_graphs(graph):
-            self._taken.update(defined_in(inner), (value.name for value in (*inner.output, *inner.value_info)))
+            self._taken.update(list_defined_names(inner), (value.name for value in (*inner.output, *inner.value_info)))
             self._taken.update(name for node in inner.node for name in node.input)
 
-    def fresh(self, wanted: str) -> str:
+    def allocate(self, wanted: str) -> str:
         name = wanted
         while name in self._taken:
             name = f"{wanted}_{len(self._taken)}" if name == wanted else name + "_"
@@ -40,12 +40,12 @@ def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[
     if len(outer) > limits.MAX_NESTING:
         raise too_deep()
     nodes = graph.node[:]
-    producers = _producers(graph, nodes)
+    producers = _find_producers(graph, nodes)
     captured: dict[str, None] = {}
 
     def capture(name: str, user: str) -> None:
         if not any(name in scope for scope in outer):
-            raise Fault(f"{user} {quoted(name)}, which is undefined: no node, input or initializer gives it")
+            raise ReadFault(f"{user} {quote_name(name)}, which is undefined: no node, input or initializer gives it")
         captured[name] = None
 
     needs, in_order, scopes = [], True, (*outer, producers)
@@ -57,43 +57,44 @@ def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[
             producer = producers.get(name)
             if producer is None:
                 if name and name not in captured:
-                    capture(name, f"{label(node)} reads")
+                    capture(name, f"{describe_node(node)} reads")
             elif producer >= index:
                 if any(name in scope for scope in outer):  # the order of the nodes would decide which one is meant
-                    raise Fault(
-                        f"{quoted(name)} is defined twice, by {label(nodes[producer])} and outside its subgraph"
-                    )
+                    where = f"by {describe_node(nodes[producer])} and outside its subgraph"
+                    raise ReadFault(f"{quote_name(name)} is defined twice, {where}")
                 in_order = False
         needs.append(names)
     for output in graph.output:
         if output.name not in producers:
-            capture(output.name, f"the graph {quoted(graph.name)} has the output")
+            capture(output.name, f"the graph {quote_name(graph.name)} has the output")
     if not in_order:
-        ranks = {id(nodes[index]): rank for rank, index in enumerate(_order(nodes, needs, producers))}
+        ranks = {id(nodes[index]): rank for rank, index in enumerate(_sort_nodes(nodes, needs, producers))}
         graph.node.sort(key=lambda node: ranks[id(node)])
     return captured
 
 
-def _producers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
+def _find_producers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
     producers: dict[str, int] = {}
     for kind, values in ("an input", graph.input), ("an initializer", graph.initializer):
         names: set[str] = set()
         for value in values:
             if value.name in names:
-                raise Fault(f"{quoted(value.name)} is defined twice as {kind}")
+                raise ReadFault(f"{quote_name(value.name)} is defined twice as {kind}")
             names.add(value.name)
         producers.update(dict.fromkeys(names - {""}, _GIVEN))
     for index, node in enumerate(nodes):
         for name in node.output[:]:
             if name in producers:
-                first = "an input or initializer" if producers[name] == _GIVEN else label(nodes[producers[name]])
-                raise Fault(f"{quoted(name)} is defined twice, by {first} and by {label(node)}")
+                first = (
+                    "an input or initializer" if producers[name] == _GIVEN else describe_node(nodes[producers[name]])
+                )
+                raise ReadFault(f"{quote_name(name)} is defined twice, by {first} and by {describe_node(node)}")
             if name:
                 producers[name] = index
     return producers
 
 
-def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers: dict[str, int]) -> list[int]:
+def _sort_nodes(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers: dict[str, int]) -> list[int]:
     """Sort the nodes topologically, depth first, so that a node moves only when an earlier one needs it."""
     done = {_GIVEN: None}
     for root in range(len(nodes)):
@@ -103,7 +104,8 @@ def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers
             for name in path[stack[-1]]:
                 producer = producers.get(name, _GIVEN)
                 if producer in path:
-                    raise Fault(f"its graph has a cycle: {label(nodes[producer])} depends on itself, by {quoted(name)}")
+                    cycle = f"{describe_node(nodes[producer])} depends on itself, by {quote_name(name)}"
+                    raise ReadFault(f"its graph has a cycle: {cycle}")
                 if producer not in done:
                     path[producer] = iter(needs[producer])
                     stack.append(producer)
@@ -114,8 +116,8 @@ def _order(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], producers
     return list(done)[1:]
 
 
-def declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
-    """The size or the name of each axis, None where it has neither. None if even the rank is unknown."""
+def read_declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
+    """Return the size or the name of each axis, and None for one that has neither. None if even the rank is unknown."""
     tensor = info.type.tensor_type
     if not tensor.HasField("shape"):
         return None

@@ -1,4 +1,4 @@
-"""A model that is checked and in normal form, with its weights still in their files."""
+"""Loads a model that is checked and in normal form, with its weights still in their files."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from onnx import ModelProto, TensorProto
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load.contents import tidy_tensors
-from onnx2mnn.converter.load.faults import Fault, blamed_on
+from onnx2mnn.converter.load.faults import ReadFault, blame_file
 from onnx2mnn.converter.load.functions import inline_functions
 from onnx2mnn.converter.load.graphs import sort_graph
-from onnx2mnn.converter.load.legacy import upgraded
+from onnx2mnn.converter.load.legacy import upgrade_opset
 from onnx2mnn.converter.load.opsets import import_known_domains, normalise_imports
 from onnx2mnn.converter.load.parse import copy_message, parse_file
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE
-from onnx2mnn.converter.load.sources import Files
-from onnx2mnn.converter.load.tensors import Tensors
+from onnx2mnn.converter.load.sources import SourceFiles
+from onnx2mnn.converter.load.tensors import TensorStore
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.sniff import require_file
@@ -29,9 +29,14 @@ ModelSource: TypeAlias = StrPath | ModelProto
 
 
 class LoadedModel:
-    """What `load` returns. Read the tensors of `proto` only through `tensor`: large ones hold no data."""
+    """Holds a checked ONNX model, and reads its weights from their files on demand.
 
-    def __init__(self, name: str, path: Path | None, proto: ModelProto, files: Files, tensors: Tensors) -> None:
+    Read the tensors of `proto` only through `tensor`: large ones hold no data.
+    """
+
+    def __init__(
+        self, name: str, path: Path | None, proto: ModelProto, files: SourceFiles, tensors: TensorStore
+    ) -> None:
         self.name, self.path, self.proto = name, path, proto
         self.files = [file.path for file in files.known.values()]
         self.nbytes = sum(file.size for file in files.known.values()) if path else proto.ByteSize() + tensors.borrowed
@@ -40,8 +45,8 @@ class LoadedModel:
     def tensor(self, tensor: TensorProto) -> Lazy:
         return self._tensors.lazy(tensor)
 
-    def whole(self, part: ModelProto | None = None) -> ModelProto:
-        """A copy of `proto`, or of a `part` that was cut from it, with every weight inside it."""
+    def embed_weights(self, part: ModelProto | None = None) -> ModelProto:
+        """Return a copy of `proto`, or of a `part` that was cut from it, with every weight inside it."""
         model = ModelProto()
         model.CopyFrom(part or self.proto)
         for tensor, _ in tidy_tensors(model, self._tensors):
@@ -74,21 +79,21 @@ def load(source: str | os.PathLike[str] | ModelProto) -> LoadedModel:
         raise UsageError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
     path = None if isinstance(source, ModelProto) else as_path(source, "the model")
     name = printable(path or "the model")
-    with closing(Files()) as files, blamed_on(name):  # a file opens again when a tensor is read
+    with closing(SourceFiles()) as files, blame_file(name):  # a file opens again when a tensor is read
         tensors = _open(path, files)
         if isinstance(source, ModelProto):
             proto = copy_message(source, tensors.borrow)
         else:
             proto = parse_file(tensors.source(IN_MODEL_FILE))
-        model = LoadedModel(name, path, _normalised(proto, tensors), files, tensors)
+        model = LoadedModel(name, path, _normalise(proto, tensors), files, tensors)
         model.assert_unchanged()
         return model
 
 
-def model_files(source: str | os.PathLike[str]) -> list[Path]:
-    """The `files` that `load` would give, without checking or normalising the graph."""
+def list_model_files(source: str | os.PathLike[str]) -> list[Path]:
+    """Return the `files` that `load` would give, without checking or normalising the graph."""
     path = Path(source)
-    with closing(Files()) as files, blamed_on(str(path)):
+    with closing(SourceFiles()) as files, blame_file(str(path)):
         tensors = _open(path, files)
         for tensor, name in tidy_tensors(parse_file(tensors.source(IN_MODEL_FILE)), tensors):
             if tensor.data_location == TensorProto.EXTERNAL:
@@ -96,16 +101,16 @@ def model_files(source: str | os.PathLike[str]) -> list[Path]:
         return [file.path for file in files.known.values()]
 
 
-def _open(path: Path | None, files: Files) -> Tensors:
+def _open(path: Path | None, files: SourceFiles) -> TensorStore:
     if path:
         require_file(path)
     try:
-        return Tensors(path, files)
+        return TensorStore(path, files)
     except OSError as error:
-        raise Fault(str(error.strerror or error), "pass a plain file that you may read") from None
+        raise ReadFault(str(error.strerror or error), "pass a plain file that you may read") from None
 
 
-def _normalised(model: ModelProto, tensors: Tensors) -> ModelProto:
+def _normalise(model: ModelProto, tensors: TensorStore) -> ModelProto:
     normalise_imports(model)
     for tensor, name in tidy_tensors(model, tensors):
         tensors.check(tensor, name)
@@ -113,5 +118,5 @@ def _normalised(model: ModelProto, tensors: Tensors) -> ModelProto:
     sort_graph(model.graph)
     import_known_domains(model)
     if not model.graph.output:
-        raise Fault("its graph has no outputs")
-    return upgraded(model)
+        raise ReadFault("its graph has no outputs")
+    return upgrade_opset(model)

@@ -1,4 +1,4 @@
-"""From a file or a caller's message to a ModelProto of our own, with no large tensor and no broken string in it."""
+"""Makes a ModelProto of our own from a file or a caller's message, with no large tensor or broken string in it."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from onnx2mnn import limits
 from onnx2mnn.converter.load import scan
-from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep
-from onnx2mnn.converter.load.sources import Source, read
+from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, too_deep
+from onnx2mnn.converter.load.sources import ByteSource, read
 from onnx2mnn.schema import sniff
 
 _MAY_HOLD_WEIGHTS = (ModelProto, GraphProto, FunctionProto, NodeProto, AttributeProto)
 _PLAIN_ATTRIBUTES = {AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING}
 
 
-def parse_file(source: Source) -> ModelProto:
+def parse_file(source: ByteSource) -> ModelProto:
     try:
         return _parse_skeleton(source)
-    except Fault:
+    except ReadFault:
         found = sniff.sniff(bytes(read(source, 0, min(source.size, sniff.HEAD_BYTES))))
         if found and found is not sniff.ONNX:
-            raise Fault(f"it is {found.what}", found.remedy) from None
+            raise ReadFault(f"it is {found.what}", found.remedy) from None
         raise
 
 
-def _parse_skeleton(source: Source) -> ModelProto:
-    data = scan.skeleton(source)
+def _parse_skeleton(source: ByteSource) -> ModelProto:
+    data = scan.read_skeleton(source)
     try:
         is_text = _strings_are_text(data)
         model = ModelProto.FromString(data)
@@ -77,13 +77,16 @@ def _assign(message: Any, field: Any, value: Any) -> None:
 
 
 def as_text(name: str | bytes) -> str:
-    """A name as text. Protobuf gives bytes for one that is not valid UTF-8, such as one from a legacy code page."""
+    """Return a name as text.
+
+    Protobuf gives bytes for one that is not valid UTF-8, such as one from a legacy code page.
+    """
     return name if isinstance(name, str) else name.decode("utf-8", "backslashreplace")
 
 
 def _finish(model: ModelProto, strings_are_text: bool) -> ModelProto:
     if not model.HasField("graph"):
-        raise Fault("it holds no graph, so it is truncated or is not an ONNX model", FETCH_AGAIN)
+        raise ReadFault("it holds no graph, so it is truncated or is not an ONNX model", FETCH_AGAIN)
     model.ClearField("training_info")
     if not strings_are_text:
         _mend_strings(model)
@@ -92,15 +95,15 @@ def _finish(model: ModelProto, strings_are_text: bool) -> ModelProto:
 
 def _strings_are_text(data: bytes) -> bool:
     try:
-        _strict_model().FromString(data)
+        _make_strict_model().FromString(data)
     except DecodeError:
         return False
     return True
 
 
 @functools.cache
-def _strict_model() -> type[Message]:
-    """ModelProto under proto3's rules, whose parser checks every string far faster than a walk in Python can."""
+def _make_strict_model() -> type[Message]:
+    """Return ModelProto under proto3's rules, whose parser checks strings far faster than Python can."""
     file = descriptor_pb2.FileDescriptorProto.FromString(ModelProto.DESCRIPTOR.file.serialized_pb)
     file.syntax = "proto3"
     pool = descriptor_pool.DescriptorPool()

@@ -1,4 +1,4 @@
-"""Reading a model file without its weights, by walking the protobuf wire format.
+"""Reads a model file without its weights, by walking the protobuf wire format.
 
 A large tensor's data stays in the file, and the tensor is rewritten to refer to it as external data. Messages too
 small to hold such a tensor are copied without a look inside.
@@ -12,8 +12,8 @@ from typing import Any
 from onnx import AttributeProto, ModelProto, TensorProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, too_deep, too_large
-from onnx2mnn.converter.load.sources import Source, read
+from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, too_deep, too_large
+from onnx2mnn.converter.load.sources import ByteSource, read
 
 SMALL_BYTES = 4096
 IN_MODEL_FILE = "\0"  # no file has this name
@@ -43,13 +43,13 @@ _LISTED_NUMBERS = re.compile(rb"(?:\x40[\x80-\xff]{0,9}[\x00-\x7f]|\x3d.{4})*", 
 """A run of an attribute's `ints` and `floats`. A tree ensemble has millions, and they are not counted as entries."""
 
 
-def damaged(detail: str = "") -> Fault:
-    return Fault(f"it is damaged, or is not an ONNX model{detail}", FETCH_AGAIN)
+def damaged(detail: str = "") -> ReadFault:
+    return ReadFault(f"it is damaged, or is not an ONNX model{detail}", FETCH_AGAIN)
 
 
-def skeleton(source: Source) -> bytes:
-    """The serialised model, less the data of its large tensors."""
-    data = _Scanner(source).message("model", 0, source.size, 0)
+def read_skeleton(source: ByteSource) -> bytes:
+    """Return the serialised model, less the data of its large tensors."""
+    data = _Scanner(source).scan_message("model", 0, source.size, 0)
     # Two bytes of an empty message become 200 in memory. Each starts with a tag, which gives a cheap upper bound.
     most = limits.MAX_STRUCTURE_FIELDS
     if len(data) > 2 * most and len(data) - len(data.translate(None, _MESSAGE_TAGS)) > most:
@@ -57,44 +57,46 @@ def skeleton(source: Source) -> bytes:
     return data
 
 
-def audit(source: Source) -> None:
+def audit(source: ByteSource) -> None:
     """Walk every message, however small, and raise the first fault that shows."""
     _Scanner(source).audit(ModelProto.DESCRIPTOR, 0, source.size, 0)
 
 
 class _Scanner:
-    def __init__(self, source: Source) -> None:
+    """Walks the fields of a serialised model, and counts them against the limits."""
+
+    def __init__(self, source: ByteSource) -> None:
         self.source = source
         self.buffer, self.base = bytearray(), 0
         self.fields_left, self.bytes_left = limits.MAX_STRUCTURE_FIELDS, limits.MAX_STRUCTURE_BYTES
 
-    def field(self, at: int, end: int) -> tuple[int, int, int, int]:
-        """The field at `at`: its number, its wire type, its value or the start of its payload, and its end."""
+    def read_field(self, at: int, end: int) -> tuple[int, int, int, int]:
+        """Read the field at `at`: its number, its wire type, its value or the start of its payload, and its end."""
         self.fields_left -= 1
         if self.fields_left < 0:
             raise too_large(f"{limits.MAX_STRUCTURE_FIELDS:,} nodes, values and other entries")
         if not 0 <= at - self.base <= len(self.buffer) - _LONGEST_HEADER:
             self.buffer, self.base = read(self.source, at, min(_BUFFER_BYTES, self.source.size - at)), at
             self.buffer += bytes(_LONGEST_HEADER if at + _BUFFER_BYTES >= self.source.size else 0)
-        tag, index = _varint(self.buffer, at - self.base)
+        tag, index = _read_varint(self.buffer, at - self.base)
         wire = tag & 7
         if tag < 8 or wire not in (_SIZED, _VARINT, _FIXED32, _FIXED64):
             raise damaged(f" (at byte {at:,})")
         value, index = (
-            _varint(self.buffer, index) if wire in (_SIZED, _VARINT) else (4 if wire == _FIXED32 else 8, index)
+            _read_varint(self.buffer, index) if wire in (_SIZED, _VARINT) else (4 if wire == _FIXED32 else 8, index)
         )
         start = self.base + index
         value, stop = (value, start) if wire == _VARINT else (start, start + value)
         if stop > end:
             if end == self.source.size:
-                raise Fault(f"it is truncated: it has {end:,} bytes of at least {stop:,}", FETCH_AGAIN)
+                raise ReadFault(f"it is truncated: it has {end:,} bytes of at least {stop:,}", FETCH_AGAIN)
             raise damaged(f" (at byte {at:,})")
         return tag >> 3, wire, value, stop
 
     def copy(self, start: int, stop: int) -> bytearray:
         self.bytes_left -= stop - start
         if self.bytes_left < 0:
-            raise Fault(
+            raise ReadFault(
                 f"over {limits.MAX_STRUCTURE_BYTES >> 20} MiB of it is not plain tensor data, which is the limit",
                 "save its weights as raw or external data",
             )
@@ -102,18 +104,18 @@ class _Scanner:
             return self.buffer[start - self.base : stop - self.base]
         return read(self.source, start, stop - start)
 
-    def message(self, kind: str, at: int, end: int, graphs: int) -> bytes:
+    def scan_message(self, kind: str, at: int, end: int, graphs: int) -> bytes:
         if kind == "tensor":
-            return self.tensor(at, end)
+            return self.scan_tensor(at, end)
         if graphs > limits.MAX_NESTING + 1:
             raise too_deep()
         children, pieces, copied, count = _CHILDREN[kind], list[bytes | bytearray](), at, 0
         while at < end and (kind != "attribute" or count < _MAX_LEAF_FIELDS):
-            number, wire, start, stop = self.field(at, end)
+            number, wire, start, stop = self.read_field(at, end)
             if wire == _SIZED and stop - start > SMALL_BYTES and (child := children.get(number)):
                 pieces.append(self.copy(copied, at))
-                inner = self.message(child, start, stop, graphs + (child == "graph"))
-                pieces += _encode(number << 3 | _SIZED), _encode(len(inner)), inner
+                inner = self.scan_message(child, start, stop, graphs + (child == "graph"))
+                pieces += _encode_varint(number << 3 | _SIZED), _encode_varint(len(inner)), inner
                 copied = stop
             at, count = stop, count + 1
         return b"".join([*pieces, self.copy(copied, end)])
@@ -123,20 +125,20 @@ class _Scanner:
             raise too_deep()
         fields = descriptor.fields_by_number
         while at < end:
-            number, wire, start, at = self.field(at, end)
+            number, wire, start, at = self.read_field(at, end)
             if wire == _SIZED and start < at and number in fields and (inner := fields[number].message_type):
                 self.audit(inner, start, at, depth + 1)
             elif wire != _SIZED and descriptor is AttributeProto.DESCRIPTOR:
                 run = _LISTED_NUMBERS.match(self.buffer, at - self.base, end - self.base)
                 at += len(run[0]) if run else 0
 
-    def tensor(self, first: int, end: int) -> bytes:
+    def scan_tensor(self, first: int, end: int) -> bytes:
         """Cut the data out of a large tensor. An unusual one is kept whole, for protobuf and later checks to judge."""
         at, data_type, payloads = first, 0, []
         for _ in range(_MAX_LEAF_FIELDS):
             if at == end:
                 break
-            number, wire, value, stop = self.field(at, end)
+            number, wire, value, stop = self.read_field(at, end)
             if number == _DATA_TYPE and wire == _VARINT:
                 data_type = value
             elif number in (_RAW_DATA, *_PACKED_AS_RAW, _EXTERNAL_DATA) or (number == _DATA_LOCATION and value):
@@ -146,12 +148,12 @@ class _Scanner:
             number, wire, header, start, stop = payloads[0]
             plain = number == _RAW_DATA or data_type in _PACKED_AS_RAW.get(number, ())
             if plain and wire == _SIZED and stop - start > SMALL_BYTES:
-                place = refer(TensorProto(), IN_MODEL_FILE, start, stop - start).SerializeToString()
+                place = set_external_data(TensorProto(), IN_MODEL_FILE, start, stop - start).SerializeToString()
                 return b"".join([self.copy(first, header), self.copy(stop, end), place])
         return bytes(self.copy(first, end))
 
 
-def refer(tensor: TensorProto, location: str, offset: int, length: int) -> TensorProto:
+def set_external_data(tensor: TensorProto, location: str, offset: int, length: int) -> TensorProto:
     """Make `tensor` refer to external data."""
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in ("location", location), ("offset", offset), ("length", length):
@@ -159,7 +161,7 @@ def refer(tensor: TensorProto, location: str, offset: int, length: int) -> Tenso
     return tensor
 
 
-def _varint(data: bytearray, at: int) -> tuple[int, int]:
+def _read_varint(data: bytearray, at: int) -> tuple[int, int]:
     value = data[at]
     if value < 128:
         return value, at + 1
@@ -171,7 +173,7 @@ def _varint(data: bytearray, at: int) -> tuple[int, int]:
     raise damaged()
 
 
-def _encode(value: int) -> bytes:
+def _encode_varint(value: int) -> bytes:
     groups = bytearray()
     while value > 127:
         groups.append(value & 127 | 128)

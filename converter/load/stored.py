@@ -1,4 +1,4 @@
-"""Tensors that stay in their source until a part of them is needed."""
+"""Keeps tensors in their source until a part of them is needed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.load.sources import Source, read
+from onnx2mnn.converter.load.sources import ByteSource, read
 from onnx2mnn.schema.lazy import Array, Lazy, cut
 
 _CHUNK_BYTES = 1 << 20
@@ -21,9 +21,9 @@ _SAMPLES, _SAMPLE_BYTES = 3, 256
 
 
 class Extent(NamedTuple):
-    """A run of bytes in a source."""
+    """Locates a run of bytes in a source."""
 
-    source: Source
+    source: ByteSource
     offset: int
     length: int
 
@@ -35,13 +35,13 @@ class ContentIds:
         self._numbers: dict[Extent, int] = {}
         self._first_with_sample: dict[Hashable, Extent] = {}
         self._hashed: set[Extent] = set()
-        self._bytes_hashed: Counter[Source] = Counter()
+        self._bytes_hashed: Counter[ByteSource] = Counter()
         self._by_digest: dict[bytes, int] = {}
 
     def number(self, extent: Extent) -> int:
         if extent not in self._numbers:
             self._numbers[extent] = len(self._numbers)
-            first = self._first_with_sample.setdefault(_sample(extent), extent)
+            first = self._first_with_sample.setdefault(_read_fingerprint(extent), extent)
             if first != extent:  # digests rather than comparisons, so that many near twins cost one pass each
                 self._hash(first)
                 self._hash(extent)
@@ -52,10 +52,10 @@ class ContentIds:
         if extent not in self._hashed and self._bytes_hashed[extent.source] < 2 * extent.source.size:
             self._hashed.add(extent)
             self._bytes_hashed[extent.source] += extent.length
-            self._numbers[extent] = self._by_digest.setdefault(hash_chunks(_chunks(extent)), self._numbers[extent])
+            self._numbers[extent] = self._by_digest.setdefault(hash_chunks(_read_chunks(extent)), self._numbers[extent])
 
 
-def _sample(extent: Extent) -> Hashable:
+def _read_fingerprint(extent: Extent) -> Hashable:
     size = min(_SAMPLE_BYTES, extent.length)
     offsets = [extent.offset + (extent.length - size) * i // (_SAMPLES - 1) for i in range(_SAMPLES)]
     data = bytearray(size * _SAMPLES)
@@ -63,7 +63,7 @@ def _sample(extent: Extent) -> Hashable:
     return extent.length, bytes(data)
 
 
-def _chunks(extent: Extent) -> Iterator[bytearray]:
+def _read_chunks(extent: Extent) -> Iterator[bytearray]:
     for at in range(0, extent.length, _CHUNK_BYTES):
         yield read(extent.source, extent.offset + at, min(_CHUNK_BYTES, extent.length - at))
 
@@ -78,7 +78,7 @@ def hash_chunks(chunks: Iterable[bytes | bytearray | memoryview]) -> bytes:
 
 
 class ReadAhead(NamedTuple):
-    """Entries `start:stop` along an axis, read ahead of the windows that will ask for them."""
+    """Holds the entries `start:stop` along an axis, read ahead of the windows that will ask for them."""
 
     start: int
     stop: int
@@ -88,8 +88,11 @@ class ReadAhead(NamedTuple):
 ReadAheads = dict[Hashable, ReadAhead]
 
 
-class Stored(Lazy):
-    """A little-endian, row-major array at `extent`. Elements of fewer than 8 `bits` are packed, lowest first."""
+class StoredTensor(Lazy):
+    """Reads a little-endian, row-major array from `extent` on demand.
+
+    Elements of fewer than 8 `bits` are packed, lowest first.
+    """
 
     def __init__(
         self, extent: Extent, shape: Sequence[int], dtype: np.dtype[Any], bits: int, contents: int, bands: ReadAheads
@@ -98,10 +101,10 @@ class Stored(Lazy):
         self._extent, self._bits, self._contents, self._bands = extent, bits, contents, bands
 
     def reshape(self, shape: Sequence[int]) -> Lazy:
-        return Stored(self._extent, shape, self.dtype, self._bits, self._contents, self._bands)
+        return StoredTensor(self._extent, shape, self.dtype, self._bits, self._contents, self._bands)
 
     def read(self) -> Array:
-        return self._run(0, self.size).reshape(self.shape)
+        return self._read_elements(0, self.size).reshape(self.shape)
 
     def part(self, axis: int, start: int, stop: int) -> Array:
         length = self.shape[axis]
@@ -127,24 +130,26 @@ class Stored(Lazy):
         rows, inner = math.prod(self.shape[:axis]), math.prod(self.shape[axis + 1 :])
         row, first, width = self.shape[axis] * inner, start * inner, (stop - start) * inner
         if rows == 1 or width in (0, row):
-            return self._run(first, rows * width).reshape(shape)
+            return self._read_elements(first, rows * width).reshape(shape)
         strip, size = np.empty((rows, width), self.dtype), self.dtype.itemsize
         if (row - width) * size < _CALL_BYTES:
             step = max(1, _CHUNK_BYTES // (row * size))
             for at in range(0, rows, step):
                 count = min(step, rows - at)
-                strip[at : at + count] = self._run(at * row, count * row).reshape(count, row)[:, first : first + width]
+                strip[at : at + count] = self._read_elements(at * row, count * row).reshape(count, row)[
+                    :, first : first + width
+                ]
         elif self._bits < 8:
             for at in range(rows):
-                strip[at] = self._run(at * row + first, width)
+                strip[at] = self._read_elements(at * row + first, width)
         else:
             offset = self._extent.offset + first * size
             offsets = range(offset, offset + rows * row * size, row * size)
             self._extent.source.read_into(strip.reshape(-1).view(np.uint8).data, offsets, width * size)
         return strip.reshape(shape)
 
-    def _run(self, first: int, count: int) -> Array:
-        """`count` consecutive elements."""
+    def _read_elements(self, first: int, count: int) -> Array:
+        """Read `count` consecutive elements."""
         skip = first % 8 if self._bits < 8 else 0  # eight elements always end on a byte
         data = np.empty(-(-(skip + count) * self._bits // 8), np.uint8)
         source, offset, _ = self._extent
@@ -154,7 +159,7 @@ class Stored(Lazy):
 
 
 def decode(data: Array, dtype: np.dtype[Any], bits: int) -> Array:
-    """The elements that the bytes `data` hold, with any that pad the last byte."""
+    """Return the elements that the bytes `data` hold, with any that pad the last byte."""
     if bits < 8:
         if 8 % bits:
             stream = np.unpackbits(data, bitorder="little")

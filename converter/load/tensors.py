@@ -1,4 +1,4 @@
-"""Checking a model's tensors against their data, and reading them."""
+"""Checks a model's tensors against their data, and reads them."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
 from onnx2mnn import limits, onnx_library
-from onnx2mnn.converter.load.faults import FETCH_AGAIN, Fault, quoted
-from onnx2mnn.converter.load.memory import Borrowed, Densified
+from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, quote_name
+from onnx2mnn.converter.load.memory import BorrowedBytes, DensifiedBytes
 from onnx2mnn.converter.load.parse import as_text
-from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, refer
-from onnx2mnn.converter.load.sources import File, Files, Source, read
-from onnx2mnn.converter.load.stored import ContentIds, Extent, ReadAheads, Stored, decode, hash_chunks
+from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, set_external_data
+from onnx2mnn.converter.load.sources import ByteSource, SourceFile, SourceFiles, read
+from onnx2mnn.converter.load.stored import ContentIds, Extent, ReadAheads, StoredTensor, decode, hash_chunks
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Held, Lazy
 
@@ -29,32 +29,35 @@ _DATA_FIELDS = ("raw_data", "float_data", "int32_data", "string_data", "int64_da
 
 
 @functools.cache
-def _element(data_type: int) -> tuple[np.dtype[Any], int, str]:
-    """The NumPy type, the bits that an element takes as raw data, and the field that holds typed data."""
+def _describe_element_type(data_type: int) -> tuple[np.dtype[Any], int, str]:
+    """Return the NumPy type, the bits that an element takes as raw data, and the field that holds typed data."""
     dtype = onnx_library.numpy_type(data_type)
     narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
     return dtype, int(narrow[1]) if narrow else dtype.itemsize * 8, helper.tensor_dtype_to_field(data_type)
 
 
-def _count(dims: Sequence[int], name: str) -> int:
+def _count_elements(dims: Sequence[int], name: str) -> int:
     if len(dims) > _NUMPY_MAX_RANK:
-        raise Fault(f"the tensor {quoted(name)} has rank {len(dims)}, far more dimensions than can be held")
+        raise ReadFault(f"the tensor {quote_name(name)} has rank {len(dims)}, far more dimensions than can be held")
     if dims and min(dims) < 0:
-        raise Fault(f"the tensor {quoted(name)} has a negative dimension in its shape {dims}")
+        raise ReadFault(f"the tensor {quote_name(name)} has a negative dimension in its shape {dims}")
     count = math.prod(dims)
     if (count or math.prod(filter(None, dims))) > _NUMPY_MAX_ELEMENTS:
-        raise Fault(f"the tensor {quoted(name)} claims the shape {dims}, too many elements for any file")
+        raise ReadFault(f"the tensor {quote_name(name)} claims the shape {dims}, too many elements for any file")
     return count
 
 
-class Tensors:
-    """The data of one model's tensors. Whatever is not in the message is external data at a location known here."""
+class TensorStore:
+    """Checks and reads the data of one model's tensors.
 
-    def __init__(self, path: Path | None, files: Files) -> None:
+    Whatever is not in the message is external data at a location known here.
+    """
+
+    def __init__(self, path: Path | None, files: SourceFiles) -> None:
         self._path, self._files = path, files
-        self._sources: dict[str, Source] = {IN_MODEL_FILE: files.add(path)} if path else {}
+        self._sources: dict[str, ByteSource] = {IN_MODEL_FILE: files.add(path)} if path else {}
         self._contents, self._bands = ContentIds(), ReadAheads()
-        self._copies: dict[Borrowed, bytes] = {}
+        self._copies: dict[BorrowedBytes, bytes] = {}
         self._densified = self.borrowed = 0
         self._embeddable = _MAX_EMBEDDED_BYTES
 
@@ -65,16 +68,18 @@ class Tensors:
             copy.CopyFrom(original)
         else:
             copy.name, copy.data_type, copy.dims[:] = as_text(original.name), original.data_type, original.dims
-            self._attach(copy, Borrowed(original, size, self._copies))
+            self._attach(copy, BorrowedBytes(original, size, self._copies))
             self.borrowed += size
 
     def densify(self, sparse: SparseTensorProto, name: str) -> TensorProto:
         dims = sparse.dims[:]
-        count = _count(dims, name)
+        count = _count_elements(dims, name)
         self.check(sparse.values, name)
         values = self.lazy(sparse.values)
-        if values.dtype.hasobject or _element(sparse.values.data_type)[1] < 8:
-            raise Fault(f"the sparse tensor {quoted(name)} holds strings or packed elements", "store it densely")
+        if values.dtype.hasobject or _describe_element_type(sparse.values.data_type)[1] < 8:
+            raise ReadFault(
+                f"the sparse tensor {quote_name(name)} holds strings or packed elements", "store it densely"
+            )
         indices: Lazy = Held(np.zeros(0, np.int64))
         if values.size:
             self.check(sparse.indices, name)
@@ -82,8 +87,10 @@ class Tensors:
         self._densified += max(count * values.dtype.itemsize, 4 * (values.nbytes + 8 * indices.size))  # sorting copies
         if self._densified > limits.MAX_DENSIFIED_BYTES:
             limit = f"the limit for all sparse tensors is {limits.MAX_DENSIFIED_BYTES >> 20} MiB"
-            raise Fault(f"the sparse tensor {quoted(name)} of shape {dims} is too large: {limit}", "store it densely")
-        source = Densified(name, dims, values.read(), indices.read())
+            raise ReadFault(
+                f"the sparse tensor {quote_name(name)} of shape {dims} is too large: {limit}", "store it densely"
+            )
+        source = DensifiedBytes(name, dims, values.read(), indices.read())
         dense = TensorProto(name=name, data_type=sparse.values.data_type, dims=dims)
         self._attach(dense, source)
         return dense
@@ -91,16 +98,16 @@ class Tensors:
     def check(self, tensor: TensorProto, name: str) -> None:
         """Refuse a tensor whose data and shape disagree, and bring small external data into the message."""
         dims = tensor.dims[:]
-        count = _count(dims, name)
+        count = _count_elements(dims, name)
         try:
-            dtype, bits, field = _element(tensor.data_type)
+            dtype, bits, field = _describe_element_type(tensor.data_type)
         except KeyError:
             if onnx_library.is_newer_type(tensor.data_type):
-                cause = f"the tensor {quoted(name)} has an element type that is newer than the installed onnx"
-                raise Fault(cause, onnx_library.UPGRADE) from None
-            raise Fault(f"the tensor {quoted(name)} has the unknown element type {tensor.data_type}") from None
+                cause = f"the tensor {quote_name(name)} has an element type that is newer than the installed onnx"
+                raise ReadFault(cause, onnx_library.UPGRADE) from None
+            raise ReadFault(f"the tensor {quote_name(name)} has the unknown element type {tensor.data_type}") from None
         if tensor.HasField("segment"):
-            raise Fault(f"the tensor {quoted(name)} is stored in segments", "store it in one piece")
+            raise ReadFault(f"the tensor {quote_name(name)} is stored in segments", "store it in one piece")
         needed, unit, extent = -(-count * bits // 8), "bytes", None
         if tensor.data_location == TensorProto.EXTERNAL:
             extent = self._locate(tensor, name, needed)
@@ -110,19 +117,21 @@ class Tensors:
             needed = needed if bits in (2, 4) else count * (2 if dtype.kind == "c" else 1)
             tensor.ClearField("raw_data")
         if dtype.hasobject and unit == "bytes":
-            raise Fault(f"the string tensor {quoted(name)} is stored as raw data")
+            raise ReadFault(f"the string tensor {quote_name(name)} is stored as raw data")
         if found != needed:
-            raise Fault(f"the tensor {quoted(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}")
+            raise ReadFault(
+                f"the tensor {quote_name(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}"
+            )
         if extent and needed <= min(SMALL_BYTES, self._embeddable):
             self._embeddable -= needed
             self.embed(tensor)
 
     def lazy(self, tensor: TensorProto) -> Lazy:
-        dtype, bits, _ = _element(tensor.data_type)
+        dtype, bits, _ = _describe_element_type(tensor.data_type)
         shape = tensor.dims[:]
         if tensor.data_location == TensorProto.EXTERNAL:
-            extent = self._extent_of(tensor)
-            return Stored(extent, shape, dtype, bits, self._contents.number(extent), self._bands)
+            extent = self._find_extent(tensor)
+            return StoredTensor(extent, shape, dtype, bits, self._contents.number(extent), self._bands)
         if dtype.hasobject:
             strings = [as_text(item) for item in tensor.string_data]
             held = Held(np.array(strings, object).reshape(shape))
@@ -140,7 +149,7 @@ class Tensors:
     def embed(self, tensor: TensorProto) -> None:
         """Move the data of `tensor` into it."""
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = bytes(read(*self._extent_of(tensor)))
+            data = bytes(read(*self._find_extent(tensor)))
             for field in (*_DATA_FIELDS, "external_data", "data_location"):
                 tensor.ClearField(field)
             tensor.raw_data = data
@@ -149,43 +158,45 @@ class Tensors:
         self._bands.clear()
         self._copies.clear()
 
-    def source(self, location: str) -> Source:
+    def source(self, location: str) -> ByteSource:
         if location not in self._sources:
             if self._path is None:
-                cause = f"its weights are in the external file {quoted(location)}, and a ModelProto has no folder"
-                raise Fault(cause, "pass the path of the model instead")
+                cause = f"its weights are in the external file {quote_name(location)}, and a ModelProto has no folder"
+                raise ReadFault(cause, "pass the path of the model instead")
             self._sources[location] = self._files.add_external(self._path, location)
         return self._sources[location]
 
-    def _attach(self, tensor: TensorProto, source: Source) -> None:
+    def _attach(self, tensor: TensorProto, source: ByteSource) -> None:
         location = f"{IN_MODEL_FILE}{len(self._sources)}"
         self._sources[location] = source
-        refer(tensor, location, 0, source.size)
+        set_external_data(tensor, location, 0, source.size)
 
-    def _extent_of(self, tensor: TensorProto) -> Extent:
-        return self._locate(tensor, tensor.name, -(-math.prod(tensor.dims) * _element(tensor.data_type)[1] // 8))
+    def _find_extent(self, tensor: TensorProto) -> Extent:
+        return self._locate(
+            tensor, tensor.name, -(-math.prod(tensor.dims) * _describe_element_type(tensor.data_type)[1] // 8)
+        )
 
     def _locate(self, tensor: TensorProto, name: str, needed: int) -> Extent:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, numbers = entries.get("location", ""), [entries.get(key) or "0" for key in ("offset", "length")]
         source = self.source(location)
         if not all(re.fullmatch(r"[0-9]{1,20}", number) for number in numbers):
-            raise Fault(f"the external data of the tensor {quoted(name)} has an invalid offset or length")
+            raise ReadFault(f"the external data of the tensor {quote_name(name)} has an invalid offset or length")
         offset, length = int(numbers[0]), int(numbers[1]) or needed
         if offset + length > source.size:
-            raise _too_short(source, location, f"the tensor {quoted(name)} ends at byte {offset + length:,}")
-        if length <= source.size <= SMALL_BYTES and isinstance(source, File) and _is_pointer(source):
+            raise _too_short(source, location, f"the tensor {quote_name(name)} ends at byte {offset + length:,}")
+        if length <= source.size <= SMALL_BYTES and isinstance(source, SourceFile) and _is_pointer(source):
             raise _too_short(source, location, "")
         return Extent(source, offset, length)
 
 
-def _is_pointer(source: Source) -> bool:
+def _is_pointer(source: ByteSource) -> bool:
     return read(source, 0, min(source.size, 32)).startswith(b"version https://git-lfs")
 
 
-def _too_short(source: Source, location: str, detail: str) -> Fault:
-    what = f"its external data file {quoted(location)}"
+def _too_short(source: ByteSource, location: str, detail: str) -> ReadFault:
+    what = f"its external data file {quote_name(location)}"
     found = sniff.sniff(bytes(read(source, 0, min(source.size, sniff.HEAD_BYTES))))
     if found and _is_pointer(source):
-        return Fault(f"{what} is {found.what}", found.remedy)
-    return Fault(f"{what} is too short: it has {source.size:,} bytes, and {detail}", FETCH_AGAIN)
+        return ReadFault(f"{what} is {found.what}", found.remedy)
+    return ReadFault(f"{what} is too short: it has {source.size:,} bytes, and {detail}", FETCH_AGAIN)

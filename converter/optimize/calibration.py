@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
-from onnx2mnn.converter.optimize.observers import Observer
+from onnx2mnn.converter.optimize.observers import TensorObserver
 from onnx2mnn.converter.runners.in_memory import make_executor
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema import net
@@ -14,25 +14,25 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Graph, Op, Value
 from onnx2mnn.transforms.ir.evaluation import operands_of, ops_behind, run
 
-Key = TypeVar("Key")
-Place: TypeAlias = tuple[str, str]
+TensorKey = TypeVar("TensorKey")
+TensorName: TypeAlias = tuple[str, str]
 """A tensor of a net, by the name of its graph and its own."""
 
 
-class Tracer(Protocol[Key]):
-    """A model together with its samples."""
+class SampleTracer(Protocol[TensorKey]):
+    """Runs a model on its samples, and shows chosen tensors on the way."""
 
-    def trace(self, wanted: Container[Key], show: Callable[[Key, Array], None]) -> None:
+    def trace(self, wanted: Container[TensorKey], show: Callable[[TensorKey, Array], None]) -> None:
         """Compute the `wanted` tensors on each sample, and show them."""
 
 
-def calibrate(tracer: Tracer[Key], observers: Iterable[tuple[Key, Observer]]) -> None:
+def calibrate(tracer: SampleTracer[TensorKey], observers: Iterable[tuple[TensorKey, TensorObserver]]) -> None:
     """Run every sample, and show each observer its tensor."""
-    by_tensor: dict[Key, list[Observer]] = defaultdict(list)
+    by_tensor: dict[TensorKey, list[TensorObserver]] = defaultdict(list)
     for key, observer in observers:
         by_tensor[key].append(observer)
 
-    def show(key: Key, array: Array) -> None:
+    def show(key: TensorKey, array: Array) -> None:
         for observer in by_tensor[key]:
             observer.update(array)
 
@@ -46,7 +46,7 @@ class NetTracer:
     def __init__(self, model: net.Net, samples: Iterable[Feeds]) -> None:
         self._executor, self._samples = make_executor(model), samples
 
-    def trace(self, wanted: Container[Place], show: Callable[[Place, Array], None]) -> None:
+    def trace(self, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]) -> None:
         def observe(graph: str, _: net.Op, tensor: str, array: Array) -> None:
             if (graph, tensor) in wanted:
                 show((graph, tensor), array)

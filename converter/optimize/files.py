@@ -1,4 +1,4 @@
-"""The options that name the files beside a search: a plan to replay, one to save, and a page."""
+"""Declares the options that name the files of a search: a plan to replay, one to save, and a page."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from onnx2mnn.schema.naming import weights_of
 
 
 class PlanPaths(NamedTuple):
-    """Each field is a keyword of `onnx2mnn.convert` and a flag of `onnx2mnn convert`."""
+    """Declares the keywords of `onnx2mnn.convert`, and its flags, that name the files of a search."""
 
     plan: Annotated[
         StrPath | None, Option("Store each weight as this plan says, with no search.", "PLAN.toml", reach="manifest")
@@ -36,7 +36,7 @@ class PlanPaths(NamedTuple):
 
 
 class PlanKeywords(TypedDict, total=False):
-    """It repeats `PlanPaths` for type checkers."""
+    """Repeats `PlanPaths` for type checkers."""
 
     plan: StrPath | None
     save_plan: StrPath | None

@@ -1,4 +1,4 @@
-"""What every search is given: one simplified model, its target, and where to report."""
+"""Defines what every search is given: one simplified model, its target, and where to report."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ ReadSamples: TypeAlias = Callable[[], Iterable[Feeds]]
 
 
 class SearchJob(NamedTuple):
-    """A model that a plan is sought for. `notes` gets what the user should know of the search."""
+    """Holds the model that a search seeks a plan for. `notes` gets what the user should know of the search."""
 
     program: Program
     target: Target

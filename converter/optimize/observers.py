@@ -1,4 +1,4 @@
-"""The statistics that calibration gathers. The memory of none grows with the number of samples."""
+"""Gathers the statistics of calibration. The memory of none grows with the number of samples."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ _POSITIONS, _KEPT_POSITIONS = 768, 64
 """How many positions of one image are used, and how many are kept. Neighbouring ones say much the same."""
 
 
-class Observer(Protocol):
+class TensorObserver(Protocol):
     """Gathers a statistic of one tensor over the samples."""
 
     def update(self, array: Array) -> None: ...
 
 
 class MinMax:
-    """The ends of a tensor's values, with 0 between them. `count` is the number of values, and `dtype` their type."""
+    """Observes the range of a tensor's values, widened to include 0.
+
+    `count` is the number of values, and `dtype` their type.
+    """
 
     def __init__(self) -> None:
         self.low = self.high = 0.0
@@ -44,7 +47,7 @@ class MinMax:
 
 
 class Histogram:
-    """The distribution of a tensor's values between the ends that an earlier pass has found."""
+    """Observes the distribution of a tensor's values, within the range that an earlier pass has found."""
 
     def __init__(self, ends: MinMax) -> None:
         self._low, self._high, self._counts = ends.low, ends.high, np.zeros(_BINS)
@@ -67,7 +70,7 @@ class Histogram:
 
 
 class Hessian:
-    """The second moments of what a convolution's filters are multiplied by, which GPTQ needs."""
+    """Observes the second moments of what a convolution's filters are multiplied by, which GPTQ needs."""
 
     def __init__(self, conv: Conv, weight_shape: Sequence[int], has_moments: bool = True) -> None:
         self._conv, self._kernel, length = conv, weight_shape[2:], math.prod(weight_shape[1:])
@@ -79,7 +82,7 @@ class Hessian:
 
     def make_gptq(self) -> Gptq | None:
         """Return the quantizer for these inputs, or None if they are not finite."""
-        if (matrix := self._matrix()) is None or not np.isfinite(matrix).all():
+        if (matrix := self._compute_matrix()) is None or not np.isfinite(matrix).all():
             return None
         try:
             return Gptq.from_hessian(matrix)
@@ -94,12 +97,12 @@ class Hessian:
         if self._moments is not None:
             self._moments += rows.T @ rows
 
-    def _matrix(self) -> Array | None:
+    def _compute_matrix(self) -> Array | None:
         return self._moments
 
 
 class CentredHessian(Hessian):
-    """The mean and the covariance, for a layer whose bias can take up the error at the mean input.
+    """Observes the mean and the covariance, for a layer whose bias can take up the error at the mean input.
 
     It looks at only some positions of each sample. While it `is_keeping`, it only sets a few aside, to test on.
     """
@@ -130,7 +133,7 @@ class CentredHessian(Hessian):
         rows = rows[np.sort(self._random.choice(len(rows), most, replace=False))] if len(rows) > most else rows
         return np.asarray(rows if np.isfinite(rows).all() else rows[np.isfinite(rows).all((1, 2))], np.float32)
 
-    def _matrix(self) -> Array | None:
+    def _compute_matrix(self) -> Array | None:
         if self._moments is None or self._origin is None:
             return None
         offset = self.mean()[0] - self._origin

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from onnx2mnn.converter.optimize.bit_widths.samples import measure
-from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, Trial
+from onnx2mnn.converter.optimize.bit_widths.samples import measure_error
+from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
 from onnx2mnn.converter.optimize.bit_widths.summary import note_summary
 from onnx2mnn.converter.optimize.half.search import choose_float32_ops
 from onnx2mnn.converter.optimize.job import ReadSamples, SearchJob
-from onnx2mnn.converter.optimize.plan_file import PlanFile, plan_of
+from onnx2mnn.converter.optimize.plan_file import PlanFile, make_plan_file
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -21,7 +21,7 @@ _TIGHTENINGS = 2
 
 
 class ChosenPlan(NamedTuple):
-    """A plan, and what a search for bit widths can save of it: its file, and its page."""
+    """Holds a plan, and what a search for bit widths can save of it: its file, and its page."""
 
     plan: Plan
     toml: bytes = b""
@@ -41,12 +41,12 @@ def choose_plan(job: SearchJob, samples: ReadSamples | None, saved: PlanFile | N
         trial = search.replay(saved)
     else:
         search.find_costs()
-        trial = search.within(options.max_error) if options.max_error else search.mostly_int8()
+        trial = search.fit_to_budget(options.max_error) if options.max_error else search.choose_mostly_int8()
     plan = search.make_plan(trial.choices)
     if job.target.is_half:
         plan, trial = _fit_half_precision(search, trial, samples, None if saved else options.max_error)
     note_summary(search, trial)
-    chosen = ChosenPlan(plan, plan_of(trial.choices, options.max_error, options.int8).to_toml().encode())
+    chosen = ChosenPlan(plan, make_plan_file(trial.choices, options.max_error, options.int8).to_toml().encode())
     if draws_page:
         from onnx2mnn.converter.optimize.bit_widths.page import render_search_page
 
@@ -55,18 +55,21 @@ def choose_plan(job: SearchJob, samples: ReadSamples | None, saved: PlanFile | N
 
 
 def _fit_half_precision(
-    search: BitWidthSearch, trial: Trial, samples: ReadSamples, budget: float | None
-) -> tuple[Plan, Trial]:
-    """The arithmetic adds an error of its own, for which the weights leave room if there is any."""
+    search: BitWidthSearch, trial: MeasuredFile, samples: ReadSamples, budget: float | None
+) -> tuple[Plan, MeasuredFile]:
+    """Return a plan that holds in half precision, and the file that it is based on.
+
+    The arithmetic adds an error of its own, for which the weights leave room if there is any.
+    """
     for left in range(_TIGHTENINGS, -1, -1):
         job = search.job._replace(notes=Notes())  # only the last attempt's notes count
         plan = choose_float32_ops(job, search.make_plan(trial.choices), samples)
         job.progress("measuring the file in simulated half precision")
-        half = measure(make_executor(materialize(job.compile(plan).net), "fp16"), search.samples.held_out)
+        half = measure_error(make_executor(materialize(job.compile(plan).net), "fp16"), search.samples.held_out)
         room = (budget or 0) ** 2 - (half.bound**2 - trial.measured.bound**2)
         if not (budget and half.bound > budget and room > 0 and left):
             break
-        trial = search.within(0.95 * math.sqrt(room))
+        trial = search.fit_to_budget(0.95 * math.sqrt(room))
     notes, text = search.job.notes, f"in simulated half precision its error is {half.error:.3g}"
     notes.extend(job.notes)
     notes.add("budget", text)

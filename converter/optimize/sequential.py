@@ -51,7 +51,7 @@ def round_in_order(
 
 
 def _is_float_layer(op: Op) -> bool:
-    """Whether the op is a dense convolution by constant weights that are worth rounding, and are not codes yet."""
+    """Tell whether the op is a dense convolution by constant float weights that are worth rounding."""
     if not isinstance(op.prim, Conv) or op.prim.transposed or op.prim.group > 1:
         return False
     _, weight, bias = op.inputs

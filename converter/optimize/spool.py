@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class Spool:
-    """A temporary file with no name, so that nothing else reads it. It goes when nothing refers to it any more."""
+    """Keeps data in a temporary file with no name, so that nothing else reads it.
+
+    It goes when nothing refers to it any more.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

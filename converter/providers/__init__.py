@@ -1,1 +1,1 @@
-"""Operators that users add: their schema, their loading and the calls to them."""
+"""Loads, checks and calls the operators that users add."""

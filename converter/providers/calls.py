@@ -1,4 +1,4 @@
-"""Calling a provider's functions: nodes are held to its schema, and its faults are named as its own."""
+"""Calls a provider's functions: nodes are held to its schema, and its faults are named as its own."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto
 
-from onnx2mnn.converter.providers.schema import Operator
+from onnx2mnn.converter.providers.schema import ProvidedOperator
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, ProviderError, did_you_mean, printable
 from onnx2mnn.schema.naming import node_label
 from onnx2mnn.transforms.frontend.lowering import Node
@@ -22,21 +22,23 @@ from onnx2mnn.transforms.ir.refusal import Refusal
 current_node: ContextVar[Node] = ContextVar("current_node")
 
 
-def rule_of(operator: Operator, source: str) -> Rule:
+def make_rule(operator: ProvidedOperator, source: str) -> Rule:
     def transform(b: Builder, *inputs: Any, node: Node, **given: Any) -> Any:
         remedy = f"correct the node, or the schema in {source}"
         _check_attributes(operator, node.proto, given, remedy)
         _check_inputs(operator, inputs, remedy)
-        attributes = {name: x.array() if isinstance(x, Value) else x for name, x in _merged(operator, given).items()}
+        attributes = {
+            name: x.array() if isinstance(x, Value) else x for name, x in _merge_attributes(operator, given).items()
+        }
         if operator.replaces:
             b.note("provider", f"{operator.label} is converted by {source}, in place of the built-in rule")
         token = current_node.set(node)
         try:
-            return _checked(operator.transform(b, *inputs, **attributes))
+            return _check_result(operator.transform(b, *inputs, **attributes))
         except (Refusal, Onnx2MnnError, MemoryError):
             raise
         except (Exception, SystemExit) as error:
-            what = fault_text(error, find_source_file(operator.transform))
+            what = describe_exception(error, find_source_file(operator.transform))
             message = f"{source} failed on {operator.label} node {node_label(node.proto)}: {what}; correct the provider"
             raise ProviderError(printable(message)) from error
         finally:
@@ -45,26 +47,26 @@ def rule_of(operator: Operator, source: str) -> Rule:
     return Rule(operator.domain, operator.op_type, operator.opsets, transform, operator.limits, source)
 
 
-def kernel_of(operator: Operator, source: str) -> Callable[..., Any]:
-    """The reference kernel as the ONNX executor calls it. It gets copies, since other nodes read the same arrays."""
+def make_kernel(operator: ProvidedOperator, source: str) -> Callable[..., Any]:
+    """Wrap a reference kernel for the ONNX executor. It gets copies, since other nodes read the same arrays."""
 
     def kernel(*inputs: Any, draw: Callable[..., Any], **given: Any) -> Any:
         try:
             extra = {"draw": draw} if _takes_draw(operator.reference) else {}
             arrays = [None if x is None else x.copy() for x in inputs]
-            result = operator.reference(*arrays, **_merged(operator, given), **extra)
+            result = operator.reference(*arrays, **_merge_attributes(operator, given), **extra)
             if result is None:
                 raise TypeError("it returned nothing")
         except (Exception, SystemExit) as error:
-            what = fault_text(error, find_source_file(operator.reference))
+            what = describe_exception(error, find_source_file(operator.reference))
             raise CannotVerifyError(printable(f"the reference kernel of {source} failed: {what}")) from error
         return tuple(result) if isinstance(result, list) else result
 
     return kernel
 
 
-def fault_text(error: BaseException, file: str | None) -> str:
-    """The exception, and the last line of `file` that it passed through."""
+def describe_exception(error: BaseException, file: str | None) -> str:
+    """Return the exception, and the last line of `file` that it passed through."""
     lines = [line for frame, line in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == file]
     kind = "" if isinstance(error, ProviderError) else f"{type(error).__name__}: "
     return f"{kind}{error}" + (f" (line {lines[-1]} of {file})" if lines else "")
@@ -81,12 +83,12 @@ def _takes_draw(function: Callable[..., Any]) -> bool:
         return False
 
 
-def _merged(operator: Operator, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes for a call, from the node's own and a standard operator's defaults, both in `given`."""
+def _merge_attributes(operator: ProvidedOperator, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes for a call, from the node's own and a standard operator's defaults, both in `given`."""
     return {name: given.get(name, attribute.default) for name, attribute in operator.attributes.items()}
 
 
-def _check_attributes(operator: Operator, node: NodeProto, given: Collection[str], remedy: str) -> None:
+def _check_attributes(operator: ProvidedOperator, node: NodeProto, given: Collection[str], remedy: str) -> None:
     for attribute in node.attribute:
         declared = operator.attributes.get(attribute.name)
         if declared is None:
@@ -101,7 +103,7 @@ def _check_attributes(operator: Operator, node: NodeProto, given: Collection[str
             raise Refusal("invalid", f"the attribute {name} is missing", remedy)
 
 
-def _check_inputs(operator: Operator, inputs: Sequence[Any], remedy: str) -> None:
+def _check_inputs(operator: ProvidedOperator, inputs: Sequence[Any], remedy: str) -> None:
     formal = list(operator.inputs)
     if formal and formal[-1].variadic:
         formal += formal[-1:] * (len(inputs) - len(formal))
@@ -118,7 +120,7 @@ def _check_inputs(operator: Operator, inputs: Sequence[Any], remedy: str) -> Non
             raise Refusal("input-type", f"its input {declared.name} must be {allowed}, not {x.dtype}", remedy)
 
 
-def _checked(result: Any) -> Any:
+def _check_result(result: Any) -> Any:
     many = type(result) in (list, tuple) and all(isinstance(item, Value | None) for item in result)
     if not (many or isinstance(result, Value)):
         raise TypeError(f"a transform returns a Value or a list of them, not {type(result).__name__}")

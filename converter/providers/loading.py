@@ -1,4 +1,4 @@
-"""Finding and loading providers. Only the caller and installed packages name them: a model never does."""
+"""Finds and loads providers. Only the caller and installed packages name them: a model never does."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnx2mnn.errors import ProviderError, UsageError, did_you_mean, printable
 from onnx2mnn.option import need
 
 if TYPE_CHECKING:
-    from onnx2mnn.converter.providers.schema import Operator
+    from onnx2mnn.converter.providers.schema import ProvidedOperator
     from onnx2mnn.transforms.frontend.registry import Registry, Rule
 
 ENTRY_POINT_GROUP = "onnx2mnn.providers"
@@ -28,19 +28,19 @@ class _Loaded(NamedTuple):
     source: str
     """How messages and `onnx2mnn ops` name it."""
     module: ModuleType
-    operators: tuple[Operator, ...]
+    operators: tuple[ProvidedOperator, ...]
 
 
 class Providers:
-    """The installed plug-ins and `given`, for one call. Nothing is registered anywhere else."""
+    """Loads the installed plug-ins and the `given` providers, for one call. Nothing is registered anywhere else."""
 
     def __init__(self, given: Sequence[Provider] | None = ()) -> None:
         need(isinstance(given, list | tuple | None), "providers must be a list of modules, module names or paths")
         self._loaded: list[_Loaded] = []
-        for new in (*_plug_ins(), *map(_load, given or ())):
-            if not any(_same(new, old) for old in self._loaded):
+        for new in (*_load_plug_ins(), *map(_load, given or ())):
+            if not any(_is_same(new, old) for old in self._loaded):
                 self._loaded.append(new)
-        self._registry = self._combined() if self._loaded else None
+        self._registry = self._combine_rules() if self._loaded else None
 
     @property
     def registry(self) -> Registry:
@@ -48,40 +48,40 @@ class Providers:
 
         return self._registry or builtin_registry()
 
-    def kernels(self, opsets: Mapping[str, int]) -> dict[tuple[str, str], Callable[..., Any]]:
-        """The reference kernels for a model that imports `opsets`."""
+    def make_kernels(self, opsets: Mapping[str, int]) -> dict[tuple[str, str], Callable[..., Any]]:
+        """Return the reference kernels for a model that imports `opsets`."""
         if not self._loaded:
             return {}
-        from onnx2mnn.converter.providers.calls import kernel_of
+        from onnx2mnn.converter.providers.calls import make_kernel
 
         return {
-            (operator.domain, operator.op_type): kernel_of(operator, source)
+            (operator.domain, operator.op_type): make_kernel(operator, source)
             for operator, source in self._operators().items()
             if opsets.get(operator.domain, 0) in operator.opsets
         }
 
     def files(self) -> list[Path]:
-        """The source files of the providers."""
-        return [path for loaded in self._loaded for path in _files(loaded)]
+        """Return the source files of the providers."""
+        return [path for loaded in self._loaded for path in _list_files(loaded)]
 
     def code(self) -> list[bytes]:
-        """The source that the operators come from."""
-        return [text for code in sorted(map(_code, self._loaded)) for text in code]
+        """Return the source that the operators come from."""
+        return [text for code in sorted(map(_read_code, self._loaded)) for text in code]
 
-    def _operators(self) -> dict[Operator, str]:
+    def _operators(self) -> dict[ProvidedOperator, str]:
         return {operator: loaded.source for loaded in self._loaded for operator in loaded.operators}
 
-    def _combined(self) -> Registry:
-        from onnx2mnn.converter.providers.calls import rule_of
+    def _combine_rules(self) -> Registry:
+        from onnx2mnn.converter.providers.calls import make_rule
         from onnx2mnn.transforms.frontend.registry import Registry, builtin_registry
 
         builtin, operators = builtin_registry(), self._operators()
         kept = list(builtin.rules)
         for operator, source in operators.items():
             _check_claim(operator, source, builtin)
-            kept = [part for rule in kept for part in _unreplaced(rule, operator)]
+            kept = [part for rule in kept for part in _keep_unreplaced(rule, operator)]
         try:
-            return Registry([*kept, *(rule_of(operator, source) for operator, source in operators.items())])
+            return Registry([*kept, *(make_rule(operator, source) for operator, source in operators.items())])
         except UsageError as clash:
             raise ProviderError(printable(f"{clash}; remove one of them")) from None
 
@@ -90,7 +90,7 @@ def is_file_name(provider: str) -> bool:
     return provider.endswith(".py") or "/" in provider or os.sep in provider
 
 
-def _check_claim(operator: Operator, source: str, builtin: Registry) -> None:
+def _check_claim(operator: ProvidedOperator, source: str, builtin: Registry) -> None:
     claims = builtin.claims(operator.domain, operator.op_type)
     taken = [rule for rule in claims if any(opset in operator.opsets for opset in rule.opsets)]
     if not operator.replaces and not all(rule.overridable for rule in taken):
@@ -102,8 +102,8 @@ def _check_claim(operator: Operator, source: str, builtin: Registry) -> None:
         raise ProviderError(printable(cause + (hint or "; remove replaces=True")))
 
 
-def _unreplaced(rule: Rule, operator: Operator) -> list[Rule]:
-    """The parts of `rule` for the opsets that `operator` leaves to it."""
+def _keep_unreplaced(rule: Rule, operator: ProvidedOperator) -> list[Rule]:
+    """Return the parts of `rule` for the opsets that `operator` leaves to it."""
     if (rule.domain, rule.op_type) != (operator.domain, operator.op_type):
         return [rule]
     own, taken = rule.opsets, operator.opsets
@@ -111,14 +111,14 @@ def _unreplaced(rule: Rule, operator: Operator) -> list[Rule]:
     return [rule._replace(opsets=part) for part in parts if part]
 
 
-def _plug_ins() -> Iterator[_Loaded]:
+def _load_plug_ins() -> Iterator[_Loaded]:
     if not any(map(_may_hold_plug_in, sys.path)):
         return
     from importlib.metadata import entry_points
 
     for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: (point.name, point.value)):
         source = f"the plug-in {point.dist.name if point.dist else point.name}"
-        with _blamed_on(source, None, "correct it, or uninstall it"):
+        with _blame_load_errors(source, None, "correct it, or uninstall it"):
             module = point.load()
             if not isinstance(module, ModuleType):
                 raise ProviderError(f"its entry point must name a module, not {point.value}")
@@ -126,7 +126,7 @@ def _plug_ins() -> Iterator[_Loaded]:
 
 
 def _may_hold_plug_in(place: str) -> bool:
-    """Whether a plug-in may be installed. It imports and parses nothing, so it takes under a millisecond."""
+    """Tell whether a plug-in may be installed. It imports and parses nothing, so it takes under a millisecond."""
     try:
         names = os.listdir(place or ".")
     except OSError:
@@ -147,7 +147,7 @@ def _load(provider: Provider) -> _Loaded:
     name = os.fspath(provider)
     source, is_file = f"the provider {name}", not isinstance(provider, str) or is_file_name(name)
     need(not is_file or os.path.isfile(name), f"{source} is not a file; check the path")
-    with _blamed_on(source, name, "correct the provider"):
+    with _blame_load_errors(source, name, "correct the provider"):
         module = _run_file(name) if is_file else _import(name)
     if module is None:
         raise UsageError(
@@ -180,20 +180,22 @@ def _run_file(path: str) -> ModuleType:
 
 
 @contextmanager
-def _blamed_on(source: str, file: str | None, remedy: str) -> Iterator[None]:
-    from onnx2mnn.converter.providers.calls import fault_text
+def _blame_load_errors(source: str, file: str | None, remedy: str) -> Iterator[None]:
+    from onnx2mnn.converter.providers.calls import describe_exception
 
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise ProviderError(printable(f"{source} does not load: {fault_text(error, file)}; {remedy}")) from error
+        raise ProviderError(
+            printable(f"{source} does not load: {describe_exception(error, file)}; {remedy}")
+        ) from error
 
 
 def _collect(source: str, module: ModuleType) -> _Loaded:
-    from onnx2mnn.converter.providers.schema import Operator
+    from onnx2mnn.converter.providers.schema import ProvidedOperator
 
     held = [item for value in vars(module).values() for item in (value if type(value) in (list, tuple) else [value])]
-    operators = tuple(dict.fromkeys(item for item in held if isinstance(item, Operator)))
+    operators = tuple(dict.fromkeys(item for item in held if isinstance(item, ProvidedOperator)))
     if not operators:
         raise ProviderError(
             printable(f"{source} declares no operator; decorate a function with onnx2mnn.provider.operator")
@@ -201,20 +203,20 @@ def _collect(source: str, module: ModuleType) -> _Loaded:
     return _Loaded(source, module, operators)
 
 
-def _same(a: _Loaded, b: _Loaded) -> bool:
-    """Whether two providers are one, as one that is both installed and named by its file is."""
+def _is_same(a: _Loaded, b: _Loaded) -> bool:
+    """Tell whether two providers are one, as one that is both installed and named by its file is."""
     alike = [operator.label for operator in a.operators] == [operator.label for operator in b.operators]
     from_files = all(vars(loaded.module).get("__file__") for loaded in (a, b))
-    return a.module is b.module or (alike and from_files and _code(a) == _code(b))
+    return a.module is b.module or (alike and from_files and _read_code(a) == _read_code(b))
 
 
-def _code(loaded: _Loaded) -> list[bytes]:
-    """The module's own source, then those of its package and of the modules that it imports."""
-    texts = [path.read_bytes() for path in dict.fromkeys(_files(loaded)) if path.is_file()]
+def _read_code(loaded: _Loaded) -> list[bytes]:
+    """Return the module's own source, then those of its package and of the modules that it imports."""
+    texts = [path.read_bytes() for path in dict.fromkeys(_list_files(loaded)) if path.is_file()]
     return texts[:1] + sorted(texts[1:])
 
 
-def _files(loaded: _Loaded) -> Iterable[Path]:
+def _list_files(loaded: _Loaded) -> Iterable[Path]:
     functions = [function for operator in loaded.operators for function in (operator.transform, operator.reference)]
     named = [value for name, value in vars(loaded.module).items() if not name.startswith("__")]
     homes = [

@@ -1,4 +1,4 @@
-"""An operator as a provider declares it: a schema, a transform and a reference kernel."""
+"""Defines an operator as a provider declares it: a schema, a transform and a reference kernel."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KINDS: dict[Any, int] = {
 _RESERVED = ("draw", "node")
 
 
-class Input(NamedTuple):
+class InputSchema(NamedTuple):
     name: str
     types: tuple[np.dtype[Any], ...]
     """Empty if any type will do."""
@@ -34,7 +34,7 @@ class Input(NamedTuple):
     variadic: bool
 
 
-class Attribute(NamedTuple):
+class AttributeSchema(NamedTuple):
     kind: int
     """An `AttributeProto.AttributeType`."""
     required: bool
@@ -42,12 +42,12 @@ class Attribute(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Operator:
+class ProvidedOperator:
     domain: str
     op_type: str
     opsets: range
-    inputs: tuple[Input, ...]
-    attributes: Mapping[str, Attribute]
+    inputs: tuple[InputSchema, ...]
+    attributes: Mapping[str, AttributeSchema]
     transform: Callable[..., Any]
     reference: Callable[..., Any]
     replaces: bool
@@ -68,7 +68,7 @@ def operator(
     attributes: Mapping[str, Any] | None = None,
     replaces: bool = False,
     limits: str = "",
-) -> Callable[[Callable[..., Any]], Operator]:
+) -> Callable[[Callable[..., Any]], ProvidedOperator]:
     """Declare an operator. The decorated function is its transform: `transform(b, *inputs, **attributes)`.
 
     `inputs` maps the transform's positional parameters to their element types, or to None for any. `attributes` maps
@@ -77,14 +77,14 @@ def operator(
     """
     domain = "" if domain == "ai.onnx" else domain
 
-    def declare(transform: Callable[..., Any]) -> Operator:
+    def declare(transform: Callable[..., Any]) -> ProvidedOperator:
         try:
             if not callable(reference):
                 raise ValueError("its reference kernel must be a function")
-            schema = {name: _attribute(name, entry) for name, entry in (attributes or {}).items()}
-            formal = _inputs(inputs, transform, schema)
-            return Operator(
-                domain, op_type, _opsets(opsets, domain), formal, schema, transform, reference, replaces, limits
+            schema = {name: _parse_attribute(name, entry) for name, entry in (attributes or {}).items()}
+            formal = _parse_inputs(inputs, transform, schema)
+            return ProvidedOperator(
+                domain, op_type, _parse_opsets(opsets, domain), formal, schema, transform, reference, replaces, limits
             )
         except (TypeError, ValueError) as error:
             raise ProviderError(printable(f"{operator_label(domain, op_type)}: {error}")) from error
@@ -92,7 +92,7 @@ def operator(
     return declare
 
 
-def _opsets(given: int | range | None, domain: str) -> range:
+def _parse_opsets(given: int | range | None, domain: str) -> range:
     if given is None:
         return range(1, 2 if domain else limits.NEWEST_OPSET + 1)
     opsets = given if isinstance(given, range) else range(given, given + 1)
@@ -101,9 +101,9 @@ def _opsets(given: int | range | None, domain: str) -> range:
     return opsets
 
 
-def _inputs(
-    types: Mapping[str, Sequence[str] | None], transform: Callable[..., Any], attributes: Mapping[str, Attribute]
-) -> tuple[Input, ...]:
+def _parse_inputs(
+    types: Mapping[str, Sequence[str] | None], transform: Callable[..., Any], attributes: Mapping[str, AttributeSchema]
+) -> tuple[InputSchema, ...]:
     signature = inspect.signature(transform)
     formal = [p for p in signature.parameters.values() if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)][1:]
     if [p.name for p in formal] != list(types):
@@ -113,24 +113,24 @@ def _inputs(
     except TypeError as error:
         raise ValueError(f"its transform does not fit the attributes {list(attributes)}: {error}") from None
     return tuple(
-        Input(p.name, _types(types[p.name]), p.default is p.empty and not variadic, variadic)
+        InputSchema(p.name, _parse_types(types[p.name]), p.default is p.empty and not variadic, variadic)
         for p in formal
         for variadic in [p.kind == p.VAR_POSITIONAL]
     )
 
 
-def _types(names: Sequence[str] | None) -> tuple[np.dtype[Any], ...]:
+def _parse_types(names: Sequence[str] | None) -> tuple[np.dtype[Any], ...]:
     return tuple(map(np.dtype, [names] if isinstance(names, str) else names or ()))
 
 
-def _attribute(name: str, entry: Any) -> Attribute:
+def _parse_attribute(name: str, entry: Any) -> AttributeSchema:
     if name in _RESERVED:
         raise ValueError(f"an attribute cannot be named '{name}'")
     for kind, code in _KINDS.items():
         if _is_of(entry, kind):
-            return Attribute(code, False, entry)
+            return AttributeSchema(code, False, entry)
         if not isinstance(entry, np.ndarray) and (entry == kind or entry == kind | None):
-            return Attribute(code, entry == kind)
+            return AttributeSchema(code, entry == kind)
     raise ValueError(
         f"the attribute {name} needs a default or a type: int, float, str, a list[...] of one of those, or np.ndarray"
     )

@@ -1,1 +1,1 @@
-"""The results of each command as text, JSON, JUnit XML, Markdown and HTML."""
+"""Holds what the commands' reports share: text tables, JSON, JUnit XML, HTML templates and charts."""

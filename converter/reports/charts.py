@@ -1,4 +1,4 @@
-"""The data of a chart, which the macro `chart` of `templates/parts.html` draws."""
+"""Defines the data of a chart, which the macro `chart` of `templates/parts.html` draws."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from typing import ClassVar, Literal, NamedTuple
 BLUE, ORANGE, GREEN, RED, GREY = "#2f7bd8", "#e08a1e", "#1a9f57", "#d1242f", "#888"
 
 
-class Axis(NamedTuple):
-    """A range from 0 to `high`, or with `decades` a logarithmic one that ends at 1. `ticks` has labels by value."""
+class ChartAxis(NamedTuple):
+    """Spans a range from 0 to `high`, or with `decades` a logarithmic one that ends at 1.
+
+    `ticks` has labels by value.
+    """
 
     high: float = 1
     ticks: Mapping[float, str] = {}
@@ -25,7 +28,7 @@ class Axis(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A point, or a bar if it has a `width`. A `link` is the id of a table's row, and shows the `title`."""
+    """Describes a point, or a bar if it has a `width`. A `link` is the id of a table's row, and shows the `title`."""
 
     x: float
     y: float
@@ -36,7 +39,7 @@ class Mark(NamedTuple):
 
 
 class Series(NamedTuple):
-    """Marks of one colour. They are joined by a `line`, or drawn as dots of a `radius`, or both."""
+    """Holds marks of one colour. They are joined by a `line`, or drawn as dots of a `radius`, or both."""
 
     name: str
     colour: str
@@ -48,15 +51,15 @@ class Series(NamedTuple):
 
 @dataclass
 class Chart:
-    """A drawing that is 1,000 units wide, with its legend and its caption below it."""
+    """Describes a drawing that is 1,000 units wide, with its legend and its caption below it."""
 
     left: ClassVar[int] = 70
     right: ClassVar[int] = 980
     top: ClassVar[int] = 20
 
     title: str
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
     series: Sequence[Series]
     caption: str = ""
     bottom: int = 210

@@ -1,4 +1,4 @@
-"""The form that all our JSON reports share."""
+"""Gives all our JSON reports one form."""
 
 from __future__ import annotations
 
@@ -9,22 +9,25 @@ from typing import Any
 from onnx2mnn.version import VERSION
 
 
-def report_of(format_version: int, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain data that starts with its versions. A figure that is not finite becomes the text "inf" or "nan"."""
-    return {"format": format_version, "onnx2mnn": VERSION, **_plain(fields)}
+def make_report(format_version: int, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `fields` as plain data, after the versions of the format and of onnx2mnn.
+
+    A figure that is not finite becomes the text "inf" or "nan".
+    """
+    return {"format": format_version, "onnx2mnn": VERSION, **_make_plain(fields)}
 
 
-def json_text(report: Mapping[str, Any]) -> str:
+def format_json(report: Mapping[str, Any]) -> str:
     import json  # `--help` imports this module
 
     return json.dumps(report, indent=2) + "\n"
 
 
-def _plain(item: Any) -> Any:
+def _make_plain(item: Any) -> Any:
     if hasattr(item, "_asdict"):
         item = item._asdict()
     if isinstance(item, Mapping):
-        return {key: _plain(value) for key, value in item.items()}
+        return {key: _make_plain(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        return [_plain(value) for value in item]
+        return [_make_plain(value) for value in item]
     return str(item) if isinstance(item, float) and not math.isfinite(item) else item

@@ -1,4 +1,4 @@
-"""JUnit XML. All text goes through `printable`, which also keeps out the characters that XML cannot hold."""
+"""Writes JUnit XML. All text goes through `printable`, which also keeps out the characters that XML cannot hold."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ class Suite(NamedTuple):
     output: Sequence[str] = ()
 
 
-def xml_of(suites: Sequence[Suite]) -> bytes:
-    root = Element("testsuites", name="onnx2mnn", attrib=_counts([case for suite in suites for case in suite.cases]))
-    root.extend(map(_element, suites))
+def render_xml(suites: Sequence[Suite]) -> bytes:
+    root = Element(
+        "testsuites", name="onnx2mnn", attrib=_count_cases([case for suite in suites for case in suite.cases])
+    )
+    root.extend(map(_make_element, suites))
     indent(root)
     return bytes(tostring(root, "utf-8", xml_declaration=True))
 
 
-def _element(suite: Suite) -> Element:
-    element = Element("testsuite", name=printable(suite.name), attrib=_counts(suite.cases))
+def _make_element(suite: Suite) -> Element:
+    element = Element("testsuite", name=printable(suite.name), attrib=_count_cases(suite.cases))
     if suite.properties:
         properties = SubElement(element, "properties")
         for name, value in suite.properties:
@@ -44,15 +46,15 @@ def _element(suite: Suite) -> Element:
         if case.seconds is not None:
             child.set("time", f"{case.seconds:.3f}")
         if case.status != "pass":
-            SubElement(child, _TAGS[case.status], message=printable(case.message)).text = _text(case.details)
-    SubElement(element, "system-out").text = _text(suite.output)
+            SubElement(child, _TAGS[case.status], message=printable(case.message)).text = _join_lines(case.details)
+    SubElement(element, "system-out").text = _join_lines(suite.output)
     return element
 
 
-def _counts(cases: Sequence[TestResult]) -> dict[str, str]:
+def _count_cases(cases: Sequence[TestResult]) -> dict[str, str]:
     statuses: list[str] = [case.status for case in cases]
     return {"tests": str(len(cases)), **{f"{tag}s": str(statuses.count(status)) for status, tag in _TAGS.items()}}
 
 
-def _text(lines: Iterable[str]) -> str:
+def _join_lines(lines: Iterable[str]) -> str:
     return "\n".join(map(printable, lines))

@@ -9,22 +9,22 @@ from onnx2mnn.errors import printable
 _MOST_NAMES = 8
 
 
-def figure(value: float | str | None) -> str:
-    """A figure in two digits. One that comes from a JSON report may be the text "inf" or "nan"."""
+def format_figure(value: float | str | None) -> str:
+    """Format a figure in two digits. One that comes from a JSON report may be the text "inf" or "nan"."""
     return "" if value is None else f"{float(value):.1e}" if value else "0"
 
 
-def shape_text(shape: Sequence[object] | None) -> str:
+def format_shape(shape: Sequence[object] | None) -> str:
     return "" if shape is None else f"[{','.join('?' if size is None else str(size) for size in shape)}]"
 
 
-def listed(names: Sequence[str]) -> str:
+def format_names(names: Sequence[str]) -> str:
     more = f", and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Aligned lines, indented. Every cell is made safe to print."""
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return the rows as aligned and indented lines. Every cell is made safe to print."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(72, max(map(len, column))) for column in zip(*cells)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

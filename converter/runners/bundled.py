@@ -1,4 +1,4 @@
-"""The two NumPy executors as runners. They run in this process."""
+"""Wraps the two NumPy executors as runners. They run in this process."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ class BundledOnnx:
     def __init__(self, model: LoadedModel, kernels: Kernels | None) -> None:
         self._model, self._kernels = model, kernels
 
-    def executor_for(self, part: ModelProto, intercept: Intercept | None = None) -> OnnxExecutor:
+    def make_executor(self, part: ModelProto, intercept: Intercept | None = None) -> OnnxExecutor:
         return OnnxExecutor(
             part, read=lambda tensor: self._model.tensor(tensor).read(), kernels=self._kernels, intercept=intercept
         )
 
     def load(self, file: ModelProto, settings: RunSettings) -> None:
-        self.executor = self.executor_for(file)
+        self.executor = self.make_executor(file)
 
     def run(self, inputs: Feeds, fetch: Sequence[str]) -> dict[str, Any]:
         outputs = self.executor.run(inputs)

@@ -1,4 +1,4 @@
-"""The MNN runtime of another Python as a runner: on a board, in a container or under an emulator."""
+"""Runs the MNN runtime of another Python: on a board, in a container or under an emulator."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ADVICE = "it must start a Python that has NumPy and MNN, ask no questions, and 
 
 
 class DeviceEngine(RealEngine):
-    """MNN in the Python that `command` starts. The program and the file travel over its standard streams."""
+    """Runs MNN in the Python that `command` starts. The program and the file travel over its standard streams."""
 
     _child: FarChild
 
@@ -31,11 +31,11 @@ class DeviceEngine(RealEngine):
         self._log_start = 0
         super().__init__("mnn", [os.fspath(word) for word in command], timeout)
 
-    def _child_for(self, command: Sequence[str]) -> FarChild:
+    def _make_child(self, command: Sequence[str]) -> FarChild:
         return FarChild(command, SERVERS / "mnn_runtime.py", "FarMnn", log=self._log)
 
     def load(self, file: str | bytes, settings: RunSettings) -> None:
-        self._ready()
+        self._ensure_ready()
         try:
             if settings.target.precision == "fp16" and not self._call("has_half_precision", at_least=START_SECONDS):
                 cause = f"MNN {self._version} has no half precision on the CPU of --mnn-python ({self.cpu})"
@@ -50,7 +50,7 @@ class DeviceEngine(RealEngine):
         try:
             return super().run(inputs, fetch)
         except ChildFailure:
-            self._ready()  # a lost connection looks like a crash or a hang, but then this raises `CannotVerifyError`
+            self._ensure_ready()  # a lost connection looks like a crash or a hang, but this raises `CannotVerifyError`
             raise
 
     def reset(self) -> None:
@@ -69,7 +69,7 @@ class DeviceEngine(RealEngine):
             self._send_file()
         except ChildFailure as failure:
             self._child.stop()
-            lines = [line for text in self._printed(self._log_start) if (line := text.removeprefix(">>>").strip())]
+            lines = [line for text in self._read_log(self._log_start) if (line := text.removeprefix(">>>").strip())]
             cause = str(failure).replace("crashed with status", "ended with status")
             said = f" (it printed: {lines[-1][:200]})" if lines else ""
             raise CannotVerifyError(

@@ -1,4 +1,4 @@
-"""Running a model that has not been written yet, as the searches for pins and for widths do."""
+"""Runs a model that has not been written yet, as the searches for pins and for widths do."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx2mnn.schema.writer import Encoded
 
 
 def materialize(net: Net) -> Net:
-    """`net` as the runtime would find it in a file."""
+    """Encode `net` and read it back, so that it is as the runtime would find it in a file."""
     data = bytearray()
     for chunk in Encoded(net).chunks():
         data += chunk

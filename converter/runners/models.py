@@ -1,4 +1,4 @@
-"""The two sides of a verification, each run by a real engine or by the bundled executor."""
+"""Runs the two sides of a verification, each on a real engine or on the bundled executor."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from onnx2mnn import limits
 from onnx2mnn.converter.io.child import ChildFailure
 from onnx2mnn.converter.load import LoadedModel
-from onnx2mnn.converter.load.cutting import cut
+from onnx2mnn.converter.load.cutting import cut_model
 from onnx2mnn.converter.runners.bundled import BundledMnn, BundledOnnx, Kernels
 from onnx2mnn.converter.runners.protocol import Feeds, Runner, RunSettings
 from onnx2mnn.errors import CannotVerifyError, printable
@@ -25,12 +25,12 @@ _BATCH_BYTES = 256 << 20
 
 
 class RunnableOnnx:
-    """The ONNX model, cut down to `outputs`. The bundled executor runs it until `use` gives it a real engine."""
+    """Runs the ONNX model, cut down to `outputs`. The bundled executor runs it until `use` gives it a real engine."""
 
     def __init__(self, model: LoadedModel, outputs: Sequence[str], kernels: Kernels | None) -> None:
         self.model, self.outputs, self.bundled = model, list(outputs), BundledOnnx(model, kernels)
         whole = self.outputs == [info.name for info in model.proto.graph.output]
-        self.proto = model.proto if whole else cut(model.proto, outputs)
+        self.proto = model.proto if whole else cut_model(model.proto, outputs)
         self.bundled.load(self.proto, RunSettings())
         self.runner: Runner[Any] = self.bundled
 
@@ -39,7 +39,7 @@ class RunnableOnnx:
         if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
             raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
         try:
-            file = str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
+            file = str(self.model.path) if as_stored else self.model.embed_weights(self.proto).SerializeToString()
             runner.load(file, RunSettings())
         except ChildFailure as failure:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot load the model: {failure}")) from None
@@ -63,7 +63,10 @@ def _restore_names(net: Net) -> set[str]:
 
 
 class RunnableMnn:
-    """The .mnn file, on the bundled executor until `use`. `RuntimeFault` means that the runtime fails on it."""
+    """Runs the .mnn file, on the bundled executor until `use` gives it a real engine.
+
+    `RuntimeFault` means that the runtime fails on it.
+    """
 
     def __init__(self, file: ModelFile, settings: RunSettings) -> None:
         self.file, self._settings, self.hung = file, settings, False
@@ -104,13 +107,13 @@ class RunnableMnn:
             raise RuntimeFault(f"the MNN runtime failed: {failure}") from None
         return {name: values[key] for name, key in stored.items()}
 
-    def values(
+    def stream_values(
         self, feeds: Feeds, names: Sequence[str], sizes: Callable[[], Iterable[int]]
     ) -> Iterator[tuple[str, Array]]:
         """Yield each of `names`, with few in memory at a time: the runtime runs once per batch, going by `sizes()`."""
         if not self.is_real:
             wanted = set(names)
-            for step in self.executor.steps(feeds, self._ends(wanted)):  # it frees all other values
+            for step in self.executor.steps(feeds, self._find_last_values(wanted)):  # it frees all other values
                 yield from ((name, array) for name, array in step.outputs.items() if name in wanted)
             return
         batch: list[str] = []
@@ -123,8 +126,8 @@ class RunnableMnn:
             room -= size
         yield from self._fetch(feeds, batch) if batch else ()
 
-    def _ends(self, wanted: set[str]) -> list[str]:
-        """The fewest of `wanted` on whose way all the others are computed."""
+    def _find_last_values(self, wanted: set[str]) -> list[str]:
+        """Return the fewest of `wanted` that must be asked for, so that all the others are computed on the way."""
         tensors, ends, passed = self.file.net.tensors, [], set[int]()
         for op in reversed(self.file.net.ops):
             found = [tensors[index] for index in op.outputs or () if tensors[index] in wanted]
@@ -145,19 +148,22 @@ class RunnableMnn:
         else:
             yield from ((name, values.pop(name)) for name in list(values))
 
-    def losses(self, feeds: Feeds, names: Sequence[str]) -> list[Loss]:
-        """What half precision does to each op, in order. A constant counts against the op that first reads it."""
+    def measure_losses(self, feeds: Feeds, names: Sequence[str]) -> list[HalfLoss]:
+        """Return what half precision does to each op, in order.
+
+        A constant counts against the op that first reads it.
+        """
         found, overflowed, error = [], False, 0.0
         for step in self.executor.steps(feeds, names):
             overflowed, error = overflowed or step.overflowed, max(error, step.rounding_error)
             if step.op.type != "Const":
-                found.append(Loss(step.op.name or next(iter(step.outputs), ""), step.op.type, overflowed, error))
+                found.append(HalfLoss(step.op.name or next(iter(step.outputs), ""), step.op.type, overflowed, error))
                 overflowed, error = False, 0.0
         return found
 
 
-class Loss(NamedTuple):
-    """What rounding to half precision did to one MNN op."""
+class HalfLoss(NamedTuple):
+    """Records what rounding to half precision did to one MNN op."""
 
     node: str
     op: str

@@ -1,4 +1,4 @@
-"""The protocol that every runner follows, in this process or behind a command."""
+"""Defines the protocol that every runner follows, in this process or behind a command."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ File = TypeVar("File", contravariant=True)
 
 
 class Engine(NamedTuple):
-    """The engine that a report names, with its version."""
+    """Names the engine that a report shows, with its version."""
 
     name: str
     version: str
 
 
 class RunSettings(NamedTuple):
-    """How a model is run: in the precision of `target`, on its first backend. `seed` is for the bundled executor."""
+    """Says how a model is run: in the precision of `target`, on its first backend.
+
+    `seed` is for the bundled executor.
+    """
 
     target: Target = Target()
     seed: int = 0
@@ -29,7 +32,7 @@ class RunSettings(NamedTuple):
 
 
 class Runner(Protocol[File]):
-    """An engine that runs one model. A real engine's failure is a `ChildFailure`."""
+    """Runs one model on some engine. A real engine's failure is a `ChildFailure`."""
 
     @property
     def engine(self) -> Engine:

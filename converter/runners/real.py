@@ -1,4 +1,7 @@
-"""ONNX Runtime and the MNN runtime as runners. Each runs in a child process, which serves a class of `servers/`."""
+"""Wraps ONNX Runtime and the MNN runtime as runners.
+
+Each runs in a child process, which serves a class of `servers/`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
+from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
 from onnx2mnn.converter.runners.protocol import Engine, Feeds, RunSettings
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.schema.naming import weights_of
@@ -36,7 +39,7 @@ def require_engine(name: str) -> None:
 def start_engine(name: str, timeout: float) -> RealEngine:
     require_engine(name)
     _, file, server = _ENGINES[name]
-    return RealEngine(name, command_for(SERVERS / file, server), timeout)
+    return RealEngine(name, make_server_command(SERVERS / file, server), timeout)
 
 
 def start_preferred_engine(name: str, asked: str | None, timeout: float) -> RealEngine | None:
@@ -46,38 +49,44 @@ def start_preferred_engine(name: str, asked: str | None, timeout: float) -> Real
 
 
 class RealEngine:
-    """An engine behind `command`. It starts at once, so that it is imported while we work, and again after a crash."""
+    """Runs a model on the engine that `command` serves.
+
+    It starts at once, so that it is imported while we work, and again after a crash.
+    """
 
     def __init__(self, name: str, command: Sequence[str], timeout: float) -> None:
         self._name, self._timeout, self._version = name, timeout, ""
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by `close`)
-        self._child = self._child_for(command)
+        self._child = self._make_child(command)
         self._copies = ExitStack()
         self._model: tuple[str | bytes, dict[str, Any]] | None = None
         with suppress(ChildFailure):  # the first call tries again, and reports it
             self._child.start()
 
-    def _child_for(self, command: Sequence[str]) -> Child:
+    def _make_child(self, command: Sequence[str]) -> Child:
         return Child(command, log=self._log)
 
     @property
     def engine(self) -> Engine:
         if not self._version:
-            self._ready()
+            self._ensure_ready()
         return Engine(self._name, self._version)
 
     def load(self, file: str | bytes, settings: RunSettings) -> None:
         """Load a model from its path or, on ONNX Runtime, from its bytes."""
-        self._ready()
+        self._ensure_ready()
         if sys.platform == "win32" and self._name == "mnn" and isinstance(file, str) and not file.isascii():
-            file = self._with_an_ascii_name(Path(file).absolute())
+            file = self._ensure_ascii_name(Path(file).absolute())
         backend = next(each for each in Backend if each in settings.target.backends)
         plain = {"backend": backend.name, "precision": settings.target.precision, "threads": settings.threads}
         self._call("load", file, plain)
         self._model = file, plain
 
-    def _with_an_ascii_name(self, model: Path) -> str:
-        """The model, or a copy. On Windows MNN misreads any other path; the engine gets round the folder's part."""
+    def _ensure_ascii_name(self, model: Path) -> str:
+        """Return the model's path, or that of a copy with an ASCII name.
+
+        On Windows MNN misreads any other path; the engine gets round the folder's part.
+        """
         if model.name.isascii():
             return str(model)
         copy = Path(self._copies.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "model.mnn")
@@ -87,7 +96,7 @@ class RealEngine:
         return str(copy)
 
     def run(self, inputs: Feeds, fetch: Sequence[str]) -> dict[str, Any]:
-        self._ready()
+        self._ensure_ready()
         try:
             return dict(zip(fetch, self._call("run", inputs, list(fetch))))
         except ChildFailure:
@@ -97,7 +106,7 @@ class RealEngine:
 
     def call(self, method: str, *arguments: object) -> Any:
         """Call any other method of the engine's server. Raises `ChildFailure`."""
-        self._ready()
+        self._ensure_ready()
         return self._call(method, *arguments)
 
     def reset(self) -> None:
@@ -110,7 +119,7 @@ class RealEngine:
         self._log.close()
         self._copies.close()
 
-    def _ready(self) -> None:
+    def _ensure_ready(self) -> None:
         """Wait for the engine to start, and give a fresh process the model. Failing to start says nothing of it."""
         if self._version and self._child.is_running:
             return
@@ -132,12 +141,12 @@ class RealEngine:
         try:
             return self._child.call(method, *arguments, timeout=max(self._timeout, at_least))
         except ChildFailure as failure:
-            lines = self._printed(start)
+            lines = self._read_log(start)
             said = f" (it printed: {lines[0][:200]})" if lines else ""
             raise ChildFailure(" ".join(str(failure).split())[:600] + said, failure.hung) from None
 
-    def _printed(self, start: int) -> list[str]:
-        """The last lines of the log from the offset `start` on, without MNN's greeting."""
+    def _read_log(self, start: int) -> list[str]:
+        """Return the last lines of the log from the offset `start` on, without MNN's greeting."""
         self._log.seek(max(start, self._log.seek(0, os.SEEK_END) - _LOG_TAIL))
         lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
         return [line for line in lines if line and not line.startswith(("The device supports", "CPU Group"))]

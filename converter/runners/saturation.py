@@ -1,4 +1,4 @@
-"""Finding out whether ONNX Runtime can be the truth for a quantised model on this machine.
+"""Finds out whether ONNX Runtime can be the truth for a quantised model on this machine.
 
 On an x86 CPU without VNNI it adds pairs of uint8 by int8 products in 16 bits, which saturate for large codes.
 """

@@ -1,4 +1,4 @@
-"""The options that say where and for how long a real engine runs. `verify`, `bench` and `batch` share them."""
+"""Declares the options that say where and for how long a real engine runs. `verify`, `bench` and `batch` share them."""
 
 import os
 import shlex
@@ -14,8 +14,8 @@ _LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
 _SECONDS = "a positive number of seconds", lambda x: x > 0
 
 
-def command_words(given: Any, folder: StrPath = ".") -> list[str] | None:
-    """A command as its words. Text is split as by a shell, unless it is the path of a file from `folder`."""
+def split_command(given: Any, folder: StrPath = ".") -> list[str] | None:
+    """Split a command into its words. Text is split as by a shell, unless it is the path of a file from `folder`."""
     if given is None:
         return None
     if isinstance(given, os.PathLike):
@@ -44,6 +44,6 @@ MnnPython: TypeAlias = Annotated[
         "Run MNN in the Python that this starts, such as 'ssh board python3'.",
         "COMMAND",
         ("", lambda _: True),
-        command_words,
+        split_command,
     ),
 ]

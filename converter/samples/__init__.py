@@ -1,1 +1,1 @@
-"""The inputs of a verification: samples that the user gives, or generated ones."""
+"""Provides a model's inputs: samples that the user gives, or generated ones."""

@@ -1,4 +1,4 @@
-"""Reading arrays from files that may be damaged or hostile. Sizes are checked before anything is allocated."""
+"""Reads arrays from files that may be damaged or hostile. Sizes are checked before anything is allocated."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from onnx import TensorProto, helper
 
 from onnx2mnn import limits, onnx_library
-from onnx2mnn.converter.load.faults import Fault, blamed_on, quoted
+from onnx2mnn.converter.load.faults import ReadFault, blame_file, quote_name
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Array
@@ -37,9 +37,9 @@ _DAMAGE = (
 
 
 @contextmanager
-def opened(path: Path, what: str) -> Iterator[IO[bytes]]:
+def open_sample_file(path: Path, what: str) -> Iterator[IO[bytes]]:
     """Open a file that should be `what`. Whatever goes wrong in reading it becomes a `BadFileError`."""
-    with blamed_on(str(path)):
+    with blame_file(str(path)):
         try:
             with io.BufferedReader(sniff.open_regular(path)) as file:
                 check_bytes(os.fstat(file.fileno()).st_size)
@@ -47,28 +47,30 @@ def opened(path: Path, what: str) -> Iterator[IO[bytes]]:
                 try:
                     yield file
                 except _DAMAGE as error:
-                    raise _not_a(what, head, error) from None
+                    raise _explain_damage(what, head, error) from None
         except OSError as error:
-            raise Fault(str(error.strerror or error), AGAIN) from None
+            raise ReadFault(str(error.strerror or error), AGAIN) from None
 
 
-def _not_a(what: str, head: bytes, error: Exception) -> Fault:
+def _explain_damage(what: str, head: bytes, error: Exception) -> ReadFault:
     found = sniff.sniff(head)
     if found is None or any(word in found.what for word in (".npz", "zip archive", "ONNX model", "JSON", "text that")):
-        return Fault(f"it is damaged, or is not {what} ({str(error)[:200]})", AGAIN)
-    return Fault(f"it is {found.what}, not {what}", found.remedy if "git" in found.remedy else AGAIN)
+        return ReadFault(f"it is damaged, or is not {what} ({str(error)[:200]})", AGAIN)
+    return ReadFault(f"it is {found.what}, not {what}", found.remedy if "git" in found.remedy else AGAIN)
 
 
 def check_bytes(count: int) -> None:
     if count > limits.MAX_DATA_SET_BYTES:
         limit = f"{limits.MAX_DATA_SET_BYTES >> 20} MiB"
-        raise Fault(f"it holds {count:,} bytes of data, and the limit is {limit}", "verify with smaller inputs")
+        raise ReadFault(f"it holds {count:,} bytes of data, and the limit is {limit}", "verify with smaller inputs")
 
 
 def read_arrays(path: Path, name: str, admit: Admit) -> dict[str, Array]:
     """Read an .npz, or an .npy whose array gets `name`. `admit` sees each header first, and may refuse the array."""
     arrays = {}
-    with opened(path, "a NumPy .npy file" if path.suffix.lower() == ".npy" else "a NumPy .npz archive") as file:
+    with open_sample_file(
+        path, "a NumPy .npy file" if path.suffix.lower() == ".npy" else "a NumPy .npz archive"
+    ) as file:
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             return {name: _read_npy(file, os.fstat(file.fileno()).st_size, name, admit)}
         if path.suffix.lower() == ".npy" and not zipfile.is_zipfile(file):
@@ -77,7 +79,7 @@ def read_arrays(path: Path, name: str, admit: Admit) -> dict[str, Array]:
             check_bytes(sum(member.file_size for member in archive.infolist()))
             for member in archive.infolist():
                 if (name := member.filename.removesuffix(".npy")) in arrays:
-                    raise Fault(f"it is damaged: it has two arrays named {quoted(name)}", AGAIN)
+                    raise ReadFault(f"it is damaged: it has two arrays named {quote_name(name)}", AGAIN)
                 with archive.open(member) as stream:
                     arrays[name] = _read_npy(stream, member.file_size, name, admit)
     return arrays
@@ -88,27 +90,27 @@ def _read_npy(stream: IO[bytes], size: int, name: str, admit: Admit) -> Array:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
     if dtype.hasobject:
-        raise Fault(f"its array {quoted(name)} is a pickle, which is never loaded", "save plain arrays")
+        raise ReadFault(f"its array {quote_name(name)} is a pickle, which is never loaded", "save plain arrays")
     if math.prod(shape) * dtype.itemsize != size - stream.tell():
-        raise Fault(f"it is damaged: the data and the shape of its array {quoted(name)} disagree", AGAIN)
+        raise ReadFault(f"it is damaged: the data and the shape of its array {quote_name(name)} disagree", AGAIN)
     admit(name, shape, dtype)
     stream.seek(0)
     return npy.read_array(stream, allow_pickle=False)
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
-    with opened(path, "an ONNX tensor") as file:
+    with open_sample_file(path, "an ONNX tensor") as file:
         tensor = TensorProto.FromString(file.read())
         if tensor.data_type not in helper.get_all_tensor_dtypes() or min(tensor.dims, default=0) < 0:
             raise ValueError("it has no valid element type and shape")
         if tensor.data_location == TensorProto.EXTERNAL:
-            raise Fault("its data is in another file", "save the tensor with its data inside it")
+            raise ReadFault("its data is in another file", "save the tensor with its data inside it")
         if math.prod(tensor.dims) > 4 * file.tell():
             raise ValueError(f"it has too little data for the shape {tensor.dims[:20]}")
         return as_text(tensor.name), onnx_library.to_array(tensor)
 
 
 def read_numbers(path: Path) -> Array:
-    """The numbers of a text file, flat."""
-    with opened(path, "a list of numbers") as file:
+    """Return the numbers of a text file, flat."""
+    with open_sample_file(path, "a list of numbers") as file:
         return np.fromiter((float(word) for line in file for word in line.split()), np.float64)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import GraphProto
 
 from onnx2mnn.converter.io.output import check_output
-from onnx2mnn.converter.samples.loader import SampleLoader, input_specs, optional_specs
+from onnx2mnn.converter.samples.loader import SampleLoader, list_input_specs, list_optional_specs
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import seed_name
@@ -23,7 +23,9 @@ def make_sample_reader(
     """Return a function that reads the samples anew, each with a seed. No sample may be a `written` file."""
     outputs = [*(info.name for info in graph.output), *(options.outputs or ())]
     seeds = [seed_name({*outputs, *(info.name for info in graph.input)})] * (options.random != "native")
-    samples = SampleLoader(settings, input_specs(graph, options.input_shapes), outputs, optional_specs(graph, seeds))
+    samples = SampleLoader(
+        settings, list_input_specs(graph, options.input_shapes), outputs, list_optional_specs(graph, seeds)
+    )
     files = list(samples.listing.files())
     for path in written:
         check_output(path, files)

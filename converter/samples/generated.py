@@ -1,4 +1,4 @@
-"""Inputs that are valid for a model, made from a seed: plain ones first, and then probes that try to find faults."""
+"""Generates valid inputs for a model from a seed: plain ones first, and then probes that try to find faults."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from onnx import GraphProto, ValueInfoProto
 
 from onnx2mnn import limits, onnx_library
 from onnx2mnn.converter.accuracy.compare import is_exact
-from onnx2mnn.converter.load.graphs import declared_dims
+from onnx2mnn.converter.load.graphs import read_declared_dims
 from onnx2mnn.converter.samples.given import check_shape
 from onnx2mnn.converter.samples.settings import SampleSettings
-from onnx2mnn.converter.samples.sizes import InputSpec, Sizes, shapes_for, tries
-from onnx2mnn.converter.samples.uses import Use, Uses
+from onnx2mnn.converter.samples.sizes import InputSpec, SizesByRole, choose_shapes, propose_sizes
+from onnx2mnn.converter.samples.uses import InputUse, UseFinder
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
 from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
@@ -25,7 +25,7 @@ _SAMPLE_RATE = 16000
 _FARTHEST_CLIP = 5000  # a larger constant is a mask, or stands for no limit
 
 
-def spec_of(info: ValueInfoProto) -> InputSpec:
+def read_input_spec(info: ValueInfoProto) -> InputSpec:
     tensor = info.type.tensor_type
     try:
         dtype = onnx_library.numpy_type(tensor.elem_type)
@@ -33,11 +33,14 @@ def spec_of(info: ValueInfoProto) -> InputSpec:
         dtype = np.dtype(object)
     if dtype.kind in "Oc":
         raise CannotVerifyError(printable(f"the input '{info.name}' is not a tensor of real numbers, as MNN needs"))
-    return InputSpec(info.name, dtype, declared_dims(info))
+    return InputSpec(info.name, dtype, read_declared_dims(info))
 
 
-class Style(NamedTuple):
-    """The values of one run, for the inputs that may have any. The first style is plain, and the others are probes."""
+class ValueStyle(NamedTuple):
+    """Says how one run draws values, for the inputs that may have any.
+
+    The first style is plain, and the others are probes.
+    """
 
     low: float = -1
     high: float = 1
@@ -46,14 +49,14 @@ class Style(NamedTuple):
 
 
 STYLES = (
-    Style(),
-    Style(-10, 10),
-    Style(-300, 300, "spread"),
-    Style(-4, 4, "grid"),
-    Style(-0.01, 0.01),
-    Style(0, 8),
-    Style(-8, 0),
-    Style(-4, 4, "thresholds"),
+    ValueStyle(),
+    ValueStyle(-10, 10),
+    ValueStyle(-300, 300, "spread"),
+    ValueStyle(-4, 4, "grid"),
+    ValueStyle(-0.01, 0.01),
+    ValueStyle(0, 8),
+    ValueStyle(-8, 0),
+    ValueStyle(-4, 4, "thresholds"),
 )
 PLAIN = STYLES[0]
 _SIZES = r"len(s|gths?)?(_|$)"
@@ -65,26 +68,30 @@ class InputGenerator:
     def __init__(self, graph: GraphProto, specs: Sequence[InputSpec], settings: SampleSettings) -> None:
         self._specs, self._seed = specs, settings.seed
         self._shapes, self._ranges = settings.input_shapes or {}, settings.input_ranges or {}
-        uses = Uses(graph)
-        self._uses, self._thresholds = {spec.name: uses.of(spec.name) for spec in specs}, uses.thresholds()
+        uses = UseFinder(graph)
+        self._uses, self._thresholds = {spec.name: uses.find_use(spec.name) for spec in specs}, uses.find_thresholds()
 
-    def candidates(
-        self, run: int, first: Sizes | None, style: Style = PLAIN, stream: int | None = None
-    ) -> Iterator[tuple[Sizes, dict[str, Array]]]:
-        """Inputs of ever other shapes for one run. `first` has the sizes that the model took in the first run.
+    def propose(
+        self, run: int, first: SizesByRole | None, style: ValueStyle = PLAIN, stream: int | None = None
+    ) -> Iterator[tuple[SizesByRole, dict[str, Array]]]:
+        """Yield inputs of ever other shapes for one run. `first` has the sizes that the model took in the first run.
 
         `stream` picks other values than the run's own.
         """
         tried = []
-        for wanted in tries(run, first):
-            sizes, shapes = shapes_for(self._specs, wanted, self._shapes)
+        for wanted in propose_sizes(run, first):
+            sizes, shapes = choose_shapes(self._specs, wanted, self._shapes)
             if shapes not in tried:
                 tried.append(shapes)
                 rng = np.random.default_rng([self._seed, run if stream is None else stream])
-                arrays = (self._array(spec, shape, sizes, style, rng) for spec, shape in zip(self._specs, shapes))
+                arrays = (
+                    self._generate_array(spec, shape, sizes, style, rng) for spec, shape in zip(self._specs, shapes)
+                )
                 yield sizes, {spec.name: np.asarray(x).astype(spec.dtype) for spec, x in zip(self._specs, arrays)}
 
-    def _array(self, spec: InputSpec, shape: list[int], sizes: Sizes, style: Style, rng: np.random.Generator) -> Array:
+    def _generate_array(
+        self, spec: InputSpec, shape: list[int], sizes: SizesByRole, style: ValueStyle, rng: np.random.Generator
+    ) -> Array:
         if math.prod(filter(None, shape)) * 8 > limits.MAX_DATA_SET_BYTES:
             raise CannotVerifyError(printable(f"the input '{spec.name}' of shape {shape} is too large to generate"))
         use, exact, name = self._uses[spec.name], is_exact(spec.dtype), spec.name.lower()
@@ -92,21 +99,21 @@ class InputGenerator:
             if exact and re.search(r"position|^pos(_|$)", name) and shape:
                 start = sizes.past if any("past" in other.name for other in self._specs) else 0
                 return np.broadcast_to((start + np.arange(shape[-1])) % (use.rows or 2**31), shape)
-            if style != PLAIN and (probe := self._probe(spec, shape, sizes, style, rng)) is not None:
+            if style != PLAIN and (probe := self._generate_probe(spec, shape, sizes, style, rng)) is not None:
                 return probe
-        low, high = self._ranges.get(spec.name) or _range(spec, use, sizes)
+        low, high = self._ranges.get(spec.name) or _choose_range(spec, use, sizes)
         if exact:
             return rng.integers(math.ceil(low), math.floor(high), shape, endpoint=True)
         return rng.uniform(low, high, shape)
 
-    def _probe(
-        self, spec: InputSpec, shape: list[int], sizes: Sizes, style: Style, rng: np.random.Generator
+    def _generate_probe(
+        self, spec: InputSpec, shape: list[int], sizes: SizesByRole, style: ValueStyle, rng: np.random.Generator
     ) -> Array | None:
-        """Values that try to find a fault, or None for an input that has to keep its plain ones."""
+        """Return values that try to find a fault, or None for an input that has to keep its plain ones."""
         use, exact, name = self._uses[spec.name], is_exact(spec.dtype), spec.name.lower()
         if "mask" in name:
-            return _padded_mask(shape, rng)
-        if (fixed := fixed_value(name, exact, use, sizes)) is not None:
+            return _draw_padded_mask(shape, rng)
+        if (fixed := find_fixed_value(name, exact, use, sizes)) is not None:
             if fixed == _SAMPLE_RATE and style.kind == "thresholds" and _SAMPLE_RATE in self._thresholds:
                 return np.full(shape, _SAMPLE_RATE // 2)
             is_length = "lengths" in use.roles or (
@@ -115,9 +122,11 @@ class InputGenerator:
             if is_length and math.prod(shape) > 1:  # the longest entry of a batch is not padded
                 return np.append(fixed, rng.integers(1, max(int(fixed), 2), math.prod(shape) - 1)).reshape(shape)
             return None
-        low, high = _range(spec, use, sizes)
+        low, high = _choose_range(spec, use, sizes)
         if not exact:
-            return self._values(shape, style, rng, _FARTHEST_CLIP) if (low, high) == (PLAIN.low, PLAIN.high) else None
+            return (
+                self._draw_values(shape, style, rng, _FARTHEST_CLIP) if (low, high) == (PLAIN.low, PLAIN.high) else None
+            )
         if use.rows and spec.dtype.kind == "i" and "tokens" not in use.roles:
             return rng.integers(-int(high) - 1, int(high), shape, endpoint=True)
         if (low, high) != (0, 1) or spec.dtype.kind not in "iu" or use.rows:
@@ -125,10 +134,10 @@ class InputGenerator:
         if use.steers:
             return rng.integers(0, 3, shape, endpoint=True) if style.kind == "grid" else None
         most = min(np.iinfo(spec.dtype).max, 2**31 - 1)
-        values = np.rint(self._values(shape, style, rng, math.inf)).clip(-most, most)
+        values = np.rint(self._draw_values(shape, style, rng, math.inf)).clip(-most, most)
         return np.abs(values) if spec.dtype.kind == "u" else values
 
-    def _values(self, shape: list[int], style: Style, rng: np.random.Generator, farthest: float) -> Array:
+    def _draw_values(self, shape: list[int], style: ValueStyle, rng: np.random.Generator, farthest: float) -> Array:
         thresholds = [value for value in self._thresholds if abs(value) < farthest]
         values = rng.uniform(style.low, style.high, shape)
         if style.kind == "spread":
@@ -139,8 +148,11 @@ class InputGenerator:
         return values if style.kind == "even" else np.rint(2 * values) / 2
 
 
-def _padded_mask(shape: list[int], rng: np.random.Generator) -> Array:
-    """Ones and then zeros along the last axis of more than one element, as padding gives. No row is all zeros."""
+def _draw_padded_mask(shape: list[int], rng: np.random.Generator) -> Array:
+    """Return ones and then zeros along the last axis of more than one element, as padding gives.
+
+    No row is all zeros.
+    """
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     if not axes:
         return np.ones(shape)
@@ -149,9 +161,9 @@ def _padded_mask(shape: list[int], rng: np.random.Generator) -> Array:
     return np.broadcast_to(np.arange(length).reshape(-1, *trailing) < kept, shape)
 
 
-def _range(spec: InputSpec, use: Use, sizes: Sizes) -> tuple[float, float]:
+def _choose_range(spec: InputSpec, use: InputUse, sizes: SizesByRole) -> tuple[float, float]:
     name, exact = spec.name.lower(), is_exact(spec.dtype)
-    if (fixed := fixed_value(name, exact, use, sizes)) is not None:
+    if (fixed := find_fixed_value(name, exact, use, sizes)) is not None:
         return fixed, fixed
     if spec.dtype.kind == "b":
         return 0, 1
@@ -170,8 +182,8 @@ def _range(spec: InputSpec, use: Use, sizes: Sizes) -> tuple[float, float]:
     return 0, 255 if re.search(r"byte|pixel|image", name) else 9 if re.search(r"input_ids|tokens", name) else 1
 
 
-def fixed_value(name: str, exact: bool, use: Use, sizes: Sizes) -> float | None:
-    """The value of an input that has only one sensible value."""
+def find_fixed_value(name: str, exact: bool, use: InputUse, sizes: SizesByRole) -> float | None:
+    """Return the value of an input that has only one sensible value."""
     if "mask" in name or "ones" in use.roles:
         return 1
     if re.fullmatch(r"sr|sampl(e|ing)_?rate", name):
@@ -193,10 +205,10 @@ def check_requests(settings: SampleSettings, specs: Sequence[InputSpec]) -> None
         if spec.name in shapes:
             check_shape(spec, shapes[spec.name])
         low, high = ranges.get(spec.name, (0, 0))
-        need(_holds(spec, low, high), f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'")
+        need(_fits_type(spec, low, high), f"{low:g} to {high:g} is not a range of {spec.dtype} for '{spec.name}'")
 
 
-def _holds(spec: InputSpec, low: float, high: float) -> bool:
+def _fits_type(spec: InputSpec, low: float, high: float) -> bool:
     if not is_exact(spec.dtype):
         with np.errstate(all="ignore"):
             return bool(np.isfinite(np.array([low, high]).astype(spec.dtype).astype(np.float64)).all())

@@ -1,4 +1,4 @@
-"""An image file as the input of a model."""
+"""Turns an image file into the input of a model."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from onnx2mnn import limits
 from onnx2mnn.converter.accuracy.compare import is_exact
-from onnx2mnn.converter.load.faults import Fault, blamed_on
-from onnx2mnn.converter.samples.arrays import check_bytes, opened
-from onnx2mnn.converter.samples.media import Prepared, fixed_sizes, library, misfit
+from onnx2mnn.converter.load.faults import ReadFault, blame_file
+from onnx2mnn.converter.samples.arrays import check_bytes, open_sample_file
+from onnx2mnn.converter.samples.media import PreparedInput, import_library, list_fixed_sizes, make_misfit_error
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.errors import UsageError, printable
@@ -27,34 +27,36 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BILINEAR = 2  # Pillow's number for the filter
 
 
-def read_image(path: Path, spec: InputSpec, settings: SampleSettings) -> Prepared:
+def read_image(path: Path, spec: InputSpec, settings: SampleSettings) -> PreparedInput:
     """Turn an image upright, give it the input's channels, size and layout, and normalise it."""
-    image, nhwc = _decoded(path), settings.image_layout == "nhwc"
-    sizes = fixed_sizes(spec, [None, None, None, 3] if nhwc else [None, 3, None, None])
+    image, nhwc = _decode(path), settings.image_layout == "nhwc"
+    sizes = list_fixed_sizes(spec, [None, None, None, 3] if nhwc else [None, 3, None, None])
     found = f"an image of the shape {[image.height, image.width, len(image.getbands())]}"
-    if not (axes := _axes(spec, sizes, settings.image_layout)):
-        raise misfit(path, found, spec)
+    if not (axes := _choose_axes(spec, sizes, settings.image_layout)):
+        raise make_misfit_error(path, found, spec)
     own = dict(zip(axes, sizes[-len(axes) :]))
-    if any(own[axis] not in (None, size) for axis, size in zip("HW", _values(settings.image_size, 2))):
-        raise misfit(path, f"the image_size {settings.image_size}", spec, "leave it out, or make the two agree")
-    height, width, resizing = _size(image, *(_values(settings.image_size, 2) or (own["H"], own["W"])))
+    if any(own[axis] not in (None, size) for axis, size in zip("HW", _expand_option(settings.image_size, 2))):
+        raise make_misfit_error(
+            path, f"the image_size {settings.image_size}", spec, "leave it out, or make the two agree"
+        )
+    height, width, resizing = _choose_size(image, *(_expand_option(settings.image_size, 2) or (own["H"], own["W"])))
     channels, batch = own.get("C", 1) or 3, [size or 1 for size in sizes[: -len(axes)]]
-    with blamed_on(str(path)):
+    with blame_file(str(path)):
         check_bytes(4 * math.prod(batch) * channels * height * width)
-    pixels, colours = _pixels(image, channels, height, width), _MODES[channels]
+    pixels, colours = _read_pixels(image, channels, height, width), _MODES[channels]
     if settings.channel_order == "bgr" and channels > 1:
         pixels, colours = pixels[..., [2, 1, 0, 3][:channels]], colours.replace("RGB", "BGR")
-    pixels, formula = _normalised(pixels, spec, settings)
+    pixels, formula = _normalise(pixels, spec, settings)
     pixels = pixels.transpose(2, 0, 1) if axes == "CHW" else pixels if axes == "HWC" else pixels[..., 0]
     steps = [resizing, "grey" if channels == 1 else colours, formula, "N" * len(batch) + axes]
     steps += [f"repeated to fill the batch of {math.prod(batch)}"] * (math.prod(batch) > 1)
-    return Prepared(np.broadcast_to(pixels, (*batch, *pixels.shape)).copy(), steps)
+    return PreparedInput(np.broadcast_to(pixels, (*batch, *pixels.shape)).copy(), steps)
 
 
-def _decoded(path: Path) -> Any:
-    pillow, operations = library("PIL.Image", "pillow", path), library("PIL.ImageOps", "pillow", path)
-    too_large = Fault(f"it has more than {limits.MAX_IMAGE_PIXELS:,} pixels, which is the limit", "scale it down")
-    with opened(path, "an image") as file, warnings.catch_warnings(action="ignore"):
+def _decode(path: Path) -> Any:
+    pillow, operations = import_library("PIL.Image", "pillow", path), import_library("PIL.ImageOps", "pillow", path)
+    too_large = ReadFault(f"it has more than {limits.MAX_IMAGE_PIXELS:,} pixels, which is the limit", "scale it down")
+    with open_sample_file(path, "an image") as file, warnings.catch_warnings(action="ignore"):
         try:
             image = pillow.open(file, formats=_FORMATS)
             if image.width * image.height > limits.MAX_IMAGE_PIXELS:
@@ -68,14 +70,14 @@ def _decoded(path: Path) -> Any:
             raise too_large from None
         except pillow.UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
-        except (Fault, MemoryError):
+        except (ReadFault, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise errors of many classes
             raise ValueError(error) from None
 
 
-def _axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> str:
-    """The order of the input's last axes, or nothing if it cannot take an image. The axes before are a batch."""
+def _choose_axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> str:
+    """Return the order of the input's last axes, or nothing if it cannot take an image. The axes before are a batch."""
     if len(sizes) < 2 or spec.dtype.kind == "b" or 0 in sizes:
         return ""
     if len(sizes) == 2:
@@ -93,8 +95,8 @@ def _axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> s
     return next((axes for axes, size in channels.items() if size is None), "")
 
 
-def _size(image: Any, height: int | None, width: int | None) -> tuple[int, int, str]:
-    """The height and the width to resize to, and that in words. A side that is free keeps the aspect ratio."""
+def _choose_size(image: Any, height: int | None, width: int | None) -> tuple[int, int, str]:
+    """Return the height and the width to resize to, and that in words. A side that is free keeps the aspect ratio."""
     if height and width:
         return height, width, f"resized to {height} by {width} (bilinear)"
     if height:
@@ -104,8 +106,11 @@ def _size(image: Any, height: int | None, width: int | None) -> tuple[int, int, 
     return image.height, image.width, OWN_SIZE
 
 
-def _pixels(image: Any, channels: int, height: int, width: int) -> Array:
-    """The values from 0 to 255, as height, width and channels. Alpha is a channel like any other, or is dropped."""
+def _read_pixels(image: Any, channels: int, height: int, width: int) -> Array:
+    """Return the values from 0 to 255, as height, width and channels.
+
+    Alpha is a channel like any other, or is dropped.
+    """
     if image.mode[0] in "IF":  # Pillow would clip these to 8 bits
         grey = np.asarray(image.convert("F").resize((width, height), _BILINEAR)) / (1 if image.mode == "F" else 257)
         return np.stack([grey, grey, grey, np.full_like(grey, 255)][:channels], -1)
@@ -113,10 +118,10 @@ def _pixels(image: Any, channels: int, height: int, width: int) -> Array:
     return np.stack([np.asarray(band.resize((width, height), _BILINEAR), np.float32) for band in bands], -1)
 
 
-def _normalised(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tuple[Array, str]:
+def _normalise(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tuple[Array, str]:
     channels, exact = pixels.shape[-1], is_exact(spec.dtype)
     scale = settings.image_scale or (1 if exact else 1 / 255)
-    mean, deviation = _values(settings.image_mean, 1) or [0], _values(settings.image_std, 1) or [1]
+    mean, deviation = _expand_option(settings.image_mean, 1) or [0], _expand_option(settings.image_std, 1) or [1]
     for name, values in ("image_mean", mean), ("image_std", deviation):
         if len(values) not in (1, channels):
             cause = f"{name} has {len(values)} values, and input '{spec.name}' takes images of {channels}"
@@ -129,14 +134,14 @@ def _normalised(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tup
         pixels = np.rint(pixels).astype(np.int64) if exact else pixels
     formula = "pixel" + ("" if scale == 1 else " / 255" if scale == 1 / 255 else f" * {scale:g}")
     if settings.image_mean or settings.image_std:
-        formula = f"({formula} - {_text(mean)}) / {_text(deviation)}"
+        formula = f"({formula} - {_format_numbers(mean)}) / {_format_numbers(deviation)}"
     return pixels, formula
 
 
-def _values(given: Any, count: int) -> list[Any]:
-    """An option's numbers, of which a single one stands for `count`."""
+def _expand_option(given: Any, count: int) -> list[Any]:
+    """Return an option's numbers, of which a single one stands for `count`."""
     return list(given or ()) * (count if len(given or ()) == 1 else 1)
 
 
-def _text(values: Sequence[float]) -> str:
+def _format_numbers(values: Sequence[float]) -> str:
     return f"{values[0]:g}" if len(values) == 1 else f"[{', '.join(f'{value:g}' for value in values)}]"

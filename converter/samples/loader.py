@@ -1,4 +1,4 @@
-"""The one loader of the user's samples, for `verify`, `convert` and a batch."""
+"""Loads the user's samples, for `verify`, `convert` and a batch."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.converter.samples.arrays import read_arrays
-from onnx2mnn.converter.samples.functions import arrays_of, label_of, yielded
-from onnx2mnn.converter.samples.generated import spec_of
+from onnx2mnn.converter.samples.functions import call_sample_function, convert_to_arrays, label_source
+from onnx2mnn.converter.samples.generated import read_input_spec
 from onnx2mnn.converter.samples.given import DataReader, Sample
 from onnx2mnn.converter.samples.images import OWN_SIZE, read_image
-from onnx2mnn.converter.samples.matching import named
+from onnx2mnn.converter.samples.matching import name_arrays
 from onnx2mnn.converter.samples.settings import FOR_IMAGES, SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.samples.sounds import read_sound
@@ -29,26 +29,26 @@ _ONE_ARRAY = ("array", "image", "sound")
 _MOST_NAMES = 3
 
 
-def input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
-    """The inputs of a model, with the sizes that the conversion's `input_shapes` fix."""
-    return [_narrowed(spec_of(info), (fixed or {}).get(info.name)) for info in list_required_inputs(graph)]
+def list_input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
+    """Return the inputs of a model, with the sizes that the conversion's `input_shapes` fix."""
+    return [_fix_sizes(read_input_spec(info), (fixed or {}).get(info.name)) for info in list_required_inputs(graph)]
 
 
-def optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:
-    """What a sample may leave out: the inputs that have a default value, and the seeds of the converted file."""
+def list_optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:
+    """Return the inputs that a sample may leave out: those with a default value, and the converted file's seeds."""
     weights = {tensor.name for tensor in graph.initializer}
-    defaulted = [spec_of(info) for info in graph.input if info.name in weights]
+    defaulted = [read_input_spec(info) for info in graph.input if info.name in weights]
     return [*(InputSpec(name, np.dtype(np.int32), [1]) for name in seeds), *defaulted]
 
 
-def _narrowed(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
+def _fix_sizes(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
     if shape is None:
         return spec
     return spec._replace(dims=[own if size < 0 else size for size, own in zip(shape, spec.dims or [None] * len(shape))])
 
 
 class SampleLoader:
-    """The samples that `settings.inputs` names, fitted to a model's inputs.
+    """Yields the samples that `settings.inputs` names, fitted to a model's inputs.
 
     Each iteration reads them again, in the same order and one at a time. A sample may leave out the `optional`
     inputs. `preparation` says what has been done to the files so far.
@@ -64,7 +64,7 @@ class SampleLoader:
         self._settings, self._specs = settings, {spec.name: spec for spec in specs}
         self._reader = DataReader(specs, optional, outputs)
         self.listing = listing = Listing(settings.inputs)
-        self._groups = self._grouped(listing.sources)
+        self._groups = self._group_sources(listing.sources)
         kinds = {source.kind for source in listing.sources}
         self.total = None if "function" in kinds else len(self._groups)
         self.preparation: list[str] = []
@@ -95,13 +95,16 @@ class SampleLoader:
         unsized = any(OWN_SIZE in line for line in self.preparation)
         return "; if the model takes only some sizes of image, give one with --image-size" * unsized
 
-    def _grouped(self, sources: Sequence[SampleSource]) -> list[list[SampleSource]]:
-        """The sources of each sample. Files in one folder that are named after different inputs make one together."""
+    def _group_sources(self, sources: Sequence[SampleSource]) -> list[list[SampleSource]]:
+        """Return the sources of each sample.
+
+        Files in one folder that are named after different inputs make one together.
+        """
         groups, by_folder = list[list[SampleSource]](), dict[str, list[SampleSource]]()
         for source in sources:
-            if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._input_for(source)):
+            if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._find_input(source)):
                 group = by_folder.setdefault(os.path.dirname(source.path), [])
-                if name in map(self._input_for, group):
+                if name in map(self._find_input, group):
                     raise UsageError(printable(f"{source.path} is a second file for input '{name}'; remove one"))
                 groups += [] if group else [group]
                 group.append(source)
@@ -109,8 +112,8 @@ class SampleLoader:
                 groups.append([source])
         return groups
 
-    def _input_for(self, source: SampleSource) -> str | None:
-        """The model's only input, or else the one that the file is named after."""
+    def _find_input(self, source: SampleSource) -> str | None:
+        """Return the model's only input, or else the one that the file is named after."""
         stem = Path(source.path).stem
         if stem in self._specs:
             return stem
@@ -121,31 +124,31 @@ class SampleLoader:
         source, reader = group[0], self._reader
         path, name = Path(source.path), self.listing.name_of(source.path) if source.path else ""
         if source.kind == "feeds":
-            yield self._sample(f"run {self._done + 1}", "inputs", arrays_of("inputs", source.item))
+            yield self._make_sample(f"run {self._done + 1}", "inputs", convert_to_arrays("inputs", source.item))
         elif source.kind == "function":
-            yield from self._called(source, name)
+            yield from self._call_function(source, name)
         elif source.kind in ("zoo", "testdir"):
-            yield (reader.from_zoo if source.kind == "zoo" else reader.from_testdir)(path)._replace(name=name)
+            yield (reader.read_zoo if source.kind == "zoo" else reader.read_testdir)(path)._replace(name=name)
         elif len(group) == 1:
-            yield self._sample(name, path, self._arrays(source))
+            yield self._make_sample(name, path, self._read_arrays(source))
         else:
-            feeds = {key: array for part in group for key, array in self._arrays(part).items()}
-            yield self._sample(" + ".join(self.listing.name_of(part.path) for part in group), path.parent, feeds)
+            feeds = {key: array for part in group for key, array in self._read_arrays(part).items()}
+            yield self._make_sample(" + ".join(self.listing.name_of(part.path) for part in group), path.parent, feeds)
 
-    def _called(self, source: SampleSource, file: str) -> Iterator[Sample]:
+    def _call_function(self, source: SampleSource, file: str) -> Iterator[Sample]:
         if isinstance(source.item, Iterator):
             if id(source.item) in self._spent:
                 raise UsageError("these inputs are read more than once; give the function, not the iterator it returns")
             self._spent.add(id(source.item))
-        for number, arrays in enumerate(yielded(source), 1):
+        for number, arrays in enumerate(call_sample_function(source), 1):
             name = printable(f"{file}:{source.item} #{number}") if file else f"run {self._done + 1}"
-            yield self._sample(name, f"{label_of(source)}, sample {number}", arrays)
+            yield self._make_sample(name, f"{label_source(source)}, sample {number}", arrays)
 
-    def _sample(self, name: str, where: object, arrays: Mapping[str, Array]) -> Sample:
-        return Sample(name, self._reader.feeds(where, named(where, arrays, list(self._specs.values()))), {})
+    def _make_sample(self, name: str, where: object, arrays: Mapping[str, Array]) -> Sample:
+        return Sample(name, self._reader.cast_sample(where, name_arrays(where, arrays, list(self._specs.values()))), {})
 
-    def _arrays(self, source: SampleSource) -> dict[str, Array]:
-        path, name = Path(source.path), self._input_for(source)
+    def _read_arrays(self, source: SampleSource) -> dict[str, Array]:
+        path, name = Path(source.path), self._find_input(source)
         if source.kind in ("array", "arrays"):
             return read_arrays(path, name or "arr_0", lambda *header: self._reader.admit(path, *header))
         if name is None:
@@ -156,4 +159,4 @@ class SampleLoader:
         array, steps = read_image(path, spec, self._settings) if source.kind == "image" else read_sound(path, spec)
         if (line := printable(f"{source.kind}s for {name}: {', '.join(steps)}")) not in self.preparation:
             self.preparation.append(line)
-        return self._reader.typed(path, {name: array})
+        return self._reader.cast_arrays(path, {name: array})

@@ -1,4 +1,4 @@
-"""The options that say where samples come from, and how images become inputs."""
+"""Declares the options that say where samples come from, and how images become inputs."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,13 +11,13 @@ from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
 
 _Samples: TypeAlias = StrPath | Mapping[str, Any] | Callable[[], Iterable[Any]]
 Inputs: TypeAlias = _Samples | Iterable[_Samples]
-Ranges: TypeAlias = Mapping[str, tuple[float, float]]
+InputRanges: TypeAlias = Mapping[str, tuple[float, float]]
 _COUNT = "a positive integer", lambda n: type(n) is int and n > 0
 _SEED = "an integer from 0 to 2147483647", lambda n: type(n) is int and 0 <= n < 2**31
 _for_inputs = partial(Option, reach="manifest")
 
 
-def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
+def _parse_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     try:
         ends = {str(name): (float(low), float(high)) for name, (low, high) in dict(ranges or {}).items()}
     except (TypeError, ValueError, OverflowError):
@@ -27,8 +27,8 @@ def _ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     return ends
 
 
-def _numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
-    """An option that takes a number, or a list of up to `most`. Its value becomes a list."""
+def _make_numbers_option(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
+    """Return an option that takes a number, or a list of up to `most`. Its value becomes a list."""
 
     def listed(given: Any) -> list[Any]:
         if isinstance(given, list | tuple):
@@ -44,15 +44,19 @@ def _numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[An
 
 _POSITIVE = "a positive number", lambda x: x > 0
 _FOR_EACH = "or one for each channel"
-_IMAGE_MEAN = _numbers("Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite)
-_IMAGE_STD = _numbers(
+_IMAGE_MEAN = _make_numbers_option(
+    "Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite
+)
+_IMAGE_STD = _make_numbers_option(
     "What each channel is then divided by.", "A,B,C", f"a positive number, {_FOR_EACH}", 4, _POSITIVE[1]
 )
-_IMAGE_SIZE = _numbers("The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1])
+_IMAGE_SIZE = _make_numbers_option(
+    "The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1]
+)
 
 
 class SampleSettings(NamedTuple):
-    """The user's samples, or else how to generate some. `docs/verifying.md` describes each field."""
+    """Names the user's samples, or else says how to generate some. `docs/verifying.md` describes each field."""
 
     inputs: Annotated[
         Inputs | None,
@@ -62,7 +66,8 @@ class SampleSettings(NamedTuple):
         Shapes | None, _for_inputs("The shape of a generated input.", normalise=shapes_from, flag="input-shape")
     ] = None
     input_ranges: Annotated[
-        Ranges | None, _for_inputs("A generated input's values, ends included.", normalise=_ranges, flag="input-range")
+        InputRanges | None,
+        _for_inputs("A generated input's values, ends included.", normalise=_parse_ranges, flag="input-range"),
     ] = None
     seed: Annotated[int, Option("The seed of generated inputs and of random draws.", must_be=_SEED)] = 0
     runs: Annotated[
@@ -83,7 +88,7 @@ FOR_SAMPLES = ("inputs", *FOR_IMAGES)
 
 
 class SampleOptions(TypedDict, total=False):
-    """The keywords about the user's samples, which `verify` and `convert` share."""
+    """Lists the keywords about the user's samples, which `verify` and `convert` share."""
 
     inputs: Inputs | None
     image_scale: float | None
@@ -98,7 +103,7 @@ class RunOptions(SampleOptions, total=False):
     """Lists, for type checkers, the keywords that `verify` and `bench` share."""
 
     input_shapes: Shapes | None
-    input_ranges: Ranges | None
+    input_ranges: InputRanges | None
     seed: int
     precision: Literal["fp32", "fp16"]
     timeout: float
@@ -115,5 +120,5 @@ def check_sample_settings(settings: SampleSettings) -> SampleSettings:
     return settings
 
 
-def sample_settings_from(given: Mapping[str, Any]) -> SampleSettings:
+def parse_sample_settings(given: Mapping[str, Any]) -> SampleSettings:
     return check_sample_settings(parse_options(SampleSettings, given))

@@ -1,4 +1,4 @@
-"""Sizes for the dynamic dimensions of a model's inputs, guessed from names and ranks."""
+"""Guesses sizes for the dynamic dimensions of a model's inputs, from their names and ranks."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 
 
 class InputSpec(NamedTuple):
-    """An input as the model declares it. A dimension is a size, a name, or None."""
+    """Describes an input as the model declares it. A dimension is a size, a name, or None."""
 
     name: str
     dtype: np.dtype[Any]
     dims: Sequence[int | str | None] | None
 
 
-class Sizes(NamedTuple):
-    """A size for each role that a dynamic dimension can have. Image sides are multiples of the usual strides."""
+class SizesByRole(NamedTuple):
+    """Holds a size for each role that a dynamic dimension can have. Image sides are multiples of the usual strides."""
 
     batch: int = 1
     length: int = 16
@@ -34,18 +34,21 @@ class Sizes(NamedTuple):
 
 
 _FIRST_TRIES = (
-    Sizes(),
-    Sizes(length=1, height=256, width=256, samples=512),
-    Sizes(length=32, past=0, height=48, width=192, samples=576),
-    Sizes(length=64, height=32, width=128, samples=16000),
-    Sizes(length=128, channels=1, height=64, width=64, samples=256),
-    Sizes(length=8, height=512, width=512, samples=1536),
-    *(Sizes(*[size] * len(Sizes._fields)) for size in (1, 2, 4, 16)),
+    SizesByRole(),
+    SizesByRole(length=1, height=256, width=256, samples=512),
+    SizesByRole(length=32, past=0, height=48, width=192, samples=576),
+    SizesByRole(length=64, height=32, width=128, samples=16000),
+    SizesByRole(length=128, channels=1, height=64, width=64, samples=256),
+    SizesByRole(length=8, height=512, width=512, samples=1536),
+    *(SizesByRole(*[size] * len(SizesByRole._fields)) for size in (1, 2, 4, 16)),
 )
 
 
-def tries(run: int, first: Sizes | None) -> Iterator[Sizes]:
-    """Sizes to try until the model takes one. Later runs vary those of the `first`, as much as the model allows."""
+def propose_sizes(run: int, first: SizesByRole | None) -> Iterator[SizesByRole]:
+    """Yield sizes to try until the model takes one.
+
+    Later runs vary those of the `first`, as much as the model allows.
+    """
     if first is None:
         yield from _FIRST_TRIES
         return
@@ -68,13 +71,16 @@ def tries(run: int, first: Sizes | None) -> Iterator[Sizes]:
     yield first
 
 
-def shapes_for(
-    specs: Sequence[InputSpec], sizes: Sizes, fixed: Mapping[str, Sequence[int]]
-) -> tuple[Sizes, list[list[int]]]:
-    """A shape for each input, and `sizes` as the `fixed` shapes change them. Dimensions of one name get one size."""
+def choose_shapes(
+    specs: Sequence[InputSpec], sizes: SizesByRole, fixed: Mapping[str, Sequence[int]]
+) -> tuple[SizesByRole, list[list[int]]]:
+    """Return a shape for each input, and `sizes` as the `fixed` shapes change them.
+
+    Dimensions of one name get one size.
+    """
     cached = any(_is_cache(spec) for spec in specs)
-    keys = [[_key(spec, axis) for axis in range(_rank(spec, fixed))] for spec in specs]
-    roles = [[_role(spec, axis, len(row), cached) for axis in range(len(row))] for spec, row in zip(specs, keys)]
+    keys = [[_identify_dim(spec, axis) for axis in range(_find_rank(spec, fixed))] for spec in specs]
+    roles = [[_guess_role(spec, axis, len(row), cached) for axis in range(len(row))] for spec, row in zip(specs, keys)]
     if not any("length" in kinds for spec, kinds in zip(specs, roles) if "mask" not in spec.name.lower()):
         masked = "samples" if any("samples" in kinds for kinds in roles) else "length"
         roles = [[masked if role == "length" else role for role in kinds] for kinds in roles]
@@ -83,7 +89,7 @@ def shapes_for(
         for key, role, size in zip(row, kinds, fixed.get(spec.name, ())):
             if size >= 0 and not isinstance(key, int):
                 known[key] = size
-                sizes = sizes._replace(**({role: size} if role in Sizes._fields else {}))
+                sizes = sizes._replace(**({role: size} if role in SizesByRole._fields else {}))
 
     def size_of(key: object, role: str, given: int) -> int:
         return given if given >= 0 else key if isinstance(key, int) else known.setdefault(key, getattr(sizes, role))
@@ -92,12 +98,12 @@ def shapes_for(
     return sizes, [list(map(size_of, *columns)) for columns in zip(keys, roles, given)]
 
 
-def _rank(spec: InputSpec, fixed: Mapping[str, Sequence[int]]) -> int:
+def _find_rank(spec: InputSpec, fixed: Mapping[str, Sequence[int]]) -> int:
     return len(fixed.get(spec.name, (0, 0)) if spec.dims is None else spec.dims)
 
 
-def _key(spec: InputSpec, axis: int) -> object:
-    """A size, or what identifies a dynamic dimension."""
+def _identify_dim(spec: InputSpec, axis: int) -> object:
+    """Return a size, or what identifies a dynamic dimension."""
     dim = spec.dims[axis] if spec.dims else None
     return (spec.name, axis) if dim in (None, "?", "None", "-1") else dim
 
@@ -107,7 +113,7 @@ def _is_cache(spec: InputSpec) -> bool:
     return dynamic and bool(re.search(r"past|cache", spec.name, re.IGNORECASE)) and "position" not in spec.name
 
 
-def _role(spec: InputSpec, axis: int, rank: int, cached: bool) -> str:
+def _guess_role(spec: InputSpec, axis: int, rank: int, cached: bool) -> str:
     dims, name = spec.dims or [None] * rank, spec.name.lower()
     label = str(dims[axis]).lower()
     if "batch" in label or (axis == 0 and label in ("n", "b") and rank > 1):

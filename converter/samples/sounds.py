@@ -1,4 +1,4 @@
-"""A sound file as the input of a model."""
+"""Turns a sound file into the input of a model."""
 
 from __future__ import annotations
 
@@ -8,31 +8,31 @@ from pathlib import Path
 import numpy as np
 
 from onnx2mnn.converter.accuracy.compare import is_exact
-from onnx2mnn.converter.load.faults import Fault
-from onnx2mnn.converter.samples.arrays import AGAIN, check_bytes, opened
-from onnx2mnn.converter.samples.media import Prepared, fixed_sizes, library, misfit
+from onnx2mnn.converter.load.faults import ReadFault
+from onnx2mnn.converter.samples.arrays import AGAIN, check_bytes, open_sample_file
+from onnx2mnn.converter.samples.media import PreparedInput, import_library, list_fixed_sizes, make_misfit_error
 from onnx2mnn.converter.samples.sizes import InputSpec
 
 
-def read_sound(path: Path, spec: InputSpec) -> Prepared:
+def read_sound(path: Path, spec: InputSpec) -> PreparedInput:
     """Give a waveform the input's channels and length. It keeps its sample rate, which no model declares."""
-    soundfile, exact = library("soundfile", "soundfile", path), is_exact(spec.dtype)
-    sizes = fixed_sizes(spec, [None, None])
-    with opened(path, "a WAV or FLAC file") as file:
+    soundfile, exact = import_library("soundfile", "soundfile", path), is_exact(spec.dtype)
+    sizes = list_fixed_sizes(spec, [None, None])
+    with open_sample_file(path, "a WAV or FLAC file") as file:
         try:
             sound = soundfile.SoundFile(file)
         except soundfile.LibsndfileError as error:
             raise ValueError(error.error_string) from None
         with sound:
-            axes = _axes(sizes)
+            axes = _choose_axes(sizes)
             own, batch = dict(zip(axes, sizes[-len(axes) :])), [size or 1 for size in sizes[: -len(axes)]]
             length, channels = own.get("T") or sound.frames, own.get("C") or 1
             if not axes or (exact and spec.dtype != np.int16) or 1 < channels < sound.channels:
-                raise misfit(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
+                raise make_misfit_error(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
             check_bytes(4 * length * max(sound.channels, channels * math.prod(batch)))
             wave = sound.read(length, "float32", always_2d=True)
         if not len(wave):
-            raise Fault("it holds no sound", AGAIN)
+            raise ReadFault("it holds no sound", AGAIN)
     steps = [f"at its own {sound.samplerate} Hz"]
     if sound.channels != channels:
         wave = wave.mean(axis=1, keepdims=True).repeat(channels, axis=1)
@@ -45,11 +45,11 @@ def read_sound(path: Path, spec: InputSpec) -> Prepared:
     steps.append("as 16-bit integers" if exact else "from -1 to 1")
     steps += [f"repeated to fill the batch of {math.prod(batch)}"] * (math.prod(batch) > 1)
     wave = wave.T if axes == "CT" else wave if axes == "TC" else wave[:, 0]
-    return Prepared(np.broadcast_to(wave, (*batch, *wave.shape)).copy(), steps)
+    return PreparedInput(np.broadcast_to(wave, (*batch, *wave.shape)).copy(), steps)
 
 
-def _axes(sizes: list[int | None]) -> str:
-    """The order of time and channels in the input's last axes, or nothing if it takes no waveform."""
+def _choose_axes(sizes: list[int | None]) -> str:
+    """Return the order of time and channels in the input's last axes, or nothing if it takes no waveform."""
     if not 1 <= len(sizes) <= 3 or 0 in sizes:
         return ""
     if len(sizes) > 1 and sizes[-1] in (1, 2):

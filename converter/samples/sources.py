@@ -1,4 +1,4 @@
-"""Where the user's samples are: what `inputs` names, listed without knowing the model."""
+"""Lists where the user's samples are, from what `inputs` names and without knowing the model."""
 
 from __future__ import annotations
 
@@ -14,20 +14,20 @@ from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.option import need
 
-Kind = Literal["arrays", "array", "image", "sound", "zoo", "testdir", "function", "feeds"]
+SourceKind = Literal["arrays", "array", "image", "sound", "zoo", "testdir", "function", "feeds"]
 
 TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
 _DATA_SET = r"test_data_set_(\d+)"
 _IMAGES = [".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"]
-_KINDS: dict[str, Kind] = {".npz": "arrays", ".npy": "array", ".wav": "sound", ".flac": "sound"}
+_KINDS: dict[str, SourceKind] = {".npz": "arrays", ".npy": "array", ".wav": "sound", ".flac": "sound"}
 _KINDS.update((suffix, "image") for suffix in _IMAGES)
 _FUNCTION = re.compile(r"(.+\.py):([^:/\\]*)", re.IGNORECASE | re.DOTALL)
 
 
 class SampleSource(NamedTuple):
-    """A file or a folder that holds one sample, or else a function or Python object that gives any number."""
+    """Names a file or a folder that holds one sample, or a function or Python object that gives any number."""
 
-    kind: Kind
+    kind: SourceKind
     path: str = ""
     """Text, since a `Path` takes several times the memory and a folder may be large."""
     item: Any = None
@@ -35,14 +35,14 @@ class SampleSource(NamedTuple):
 
 
 class Listing:
-    """The sources that `inputs` names, in order. It reads no sample and runs no code."""
+    """Lists the sources that `inputs` names, in order. It reads no sample and runs no code."""
 
     def __init__(self, inputs: object) -> None:
         self.sources: list[SampleSource] = []
         self.strays: list[str] = []
         """The files in folders that are not samples, and the folders that were not searched."""
         homes = []
-        for given in _items(inputs):
+        for given in _list_items(inputs):
             if isinstance(given, str | os.PathLike):
                 homes.append(self._add(as_path(given, "inputs")))
             elif isinstance(given, Mapping):
@@ -57,25 +57,25 @@ class Listing:
             self._root = os.path.commonpath(list(map(os.path.abspath, homes)))
 
     def name_of(self, path: str) -> str:
-        """A path from the sources' common folder, so that a sample has the same name on every machine."""
+        """Return a path from the sources' common folder, so that a sample has the same name on every machine."""
         return printable((os.path.relpath(path, self._root) if self._root else path).replace(os.sep, "/"))
 
     def files(self) -> Iterator[Path]:
-        """Every file that reading the samples may open."""
+        """Yield every file that reading the samples may open."""
         for source in self.sources:
             if source.kind == "testdir":
                 found = [Path(source.path, "input.json"), *sorted(Path(source.path).rglob("*.txt"))]
                 yield from filter(Path.is_file, found)
             elif source.kind == "zoo":
-                yield from (path for _, path in numbered(Path(source.path), TENSOR_FILE) if path.is_file())
+                yield from (path for _, path in list_numbered(Path(source.path), TENSOR_FILE) if path.is_file())
             elif source.path:
                 yield Path(source.path)
 
-    def files_among(self, outputs: Iterable[Path]) -> list[Path]:
-        """Those of `files` that writing data sets to `outputs` could replace, so that a write need not check all."""
+    def find_files_among(self, outputs: Iterable[Path]) -> list[Path]:
+        """Return the sample files that writing data sets to `outputs` could replace, so a write need not check all."""
         found = (path for top in outputs for path in chain([top], top.glob("*.*"), top.glob("test_data_set_*/*")))
-        taken = set(map(_identity, found)) - {None}
-        return [file for file in self.files() if _identity(file) in taken] if taken else []
+        taken = set(map(_identify_file, found)) - {None}
+        return [file for file in self.files() if _identify_file(file) in taken] if taken else []
 
     def _add(self, path: Path) -> Path:
         """List what a path names, and return the folder from which its samples are named."""
@@ -102,14 +102,14 @@ class Listing:
         """Add a folder's samples. One in the zoo's layout or MNN's has no others, whatever else is in it."""
         if (real := os.path.realpath(folder)) in above:  # a link back to a folder that is being searched
             return
-        names = [name for name in _names_in(folder) if not name.startswith(".") and name != "__MACOSX"]
+        names = [name for name in _list_folder(folder) if not name.startswith(".") and name != "__MACOSX"]
         if "input.json" in names:
             self.sources.append(SampleSource("testdir", folder))
         elif any(re.fullmatch(TENSOR_FILE, name, re.IGNORECASE) for name in names):
             self.sources.append(SampleSource("zoo", folder))
         else:
-            data_sets = {path.name for _, path in numbered(Path(folder), _DATA_SET) if path.is_dir()}
-            for name in sorted(names, key=_natural):
+            data_sets = {path.name for _, path in list_numbered(Path(folder), _DATA_SET) if path.is_dir()}
+            for name in sorted(names, key=_natural_key):
                 path, kind = os.path.join(folder, name), _KINDS.get(os.path.splitext(name)[1].lower())
                 if name in data_sets:
                     self.sources.append(SampleSource("zoo", path))
@@ -121,14 +121,14 @@ class Listing:
                     self.strays.append(path)
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _identify_file(path: Path) -> tuple[int, int] | None:
     with suppress(OSError):
         status = path.stat()
         return status.st_dev, status.st_ino
     return None
 
 
-def _items(inputs: object) -> Sequence[object]:
+def _list_items(inputs: object) -> Sequence[object]:
     if not isinstance(inputs, Sequence) or isinstance(inputs, str | bytes):
         return [inputs]
     need(inputs, "inputs must be a path, a mapping from names to arrays, or a list of those that is not empty")
@@ -139,19 +139,19 @@ def _looks_like_values(given: object) -> bool:
     return isinstance(given, Sequence) or hasattr(given, "shape")
 
 
-def _natural(name: str) -> tuple[str, str]:
-    """A key that sorts 2.png before 10.png, in any letter case."""
+def _natural_key(name: str) -> tuple[str, str]:
+    """Return a key that sorts 2.png before 10.png, in any letter case."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
 
 
-def _names_in(folder: str | Path) -> list[str]:
+def _list_folder(folder: str | Path) -> list[str]:
     try:
         return os.listdir(folder)
     except OSError as error:
         raise UsageError(printable(f"cannot list {folder}: {error.strerror or error}")) from error
 
 
-def numbered(folder: Path, pattern: str, flags: int = re.IGNORECASE) -> list[tuple[int, Path]]:
-    """The entries of `folder` that match `pattern`, in the order of the number that its one group finds."""
-    matches = (re.fullmatch(pattern, name, flags) for name in _names_in(folder))
+def list_numbered(folder: Path, pattern: str, flags: int = re.IGNORECASE) -> list[tuple[int, Path]]:
+    """Return the entries of `folder` that match `pattern`, in the order of the number that its one group finds."""
+    matches = (re.fullmatch(pattern, name, flags) for name in _list_folder(folder))
     return sorted((int(match[1]), folder / match[0]) for match in matches if match)

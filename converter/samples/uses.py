@@ -1,4 +1,4 @@
-"""What a graph does with its inputs, as far as that limits their values."""
+"""Finds what a graph does with its inputs, as far as that limits their values."""
 
 from __future__ import annotations
 
@@ -44,7 +44,9 @@ _FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 _MOST_THRESHOLDS = 32
 
 
-class Use(NamedTuple):
+class InputUse(NamedTuple):
+    """Says how a graph uses one input, as far as that limits its values."""
+
     roles: frozenset[str]
     rows: int | None
     """The length of the shortest table that the input indexes."""
@@ -52,16 +54,16 @@ class Use(NamedTuple):
     """Whether integers that are computed from the input may end up as an index, a size, an axis or a divisor."""
 
 
-class Uses:
+class UseFinder:
     def __init__(self, graph: GraphProto) -> None:
         self._readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self._shapes: dict[str, list[int]] = {}
         self._scalars: dict[str, float] = {}
         self._read(graph)
 
-    def of(self, name: str) -> Use:
+    def find_use(self, name: str) -> InputUse:
         roles, rows = set(), []
-        for node, position in self._ends(name):
+        for node, position in self._find_readers(name):
             roles |= {role for role, places in _ROLES.items() if (node.op_type, position) in places}
             if (table := _TABLES.get((node.op_type, position))) is not None and table < len(node.input):
                 shape = self._shapes.get(node.input[table], [])
@@ -69,11 +71,13 @@ class Uses:
                 if node.domain or (node.op_type, len(shape), axis) == ("Gather", 2, 0):
                     roles.add("tokens")  # rows of an embedding, which no tokenizer counts from the end
                 rows += [shape[axis]] if -len(shape) <= axis < len(shape) and shape[axis] > 0 else []
-        return Use(frozenset(roles), min(rows, default=None), self._steers(name))
+        return InputUse(frozenset(roles), min(rows, default=None), self._steers(name))
 
-    def thresholds(self) -> list[float]:
-        """The constants that the graph compares values with, or clips them to."""
-        selected = (name for name in self._scalars if any(node.op_type in _SELECTS for node, _ in self._ends(name)))
+    def find_thresholds(self) -> list[float]:
+        """Return the constants that the graph compares values with, or clips them to."""
+        selected = (
+            name for name in self._scalars if any(node.op_type in _SELECTS for node, _ in self._find_readers(name))
+        )
         return list(dict.fromkeys(self._scalars[name] for name in selected))[:_MOST_THRESHOLDS]
 
     def _steers(self, name: str) -> bool:
@@ -111,8 +115,8 @@ class Uses:
                     self._shapes[node.output[0]] = attribute.t.dims[:]
                     self._note_scalar(node.output[0], attribute.t)
 
-    def _ends(self, name: str) -> Iterator[tuple[NodeProto, int]]:
-        """Where the values of `name` are used, after any ops that only move them."""
+    def _find_readers(self, name: str) -> Iterator[tuple[NodeProto, int]]:
+        """Yield each node that uses the values of `name`, past any that only move them, with the operand's position."""
         pending, seen = [name], {name, ""}
         while pending:
             for node, position in self._readers.get(pending.pop(), ()):

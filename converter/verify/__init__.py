@@ -1,1 +1,1 @@
-"""Running both models and explaining where they differ."""
+"""Runs both models, and explains where they differ."""

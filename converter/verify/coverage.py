@@ -1,4 +1,4 @@
-"""Which branches and loop bodies the inputs reach, and whether a probe stays inside what the model is defined for."""
+"""Finds which branches and loop bodies the inputs reach, and whether the model is defined for a probe."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric
-from onnx2mnn.converter.load.cutting import cut
+from onnx2mnn.converter.load.cutting import cut_model
 from onnx2mnn.converter.runners.models import RunnableOnnx
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
@@ -29,19 +29,19 @@ class Coverage:
 
     def __init__(self, onnx: RunnableOnnx) -> None:
         nodes = onnx.proto.graph.node
-        self.missing = [_part(node, word) for node in all_nodes(nodes) for word in _PARTS.get(node.op_type, ())]
+        self.missing = [_name_part(node, word) for node in all_nodes(nodes) for word in _PARTS.get(node.op_type, ())]
         ends = [name for node in nodes if subgraphs(node) for name in node.output if name]
         self._reached: set[str] = set()
         self._has_loops = any(node.op_type == "Loop" for node in all_nodes(nodes))
         self._steps, self._allowed_steps = 0, math.inf
-        self._executor = onnx.bundled.executor_for(cut(onnx.proto, ends), self._note) if self.missing else None
+        self._executor = onnx.bundled.make_executor(cut_model(onnx.proto, ends), self._note) if self.missing else None
 
-    def new_parts(self, feeds: Feeds) -> set[str] | None:
-        """The missing parts that `feeds` reach, or None if the bundled executor does not run on them."""
+    def find_new_parts(self, feeds: Feeds) -> set[str] | None:
+        """Return the missing parts that `feeds` reach, or None if the bundled executor does not run on them."""
         return self._follow(feeds) if self.missing else set()
 
     def is_endless(self, feeds: Feeds) -> bool:
-        """Whether `feeds` keep a loop going far longer than the first inputs did, and so perhaps for ever."""
+        """Tell whether `feeds` keep a loop going far longer than the first inputs did, and so perhaps for ever."""
         return self._has_loops and self._follow(feeds) is None and self._steps > self._allowed_steps
 
     def _follow(self, feeds: Feeds) -> set[str] | None:
@@ -64,18 +64,18 @@ class Coverage:
         if self._steps > self._allowed_steps:
             raise CannotVerifyError("it takes too many steps")
         if node.op_type == "If":
-            self._reached.add(_part(node, _PARTS["If"][bool(inputs[0].item())]))
+            self._reached.add(_name_part(node, _PARTS["If"][bool(inputs[0].item())]))
         elif node.op_type == "Loop" and all(x is None or x.item() > 0 for x in inputs[:2]):
-            self._reached.add(_part(node, *_PARTS["Loop"]))
+            self._reached.add(_name_part(node, *_PARTS["Loop"]))
         return compute(inputs)
 
 
-def _part(node: NodeProto, word: str) -> str:
+def _name_part(node: NodeProto, word: str) -> str:
     return f"{word} of {node_label(node)}"
 
 
-def undefined_at(onnx: RunnableOnnx, feeds: Feeds, draw: Draw) -> str:
-    """The first node that `feeds` take where no conversion is promised: to NaN, or past float32 or int32."""
+def find_undefined_node(onnx: RunnableOnnx, feeds: Feeds, draw: Draw) -> str:
+    """Return the first node that `feeds` take where no conversion is promised: to NaN, or past float32 or int32."""
     found: list[str] = []
 
     def check(node: NodeProto, inputs: list[Any], compute: Callable[[list[Any]], Any]) -> Any:
@@ -88,7 +88,7 @@ def undefined_at(onnx: RunnableOnnx, feeds: Feeds, draw: Draw) -> str:
         return result
 
     with suppress(CannotVerifyError):
-        onnx.bundled.executor_for(onnx.proto, check).run(feeds, draw=draw)
+        onnx.bundled.make_executor(onnx.proto, check).run(feeds, draw=draw)
     return found[0] if found else ""
 
 

@@ -1,4 +1,4 @@
-"""Random nodes: the MNN side draws, and the ONNX side is given the same numbers."""
+"""Compares models with random nodes: the MNN side draws, and the ONNX side is given the same numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onnx import GraphProto, NodeProto
 
 from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.converter.runners.protocol import Feeds
-from onnx2mnn.converter.verify.report import Check
+from onnx2mnn.converter.verify.report import RunCheck
 from onnx2mnn.onnx_graphs import all_nodes
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Draw
@@ -33,21 +33,21 @@ def has_random_nodes(graph: GraphProto) -> bool:
     return any(node.op_type in (*_DISTRIBUTIONS, "Bernoulli", "Multinomial") for node in all_nodes(graph.node))
 
 
-def draws_of(graph: GraphProto, mnn: RunnableMnn) -> list[Draw]:
-    """The file's draws, each with the distribution that the ONNX node asks for, whatever the file says of itself.
+def list_draws(graph: GraphProto, mnn: RunnableMnn) -> list[Draw]:
+    """Return the file's draws, each with the distribution that the ONNX node asks for, whatever the file says.
 
     In another converter's file, they are the outputs of random nodes whose names survived.
     """
     if mnn.metadata is None:
-        return [draw for draw in _asked(graph.node) if draw.tensor in mnn.producers]
-    asked = {(draw.node, draw.output): draw for draw in _asked(all_nodes(graph.node))}
+        return [draw for draw in _read_onnx_draws(graph.node) if draw.tensor in mnn.producers]
+    asked = {(draw.node, draw.output): draw for draw in _read_onnx_draws(all_nodes(graph.node))}
     return [
         asked.get((draw.node, draw.output), draw)._replace(tensor=draw.tensor, graph=draw.graph)
         for draw in mnn.metadata.draws
     ]
 
 
-def _asked(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
+def _read_onnx_draws(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
     for node in nodes:
         if node.op_type in _DISTRIBUTIONS and node.output:
             distribution, a, b = _DISTRIBUTIONS[node.op_type]
@@ -55,10 +55,10 @@ def _asked(nodes: Iterable[NodeProto]) -> Iterator[Draw]:
             yield Draw(name, "", node_label(node), name, distribution, given.get(a, 0.0), given.get(b, 1.0))
 
 
-def run_drawing(
+def run_with_draws(
     mnn: RunnableMnn, feeds: Feeds, outputs: Sequence[str], draws: Sequence[Draw]
 ) -> tuple[dict[str, Array], Drawn]:
-    """The outputs, and the values of each execution of each of `draws`."""
+    """Run the file, and return its outputs and the values of each execution of each of `draws`."""
     if mnn.is_real:
         values = mnn.run(feeds, [*outputs, *(draw.tensor for draw in draws)])
         return values, [(draw, values[draw.tensor]) for draw in draws]
@@ -97,35 +97,37 @@ class Replay:
         return np.asarray(a + unit * (b if distribution == "normal" else b - a), np.float32)
 
 
-def check_draws(run: str, drawn: Drawn, misshapen: Mapping[str, str]) -> list[Check]:
+def check_draws(run: str, drawn: Drawn, misshapen: Mapping[str, str]) -> list[RunCheck]:
     samples: dict[Draw, list[Array]] = defaultdict(list)
     for draw, array in drawn:
         samples[draw].append(array)
-    problems = {draw: misshapen.get(draw.output) or misfit(draw, arrays) for draw, arrays in samples.items()}
+    problems = {
+        draw: misshapen.get(draw.output) or check_distribution(draw, arrays) for draw, arrays in samples.items()
+    }
     return [
-        Check(run, draw.node, "draws", "fail" if problem else "pass", problem, samples[draw][0].shape)
+        RunCheck(run, draw.node, "draws", "fail" if problem else "pass", problem, samples[draw][0].shape)
         for draw, problem in problems.items()
     ]
 
 
-def check_independence(run: str, drawn: Drawn) -> Check | None:
-    """A failed check if some draws are not independent, and otherwise None."""
-    if (pair := dependent_pair(drawn)) is None:
+def check_independence(run: str, drawn: Drawn) -> RunCheck | None:
+    """Return a failed check if some draws are not independent, and otherwise None."""
+    if (pair := find_dependent_pair(drawn)) is None:
         return None
     other = "its own earlier draws" if pair[0] == pair[1] else f"those of {pair[0].node}"
-    return Check(run, pair[1].node, "draws", "fail", f"its draws are not independent of {other}")
+    return RunCheck(run, pair[1].node, "draws", "fail", f"its draws are not independent of {other}")
 
 
-def repeated(first: Drawn, second: Drawn) -> Draw | None:
-    """A node that has drawn the same numbers in two calls."""
+def find_repeated(first: Drawn, second: Drawn) -> Draw | None:
+    """Return a node that has drawn the same numbers in two calls."""
     for (draw, before), (other, after) in zip(first, second):
         if draw == other and _spread(draw) and before.size and np.array_equal(before, after):
             return draw
     return None
 
 
-def misfit(draw: Draw, samples: Sequence[Array]) -> str:
-    """What is wrong with the values that one node drew, by its bounds and a Kolmogorov-Smirnov test; or nothing."""
+def check_distribution(draw: Draw, samples: Sequence[Array]) -> str:
+    """Return what is wrong with one node's draws, by its bounds and a Kolmogorov-Smirnov test, or else ""."""
     values = np.concatenate([sample.reshape(-1) for sample in samples])
     if not values.size:
         return ""
@@ -138,7 +140,7 @@ def misfit(draw: Draw, samples: Sequence[Array]) -> str:
             return f"its draws run from {values.min():.6g} to {values.max():.6g}, outside [{low:g}, {high:g}]"
     if not _spread(draw):
         return ""
-    shares = np.sort(_shares(draw, values[:: -(-values.size // _MOST_VALUES)]))
+    shares = np.sort(_apply_cdf(draw, values[:: -(-values.size // _MOST_VALUES)]))
     steps = np.arange(shares.size + 1) / shares.size
     distance = max((steps[1:] - shares).max(), (shares - steps[:-1]).max())
     if distance <= math.sqrt(_LOG_ODDS / 2 / shares.size) + _GRAIN:
@@ -147,10 +149,10 @@ def misfit(draw: Draw, samples: Sequence[Array]) -> str:
     return f"its {values.size:,} draws are not {draw.distribution}({draw.a:g}, {draw.b:g}): {found}"
 
 
-def dependent_pair(samples: Sequence[tuple[Draw, Array]]) -> tuple[Draw, Draw] | None:
-    """Two executions of random nodes, perhaps of the same one, whose values are equal or correlated."""
+def find_dependent_pair(samples: Sequence[tuple[Draw, Array]]) -> tuple[Draw, Draw] | None:
+    """Return two executions of random nodes, perhaps of the same one, whose values are equal or correlated."""
     usable = [(draw, sample) for draw, sample in samples if _spread(draw)][:_MOST_PAIRED_DRAWS]
-    centred = [(draw, _shares(draw, sample.reshape(-1)[:_MOST_PAIRED_VALUES]) - 0.5) for draw, sample in usable]
+    centred = [(draw, _apply_cdf(draw, sample.reshape(-1)[:_MOST_PAIRED_VALUES]) - 0.5) for draw, sample in usable]
     for position, (second, y) in enumerate(centred):
         for first, x in centred[:position]:
             n = min(x.size, y.size)
@@ -164,8 +166,8 @@ def _spread(draw: Draw) -> float:
     return draw.b if draw.distribution == "normal" else draw.b - draw.a
 
 
-def _shares(draw: Draw, values: Array) -> Array:
-    """The distribution function of each value, which is uniform on [0, 1] if the draws are right."""
+def _apply_cdf(draw: Draw, values: Array) -> Array:
+    """Return the distribution function of each value, which is uniform on [0, 1] if the draws are right."""
     standard = (values.astype(np.float64) - draw.a) / _spread(draw)
     if draw.distribution == "uniform":
         return standard

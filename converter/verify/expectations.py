@@ -1,4 +1,4 @@
-"""How accurate each tensor of a .mnn file can be, going by the weights and kernels that it is computed with."""
+"""Finds how accurate each tensor of a .mnn file can be, from the weights and kernels that compute it."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from onnx2mnn.converter.accuracy.criteria import (
     INT8_KERNELS,
     SIMULATED,
     Accuracy,
-    for_width,
-    loosest,
+    choose_accuracy_for_bits,
+    choose_loosest,
 )
 from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
@@ -31,28 +31,28 @@ _CODE_BITS: dict[int, int] = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorP
 _SMALLEST_TABLE = 1024  # bytes; we quantise no smaller constant
 
 
-def own_accuracies(graph: GraphProto, mnn: RunnableMnn) -> list[Accuracy]:
-    """The accuracy of each op of the main graph, given exact operands."""
+def find_op_accuracies(graph: GraphProto, mnn: RunnableMnn) -> list[Accuracy]:
+    """Return the accuracy of each op of the main graph, given exact operands."""
     net, of_op = mnn.file.net, _OpAccuracy(graph, mnn)
-    inside = loosest(*(of_op(op) for subgraph in net.subgraphs for op in subgraph.ops))
+    inside = choose_loosest(*(of_op(op) for subgraph in net.subgraphs for op in subgraph.ops))
     return [inside if isinstance(op.main, If | While) else of_op(op) for op in net.ops]
 
 
-def passed_on(net: Net, own: Sequence[Accuracy], exact: Container[str] = ()) -> dict[str, Accuracy]:
-    """The accuracy of each tensor: the loosest among the ops that compute it from the inputs and `exact` tensors."""
+def propagate_accuracies(net: Net, own: Sequence[Accuracy], exact: Container[str] = ()) -> dict[str, Accuracy]:
+    """Give each tensor the loosest accuracy among the ops that compute it from the inputs and `exact` tensors."""
     found: dict[int, Accuracy] = {}
     for op, accuracy in zip(net.ops, own):
         operands = () if op.type in ("Shape", "Size", "Rank") else op.inputs or ()
         inherited = (found.get(index, FULL) for index in operands if net.tensors[index] not in exact)
-        found.update(dict.fromkeys(op.outputs or (), loosest(accuracy, *inherited)))
+        found.update(dict.fromkeys(op.outputs or (), choose_loosest(accuracy, *inherited)))
     return {net.tensors[index]: accuracy for index, accuracy in found.items()}
 
 
-def least_accuracy(graph: GraphProto, precision: str) -> Accuracy:
-    """What the model's own types and the runtime's precision allow, whatever the file holds."""
+def find_base_accuracy(graph: GraphProto, precision: str) -> Accuracy:
+    """Return what the model's own types and the runtime's precision allow, whatever the file holds."""
     if precision == "fp16":
         return SIMULATED
-    return HALF if any(tensor.data_type in _HALVES for _, tensor in _weights(graph)) else FULL
+    return HALF if any(tensor.data_type in _HALVES for _, tensor in _list_weights(graph)) else FULL
 
 
 class _OpAccuracy:
@@ -60,14 +60,16 @@ class _OpAccuracy:
 
     def __init__(self, graph: GraphProto, mnn: RunnableMnn) -> None:
         self._mnn = mnn
-        codes = {name: _CODE_BITS[t.data_type] for name, t in _weights(graph) if t.data_type in _CODE_BITS}
+        codes = {name: _CODE_BITS[t.data_type] for name, t in _list_weights(graph) if t.data_type in _CODE_BITS}
         if mnn.is_ours:
             self._bits = 8 if mnn.is_calibrated else self._mnn.options.get("weight_bits")
         else:  # a layer with few distinct weights is narrow by chance, so the widest integers count
             widths = [weight_bits(op.main, mnn.file) for op in mnn.all_ops if isinstance(op.main, Conv)]
             widest = max((width for width in widths if width <= 8), default=None)
             self._bits = widest and not codes and (8 if widest > 6 else 4)
-        self._quantised_nodes = _readers(graph, {name for name, bits in codes.items() if bits <= (self._bits or 0)})
+        self._quantised_nodes = _find_readers(
+            graph, {name for name, bits in codes.items() if bits <= (self._bits or 0)}
+        )
 
     def __call__(self, op: Op) -> Accuracy:
         table, bits = op.main, 32
@@ -84,18 +86,18 @@ class _OpAccuracy:
         if bits <= 16 and self._mnn.is_calibrated and op.name not in self._quantised_nodes:
             return CALIBRATED
         if bits <= 8 and self._bits and op.name not in self._quantised_nodes:
-            return for_width(self._bits)
+            return choose_accuracy_for_bits(self._bits)
         return HALF if bits == 16 and (self._mnn.options.get("fp16") or not self._mnn.is_ours) else FULL
 
 
-def _weights(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
-    """The model's initializers that are matrices or larger, by name."""
+def _list_weights(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    """Yield the model's initializers that are matrices or larger, by name."""
     for inner in all_graphs(graph):
         yield from ((tensor.name, tensor) for tensor in inner.initializer if len(tensor.dims) > 1)
 
 
-def _readers(graph: GraphProto, weights: set[str]) -> set[str]:
-    """The nodes that read one of `weights`, directly or through nodes that only dequantise or rearrange it."""
+def _find_readers(graph: GraphProto, weights: set[str]) -> set[str]:
+    """Return the nodes that read one of `weights`, directly or through nodes that only dequantise or rearrange it."""
     found = set()
     for node in all_nodes(graph.node):
         if not weights.isdisjoint(node.input):
@@ -105,8 +107,8 @@ def _readers(graph: GraphProto, weights: set[str]) -> set[str]:
     return found
 
 
-def softmax_outputs(graph: GraphProto) -> set[str]:
-    """The outputs that come straight from a Softmax, which hides a fault except in its small probabilities."""
+def find_softmax_outputs(graph: GraphProto) -> set[str]:
+    """Return the outputs that come straight from a Softmax, which hides a fault except in small probabilities."""
     found: set[str] = set()
     powers = {name for node in graph.node if node.op_type == "Exp" for name in node.output}
     for node in graph.node:

@@ -1,4 +1,4 @@
-"""Judging: what counts as agreement, and the verdict on what was found. `docs/verifying.md` has both as tables."""
+"""Says what counts as agreement, and gives the verdict on what was found. `docs/verifying.md` has both as tables."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Status = Literal["pass", "fail", "unverified"]
 
 
 class Findings(NamedTuple):
-    """What a verification found, as far as the verdict depends on it."""
+    """Holds what a verification found, as far as the verdict depends on it."""
 
     crashed: bool
     """The MNN side failed, crashed or hung on the file."""
@@ -37,26 +37,32 @@ def verdict(found: Findings, strict: bool) -> Status:
 _PROBABILITY_RATIO = 0.02
 
 
-def is_given(settings: Settings) -> bool:
-    """Whether the user has replaced the default tolerance."""
+def has_user_tolerance(settings: Settings) -> bool:
+    """Tell whether the user has replaced the default tolerance."""
     return any(given is not None for given in (settings.rtol, settings.atol, settings.rel_l2, settings.share))
 
 
 def is_looser(settings: Settings, default: Tolerance) -> bool:
-    """Whether a figure that the user gave asks for less than `default`. Only that turns an additional check off."""
+    """Tell whether a figure that the user gave asks for less than `default`.
+
+    Only that turns an additional check off.
+    """
     given = (settings.rtol, settings.atol, settings.rel_l2)
     bounds = (default.rtol, default.share, default.rtol) if default.rel_l2 is None else (default.rel_l2,) * 3
     return settings.share is not None or any((figure or 0) > bound for figure, bound in zip(given, bounds))
 
 
-def tolerance_for(accuracy: Accuracy, settings: Settings, *, probabilities: bool = False) -> Tolerance:
-    """The tolerance for an output, which may be the `probabilities` of a Softmax. Given figures replace the default."""
+def choose_tolerance(accuracy: Accuracy, settings: Settings, *, probabilities: bool = False) -> Tolerance:
+    """Return the tolerance for an output, which may be the `probabilities` of a Softmax.
+
+    Given figures replace the default.
+    """
     if settings.share is not None:
         return Tolerance(0, settings.share)
     default = accuracy.tolerance
     if probabilities and accuracy is FULL:
         default = default._replace(ratio=_PROBABILITY_RATIO)
-    if not is_given(settings):
+    if not has_user_tolerance(settings):
         return default
     rtol = default.rtol if settings.rtol is None else settings.rtol
     given = default._replace(rtol=rtol, atol=settings.atol, rel_l2=settings.rel_l2)

@@ -1,4 +1,4 @@
-"""What a verification found."""
+"""Holds what a verification found."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.converter.accuracy.compare import Tolerance
 from onnx2mnn.converter.accuracy.metrics import Metric
-from onnx2mnn.converter.reports.json_report import report_of
-from onnx2mnn.converter.runners.models import Loss
+from onnx2mnn.converter.reports.json_report import make_report
+from onnx2mnn.converter.runners.models import HalfLoss
 from onnx2mnn.converter.runners.protocol import Engine
 from onnx2mnn.converter.verify.policy import Findings, Status, verdict
 from onnx2mnn.errors import printable
@@ -16,12 +16,12 @@ from onnx2mnn.errors import printable
 FORMAT_VERSION = 1
 ALL_RUNS = "all runs"
 
-Kind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
+DivergenceKind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
 Excuse = Literal["near-tie", "winograd", "chaos", "lossy", "stored"]
 
 
-class Check(NamedTuple):
-    """One verdict: on an output against "onnx", "stored" values or a "limit"; on "draws", "weights" or an MNN "run"."""
+class RunCheck(NamedTuple):
+    """Holds the verdict on an output (against "onnx", "stored" or a "limit"), "draws", "weights" or an MNN "run"."""
 
     run: str
     name: str
@@ -43,7 +43,7 @@ class Run(NamedTuple):
 
 
 class NodeError(NamedTuple):
-    """A value that both models have. Errors are relative, as `Comparison.error` defines."""
+    """Holds the errors of a value that both models have. Errors are relative, as `Comparison.error` defines."""
 
     position: int
     node: str
@@ -58,9 +58,12 @@ class NodeError(NamedTuple):
 
 
 class Divergence(NamedTuple):
-    """Where the models part. `span` has the ONNX nodes between the nearest values that both models have."""
+    """Says where the two models first part.
 
-    kind: Kind
+    `span` has the ONNX nodes between the nearest values that both models have.
+    """
+
+    kind: DivergenceKind
     node: str
     operator: str
     attributes: dict[str, Any]
@@ -76,7 +79,7 @@ class Divergence(NamedTuple):
 
 @dataclass
 class Verification:
-    """The result of `verify`. It is `ok` only if the models ran and every check passed."""
+    """Holds the result of `verify`. It is `ok` only if the models ran and every check passed."""
 
     model: str
     converted: str
@@ -85,14 +88,14 @@ class Verification:
     cpu: str = ""
     tolerance: Tolerance = field(default_factory=Tolerance)
     runs: list[Run] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: list[RunCheck] = field(default_factory=list)
     obstacle: str = ""
     """Why the verification could not be finished."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     first_divergence: Divergence | None = None
     nodes: list[NodeError] = field(default_factory=list)
-    losses: list[Loss] = field(default_factory=list)
+    losses: list[HalfLoss] = field(default_factory=list)
     reproducer: str | None = None
     strict: bool = False
     metrics: list[Metric] = field(default_factory=list)
@@ -141,18 +144,18 @@ class Verification:
         return printable(f"failed: {cause}{where}")
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` writes."""
+        """Return what `--json` writes."""
         head = {"status": self.status, "ok": self.ok, "summary": self.summary}
-        return report_of(FORMAT_VERSION, head | {f.name: getattr(self, f.name) for f in fields(self)})
+        return make_report(FORMAT_VERSION, head | {f.name: getattr(self, f.name) for f in fields(self)})
 
     def to_junit(self) -> str:
-        """What `--junit` writes, as UTF-8."""
-        from onnx2mnn.converter.verify.report_text import junit_xml
+        """Return what `--junit` writes, as UTF-8."""
+        from onnx2mnn.converter.verify.report_text import render_junit
 
-        return junit_xml(self).decode()
+        return render_junit(self).decode()
 
     def to_html(self) -> str:
-        """What `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
+        """Return what `--html` writes, as UTF-8. A model that passes has a plot only with `all_nodes`."""
         from onnx2mnn.converter.verify.report_html import render_html
 
         return render_html(self).decode()

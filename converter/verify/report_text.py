@@ -1,4 +1,4 @@
-"""A verification as lines of text, for the terminal, and as JUnit XML, which quotes them."""
+"""Formats a verification as lines of text for the terminal, and as JUnit XML, which quotes them."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from onnx2mnn.converter.reports.junit import Suite, TestResult, xml_of
-from onnx2mnn.converter.reports.text import figure, listed, shape_text, table
-from onnx2mnn.converter.verify.report import ALL_RUNS, Check, Divergence, Verification
+from onnx2mnn.converter.reports.junit import Suite, TestResult, render_xml
+from onnx2mnn.converter.reports.text import format_figure, format_names, format_shape, format_table
+from onnx2mnn.converter.verify.report import ALL_RUNS, Divergence, RunCheck, Verification
 from onnx2mnn.errors import printable
 
 _ENGINES = {"reference": "bundled executor", "onnxruntime": "ONNX Runtime", "mnn": "MNN"}
@@ -22,8 +22,8 @@ CHECK_COLUMNS = ("output", "against", "shape", "max abs", "max rel", "cosine", "
 NODE_COLUMNS = ("#", "node", "operator", "shape", "error", "own error", "verdict")
 
 
-def setting(report: Verification) -> list[tuple[str, str]]:
-    """What ran, where, and what counted as agreement."""
+def describe_setup(report: Verification) -> list[tuple[str, str]]:
+    """Return rows that say which engines ran, on which CPU, and what counted as agreement."""
     sides = [f"{side.upper()} on {_ENGINES[e.name]} {e.version}" for side, e in report.engines.items()]
     t = report.tolerance
     floor = f"{t.share:g} of the largest value" if t.atol is None else f"{t.atol:g}"
@@ -32,44 +32,44 @@ def setting(report: Verification) -> list[tuple[str, str]]:
     return [("engines", ", ".join(sides) or "none ran"), ("cpu", report.cpu), ("tolerance", limit), *prepared]
 
 
-def check_cells(check: Check) -> list[str]:
+def format_check_cells(check: RunCheck) -> list[str]:
     cosine = "" if check.cosine is None else f"{float(check.cosine):.6f}"
-    figures = [shape_text(check.shape), figure(check.max_abs), figure(check.max_rel), cosine]
+    figures = [format_shape(check.shape), format_figure(check.max_abs), format_figure(check.max_rel), cosine]
     verdict = "FAIL" if check.status == "fail" else "warning" if check.excuse else check.status
     return [check.name, _AGAINST.get(check.against, check.against), *figures, verdict]
 
 
-def check_table(checks: Sequence[Check]) -> tuple[list[str], list[list[str]], set[int]]:
+def format_check_table(checks: Sequence[RunCheck]) -> tuple[list[str], list[list[str]], set[int]]:
     """Return the columns and the rows of a page's table of checks, and the numbers of the rows that fail."""
-    rows = [[check.run, *check_cells(check), check.problem] for check in checks]
+    rows = [[check.run, *format_check_cells(check), check.problem] for check in checks]
     return ["run", *CHECK_COLUMNS, "problem"], rows, {at for at, check in enumerate(checks) if check.status == "fail"}
 
 
-def node_cells(report: Verification) -> list[list[str]]:
+def format_node_cells(report: Verification) -> list[list[str]]:
     first = report.first_divergence.value if report.first_divergence else None
     cells = []
     for row in report.nodes:
-        figures = shape_text(row.shape), figure(row.error), figure(row.own_error)
+        figures = format_shape(row.shape), format_figure(row.error), format_figure(row.own_error)
         verdict = FIRST if row.value == first else "differs" if row.problem else ""
         cells.append([str(row.position), row.node, row.operator, *figures, verdict])
     return cells
 
 
-def divergence_facts(found: Divergence) -> list[tuple[str, str]]:
-    errors = f"{figure(found.error_before)} before, {figure(found.error_after)} after"
+def describe_divergence(found: Divergence) -> list[tuple[str, str]]:
+    errors = f"{format_figure(found.error_before)} before, {format_figure(found.error_after)} after"
     facts = {
         "cause": found.explanation,
         "attributes": ", ".join(f"{name}={value}" for name, value in found.attributes.items()),
-        "span": f"{len(found.span)} nodes: {listed(found.span)}" if len(found.span) > 1 else "",
+        "span": f"{len(found.span)} nodes: {format_names(found.span)}" if len(found.span) > 1 else "",
         "value": f"{found.value}, in {found.run}",
-        "MNN ops": listed(found.mnn_ops),
-        "error": f"{errors}, {figure(found.own_error)} of its own",
+        "MNN ops": format_names(found.mnn_ops),
+        "error": f"{errors}, {format_figure(found.own_error)} of its own",
     }
     return [(name, text) for name, text in facts.items() if text and (found.value or name == "cause")]
 
 
-def metric_facts(report: Verification) -> list[tuple[str, str]]:
-    """Each output's metrics on one line."""
+def describe_metrics(report: Verification) -> list[tuple[str, str]]:
+    """Return each output's metrics on one line."""
     figures: dict[str, list[str]] = {}
     for metric in report.metrics:
         limit = "" if metric.limit is None else f" (limit {metric.limit:g})"
@@ -78,34 +78,36 @@ def metric_facts(report: Verification) -> list[tuple[str, str]]:
     return [(output, ", ".join(texts)) for output, texts in figures.items()]
 
 
-def loss_facts(report: Verification) -> list[tuple[str, str]]:
+def describe_losses(report: Verification) -> list[tuple[str, str]]:
     overflows = list(dict.fromkeys(f"{loss.node} ({loss.op})" for loss in report.losses if loss.overflowed))
     worst = sorted((loss for loss in report.losses if loss.error), key=lambda loss: -loss.error)[:_MOST_LOSSES]
-    facts = [("overflows", listed(overflows))] if overflows else []
-    return facts + [(f"loses {figure(loss.error)}", f"{loss.node} ({loss.op})") for loss in worst]
+    facts = [("overflows", format_names(overflows))] if overflows else []
+    return facts + [(f"loses {format_figure(loss.error)}", f"{loss.node} ({loss.op})") for loss in worst]
 
 
-def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
-    """With colour, which `click.echo` drops when it does not write to a terminal."""
+def format_lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
+    """Yield the report's lines, in colour, which `click.echo` drops when it does not write to a terminal."""
     yield f"{report.model} against {report.converted}"
-    yield from table(setting(report))
-    yield from _run_lines(report)
-    if facts := metric_facts(report):
+    yield from format_table(describe_setup(report))
+    yield from _format_runs(report)
+    if facts := describe_metrics(report):
         yield "over all runs:"
-        yield from table(facts)
-    yield from _check_lines([check for check in report.checks if check.run == ALL_RUNS])
+        yield from format_table(facts)
+    yield from _format_checks([check for check in report.checks if check.run == ALL_RUNS])
     if all_nodes and report.nodes:
         yield "values that both models have:"
-        yield from table([NODE_COLUMNS, *node_cells(report)])
+        yield from format_table([NODE_COLUMNS, *format_node_cells(report)])
     if report.losses:
         yield "in half precision:"
-        yield from table(loss_facts(report))
+        yield from format_table(describe_losses(report))
     if found := report.first_divergence:
         yield click.style(printable(f"first divergence: {found.node} ({found.operator})"), bold=True)
-        yield from table(divergence_facts(found) + [("reproducer", path) for path in filter(None, [report.reproducer])])
+        yield from format_table(
+            describe_divergence(found) + [("reproducer", path) for path in filter(None, [report.reproducer])]
+        )
     if report.unexercised:
         yield "never exercised:"
-        yield from table([[part] for part in report.unexercised[:_MOST_ROWS]])
+        yield from format_table([[part] for part in report.unexercised[:_MOST_ROWS]])
         if more := len(report.unexercised[_MOST_ROWS:]):
             yield f"  and {more} more"
     yield from (printable(f"note: {note}") for note in report.notes)
@@ -115,27 +117,27 @@ def lines(report: Verification, all_nodes: bool = False) -> Iterator[str]:
     yield click.style(report.summary, _COLOURS[report.status], bold=True)
 
 
-def _run_lines(report: Verification) -> Iterator[str]:
-    """The first runs, and of the others the first that have a problem."""
+def _format_runs(report: Verification) -> Iterator[str]:
+    """Yield the first runs, and of the others the first that have a problem."""
     troubled = {check.run for check in report.checks if check.problem or check.status != "pass"}
     failed = {check.run for check in report.checks if check.status == "fail"}
     later = [run for run in report.runs[_MOST_RUNS:] if run.name in troubled]
     later.sort(key=lambda run: run.name not in failed)
     for run in report.runs[:_MOST_RUNS] + later[:_MOST_RUNS]:
-        yield printable(f"{run.name}: {listed([f'{n} {shape_text(s)}' for n, s in run.input_shapes.items()])}")
-        yield from _check_lines([check for check in report.checks if check.run == run.name])
+        yield printable(f"{run.name}: {format_names([f'{n} {format_shape(s)}' for n, s in run.input_shapes.items()])}")
+        yield from _format_checks([check for check in report.checks if check.run == run.name])
     if more := len(later[_MOST_RUNS:]):
         yield f"and {more:,} more with a problem, which --json lists"
     if more := len(report.runs[_MOST_RUNS:]) - len(later):
         yield f"and {more:,} more that pass"
 
 
-def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
-    """Every check that did not pass, and the first few that did."""
+def _format_checks(checks: Sequence[RunCheck]) -> Iterator[str]:
+    """Yield every check that did not pass, and the first few that did."""
     shown = [check for position, check in enumerate(checks) if position < _MOST_ROWS or check.problem]
     if not shown:
         return
-    head, *rows = table([CHECK_COLUMNS, *map(check_cells, shown)])
+    head, *rows = format_table([CHECK_COLUMNS, *map(format_check_cells, shown)])
     yield click.style(head, dim=True)
     for row, check in zip(rows, shown):
         figures, _, verdict = row.rpartition(" ")
@@ -146,27 +148,27 @@ def _check_lines(checks: Sequence[Check]) -> Iterator[str]:
         yield f"  and {len(checks) - len(shown)} more that pass"
 
 
-def fault_lines(found: Divergence | None) -> list[str]:
-    """The faulty node and its figures, for a CI page."""
-    facts = [(FIRST, f"{found.node} ({found.operator})"), *divergence_facts(found)] if found else []
+def format_fault(found: Divergence | None) -> list[str]:
+    """Return the faulty node and its figures, for a CI page."""
+    facts = [(FIRST, f"{found.node} ({found.operator})"), *describe_divergence(found)] if found else []
     return [f"{key}: {text}" for key, text in facts]
 
 
-def check_line(check: Check) -> str:
-    figures = zip(CHECK_COLUMNS[2:-1], check_cells(check)[2:-1])
+def format_check(check: RunCheck) -> str:
+    figures = zip(CHECK_COLUMNS[2:-1], format_check_cells(check)[2:-1])
     return f"{check.run}: {check.name}: " + ", ".join(f"{name} {cell}" for name, cell in figures if cell)
 
 
-def junit_xml(report: Verification) -> bytes:
-    found, fault = report.first_divergence, fault_lines(report.first_divergence)
+def render_junit(report: Verification) -> bytes:
+    found, fault = report.first_divergence, format_fault(report.first_divergence)
     where = f"; {FIRST} at {found.node} ({found.operator})" if found else ""
     cases = [
-        TestResult(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, check_line(c)])
+        TestResult(f"{c.run}: {c.name} against {c.against}", c.status, c.problem + where, [*fault, format_check(c)])
         for c in report.checks
     ]
     if report.obstacle or not cases:
         cases.append(TestResult("verification", "unverified", report.obstacle, fault))
-    metrics = [f"{output}: {text}" for output, text in metric_facts(report)]
+    metrics = [f"{output}: {text}" for output, text in describe_metrics(report)]
     unexercised = [f"never exercised: {part}" for part in report.unexercised]
     output = [*metrics, *unexercised, *report.notes, *report.warnings, report.summary]
-    return xml_of([Suite(report.model, cases, setting(report), output)])
+    return render_xml([Suite(report.model, cases, describe_setup(report), output)])

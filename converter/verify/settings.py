@@ -1,4 +1,4 @@
-"""The options of a verification, and their checks."""
+"""Declares the options of a verification, and checks them."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,7 +17,7 @@ _for_command = partial(Option, reach="command")
 
 
 class Settings(NamedTuple):
-    """Each field is a keyword of `onnx2mnn.verify` and a flag of `onnx2mnn verify`; `docs/verifying.md` has them."""
+    """Declares the keywords of `onnx2mnn.verify`, which are also its flags. `docs/verifying.md` has them."""
 
     samples: SampleSettings = SampleSettings()
     rtol: Annotated[float | None, Option("The relative tolerance. By default 1e-3, or more for fewer bits.")] = None
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 class VerifyOptions(RunOptions, total=False):
-    """The keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
+    """Lists the keywords of `verify`. It repeats `Settings` for type checkers, which cannot derive it."""
 
     runs: int | None
     rtol: float | None

@@ -1,4 +1,4 @@
-"""Measuring over all runs together: the metrics of lossy outputs, and what the runs have left untested."""
+"""Measures over all runs together: the metrics of lossy outputs, and what the runs have left untested."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ import numpy as np
 from onnx2mnn.converter.accuracy.compare import is_exact
 from onnx2mnn.converter.accuracy.metrics import Metrics
 from onnx2mnn.converter.samples.given import Sample
-from onnx2mnn.converter.verify.measuring import Measured
-from onnx2mnn.converter.verify.policy import is_given
-from onnx2mnn.converter.verify.report import ALL_RUNS, Check
+from onnx2mnn.converter.verify.measuring import RunMeasurement
+from onnx2mnn.converter.verify.policy import has_user_tolerance
+from onnx2mnn.converter.verify.report import ALL_RUNS, RunCheck
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.errors import printable
 from onnx2mnn.schema.lazy import Array
 
 
-class Totals:
-    """What is measured over all runs together. It keeps no array."""
+class RunTotals:
+    """Gathers what is measured over all runs together. It keeps no array."""
 
     def __init__(self, pair: ModelPair) -> None:
         self._pair = pair
@@ -26,8 +26,11 @@ class Totals:
         self._states: dict[str, set[str]] = {}
         self._inputs: dict[str, set[float | None]] = {}
 
-    def add(self, data: Sample, measured: Measured) -> list[Check]:
-        """Count a run in. Returns its checks, in which a mask or labels that have a limit need not be equal."""
+    def add(self, data: Sample, measured: RunMeasurement) -> list[RunCheck]:
+        """Add one run to the totals.
+
+        Returns its checks, in which a mask or labels that have a limit need not be equal.
+        """
         for name, array in data.feeds.items():
             only = float(array.flat[0]) if array.size and (array == array.flat[0]).all() else None
             self._inputs[name] = {only} if self._inputs.get(name, {only}) == {only} else {None}
@@ -35,10 +38,10 @@ class Totals:
         for position, check in enumerate(checks):
             if (want := measured.want.get((check.name, check.against))) is None:
                 continue
-            limits = self._limits(check.name, want)
+            limits = self._choose_limits(check.name, want)
             if check.against == "onnx":
-                self._states.setdefault(check.name, set()).add(_state(want))
-                if check.status != "unverified" and (limits or self._pair.accuracy_of(check.name, want.dtype).cause):
+                self._states.setdefault(check.name, set()).add(_describe_triviality(want))
+                if check.status != "unverified" and (limits or self._pair.find_accuracy(check.name, want.dtype).cause):
                     metrics = self._metrics.setdefault(check.name, Metrics(check.name, limits))
                     metrics.add(measured.got[check.name], want, check.rel_l2, check.cosine)
             covered = check.against == "onnx" or np.array_equal(want, measured.want[check.name, "onnx"])
@@ -46,10 +49,15 @@ class Totals:
                 checks[position] = check._replace(status="pass", problem="")
         return checks
 
-    def _limits(self, output: str, want: Array) -> dict[str, float]:
-        """The user's limits and, for a mask or labels from lossy weights, the default one."""
-        limits, agreement = self._pair.limits_for(output), self._pair.accuracy_of(output, want.dtype).agreement
-        if agreement and is_exact(want.dtype) and not _may_differ(want, limits) and not is_given(self._pair.settings):
+    def _choose_limits(self, output: str, want: Array) -> dict[str, float]:
+        """Return the user's limits and, for a mask or labels from lossy weights, the default one."""
+        limits, agreement = self._pair.find_limits(output), self._pair.find_accuracy(output, want.dtype).agreement
+        if (
+            agreement
+            and is_exact(want.dtype)
+            and not _may_differ(want, limits)
+            and not has_user_tolerance(self._pair.settings)
+        ):
             limits["iou" if want.dtype.kind == "b" else "top1"] = agreement
         return limits
 
@@ -62,16 +70,19 @@ class Totals:
         for metric in metrics:
             if metric.value is None and (metric.name in given.get(metric.output, ()) or metric.name not in measured):
                 problem = f"it has no {metric.name} to put a limit on"
-                report.checks.append(Check(ALL_RUNS, metric.output, "limit", "unverified", problem))
+                report.checks.append(RunCheck(ALL_RUNS, metric.output, "limit", "unverified", problem))
             elif metric.problem and metric.name != "rel_l2":  # which each run has been checked for
-                report.checks.append(Check(ALL_RUNS, metric.output, "limit", "fail", metric.problem))
-        self._note_dull_outputs()
-        report.unexercised += self._pair.samples.unreached()
+                report.checks.append(RunCheck(ALL_RUNS, metric.output, "limit", "fail", metric.problem))
+        self._note_trivial_outputs()
+        report.unexercised += self._pair.samples.list_unreached()
         for name, (only,) in self._inputs.items() if self._pair.settings.samples.inputs is None else ():
             report.unexercised += [] if only is None else [f"the input {name}, with any other value than {only:g}"]
 
-    def _note_dull_outputs(self) -> None:
-        """An output that is empty in every run leaves nothing verified, unless another one has something to show."""
+    def _note_trivial_outputs(self) -> None:
+        """Warn of outputs that are empty, constant or NaN in every run.
+
+        An output that is empty in every run leaves nothing verified, unless another one has something to show.
+        """
         report, dull = self._pair.report, {}
         for name, states in self._states.items():
             if "" not in states:
@@ -92,8 +103,8 @@ def _may_differ(want: Array, limits: Mapping[str, float]) -> bool:
     return is_exact(want.dtype) and not limits.keys().isdisjoint(["iou", "top1", "error"])
 
 
-def _state(array: Array) -> str:
-    """Why agreement on `array` proves little, or nothing if it has something to show."""
+def _describe_triviality(array: Array) -> str:
+    """Say why agreement on `array` proves little, or return "" if it has something to show."""
     if not array.size:
         return "empty"
     if (array != array).all():

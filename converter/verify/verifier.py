@@ -1,4 +1,4 @@
-"""One verification from start to end: run both models on each sample, measure, judge, and explain."""
+"""Runs one verification: runs both models on each sample, measures, judges and explains."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from onnx2mnn.converter.load.model import ModelSource
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.runners.device import DeviceEngine
 from onnx2mnn.converter.runners.real import RealEngine, start_preferred_engine
-from onnx2mnn.converter.runners.servers.machine import cpu_description
+from onnx2mnn.converter.runners.servers.machine import describe_cpu
 from onnx2mnn.converter.samples.given import Sample, write_data_set, write_npz
 from onnx2mnn.converter.verify.cases import ReferenceRun
-from onnx2mnn.converter.verify.coverage import undefined_at
-from onnx2mnn.converter.verify.diagnosis.excusing import excuse
+from onnx2mnn.converter.verify.coverage import find_undefined_node
+from onnx2mnn.converter.verify.diagnosis.excusing import excuse_misses
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.draws import Replay
-from onnx2mnn.converter.verify.measuring import measure
-from onnx2mnn.converter.verify.policy import is_given, is_looser, tolerance_for
+from onnx2mnn.converter.verify.measuring import measure_run
+from onnx2mnn.converter.verify.policy import choose_tolerance, has_user_tolerance, is_looser
 from onnx2mnn.converter.verify.report import Run, Verification
 from onnx2mnn.converter.verify.running import ModelPair
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
-from onnx2mnn.converter.verify.totals import Totals
+from onnx2mnn.converter.verify.totals import RunTotals
 from onnx2mnn.converter.verify.weights import check_weights
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.file import read_model
@@ -50,9 +50,9 @@ def verify_model(
     with ExitStack() as stack:
         model = stack.enter_context(load(source))
         opsets = {item.domain: item.version for item in model.proto.opset_import}
-        kernels = providers.kernels(opsets) if providers else None
+        kernels = providers.make_kernels(opsets) if providers else None
         report = Verification(
-            model.name, printable(converted), settings.precision, cpu=cpu_description(), strict=settings.strict
+            model.name, printable(converted), settings.precision, cpu=describe_cpu(), strict=settings.strict
         )
         try:
             engines, mnn_engine = [], "reference" if settings.precision == "fp16" else settings.mnn_engine
@@ -67,7 +67,7 @@ def verify_model(
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
             if report.runs and report.status != "fail":
                 progress("comparing the weights")
-                tolerance = tolerance_for(FULL, settings) if is_looser(settings, FULL.tolerance) else FULL.tolerance
+                tolerance = choose_tolerance(FULL, settings) if is_looser(settings, FULL.tolerance) else FULL.tolerance
                 check_weights(model, file, providers, report, tolerance)
         except CannotVerifyError as error:
             report.obstacle = str(error)
@@ -83,9 +83,9 @@ def _check_destinations(settings: Settings) -> None:
 
 
 def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progress) -> None:
-    report, settings, totals = pair.report, pair.settings, Totals(pair)
-    report.tolerance = tolerance_for(pair.accuracy, settings)
-    if pair.accuracy.cause and not is_given(settings):
+    report, settings, totals = pair.report, pair.settings, RunTotals(pair)
+    report.tolerance = choose_tolerance(pair.accuracy, settings)
+    if pair.accuracy.cause and not has_user_tolerance(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
     if pair.criterion:
         report.notes.append(f"as the file records, an output may have a relative error of {pair.criterion.max_error}")
@@ -99,7 +99,7 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
         failed = False
         for case in pair.samples:
             progress(f"{given.progress + ' ' if given else ''}running {case.sample.name}")
-            failed |= _run(pair, case, totals, failed, progress)
+            failed |= _verify_sample(pair, case, totals, failed, progress)
             if pair.mnn.hung:
                 break
     finally:
@@ -109,31 +109,33 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
         report.notes.append("no reproducer was written")
 
 
-def _run(pair: ModelPair, case: ReferenceRun, totals: Totals, has_failed: bool, progress: Progress) -> bool:
-    """Take one sample through all four parts, and return whether it fails. None of its arrays is kept."""
+def _verify_sample(
+    pair: ModelPair, case: ReferenceRun, totals: RunTotals, has_failed: bool, progress: Progress
+) -> bool:
+    """Measure, judge and explain one sample, and return whether it fails. None of its arrays is kept."""
     report, data, number = pair.report, case.sample, len(pair.report.runs)
     report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
-    _save(pair, number, data, wanted=number == 0)
-    measured = measure(pair, data, case.outputs)
+    _save_inputs(pair, number, data, wanted=number == 0)
+    measured = measure_run(pair, data, case.outputs)
     is_generated = pair.settings.samples.inputs is None
     suspect = number and is_generated and any(check.status == "fail" for check in measured.checks)
-    if suspect and (node := undefined_at(pair.onnx, data.feeds, Replay(measured.drawn))):
+    if suspect and (node := find_undefined_node(pair.onnx, data.feeds, Replay(measured.drawn))):
         report.runs.pop()
         report.notes.append(f"{data.name} is left out: its generated values lead to NaN or an overflow at {node}")
         return False
     checks, run = totals.add(data, measured), PairedRun(pair.onnx, pair.mnn, data.feeds, measured.drawn, progress)
     if not has_failed:  # a proof is slow, and after a failure it could not change the verdict
-        checks = excuse(pair, run, measured._replace(checks=checks), case.is_probe)
+        checks = excuse_misses(pair, run, measured._replace(checks=checks), case.is_probe)
     report.checks += checks
     fails = any(check.status == "fail" for check in checks)
     if fails and not has_failed:
-        _save(pair, number, data, wanted=True)
+        _save_inputs(pair, number, data, wanted=True)
     if (fails and not has_failed) or number == 0:
         explain(pair, run, data, checks)
     return fails
 
 
-def _save(pair: ModelPair, number: int, data: Sample, wanted: bool) -> None:
+def _save_inputs(pair: ModelPair, number: int, data: Sample, wanted: bool) -> None:
     """Keep the inputs for `save_inputs`. A folder gets every run, and an .npz the last that is `wanted`."""
     if pair.settings.save_inputs is None:
         return

@@ -1,4 +1,4 @@
-"""Comparing a file's weights with the model's. A changed weight need not show in the outputs of a few runs."""
+"""Compares a file's weights with the model's. A changed weight need not show in the outputs of a few runs."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from onnx2mnn.converter.accuracy.compare import Tolerance, compare
 from onnx2mnn.converter.accuracy.criteria import FULL
 from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.providers.loading import Providers
-from onnx2mnn.converter.verify.diagnosis.causes import divergence_at
-from onnx2mnn.converter.verify.report import Check, Verification
+from onnx2mnn.converter.verify.diagnosis.causes import make_divergence
+from onnx2mnn.converter.verify.report import RunCheck, Verification
 from onnx2mnn.errors import InternalError, RefusedError, UsageError
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.file import ModelFile
@@ -38,17 +38,17 @@ def check_weights(
 ) -> None:
     """Add a failed check to `report` if the file holds other weights than the model."""
     metadata, registry = metadata_of(file.net), providers.registry if providers else None
-    name = metadata and _altered_node(model, file.net, metadata, registry, tolerance)
+    name = metadata and _find_altered_node(model, file.net, metadata, registry, tolerance)
     if name:
         problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
-        report.checks.append(Check(report.runs[-1].name, name, "weights", "fail", problem))
-        report.first_divergence = divergence_at(model.proto.graph, name, "weights", problem)
+        report.checks.append(RunCheck(report.runs[-1].name, name, "weights", "fail", problem))
+        report.first_divergence = make_divergence(model.proto.graph, name, "weights", problem)
 
 
-def _altered_node(
+def _find_altered_node(
     model: LoadedModel, stored: Net, metadata: Metadata, registry: Registry | None, tolerance: Tolerance
 ) -> str | None:
-    """The first node whose weights are not those that converting `model` gives.
+    """Return the first node whose weights are not those that converting `model` gives.
 
     Only a file that this release wrote, and that has the ops which it would write again, can be compared. Weights that
     were rounded on samples cannot be made again without those.
@@ -65,16 +65,16 @@ def _altered_node(
         return None
     if external_places(stored):
         WeightFile(fresh)  # which adds the ops that check it
-    if _outline(fresh) != _outline(stored):
+    if _make_outline(fresh) != _make_outline(stored):
         return None
     fitted = bool(metadata.options.get("weight_bits"))
-    for (expected, _), (op, node) in zip(_ops(fresh), _ops(stored)):
-        for table, got, want in _arrays(op.main, expected.main):
+    for (expected, _), (op, node) in zip(_list_ops(fresh), _list_ops(stored)):
+        for table, got, want in _pair_arrays(op.main, expected.main):
             refitted = fitted and isinstance(table, Blob | CodedWeights)
             if got.dtype == np.float32:
-                same = _same(got, want, _REFITTED if refitted and tolerance is FULL.tolerance else tolerance)
+                same = _has_same_values(got, want, _REFITTED if refitted and tolerance is FULL.tolerance else tolerance)
             elif got.dtype.itemsize == 1 and tolerance is FULL.tolerance:  # no looser tolerance has a meaning for codes
-                same = _same_codes(got, want, _REFITTED_CODES * refitted)
+                same = _has_same_codes(got, want, _REFITTED_CODES * refitted)
             else:
                 continue
             if not same:
@@ -82,18 +82,18 @@ def _altered_node(
     return None
 
 
-def _arrays(stored: Table | None, fresh: Table | None) -> Iterator[tuple[Table, Array, Lazy]]:
-    """Each array of weights in a table of the file, with the one that a new conversion gives."""
+def _pair_arrays(stored: Table | None, fresh: Table | None) -> Iterator[tuple[Table, Array, Lazy]]:
+    """Yield each array of weights in a table of the file, with the one that a new conversion gives."""
     for field, want in vars(fresh).items() if fresh else ():
         got = getattr(stored, field, None)
         if isinstance(want, Table):
-            yield from _arrays(got, want)
+            yield from _pair_arrays(got, want)
         elif stored and isinstance(want, Lazy) and isinstance(got, np.ndarray):
             yield stored, got, want
 
 
-def _same_codes(got: Array, want: Lazy, share: float) -> bool:
-    """Whether no more than `share` of the bytes differ."""
+def _has_same_codes(got: Array, want: Lazy, share: float) -> bool:
+    """Tell whether no more than `share` of the bytes differ."""
     raw, start, different = got.reshape(-1).view(np.uint8), 0, 0
     for chunk in raw_chunks(want):
         expected = np.frombuffer(chunk, np.uint8)
@@ -103,19 +103,19 @@ def _same_codes(got: Array, want: Lazy, share: float) -> bool:
     return start == raw.size and different <= share * raw.size
 
 
-def _ops(net: Net) -> Iterator[tuple[Op, str]]:
-    """Each op with its node, but for the casts, which pins add to. A constant is credited to its first reader."""
+def _list_ops(net: Net) -> Iterator[tuple[Op, str]]:
+    """Yield each op with its node, but for the casts, which pins add to. A constant is credited to its first reader."""
     for ops in (net.ops, *(graph.ops for graph in net.subgraphs)):
         readers = {index: op.name for op in reversed(ops) for index in op.inputs or ()}
         kept = (op for op in ops if op.type != "Cast")
         yield from ((op, op.name or readers.get((op.outputs or [-1])[0], "a constant output")) for op in kept)
 
 
-def _outline(net: Net) -> list[tuple[str, str, list[int]]]:
-    return [(op.type, op.name, list(op.inputs or ())) for op, _ in _ops(net)]
+def _make_outline(net: Net) -> list[tuple[str, str, list[int]]]:
+    return [(op.type, op.name, list(op.inputs or ())) for op, _ in _list_ops(net)]
 
 
-def _same(got: Array, want: Lazy, tolerance: Tolerance) -> bool:
+def _has_same_values(got: Array, want: Lazy, tolerance: Tolerance) -> bool:
     if got.size != want.size:
         return False
     start = 0

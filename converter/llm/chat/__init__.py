@@ -1,1 +1,1 @@
-"""Chat templates: what Hugging Face renders, and the same in the part of Jinja that the engine gets right."""
+"""Rewrites a Hugging Face chat template in the part of Jinja that the engine gets right."""

@@ -1,4 +1,4 @@
-"""Rewriting a parsed template in the part of Jinja that the engine gets right.
+"""Rewrites a parsed template in the part of Jinja that the engine gets right.
 
 The engine reports nothing. It has no `%` and no `True`, its `or` gives a truth value and not an operand, it passes over
 a filter or a tag that it does not know, and a missing key gives it an empty string. So only known forms are written.
@@ -28,15 +28,15 @@ _LOOP = "index", "index0", "first", "last", "length"
 _SPACES = [c for c in map(chr, range(0x3001)) if c.isspace()]
 
 
-def quoted(text: str) -> str:
+def quote_text(text: str) -> str:
     escapes = {"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
     return "'" + "".join(escapes.get(c, c) for c in text) + "'"
 
 
-def _stripping(side: str) -> str:
-    """A macro that strips all of Python's white space from one side. The engine strips by bytes."""
-    narrow = quoted("".join(c for c in _SPACES if c.isascii()))
-    wide = ", ".join(quoted(c) for c in _SPACES if not c.isascii())
+def _write_strip_macro(side: str) -> str:
+    """Return a macro that strips all of Python's white space from one side. The engine strips by bytes."""
+    narrow = quote_text("".join(c for c in _SPACES if c.isascii()))
+    wide = ", ".join(quote_text(c) for c in _SPACES if not c.isascii())
     test, marked = ("startswith", "'{0}' ~ {1}") if side == "lstrip" else ("endswith", "{1} ~ '{0}'")
     text, space = (marked.format(START, name) for name in ("rest.text", "space"))
     return (
@@ -47,7 +47,9 @@ def _stripping(side: str) -> str:
     )
 
 
-class Rewriter:
+class TemplateRewriter:
+    """Rewrites one template for the engine. The result is in `text`."""
+
     def __init__(self, template: nodes.Template) -> None:
         self.missing: list[str] = []
         """The forms that have no equivalent."""
@@ -56,56 +58,57 @@ class Rewriter:
         self._before: list[str] = []
         """The statements that the expression being written needs before it."""
         self._numbers = itertools.count()
-        body = self._block(template.body)
+        body = self._write_block(template.body)
         self.text = "".join(self._helpers.values()) + body
 
-    def _block(self, statements: Iterable[nodes.Node]) -> str:
+    def _write_block(self, statements: Iterable[nodes.Node]) -> str:
         outer, parts = self._before, []
         for statement in statements:
             for piece in statement.nodes if isinstance(statement, nodes.Output) else [statement]:
                 self._before = before = list[str]()
-                text = self._statement(piece)
+                text = self._write_statement(piece)
                 parts += [*before, text]
         self._before = outer
         return "".join(parts)
 
-    def _statement(self, node: nodes.Node) -> str:
+    def _write_statement(self, node: nodes.Node) -> str:
         match node:
             case nodes.Expr():
-                return f"{{{{ {self._value(node)} }}}}"
+                return f"{{{{ {self._write(node)} }}}}"
             case nodes.If(test=test, body=body, elif_=chain, else_=otherwise):
                 rest = [nodes.If(chain[0].test, chain[0].body, chain[1:], otherwise)] if chain else otherwise
-                ending = f"{{% else %}}{self._block(rest)}" if rest else ""
-                return f"{{% if {self._truth(test)} %}}{self._block(body)}{ending}{{% endif %}}"
+                ending = f"{{% else %}}{self._write_block(rest)}" if rest else ""
+                return f"{{% if {self._write_truth(test)} %}}{self._write_block(body)}{ending}{{% endif %}}"
             case nodes.For(target=target, iter=items, body=body, else_=[], test=test, recursive=False):
                 names = ", ".join(name.name for name in [target, *target.find_all(nodes.Name)] if hasattr(name, "name"))
-                head, count = f"{names} in {self._value(items)}", len(self._before)
-                head += "" if test is None else f" if {self._truth(test)}"
+                head, count = f"{names} in {self._write(items)}", len(self._before)
+                head += "" if test is None else f" if {self._write_truth(test)}"
                 if len(self._before) == count:
-                    return f"{{% for {head} %}}{self._block(body)}{{% endfor %}}"
+                    return f"{{% for {head} %}}{self._write_block(body)}{{% endfor %}}"
                 del self._before[count:]
             case nodes.Assign(target=nodes.Name() | nodes.NSRef() as target, node=value):
-                return f"{{% set {_target(target)} = {self._value(value)} %}}"
+                return f"{{% set {_write_target(target)} = {self._write(value)} %}}"
             case nodes.AssignBlock(target=nodes.Name() | nodes.NSRef() as target, filter=None, body=body):
-                name = self._new_name()
-                return (
-                    f"{{% macro {name}() %}}{self._block(body)}{{% endmacro %}}{{% set {_target(target)} = {name}() %}}"
-                )
+                name = self._make_name()
+                macro = f"{{% macro {name}() %}}{self._write_block(body)}{{% endmacro %}}"
+                return f"{macro}{{% set {_write_target(target)} = {name}() %}}"
             case nodes.Macro(name=name, args=names, body=body):
-                return f"{{% macro {name}({', '.join(x.name for x in names)}) %}}{self._block(body)}{{% endmacro %}}"
-        return f"{{{{ {self._lacking(f'this form of the tag {type(node).__name__.lower()}')} }}}}"
+                return (
+                    f"{{% macro {name}({', '.join(x.name for x in names)}) %}}{self._write_block(body)}{{% endmacro %}}"
+                )
+        return f"{{{{ {self._write_missing(f'this form of the tag {type(node).__name__.lower()}')} }}}}"
 
-    def _truth(self, node: nodes.Node) -> str:
+    def _write_truth(self, node: nodes.Node) -> str:
         if isinstance(node, nodes.And | nodes.Or):
-            return f"({self._truth(node.left)} {node.operator} {self._truth(node.right)})"
-        return self._value(node)
+            return f"({self._write_truth(node.left)} {node.operator} {self._write_truth(node.right)})"
+        return self._write(node)
 
-    def _value(self, node: nodes.Node) -> str:
-        """An expression that needs no brackets around it."""
-        value = self._value
+    def _write(self, node: nodes.Node) -> str:
+        """Write an expression, in a form that needs no brackets around it."""
+        value = self._write
         match node:
             case nodes.TemplateData(data=text) | nodes.Const(value=str() as text):
-                return quoted(text)
+                return quote_text(text)
             case nodes.Const(value=int() | None as constant):
                 return str(constant).lower()
             case nodes.Name(name=name):
@@ -115,147 +118,147 @@ class Rewriter:
             case nodes.Dict(items=pairs):
                 return f"({{{', '.join(f'{value(pair.key)}: {value(pair.value)}' for pair in pairs)} }})"
             case nodes.Not(node=operand):
-                return f"(not {self._truth(operand)})"
+                return f"(not {self._write_truth(operand)})"
             case nodes.Neg(node=operand):
                 return f"(0 - {value(operand)})"
             case nodes.Add(left=left, right=right) | nodes.Sub(left=left, right=right):
                 return f"({value(left)} {node.operator} {value(right)})"
             case nodes.Mod(left=left, right=nodes.Const(value=int() as divisor)) if divisor > 0:
-                number = self._named(left)
+                number = self._write_named(left)
                 return f"({number} - range(0, {number} + 1, {divisor})[0 - 1])"
             case nodes.And(left=left, right=right) | nodes.Or(left=left, right=right):
-                first, second = self._named(left), value(right)
+                first, second = self._write_named(left), value(right)
                 then, otherwise = (first, second) if isinstance(node, nodes.Or) else (second, first)
                 return f"({then} if {first} else {otherwise})"
             case nodes.Concat(nodes=parts):
-                return f"({' ~ '.join(self._or_empty(part) for part in parts)})"
+                return f"({' ~ '.join(self._write_or_empty(part) for part in parts)})"
             case nodes.Compare(expr=left, ops=[nodes.Operand(op=comparison, expr=right)]):
                 return f"({value(left)} {_COMPARISONS[comparison]} {value(right)})"
             case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
-                return f"({value(then)} if {self._truth(test)} else {value(otherwise) if otherwise else PRIVATE})"
+                return f"({value(then)} if {self._write_truth(test)} else {value(otherwise) if otherwise else PRIVATE})"
             case nodes.Getattr(node=nodes.Name(name="loop"), attr=name) if name not in _LOOP:
                 counted = {"revindex": "(loop.length - loop.index0)", "revindex0": "(loop.length - loop.index)"}
-                return counted.get(name) or self._lacking(f"loop.{name}")
+                return counted.get(name) or self._write_missing(f"loop.{name}")
             case nodes.Getattr(node=owner, attr=name):
-                return f"{self._named(owner)}.{name}"
+                return f"{self._write_named(owner)}.{name}"
             case nodes.Getitem(node=owner, arg=nodes.Slice(start=start, stop=stop, step=step)):
-                return f"{self._named(owner)}[{':'.join(value(x) if x else '' for x in (start, stop, step))}]"
+                return f"{self._write_named(owner)}[{':'.join(value(x) if x else '' for x in (start, stop, step))}]"
             case nodes.Getitem(node=owner, arg=key):
-                return self._entry(self._named(owner), key)
+                return self._write_lookup(self._write_named(owner), key)
             case nodes.Call(dyn_args=None, dyn_kwargs=None):
-                return self._call(node)
+                return self._write_call(node)
             case nodes.Filter(node=nodes.Node() as operand, dyn_args=None, dyn_kwargs=None):
-                return self._filter(node, operand)
+                return self._write_filter(node, operand)
             case nodes.Test(node=operand, name=name, args=arguments):
-                return self._test(value(operand), name, arguments)
-        return self._lacking(f"the operator {getattr(node, 'operator', type(node).__name__)}")
+                return self._write_test(value(operand), name, arguments)
+        return self._write_missing(f"the operator {getattr(node, 'operator', type(node).__name__)}")
 
-    def _named(self, node: nodes.Node) -> str:
-        """An expression that the engine lets `.` and `[` follow: it must start with a name."""
-        text = self._value(node)
+    def _write_named(self, node: nodes.Node) -> str:
+        """Write an expression that starts with a name, since the engine lets `.` and `[` follow no other."""
+        text = self._write(node)
         if text[0].isidentifier() and not isinstance(node, nodes.Const):
             return text
-        self._before.append(f"{{% set {(name := self._new_name())} = {text} %}}")
+        self._before.append(f"{{% set {(name := self._make_name())} = {text} %}}")
         return name
 
-    def _new_name(self) -> str:
+    def _make_name(self) -> str:
         return f"{PRIVATE}{next(self._numbers)}"
 
-    def _or_empty(self, node: nodes.Node) -> str:
-        """An undefined value counts as an empty text."""
-        text = self._value(node)
+    def _write_or_empty(self, node: nodes.Node) -> str:
+        """Write an expression that gives an empty text where the value is undefined."""
+        text = self._write(node)
         return text if isinstance(node, nodes.Const) else f"({text} if {text} is defined else '')"
 
-    def _entry(self, owner: str, key: nodes.Node) -> str:
+    def _write_lookup(self, owner: str, key: nodes.Node) -> str:
         match key:
             case nodes.Const(value=str() as name) if name.isascii() and name.isidentifier():
                 return f"{owner}.{name}"
-        return f"{owner}[{self._value(key)}]"
+        return f"{owner}[{self._write(key)}]"
 
-    def _arguments(self, positional: Sequence[nodes.Node], keywords: Sequence[Any] = ()) -> str:
-        return ", ".join([*map(self._value, positional), *(f"{x.key}={self._value(x.value)}" for x in keywords)])
+    def _write_arguments(self, positional: Sequence[nodes.Node], keywords: Sequence[Any] = ()) -> str:
+        return ", ".join([*map(self._write, positional), *(f"{x.key}={self._write(x.value)}" for x in keywords)])
 
-    def _call(self, node: nodes.Call) -> str:
+    def _write_call(self, node: nodes.Call) -> str:
         match node.node, node.args:
             case nodes.Name(name=name), _ if name in self._macros:  # the engine drops a macro's defaults
                 macro, given = self._macros[name], {keyword.key for keyword in node.kwargs}
                 defaults = zip(reversed(macro.args[len(node.args) :]), reversed(macro.defaults))
                 rest = [nodes.Keyword(x.name, default) for x, default in defaults if x.name not in given]
-                return f"{name}({self._arguments(node.args, [*node.kwargs, *rest])})"
+                return f"{name}({self._write_arguments(node.args, [*node.kwargs, *rest])})"
             case nodes.Name(name=name), _ if name in _FUNCTIONS:
-                return f"{name}({self._arguments(node.args, node.kwargs)})"
+                return f"{name}({self._write_arguments(node.args, node.kwargs)})"
             case nodes.Getattr(node=owner, attr="strip" | "lstrip" | "rstrip" as method), []:
-                return self._stripped(self._value(owner), method)
+                return self._write_strip(self._write(owner), method)
             case nodes.Getattr(node=owner, attr="items" | "lower" | "upper" | "capitalize" as method), []:
-                return f"({self._value(owner)} | {method})"
+                return f"({self._write(owner)} | {method})"
             case nodes.Getattr(node=owner, attr="get"), [key, *default]:
-                held, otherwise = self._named(owner), self._arguments(default) or "none"
-                return f"({self._entry(held, key)} if {self._value(key)} in {held} else {otherwise})"
+                held, otherwise = self._write_named(owner), self._write_arguments(default) or "none"
+                return f"({self._write_lookup(held, key)} if {self._write(key)} in {held} else {otherwise})"
             case nodes.Getattr(node=owner, attr=method), given if (
                 _METHODS.get(method) == len(given) and not node.kwargs
             ):
-                return f"{self._named(owner)}.{method}({self._arguments(given)})"
+                return f"{self._write_named(owner)}.{method}({self._write_arguments(given)})"
         callee = getattr(node.node, "attr", None) or getattr(node.node, "name", "a value")
-        return self._lacking(f"this call of {callee}")
+        return self._write_missing(f"this call of {callee}")
 
-    def _stripped(self, text: str, method: str) -> str:
+    def _write_strip(self, text: str, method: str) -> str:
         for side in ("lstrip", "rstrip") if method == "strip" else [method]:
-            self._helpers[side] = _stripping(side)
+            self._helpers[side] = _write_strip_macro(side)
             text = f"{PRIVATE}{side}({text})"
         return text
 
-    def _filter(self, node: nodes.Filter, operand: nodes.Node) -> str:
+    def _write_filter(self, node: nodes.Filter, operand: nodes.Node) -> str:
         name, item = "length" if node.name == "count" else node.name, f"{PRIVATE}item"
         match name, node.args, [keyword.key for keyword in node.kwargs]:
             case "safe" | "list", [], []:
-                return self._value(operand)
+                return self._write(operand)
             case "trim", [], []:
-                return self._stripped(f"({self._or_empty(operand)} | string)", "strip")
+                return self._write_strip(f"({self._write_or_empty(operand)} | string)", "strip")
             case "first" | "last", [], []:
-                return f"{self._named(operand)}[{'0' if name == 'first' else '0 - 1'}]"
+                return f"{self._write_named(operand)}[{'0' if name == 'first' else '0 - 1'}]"
             case "replace", [_, _], []:
-                return f"{self._named(operand)}.replace({self._arguments(node.args)})"
+                return f"{self._write_named(operand)}.replace({self._write_arguments(node.args)})"
             case "default" | "d", [otherwise] | [otherwise, nodes.Const(value=True)], []:
-                held = self._named(operand)
-                return f"({held} if {held}{' is defined' * (len(node.args) == 1)} else {self._value(otherwise)})"
+                held = self._write_named(operand)
+                return f"({held} if {held}{' is defined' * (len(node.args) == 1)} else {self._write(otherwise)})"
             case "selectattr" | "rejectattr", [nodes.Const() as key, *test], [] if all(
                 isinstance(x, nodes.Const) for x in test[:1]
             ):
-                entry = self._entry(item, key)
-                holds = self._test(entry, test[0].as_const(), test[1:]) if test else entry
-                return self._folded(operand, "[]", f"[{item}] if {'not ' * (name == 'rejectattr')}{holds} else []")
+                entry = self._write_lookup(item, key)
+                holds = self._write_test(entry, test[0].as_const(), test[1:]) if test else entry
+                return self._write_sum(operand, "[]", f"[{item}] if {'not ' * (name == 'rejectattr')}{holds} else []")
             case "join", [] | [_], []:
-                between = self._arguments(node.args) or "''"
-                return self._folded(operand, "''", f"('' if loop.first else {between}) ~ {item}")
+                between = self._write_arguments(node.args) or "''"
+                return self._write_sum(operand, "''", f"('' if loop.first else {between}) ~ {item}")
             case "tojson", [], ["indent"]:
-                return f"({self._value(operand)} | tojson({self._arguments([], node.kwargs)}))"
+                return f"({self._write(operand)} | tojson({self._write_arguments([], node.kwargs)}))"
             case _, [], [] if name in _FILTERS:
-                return f"({self._value(operand)} | {name})"
-        return self._lacking(f"the filter {name}")
+                return f"({self._write(operand)} | {name})"
+        return self._write_missing(f"the filter {name}")
 
-    def _folded(self, items: nodes.Node, start: str, term: str) -> str:
-        """The sum of a `term` for each item."""
-        name = self._new_name()
+    def _write_sum(self, items: nodes.Node, start: str, term: str) -> str:
+        """Write a loop that adds up a `term` for each item, and return the name of the sum."""
+        name = self._make_name()
         self._before.append(
-            f"{{% set {name} = namespace(sum={start}) %}}{{% for {PRIVATE}item in {self._value(items)} %}}"
+            f"{{% set {name} = namespace(sum={start}) %}}{{% for {PRIVATE}item in {self._write(items)} %}}"
             f"{{% set {name}.sum = {name}.sum + ({term}) %}}{{% endfor %}}"
         )
         return f"{name}.sum"
 
-    def _test(self, operand: str, name: str, arguments: Sequence[nodes.Node]) -> str:
+    def _write_test(self, operand: str, name: str, arguments: Sequence[nodes.Node]) -> str:
         if name in _COMPARING_TESTS and len(arguments) == 1:
-            return f"({operand} {_COMPARING_TESTS[name]} {self._arguments(arguments)})"
+            return f"({operand} {_COMPARING_TESTS[name]} {self._write_arguments(arguments)})"
         if name == "mapping":  # to the engine, an undefined value is one
             return f"({operand} is mapping and {operand} is defined)"
         if name in ("iterable", "sequence"):
             return f"({operand} is {name} or {operand} is mapping)"
-        return f"({operand} is {name})" if name in _TESTS else self._lacking(f"the test {name}")
+        return f"({operand} is {name})" if name in _TESTS else self._write_missing(f"the test {name}")
 
-    def _lacking(self, form: str) -> str:
+    def _write_missing(self, form: str) -> str:
         self.missing.append(form)
         self._helpers[MISSING] = f"{{% macro {MISSING}(form) %}}[MNN cannot render {{{{ form }}}}]{{% endmacro %}}"
-        return f"{MISSING}({quoted(form)})"
+        return f"{MISSING}({quote_text(form)})"
 
 
-def _target(target: nodes.Name | nodes.NSRef) -> str:
+def _write_target(target: nodes.Name | nodes.NSRef) -> str:
     return target.name if isinstance(target, nodes.Name) else f"{target.name}.{target.attr}"

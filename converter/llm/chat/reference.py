@@ -1,4 +1,4 @@
-"""Rendering a chat template as Hugging Face does, and the conversations that templates are tried on."""
+"""Renders a chat template as Hugging Face does, and holds the conversations that templates are tried on."""
 
 from __future__ import annotations
 
@@ -17,17 +17,19 @@ Chat = list[dict[str, str]]
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 
 
-def _chat(*turns: str) -> Chat:
+def _make_chat(*turns: str) -> Chat:
     return [dict(zip(("role", "content"), turn.split(":", 1))) for turn in turns]
 
 
 CHATS = (
-    _chat("user:What is a ferry?"),
-    _chat("system:Answer briefly.", "user:What is a ferry?"),
-    _chat("user:Hello", "assistant:Good day.", "user:And then?"),
-    _chat("system: Be kind.\n", "user:\u3000 Grüße, 世界\u00a0\n", "assistant:\n'Sí' \\ \"ja\" ", "user:{{ 1 }}\t"),
-    _chat("user:One", "assistant:<think>\nHm.\n</think>\n\nTwo", "user:Three", "assistant:Four", "user:Five"),
-    _chat("user:One", "assistant:Two"),
+    _make_chat("user:What is a ferry?"),
+    _make_chat("system:Answer briefly.", "user:What is a ferry?"),
+    _make_chat("user:Hello", "assistant:Good day.", "user:And then?"),
+    _make_chat(
+        "system: Be kind.\n", "user:\u3000 Grüße, 世界\u00a0\n", "assistant:\n'Sí' \\ \"ja\" ", "user:{{ 1 }}\t"
+    ),
+    _make_chat("user:One", "assistant:<think>\nHm.\n</think>\n\nTwo", "user:Three", "assistant:Four", "user:Five"),
+    _make_chat("user:One", "assistant:Two"),
 )
 
 
@@ -43,22 +45,25 @@ def _to_json(value: object, ensure_ascii: bool = False, **settings: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
 
 
-def environment(kind: type[ImmutableSandboxedEnvironment] = ImmutableSandboxedEnvironment) -> jinja2.Environment:
+def make_environment(kind: type[ImmutableSandboxedEnvironment] = ImmutableSandboxedEnvironment) -> jinja2.Environment:
     made = kind(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     made.filters["tojson"] = _to_json
     made.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
     return made
 
 
-def parsed(template: str) -> jinja2.nodes.Template:
-    """A `generation` block only marks text for training, so it becomes a block that is always rendered."""
+def parse_template(template: str) -> jinja2.nodes.Template:
+    """Parse a chat template.
+
+    A `generation` block only marks text for training, so it becomes a block that is always rendered.
+    """
     plain = _GENERATION.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
-    return environment().parse(plain)
+    return make_environment().parse(plain)
 
 
-def renderings(template: str, tokens: Mapping[str, str], prompting: bool = True) -> Iterator[tuple[Chat, str]]:
-    """Each of `CHATS` that the template takes, with its text. `prompting` asks for the start of an answer."""
-    compiled = environment().from_string(parsed(template))
+def render_chats(template: str, tokens: Mapping[str, str], prompting: bool = True) -> Iterator[tuple[Chat, str]]:
+    """Yield each of `CHATS` that the template takes, with its text. `prompting` asks for the start of an answer."""
+    compiled = make_environment().from_string(parse_template(template))
     for chat in CHATS:
         with suppress(Rejected):
             text = compiled.render(tokens, messages=chat, tools=None, documents=None, add_generation_prompt=prompting)

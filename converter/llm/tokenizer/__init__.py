@@ -1,1 +1,1 @@
-"""Writing a Hugging Face tokenizer as the engine's `tokenizer.mtok`, with the same ids for every text."""
+"""Writes a Hugging Face tokenizer as the engine's `tokenizer.mtok`, with the same ids for every text."""

@@ -1,4 +1,4 @@
-"""Rewriting a tokenizer's regular expression into one that the engine matches alike.
+"""Rewrites a tokenizer's regular expression into one that the engine matches alike.
 
 The engine's own matcher knows few Unicode classes, and misplaces some characters in those: it takes U+0001 for a
 letter, and U+2028 for no space. But it hands a pattern that holds other characters than ASCII to `std::wregex`. So
@@ -15,7 +15,7 @@ import numpy as np
 from tokenizers import Regex
 from tokenizers.normalizers import Replace
 
-from onnx2mnn.converter.llm.unsupported import Unsupported
+from onnx2mnn.converter.llm.unsupported import NoEquivalent
 from onnx2mnn.schema.lazy import Array
 
 _SURROGATES = range(0xD800, 0xE000)
@@ -29,17 +29,17 @@ _PIECE = re.compile(
 )
 
 
-def for_engine(pattern: str) -> str:
-    """The pattern, which is in Oniguruma's syntax, in that of ECMAScript."""
+def translate(pattern: str) -> str:
+    """Translate a pattern from Oniguruma's syntax to that of ECMAScript."""
     parts, ignoring_case, at, atom = list[str](), [False], 0, ""
     while at < len(pattern):
         piece = _PIECE.match(pattern, at)
         possessive = piece is not None and piece["count"] in ("?+", "*+", "++")
         if piece is None or (possessive and not atom):
-            raise Unsupported(f"the regular expression at '{pattern[at : at + 12]}'")
+            raise NoEquivalent(f"the regular expression at '{pattern[at : at + 12]}'")
         text, at = piece[0], piece.end()
         if piece["atom"]:
-            text = _character(text, ignoring_case[-1])
+            text = _translate_atom(text, ignoring_case[-1])
         elif piece["group"]:
             ignoring_case.append(ignoring_case[-1] or text == "(?i:")
             text = text if text in ("(?!", "(?=") else "(?:"
@@ -53,15 +53,15 @@ def for_engine(pattern: str) -> str:
         parts.append(text)
         atom = text if piece["atom"] else ""
     if re.fullmatch("".join(parts), ""):
-        raise Unsupported("a regular expression that matches an empty text")
+        raise NoEquivalent("a regular expression that matches an empty text")
     return "".join(parts)
 
 
-def _character(atom: str, ignoring_case: bool) -> str:
+def _translate_atom(atom: str, ignoring_case: bool) -> str:
     plain = len(atom) == 1 and atom != "."
     if not ignoring_case:
-        return literal(atom) if plain else one_of(_matched(atom))
-    return one_of(_matched(f"(?i:{atom})", _FOLDED_TO_ASCII if plain and atom.isascii() else None))
+        return escape(atom) if plain else write_class(_find_matched(atom))
+    return write_class(_find_matched(f"(?i:{atom})", _FOLDED_TO_ASCII if plain and atom.isascii() else None))
 
 
 def is_one_character(pattern: str) -> bool:
@@ -69,36 +69,39 @@ def is_one_character(pattern: str) -> bool:
     return piece is not None and piece["atom"] is not None
 
 
-def with_wide_matcher(pattern: str) -> str:
-    """The same pattern, with a character that is not ASCII and matches nothing."""
+def force_wide_matcher(pattern: str) -> str:
+    """Add a non-ASCII character that matches nothing, so that the engine hands the pattern to `std::wregex`."""
     return pattern if not pattern.isascii() else f"(?:{pattern})\uffff{{0}}"
 
 
-def literal(text: str) -> str:
+def escape(text: str) -> str:
     return "".join(c if c.isalnum() or not c.isascii() else f"\\x{ord(c):02x}" for c in text)
 
 
-def one_of(ranges: Iterable[range]) -> str:
-    """A pattern for one character. Where `wchar_t` has 16 bits, the ranges past those stay valid and match nothing."""
+def write_class(ranges: Iterable[range]) -> str:
+    """Return a pattern that matches one character of these ranges.
+
+    Where `wchar_t` has 16 bits, the ranges past those stay valid and match nothing.
+    """
     planes: list[list[str]] = [[], []]
     for run in ranges:
         for base in range(run.start & ~0xFFFF, run.stop, 0x10000):
             first, last = max(run.start, base), min(run.stop - 1, base + 0xFFFF)
-            planes[base > 0].append("-".join(literal(chr(code)) for code in sorted({first, last})))
+            planes[base > 0].append("-".join(escape(chr(code)) for code in sorted({first, last})))
     basic, others = map("".join, planes)
     return f"(?:[{basic}]|(?![\\x00-\uffff])[{others}])" if others else f"[{basic}]"
 
 
 @functools.cache
-def _matched(atom: str, count: int | None = None) -> list[range]:
-    """What a pattern for one character matches, among the first `count` of `characters`."""
-    text = characters()[:count]
-    return missing_from(Replace(Regex(f"(?:{atom})+"), "").normalize_str(text), len(text))
+def _find_matched(atom: str, count: int | None = None) -> list[range]:
+    """Return what a pattern for one character matches, among the first `count` of `list_characters`."""
+    text = list_characters()[:count]
+    return find_missing(Replace(Regex(f"(?:{atom})+"), "").normalize_str(text), len(text))
 
 
-def missing_from(rest: str, count: int | None = None) -> list[range]:
-    """The code points that are among the first `count` of `characters` but not in `rest`."""
-    codes = _codes()
+def find_missing(rest: str, count: int | None = None) -> list[range]:
+    """Return the code points that are among the first `count` of `list_characters` but not in `rest`."""
+    codes = _list_code_points()
     gone = np.isin(codes[:count], np.frombuffer(rest.encode("utf-32-le"), "<u4"), invert=True)
     edges = np.append(codes, 0x110000)[np.flatnonzero(np.diff(gone, prepend=False, append=False))].tolist()
     runs = []
@@ -108,12 +111,12 @@ def missing_from(rest: str, count: int | None = None) -> list[range]:
 
 
 @functools.cache
-def characters() -> str:
-    """Every character in order, but that of each long stretch that is unassigned or private, one stands for all."""
-    return _codes().tobytes().decode("utf-32-le")
+def list_characters() -> str:
+    """Return every character in order, with only one for each long stretch that is unassigned or private."""
+    return _list_code_points().tobytes().decode("utf-32-le")
 
 
-def _codes() -> Array:
+def _list_code_points() -> Array:
     stretches = (0, _SURROGATES.start), (_SURROGATES.stop, 0x34001), (0xE0000, 0xE0201), (0xF0000, 0xF0001)
     ends = [0xFFFFE, 0x100000, 0x10FFFE]
     return np.concatenate([*(np.arange(*stretch) for stretch in stretches), ends]).astype("<u4")

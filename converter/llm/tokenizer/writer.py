@@ -1,4 +1,4 @@
-"""From `tokenizer.json` to `tokenizer.mtok`. What the engine lacks is rewritten as an equivalent, or refused."""
+"""Converts `tokenizer.json` to `tokenizer.mtok`. What the engine lacks is rewritten as an equivalent, or refused."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnx2mnn.converter.llm.tokenizer import patterns, steps
-from onnx2mnn.converter.llm.tokenizer.steps import Component, string
+from onnx2mnn.converter.llm.tokenizer.steps import Component, encode_string
 from onnx2mnn.converter.llm.tokenizer.vocabulary import Vocabulary
-from onnx2mnn.converter.llm.unsupported import Unsupported
+from onnx2mnn.converter.llm.unsupported import NoEquivalent
 
 _SPACE = "▁"
 _AFTER_PREFIX = "\ufdd0"
@@ -24,71 +24,79 @@ _AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
 
 class EngineTokenizer:
-    """Raises `Unsupported`. `note` is told of texts for which the engine may give other ids than the library."""
+    """Holds a Hugging Face tokenizer in the engine's form.
+
+    Raises `NoEquivalent`. `note` is told of texts for which the engine may give other ids than the library.
+    """
 
     def __init__(self, tokenizer: Tokenizer, rows: int, note: Callable[[str], None]) -> None:
         self._tokenizer, self._note = tokenizer, note
         document = json.loads(tokenizer.to_str())
-        self._model, self._added = _checked_model(document["model"]), document["added_tokens"]
-        self._normalizers = steps.flattened(document["normalizer"])
-        self._splitters = [part for part in steps.flattened(document["pre_tokenizer"]) if not self._is_idle(part)]
+        self._model, self._added = _check_model(document["model"]), document["added_tokens"]
+        self._normalizers = steps.flatten(document["normalizer"])
+        self._splitters = [part for part in steps.flatten(document["pre_tokenizer"]) if not self._is_idle(part)]
         self._byte_level = any(part["type"] == "ByteLevel" for part in self._splitters)
-        _check_decoder(steps.flattened(document["decoder"]), self._byte_level)
-        self.prefix = _prefix(tokenizer)
+        _check_decoder(steps.flatten(document["decoder"]), self._byte_level)
+        self.prefix = _find_prefix(tokenizer)
         """The ids that every text starts with."""
         self.after_prefix = ""
         """What a text starts with to be read as if the tokens of `prefix` had been written before it."""
         size = max(rows, 1 + max(tokenizer.get_vocab().values(), default=0))
         self._vocabulary = Vocabulary(self._model["vocab"], self._model["merges"], size)
-        self._normalising = [step for part in self._normalizers for step in steps.normalising(part)]
-        self._splitting = [step for part in self._splitters for step in steps.splitting(part)]
+        self._normalising = [step for part in self._normalizers for step in steps.convert_normalizer(part)]
+        self._splitting = [step for part in self._splitters for step in steps.convert_pre_tokenizer(part)]
         self._name_added_tokens()
         self._add_prefix_and_marked_tokens()
         self._cover_unknown_characters()
         if self._model["ignore_merges"]:
             self._keep_whole_words()
         self._note_limits()
-        self._tables = [steps.sequence(4, self._normalising), steps.sequence(6, self._splitting)]
-        self._tables.append(self._vocabulary.encoded())
+        self._tables = [steps.encode_sequence(4, self._normalising), steps.encode_sequence(6, self._splitting)]
+        self._tables.append(self._vocabulary.encode())
 
-    def encoded(self, stops: Sequence[int]) -> bytes:
-        """The file. It lists no special ids: the engine would match those before longer added tokens."""
+    def encode(self, stops: Sequence[int]) -> bytes:
+        """Return the bytes of `tokenizer.mtok`.
+
+        It lists no special ids: the engine would match those before longer added tokens.
+        """
         header = f"430 4\n0 {len(stops)} {len(self.prefix)}\n{' '.join(map(str, [*stops, *self.prefix]))}\n"
         added = [
-            struct.pack("<I???", item["id"], item["special"], item["lstrip"], item["rstrip"]) + string(item["content"])
+            struct.pack("<I???", item["id"], item["special"], item["lstrip"], item["rstrip"])
+            + encode_string(item["content"])
             for item in self._added
         ]
-        decoder = b"\0" if self._byte_level else b"\2" + string(_SPACE) + b"\0"
+        decoder = b"\0" if self._byte_level else b"\2" + encode_string(_SPACE) + b"\0"
         return b"".join([header.encode(), *self._tables, decoder, struct.pack("<I", len(added)), *added])
 
     def _is_idle(self, splitter: Component) -> bool:
-        """Whether it splits at a character that the last normaliser has replaced."""
+        """Tell whether a pre-tokenizer only splits at a character that the last normaliser has replaced."""
         match self._normalizers[-1:], splitter:
             case [{"type": "Replace", "pattern": {"String": old}, "content": new}], {"type": "Split", "invert": False}:
                 return bool(splitter["pattern"] == {"String": old} and len(old) == 1 and old not in new)
         return False
 
     def _name_added_tokens(self) -> None:
-        """The engine decodes only what its vocabulary holds."""
+        """Put the added tokens into the vocabulary, since the engine decodes only what that holds."""
         for item in self._added:
             if item["single_word"]:
-                raise Unsupported(f"the added token '{item['content']}', with single_word,")
+                raise NoEquivalent(f"the added token '{item['content']}', with single_word,")
             text = _AS_BYTES.pre_tokenize_str(item["content"])[0][0] if self._byte_level else item["content"]
             self._vocabulary.texts.setdefault(item["id"], text)
 
     def _add_prefix_and_marked_tokens(self) -> None:
-        """The engine cuts a text at its added tokens first, and then treats every part alike.
+        """Add the normalisers that put a space before a text, and that mark added tokens inside it.
 
-        A token that is matched after normalising, or after which no prefix is due, must stay in the text instead.
+        The engine cuts a text at its added tokens first, and then treats every part alike. A token that is matched
+        after normalising, or after which no prefix is due, must stay in the text instead.
         """
-        space, scheme = self._prefix_scheme()
+        space, scheme = self._find_prefix_scheme()
         first_only = scheme == "first"
         marked = [item for item in self._added if first_only or self._is_matched_normalised(item)]
         if first_only and self._normalizers:
-            raise Unsupported("the pre-tokenizer Metaspace, with prepend_scheme 'first' after a normalizer,")
+            raise NoEquivalent("the pre-tokenizer Metaspace, with prepend_scheme 'first' after a normalizer,")
         if marked and (len(self._splitters) > first_only or self._byte_level):
-            raise Unsupported(f"the added token '{marked[0]['content']}', which is matched in normalized text,")
-        marker, marking = self._marking(marked) if marked else ("", [])
+            raise NoEquivalent(f"the added token '{marked[0]['content']}', which is matched in normalized text,")
+        marker, marking = self._mark_tokens(marked) if marked else ("", [])
         if marked:  # a token at the start takes no prefix, but the marker's own character does
             own = [steps.replace(steps.START + marker.encode(), space + marker)] if first_only else []
             marking = [*own, *marking, steps.replace(steps.START + marker.encode(), marker)]
@@ -96,40 +104,40 @@ class EngineTokenizer:
         self._normalising += marking + spaces if scheme == "never" else steps.ensure_prefix(space, marking + spaces)
         if self.prefix and self.prefix[-1] in (item["id"] for item in marked):
             self.after_prefix = _AFTER_PREFIX
-            self._normalising.append(steps.replace(space * first_only + self._normalised(_AFTER_PREFIX), ""))
+            self._normalising.append(steps.replace(space * first_only + self._normalise(_AFTER_PREFIX), ""))
         self._added = [item for item in self._added if item not in marked]
 
-    def _prefix_scheme(self) -> tuple[str, str]:
-        """What stands for a space, and which parts of a text get one in front: `always`, `first` or `never`."""
+    def _find_prefix_scheme(self) -> tuple[str, str]:
+        """Return what stands for a space, and which parts of a text get one in front: `always`, `first` or `never`."""
         for index, part in enumerate(self._splitters):
             prefixes = part["type"] == "Metaspace" or part.get("add_prefix_space")
             if prefixes and (index or part.get("replacement", _SPACE) != _SPACE):
-                raise Unsupported(f"the pre-tokenizer {part['type']}, with these settings and in this place,")
+                raise NoEquivalent(f"the pre-tokenizer {part['type']}, with these settings and in this place,")
         first = self._splitters[0] if self._splitters else {}
         if first.get("type") == "Metaspace":
             return _SPACE, first["prepend_scheme"]
         return " ", "always" if first.get("add_prefix_space") else "never"
 
-    def _normalised(self, text: str) -> str:
+    def _normalise(self, text: str) -> str:
         return str(self._tokenizer.normalizer.normalize_str(text)) if self._normalizers else text
 
     def _is_matched_normalised(self, item: Component) -> bool:
         rewrites = any(part["type"] not in steps.UNICODE_FORMS for part in self._normalizers)
-        return bool(item["normalized"] and (rewrites or self._normalised(item["content"]) != item["content"]))
+        return bool(item["normalized"] and (rewrites or self._normalise(item["content"]) != item["content"]))
 
-    def _marking(self, tokens: list[Component]) -> tuple[str, list[bytes]]:
-        """A marker, and normalisers that turn each token into it and a number, which merges then make that token."""
+    def _mark_tokens(self, tokens: list[Component]) -> tuple[str, list[bytes]]:
+        """Return a marker, and normalisers that turn each token into it and a number, which merges turn back."""
         vocabulary = self._vocabulary
-        spelled = {self._normalised(item["content"]): item["id"] for item in tokens}
+        spelled = {self._normalise(item["content"]): item["id"] for item in tokens}
         beginnings = {text[:stop] for text in spelled for stop in range(1, len(text))}
         for item, text in zip(tokens, spelled):
             if item["lstrip"] or item["rstrip"] or any(text[at:] in beginnings for at in range(1, len(text))):
-                raise Unsupported(f"the added token '{item['content']}', which strips spaces or overlaps another,")
+                raise NoEquivalent(f"the added token '{item['content']}', which strips spaces or overlaps another,")
         used = set("".join(spelled))
         marker = next((c for c in _MARKERS if c not in vocabulary.ids and c not in used), None)
         digits = sorted(text for text in vocabulary.ids if len(text) == 1 and text.isalnum() and text not in used)
         if marker is None or len(digits) < 2:
-            raise Unsupported("this way of matching added tokens")
+            raise NoEquivalent("this way of matching added tokens")
         width = next(width for width in itertools.count(1) if len(digits) ** width > len(spelled))
         numbers = (marker + "".join(number) for number in itertools.product(digits, repeat=width))
         own = [(marker, token.id) for token in self._tokenizer.model.tokenize(marker)]
@@ -137,11 +145,14 @@ class EngineTokenizer:
         for (text, token), number in zip([*own, *sorted(spelled.items(), key=lambda item: -len(item[0]))], numbers):
             marking.append(steps.replace(text, number))
             vocabulary.join(number, token)
-        self._splitting.insert(0, steps.split(rf"{patterns.literal(marker)}[\s\S]{{{width}}}"))
+        self._splitting.insert(0, steps.split(rf"{patterns.escape(marker)}[\s\S]{{{width}}}"))
         return marker, marking
 
     def _cover_unknown_characters(self) -> None:
-        """The engine looks up each byte of an unknown character, and drops those that it does not find."""
+        """Make an unknown character give the same ids as in the library, or refuse the tokenizer.
+
+        The engine looks up each byte of an unknown character, and drops those that it does not find.
+        """
         ids, unknown = self._model["vocab"], self._model["unk_token"]
         present = sum(name in ids for name in _BYTES)
         if self._byte_level and all(c in ids for c in pre_tokenizers.ByteLevel.alphabet()):
@@ -149,13 +160,16 @@ class EngineTokenizer:
         if self._model["byte_fallback"] and all(name in ids or chr(byte) in ids for byte, name in enumerate(_BYTES)):
             return
         if present or (unknown in ids and self._model["fuse_unk"]):
-            raise Unsupported("the model BPE, with fuse_unk or with some tokens for bytes but no whole byte_fallback,")
+            raise NoEquivalent("the model BPE, with fuse_unk or with some tokens for bytes but no whole byte_fallback,")
         if unknown in ids:
             for name in _BYTES[:0x80] + _BYTES[0xC0:]:  # the bytes that start a character
                 self._vocabulary.alias(name, ids[unknown])
 
     def _keep_whole_words(self) -> None:
-        """With `ignore_merges`, a piece that is a token stays whole. Mark those that the merges would not arrive at."""
+        """Keep a piece that is a token whole, as `ignore_merges` asks.
+
+        Mark those that the merges would not arrive at.
+        """
         ids = self._model["vocab"]
         merging = models.BPE(ids, [tuple(pair) for pair in self._model["merges"]])
         added = {item["content"] for item in self._added}
@@ -164,9 +178,9 @@ class EngineTokenizer:
         for word in sorted(words):
             by_depth[sum(word[:stop] in words for stop in range(1, len(word)))].append(word)
         if words and (not self._byte_level or len(by_depth) > len(_MARKERS) or set("".join(words)) - ids.keys()):
-            raise Unsupported("the model BPE, with ignore_merges and this vocabulary,")
+            raise NoEquivalent("the model BPE, with ignore_merges and this vocabulary,")
         for marker, group in zip(_MARKERS, by_depth.values()):
-            others = f"{patterns.literal(marker)}(?!(?:{'|'.join(map(patterns.literal, group))})$)"
+            others = f"{patterns.escape(marker)}(?!(?:{'|'.join(map(patterns.escape, group))})$)"
             self._splitting += [steps.mark_pieces(marker), steps.split(others, removed=True)]
             for word in group:
                 self._vocabulary.join(marker + word, ids[word])
@@ -181,17 +195,20 @@ class EngineTokenizer:
             self._note(f"beside '{stripping[0]}' and its like, the engine strips only the white space of ASCII")
 
 
-def _checked_model(model: Component) -> Component:
+def _check_model(model: Component) -> Component:
     if model["type"] != "BPE":
-        raise Unsupported(f"the model {model['type']}", "splits some texts otherwise in the engine")
+        raise NoEquivalent(f"the model {model['type']}", "splits some texts otherwise in the engine")
     for setting in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
         if model[setting]:
-            raise Unsupported(f"the model BPE, with {setting},")
+            raise NoEquivalent(f"the model BPE, with {setting},")
     return model
 
 
 def _check_decoder(parts: list[Component], byte_level: bool) -> None:
-    """The engine decodes a token at a time: by bytes, or else with `▁` as a space and `<0x41>` as a byte."""
+    """Refuse a decoder that the engine does not have.
+
+    The engine decodes a token at a time: by bytes, or else with `▁` as a space and `<0x41>` as a byte.
+    """
     for part in parts:
         match part:
             case {"type": "ByteLevel"} if byte_level:
@@ -203,14 +220,14 @@ def _check_decoder(parts: list[Component], byte_level: bool) -> None:
             case {"type": "Replace", "pattern": {"String": "▁"}, "content": " "} if not byte_level:
                 pass
             case _:
-                raise Unsupported(f"the decoder {part['type']}")
+                raise NoEquivalent(f"the decoder {part['type']}")
 
 
-def _prefix(tokenizer: Tokenizer) -> list[int]:
-    """What the post-processor adds, which the engine can do only at the start."""
+def _find_prefix(tokenizer: Tokenizer) -> list[int]:
+    """Return the ids that the post-processor adds, which the engine can do only at the start of a text."""
     word = next((text for text in tokenizer.get_vocab() if tokenizer.encode(text, add_special_tokens=False).ids), "")
     plain, whole = (tokenizer.encode(word, add_special_tokens=added) for added in (False, True))
     count = len(whole.ids) - len(plain.ids)
     if whole.special_tokens_mask[count:] != plain.special_tokens_mask:
-        raise Unsupported("the post-processor, which adds tokens after the text,")
+        raise NoEquivalent("the post-processor, which adds tokens after the text,")
     return list(whole.ids[:count])

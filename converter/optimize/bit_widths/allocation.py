@@ -1,4 +1,4 @@
-"""Spending an allowance of squared error where it saves the most. The layers' squares are taken to add up."""
+"""Spends an allowance of squared error where it saves the most bytes. The layers' squares are taken to add up."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnx2mnn.converter.optimize.bit_widths.costs import Costs
-from onnx2mnn.converter.optimize.bit_widths.float_model import Layer
+from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
 from onnx2mnn.transforms.backend.plan import EXACT, INT8, WeightFormat
 
-Choices = dict[Layer, WeightFormat]
+LayerFormats = dict[WeightLayer, WeightFormat]
 
 _INT8_SHARE = 0.7
 """The share of a budget's squared error that int8 kernels may take. The rest is for the other layers' weights."""
@@ -20,19 +20,21 @@ _SENSITIVE = 0.02
 """Without a budget, a layer keeps float weights if 8 bits would alone give this error."""
 
 
-def within(costs: Mapping[Layer, Costs], work: Mapping[Layer, int], allowance: float) -> Choices:
-    """The int8 layers that do the most work for their error, and then the smallest weights for all others."""
+def allocate_within(
+    costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int], allowance: float
+) -> LayerFormats:
+    """Choose int8 for the layers that do the most work for their error, and the smallest weights for the rest."""
     choices, left = {}, allowance
-    for layer in _int8_order(costs, work):
+    for layer in _rank_for_int8(costs, work):
         if left - costs[layer][INT8].square >= allowance * (1 - _INT8_SHARE):
             choices[layer], left = INT8, left - costs[layer][INT8].square
-    return choices | _smallest({layer: own for layer, own in costs.items() if layer not in choices}, left)
+    return choices | _shrink_greedily({layer: own for layer, own in costs.items() if layer not in choices}, left)
 
 
-def mostly_int8(costs: Mapping[Layer, Costs], work: Mapping[Layer, int]) -> Choices:
-    """The choice without a budget: int8 for at least half of the work, and 8-bit weights where they do no harm."""
+def allocate_mostly_int8(costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int]) -> LayerFormats:
+    """Choose without a budget: int8 for at least half of the work, and 8-bit weights where they do no harm."""
     choices, square, done = {}, 0.0, 0
-    for layer in _int8_order(costs, work):
+    for layer in _rank_for_int8(costs, work):
         if square + costs[layer][INT8].square <= _USUAL_ERROR**2 or 2 * done < sum(work.values()):
             choices[layer], square, done = INT8, square + costs[layer][INT8].square, done + work[layer]
     for layer, own in costs.items():
@@ -41,19 +43,19 @@ def mostly_int8(costs: Mapping[Layer, Costs], work: Mapping[Layer, int]) -> Choi
     return choices
 
 
-def predicted(costs: Mapping[Layer, Costs], choices: Choices) -> tuple[int, float]:
-    """The bytes of the weights, and the squared error."""
+def predict_totals(costs: Mapping[WeightLayer, Costs], choices: LayerFormats) -> tuple[int, float]:
+    """Return the bytes of the weights in the chosen formats, and their squared error."""
     chosen = [own[choices[layer]] for layer, own in costs.items()]
     return sum(cost.size for cost in chosen), sum(cost.square for cost in chosen)
 
 
-def _int8_order(costs: Mapping[Layer, Costs], work: Mapping[Layer, int]) -> list[Layer]:
+def _rank_for_int8(costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int]) -> list[WeightLayer]:
     able = [layer for layer in costs if INT8 in costs[layer]]
     return sorted(able, key=lambda layer: costs[layer][INT8].square / max(work[layer], 1))
 
 
-def _smallest(costs: Mapping[Layer, Costs], allowance: float) -> Choices:
-    """From exact weights, take again and again the step that saves the most bytes for its error and still fits."""
+def _shrink_greedily(costs: Mapping[WeightLayer, Costs], allowance: float) -> LayerFormats:
+    """Start from exact weights, and keep taking the step that saves the most bytes for its error and still fits."""
     layers, choices = list(costs), dict.fromkeys(costs, EXACT)
     options = [(n, form) for n, layer in enumerate(layers) for form in costs[layer] if not form.int8]
     owners = np.array([n for n, _ in options], int)

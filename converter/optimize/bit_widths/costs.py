@@ -1,4 +1,4 @@
-"""What each format of a layer costs: its bytes, and the squared error that it adds to the model's outputs."""
+"""Finds what each format of a layer costs: its bytes, and the squared error that it adds to the outputs."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel
-from onnx2mnn.converter.optimize.bit_widths.formats import coded_formats
-from onnx2mnn.converter.optimize.bit_widths.samples import StoredSample, measure
-from onnx2mnn.converter.optimize.bit_widths.statistics import Draft
+from onnx2mnn.converter.optimize.bit_widths.formats import list_integer_formats
+from onnx2mnn.converter.optimize.bit_widths.samples import StoredSample, measure_error
+from onnx2mnn.converter.optimize.bit_widths.statistics import DraftQuantizer
 from onnx2mnn.transforms.backend.plan import EXACT, HALF, INT8, WeightFormat
 
 _LEAST_SQUARE, _MOST_SQUARE = 1e-9, 1e6
@@ -23,21 +23,22 @@ class Cost(NamedTuple):
 Costs = dict[WeightFormat, Cost]
 
 
-def costs_of(draft: Draft, model: FloatModel, samples: Sequence[StoredSample], budget: float) -> Costs:
-    """The model is run with this layer in one format, and the others follow by the layer's own errors.
+def measure_costs(draft: DraftQuantizer, model: FloatModel, samples: Sequence[StoredSample], budget: float) -> Costs:
+    """Return the size and the squared error of each format that a layer can have.
 
-    That holds while errors are small, so a layer that alone breaks the budget is measured again with more bits.
+    The model is run with this layer in one format, and the others follow by the layer's own errors. That holds while
+    errors are small, so a layer that alone breaks the budget is measured again with more bits.
     """
     rounder, layer = draft.rounder, draft.rounder.layer
 
     def measured(form: WeightFormat) -> float:
-        substitute = rounder.substitute(form)
+        substitute = rounder.quantize(form)
         assert substitute
-        error = measure(model.with_substitute(layer, substitute), samples).error
+        error = measure_error(model.make_executor_with(layer, substitute), samples).error
         return min(max(error**2, _LEAST_SQUARE), _MOST_SQUARE)
 
-    forms = coded_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
-    own = dict(zip(forms, rounder.own_errors(forms, draft.inputs)))
+    forms = list_integer_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
+    own = dict(zip(forms, rounder.estimate_errors(forms, draft.inputs)))
     reference = next(form for form in forms if form.bits >= 5)
     if (square := measured(reference)) > budget**2 and reference.bits < 8:
         square = measured(reference := WeightFormat(8))

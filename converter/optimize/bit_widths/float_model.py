@@ -1,4 +1,4 @@
-"""The model in float32 on the bundled executor, whose layers can be observed and rounded one at a time."""
+"""Runs the model in float32 on the bundled executor, so that layers can be observed and rounded singly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.converter.load.stored import hash_chunks
-from onnx2mnn.converter.optimize.calibration import Place
+from onnx2mnn.converter.optimize.calibration import TensorName
 from onnx2mnn.converter.optimize.job import SearchJob
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.runtime_ref.mnn import MnnExecutor
@@ -23,16 +23,19 @@ from onnx2mnn.transforms.backend.storage.substitution import list_weights
 from onnx2mnn.transforms.ir.ops import Conv
 
 
-class Site(NamedTuple):
-    """The tensors round an op that holds a layer's weight. Only a convolution has a `source`."""
+class LayerSite(NamedTuple):
+    """Names the input and the result of an op that holds a layer's weight. Only a convolution has a `source`."""
 
-    source: Place | None
-    result: Place
+    source: TensorName | None
+    result: TensorName
 
 
 @dataclass(eq=False)
-class Layer:
-    """A weight of the model. Equal weights that are used in the same way are one layer, as they are stored once."""
+class WeightLayer:
+    """Describes a weight of the model, for which a search chooses a format.
+
+    Equal weights that are used in the same way are one layer, as they are stored once.
+    """
 
     node: str
     shape: tuple[int, ...]
@@ -45,7 +48,7 @@ class Layer:
     """The width in which the model has it."""
     values: Array = field(default_factory=lambda: np.empty(0, np.float32))
     """A matrix with a row for each filter of a kernel, each entry of a table, or each last axis of anything else."""
-    sites: list[Site] = field(default_factory=list)
+    sites: list[LayerSite] = field(default_factory=list)
 
     @property
     def is_dense(self) -> bool:
@@ -56,20 +59,23 @@ class Layer:
         return bool(np.abs(self.values).max() <= np.finfo(np.float16).max)
 
 
-def plan_with(substitutes: Mapping[Layer, Substitute | None]) -> Plan:
+def make_plan_with(substitutes: Mapping[WeightLayer, Substitute | None]) -> Plan:
     """Return the plan that stores these layers so, and all other weights as the model has them."""
     return Plan(substitutes={use: new for layer, new in substitutes.items() if new for use in layer.uses})
 
 
 class FloatModel:
-    """`weights` are all that the model has. `layers` are those that a search may round, since no pass changes them."""
+    """Holds the model compiled in float32, and its weights.
+
+    `weights` are all that the model has. `layers` are those that a search may round, since no pass changes them.
+    """
 
     def __init__(self, job: SearchJob) -> None:
         ignored = job.target.ignored | {"weights-leave-cache"}  # which would cut a weight into blocks
         self._job = job._replace(target=job.target._replace(static=False, ignored=ignored))
         in_float32 = self._find_weights()
         self.weights = list(in_float32)
-        compiled = self._job.compile(plan_with(in_float32), "pin")
+        compiled = self._job.compile(make_plan_with(in_float32), "pin")
         self.net = materialize(compiled.net)
         self._find_sites(compiled, {new.data.key: layer for layer, new in in_float32.items()})
         self.layers = [layer for layer in self.weights if layer.sites]
@@ -77,25 +83,25 @@ class FloatModel:
             layer.suits_int8 &= len(layer.sites) == 1
         self._exact = in_float32 | {layer: Substitute(Held(layer.values.reshape(layer.shape))) for layer in self.layers}
 
-    def with_substitute(self, layer: Layer, substitute: Substitute) -> MnnExecutor:
-        compiled = self._job.compile(plan_with(self._exact | {layer: substitute}), "pin")
+    def make_executor_with(self, layer: WeightLayer, substitute: Substitute) -> MnnExecutor:
+        compiled = self._job.compile(make_plan_with(self._exact | {layer: substitute}), "pin")
         return make_executor(materialize(compiled.net))
 
-    def _find_weights(self) -> dict[Layer, Substitute]:
+    def _find_weights(self) -> dict[WeightLayer, Substitute]:
         """Return each finite weight, with a substitute that has it stored in float32."""
-        layers: dict[Hashable, Layer] = {}
-        in_float32: dict[Layer, Substitute] = {}
+        layers: dict[Hashable, WeightLayer] = {}
+        in_float32: dict[WeightLayer, Substitute] = {}
         compiled = self._job.compile(Plan(), "substitute-weights")
         for node, data, uses, conv, is_table, suits_int8 in list_weights(compiled):
             if recipes.magnitude(data) < 1e30:
-                digest, bits = _digest(data), 32 if recipes.half_type(data) is None else 16
-                new = Layer(node, data.shape, digest, conv, is_table, suits_int8, [], bits)
+                digest, bits = _hash_weight(data), 32 if recipes.half_type(data) is None else 16
+                new = WeightLayer(node, data.shape, digest, conv, is_table, suits_int8, [], bits)
                 layer = layers.setdefault((digest, data.shape, conv and (conv.group, conv.transposed)), new)
                 layer.uses += uses
                 in_float32.setdefault(layer, Substitute(Mapped(new, np.asarray, [data], np.float32)))
         return in_float32
 
-    def _find_sites(self, compiled: Compilation, by_key: Mapping[Hashable, Layer]) -> None:
+    def _find_sites(self, compiled: Compilation, by_key: Mapping[Hashable, WeightLayer]) -> None:
         """Find the op of the net that holds each weight: the convolution that reads it, or else its constant."""
         for name, graph in graphs_of(self.net).items():
             producers = {index: op for op in graph.ops for index in op.outputs or ()}
@@ -107,9 +113,9 @@ class FloatModel:
                     rows = layer.shape[0] if layer.conv or layer.is_table else stored.size // layer.shape[-1]
                     layer.values = np.asarray(stored).reshape(rows, -1)
                     source = (name, graph.tensors[op.inputs[0]]) if op.inputs else None
-                    layer.sites.append(Site(source, (name, graph.tensors[index])))
+                    layer.sites.append(LayerSite(source, (name, graph.tensors[index])))
 
 
-def _digest(data: Lazy) -> str:
+def _hash_weight(data: Lazy) -> str:
     """Return the digest by which a plan's file says which model it is for."""
     return hash_chunks(np.ascontiguousarray(window).data for window in data.astype(np.float32).windows()).hex()

@@ -1,11 +1,11 @@
-"""The forms in which a layer can be stored, and their sizes."""
+"""Lists the formats in which a layer can be stored, and computes their sizes."""
 
 from __future__ import annotations
 
 import itertools
 import math
 
-from onnx2mnn.converter.optimize.bit_widths.float_model import Layer
+from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
 from onnx2mnn.transforms.backend.plan import WeightFormat
 from onnx2mnn.transforms.backend.storage.weights import LANES
 from onnx2mnn.transforms.backend.storage.widening import table_bits
@@ -15,29 +15,29 @@ _TABLE_OPS = 2000
 """The bytes of the ops that unpack a table's codes, roughly."""
 
 
-def blocks_of(layer: Layer) -> list[int]:
-    """The blocks that the runtime takes for this layer."""
+def list_blocks(layer: WeightLayer) -> list[int]:
+    """Return the blocks that the runtime takes for this layer."""
     channels = layer.shape[1] if layer.is_dense else 0 if layer.conv else layer.values.shape[1]
     return [block for block in range(LANES, channels // 2 + 1, LANES) if channels % block == 0]
 
 
-def coded_formats(layer: Layer) -> list[WeightFormat]:
-    """The integer formats that are worth trying."""
-    possible = blocks_of(layer)
+def list_integer_formats(layer: WeightLayer) -> list[WeightFormat]:
+    """Return the integer formats that are worth trying."""
+    possible = list_blocks(layer)
     blocks = sorted({min(possible, key=lambda block: abs(math.log(block / x))) for x in _BLOCKS if possible})
     widths = [bits for bits in range(2, 9) if layer.conv or table_bits(bits, layer.values.shape[1]) == bits]
     return [WeightFormat(*fields) for fields in itertools.product(widths, [None, *blocks], (False, True))]
 
 
-def block_length(layer: Layer, form: WeightFormat) -> int:
-    """How many weights share a scale."""
+def count_weights_per_scale(layer: WeightLayer, form: WeightFormat) -> int:
+    """Count the weights that share a scale in this format."""
     return form.block * (math.prod(layer.shape[2:]) if layer.conv else 1) if form.block else layer.values.shape[1]
 
 
-def size_of(layer: Layer, form: WeightFormat, half_scales: bool) -> int:
-    """The bytes that the weight takes in the file."""
+def count_bytes(layer: WeightLayer, form: WeightFormat, half_scales: bool) -> int:
+    """Return the bytes that the weight takes in the file."""
     count = layer.values.size
     if not form.code_bits:
         return count * min(form.bits, layer.exact_bits) // 8
-    scales = count // block_length(layer, form) * (1 if form.symmetric else 2) * (2 if half_scales else 4)
+    scales = count // count_weights_per_scale(layer, form) * (1 if form.symmetric else 2) * (2 if half_scales else 4)
     return count * form.bits // 8 + scales + (64 + (1 << form.bits) if layer.conv else _TABLE_OPS)

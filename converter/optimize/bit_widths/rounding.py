@@ -1,4 +1,4 @@
-"""Rounding one layer to a format, and estimating what that does to the layer's own results."""
+"""Quantizes one layer to a format, and estimates what that does to the layer's own results."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.optimize.bit_widths.float_model import Layer
-from onnx2mnn.converter.optimize.bit_widths.formats import block_length, size_of
+from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
+from onnx2mnn.converter.optimize.bit_widths.formats import count_bytes, count_weights_per_scale
 from onnx2mnn.schema.lazy import Array, Held
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.plan import Substitute, WeightFormat
@@ -21,10 +21,10 @@ _TRIED_WEIGHTS, _FEWEST_ROWS = 1 << 15, 16
 """Formats are compared on this many of a layer's weights, or on this many rows if that is more."""
 
 
-class Rounder(NamedTuple):
-    """A layer, with what the samples have shown of it."""
+class LayerQuantizer(NamedTuple):
+    """Quantizes one layer, with the statistics that calibration has gathered for it."""
 
-    layer: Layer
+    layer: WeightLayer
     half_scales: bool
     mean: Array | None = None
     """The mean input of a convolution's filters, for each group."""
@@ -32,13 +32,13 @@ class Rounder(NamedTuple):
     grids: tuple[Grid, Grid] | None = None
 
     def size(self, form: WeightFormat) -> int:
-        return size_of(self.layer, form, self.half_scales and not form.int8)
+        return count_bytes(self.layer, form, self.half_scales and not form.int8)
 
-    def substitute(self, form: WeightFormat) -> Substitute | None:
+    def quantize(self, form: WeightFormat) -> Substitute | None:
         values, shape = self.layer.values, self.layer.shape
         if not form.code_bits:
             return None if form.bits == 32 else Substitute(Held(values.reshape(shape)).astype("f2").astype("f4"))
-        nearest, gptq = self._nearest(values, form), self.gptq()
+        nearest, gptq = self._round_to_nearest(values, form), self.gptq()
         fields = nearest.codes, nearest.scale, nearest.zero
         stored = gptq.requantize(values, nearest) if gptq else nearest.with_fields(*(Held(x.read()) for x in fields))
         shift = None
@@ -47,18 +47,18 @@ class Rounder(NamedTuple):
             shift = (errors @ self.mean[:, :, None]).reshape(-1)
         return Substitute(stored.reshape(shape), shift, self.grids if form.int8 else None)
 
-    def _nearest(self, rows: Array, form: WeightFormat) -> Quantized:
-        length = block_length(self.layer, form)
+    def _round_to_nearest(self, rows: Array, form: WeightFormat) -> Quantized:
+        length = count_weights_per_scale(self.layer, form)
         return fit_codes(Held(rows), form.bits, length, self.half_scales and not form.int8, form.symmetric)
 
-    def own_errors(self, forms: Sequence[WeightFormat], inputs: Array | None) -> Array:
-        """For each format, the squared error of the layer's results on these [positions, groups, filter size].
+    def estimate_errors(self, forms: Sequence[WeightFormat], inputs: Array | None) -> Array:
+        """Return each format's squared error in the layer's results, on inputs of [positions, groups, filter size].
 
         It is the mean of some filters' relative errors, and only the ratios between the formats mean much.
         """
-        chosen = self._typical_rows()
+        chosen = self._choose_typical_rows()
         rows = self.layer.values[chosen]
-        errors = (self._rounded(rows, forms) - rows) / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+        errors = (self._round_rows(rows, forms) - rows) / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
         if inputs is not None and self.mean is not None and len(inputs):
             centred = inputs - self.mean
             centred /= max(float(np.abs(centred).max()), 1e-30)
@@ -69,23 +69,26 @@ class Rounder(NamedTuple):
                 errors = errors * np.sqrt(np.square(centred).mean(0))[groups]
         return np.asarray(np.square(errors, dtype=np.float64).mean((1, 2)))
 
-    def _typical_rows(self) -> Array:
-        """Some rows, each as likely as its norm is large."""
+    def _choose_typical_rows(self) -> Array:
+        """Choose some rows of the weight, each with a chance in proportion to its norm."""
         values = self.layer.values
         count = min(max(_FEWEST_ROWS, _TRIED_WEIGHTS // values.shape[1]), len(values))
         weights = np.cumsum(np.sqrt(np.einsum("ij,ij->i", values, values, dtype=np.float64)))
         return np.asarray(np.searchsorted(weights, (np.arange(count) + 0.5) / count * weights[-1]))
 
-    def _rounded(self, rows: Array, forms: Sequence[WeightFormat]) -> Array:
-        """[formats, rows, filter size]. GPTQ takes all the formats in one sweep."""
-        coded = [self._nearest(rows, form) for form in forms if form.code_bits]
-        results = iter(self._with_gptq(rows, coded, gptq) if (gptq := self.gptq()) else coded)
+    def _round_rows(self, rows: Array, forms: Sequence[WeightFormat]) -> Array:
+        """Round `rows` to each format, and return them as [formats, rows, filter size].
+
+        GPTQ takes all the formats in one sweep.
+        """
+        coded = [self._round_to_nearest(rows, form) for form in forms if form.code_bits]
+        results = iter(self._round_with_gptq(rows, coded, gptq) if (gptq := self.gptq()) else coded)
         return np.stack(
             [np.asarray(next(results)) if form.code_bits else rows.astype("f2").astype("f4") for form in forms]
         )
 
     @staticmethod
-    def _with_gptq(rows: Array, coded: Sequence[Quantized], gptq: Gptq) -> Array:
+    def _round_with_gptq(rows: Array, coded: Sequence[Quantized], gptq: Gptq) -> Array:
         length = math.gcd(*(nearest.tile[1] for nearest in coded))
         tiled = [nearest.tiled([1, length]) for nearest in coded]
         scale, zero = (np.concatenate(parts) for parts in zip(*((x.scale.read(), x.zero.read()) for x in tiled)))

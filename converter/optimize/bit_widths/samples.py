@@ -1,4 +1,4 @@
-"""The samples of a search, divided by what each may be used for, and the error of a model on them."""
+"""Splits the samples of a search by what each may be used for, and measures a model's error on them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class SampleSplit(NamedTuple):
 
 
 class MeasuredError(NamedTuple):
-    """The error of the worst output, and a bound that other inputs of the same kind are likely to keep."""
+    """Holds the error of the worst output, and a bound that other inputs of the same kind are likely to keep."""
 
     error: float
     bound: float
@@ -50,10 +50,13 @@ class MeasuredError(NamedTuple):
 
 
 def split_samples(feeds: Iterable[Feeds], exact: MnnExecutor, spool: Spool) -> SampleSplit:
-    """Every fourth sample is held out. A repeated one counts once, since it would not be unseen."""
+    """Split the samples into those for fitting, for tuning and for testing.
+
+    Every fourth sample is held out. A repeated one counts once, since it would not be unseen.
+    """
     fitting, tuning, held_out, seen = list[StoredSample](), list[StoredSample](), list[StoredSample](), set[bytes]()
     for given in feeds:
-        if (digest := _digest(given)) not in seen:
+        if (digest := _hash_feeds(given)) not in seen:
             turn = len(seen) % 4
             role = held_out if turn == 3 else tuning if turn == 1 and len(tuning) < _MOST_FOR_TUNING else fitting
             role.append(StoredSample(spool.keep(given), spool.keep(exact.run(given))))
@@ -63,12 +66,15 @@ def split_samples(feeds: Iterable[Feeds], exact: MnnExecutor, spool: Spool) -> S
     return SampleSplit(fitting, tuning, held_out)
 
 
-def _digest(feeds: Feeds) -> bytes:
+def _hash_feeds(feeds: Feeds) -> bytes:
     return hash_chunks(repr((name, array.shape)).encode() + array.tobytes() for name, array in sorted(feeds.items()))
 
 
-def measure(executor: MnnExecutor, samples: Sequence[StoredSample]) -> MeasuredError:
-    """A run that fails, as one does if a size comes out wrong, has an infinite error."""
+def measure_error(executor: MnnExecutor, samples: Sequence[StoredSample]) -> MeasuredError:
+    """Run a model on the samples, and return the error of its worst output.
+
+    A run that fails, as one does if a size comes out wrong, has an infinite error.
+    """
     errors: dict[str, RelativeError] = defaultdict(RelativeError)
     for sample in samples:
         try:

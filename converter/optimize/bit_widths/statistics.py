@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel, Layer
-from onnx2mnn.converter.optimize.bit_widths.rounding import Rounder
+from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel, WeightLayer
+from onnx2mnn.converter.optimize.bit_widths.rounding import LayerQuantizer
 from onnx2mnn.converter.optimize.bit_widths.samples import SampleSplit, StoredSample
-from onnx2mnn.converter.optimize.calibration import NetTracer, Place, calibrate
+from onnx2mnn.converter.optimize.calibration import NetTracer, TensorName, calibrate
 from onnx2mnn.converter.optimize.job import SearchJob
-from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, Observer
+from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, TensorObserver
 from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema.lazy import Array
@@ -26,22 +26,25 @@ _MOMENTS_AT_ONCE = 1 << 27
 """How many numbers the Hessians of one pass over the samples may take."""
 
 
-class Draft(NamedTuple):
-    """A layer's rounding before it has seen the tuning samples, and some of its inputs on those."""
+class DraftQuantizer(NamedTuple):
+    """Holds a layer's quantizer before it has seen the tuning samples, and some of its inputs on those."""
 
-    rounder: Rounder
+    rounder: LayerQuantizer
     inputs: Array | None
 
 
 class LayerStatistics:
-    """After `gather`, `rounders` has each layer that a sample reaches, and `work` its multiply-adds on the samples."""
+    """Gathers what quantizing each layer needs.
+
+    After `gather`, `rounders` has each layer that a sample reaches, and `work` its multiply-adds on the samples.
+    """
 
     def __init__(self, job: SearchJob, model: FloatModel, samples: SampleSplit, spool: Spool) -> None:
         self._job, self._model, self._samples, self._spool = job, model, samples, spool
-        self.rounders: dict[Layer, Rounder] = {}
-        self.work: dict[Layer, int] = {}
+        self.rounders: dict[WeightLayer, LayerQuantizer] = {}
+        self.work: dict[WeightLayer, int] = {}
 
-    def gather(self, on_draft: Callable[[Draft], None] | None = None) -> None:
+    def gather(self, on_draft: Callable[[DraftQuantizer], None] | None = None) -> None:
         """Observe the layers. `on_draft` is shown each of them, and changes nothing in how it is rounded in the end."""
         fitting, tuning, _ = self._samples
         grids = self._find_work_and_grids([*fitting, *tuning])
@@ -53,22 +56,24 @@ class LayerStatistics:
                 self._observe(samples, observers)
             if on_draft:
                 for layer in layers:
-                    on_draft(_make_draft(self._make_rounder(layer, grids), hessians.get(layer)))
+                    on_draft(_make_draft(self._make_quantizer(layer, grids), hessians.get(layer)))
             for hessian in hessians.values():
                 hessian.is_keeping = False
             self._observe(tuning, observers)
             quantizers = {seen: self._spool.keep(seen.make_gptq()) for seen in dict.fromkeys(hessians.values())}
             for layer in layers:
-                rounder, seen = self._make_rounder(layer, grids), hessians.get(layer)
+                rounder, seen = self._make_quantizer(layer, grids), hessians.get(layer)
                 self.rounders[layer] = rounder._replace(mean=seen.mean(), gptq=quantizers[seen]) if seen else rounder
 
-    def _make_rounder(self, layer: Layer, grids: dict[Place | None, Grid]) -> Rounder:
+    def _make_quantizer(self, layer: WeightLayer, grids: dict[TensorName | None, Grid]) -> LayerQuantizer:
         takes_halves = layer.conv is not None and not BEFORE_3_6.includes(self._job.target)
         half_scales = takes_halves and suits_half_scales(float(np.abs(layer.values).max()))
         source, result = map(grids.get, layer.sites[0])
-        return Rounder(layer, half_scales, grids=(source, result) if layer.suits_int8 and source and result else None)
+        return LayerQuantizer(
+            layer, half_scales, grids=(source, result) if layer.suits_int8 and source and result else None
+        )
 
-    def _find_work_and_grids(self, samples: Sequence[StoredSample]) -> dict[Place | None, Grid]:
+    def _find_work_and_grids(self, samples: Sequence[StoredSample]) -> dict[TensorName | None, Grid]:
         layers = self._model.layers
         in_int8 = [x for layer in layers if layer.suits_int8 and self._job.program.options.int8 for x in layer.sites[0]]
         ends = {place: MinMax() for place in [*in_int8, *(site.result for layer in layers for site in layer.sites)]}
@@ -81,7 +86,9 @@ class LayerStatistics:
         self._observe(samples, histograms.items())
         return {place: histogram.choose_grid() for place, histogram in histograms.items()}
 
-    def _observe(self, samples: Sequence[StoredSample], observers: Iterable[tuple[Place | None, Observer]]) -> None:
+    def _observe(
+        self, samples: Sequence[StoredSample], observers: Iterable[tuple[TensorName | None, TensorObserver]]
+    ) -> None:
         def read() -> Iterator[Feeds]:
             for number, sample in enumerate(samples, 1):
                 self._job.progress(f"calibrating on sample {number} of {len(samples)}")
@@ -90,20 +97,22 @@ class LayerStatistics:
         calibrate(NetTracer(self._model.net, read()), [(place, observer) for place, observer in observers if place])
 
 
-def _make_draft(rounder: Rounder, seen: CentredHessian | None) -> Draft:
+def _make_draft(rounder: LayerQuantizer, seen: CentredHessian | None) -> DraftQuantizer:
     if seen is None:
-        return Draft(rounder, None)
+        return DraftQuantizer(rounder, None)
     mean, gptq = seen.mean(), seen.make_gptq()
-    return Draft(rounder._replace(mean=mean, gptq=lambda: gptq), np.concatenate(seen.kept) if seen.kept else None)
+    return DraftQuantizer(
+        rounder._replace(mean=mean, gptq=lambda: gptq), np.concatenate(seen.kept) if seen.kept else None
+    )
 
 
-def _has_hessian(layer: Layer) -> bool:
+def _has_hessian(layer: WeightLayer) -> bool:
     return layer.is_dense and layer.values.shape[1] <= _LONGEST_FILTER
 
 
-def _group_by_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
+def _group_by_memory(layers: Sequence[WeightLayer]) -> Iterator[list[WeightLayer]]:
     """Yield the layers in groups whose Hessians fit in memory together."""
-    group, size = list[Layer](), 0
+    group, size = list[WeightLayer](), 0
     for layer in layers:
         own = layer.values.shape[1] ** 2 * _has_hessian(layer)
         if size + own > _MOMENTS_AT_ONCE:
@@ -114,9 +123,11 @@ def _group_by_memory(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
     yield group
 
 
-def _make_hessians(layers: Sequence[Layer]) -> tuple[list[tuple[Place | None, Observer]], dict[Layer, CentredHessian]]:
+def _make_hessians(
+    layers: Sequence[WeightLayer],
+) -> tuple[list[tuple[TensorName | None, TensorObserver]], dict[WeightLayer, CentredHessian]]:
     """Return the observers by tensor, and by convolution. Queries, keys and values share one."""
-    by_use: dict[tuple[tuple[Place | None, ...], str], CentredHessian] = {}
+    by_use: dict[tuple[tuple[TensorName | None, ...], str], CentredHessian] = {}
     by_layer = {}
     for layer in layers:
         if layer.conv and not layer.conv.transposed:

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import partial
 
 from onnx2mnn.converter.optimize.bit_widths.samples import ENOUGH
-from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, Trial
+from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
 from onnx2mnn.transforms.backend.plan import EXACT
 
 
-def note_summary(search: BitWidthSearch, trial: Trial) -> None:
+def note_summary(search: BitWidthSearch, trial: MeasuredFile) -> None:
     samples, budget, (error, bound, output) = search.samples, search.job.program.options.max_error, trial.measured
     held = f"{len(samples.held_out)} held-out sample{'s' * (len(samples.held_out) > 1)}"
     against = f", {'within' if error <= budget else 'OVER'} the budget of {budget:g}" if budget else ""
@@ -25,7 +25,7 @@ def note_summary(search: BitWidthSearch, trial: Trial) -> None:
     _note_formats(search, trial, note)
     if search.costs and budget and all(form == EXACT for form in trial.choices.values()):
         note("no rounding keeps the budget; if an output jumps, as indices do, choose earlier ones with --outputs")
-    squares = search.squares(trial)
+    squares = search.list_squared_errors(trial)
     if total := sum(squares.values()):
         worst = [layer for layer in sorted(squares, key=squares.__getitem__, reverse=True)[:3] if squares[layer]]
         parts = [f"{layer.node} ({trial.choices[layer]}, {squares[layer] / total:.0%})" for layer in worst]
@@ -35,7 +35,7 @@ def note_summary(search: BitWidthSearch, trial: Trial) -> None:
             note("no sample reaches these weights, so they are left as they are", layer.node)
 
 
-def _note_formats(search: BitWidthSearch, trial: Trial, note: Callable[[str], None]) -> None:
+def _note_formats(search: BitWidthSearch, trial: MeasuredFile, note: Callable[[str], None]) -> None:
     counts, work = Counter[int](), search.statistics.work
     for layer, form in trial.choices.items():
         counts[min(form.bits, layer.exact_bits)] += layer.values.size

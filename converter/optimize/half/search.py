@@ -1,4 +1,4 @@
-"""The search for what a model needs to hold in half precision: steps, rescaling and pins."""
+"""Searches for what a model needs to hold in half precision: stepped recurrent layers, rescaling and pins."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Collection, Container
 from typing import NamedTuple
 
 from onnx2mnn import limits
-from onnx2mnn.converter.optimize.half.minimizing import fewest_pins, units_of
-from onnx2mnn.converter.optimize.half.trials import ExactRun, Trials
+from onnx2mnn.converter.optimize.half.minimizing import find_fewest_pins, group_pins
+from onnx2mnn.converter.optimize.half.trials import ExactRun, HalfSimulator
 from onnx2mnn.converter.optimize.job import ReadSamples, SearchJob
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
@@ -35,7 +35,7 @@ def choose_float32_ops(job: SearchJob, plan: Plan, samples: ReadSamples | None) 
         try:
             why, compiled = "it is too large to simulate", job.compile(plan, "pin")
             if Encoded(compiled.net).size <= limits.MAX_FILE_BYTES:
-                return _HalfSearch(job, samples).run(Trials(compiled))
+                return _HalfSearch(job, samples).run(HalfSimulator(compiled))
         except (RuntimeFault, CannotVerifyError) as error:
             job.notes.advise_float32(f"a part that cannot be simulated ({error})")
             why = "the samples could not be run"
@@ -47,33 +47,33 @@ class _HalfSearch(NamedTuple):
     job: SearchJob
     samples: ReadSamples
 
-    def run(self, trials: Trials) -> Plan:
+    def run(self, trials: HalfSimulator) -> Plan:
         plan, failing = trials.compiled.plan, self._find_worst_run(trials)
         is_recurrent = any(isinstance(op.prim, Recurrent) for op in trials.compiled.graph.walk())
-        if failing and is_recurrent and (fused := _best_error(trials, failing)) > _LAST_MARGIN:
-            stepped = Trials(self.job.compile(plan._replace(steps_recurrent=True), "pin"))
-            if not (worst := self._find_worst_run(stepped)) or _best_error(stepped, worst) < fused:
+        if failing and is_recurrent and (fused := _measure_best_error(trials, failing)) > _LAST_MARGIN:
+            stepped = HalfSimulator(self.job.compile(plan._replace(steps_recurrent=True), "pin"))
+            if not (worst := self._find_worst_run(stepped)) or _measure_best_error(stepped, worst) < fused:
                 plan, trials, failing = stepped.compiled.plan, stepped, worst
         if failing and (exponents := self._choose_exponents(trials)):
-            trials = Trials(self.job.compile(plan := plan._replace(exponents=exponents), "pin"))
+            trials = HalfSimulator(self.job.compile(plan := plan._replace(exponents=exponents), "pin"))
             failing = self._find_worst_run(trials)
         pins, holds = self._choose_pins(trials, failing) if failing else (frozenset(), True)
         half_error = trials.criterion.max_error
         return plan._replace(pins=pins, simulated_graphs=trials.reached, holds_in_half=holds, half_error=half_error)
 
     def _find_worst_run(
-        self, trials: Trials, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
+        self, trials: HalfSimulator, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
     ) -> ExactRun | None:
         """Return the sample with the largest error, if that is beyond `limit`. No other is kept in memory."""
         worst = None
         for number, feeds in enumerate(self.samples(), 1):
             self.job.progress(f"simulating half precision on sample {number}")
             run = trials.run_exactly(feeds)
-            if (error := trials.error(pins, [run], headroom)) > limit:
+            if (error := trials.measure_error(pins, [run], headroom)) > limit:
                 worst, limit = run, error
         return worst
 
-    def _choose_exponents(self, trials: Trials) -> dict[int, int]:
+    def _choose_exponents(self, trials: HalfSimulator) -> dict[int, int]:
         """Find the peak of each value in its tensor, and plan the scaling on the graph as that pass will find it."""
         compiled, peaks = trials.compiled, trials.peaks
         places = {
@@ -87,15 +87,15 @@ class _HalfSearch(NamedTuple):
                 large[x] = peak
         return choose_exponents(unscaled.graph.nested(), large)
 
-    def _choose_pins(self, trials: Trials, failing: ExactRun) -> tuple[frozenset[Pin], bool]:
+    def _choose_pins(self, trials: HalfSimulator, failing: ExactRun) -> tuple[frozenset[Pin], bool]:
         """Search on the worst sample, and again with each that the result fails on. Also return whether it holds."""
-        units, everything, runs = units_of(trials.net, trials.peaks), _every_pin(trials), [failing]
+        units, everything, runs = group_pins(trials.net, trials.peaks), _list_every_pin(trials), [failing]
         while True:
 
             @functools.cache
             def error(pins: frozenset[Pin], headroom: float) -> float:
                 self.job.progress(f"searching for the ops that need float32: trial {error.cache_info().misses}")
-                return trials.error(pins, runs, headroom)
+                return trials.measure_error(pins, runs, headroom)
 
             headroom = HEADROOM if error(everything, HEADROOM) <= max(_MARGIN, error(everything, 1)) else 1
             best = error(everything, headroom)
@@ -103,12 +103,12 @@ class _HalfSearch(NamedTuple):
             if best > _BEYOND_HELP:
                 pins = frozenset[Pin]()
                 break
-            pins = fewest_pins(units, functools.partial(error, headroom=headroom), limit)
+            pins = find_fewest_pins(units, functools.partial(error, headroom=headroom), limit)
             if not (another := self._find_worst_run(trials, pins, headroom, limit)):
                 break
             runs.append(another)
         if best > _LAST_MARGIN:
-            op = trials.blamed(everything, max(runs, key=lambda run: _best_error(trials, run)))
+            op = trials.find_culprit(everything, max(runs, key=lambda run: _measure_best_error(trials, run)))
             what = (
                 "an infinity, or a value that does not fit" if math.isinf(best) else "rounding that reaches the outputs"
             )
@@ -116,12 +116,12 @@ class _HalfSearch(NamedTuple):
         return pins, best <= _LAST_MARGIN
 
 
-def _every_pin(trials: Trials) -> frozenset[Pin]:
-    return frozenset(pin for unit in units_of(trials.net, trials.peaks) for pin in unit)
+def _list_every_pin(trials: HalfSimulator) -> frozenset[Pin]:
+    return frozenset(pin for unit in group_pins(trials.net, trials.peaks) for pin in unit)
 
 
-def _best_error(trials: Trials, run: ExactRun) -> float:
-    return trials.error(_every_pin(trials), [run], 1)
+def _measure_best_error(trials: HalfSimulator, run: ExactRun) -> float:
+    return trials.measure_error(_list_every_pin(trials), [run], 1)
 
 
 def _find_stored(value: Value, stored: Container[Value]) -> Value:

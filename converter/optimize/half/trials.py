@@ -1,4 +1,4 @@
-"""Running a model with some pins in simulated half precision, and measuring how far it is from holding."""
+"""Runs a model with some pins in simulated half precision, and measures how far it is from holding."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _NOTICEABLE = 0.5
 
 
 class ExactRun(NamedTuple):
-    """A sample, and the outputs that the file gives for it in float32."""
+    """Holds a sample, and the outputs that the file gives for it in float32."""
 
     feeds: Feeds
     outputs: dict[str, Array]
 
 
-class Trials:
-    """One compilation of a model, without pins and with its weights in memory, which runs with any set of pins."""
+class HalfSimulator:
+    """Simulates one compilation of a model in half precision, with any set of pins and its weights in memory."""
 
     def __init__(self, compiled: Compilation) -> None:
         self.compiled, self.net, self.criterion = compiled, materialize(compiled.net), Criterion.for_net(compiled.net)
@@ -62,19 +62,24 @@ class Trials:
             if (ends := self._ends[name, tensor]).dtype == np.float32
         }
 
-    def error(self, pins: Collection[Pin], cases: Collection[ExactRun], headroom: float) -> float:
-        """The worst `excess` of any output. A run that fails, as one does if a size comes out wrong, is the worst."""
+    def measure_error(self, pins: Collection[Pin], cases: Collection[ExactRun], headroom: float) -> float:
+        """Return the worst error of any output, as a multiple of what is allowed.
+
+        A run that fails, as one does if a size comes out wrong, is the worst.
+        """
         net, worst = with_pins(self.net, pins), 0.0
         for feeds, outputs in cases:
             try:
                 results = make_executor(net, "fp16", headroom).run(feeds)
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
-            worst = max(worst, *(self.criterion.excess(results[name], want) for name, want in outputs.items()), 0)
+            worst = max(
+                worst, *(self.criterion.measure_excess(results[name], want) for name, want in outputs.items()), 0
+            )
         return worst
 
-    def blamed(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
-        """The last op of the main graph that rounds before a value is off, or before the run fails."""
+    def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
+        """Return the last op of the main graph that rounds before a value is off, or before the run fails."""
         net, rounding = with_pins(self.net, pins), None
         halves = make_executor(net, "fp16").steps(case.feeds)
         for step in make_executor(net).steps(case.feeds):
@@ -83,6 +88,9 @@ class Trials:
             except (RuntimeFault, CannotVerifyError):
                 return rounding or step.op
             rounding = half.op if half.overflowed or half.rounding_error else rounding
-            if any(Criterion().excess(half.outputs[name], want) > _NOTICEABLE for name, want in step.outputs.items()):
+            if any(
+                Criterion().measure_excess(half.outputs[name], want) > _NOTICEABLE
+                for name, want in step.outputs.items()
+            ):
                 return rounding or step.op
         return rounding

@@ -36,6 +36,6 @@ class LlmEngine:
         return [self._llm.apply_chat_template(chat) for chat in chats]
 
     def logits(self, calls: list[list[int]]) -> Any:
-        """The last row of logits after each call of one sequence."""
+        """Return the last row of logits after each call of one sequence."""
         self._llm.reset()
         return np.stack([np.array(self._llm.forward(ids).read()).ravel() for ids in calls])

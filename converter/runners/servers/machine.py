@@ -16,22 +16,25 @@ import numpy as np
 _FEATURES = {"AVX": "AVX", "AVX2": "AVX2", "AVX512F": "AVX-512", "NEON": "NEON", "ASIMDHP": "NEON-FP16"}
 
 
-def cpu_description() -> str:
-    """The architecture, and those of its features by which the runtime picks kernels."""
+def describe_cpu() -> str:
+    """Return the architecture, and those of its features by which the runtime picks kernels."""
     core = "core" if np.__version__.startswith("1.") else "_core"
     present = getattr(importlib.import_module(f"numpy.{core}._multiarray_umath"), "__cpu_features__", {})
     return " ".join([platform.machine(), *(label for name, label in _FEATURES.items() if present.get(name))])
 
 
 class Timed:
-    """The methods that `bench` calls. They time the engine's own call, with inputs that it already holds."""
+    """Gives a server the methods that `bench` calls.
+
+    They time the engine's own call, with inputs that it already holds.
+    """
 
     def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
         """Load the model, and return a function that calls it."""
         raise NotImplementedError
 
     def time_first_call(self, feeds: dict[str, Any], names: list[str]) -> tuple[float, float]:
-        """The seconds that loading takes, and those of the first call."""
+        """Return the seconds that loading takes, and those of the first call."""
         start = time.perf_counter()
         self._call = self._open(feeds, names)
         return time.perf_counter() - start, self.time_calls(0)[0]
@@ -47,7 +50,7 @@ class Timed:
         return taken
 
     def peak_memory(self) -> int:
-        """The most bytes that this process has had resident."""
+        """Return the most bytes that this process has had resident."""
         if sys.platform == "win32":
             counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS, whose second word is the peak
             ctypes.windll.kernel32.K32GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))

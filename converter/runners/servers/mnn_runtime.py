@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from .machine import Timed, cpu_description
+from .machine import Timed, describe_cpu
 
 _M_PERTURB = -6
 _STORAGE = {"dtype.float": "float32", "dtype.int": "int32", "dtype.uint8": "uint8", "dtype.int8": "int8"}
@@ -40,7 +40,7 @@ class Mnn(Timed):
         return str(MNN.version())
 
     def load(self, path: str, settings: dict[str, Any]) -> None:
-        """Only note the path: a module is made for given outputs, which `run` names."""
+        """Note the path, but load nothing yet: a module is made for given outputs, which `run` names."""
         import MNN
 
         if sys.platform == "win32" and not path.isascii():  # MNN would open a look-alike in the ANSI code page
@@ -64,14 +64,17 @@ class Mnn(Timed):
         if key not in self._modules:
             self._modules = dict(list(self._modules.items())[:1])
             self._modules[key] = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
-        results = self._modules[key].forward([_variable(array) for array in feeds.values()])
+        results = self._modules[key].forward([_to_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
             raise RuntimeError("it gave no outputs")
-        return [_array(result) for result in results]
+        return [_to_array(result) for result in results]
 
     def has_half_precision(self) -> bool:
-        """Whether `Precision_Low` really rounds to 11 bits. The CPU must have that, and so must this build of MNN."""
+        """Tell whether `Precision_Low` really rounds to 11 bits.
+
+        The CPU must have that, and so must this build of MNN.
+        """
         import MNN.expr as F
 
         x = F.placeholder([2], F.NCHW)
@@ -91,7 +94,7 @@ class Mnn(Timed):
         import MNN
 
         module = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
-        variables = [_variable(array) for array in feeds.values()]
+        variables = [_to_variable(array) for array in feeds.values()]
 
         def call() -> dict[str, Any]:
             if len(results := module.forward(variables)) != len(names):
@@ -101,9 +104,10 @@ class Mnn(Timed):
         return call
 
     def time_commands(self, feeds: dict[str, Any], seconds: float) -> list[tuple[str, str, float]]:
-        """The name, type and median seconds of each command in a call. Only the Session API reports its commands.
+        """Return the name, type and median seconds of each command in a call.
 
-        It raises if a session cannot do what the module of `time_first_call` does.
+        Only the Session API reports its commands. It raises if a session cannot do what the module of `time_first_call`
+        does.
         """
         import MNN
 
@@ -133,7 +137,7 @@ class Mnn(Timed):
         while len(rounds) < _FEWEST_ROUNDS or (time.perf_counter() < end and len(rounds) < _MOST_ROUNDS):
             for name, tensor in inputs.items():
                 if feeds[name].size:
-                    tensor.copyFrom(_tensor(feeds[name]))
+                    tensor.copyFrom(_to_tensor(feeds[name]))
             rounds.append([])
             if interpreter.runSessionWithCallBackInfo(session, before, after):
                 raise RuntimeError("the session failed")
@@ -143,10 +147,10 @@ class Mnn(Timed):
 
 
 class FarMnn(Mnn):
-    """The runtime on a machine that has none of our files. It works in a temporary folder."""
+    """Serves the runtime on a machine that has none of our files. It works in a temporary folder."""
 
     def cpu(self) -> str:
-        return cpu_description()
+        return describe_cpu()
 
     def append(self, name: str, data: bytes) -> None:
         with open(name, "ab") as file:
@@ -158,8 +162,8 @@ def _fill_fresh_memory(byte: int) -> None:
         libc.mallopt(_M_PERTURB, byte)
 
 
-def _tensor(array: Any) -> Any:
-    """An array as the Session API takes it. It has no int8, whose bytes pass as uint8."""
+def _to_tensor(array: Any) -> Any:
+    """Convert an array for the Session API. It has no int8, whose bytes pass as uint8."""
     import MNN
 
     kind = {"float32": MNN.Halide_Type_Float, "int32": MNN.Halide_Type_Int}.get(array.dtype.name, MNN.Halide_Type_Uint8)
@@ -167,7 +171,7 @@ def _tensor(array: Any) -> Any:
     return MNN.Tensor(array.shape, kind, data, MNN.Tensor_DimensionType_Caffe)
 
 
-def _variable(array: Any) -> Any:
+def _to_variable(array: Any) -> Any:
     import MNN.expr as F
 
     dtype = {"float32": F.float, "int32": F.int, "uint8": F.uint8, "int8": F.int8}[array.dtype.name]
@@ -180,7 +184,7 @@ def _variable(array: Any) -> Any:
     return variable
 
 
-def _array(variable: Any) -> Any:
+def _to_array(variable: Any) -> Any:
     import MNN.expr as F
 
     if variable.data_format == F.NC4HW4:

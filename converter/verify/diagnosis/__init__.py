@@ -1,1 +1,1 @@
-"""Explaining a difference: which node causes it, and how."""
+"""Explains a difference: which node causes it, and how."""

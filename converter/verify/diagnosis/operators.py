@@ -1,4 +1,4 @@
-"""Kinds of ONNX operator, by how they treat a rounding error."""
+"""Sorts ONNX operators by how they treat a rounding error."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from onnx import NodeProto, TensorProto
 
-from onnx2mnn.converter.load.cutting import reads
+from onnx2mnn.converter.load.cutting import list_reads
 from onnx2mnn.onnx_graphs import subgraphs
 
 QUANTISERS = {
@@ -37,13 +37,13 @@ _DECIDED_TYPES = {code for name, code in TensorProto.DataType.items() if "INT" i
 
 
 def is_sum(node: NodeProto) -> bool:
-    """Whether each result is a sum of many terms."""
+    """Tell whether each result is a sum of many terms."""
     words = (*WEIGHTED, "Reduce", "Norm", "Pool", "Einsum", "CumSum", "DFT", "STFT")
     return any(word in node.op_type for word in words)
 
 
-class Roles:
-    """What the nodes of one graph can do to a rounding error, given the names of the inputs that are `fed`."""
+class NodeRoles:
+    """Tells what the nodes of one graph can do to a rounding error, given the inputs that are `fed`."""
 
     def __init__(self, nodes: Sequence[NodeProto], fed: Iterable[str]) -> None:
         self._data = set(fed)
@@ -54,7 +54,7 @@ class Roles:
         for node in reversed(self._sizes):
             if _jumps(node) or not self._deciding_sizes.isdisjoint(node.output):
                 self._deciding_sizes.update(filter(None, node.output))
-                self._deciding_sizes.update(name for name in reads(node) if name not in self._data)
+                self._deciding_sizes.update(name for name in list_reads(node) if name not in self._data)
 
     def _classify(self, nodes: Sequence[NodeProto]) -> None:
         for node in nodes:
@@ -62,21 +62,24 @@ class Roles:
                 self._data.update(info.name for info in graph.input)
                 self._classify(graph.node)
             is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-            if node.op_type in ("Shape", "Size") or (self._data.isdisjoint(reads(node)) and not is_random):
+            if node.op_type in ("Shape", "Size") or (self._data.isdisjoint(list_reads(node)) and not is_random):
                 self._sizes.append(node)
             else:
                 self._data.update(filter(None, node.output))
 
     def is_step(self, node: NodeProto) -> bool:
-        """Whether rounding can make the node's result jump. What follows from sizes and constants has one answer."""
+        """Tell whether rounding can make the node's result jump.
+
+        What follows from sizes and constants has one answer.
+        """
         return _jumps(node) and not self.must_be_exact(node)
 
     def must_be_exact(self, node: NodeProto) -> bool:
-        """Whether the node works on sizes and constants which are then cast, floored or compared."""
+        """Tell whether the node works on sizes and constants which are then cast, floored or compared."""
         return not self._deciding_sizes.isdisjoint(node.output) and self._data.isdisjoint(node.output)
 
     def can_magnify(self, node: NodeProto) -> bool:
-        """Whether the node divides by data or takes a root, a logarithm or the like: its slope has no bound."""
+        """Tell whether the node divides by data or takes a root, a logarithm or the like: its slope has no bound."""
         if node.op_type in ("Div", "Pow"):
             return node.input[node.op_type == "Div"] in self._data
         normalises = "Normalization" in node.op_type and node.op_type != "BatchNormalization"
@@ -84,7 +87,7 @@ class Roles:
 
 
 def _jumps(node: NodeProto) -> bool:
-    """Whether the operator is discontinuous. A cast to a float type only rounds."""
+    """Tell whether the operator is discontinuous. A cast to a float type only rounds."""
     if node.op_type == "Cast":
         return any(attribute.name == "to" and attribute.i in _DECIDED_TYPES for attribute in node.attribute)
     return node.op_type in DISCONTINUOUS

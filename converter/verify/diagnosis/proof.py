@@ -1,4 +1,4 @@
-"""Proving that a miss is only rounding: a near tie, Winograd's kernels, or a model that amplifies any noise.
+"""Proves that a miss is only rounding: a near tie, Winograd's kernels, or a model that amplifies any noise.
 
 Every proof starts from the same fact: given the MNN side's own operands, each node is right to within rounding.
 """
@@ -16,21 +16,21 @@ import numpy as np
 from onnx import NodeProto
 
 from onnx2mnn.converter.accuracy.compare import (
-    Comparison,
+    TensorComparison,
     Tolerance,
     compare,
+    compare_quickly,
+    find_value_range,
     is_exact,
     is_numeric,
-    level_of,
-    only_error,
 )
 from onnx2mnn.converter.accuracy.criteria import FULL, HALF, Accuracy
-from onnx2mnn.converter.load.cutting import cut, needed
-from onnx2mnn.converter.verify.diagnosis.noise import Movement, distances, noisy_runs
-from onnx2mnn.converter.verify.diagnosis.operators import Roles
+from onnx2mnn.converter.load.cutting import cut_model, find_needed_nodes
+from onnx2mnn.converter.verify.diagnosis.noise import Movement, compute_distances, run_with_noise
+from onnx2mnn.converter.verify.diagnosis.operators import NodeRoles
 from onnx2mnn.converter.verify.diagnosis.ties import TieFollower
-from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun, StopTracing, ToleranceFor, Tracer, trace_values
-from onnx2mnn.converter.verify.expectations import passed_on
+from onnx2mnn.converter.verify.diagnosis.tracing import NodeComparer, PairedRun, StopTracing, ToleranceFor, trace_values
+from onnx2mnn.converter.verify.expectations import propagate_accuracies
 from onnx2mnn.converter.verify.report import Excuse
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.onnx_graphs import all_nodes
@@ -47,7 +47,7 @@ _EXTREME, _MOST_LOSS = 10, 0.9  # on a probe, rounded weights may add so many ti
 
 
 class Miss(NamedTuple):
-    """An output of the file, and the value that it should have had."""
+    """Holds an output of the file, and the value that it should have had."""
 
     name: str
     got: Array
@@ -67,29 +67,29 @@ class Prover:
         self._run, self._tolerance_for, self._rounding = run, tolerance_for, rounding
 
     def prove(self, misses: Collection[Miss]) -> list[Proof | None]:
-        """A proof for each miss, or None where there is none."""
-        walk = self.sound_walk({miss.name for miss in misses})
+        """Return a proof for each miss, or None where there is none."""
+        walk = self.walk_if_sound({miss.name for miss in misses})
         if walk is None or (walk.winograd and not self._passes_without_winograd(misses)):
             return [None] * len(misses)
         noise = _OutputNoise(self._run, [miss.name for miss in misses], self._rounding)
         return [self._prove(miss, walk, noise) for miss in misses]
 
-    def sound_walk(self, outputs: Collection[str], op_accuracies: Sequence[Accuracy] = ()) -> _Walk | None:
+    def walk_if_sound(self, outputs: Collection[str], op_accuracies: Sequence[Accuracy] = ()) -> _ProofWalk | None:
         """Compare the values that `outputs` are computed from. None if a node adds more than rounding.
 
         With `op_accuracies`, a node may also add what its own rounded weights can do to extreme operands.
         """
         run, nodes = self._run, self._run.onnx.proto.graph.node
-        compared = {name for position in needed(nodes, outputs) for name in nodes[position].output}
+        compared = {name for position in find_needed_nodes(nodes, outputs) for name in nodes[position].output}
         if not run.mnn.is_ours:
             compared &= trace_values(run, self._tolerance_for).shared.keys()
         ignored = {name for node in nodes for name in node.output} - compared
-        walk = _Walk(run, self._tolerance_for, ignored, self._rounding)
-        walk.coarse = passed_on(run.mnn.file.net, op_accuracies, walk.trace.shared)
+        walk = _ProofWalk(run, self._tolerance_for, ignored, self._rounding)
+        walk.coarse = propagate_accuracies(run.mnn.file.net, op_accuracies, walk.trace.shared)
         walk.run()
         return walk if walk.is_sound and not walk.trace.fault and walk.outputs.keys() >= set(outputs) else None
 
-    def _prove(self, miss: Miss, walk: _Walk, noise: _OutputNoise) -> Proof | None:
+    def _prove(self, miss: Miss, walk: _ProofWalk, noise: _OutputNoise) -> Proof | None:
         traced, settled, origin = walk.outputs[miss.name]
         if (tie := origin.tie) and self._agree(miss.name, miss.got, settled):
             clean = noise.clean[miss.name]  # the expected value may come from another engine, with ties of its own
@@ -114,7 +114,10 @@ class Prover:
         return not left or all(Prover(self._run._replace(mnn=direct), self._tolerance_for, self._rounding).prove(left))
 
     def _is_like_the_traced_miss(self, miss: Miss, traced: Array) -> bool:
-        """Whether the walk saw this miss. It loads a new module, which may pick other tiles and so round otherwise."""
+        """Tell whether the walk saw this miss.
+
+        It loads a new module, which may pick other tiles and so round otherwise.
+        """
         if is_exact(traced.dtype):  # only a tie changes an integer
             return False
         if self._agree(miss.name, miss.got, traced):
@@ -127,15 +130,17 @@ class Prover:
 
 
 class _OutputNoise:
-    """The movement of some outputs under noise. It makes no more runs than a question needs."""
+    """Measures how far noise moves some outputs. It makes no more runs than a question needs."""
 
     def __init__(self, run: PairedRun, names: list[str], rounding: float) -> None:
         self._run, self._names, self._rounding = run, list(dict.fromkeys(names)), rounding
-        self._runs: Iterator[Mapping[str, Any]] = noisy_runs(run, cut(run.onnx.proto, self._names), run.feeds, rounding)
+        self._runs: Iterator[Mapping[str, Any]] = run_with_noise(
+            run, cut_model(run.onnx.proto, self._names), run.feeds, rounding
+        )
 
     @functools.cached_property
     def clean(self) -> dict[str, Any]:
-        return self._run.onnx_values(self._names)
+        return self._run.compute_onnx_values(self._names)
 
     @functools.cached_property
     def _movements(self) -> dict[str, Movement]:
@@ -151,8 +156,8 @@ class _OutputNoise:
         return True
 
 
-class _Origin(NamedTuple):
-    """What lies between a value and the nearest compared ones."""
+class _ErrorHistory(NamedTuple):
+    """Records what lies between a value and the nearest compared ones."""
 
     error: float = 0.0
     """The largest error among those."""
@@ -172,8 +177,8 @@ class _Origin(NamedTuple):
     """Whether a tie before the value had operands that Winograd's error had parted too far for a near tie."""
 
 
-class _Walk(Tracer):
-    """A walk that stops at a node which adds more than rounding, and lets the ONNX side follow each near tie.
+class _ProofWalk(NodeComparer):
+    """Compares node by node, stops at one that adds more than rounding, and has the ONNX side follow near ties.
 
     Since both sides then decide every tie alike, the next one's operands must agree again, and so must the outputs.
     Only the decisions are followed: an error that is passed on or magnified beside them stays.
@@ -182,11 +187,11 @@ class _Walk(Tracer):
     def __init__(self, run: PairedRun, tolerance_for: ToleranceFor, ignored: Container[str], rounding: float) -> None:
         super().__init__(run, tolerance_for, ignored)
         self.is_sound, self.winograd = True, ""
-        self.outputs: dict[str, tuple[Array, Array, _Origin]] = {}
+        self.outputs: dict[str, tuple[Array, Array, _ErrorHistory]] = {}
         """The MNN side's value, the ONNX side's with the same ties, and what lies before them."""
         self.coarse: Mapping[str, Accuracy] = {}
-        self._paired, self._rounding, self._roles = run, rounding, Roles(self.trace.nodes, run.feeds)
-        self._origins: dict[str, _Origin] = {}
+        self._paired, self._rounding, self._roles = run, rounding, NodeRoles(self.trace.nodes, run.feeds)
+        self._origins: dict[str, _ErrorHistory] = {}
         self._followed: dict[str, Array] = {}
         self._has_winograd = run.mnn.is_real and any(_winograd_fits(op.main) for op in run.mnn.all_ops)
         self._keep_operands_of_spans()
@@ -210,17 +215,17 @@ class _Walk(Tracer):
         jumps = len(inside) > 1 or any(is_numeric(x) and not is_exact(x.dtype) for x in inputs)
         magnifies = any(map(self._roles.can_magnify, inside))
         convolutions = [node_label(n) for n in inside if n.op_type in ("Conv", "FusedConv")]
-        origin = _Origin(
+        origin = _ErrorHistory(
             max((other.error for other in before), default=0.0),
             any(other.step for other in before) or (jumps and any(map(self._roles.is_step, inside))),
-            "" if magnifies else _first([*convolutions, *(other.convolution for other in before)]),
+            "" if magnifies else _find_first([*convolutions, *(other.convolution for other in before)]),
             magnifies or any(other.magnifier for other in before),
-            _first(other.tie for other in before),
-            _first(other.winograd for other in before),
+            _find_first(other.tie for other in before),
+            _find_first(other.winograd for other in before),
             any(other.magnified for other in before),
             any(other.has_wide_tie for other in before),
         )
-        self._origins.update(dict.fromkeys(node.output, _Origin() if node.op_type == "Shape" else origin))
+        self._origins.update(dict.fromkeys(node.output, _ErrorHistory() if node.op_type == "Shape" else origin))
         super()._observe(node, inputs, outputs)
         for name in self._expiring.get(position, ()):
             self._kept.pop(name, None)
@@ -228,8 +233,8 @@ class _Walk(Tracer):
         followed, self._followed = self._followed, {}
         return [followed.get(name, value) for name, value in zip(node.output, outputs)] if followed else None
 
-    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
-        return (inner and only_error(got, want)) or super()._compare(got, want, tolerance, inner)
+    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> TensorComparison:
+        return (inner and compare_quickly(got, want)) or super()._compare(got, want, tolerance, inner)
 
     def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
         taken = super()._record(position, name, got, want, own)
@@ -256,7 +261,9 @@ class _Walk(Tracer):
             self.outputs[name] = got, settled, self._origins[name]
         return taken
 
-    def _settle(self, origin: _Origin, rounding: float, taken: Array, want: Array, unflipped: Array | None) -> Array:
+    def _settle(
+        self, origin: _ErrorHistory, rounding: float, taken: Array, want: Array, unflipped: Array | None
+    ) -> Array:
         """Return the ONNX side's value of the last row with its ties followed, and note what error is left in it.
 
         `unflipped` is given if a tie lies inside the span: it is what the span makes of the MNN side's operands.
@@ -270,7 +277,7 @@ class _Walk(Tracer):
             if origin.error:
                 settled, tie = self._follow_ties(name, want, 2 * origin.error if is_wide else agreeing)
             if unflipped is not None:
-                settled, tie = _with_flips(settled, taken, unflipped, allowed), tie or self._first_step(name)
+                settled, tie = _apply_flips(settled, taken, unflipped, allowed), tie or self._find_first_step(name)
         if tie:
             self._followed[name] = settled
             error = self._compare(taken, settled, Tolerance(), True).error
@@ -278,7 +285,7 @@ class _Walk(Tracer):
         if origin.winograd and error > _MOST_FROM_WINOGRAD:
             rel_l2 = super()._compare(taken, settled, Tolerance(), True).rel_l2
             grew = grew or error == math.inf or rel_l2 is None or rel_l2 > _MOST_FROM_WINOGRAD
-        self._origins[name] = _Origin(
+        self._origins[name] = _ErrorHistory(
             error,
             tie=origin.tie or tie,
             winograd=origin.winograd,
@@ -295,16 +302,16 @@ class _Walk(Tracer):
         """Return the ONNX side's value with the decisions that the MNN side's operands give, and the first of those."""
         follower = TieFollower(self._paired, self._roles, agreeing)
         with suppress(CannotVerifyError):
-            settled = follower.follow(cut(self._onnx.proto, [name], self._kept), self._settled, self._kept)[name]
+            settled = follower.follow(cut_model(self._onnx.proto, [name], self._kept), self._settled, self._kept)[name]
             if follower.met_exact_tie and self._rounding <= FULL.rounding:  # 16-bit floats have few digits by chance
                 self._reject()
             if follower.first:
                 return settled, follower.first
         return want, ""
 
-    def _first_step(self, name: str) -> str:
-        span = all_nodes(self.trace.nodes[at] for at in needed(self.trace.nodes, [name], self._kept))
-        return _first(node_label(node) for node in span if self._roles.is_step(node))
+    def _find_first_step(self, name: str) -> str:
+        span = all_nodes(self.trace.nodes[at] for at in find_needed_nodes(self.trace.nodes, [name], self._kept))
+        return _find_first(node_label(node) for node in span if self._roles.is_step(node))
 
     def _is_within_its_weights(self, name: str, got: Array, own: Array) -> bool:
         if (accuracy := self.coarse.get(name, FULL)) is FULL or name in self.trace.misshapen:
@@ -313,28 +320,30 @@ class _Walk(Tracer):
         return not compare(got.astype(np.float32), own.astype(np.float32), Tolerance(rel_l2=limit)).problem
 
     def _noise_covers(self, name: str, got: Array, own: Array, rounding: float) -> bool:
-        """Whether rounding inside the nodes that compute `name` accounts for their error, as a tie among them does."""
+        """Tell whether rounding inside the nodes that compute `name` accounts for their error, as a tie does."""
         movement = Movement(own)
-        for noisy in noisy_runs(self._paired, cut(self._onnx.proto, [name], self._kept), self._kept, rounding):
+        for noisy in run_with_noise(
+            self._paired, cut_model(self._onnx.proto, [name], self._kept), self._kept, rounding
+        ):
             movement.add(noisy[name])
             if movement.covers(got, own, rounding):
                 return True
         return False
 
 
-def _with_flips(settled: Array, got: Array, own: Array, rounding: float) -> Array:
+def _apply_flips(settled: Array, got: Array, own: Array, rounding: float) -> Array:
     """Return `settled`, with the elements in which `got` differs from `own` by more than a share of `rounding`."""
     if not settled.shape == got.shape == own.shape:
         return got
-    return np.where(distances(got, own) > rounding * level_of(own).peak, got, settled)
+    return np.where(compute_distances(got, own) > rounding * find_value_range(own).peak, got, settled)
 
 
-def _first(labels: Iterable[str]) -> str:
+def _find_first(labels: Iterable[str]) -> str:
     return next(filter(None, labels), "")
 
 
 def _winograd_fits(table: object) -> bool:
-    """Whether the runtime may pick a Winograd kernel for an op: a square convolution with no stride or dilation."""
+    """Tell whether the runtime may pick Winograd for an op: a square convolution with no stride or dilation."""
     if not isinstance(table, Conv) or (g := table.geometry) is None:
         return False
     return g.kernel_x == g.kernel_y > 1 and g.stride_x == g.stride_y == g.dilate_x == g.dilate_y == 1

@@ -1,4 +1,4 @@
-"""Letting the ONNX side decide near ties as the MNN side does, and nothing else."""
+"""Lets the ONNX side decide near ties as the MNN side does, and nothing else."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric, level_of
-from onnx2mnn.converter.verify.diagnosis.noise import distances, has_few_digits
-from onnx2mnn.converter.verify.diagnosis.operators import Roles
+from onnx2mnn.converter.accuracy.compare import find_value_range, is_exact, is_numeric
+from onnx2mnn.converter.verify.diagnosis.noise import compute_distances, has_few_digits
+from onnx2mnn.converter.verify.diagnosis.operators import NodeRoles
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.runtime_ref.onnx.halves import is_half, narrow, wide
 from onnx2mnn.schema.naming import node_label
@@ -33,7 +33,7 @@ class TieFollower:
     Elements of an operand are at a tie only if they agree to within `agreeing`, as a share of their size.
     """
 
-    def __init__(self, run: PairedRun, roles: Roles, agreeing: float) -> None:
+    def __init__(self, run: PairedRun, roles: NodeRoles, agreeing: float) -> None:
         self._run, self._roles, self._agreeing = run, roles, agreeing
         self._theirs: dict[tuple[str, ...], deque[list[Any]]] = defaultdict(deque)
         self.first = ""
@@ -60,13 +60,13 @@ class TieFollower:
             return results
         followed = _as_tuple(compute(moved))
         if node.op_type in _PASSING_VALUES_ON:
-            shift = max(distances(a, b).max(initial=0) for a, b in zip(moved, inputs) if a is not b)
+            shift = max(compute_distances(a, b).max(initial=0) for a, b in zip(moved, inputs) if a is not b)
             followed = tuple(_keep_jumps(after, before, 2 * shift) for after, before in zip(followed, results))
         if all(map(_are_equal, followed, results)):
             return results
         self.first = self.first or node_label(node)
         if node.op_type in _ELEMENTWISE and not any(map(is_half, inputs)):
-            at_exact_values = distances(followed[0], results[0]) > 0
+            at_exact_values = compute_distances(followed[0], results[0]) > 0
             for operand in (before for before, after in zip(inputs, moved) if after is not before):
                 at_exact_values = at_exact_values & has_few_digits(operand)
             self.met_exact_tie |= bool(at_exact_values.sum() > _BY_CHANCE * at_exact_values.size)
@@ -77,7 +77,7 @@ class TieFollower:
         if ours is theirs or not _are_floats_of_one_shape(ours, theirs):
             return ours
         x, y = wide(ours), wide(theirs)
-        gaps, size, peak = distances(x, y), np.abs(x), level_of(x).peak
+        gaps, size, peak = compute_distances(x, y), np.abs(x), find_value_range(x).peak
         if not gaps.any():
             return ours
         ordinary = size[(size > 0) & (size <= peak)]
@@ -95,11 +95,11 @@ def _are_floats_of_one_shape(a: Any, b: Any) -> bool:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    return not is_numeric(a) or (a.shape == b.shape and not distances(a, b).any())
+    return not is_numeric(a) or (a.shape == b.shape and not compute_distances(a, b).any())
 
 
 def _keep_jumps(after: Any, before: Any, least: float) -> Any:
     """Return `before`, but for the elements that have moved by more than `least`: the rest is the operand's noise."""
     if not _are_floats_of_one_shape(after, before):
         return after
-    return narrow(np.where(distances(after, before) > least, wide(after), wide(before)), before)
+    return narrow(np.where(compute_distances(after, before) > least, wide(after), wide(before)), before)

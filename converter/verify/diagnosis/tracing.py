@@ -1,4 +1,4 @@
-"""Comparing every value that both models have, node by node.
+"""Compares every value that both models have, node by node.
 
 The bundled ONNX executor computes each node twice: from the ONNX side's own values, which shows the error that has
 built up, and from the MNN side's, which shows what the node itself adds. A value is freed after its last reader.
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from onnx2mnn.converter.accuracy.compare import Comparison, Tolerance, compare, is_exact, is_numeric
+from onnx2mnn.converter.accuracy.compare import TensorComparison, Tolerance, compare, is_exact, is_numeric
 from onnx2mnn.converter.accuracy.criteria import FULL
-from onnx2mnn.converter.load.cutting import cut, needed, reads
+from onnx2mnn.converter.load.cutting import cut_model, find_needed_nodes, list_reads
 from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.converter.verify.draws import Drawn, Replay
@@ -55,7 +55,10 @@ class Trace:
 
 
 class PairedRun(NamedTuple):
-    """One run of both sides. `feeds` are the MNN side's, which may have a seed too."""
+    """Holds one run of both models, so that parts of it can be repeated.
+
+    `feeds` are the MNN side's, which may have a seed too.
+    """
 
     onnx: RunnableOnnx
     mnn: RunnableMnn
@@ -67,26 +70,26 @@ class PairedRun(NamedTuple):
         self, part: ModelProto, feeds: Mapping[str, Any], intercept: Intercept | None = None
     ) -> dict[str, Any]:
         """Run a part of the ONNX model on the bundled executor, with this run's random draws."""
-        return self.onnx.bundled.executor_for(part, intercept).run(feeds, draw=Replay(self.drawn))
+        return self.onnx.bundled.make_executor(part, intercept).run(feeds, draw=Replay(self.drawn))
 
-    def onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
-        return self.run_part(cut(self.onnx.proto, names), self.feeds)
+    def compute_onnx_values(self, names: Sequence[str]) -> dict[str, Any]:
+        return self.run_part(cut_model(self.onnx.proto, names), self.feeds)
 
-    def found_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
-        """The ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
-        wanted, found = {name: x for name, x in self.onnx_values(values).items() if is_numeric(x)}, set[str]()
+    def find_among(self, values: Sequence[str], tensors: Sequence[str], limit: float) -> set[str]:
+        """Return the ONNX `values` that one of the MNN `tensors` holds, in any shape, to within an error of `limit`."""
+        wanted, found = {name: x for name, x in self.compute_onnx_values(values).items() if is_numeric(x)}, set[str]()
         largest = max((4 * x.size for x in wanted.values()), default=0)
         with suppress(RuntimeFault):
-            for _, got in self.mnn.values(self.feeds, tensors, lambda: [largest] * len(tensors)):
+            for _, got in self.mnn.stream_values(self.feeds, tensors, lambda: [largest] * len(tensors)):
                 found.update(name for name, want in wanted.items() if _holds_values(got, want, limit))
         return found
 
-    def left_out(self, span: Sequence[NodeProto], value: str, limit: float) -> NodeProto | None:
-        """The node of `span` without which the ONNX side gives the MNN side's `value`, to an error of `limit`."""
+    def find_left_out(self, span: Sequence[NodeProto], value: str, limit: float) -> NodeProto | None:
+        """Find the node of `span` without which the ONNX side gives the MNN side's `value`, to within `limit`."""
         made = {name for node in span for name in node.output}
         given = {name for node in self.onnx.proto.graph.node for name in node.output}.union(self.feeds) - made
-        known = [name for node in span for name in reads(node) if name in given]
-        operands, part = self.onnx_values(known), cut(self.onnx.proto, [value], known)
+        known = [name for node in span for name in list_reads(node) if name in given]
+        operands, part = self.compute_onnx_values(known), cut_model(self.onnx.proto, [value], known)
         with suppress(RuntimeFault):
             got = self.mnn.run(self.feeds, [value])[value]
             for node, position in ((one, at) for one in span for at in range(min(len(one.input), 2))):
@@ -112,15 +115,15 @@ def trace_values(run: PairedRun, tolerance_for: ToleranceFor) -> Trace:
     """Compare every value that both models have, except those whose names mean something else in the MNN file."""
     ignored: set[str] = set()
     for _ in range(_MOST_PASSES):
-        trace = Tracer(run, tolerance_for, ignored).run()
-        if run.mnn.is_ours or not (found := _misnamed(trace).difference(run.onnx.outputs)):
+        trace = NodeComparer(run, tolerance_for, ignored).run()
+        if run.mnn.is_ours or not (found := _find_misnamed(trace).difference(run.onnx.outputs)):
             break
         ignored |= found
     return trace
 
 
-def _misnamed(trace: Trace) -> set[str]:
-    """The names that MNN's converter has left on other tensors, such as a sum's name on its GELU.
+def _find_misnamed(trace: Trace) -> set[str]:
+    """Return the names that MNN's converter has left on other tensors, such as a sum's name on its GELU.
 
     Such a value is far off, yet the values after it do not follow from it: they follow from the right one.
     """
@@ -128,7 +131,7 @@ def _misnamed(trace: Trace) -> set[str]:
     followers: dict[str, list[NodeError]] = {row.value: [] for row in trace.rows if row.own_error > _FAR}
     sources: dict[str, set[str]] = {}
     for node in trace.nodes:
-        found = set().union(*(sources.get(name, ()) for name in reads(node)))
+        found = set().union(*(sources.get(name, ()) for name in list_reads(node)))
         for name in node.output:
             sources[name] = ({name} & followers.keys()) if name in rows else found
             for source in found if name in rows else ():
@@ -140,19 +143,19 @@ def _misnamed(trace: Trace) -> set[str]:
     return {name for name, after in followers.items() if any(ignores(row, name) for row in after)}
 
 
-class Tracer:
-    """One walk along the graph. The `ignored` values are not compared."""
+class NodeComparer:
+    """Walks once along the graph, and compares the two sides at each node. The `ignored` values are not compared."""
 
     def __init__(self, run: PairedRun, tolerance_for: ToleranceFor, ignored: Container[str]) -> None:
         self._onnx, self._mnn, self._feeds, self._drawn, self._progress = run
         self._tolerance_for = tolerance_for
         nodes = self._onnx.proto.graph.node[:]
-        self._reads = [reads(node) for node in nodes]
+        self._reads = [list_reads(node) for node in nodes]
         self._last_reader = {name: position for position, names in enumerate(self._reads) for name in names}
-        live = {name: at for at in needed(nodes, self._onnx.outputs) for name in nodes[at].output}
+        live = {name: at for at in find_needed_nodes(nodes, self._onnx.outputs) for name in nodes[at].output}
         shared = {name: at for name, at in live.items() if name not in ignored and self._is_shared(name)}
         self.trace = Trace(nodes, shared)
-        self._stream = self._mnn.values(self._feeds, list(self.trace.shared), self._sizes)
+        self._stream = self._mnn.stream_values(self._feeds, list(self.trace.shared), self._measure_sizes)
         self._early: dict[str, Array] = {}
         self._own: dict[str, Any] = dict(self._feeds)
         self._replaced: set[str] = set()
@@ -163,8 +166,8 @@ class Tracer:
             self._onnx.bundled.executor.run(self._feeds, observe=self._observe, draw=Replay(self._drawn))
         return self.trace
 
-    def _sizes(self) -> list[int]:
-        """The bytes that each shared value should take on the MNN side."""
+    def _measure_sizes(self) -> list[int]:
+        """Return the bytes that each shared value should take on the MNN side."""
         sizes: dict[str, int] = {}
 
         def note(node: NodeProto, _inputs: object, outputs: list[Any]) -> None:
@@ -174,7 +177,7 @@ class Tracer:
         return [sizes.get(name, 0) for name in self.trace.shared]
 
     def _is_shared(self, name: str) -> bool:
-        """Whether the file computes `name`. A constant does not count: a wrong one is the fault of its reader."""
+        """Tell whether the file computes `name`. A constant does not count: a wrong one is the fault of its reader."""
         op = self._mnn.producers.get(name) if name else None
         return op is not None and (op.type not in ("Const", "Input") or name in self._onnx.outputs)
 
@@ -205,12 +208,12 @@ class Tracer:
             while name not in self._early and (item := next(self._stream, None)):
                 self._early[item[0]] = item[1]
         except RuntimeFault as fault:
-            self.trace.fault, self.trace.stuck_at = fault, self._first_shared_after(fault.op) or name
+            self.trace.fault, self.trace.stuck_at = fault, self._find_first_shared_after(fault.op) or name
             raise StopTracing from None
         return self._early.pop(name, None)
 
-    def _first_shared_after(self, faulty: Op | None) -> str | None:
-        """The first shared value that depends on the `faulty` op. The file's order is not the graph's."""
+    def _find_first_shared_after(self, faulty: Op | None) -> str | None:
+        """Return the first shared value that depends on the `faulty` op. The file's order is not the graph's."""
         net, lost = self._mnn.file.net, set[int]()
         for op in net.ops:
             if op is faulty or not lost.isdisjoint(op.inputs or ()):
@@ -220,7 +223,7 @@ class Tracer:
                         return name
         return None
 
-    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
+    def _compare(self, got: Array, want: Array, tolerance: Tolerance, inner: bool) -> TensorComparison:
         return _compare(got, want, tolerance, inner)
 
     def _record(self, position: int, name: str, got: Array, want: Array, own: Array) -> Array:
@@ -254,7 +257,7 @@ class StopTracing(Exception):
     """Ends the ONNX side's walk early, as when the MNN side has failed."""
 
 
-def _compare(got: Array, want: Array, tolerance: Tolerance, inner: bool) -> Comparison:
+def _compare(got: Array, want: Array, tolerance: Tolerance, inner: bool) -> TensorComparison:
     """Compare a value. An `inner` one may differ in its axes of size 1 and in its type, and INT64_MAX is INT32_MAX."""
     if inner:
         if got.squeeze().shape == want.squeeze().shape or got.size == want.size == 0:

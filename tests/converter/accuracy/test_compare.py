@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from onnx2mnn.converter.accuracy.compare import Tolerance, compare
-from onnx2mnn.converter.verify.draws import dependent_pair, misfit
+from onnx2mnn.converter.verify.draws import check_distribution, find_dependent_pair
 from onnx2mnn.schema.metadata import Draw
 
 NAN, INF = float("nan"), float("inf")
@@ -63,18 +63,18 @@ NORMAL, UNIFORM = Draw("t", "", "n", "y", "normal", 1, 2), Draw("u", "", "m", "z
 def test_draws_are_tested_against_their_distribution():
     rng = np.random.default_rng(0)
     for size in (1, 10, 20_000):
-        assert not misfit(NORMAL, [rng.normal(1, 2, size)])
-        assert not misfit(UNIFORM, [rng.uniform(-1, 3, size)])
-    assert "not normal(1, 2)" in misfit(NORMAL, [rng.normal(1, 4, 2000)])
-    assert "not uniform" in misfit(UNIFORM, [rng.uniform(0, 3, 2000)])
-    assert "outside" in misfit(UNIFORM, [floats(3.5)])
-    assert "finite" in misfit(NORMAL, [floats(NAN)])
-    assert misfit(NORMAL._replace(b=0), [floats(1, 1.5)])
-    assert not misfit(NORMAL._replace(b=0), [floats(1, 1)])
+        assert not check_distribution(NORMAL, [rng.normal(1, 2, size)])
+        assert not check_distribution(UNIFORM, [rng.uniform(-1, 3, size)])
+    assert "not normal(1, 2)" in check_distribution(NORMAL, [rng.normal(1, 4, 2000)])
+    assert "not uniform" in check_distribution(UNIFORM, [rng.uniform(0, 3, 2000)])
+    assert "outside" in check_distribution(UNIFORM, [floats(3.5)])
+    assert "finite" in check_distribution(NORMAL, [floats(NAN)])
+    assert check_distribution(NORMAL._replace(b=0), [floats(1, 1.5)])
+    assert not check_distribution(NORMAL._replace(b=0), [floats(1, 1)])
 
 
 def test_shared_and_correlated_streams_are_found():
     x, y = np.random.default_rng(0).uniform(-1, 3, (2, 1000))
-    assert dependent_pair([(UNIFORM, x), (UNIFORM, y)]) is None
-    assert dependent_pair([(UNIFORM, x), (UNIFORM, x[:4])])
-    assert dependent_pair([(UNIFORM, x), (UNIFORM, 2 - x)])
+    assert find_dependent_pair([(UNIFORM, x), (UNIFORM, y)]) is None
+    assert find_dependent_pair([(UNIFORM, x), (UNIFORM, x[:4])])
+    assert find_dependent_pair([(UNIFORM, x), (UNIFORM, 2 - x)])

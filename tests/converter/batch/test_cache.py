@@ -11,7 +11,7 @@ import pytest
 
 from onnx2mnn.converter.batch import work
 from onnx2mnn.converter.batch.planning import plan
-from onnx2mnn.converter.batch.report import exit_status
+from onnx2mnn.converter.batch.report import choose_exit_status
 from tests import ROOT
 from tests.converter.batch.support import TROUBLE, save, save_trouble
 
@@ -180,4 +180,4 @@ def test_a_failed_verification_fails_again_until_the_tolerance_allows_it():
     assert [run(**flags).status for _ in range(2)] == ["differs", "differs"]
     assert run(**flags, atol=1.5).status == "up-to-date"
     PROVIDER.write_text(TROUBLE.replace("how: x + 1", "how: 1 / 0"))
-    assert exit_status([(None, run(**flags))]) == 3
+    assert choose_exit_status([(None, run(**flags))]) == 3

@@ -1,6 +1,6 @@
 """Which node pays for each of the runtime's commands."""
 
-from onnx2mnn.converter.bench.charging import UNNAMED, Command, by_node, by_op_type, with_loops_named
+from onnx2mnn.converter.bench.charging import UNNAMED, Command, name_loops, sum_by_node, sum_by_op_type
 from onnx2mnn.schema.net import Net, Op
 
 
@@ -12,7 +12,7 @@ def net_of(*ops, outputs=()):
 
 
 def charged(net, *commands):
-    return {row.node: (row.ms, row.copy_ms) for row in by_node([Command(*command) for command in commands], net)}
+    return {row.node: (row.ms, row.copy_ms) for row in sum_by_node([Command(*command) for command in commands], net)}
 
 
 def test_a_merged_copy_goes_to_the_op_that_rearranges():
@@ -53,4 +53,4 @@ def test_names_that_look_like_the_runtimes_and_missing_ones():
 def test_a_loop_is_counted_as_the_op_that_it_stands_for():
     net = net_of(("m", "MatMul", [0, 0]), ("other", "Reduction", [1]))
     commands = [Command("m_raster_1", "While", 1), Command("m", "MatMul", 2), Command("other_raster_0", "While", 4)]
-    assert by_op_type(with_loops_named(commands, net)) == [("While", 4, 1), ("MatMul", 3, 2)]
+    assert sum_by_op_type(name_loops(commands, net)) == [("While", 4, 1), ("MatMul", 3, 2)]

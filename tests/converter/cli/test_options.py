@@ -8,8 +8,8 @@ import pytest
 
 from onnx2mnn import UsageError
 from onnx2mnn.converter.api import ConvertOptions
-from onnx2mnn.converter.batch.cache import keyed
-from onnx2mnn.converter.cli.flags import flags_of
+from onnx2mnn.converter.batch.cache import select_set_options
+from onnx2mnn.converter.cli.flags import make_flags
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions
 from onnx2mnn.option import Option, fields_of, parse_options
@@ -28,7 +28,7 @@ def test_type_checkers_see_exactly_the_declared_options(keywords, declaration):
 
 
 def test_a_new_option_has_a_flag_and_a_variable(monkeypatch):
-    command = click.command()(flags_of(New)(lambda **given: given))
+    command = click.command()(make_flags(New)(lambda **given: given))
     assert command.main(["--tile-size=8", "--device=gpu"], standalone_mode=False) == {"tile_size": 8, "device": "gpu"}
     monkeypatch.setenv("ONNX2MNN_TILE_SIZE", "2")
     monkeypatch.setenv("ONNX2MNN_DEVICE", "gpu")
@@ -50,4 +50,4 @@ def test_a_new_option_is_checked_by_its_type(given, message):
 
 
 def test_a_new_option_changes_a_cache_key_only_when_it_is_set():
-    assert (keyed(New()), keyed(New(tile_size=8))) == ({}, {"tile_size": 8})
+    assert (select_set_options(New()), select_set_options(New(tile_size=8))) == ({}, {"tile_size": 8})

@@ -6,7 +6,7 @@ import pytest
 import threadpoolctl
 
 import onnx2mnn
-from onnx2mnn.converter.io.blas import one_blas_thread
+from onnx2mnn.converter.io.blas import limit_blas_threads
 from tests.converter.optimize.bit_widths.models import images, network
 
 
@@ -40,7 +40,7 @@ def test_the_last_of_two_overlapping_conversions_gives_the_threads_back():
     if not threads():
         pytest.skip("this BLAS has no number of threads to set")
     with threadpoolctl.threadpool_limits(3, "blas"):
-        first, second = one_blas_thread(), one_blas_thread()
+        first, second = limit_blas_threads(), limit_blas_threads()
         first.__enter__()
         second.__enter__()
         first.__exit__(None, None, None)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from onnx2mnn.converter.io import wire
-from onnx2mnn.converter.io.child import Child, ChildFailure, command_for
+from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
 from onnx2mnn.converter.runners import real
 from onnx2mnn.converter.runners.protocol import RunSettings
 from tests.converter.batch.support import eventually, is_gone
@@ -36,7 +36,7 @@ class Server:
 @pytest.fixture
 def child(tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
-    started = Child(command_for(tmp_path / "server.py", "Server"))
+    started = Child(make_server_command(tmp_path / "server.py", "Server"))
     started.start()
     yield started
     started.stop()

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.io.child import Child, command_for
+from onnx2mnn.converter.io.child import Child, make_server_command
 from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
 
 skip_under_wine(NO_TOKENIZERS)
@@ -12,7 +12,7 @@ skip_under_wine(NO_TOKENIZERS)
 
 @pytest.fixture(scope="session")
 def engine_process():
-    child = Child(command_for(Path(__file__).with_name("engine.py"), "Engine"))
+    child = Child(make_server_command(Path(__file__).with_name("engine.py"), "Engine"))
     yield child
     child.stop()
 

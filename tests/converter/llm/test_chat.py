@@ -9,8 +9,8 @@ from onnx import numpy_helper
 
 import onnx2mnn
 from onnx2mnn.converter.llm.chat import reference
-from onnx2mnn.converter.llm.chat.template import Prefix, engine_template
-from onnx2mnn.converter.llm.unsupported import Unsupported
+from onnx2mnn.converter.llm.chat.template import Prefix, convert_template
+from onnx2mnn.converter.llm.unsupported import NoEquivalent
 from tests.converter.llm.decoders import HIDDEN, write_source
 from tests.converter.llm.support import Reference, edit_json, read_json
 from tests.converter.llm.vocabularies import CHATML, END_OF_TURN, EOS, in_style
@@ -42,10 +42,10 @@ TEMPLATES = {
 @pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_the_engine_renders_what_jinja_does(template, engine, folder):
     notes = []
-    written = engine_template(template, TOKENS, Prefix("", ""), notes.append)
+    written = convert_template(template, TOKENS, Prefix("", ""), notes.append)
     edit_json(folder / "llm_config.json", jinja={"chat_template": written})
     engine("load", str(folder), {})
-    chats, wanted = zip(*reference.renderings(template, TOKENS))
+    chats, wanted = zip(*reference.render_chats(template, TOKENS))
     assert (engine("each", "apply_chat_template", chats), notes) == (list(wanted), [])
 
 
@@ -64,13 +64,13 @@ def test_the_engine_renders_what_jinja_does(template, engine, folder):
     ],
 )
 def test_a_template_that_it_would_render_otherwise_is_refused(template, cause):
-    with pytest.raises(Unsupported, match=cause):
-        engine_template(template, TOKENS, Prefix("", ""), print)
+    with pytest.raises(NoEquivalent, match=cause):
+        convert_template(template, TOKENS, Prefix("", ""), print)
 
 
 def test_what_plain_conversations_do_not_reach_is_noted_and_shows(engine, folder):
     notes = []
-    written = engine_template("{% if tools %}{{ tools | unique }}{% endif %}.", TOKENS, Prefix("", ""), notes.append)
+    written = convert_template("{% if tools %}{{ tools | unique }}{% endif %}.", TOKENS, Prefix("", ""), notes.append)
     engine("load", str(folder), {"jinja": {"chat_template": written, "context": {"tools": ["a"]}}})
     assert engine("each", "apply_chat_template", ["x"]) == ["[MNN cannot render the filter unique]."]
     assert "the filter unique" in notes[0]
@@ -81,7 +81,7 @@ def test_a_prompt_has_one_start_token(style, engine, tmp_path):
     tokenizer, template = in_style(style), "{{ bos_token }}" + each("[INST] {{ m.content }}{{ eos_token }}")
     done = onnx2mnn.convert_llm(write_source(tmp_path / "source", tokenizer, template, windows=(0,)), tmp_path / "out")
     engine("load", str(done.path), {})
-    chats, prompts = zip(*reference.renderings(template, TOKENS))
+    chats, prompts = zip(*reference.render_chats(template, TOKENS))
     got = engine("each", "tokenizer_encode", engine("each", "apply_chat_template", chats))
     assert got == [tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
 

@@ -9,7 +9,7 @@ from tokenizers import pre_tokenizers as pre
 
 from onnx2mnn.converter.llm.probes import PROSE, TEXTS
 from onnx2mnn.converter.llm.tokenizer.writer import EngineTokenizer
-from onnx2mnn.converter.llm.unsupported import Unsupported
+from onnx2mnn.converter.llm.unsupported import NoEquivalent
 from tests.converter.llm.vocabularies import SPECIAL, STYLES, byte_level, edited, in_style, sentencepiece, then_bytes
 
 PIECES = [
@@ -67,7 +67,7 @@ OTHERS = {
 
 
 def load(engine, folder, tokenizer):
-    (folder / "tokenizer.mtok").write_bytes(EngineTokenizer(tokenizer, 0, lambda note: None).encoded([2]))
+    (folder / "tokenizer.mtok").write_bytes(EngineTokenizer(tokenizer, 0, lambda note: None).encode([2]))
     engine("load", str(folder), {})
 
 
@@ -127,7 +127,7 @@ def _changed(style="gpt2", **parts):
     ids=lambda item: item if isinstance(item, str) else "",
 )
 def test_what_has_no_equivalent_is_refused_by_name(parts, name):
-    with pytest.raises(Unsupported, match=name):
+    with pytest.raises(NoEquivalent, match=name):
         EngineTokenizer(_changed(**parts), 0, lambda note: None)
 
 

@@ -13,7 +13,7 @@ import onnx
 import pytest
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load import load, model_files
+from onnx2mnn.converter.load import list_model_files, load
 from onnx2mnn.errors import BadFileError, UsageError
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.writer import to_bytes
@@ -62,7 +62,7 @@ OTHER_FORMATS = {
 }
 
 
-@pytest.mark.parametrize("reader", [load, read_model, model_files])
+@pytest.mark.parametrize("reader", [load, read_model, list_model_files])
 @pytest.mark.parametrize("what", OTHER_FORMATS)
 def test_another_format_is_named(tmp_path, reader, what):
     with pytest.raises(BadFileError) as caught:
@@ -76,7 +76,7 @@ def test_each_reader_names_the_other_format(tmp_path):
         read_model(save(tmp_path, holding()))
 
 
-@pytest.mark.parametrize("reader", [load, read_model, model_files])
+@pytest.mark.parametrize("reader", [load, read_model, list_model_files])
 def test_a_path_that_names_no_file_is_wrong_usage(tmp_path, reader):
     with pytest.raises(UsageError, match="does not exist"):
         reader(tmp_path / "nothing")
@@ -131,7 +131,7 @@ def test_external_data_is_read(tmp_path, location):
     path = save(tmp_path, holding(external(W, location, offset=3), external(W[0], location, "small", offset=3)))
     large, small = weights_of(path)
     assert np.array_equal(large, W) and np.array_equal(small, W[0])
-    assert load(path).files == model_files(path) == [path, data]
+    assert load(path).files == list_model_files(path) == [path, data]
     assert load(path).nbytes == path.stat().st_size + data.stat().st_size
 
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx2mnn.converter.load import load, model_files
+from onnx2mnn.converter.load import list_model_files, load
 from onnx2mnn.errors import BadFileError
 from onnx2mnn.onnx_graphs import all_graphs
 from onnx2mnn.schema.file import read_model
@@ -40,7 +40,7 @@ def inline_models():
 
 
 def read_onnx(path):
-    files = model_files(path)
+    files = list_model_files(path)
     with load(path) as model:
         assert model.files == files and all(file.parent == path.parent for file in files)
         for graph in all_graphs(model.proto.graph):

@@ -22,13 +22,13 @@ def assert_same(actual, expected):
 @pytest.fixture
 def reads(monkeypatch):
     """The length of every read from a file."""
-    lengths, original = [], sources.File.read_into
+    lengths, original = [], sources.SourceFile.read_into
 
     def read_into(self, buffer, offsets, length):
         lengths.extend([length] * len(offsets))
         original(self, buffer, offsets, length)
 
-    monkeypatch.setattr(sources.File, "read_into", read_into)
+    monkeypatch.setattr(sources.SourceFile, "read_into", read_into)
     return lengths
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.samples.generated import STYLES, InputGenerator, spec_of
+from onnx2mnn.converter.samples.generated import STYLES, InputGenerator, read_input_spec
 from onnx2mnn.converter.samples.settings import SampleSettings
 from tests.converter.verify.models import BUNDLED, converted
 from tests.support import model_of
@@ -11,8 +11,8 @@ from tests.support import model_of
 def generate(signature, body="", weights=None, shapes=None, ranges=None, seed=0, style=STYLES[0]):
     graph = model_of(f"g ({signature}) => (float y) {{ {body} }}", weights=weights).graph
     settings = SampleSettings(input_shapes=shapes, input_ranges=ranges, seed=seed)
-    maker = InputGenerator(graph, [spec_of(info) for info in graph.input], settings)
-    return next(maker.candidates(0, None, style))[1]
+    maker = InputGenerator(graph, [read_input_spec(info) for info in graph.input], settings)
+    return next(maker.propose(0, None, style))[1]
 
 
 def test_indices_cover_the_table_that_they_reach_and_no_more():

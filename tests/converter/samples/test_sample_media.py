@@ -9,7 +9,7 @@ import pytest
 
 from onnx2mnn import BadFileError, UsageError, limits
 from onnx2mnn.converter.samples.loader import SampleLoader
-from onnx2mnn.converter.samples.settings import sample_settings_from
+from onnx2mnn.converter.samples.settings import parse_sample_settings
 from onnx2mnn.converter.samples.sizes import InputSpec
 
 soundfile, Image = pytest.importorskip("soundfile"), pytest.importorskip("PIL.Image")
@@ -27,7 +27,7 @@ def files(tmp_path, monkeypatch):
 
 
 def loader(path, dims, dtype="float32", **options):
-    return SampleLoader(sample_settings_from({"inputs": path, **options}), [InputSpec("x", np.dtype(dtype), dims)], [])
+    return SampleLoader(parse_sample_settings({"inputs": path, **options}), [InputSpec("x", np.dtype(dtype), dims)], [])
 
 
 def load(path, dims, dtype="float32", **options):

@@ -15,7 +15,7 @@ import onnx2mnn
 from onnx2mnn import BadFileError, UsageError
 from onnx2mnn.converter.cli import main
 from onnx2mnn.converter.samples.loader import SampleLoader
-from onnx2mnn.converter.samples.settings import sample_settings_from
+from onnx2mnn.converter.samples.settings import parse_sample_settings
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.verify.settings import settings_from
 from onnx2mnn.converter.verify.verifier import verify_model
@@ -43,7 +43,7 @@ def save(path, *arrays, **named):
 
 
 def loader(inputs, specs=ONE):
-    return SampleLoader(sample_settings_from({"inputs": inputs}), specs, [])
+    return SampleLoader(parse_sample_settings({"inputs": inputs}), specs, [])
 
 
 def values(samples):

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import numpy as np
 
-from benchmarks.mutations import trials
+from benchmarks.mutations import run_trials
 from onnx2mnn.converter.runners.real import start_engine
 from tests.harness.folders import write_case
 from tests.support import model_of
@@ -20,7 +20,7 @@ def test_planted_faults_are_caught_and_named(tmp_path):
     write_case(tmp_path / "case", model, [{"x": np.random.default_rng(0).normal(0, 1, (3, 4)).astype("f")}])
     options = Namespace(seed=0, engines="bundled", per_small=14)
     with closing(start_engine("onnxruntime", 60)) as runner:
-        clean, *faults = trials(tmp_path / "case", runner, tmp_path, options)
+        clean, *faults = run_trials(tmp_path / "case", runner, tmp_path, options)
     assert clean[:2] == ("unmutated", "pass")
     assert len({kind for kind, _, _ in faults}) == 7
     assert {result for _, result, _ in faults} <= {"named", "in span", "no change"}

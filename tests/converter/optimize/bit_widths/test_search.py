@@ -92,7 +92,7 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(BitWidthSearch, "within", interrupt)
+    monkeypatch.setattr(BitWidthSearch, "fit_to_budget", interrupt)
     with pytest.raises(KeyboardInterrupt):
         onnx2mnn.convert(network(), tmp_path / "m.mnn", inputs=images(8), max_error=0.05, save_plan=tmp_path / "p")
     assert not list(tmp_path.iterdir())
