@@ -74,9 +74,8 @@ def find_value_range(array: Array) -> ValueRange:
     for below, above in itertools.pairwise(octaves.tolist()):
         if above - below > 3 and 2.0**above > _LEAST_MASK:
             rest = _find_range_below(array, 2.0 ** (above - 1))
-            large = np.sort(
-                np.concatenate([y[np.isfinite(y) & (np.abs(y) >= rest.mask)] for (y,) in _read_chunks(array)])
-            )
+            masked = [y[np.isfinite(y) & (np.abs(y) >= rest.mask)] for (y,) in _read_chunks(array)]
+            large = np.sort(np.concatenate(masked))
             width = 2 * rest.peak + 1e-6 * np.abs(large[1:])
             levels = np.split(large, 1 + np.flatnonzero(np.diff(large) > width)[:_MOST_MASK_LEVELS])
             tight = all(np.ptp(level) <= 4 * rest.peak + 1e-6 * abs(level[0]) for level in levels)
@@ -134,9 +133,8 @@ def compare_quickly(got: Array, want: Array) -> TensorComparison | None:
         largest, gg, yy = max(-float(gaps.min()), float(gaps.max())), float(gaps @ gaps), float(values @ values)
     if level.mask < math.inf or not math.isfinite(gg + yy):
         return None
-    return TensorComparison(
-        "", largest, error=max(largest / scale, _divide_norms(gg, max(yy, want.size * _SMALLEST_SCALE**2)))
-    )
+    overall = _divide_norms(gg, max(yy, want.size * _SMALLEST_SCALE**2))
+    return TensorComparison("", largest, error=max(largest / scale, overall))
 
 
 def _compare(got: Array, want: Array, tolerance: Tolerance) -> TensorComparison:
@@ -182,11 +180,8 @@ def _compare(got: Array, want: Array, tolerance: Tolerance) -> TensorComparison:
             found = f"{judged:.3g} about the mean" if plain <= tolerance.rel_l2 else f"{plain:.3g}"
             problem = f"relative L2 error {found}, above {tolerance.rel_l2:g}"
     max_abs, max_rel, error = (math.inf,) * 3 if special else map(float, largest)
-    overall = (
-        norms.relative_error(_SMALLEST_SCALE)
-        if needs_norms
-        else _divide_norms(gg, max(yy, want.size * _SMALLEST_SCALE**2))
-    )
+    floored = max(yy, want.size * _SMALLEST_SCALE**2)
+    overall = norms.relative_error(_SMALLEST_SCALE) if needs_norms else _divide_norms(gg, floored)
     return TensorComparison(problem, max_abs, max_rel, cosine, _divide_norms(gg, yy), max(error, overall))
 
 

@@ -102,6 +102,5 @@ class Criterion(NamedTuple):
         worst = float(ratios.max(initial=0))
         if not (self.max_error and ordinary.any() and values[ordinary].std()):
             return worst
-        return min(
-            worst, max(measure_relative_error(got, want) / self.max_error, float(ratios[~ordinary].max(initial=0)))
-        )
+        worst_mask = float(ratios[~ordinary].max(initial=0))
+        return min(worst, max(measure_relative_error(got, want) / self.max_error, worst_mask))

@@ -56,9 +56,9 @@ class Metrics:
                 self._error.add(got, want)
             elif name == "iou" or name.startswith("top"):
                 counts = (
-                    _count_overlap(got, want, exact, asked)
+                    _count_iou(got, want, exact, asked)
                     if name == "iou"
-                    else _count_top_k(got, want, exact, int(name[3:]))
+                    else _count_top(got, want, exact, int(name[3:]))
                 )
                 if counts:
                     hits, total = self._counts.get(name, (0, 0))
@@ -85,7 +85,7 @@ def _compute_psnr(got: Array, want: Array) -> float:
         return float(10 * np.log10(np.float64(peak) ** 2 / noise)) if noise else math.inf
 
 
-def _count_top_k(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int] | None:
+def _count_top(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int] | None:
     """Count how many of the expected k best classes are among the file's k best, and how many there are."""
     if exact:  # these are labels already
         return (int(np.count_nonzero(got == want)), want.size) if k == 1 else None
@@ -98,7 +98,7 @@ def _count_top_k(got: Array, want: Array, exact: bool, k: int) -> tuple[int, int
     return int(np.count_nonzero(chosen >= kth_best)), chosen.size  # classes with equal scores stand for each other
 
 
-def _count_overlap(got: Array, want: Array, exact: bool, asked: bool) -> tuple[int, int] | None:
+def _count_iou(got: Array, want: Array, exact: bool, asked: bool) -> tuple[int, int] | None:
     """Return the intersection and the union of two masks.
 
     Probabilities are cut at 0.5, and logits, if `asked`, at 0.

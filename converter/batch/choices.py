@@ -52,9 +52,8 @@ def resolve_paths(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return the `given` options, with each path in them taken relative to `folder`."""
     result, providers = dict(given), given.get("providers", False)
     if (inputs := given.get("inputs", False)) is not False:
-        paths = [
-            resolve_path(folder, x, "inputs") for x in (inputs if isinstance(inputs, list) and inputs else [inputs])
-        ]
+        listed = inputs if isinstance(inputs, list) and inputs else [inputs]
+        paths = [resolve_path(folder, x, "inputs") for x in listed]
         result["inputs"] = paths if len(paths) > 1 else paths[0]
     if (plan := given.get("plan", False)) is not False:
         result["plan"] = resolve_path(folder, plan, "plan")

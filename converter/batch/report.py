@@ -39,11 +39,8 @@ def label_job(job: Job) -> str:
 
 
 def render_json(rows: JobResults) -> bytes:
-    fields = {
-        "ok": choose_exit_status(rows) == 0,
-        "summary": summarize(rows),
-        "models": [_describe_job(*row) for row in rows],
-    }
+    models = [_describe_job(*row) for row in rows]
+    fields = {"ok": choose_exit_status(rows) == 0, "summary": summarize(rows), "models": models}
     return format_json(make_report(FORMAT_VERSION, fields)).encode()
 
 
@@ -53,16 +50,10 @@ def _describe_job(job: Job, outcome: JobOutcome) -> dict[str, Any]:
 
 
 def render_junit(rows: JobResults) -> bytes:
-    cases = [
-        TestResult(
-            label_job(job),
-            outcome.verdict,
-            f"{outcome.status}: {_join_message(outcome)}",
-            _list_details(outcome),
-            outcome.seconds,
-        )
-        for job, outcome in rows
-    ]
+    cases = []
+    for job, outcome in rows:
+        message = f"{outcome.status}: {_join_message(outcome)}"
+        cases.append(TestResult(label_job(job), outcome.verdict, message, _list_details(outcome), outcome.seconds))
     notes = [f"{label_job(job)}: {note}" for job, outcome in rows for note in outcome.notes]
     return render_xml([Suite("onnx2mnn batch", cases, output=[*notes, summarize(rows)])])
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx2mnn.converter.batch import cache
+from onnx2mnn.converter.batch.cache import CacheRecord
 from onnx2mnn.converter.batch.code import compute_code_version
 from onnx2mnn.converter.batch.job import Job, JobOutcome, JobStatus
 from onnx2mnn.converter.convert import convert_model
@@ -85,9 +86,8 @@ def _perform(job: Job, providers: Providers) -> JobOutcome:
     ):
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
         plan = [read_plan(job.plan)] if job.plan else []
-        key = cache.key_of(
-            job.version, cache.hash_files(files), cache.select_set_options(job.options), code, *samples, *plan
-        )
+        options = cache.select_set_options(job.options)
+        key = cache.key_of(job.version, cache.hash_files(files), options, code, *samples, *plan)
         known = cache.read_record(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -97,17 +97,13 @@ def _perform(job: Job, providers: Providers) -> JobOutcome:
     return outcome if job.verification is None else _verify(job, job.verification, providers, record, outcome)
 
 
-def _convert(job: Job, providers: Providers, key: str) -> cache.CacheRecord:
+def _convert(job: Job, providers: Providers, key: str) -> CacheRecord:
     samples, files = job.samples or SampleSettings(), PlanPaths(job.plan)
     done = convert_model(job.model, job.output, job.options, providers, samples=samples, files=files)
-    return cache.CacheRecord(
-        key, cache.key_of(cache.hash_files(done.files)), [printable(note.text) for note in done.notes]
-    )
+    return CacheRecord(key, cache.key_of(cache.hash_files(done.files)), [printable(note.text) for note in done.notes])
 
 
-def _verify(
-    job: Job, settings: Settings, providers: Providers, record: cache.CacheRecord, outcome: JobOutcome
-) -> JobOutcome:
+def _verify(job: Job, settings: Settings, providers: Providers, record: CacheRecord, outcome: JobOutcome) -> JobOutcome:
     with _fingerprint_samples(settings.samples) as samples:
         judging = cache.select_set_options(settings._replace(samples=SampleSettings(), timeout=0))
         key = cache.key_of(record.key, judging, *samples, _find_engine_versions())

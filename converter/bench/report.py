@@ -60,9 +60,8 @@ class Benchmark:
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `--json` prints. `docs/speed.md` lists the keys."""
-        return make_report(
-            FORMAT_VERSION, {**self._collect_figures(), "others": [other._collect_figures() for other in self.others]}
-        )
+        others = [other._collect_figures() for other in self.others]
+        return make_report(FORMAT_VERSION, {**self._collect_figures(), "others": others})
 
     def to_html(self) -> str:
         from onnx2mnn.converter.bench.report_html import render_html

@@ -86,9 +86,8 @@ def batch(
     _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
     outcomes: dict[str, JobOutcome] = {}
     try:
-        _follow(
-            run_on_cluster(jobs, scheduler) if scheduler and jobs else run_locally(jobs, count), outcomes, len(jobs)
-        )
+        results = run_on_cluster(jobs, scheduler) if scheduler and jobs else run_locally(jobs, count)
+        _follow(results, outcomes, len(jobs))
     finally:  # after Ctrl-C too, so that an earlier report is not taken for this one
         rows = [(job, outcomes.get(job.target, JobOutcome("not-run", "the batch was stopped"))) for job in jobs]
         for path, render in wanted:

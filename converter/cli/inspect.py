@@ -63,21 +63,14 @@ def _format_lines(facts: dict[str, Any]) -> Iterator[str]:
         about[key] = ", ".join(f"{name}={value}" for name, value in facts.get(key, {}).items())
     yield from format_table([(key, str(value)) for key, value in about.items() if value])
     ops, weights = facts["op_counts"], facts["weight_bytes"]
-    sections: dict[str, list[tuple[str, ...]]] = {
-        "to run it": list(_list_requirements(facts)) if facts["kind"] == "mnn" else [],
-        **{
-            key.replace("_", " "): [
-                (port["name"], _format_type(port), format_shape(port["shape"])) for port in facts[key]
-            ]
-            for key in ("inputs", "optional_inputs", "outputs")
-            if key in facts
-        },
-        f"ops ({sum(ops.values()):,})": [(name, f"{count:,}") for name, count in ops.items()],
-        f"weights ({format_size(sum(weights.values()))})": [
-            (name, format_size(count)) for name, count in weights.items()
-        ],
-        "metadata": [(key, text[:_LONGEST_TEXT]) for key, text in facts["metadata"].items()],
-    }
+    sections: dict[str, list[tuple[str, ...]]] = {}
+    sections["to run it"] = list(_list_requirements(facts)) if facts["kind"] == "mnn" else []
+    for key in "inputs", "optional_inputs", "outputs":
+        ports = facts.get(key, ())
+        sections[key.replace("_", " ")] = [(x["name"], _format_type(x), format_shape(x["shape"])) for x in ports]
+    sections[f"ops ({sum(ops.values()):,})"] = [(name, f"{count:,}") for name, count in ops.items()]
+    sections[f"weights ({format_size(sum(weights.values()))})"] = [(x, format_size(n)) for x, n in weights.items()]
+    sections["metadata"] = [(key, text[:_LONGEST_TEXT]) for key, text in facts["metadata"].items()]
     for title, rows in sections.items():
         if rows:
             yield from (title, *format_table(rows))

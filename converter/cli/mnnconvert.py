@@ -40,10 +40,8 @@ def mnnconvert(words: Sequence[str]) -> int:
             raise UsageError(f"--OP only lists the operators; leave out either it or --{min(others)}")
         echo(_list_operators(providers))
         return 0
-    model, output = (
-        Path(_require_flag(given, "modelFile")),
-        as_output_file(_require_flag(given, "MNNModel"), "--MNNModel"),
-    )
+    model = Path(_require_flag(given, "modelFile"))
+    output = as_output_file(_require_flag(given, "MNNModel"), "--MNNModel")
     _convert(model, output, given, providers)
     if "info" in given:
         echo("\n".join(_describe_file(output)))

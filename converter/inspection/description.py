@@ -76,9 +76,7 @@ def _describe_onnx(model: LoadedModel) -> Facts:
         "inputs": [_describe_onnx_port(info) for info in list_required_inputs(graph)],
         "outputs": [_describe_onnx_port(info) for info in graph.output],
         "op_counts": _rank_totals((operator_label(node.domain, node.op_type), 1) for node in nodes),
-        "weight_bytes": _rank_totals(
-            (_name_onnx_type(tensor.data_type), _count_onnx_bytes(tensor)) for tensor in tensors
-        ),
+        "weight_bytes": _rank_totals((_name_onnx_type(x.data_type), _count_onnx_bytes(x)) for x in tensors),
         "metadata": {item.key: item.value for item in proto.metadata_props},
         "graph": _describe_onnx_graph(graph),
     }
@@ -100,11 +98,8 @@ def _describe_onnx_port(info: ValueInfoProto) -> Facts:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "undefined").removesuffix("_type")
         return {"name": info.name, "type": kind, "shape": None}
-    return {
-        "name": info.name,
-        "type": _name_onnx_type(info.type.tensor_type.elem_type),
-        "shape": read_declared_dims(info),
-    }
+    kind = _name_onnx_type(info.type.tensor_type.elem_type)
+    return {"name": info.name, "type": kind, "shape": read_declared_dims(info)}
 
 
 def _describe_onnx_graph(graph: GraphProto) -> Facts:
@@ -150,6 +145,7 @@ def _describe_mnn(file: ModelFile) -> Facts:
         {"name": port.name, "type": "float32" if port.is_float else "int32", "layout": "NCHW"}
         for port in (ours.optional if ours else ())
     ]
+    weight_bytes = (pair for op in ops for pair in _count_mnn_bytes(op.main, _name_weight_type(op, file)))
     version = net.extra_info.version if net.extra_info else ""
     return {
         "kind": "mnn",
@@ -169,9 +165,7 @@ def _describe_mnn(file: ModelFile) -> Facts:
         "seed": _find_seed_input(ours),
         "outputs": _add_declarations(outputs, ours.outputs if ours else ()),
         "op_counts": _rank_totals((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
-        "weight_bytes": _rank_totals(
-            pair for op in ops for pair in _count_mnn_bytes(op.main, _name_weight_type(op, file))
-        ),
+        "weight_bytes": _rank_totals(weight_bytes),
         "metadata": {key: text for key, text in properties_of(net).items() if key != KEY},
         "graph": _describe_mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
         "subgraphs": [_describe_mnn_graph(graph) for graph in net.subgraphs],

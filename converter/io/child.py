@@ -82,11 +82,9 @@ class Child:
             wire.send(requests, [method, arguments, timeout])
             return wire.receive(answers)
 
-        return self._exchange_with_timeout(exchange, timeout)
+        return self._run_exchange(exchange, timeout)
 
-    def _exchange_with_timeout(
-        self, exchange: Callable[[IO[bytes], IO[bytes]], tuple[bool, Any]], timeout: float
-    ) -> Any:
+    def _run_exchange(self, exchange: Callable[[IO[bytes], IO[bytes]], tuple[bool, Any]], timeout: float) -> Any:
         """Run `exchange` on the child's input and output. It gives whether it succeeded, and the result or error."""
         process, late = self._process, threading.Event()
         assert process and process.stdin and process.stdout

@@ -56,4 +56,4 @@ class FarChild(Child):
                     self._log.flush()
             return False, "it does not answer as Python does"
 
-        self._exchange_with_timeout(exchange, timeout)
+        self._run_exchange(exchange, timeout)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote_name, too_deep, too_large
+from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote, too_deep, too_large
 from onnx2mnn.converter.load.opsets import DEFAULT_DOMAIN_ALIAS
 from onnx2mnn.converter.load.tensors import TensorStore
 from onnx2mnn.onnx_graphs import graphs_in
@@ -81,7 +81,7 @@ class _TensorFinder:
         if not attribute.type:  # the first IR version had no such field
             kinds = [_TYPE_OF_FIELD[field.name] for field, _ in attribute.ListFields() if field.name in _TYPE_OF_FIELD]
             if len(kinds) != 1:
-                raise ReadFault(f"the attribute {quote_name(attribute.name)} of {describe_node(node)} has no type")
+                raise ReadFault(f"the attribute {quote(attribute.name)} of {describe_node(node)} has no type")
             attribute.type = kinds[0]
         name = node.output[0] if node.output else node.name
         if attribute.type == AttributeProto.SPARSE_TENSOR:

@@ -29,10 +29,10 @@ def blame_file(model: str) -> Iterator[None]:
     try:
         yield
     except ReadFault as fault:
-        raise make_bad_file_error(model, fault) from None
+        raise make_read_error(model, fault) from None
 
 
-def make_bad_file_error(model: str, fault: object) -> BadFileError:
+def make_read_error(model: str, fault: object) -> BadFileError:
     return BadFileError(printable(f"cannot read {model}: {fault}"))
 
 
@@ -44,10 +44,10 @@ def too_large(what: str) -> ReadFault:
     return ReadFault(f"it has more than {what}, which is the limit", "split the model into parts")
 
 
-def quote_name(name: str) -> str:
+def quote(name: str) -> str:
     return f"'{name}'" if len(name) <= 200 else f"'{name[:200]}...'"
 
 
 def describe_node(node: NodeProto) -> str:
     """Name a node as messages do. An unnamed one is called by its operator and first output."""
-    return f"{node.op_type[:200]} node {quote_name(node.name or next(iter(node.output), ''))}"
+    return f"{node.op_type[:200]} node {quote(node.name or next(iter(node.output), ''))}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote_name, too_deep, too_large
+from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote, too_deep, too_large
 from onnx2mnn.converter.load.graphs import NameAllocator, list_defined_names, sort_graph
 from onnx2mnn.converter.load.opsets import read_imports
 from onnx2mnn.onnx_graphs import all_nodes, graphs_in, subgraphs
@@ -38,7 +38,7 @@ class _Inliner:
         for function in model.functions:
             key = function.domain, function.name, function.overload
             if self.functions.setdefault(key, function) != function:
-                raise ReadFault(f"the function {quote_name(function.name)} is defined twice")
+                raise ReadFault(f"the function {quote(function.name)} is defined twice")
         # As in ONNX Runtime, a standard operator wins over a function of the same name.
         for key in [key for key in self.functions if not key[0] and defs.has(key[1], self.opsets.get("", 1))]:
             del self.functions[key]
@@ -58,7 +58,7 @@ class _Inliner:
                 count += 1
                 continue
             if key in callers:
-                raise ReadFault(f"the function {quote_name(node.op_type)} is recursive: it calls itself", "use a Loop")
+                raise ReadFault(f"the function {quote(node.op_type)} is recursive: it calls itself", "use a Loop")
             if len(callers) >= limits.MAX_NESTING:
                 raise too_deep()
             if key not in self.costs:
@@ -88,7 +88,7 @@ class _Inliner:
                 self.model.opset_import.add(domain=node.domain, version=theirs)
             ours = self.opsets[node.domain]
             if ours != theirs and not _is_same_operator(node, ours, theirs):
-                cause = f"the function {quote_name(function.name)} uses {node.op_type} of opset {theirs}"
+                cause = f"the function {quote(function.name)} uses {node.op_type} of opset {theirs}"
                 raise ReadFault(
                     f"{cause}, which differs in the model's opset {ours}", "export it with one opset throughout"
                 )
@@ -158,9 +158,7 @@ class _FunctionCall:
                 self.inliner.spend(0, len(scope[name]))
                 return scope[name]
         if name:
-            raise ReadFault(
-                f"the function {quote_name(self.function.name)} reads {quote_name(name)}, which is undefined"
-            )
+            raise ReadFault(f"the function {quote(self.function.name)} reads {quote(name)}, which is undefined")
         return name
 
     def bind(self, nodes: Sequence[NodeProto], scopes: Sequence[Mapping[str, str]]) -> None:

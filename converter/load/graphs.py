@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from onnx2mnn import limits
-from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote_name, too_deep
+from onnx2mnn.converter.load.faults import ReadFault, describe_node, quote, too_deep
 from onnx2mnn.onnx_graphs import all_graphs, subgraphs
 
 _GIVEN = -1
@@ -45,7 +45,7 @@ def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[
 
     def capture(name: str, user: str) -> None:
         if not any(name in scope for scope in outer):
-            raise ReadFault(f"{user} {quote_name(name)}, which is undefined: no node, input or initializer gives it")
+            raise ReadFault(f"{user} {quote(name)}, which is undefined: no node, input or initializer gives it")
         captured[name] = None
 
     needs, in_order, scopes = [], True, (*outer, producers)
@@ -61,12 +61,12 @@ def sort_graph(graph: GraphProto, outer: Sequence[Container[str]] = ()) -> dict[
             elif producer >= index:
                 if any(name in scope for scope in outer):  # the order of the nodes would decide which one is meant
                     where = f"by {describe_node(nodes[producer])} and outside its subgraph"
-                    raise ReadFault(f"{quote_name(name)} is defined twice, {where}")
+                    raise ReadFault(f"{quote(name)} is defined twice, {where}")
                 in_order = False
         needs.append(names)
     for output in graph.output:
         if output.name not in producers:
-            capture(output.name, f"the graph {quote_name(graph.name)} has the output")
+            capture(output.name, f"the graph {quote(graph.name)} has the output")
     if not in_order:
         ranks = {id(nodes[index]): rank for rank, index in enumerate(_sort_nodes(nodes, needs, producers))}
         graph.node.sort(key=lambda node: ranks[id(node)])
@@ -79,16 +79,15 @@ def _find_producers(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, 
         names: set[str] = set()
         for value in values:
             if value.name in names:
-                raise ReadFault(f"{quote_name(value.name)} is defined twice as {kind}")
+                raise ReadFault(f"{quote(value.name)} is defined twice as {kind}")
             names.add(value.name)
         producers.update(dict.fromkeys(names - {""}, _GIVEN))
     for index, node in enumerate(nodes):
         for name in node.output[:]:
             if name in producers:
-                first = (
-                    "an input or initializer" if producers[name] == _GIVEN else describe_node(nodes[producers[name]])
-                )
-                raise ReadFault(f"{quote_name(name)} is defined twice, by {first} and by {describe_node(node)}")
+                earlier = producers[name]
+                first = "an input or initializer" if earlier == _GIVEN else describe_node(nodes[earlier])
+                raise ReadFault(f"{quote(name)} is defined twice, by {first} and by {describe_node(node)}")
             if name:
                 producers[name] = index
     return producers
@@ -104,7 +103,7 @@ def _sort_nodes(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], prod
             for name in path[stack[-1]]:
                 producer = producers.get(name, _GIVEN)
                 if producer in path:
-                    cycle = f"{describe_node(nodes[producer])} depends on itself, by {quote_name(name)}"
+                    cycle = f"{describe_node(nodes[producer])} depends on itself, by {quote(name)}"
                     raise ReadFault(f"its graph has a cycle: {cycle}")
                 if producer not in done:
                     path[producer] = iter(needs[producer])

@@ -67,9 +67,8 @@ def upgrade_opset(model: ModelProto) -> ModelProto:
         model = _infer_shapes(model if opset == 6 else _upgrade_to_opset_6(model))
     except (RuntimeError, ValueError, IndexError, *_ONNX_ERRORS) as error:
         detail = str(error).rsplit("failed: ", 1)[-1].strip()[:300]
-        raise ReadFault(
-            f"it uses opset {opset}, and onnx could not raise it to a newer one ({detail})", _NEWER
-        ) from None
+        cause = f"it uses opset {opset}, and onnx could not raise it to a newer one ({detail})"
+        raise ReadFault(cause, _NEWER) from None
     _upgrade_graph(model.graph, ChainMap(), NameAllocator(model.graph))
     model.ir_version = ir_version
     imports = read_imports(model.opset_import) | {"": OLDEST_OPSET}
@@ -179,15 +178,12 @@ def _take_retired(node: NodeProto) -> dict[str, Any]:
 
 def _align(node: NodeProto, axis: int, ranks: ChainMap[str, int | None], names: NameAllocator) -> Iterator[NodeProto]:
     """Give the second input trailing axes, so that its first one lies at `axis` of the first input."""
+    which = describe_node(node)
     full, own = (ranks.get(name) for name in node.input[:2])
     if full is None or own is None:
-        raise ReadFault(
-            f"{describe_node(node)} broadcasts as before opset 7, and the ranks of its inputs are unknown", _NEWER
-        )
+        raise ReadFault(f"{which} broadcasts as before opset 7, and the ranks of its inputs are unknown", _NEWER)
     if not 0 <= axis <= full - own:
-        raise ReadFault(
-            f"{describe_node(node)} cannot broadcast a tensor of rank {own} at axis {axis} of one of rank {full}"
-        )
+        raise ReadFault(f"{which} cannot broadcast a tensor of rank {own} at axis {axis} of one of rank {full}")
     if own and (axes := list(range(own, full - axis))):
         aligned = names.allocate(f"{node.input[1]}/aligned")
         yield helper.make_node("Unsqueeze", [node.input[1]], [aligned], node.name, axes=axes)

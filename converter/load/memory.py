@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnx2mnn.converter.load.faults import ReadFault, make_bad_file_error, quote_name
+from onnx2mnn.converter.load.faults import ReadFault, make_read_error, quote
 from onnx2mnn.schema.lazy import Array
 
 _MAX_COPIES = 3
@@ -30,7 +30,7 @@ class BorrowedBytes:
                 del self._copies[next(iter(self._copies))]
             data = self._tensor.raw_data
         if len(data) != self.size:
-            raise make_bad_file_error(
+            raise make_read_error(
                 "the model", "it changed while it was being read; leave it alone until the call returns"
             )
         self._copies[self] = data
@@ -46,7 +46,7 @@ class DensifiedBytes:
         order = np.argsort(positions)
         self._positions, self._values = positions[order], values[order]
         if (np.diff(self._positions) == 0).any():
-            raise ReadFault(f"the sparse tensor {quote_name(name)} gives an element twice")
+            raise ReadFault(f"the sparse tensor {quote(name)} gives an element twice")
         self.size = math.prod(shape) * values.itemsize
 
     def read_into(self, buffer: memoryview, offsets: Iterable[int], length: int) -> None:
@@ -62,9 +62,9 @@ class DensifiedBytes:
 def _flatten_indices(name: str, shape: Sequence[int], values: Array, indices: Array) -> Array:
     """Return a sparse tensor's indices as flat positions. They come as those, or as a row of coordinates per value."""
     if values.ndim != 1 or indices.dtype.kind != "i" or indices.shape not in (values.shape, (values.size, len(shape))):
-        raise ReadFault(f"the values and indices of the sparse tensor {quote_name(name)} do not match")
+        raise ReadFault(f"the values and indices of the sparse tensor {quote(name)} do not match")
     bounds = shape if indices.ndim == 2 else [math.prod(shape)]
     coordinates = indices.astype(np.int64).reshape(values.size, len(bounds))
     if ((coordinates < 0) | (coordinates >= np.array(bounds, np.int64))).any():
-        raise ReadFault(f"the sparse tensor {quote_name(name)} has an index outside its shape {list(shape)}")
+        raise ReadFault(f"the sparse tensor {quote(name)} has an index outside its shape {list(shape)}")
     return coordinates @ np.array([math.prod(bounds[axis + 1 :]) for axis in range(len(bounds))], np.int64)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from onnx import ModelProto, OperatorSetIdProto, helper
 
-from onnx2mnn.converter.load.faults import ReadFault, quote_name
+from onnx2mnn.converter.load.faults import ReadFault, quote
 from onnx2mnn.onnx_graphs import all_nodes
 
 DEFAULT_DOMAIN_ALIAS = "ai.onnx"
@@ -22,7 +22,7 @@ def read_imports(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     for entry in imports:
         domain = "" if entry.domain == DEFAULT_DOMAIN_ALIAS else entry.domain
         if not 0 <= entry.version < 2**31:
-            raise ReadFault(f"it imports the impossible opset {entry.version} of the domain {quote_name(domain)}")
+            raise ReadFault(f"it imports the impossible opset {entry.version} of the domain {quote(domain)}")
         versions[domain] = max(entry.version, versions.get(domain, 0))
     return versions
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Protocol
 
-from onnx2mnn.converter.load.faults import ReadFault, make_bad_file_error, quote_name
+from onnx2mnn.converter.load.faults import ReadFault, make_read_error, quote
 from onnx2mnn.errors import BadFileError
 from onnx2mnn.schema.sniff import open_regular
 
@@ -56,9 +56,7 @@ class SourceFile:
                             raise self._changed()
                         rest = rest[count:]
         except OSError as error:
-            raise make_bad_file_error(
-                str(self.path), f"{error.strerror or error}; check the file and its disk"
-            ) from error
+            raise make_read_error(str(self.path), f"{error.strerror or error}; check the file and its disk") from error
 
     def assert_unchanged(self) -> None:
         with suppress(OSError):
@@ -67,7 +65,7 @@ class SourceFile:
         raise self._changed()
 
     def _changed(self) -> BadFileError:
-        return make_bad_file_error(str(self.path), "it changed while it was being read; run again once it is complete")
+        return make_read_error(str(self.path), "it changed while it was being read; run again once it is complete")
 
 
 class SourceFiles:
@@ -96,7 +94,7 @@ class SourceFiles:
 
     def add_external(self, model: Path, location: str) -> SourceFile:
         """Add the data file that `model` calls `location`, if that lies in the model's folder."""
-        what = f"its external data file {quote_name(location)}"
+        what = f"its external data file {quote(location)}"
         try:
             return self.add(_confine(model, location, what))
         except (FileNotFoundError, NotADirectoryError):

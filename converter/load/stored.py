@@ -136,9 +136,8 @@ class StoredTensor(Lazy):
             step = max(1, _CHUNK_BYTES // (row * size))
             for at in range(0, rows, step):
                 count = min(step, rows - at)
-                strip[at : at + count] = self._read_elements(at * row, count * row).reshape(count, row)[
-                    :, first : first + width
-                ]
+                whole_rows = self._read_elements(at * row, count * row).reshape(count, row)
+                strip[at : at + count] = whole_rows[:, first : first + width]
         elif self._bits < 8:
             for at in range(rows):
                 strip[at] = self._read_elements(at * row + first, width)

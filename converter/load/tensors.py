@@ -13,7 +13,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
 from onnx2mnn import limits, onnx_library
-from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, quote_name
+from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, quote
 from onnx2mnn.converter.load.memory import BorrowedBytes, DensifiedBytes
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.converter.load.scan import IN_MODEL_FILE, SMALL_BYTES, set_external_data
@@ -38,12 +38,12 @@ def _describe_element_type(data_type: int) -> tuple[np.dtype[Any], int, str]:
 
 def _count_elements(dims: Sequence[int], name: str) -> int:
     if len(dims) > _NUMPY_MAX_RANK:
-        raise ReadFault(f"the tensor {quote_name(name)} has rank {len(dims)}, far more dimensions than can be held")
+        raise ReadFault(f"the tensor {quote(name)} has rank {len(dims)}, far more dimensions than can be held")
     if dims and min(dims) < 0:
-        raise ReadFault(f"the tensor {quote_name(name)} has a negative dimension in its shape {dims}")
+        raise ReadFault(f"the tensor {quote(name)} has a negative dimension in its shape {dims}")
     count = math.prod(dims)
     if (count or math.prod(filter(None, dims))) > _NUMPY_MAX_ELEMENTS:
-        raise ReadFault(f"the tensor {quote_name(name)} claims the shape {dims}, too many elements for any file")
+        raise ReadFault(f"the tensor {quote(name)} claims the shape {dims}, too many elements for any file")
     return count
 
 
@@ -77,9 +77,7 @@ class TensorStore:
         self.check(sparse.values, name)
         values = self.lazy(sparse.values)
         if values.dtype.hasobject or _describe_element_type(sparse.values.data_type)[1] < 8:
-            raise ReadFault(
-                f"the sparse tensor {quote_name(name)} holds strings or packed elements", "store it densely"
-            )
+            raise ReadFault(f"the sparse tensor {quote(name)} holds strings or packed elements", "store it densely")
         indices: Lazy = Held(np.zeros(0, np.int64))
         if values.size:
             self.check(sparse.indices, name)
@@ -88,7 +86,7 @@ class TensorStore:
         if self._densified > limits.MAX_DENSIFIED_BYTES:
             limit = f"the limit for all sparse tensors is {limits.MAX_DENSIFIED_BYTES >> 20} MiB"
             raise ReadFault(
-                f"the sparse tensor {quote_name(name)} of shape {dims} is too large: {limit}", "store it densely"
+                f"the sparse tensor {quote(name)} of shape {dims} is too large: {limit}", "store it densely"
             )
         source = DensifiedBytes(name, dims, values.read(), indices.read())
         dense = TensorProto(name=name, data_type=sparse.values.data_type, dims=dims)
@@ -103,11 +101,11 @@ class TensorStore:
             dtype, bits, field = _describe_element_type(tensor.data_type)
         except KeyError:
             if onnx_library.is_newer_type(tensor.data_type):
-                cause = f"the tensor {quote_name(name)} has an element type that is newer than the installed onnx"
+                cause = f"the tensor {quote(name)} has an element type that is newer than the installed onnx"
                 raise ReadFault(cause, onnx_library.UPGRADE) from None
-            raise ReadFault(f"the tensor {quote_name(name)} has the unknown element type {tensor.data_type}") from None
+            raise ReadFault(f"the tensor {quote(name)} has the unknown element type {tensor.data_type}") from None
         if tensor.HasField("segment"):
-            raise ReadFault(f"the tensor {quote_name(name)} is stored in segments", "store it in one piece")
+            raise ReadFault(f"the tensor {quote(name)} is stored in segments", "store it in one piece")
         needed, unit, extent = -(-count * bits // 8), "bytes", None
         if tensor.data_location == TensorProto.EXTERNAL:
             extent = self._locate(tensor, name, needed)
@@ -117,10 +115,10 @@ class TensorStore:
             needed = needed if bits in (2, 4) else count * (2 if dtype.kind == "c" else 1)
             tensor.ClearField("raw_data")
         if dtype.hasobject and unit == "bytes":
-            raise ReadFault(f"the string tensor {quote_name(name)} is stored as raw data")
+            raise ReadFault(f"the string tensor {quote(name)} is stored as raw data")
         if found != needed:
             raise ReadFault(
-                f"the tensor {quote_name(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}"
+                f"the tensor {quote(name)} has {found:,} {unit}, but {dtype} of shape {dims} needs {needed:,}"
             )
         if extent and needed <= min(SMALL_BYTES, self._embeddable):
             self._embeddable -= needed
@@ -161,7 +159,7 @@ class TensorStore:
     def source(self, location: str) -> ByteSource:
         if location not in self._sources:
             if self._path is None:
-                cause = f"its weights are in the external file {quote_name(location)}, and a ModelProto has no folder"
+                cause = f"its weights are in the external file {quote(location)}, and a ModelProto has no folder"
                 raise ReadFault(cause, "pass the path of the model instead")
             self._sources[location] = self._files.add_external(self._path, location)
         return self._sources[location]
@@ -172,19 +170,18 @@ class TensorStore:
         set_external_data(tensor, location, 0, source.size)
 
     def _find_extent(self, tensor: TensorProto) -> Extent:
-        return self._locate(
-            tensor, tensor.name, -(-math.prod(tensor.dims) * _describe_element_type(tensor.data_type)[1] // 8)
-        )
+        _, bits, _ = _describe_element_type(tensor.data_type)
+        return self._locate(tensor, tensor.name, -(-math.prod(tensor.dims) * bits // 8))
 
     def _locate(self, tensor: TensorProto, name: str, needed: int) -> Extent:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, numbers = entries.get("location", ""), [entries.get(key) or "0" for key in ("offset", "length")]
         source = self.source(location)
         if not all(re.fullmatch(r"[0-9]{1,20}", number) for number in numbers):
-            raise ReadFault(f"the external data of the tensor {quote_name(name)} has an invalid offset or length")
+            raise ReadFault(f"the external data of the tensor {quote(name)} has an invalid offset or length")
         offset, length = int(numbers[0]), int(numbers[1]) or needed
         if offset + length > source.size:
-            raise _too_short(source, location, f"the tensor {quote_name(name)} ends at byte {offset + length:,}")
+            raise _too_short(source, location, f"the tensor {quote(name)} ends at byte {offset + length:,}")
         if length <= source.size <= SMALL_BYTES and isinstance(source, SourceFile) and _is_pointer(source):
             raise _too_short(source, location, "")
         return Extent(source, offset, length)
@@ -195,7 +192,7 @@ def _is_pointer(source: ByteSource) -> bool:
 
 
 def _too_short(source: ByteSource, location: str, detail: str) -> ReadFault:
-    what = f"its external data file {quote_name(location)}"
+    what = f"its external data file {quote(location)}"
     found = sniff.sniff(bytes(read(source, 0, min(source.size, sniff.HEAD_BYTES))))
     if found and _is_pointer(source):
         return ReadFault(f"{what} is {found.what}", found.remedy)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
-from onnx2mnn.converter.optimize.observers import TensorObserver
+from onnx2mnn.converter.optimize.observers import Observer
 from onnx2mnn.converter.runners.in_memory import make_executor
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema import net
@@ -26,9 +26,9 @@ class SampleTracer(Protocol[TensorKey]):
         """Compute the `wanted` tensors on each sample, and show them."""
 
 
-def calibrate(tracer: SampleTracer[TensorKey], observers: Iterable[tuple[TensorKey, TensorObserver]]) -> None:
+def calibrate(tracer: SampleTracer[TensorKey], observers: Iterable[tuple[TensorKey, Observer]]) -> None:
     """Run every sample, and show each observer its tensor."""
-    by_tensor: dict[TensorKey, list[TensorObserver]] = defaultdict(list)
+    by_tensor: dict[TensorKey, list[Observer]] = defaultdict(list)
     for key, observer in observers:
         by_tensor[key].append(observer)
 

@@ -20,7 +20,7 @@ _POSITIONS, _KEPT_POSITIONS = 768, 64
 """How many positions of one image are used, and how many are kept. Neighbouring ones say much the same."""
 
 
-class TensorObserver(Protocol):
+class Observer(Protocol):
     """Gathers a statistic of one tensor over the samples."""
 
     def update(self, array: Array) -> None: ...

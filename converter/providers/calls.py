@@ -27,9 +27,8 @@ def make_rule(operator: ProvidedOperator, source: str) -> Rule:
         remedy = f"correct the node, or the schema in {source}"
         _check_attributes(operator, node.proto, given, remedy)
         _check_inputs(operator, inputs, remedy)
-        attributes = {
-            name: x.array() if isinstance(x, Value) else x for name, x in _merge_attributes(operator, given).items()
-        }
+        merged = _merge_attributes(operator, given)
+        attributes = {name: x.array() if isinstance(x, Value) else x for name, x in merged.items()}
         if operator.replaces:
             b.note("provider", f"{operator.label} is converted by {source}, in place of the built-in rule")
         token = current_node.set(node)

@@ -186,9 +186,8 @@ def _blame_load_errors(source: str, file: str | None, remedy: str) -> Iterator[N
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise ProviderError(
-            printable(f"{source} does not load: {describe_exception(error, file)}; {remedy}")
-        ) from error
+        cause = describe_exception(error, file)
+        raise ProviderError(printable(f"{source} does not load: {cause}; {remedy}")) from error
 
 
 def _collect(source: str, module: ModuleType) -> _Loaded:

@@ -27,9 +27,8 @@ class Suite(NamedTuple):
 
 
 def render_xml(suites: Sequence[Suite]) -> bytes:
-    root = Element(
-        "testsuites", name="onnx2mnn", attrib=_count_cases([case for suite in suites for case in suite.cases])
-    )
+    cases = [case for suite in suites for case in suite.cases]
+    root = Element("testsuites", name="onnx2mnn", attrib=_count_cases(cases))
     root.extend(map(_make_element, suites))
     indent(root)
     return bytes(tostring(root, "utf-8", xml_declaration=True))

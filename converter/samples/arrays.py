@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from onnx import TensorProto, helper
 
 from onnx2mnn import limits, onnx_library
-from onnx2mnn.converter.load.faults import ReadFault, blame_file, quote_name
+from onnx2mnn.converter.load.faults import ReadFault, blame_file, quote
 from onnx2mnn.converter.load.parse import as_text
 from onnx2mnn.schema import sniff
 from onnx2mnn.schema.lazy import Array
@@ -68,18 +68,17 @@ def check_bytes(count: int) -> None:
 def read_arrays(path: Path, name: str, admit: Admit) -> dict[str, Array]:
     """Read an .npz, or an .npy whose array gets `name`. `admit` sees each header first, and may refuse the array."""
     arrays = {}
-    with open_sample_file(
-        path, "a NumPy .npy file" if path.suffix.lower() == ".npy" else "a NumPy .npz archive"
-    ) as file:
+    is_npy = path.suffix.lower() == ".npy"
+    with open_sample_file(path, "a NumPy .npy file" if is_npy else "a NumPy .npz archive") as file:
         if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
             return {name: _read_npy(file, os.fstat(file.fileno()).st_size, name, admit)}
-        if path.suffix.lower() == ".npy" and not zipfile.is_zipfile(file):
+        if is_npy and not zipfile.is_zipfile(file):
             raise ValueError("it does not start as one")
         with zipfile.ZipFile(file) as archive:
             check_bytes(sum(member.file_size for member in archive.infolist()))
             for member in archive.infolist():
                 if (name := member.filename.removesuffix(".npy")) in arrays:
-                    raise ReadFault(f"it is damaged: it has two arrays named {quote_name(name)}", AGAIN)
+                    raise ReadFault(f"it is damaged: it has two arrays named {quote(name)}", AGAIN)
                 with archive.open(member) as stream:
                     arrays[name] = _read_npy(stream, member.file_size, name, admit)
     return arrays
@@ -90,9 +89,9 @@ def _read_npy(stream: IO[bytes], size: int, name: str, admit: Admit) -> Array:
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(stream)
     if dtype.hasobject:
-        raise ReadFault(f"its array {quote_name(name)} is a pickle, which is never loaded", "save plain arrays")
+        raise ReadFault(f"its array {quote(name)} is a pickle, which is never loaded", "save plain arrays")
     if math.prod(shape) * dtype.itemsize != size - stream.tell():
-        raise ReadFault(f"it is damaged: the data and the shape of its array {quote_name(name)} disagree", AGAIN)
+        raise ReadFault(f"it is damaged: the data and the shape of its array {quote(name)} disagree", AGAIN)
     admit(name, shape, dtype)
     stream.seek(0)
     return npy.read_array(stream, allow_pickle=False)

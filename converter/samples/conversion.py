@@ -23,9 +23,8 @@ def make_sample_reader(
     """Return a function that reads the samples anew, each with a seed. No sample may be a `written` file."""
     outputs = [*(info.name for info in graph.output), *(options.outputs or ())]
     seeds = [seed_name({*outputs, *(info.name for info in graph.input)})] * (options.random != "native")
-    samples = SampleLoader(
-        settings, list_input_specs(graph, options.input_shapes), outputs, list_optional_specs(graph, seeds)
-    )
+    required, optional = list_input_specs(graph, options.input_shapes), list_optional_specs(graph, seeds)
+    samples = SampleLoader(settings, required, outputs, optional)
     files = list(samples.listing.files())
     for path in written:
         check_output(path, files)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx2mnn.converter.load.faults import quote_name
+from onnx2mnn.converter.load.faults import quote
 from onnx2mnn.converter.providers.calls import describe_exception, find_source_file
 from onnx2mnn.converter.samples.sources import SampleSource
 from onnx2mnn.errors import UsageError, did_you_mean, printable
@@ -43,7 +43,7 @@ def convert_to_arrays(where: str, given: Mapping[Any, Any]) -> dict[str, Array]:
         try:
             arrays[name] = np.asarray(values)
         except (RuntimeError, TypeError, ValueError) as error:
-            cause = f"the values of {quote_name(str(name))} are not an array: {error}"
+            cause = f"the values of {quote(str(name))} are not an array: {error}"
             raise UsageError(printable(f"{where}: {cause}")) from None
     return arrays
 
@@ -69,7 +69,7 @@ def _load_function(file: str, name: str) -> Iterator[object]:
             exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
         if not callable(function := vars(module).get(name)):
             hint = did_you_mean(name, [key for key, value in vars(module).items() if callable(value)])
-            raise UsageError(printable(f"{file} has no function named {quote_name(name)}{hint}"))
+            raise UsageError(printable(f"{file} has no function named {quote(name)}{hint}"))
         yield function
     finally:
         sys.dont_write_bytecode = wrote_bytecode

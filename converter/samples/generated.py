@@ -84,12 +84,10 @@ class InputGenerator:
             if shapes not in tried:
                 tried.append(shapes)
                 rng = np.random.default_rng([self._seed, run if stream is None else stream])
-                arrays = (
-                    self._generate_array(spec, shape, sizes, style, rng) for spec, shape in zip(self._specs, shapes)
-                )
+                arrays = (self._generate(spec, shape, sizes, style, rng) for spec, shape in zip(self._specs, shapes))
                 yield sizes, {spec.name: np.asarray(x).astype(spec.dtype) for spec, x in zip(self._specs, arrays)}
 
-    def _generate_array(
+    def _generate(
         self, spec: InputSpec, shape: list[int], sizes: SizesByRole, style: ValueStyle, rng: np.random.Generator
     ) -> Array:
         if math.prod(filter(None, shape)) * 8 > limits.MAX_DATA_SET_BYTES:
@@ -124,9 +122,8 @@ class InputGenerator:
             return None
         low, high = _choose_range(spec, use, sizes)
         if not exact:
-            return (
-                self._draw_values(shape, style, rng, _FARTHEST_CLIP) if (low, high) == (PLAIN.low, PLAIN.high) else None
-            )
+            takes_any_value = (low, high) == (PLAIN.low, PLAIN.high)
+            return self._draw_values(shape, style, rng, _FARTHEST_CLIP) if takes_any_value else None
         if use.rows and spec.dtype.kind == "i" and "tokens" not in use.roles:
             return rng.integers(-int(high) - 1, int(high), shape, endpoint=True)
         if (low, high) != (0, 1) or spec.dtype.kind not in "iu" or use.rows:

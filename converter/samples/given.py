@@ -16,7 +16,7 @@ import numpy as np
 from onnx2mnn import onnx_library
 from onnx2mnn.converter.accuracy.compare import is_exact
 from onnx2mnn.converter.io.output import write_file
-from onnx2mnn.converter.load.faults import ReadFault, quote_name
+from onnx2mnn.converter.load.faults import ReadFault, quote
 from onnx2mnn.converter.samples.arrays import check_bytes, open_sample_file, read_numbers, read_tensor
 from onnx2mnn.converter.samples.matching import UNNAMED, fits, format_dims
 from onnx2mnn.converter.samples.sizes import InputSpec
@@ -43,9 +43,8 @@ class DataReader:
 
     def read_zoo(self, folder: Path) -> Sample:
         feeds = self.cast_sample(folder, self._read_tensors(folder, "input", list(self._specs)))
-        return Sample(
-            folder.name, feeds, self._check_expected(folder, self._read_tensors(folder, "output", self._outputs))
-        )
+        expected = self._read_tensors(folder, "output", self._outputs)
+        return Sample(folder.name, feeds, self._check_expected(folder, expected))
 
     def _read_tensors(self, folder: Path, stem: str, names: Sequence[str]) -> dict[str, Array]:
         """Read a folder's tensors by name. One without a name is known by the number of its file."""
@@ -53,7 +52,7 @@ class DataReader:
         for number, path in list_numbered(folder, stem + r"_(\d+)\.pb"):
             name, array = read_tensor(path)
             name = name or (names[number] if number < len(names) else path.name)
-            need(name not in found, f"{folder} has two tensors for {quote_name(name)}; remove one")
+            need(name not in found, f"{folder} has two tensors for {quote(name)}; remove one")
             found[name] = array
         return found
 
@@ -70,7 +69,7 @@ class DataReader:
                 )
                 if values.size != math.prod(shape):
                     raise ReadFault(
-                        f"{quote_name(spec.name)} has {values.size:,} numbers for the shape {shape}", "correct one"
+                        f"{quote(spec.name)} has {values.size:,} numbers for the shape {shape}", "correct one"
                     )
                 values = values.reshape(shape).astype(np.int64 if is_exact(spec.dtype) else np.float64)
                 feeds[spec.name] = values != 0 if spec.dtype.kind == "b" else values
@@ -88,18 +87,18 @@ class DataReader:
             path = folder.joinpath(*(part.strip("\\").replace(":", "_") if "\\" in part else part for part in parts))
             if "\0" not in name and os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve()):
                 return read_numbers(path)
-        raise ReadFault(f"the folder has no file {quote_name(names[0] + '.txt')}", "put it beside input.json")
+        raise ReadFault(f"the folder has no file {quote(names[0] + '.txt')}", "put it beside input.json")
 
     def _check_expected(self, where: Path, expected: dict[str, Array]) -> dict[str, Array]:
         for name in expected.keys() - set(self._outputs):
             hint = did_you_mean(name, self._outputs)
-            raise UsageError(printable(f"{where}: the model has no output named {quote_name(name)}{hint}"))
+            raise UsageError(printable(f"{where}: the model has no output named {quote(name)}{hint}"))
         return expected
 
     def _find_spec(self, where: object, name: object) -> InputSpec:
         if name not in self._specs:
             hint = did_you_mean(str(name), self._specs) or f"; its inputs are {', '.join(self._required[:20])}"
-            raise UsageError(printable(f"{where}: the model has no input named {quote_name(str(name))}{hint}"))
+            raise UsageError(printable(f"{where}: the model has no input named {quote(str(name))}{hint}"))
         return self._specs[str(name)]
 
     def admit(self, where: object, name: str, shape: Sequence[int], dtype: np.dtype[Any]) -> None:
@@ -110,7 +109,7 @@ class DataReader:
         check_shape(spec, shape, f"{where}: ")
         unreadable = dtype.kind in "OSUcmM" or dtype.name.startswith("void")
         if unreadable or is_exact(dtype) != is_exact(spec.dtype):
-            raise UsageError(printable(f"{where}: the input {quote_name(name)} takes {spec.dtype} values, not {dtype}"))
+            raise UsageError(printable(f"{where}: the input {quote(name)} takes {spec.dtype} values, not {dtype}"))
 
     def cast_arrays(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
         """Return the arrays, each checked against its input and cast to its type."""
@@ -120,16 +119,14 @@ class DataReader:
             with np.errstate(all="ignore"):
                 feeds[name] = typed = array.astype(self._specs[name].dtype, order="C", copy=False)
             if is_exact(typed.dtype) and typed is not array and (typed != array).any():
-                raise UsageError(
-                    printable(f"{where}: the values of {quote_name(name)} do not fit its type, {typed.dtype}")
-                )
+                raise UsageError(printable(f"{where}: the values of {quote(name)} do not fit its type, {typed.dtype}"))
         return feeds
 
     def cast_sample(self, where: object, given: Mapping[str, Array]) -> dict[str, Array]:
         """Check and cast the arrays of a whole sample, which must have every required input."""
         feeds = self.cast_arrays(where, given)
         if missing := [name for name in self._required if name not in feeds]:
-            raise UsageError(printable(f"{where} has no values for the input {quote_name(missing[0])}"))
+            raise UsageError(printable(f"{where} has no values for the input {quote(missing[0])}"))
         return feeds
 
 

@@ -27,7 +27,7 @@ def _parse_ranges(ranges: Any) -> dict[str, tuple[float, float]]:
     return ends
 
 
-def _make_numbers_option(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
+def _declare_numbers(text: str, metavar: str, words: str, most: int, holds: Callable[[Any], object]) -> Option:
     """Return an option that takes a number, or a list of up to `most`. Its value becomes a list."""
 
     def listed(given: Any) -> list[Any]:
@@ -44,13 +44,13 @@ def _make_numbers_option(text: str, metavar: str, words: str, most: int, holds: 
 
 _POSITIVE = "a positive number", lambda x: x > 0
 _FOR_EACH = "or one for each channel"
-_IMAGE_MEAN = _make_numbers_option(
+_IMAGE_MEAN = _declare_numbers(
     "Then subtracted from each channel.", "A,B,C", f"a number, {_FOR_EACH}", 4, math.isfinite
 )
-_IMAGE_STD = _make_numbers_option(
+_IMAGE_STD = _declare_numbers(
     "What each channel is then divided by.", "A,B,C", f"a positive number, {_FOR_EACH}", 4, _POSITIVE[1]
 )
-_IMAGE_SIZE = _make_numbers_option(
+_IMAGE_SIZE = _declare_numbers(
     "The size of images, where the model's is dynamic.", "H,W", "a height and a width", 2, _COUNT[1]
 )
 

@@ -63,7 +63,7 @@ class UseFinder:
 
     def find_use(self, name: str) -> InputUse:
         roles, rows = set(), []
-        for node, position in self._find_readers(name):
+        for node, position in self._find_users(name):
             roles |= {role for role, places in _ROLES.items() if (node.op_type, position) in places}
             if (table := _TABLES.get((node.op_type, position))) is not None and table < len(node.input):
                 shape = self._shapes.get(node.input[table], [])
@@ -76,7 +76,7 @@ class UseFinder:
     def find_thresholds(self) -> list[float]:
         """Return the constants that the graph compares values with, or clips them to."""
         selected = (
-            name for name in self._scalars if any(node.op_type in _SELECTS for node, _ in self._find_readers(name))
+            name for name in self._scalars if any(node.op_type in _SELECTS for node, _ in self._find_users(name))
         )
         return list(dict.fromkeys(self._scalars[name] for name in selected))[:_MOST_THRESHOLDS]
 
@@ -115,7 +115,7 @@ class UseFinder:
                     self._shapes[node.output[0]] = attribute.t.dims[:]
                     self._note_scalar(node.output[0], attribute.t)
 
-    def _find_readers(self, name: str) -> Iterator[tuple[NodeProto, int]]:
+    def _find_users(self, name: str) -> Iterator[tuple[NodeProto, int]]:
         """Yield each node that uses the values of `name`, past any that only move them, with the operand's position."""
         pending, seen = [name], {name, ""}
         while pending:

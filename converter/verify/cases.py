@@ -132,9 +132,8 @@ class CaseSource:
     ) -> Iterator[ReferenceRun]:
         """Try more values and sizes, and make a run of each set that enters a branch or a loop for the first time."""
         for attempt in range(_BRANCH_TRIES_IF_SMALL if small else _BRANCH_TRIES):
-            style = self._choose_style(
-                len(STYLES) - 1 - attempt // 2 * (attempt % 2)
-            )  # every other one is at the thresholds
+            # Every other style is the one at the thresholds.
+            style = self._choose_style(len(STYLES) - 1 - attempt // 2 * (attempt % 2))
             known = None if attempt % 4 > 1 else first
             candidates = generator.propose(attempt // 4 % _SHAPES, known, style, count + attempt)
             for _, feeds in candidates:

@@ -101,13 +101,11 @@ def check_draws(run: str, drawn: Drawn, misshapen: Mapping[str, str]) -> list[Ru
     samples: dict[Draw, list[Array]] = defaultdict(list)
     for draw, array in drawn:
         samples[draw].append(array)
-    problems = {
-        draw: misshapen.get(draw.output) or check_distribution(draw, arrays) for draw, arrays in samples.items()
-    }
-    return [
-        RunCheck(run, draw.node, "draws", "fail" if problem else "pass", problem, samples[draw][0].shape)
-        for draw, problem in problems.items()
-    ]
+    checks = []
+    for draw, arrays in samples.items():
+        problem = misshapen.get(draw.output) or check_distribution(draw, arrays)
+        checks.append(RunCheck(run, draw.node, "draws", "fail" if problem else "pass", problem, arrays[0].shape))
+    return checks
 
 
 def check_independence(run: str, drawn: Drawn) -> RunCheck | None:

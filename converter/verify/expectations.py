@@ -67,9 +67,8 @@ class _OpAccuracy:
             widths = [weight_bits(op.main, mnn.file) for op in mnn.all_ops if isinstance(op.main, Conv)]
             widest = max((width for width in widths if width <= 8), default=None)
             self._bits = widest and not codes and (8 if widest > 6 else 4)
-        self._quantised_nodes = _find_readers(
-            graph, {name for name, bits in codes.items() if bits <= (self._bits or 0)}
-        )
+        already_narrow = {name for name, bits in codes.items() if bits <= (self._bits or 0)}
+        self._quantised_nodes = _find_readers(graph, already_narrow)
 
     def __call__(self, op: Op) -> Accuracy:
         table, bits = op.main, 32

@@ -111,9 +111,8 @@ def _find_random_outputs(pair: ModelPair, feeds: dict[str, Array], outputs: dict
 
 def _compare(pair: ModelPair, name: str, got: Array, want: Array) -> TensorComparison:
     found = compare(got, want, pair.tolerance_for(name, want.dtype))
-    is_met = (
-        found.problem and found.max_abs is not None and pair.criterion and pair.criterion.measure_excess(got, want) <= 1
-    )
+    criterion = pair.criterion
+    is_met = found.problem and found.max_abs is not None and criterion and criterion.measure_excess(got, want) <= 1
     return found._replace(problem="") if is_met else found
 
 

@@ -24,10 +24,8 @@ def render_html(report: Verification) -> bytes:
 def _draw_errors(report: Verification) -> Chart:
     so_far, own, first, found = list[Mark](), list[Mark](), list[Mark](), report.first_divergence
     for number, row in enumerate(report.nodes):
-        x, title = (
-            number + 0.5,
-            f"{row.node}: {format_figure(row.error)} so far, {format_figure(row.own_error)} its own",
-        )
+        x = number + 0.5
+        title = f"{row.node}: {format_figure(row.error)} so far, {format_figure(row.own_error)} its own"
         so_far += [Mark(x, row.error)] if row.error else []  # shapes and indices would drag the line down
         own.append(Mark(x, row.own_error, link=f"nodes-{number}", title=title))
         if found and row.value == found.value:

@@ -102,9 +102,8 @@ def format_lines(report: Verification, all_nodes: bool = False) -> Iterator[str]
         yield from format_table(describe_losses(report))
     if found := report.first_divergence:
         yield click.style(printable(f"first divergence: {found.node} ({found.operator})"), bold=True)
-        yield from format_table(
-            describe_divergence(found) + [("reproducer", path) for path in filter(None, [report.reproducer])]
-        )
+        reproducer = [("reproducer", report.reproducer)] if report.reproducer else []
+        yield from format_table(describe_divergence(found) + reproducer)
     if report.unexercised:
         yield "never exercised:"
         yield from format_table([[part] for part in report.unexercised[:_MOST_ROWS]])

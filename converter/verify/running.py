@@ -19,14 +19,8 @@ from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
 from onnx2mnn.converter.runners.protocol import Feeds, RunSettings
 from onnx2mnn.converter.runners.real import RealEngine
 from onnx2mnn.converter.runners.saturation import has_integer_products, saturates
-from onnx2mnn.converter.verify import draws
+from onnx2mnn.converter.verify import draws, expectations
 from onnx2mnn.converter.verify.cases import CaseSource
-from onnx2mnn.converter.verify.expectations import (
-    find_base_accuracy,
-    find_op_accuracies,
-    find_softmax_outputs,
-    propagate_accuracies,
-)
 from onnx2mnn.converter.verify.policy import choose_tolerance, has_user_tolerance
 from onnx2mnn.converter.verify.report import Verification
 from onnx2mnn.converter.verify.settings import Settings
@@ -54,15 +48,15 @@ class ModelPair:
         graph = self.onnx.proto.graph
         self.draws = draws.list_draws(graph, mnn)
         self.is_random = bool(self.draws) or draws.has_random_nodes(graph)
-        self.op_accuracies, least = find_op_accuracies(graph, mnn), find_base_accuracy(graph, settings.precision)
-        self._accuracies = {
-            name: choose_loosest(least, x) for name, x in propagate_accuracies(file.net, self.op_accuracies).items()
-        }
+        self.op_accuracies = expectations.find_op_accuracies(graph, mnn)
+        least = expectations.find_base_accuracy(graph, settings.precision)
+        propagated = expectations.propagate_accuracies(file.net, self.op_accuracies)
+        self._accuracies = {name: choose_loosest(least, x) for name, x in propagated.items()}
         self.accuracy = choose_loosest(least, *(self._accuracies.get(name, FULL) for name in self.onnx.outputs))
         recorded = mnn.metadata.half_error if mnn.metadata and settings.precision == "fp16" else None
         self.criterion = Criterion(recorded) if recorded and not has_user_tolerance(settings) else None
         """The criterion for half precision that the conversion has met, where it differs from the tolerance."""
-        self.probabilities = find_softmax_outputs(graph) if mnn.is_ours else set()
+        self.probabilities = expectations.find_softmax_outputs(graph) if mnn.is_ours else set()
         self.samples = CaseSource(self.onnx, mnn, settings, report.notes)
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
         for name in (settings.limits or {}).keys() - {"*", *self.onnx.outputs}:
@@ -98,9 +92,9 @@ class ModelPair:
         """Return the file's outputs and its random draws. Raises `RuntimeFault` if the runtime fails on it."""
         if unfed := [info.name for info in self.mnn.executor.inputs if info.name not in feeds]:
             raise RuntimeFault(f"the MNN model takes the input {unfed[0]}, which the ONNX model does not have")
-        return (
-            draws.run_with_draws(self.mnn, feeds, self.shared_outputs, self.draws) if self.shared_outputs else ({}, [])
-        )
+        if not self.shared_outputs:
+            return {}, []
+        return draws.run_with_draws(self.mnn, feeds, self.shared_outputs, self.draws)
 
     def choose_engines(self, onnx: RealEngine | None, mnn: RealEngine | None) -> None:
         """Use the real engines where they can do the job, and note why not where they cannot."""
@@ -109,10 +103,8 @@ class ModelPair:
         if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
             cause = f"the kernel of the file's {min(foreign)} op is in your app"
             raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
-        onnx, mnn = (
-            self._keep_if_started(onnx, self.settings.onnx_engine),
-            self._keep_if_started(mnn, self.settings.mnn_engine),
-        )
+        onnx = self._keep_if_started(onnx, self.settings.onnx_engine)
+        mnn = self._keep_if_started(mnn, self.settings.mnn_engine)
         if onnx and (reason := self._try_onnxruntime(onnx)):
             notes.append(f"the bundled ONNX executor ran, because {reason}")
         if isinstance(mnn, DeviceEngine):

@@ -52,12 +52,8 @@ class RunTotals:
     def _choose_limits(self, output: str, want: Array) -> dict[str, float]:
         """Return the user's limits and, for a mask or labels from lossy weights, the default one."""
         limits, agreement = self._pair.find_limits(output), self._pair.find_accuracy(output, want.dtype).agreement
-        if (
-            agreement
-            and is_exact(want.dtype)
-            and not _may_differ(want, limits)
-            and not has_user_tolerance(self._pair.settings)
-        ):
+        is_unlimited = not _may_differ(want, limits) and not has_user_tolerance(self._pair.settings)
+        if agreement and is_exact(want.dtype) and is_unlimited:
             limits["iou" if want.dtype.kind == "b" else "top1"] = agreement
         return limits
 

@@ -93,9 +93,8 @@ class TemplateRewriter:
                 macro = f"{{% macro {name}() %}}{self._write_block(body)}{{% endmacro %}}"
                 return f"{macro}{{% set {_write_target(target)} = {name}() %}}"
             case nodes.Macro(name=name, args=names, body=body):
-                return (
-                    f"{{% macro {name}({', '.join(x.name for x in names)}) %}}{self._write_block(body)}{{% endmacro %}}"
-                )
+                parameters = ", ".join(x.name for x in names)
+                return f"{{% macro {name}({parameters}) %}}{self._write_block(body)}{{% endmacro %}}"
         return f"{{{{ {self._write_missing(f'this form of the tag {type(node).__name__.lower()}')} }}}}"
 
     def _write_truth(self, node: nodes.Node) -> str:

@@ -124,7 +124,7 @@ def _check_printable(value: object) -> object:
     return value
 
 
-def _make_bytewise_filter(name: str) -> Callable[[Any], Any]:
+def _make_byte_filter(name: str) -> Callable[[Any], Any]:
     """Return a Jinja filter as the engine has it.
 
     The engine counts a text's bytes, and changes the case of ASCII only.
@@ -139,9 +139,7 @@ def _compile_like_engine(text: str) -> jinja2.Template:
     environment = reference.make_environment(_Strict)
     environment.finalize = _check_printable
     environment.globals[f"{PRIVATE}slice"] = slice
-    environment.filters.update(
-        {name: _make_bytewise_filter(name) for name in ("length", "lower", "upper", "capitalize")}
-    )
+    environment.filters.update({name: _make_byte_filter(name) for name in ("length", "lower", "upper", "capitalize")})
     return environment.from_string(_SlicesAsCalls().visit(environment.parse(text)).set_environment(environment))
 
 

@@ -61,9 +61,8 @@ class EngineTokenizer:
         """
         header = f"430 4\n0 {len(stops)} {len(self.prefix)}\n{' '.join(map(str, [*stops, *self.prefix]))}\n"
         added = [
-            struct.pack("<I???", item["id"], item["special"], item["lstrip"], item["rstrip"])
-            + encode_string(item["content"])
-            for item in self._added
+            struct.pack("<I???", x["id"], x["special"], x["lstrip"], x["rstrip"]) + encode_string(x["content"])
+            for x in self._added
         ]
         decoder = b"\0" if self._byte_level else b"\2" + encode_string(_SPACE) + b"\0"
         return b"".join([header.encode(), *self._tables, decoder, struct.pack("<I", len(added)), *added])

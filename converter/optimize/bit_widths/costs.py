@@ -29,21 +29,21 @@ def measure_costs(draft: DraftQuantizer, model: FloatModel, samples: Sequence[St
     The model is run with this layer in one format, and the others follow by the layer's own errors. That holds while
     errors are small, so a layer that alone breaks the budget is measured again with more bits.
     """
-    rounder, layer = draft.rounder, draft.rounder.layer
+    quantizer, layer = draft.quantizer, draft.quantizer.layer
 
     def measured(form: WeightFormat) -> float:
-        substitute = rounder.quantize(form)
+        substitute = quantizer.quantize(form)
         assert substitute
         error = measure_error(model.make_executor_with(layer, substitute), samples).error
         return min(max(error**2, _LEAST_SQUARE), _MOST_SQUARE)
 
     forms = list_integer_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
-    own = dict(zip(forms, rounder.estimate_errors(forms, draft.inputs)))
+    own = dict(zip(forms, quantizer.estimate_errors(forms, draft.inputs)))
     reference = next(form for form in forms if form.bits >= 5)
     if (square := measured(reference)) > budget**2 and reference.bits < 8:
         square = measured(reference := WeightFormat(8))
     factor = square / (own[reference] or max(own.values()) or 1)
-    costs = {form: Cost(rounder.size(form), factor * own[form]) for form in forms}
-    if rounder.grids:
-        costs[INT8] = Cost(rounder.size(INT8), measured(INT8))
-    return costs | {EXACT: Cost(rounder.size(EXACT), 0)}
+    costs = {form: Cost(quantizer.size(form), factor * own[form]) for form in forms}
+    if quantizer.grids:
+        costs[INT8] = Cost(quantizer.size(INT8), measured(INT8))
+    return costs | {EXACT: Cost(quantizer.size(EXACT), 0)}

@@ -36,8 +36,8 @@ def _describe_layers(search: BitWidthSearch, chosen: MeasuredFile) -> Iterator[l
     squares = search.list_squared_errors(chosen)
     total = sum(squares.values())
     for number, (layer, form) in enumerate(chosen.choices.items(), 1):
-        rounder = search.statistics.rounders.get(layer)
-        size = rounder.size(form) if rounder else layer.values.size * layer.exact_bits // 8
+        quantizer = search.statistics.quantizers.get(layer)
+        size = quantizer.size(form) if quantizer else layer.values.size * layer.exact_bits // 8
         share = f"{squares[layer] / total:.1%}" if total and layer in squares else ""
         yield [str(number), layer.node, "x".join(map(str, layer.shape)), str(form), f"{size / 1024:.1f}", share]
 

@@ -53,9 +53,9 @@ class BitWidthSearch:
         choices = saved.match(self.model.weights)
         self.statistics.gather()
         for layer, form in choices.items():
-            rounder = self.statistics.rounders.get(layer)
-            need(rounder or form == EXACT, f"no sample reaches {layer.node}, so the plan must leave it at 32 bits")
-            has_grids = rounder and rounder.grids
+            quantizer = self.statistics.quantizers.get(layer)
+            need(quantizer or form == EXACT, f"no sample reaches {layer.node}, so the plan must leave it at 32 bits")
+            has_grids = quantizer and quantizer.grids
             need(has_grids or not form.int8, f"the plan has int8 for {layer.node}, which that kernel cannot run")
             need(form != HALF or layer.fits_half, f"the plan has 16 bits for {layer.node}, which float16 cannot hold")
         return self._try_formats(choices)
@@ -66,9 +66,8 @@ class BitWidthSearch:
             self.job.progress(f"measuring layer {len(self.costs) + 1} of {len(work)} on its own")
             each = sum(work.values()) * len(work) / (len(self.samples.fitting) + len(tuning))
             some = tuning[: max(2, int(_COSTING_WORK / max(each, 1)))]
-            self.costs[draft.rounder.layer] = measure_costs(
-                draft, self.model, some, self.job.program.options.max_error or 1
-            )
+            budget = self.job.program.options.max_error or 1
+            self.costs[draft.quantizer.layer] = measure_costs(draft, self.model, some, budget)
 
         self.statistics.gather(cost)
 
@@ -141,5 +140,5 @@ class BitWidthSearch:
         for layer, form in choices.items():
             if form != EXACT and (layer, form) not in self._rounded:
                 self.job.progress(f"rounding {layer.node} to {form}")
-                self._rounded[layer, form] = self.statistics.rounders[layer].quantize(form)
+                self._rounded[layer, form] = self.statistics.quantizers[layer].quantize(form)
         return make_plan_with({layer: self._rounded.get((layer, form)) for layer, form in choices.items()})

@@ -12,7 +12,7 @@ from onnx2mnn.converter.optimize.bit_widths.rounding import LayerQuantizer
 from onnx2mnn.converter.optimize.bit_widths.samples import SampleSplit, StoredSample
 from onnx2mnn.converter.optimize.calibration import NetTracer, TensorName, calibrate
 from onnx2mnn.converter.optimize.job import SearchJob
-from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, TensorObserver
+from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, Observer
 from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema.lazy import Array
@@ -29,19 +29,19 @@ _MOMENTS_AT_ONCE = 1 << 27
 class DraftQuantizer(NamedTuple):
     """Holds a layer's quantizer before it has seen the tuning samples, and some of its inputs on those."""
 
-    rounder: LayerQuantizer
+    quantizer: LayerQuantizer
     inputs: Array | None
 
 
 class LayerStatistics:
     """Gathers what quantizing each layer needs.
 
-    After `gather`, `rounders` has each layer that a sample reaches, and `work` its multiply-adds on the samples.
+    After `gather`, `quantizers` has each layer that a sample reaches, and `work` its multiply-adds on the samples.
     """
 
     def __init__(self, job: SearchJob, model: FloatModel, samples: SampleSplit, spool: Spool) -> None:
         self._job, self._model, self._samples, self._spool = job, model, samples, spool
-        self.rounders: dict[WeightLayer, LayerQuantizer] = {}
+        self.quantizers: dict[WeightLayer, LayerQuantizer] = {}
         self.work: dict[WeightLayer, int] = {}
 
     def gather(self, on_draft: Callable[[DraftQuantizer], None] | None = None) -> None:
@@ -60,18 +60,17 @@ class LayerStatistics:
             for hessian in hessians.values():
                 hessian.is_keeping = False
             self._observe(tuning, observers)
-            quantizers = {seen: self._spool.keep(seen.make_gptq()) for seen in dict.fromkeys(hessians.values())}
+            spooled = {seen: self._spool.keep(seen.make_gptq()) for seen in dict.fromkeys(hessians.values())}
             for layer in layers:
-                rounder, seen = self._make_quantizer(layer, grids), hessians.get(layer)
-                self.rounders[layer] = rounder._replace(mean=seen.mean(), gptq=quantizers[seen]) if seen else rounder
+                quantizer, seen = self._make_quantizer(layer, grids), hessians.get(layer)
+                self.quantizers[layer] = quantizer._replace(mean=seen.mean(), gptq=spooled[seen]) if seen else quantizer
 
     def _make_quantizer(self, layer: WeightLayer, grids: dict[TensorName | None, Grid]) -> LayerQuantizer:
         takes_halves = layer.conv is not None and not BEFORE_3_6.includes(self._job.target)
         half_scales = takes_halves and suits_half_scales(float(np.abs(layer.values).max()))
         source, result = map(grids.get, layer.sites[0])
-        return LayerQuantizer(
-            layer, half_scales, grids=(source, result) if layer.suits_int8 and source and result else None
-        )
+        in_and_out = (source, result) if layer.suits_int8 and source and result else None
+        return LayerQuantizer(layer, half_scales, grids=in_and_out)
 
     def _find_work_and_grids(self, samples: Sequence[StoredSample]) -> dict[TensorName | None, Grid]:
         layers = self._model.layers
@@ -87,7 +86,7 @@ class LayerStatistics:
         return {place: histogram.choose_grid() for place, histogram in histograms.items()}
 
     def _observe(
-        self, samples: Sequence[StoredSample], observers: Iterable[tuple[TensorName | None, TensorObserver]]
+        self, samples: Sequence[StoredSample], observers: Iterable[tuple[TensorName | None, Observer]]
     ) -> None:
         def read() -> Iterator[Feeds]:
             for number, sample in enumerate(samples, 1):
@@ -97,13 +96,12 @@ class LayerStatistics:
         calibrate(NetTracer(self._model.net, read()), [(place, observer) for place, observer in observers if place])
 
 
-def _make_draft(rounder: LayerQuantizer, seen: CentredHessian | None) -> DraftQuantizer:
+def _make_draft(quantizer: LayerQuantizer, seen: CentredHessian | None) -> DraftQuantizer:
     if seen is None:
-        return DraftQuantizer(rounder, None)
+        return DraftQuantizer(quantizer, None)
     mean, gptq = seen.mean(), seen.make_gptq()
-    return DraftQuantizer(
-        rounder._replace(mean=mean, gptq=lambda: gptq), np.concatenate(seen.kept) if seen.kept else None
-    )
+    inputs = np.concatenate(seen.kept) if seen.kept else None
+    return DraftQuantizer(quantizer._replace(mean=mean, gptq=lambda: gptq), inputs)
 
 
 def _has_hessian(layer: WeightLayer) -> bool:
@@ -125,7 +123,7 @@ def _group_by_memory(layers: Sequence[WeightLayer]) -> Iterator[list[WeightLayer
 
 def _make_hessians(
     layers: Sequence[WeightLayer],
-) -> tuple[list[tuple[TensorName | None, TensorObserver]], dict[WeightLayer, CentredHessian]]:
+) -> tuple[list[tuple[TensorName | None, Observer]], dict[WeightLayer, CentredHessian]]:
     """Return the observers by tensor, and by convolution. Queries, keys and values share one."""
     by_use: dict[tuple[tuple[TensorName | None, ...], str], CentredHessian] = {}
     by_layer = {}

@@ -31,7 +31,7 @@ def note_summary(search: BitWidthSearch, trial: MeasuredFile) -> None:
         parts = [f"{layer.node} ({trial.choices[layer]}, {squares[layer] / total:.0%})" for layer in worst]
         note(f"most of the squared error comes from {', '.join(parts)}")
     for layer in search.layers:
-        if layer not in search.statistics.rounders:
+        if layer not in search.statistics.quantizers:
             note("no sample reaches these weights, so they are left as they are", layer.node)
 
 

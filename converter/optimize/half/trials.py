@@ -73,9 +73,8 @@ class HalfSimulator:
                 results = make_executor(net, "fp16", headroom).run(feeds)
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
-            worst = max(
-                worst, *(self.criterion.measure_excess(results[name], want) for name, want in outputs.items()), 0
-            )
+            for name, want in outputs.items():
+                worst = max(worst, self.criterion.measure_excess(results[name], want))
         return worst
 
     def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
@@ -88,9 +87,7 @@ class HalfSimulator:
             except (RuntimeFault, CannotVerifyError):
                 return rounding or step.op
             rounding = half.op if half.overflowed or half.rounding_error else rounding
-            if any(
-                Criterion().measure_excess(half.outputs[name], want) > _NOTICEABLE
-                for name, want in step.outputs.items()
-            ):
+            errors = (Criterion().measure_excess(half.outputs[name], want) for name, want in step.outputs.items())
+            if any(error > _NOTICEABLE for error in errors):
                 return rounding or step.op
         return rounding

@@ -178,22 +178,15 @@ class Diagnosis:
             return span
         inner = [name for node in span for name in node.output if name and name != row.value]
         tensors = [self._mnn.file.net.tensors[index] for op in ops for index in op.outputs or ()]
-        return [
-            span[at]
-            for at in find_needed_nodes(
-                span, [row.value], self._run.find_among(inner, tensors, self._choose_match_limit(row))
-            )
-        ]
+        right = self._run.find_among(inner, tensors, self._choose_limit(row))
+        return [span[at] for at in find_needed_nodes(span, [row.value], right)]
 
     def _find_left_out(self, span: list[NodeProto], row: NodeError) -> NodeProto | None:
         """Return the node of a span whose absence would give just what the MNN side has."""
-        return (
-            self._run.find_left_out(span, row.value, self._choose_match_limit(row))
-            if 1 < len(span) <= _LONGEST_SEARCH
-            else None
-        )
+        is_searchable = 1 < len(span) <= _LONGEST_SEARCH
+        return self._run.find_left_out(span, row.value, self._choose_limit(row)) if is_searchable else None
 
-    def _choose_match_limit(self, row: NodeError) -> float:
+    def _choose_limit(self, row: NodeError) -> float:
         """Return the largest error at which a value inside the span of `row` counts as the same."""
         return min(max(self._rounding, 3 * self._before[row.value]), row.own_error / 3)
 

@@ -90,9 +90,8 @@ def _find_proofs_at(
 
 def _is_held_to_given(pair: ModelPair, miss: Miss) -> bool:
     """Tell whether the user has said how much rounding an output may have. Only a near tie may then exceed that."""
-    return not is_exact(miss.want.dtype) and (
-        has_user_tolerance(pair.settings) or "rel_l2" in pair.find_limits(miss.name)
-    )
+    is_limited = has_user_tolerance(pair.settings) or "rel_l2" in pair.find_limits(miss.name)
+    return is_limited and not is_exact(miss.want.dtype)
 
 
 def _misses_default(pair: ModelPair, miss: Miss) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -134,9 +134,7 @@ class _OutputNoise:
 
     def __init__(self, run: PairedRun, names: list[str], rounding: float) -> None:
         self._run, self._names, self._rounding = run, list(dict.fromkeys(names)), rounding
-        self._runs: Iterator[Mapping[str, Any]] = run_with_noise(
-            run, cut_model(run.onnx.proto, self._names), run.feeds, rounding
-        )
+        self._runs = run_with_noise(run, cut_model(run.onnx.proto, self._names), run.feeds, rounding)
 
     @functools.cached_property
     def clean(self) -> dict[str, Any]:
@@ -322,9 +320,8 @@ class _ProofWalk(NodeComparer):
     def _noise_covers(self, name: str, got: Array, own: Array, rounding: float) -> bool:
         """Tell whether rounding inside the nodes that compute `name` accounts for their error, as a tie does."""
         movement = Movement(own)
-        for noisy in run_with_noise(
-            self._paired, cut_model(self._onnx.proto, [name], self._kept), self._kept, rounding
-        ):
+        part = cut_model(self._onnx.proto, [name], self._kept)
+        for noisy in run_with_noise(self._paired, part, self._kept, rounding):
             movement.add(noisy[name])
             if movement.covers(got, own, rounding):
                 return True

@@ -57,7 +57,8 @@ def test_the_manifest_reader(tmp_path):
             for job in plan([folder / "m.toml"], folder / "out", {}):
                 assert job.output.is_relative_to(folder / "out") and ".." not in job.output.parts
                 assert pickle.loads(pickle.dumps(job)) == job
-                key_of(job.options, job.verification and job.verification._replace(inputs=None))
+                samples = job.verification and job.verification.samples._replace(inputs=None)
+                key_of(job.options, job.verification and job.verification._replace(samples=samples))
             outcomes["read"] += 1
         except UsageError as error:
             assert str(error).isprintable(), f"seed {seed}"
