@@ -123,7 +123,7 @@ def compare(got: Array, want: Array, tolerance: Tolerance) -> TensorComparison:
 def compare_quickly(got: Array, want: Array) -> TensorComparison | None:
     """Compute just `error` and `max_abs`, many times faster than `compare`.
 
-    None unless both are ordinary float32 tensors.
+    The result is None unless both are ordinary float32 tensors.
     """
     if not (got.dtype == want.dtype == np.float32 and got.shape == want.shape and want.size):
         return None

@@ -1,7 +1,6 @@
 """Remembers how each output of a batch was made, in one small file each, so that shards can share a folder.
 
-One small file for each, so that shards can share a folder. A record holds no time and no absolute path: equal batches
-leave equal folders, and a restored CI cache is still good.
+A record holds no time and no absolute path: equal batches leave equal folders, and a restored CI cache is still good.
 """
 
 from __future__ import annotations

@@ -71,10 +71,8 @@ def _load_providers(job: Job, loaded: Stamps) -> Providers:
     """
     providers = Providers(job.providers)
     for path in providers.files():
-        need(
-            loaded.setdefault(path, stamp := _read_stamp(path)) == stamp,
-            f"{path} changed during the batch; run the batch again",
-        )
+        stamp = _read_stamp(path)
+        need(loaded.setdefault(path, stamp) == stamp, f"{path} changed during the batch; run the batch again")
     return providers
 
 

@@ -35,7 +35,7 @@ class FarChild(Child):
         return dict(os.environ)
 
     def _tie_to_parent(self, pid: int) -> None:
-        """Let the child outlive us, since it leaves a process behind on purpose to remove its temporary folder."""
+        """Do nothing, since the child leaves a process behind on purpose, which removes its temporary folder."""
 
     def introduce(self, timeout: float) -> None:
         """Send the program, and wait until it runs: anything sent earlier would be read as Python."""

@@ -100,7 +100,10 @@ def _round_to_16_bits(table: Lazy, context: Compilation) -> Lazy:
 
 
 def _choose_sampler(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the engine's sampler for a `generation_config.json`. As in Hugging Face, it is greedy by default."""
+    """Return the engine's sampler for a `generation_config.json`.
+
+    The defaults are Hugging Face's, so it is greedy unless the file asks for sampling.
+    """
     defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
     given = {name: generation[name] for name in defaults if type(generation.get(name)) in (int, float)}
     settings = defaults | given

@@ -45,7 +45,7 @@ class LoadedModel:
     def tensor(self, tensor: TensorProto) -> Lazy:
         return self._tensors.lazy(tensor)
 
-    def embed_weights(self, part: ModelProto | None = None) -> ModelProto:
+    def whole(self, part: ModelProto | None = None) -> ModelProto:
         """Return a copy of `proto`, or of a `part` that was cut from it, with every weight inside it."""
         model = ModelProto()
         model.CopyFrom(part or self.proto)

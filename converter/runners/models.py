@@ -39,7 +39,7 @@ class RunnableOnnx:
         if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
             raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
         try:
-            file = str(self.model.path) if as_stored else self.model.embed_weights(self.proto).SerializeToString()
+            file = str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
             runner.load(file, RunSettings())
         except ChildFailure as failure:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot load the model: {failure}")) from None

@@ -78,5 +78,5 @@ def write_reproducer(folder: Path, run: PairedRun, value: str, shared: Container
         del ports[:]
         ports.extend(make_value_infos(arrays))
     part.producer_name, part.producer_version = "onnx2mnn", VERSION
-    write_file(folder / "model.onnx", run.onnx.model.embed_weights(part).SerializeToString(), sources)
+    write_file(folder / "model.onnx", run.onnx.model.whole(part).SerializeToString(), sources)
     write_data_set(folder / data.name, data, sources)

@@ -62,7 +62,7 @@ def test_options_and_our_version_are_in_the_key(monkeypatch):
     save(MODEL)
     assert [run().status, run(fp16=True).status, run(fp16=True).status] == ["converted", "converted", "up-to-date"]
     (job,) = plan([MODEL], Path("out"), {"fp16": True})
-    monkeypatch.setattr(work, "code_version", lambda: "9.9")
+    monkeypatch.setattr(work, "compute_code_version", lambda: "9.9")
     assert "install the same one" in work.perform(job).message
     assert work.perform(job._replace(version="9.9")).status == "converted"
 
