@@ -153,6 +153,15 @@ def test_a_label_of_the_faulty_sample_is_marked(last, tmp_path):
     assert (got["y"][::2] == want["y"][::2]).all() and (got["y"][1] == -(2**31)).all()
 
 
+def test_only_the_integers_of_a_loop_that_follow_from_the_faulty_sample_are_marked(tmp_path):
+    text = """g (float[N,4] x, int64 n) => (steps, labels) { a = MatMul(x, w)
+        steps, labels = Loop<body = b (int64 i, bool c) => (bool go, int64 step, int64[?] label) {
+            go = Identity(c) step = Identity(i) label = ArgMax<axis=1, keepdims=0>(a) }>(n, yes) }"""
+    feeds = {"x": spoilt((3, 4), (1, 2), NAN), "n": np.int64(2)}
+    (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [feeds])
+    assert got["steps"].tolist() == [0, 1] and (got["labels"][:, 1] == -(2**31)).all()
+
+
 @pytest.mark.parametrize("function", ["Exp", "Cosh", "Sinh"])
 def test_an_overflow_between_two_layers_is_not_lost(function, tmp_path):
     text = f"g (float[N,4] x) => (y) {{ a = MatMul(x, w) e = {function}(a) b = MatMul(e, w) y = Softmax(b) }}"

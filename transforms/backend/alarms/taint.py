@@ -17,6 +17,7 @@ from onnx2mnn.limits import MAX_RANK
 from onnx2mnn.transforms.backend.alarms.samples import SampleAxis, follow_samples
 from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
+from onnx2mnn.transforms.ir.evaluation import operands_of
 from onnx2mnn.transforms.ir.facts import is_extreme_of_nothing, is_partial, may
 from onnx2mnn.transforms.ir.graph import May
 
@@ -141,12 +142,12 @@ class Taints:
                 self._follow_body(op, inner)
             else:
                 self._follow(inner)
-        outer = [*op.inputs, *(x for inner in op.prim.graphs for x in inner.captures())]
-        anything = _merge_taints([self.of(x) for x in outer])
+        anything = _merge_taints([self.of(x) for x in operands_of(op)])
         deciding = _merge_taints([self.of(x) for x in op.inputs[: 1 + is_loop]])
         for at, y in enumerate(op.outputs):
             leaving = [inner.outputs[at + is_loop] for inner in op.prim.graphs] + op.inputs[2 + at : 3 + at]
-            taint = Taint(lost=deciding.lost if y.is_float else anything.lost, is_deep=anything.is_deep)
+            read = anything if y.is_float else _merge_taints([self.of(x) for x in _find_read_for(op, leaving)])
+            taint = Taint(lost=deciding.lost if y.is_float else read.lost, is_deep=read.is_deep)
             is_source = y.is_float and any(self.of(x).sources for x in leaving)
             self._taints[y] = self._add_source(TaintSource(y, graph), taint) if is_source else taint
 
@@ -218,3 +219,14 @@ def _merge_taints(taints: Sequence[Taint]) -> Taint:
         if axes:
             places[place] = axes
     return Taint(kept, lost, places, is_deep)
+
+
+def _find_read_for(control: Op, leaving: Sequence[Value]) -> list[Value]:
+    """Return the outer values that one result of a branch or a loop depends on. `leaving` may become that result."""
+    sources = {y: operands_of(op) for inner in control.prim.graphs for op in inner.ops for y in op.outputs}
+    deciding = control.inputs[:1]
+    if isinstance(control.prim, ops.Loop):
+        body = control.prim.body
+        sources |= {x: [start, new] for x, start, new in zip(body.inputs[1:], control.inputs[1:], body.outputs)}
+        deciding.append(body.inputs[1])
+    return [x for x in walk_reachable([*leaving, *deciding], lambda y: sources.get(y, ())) if x not in sources]
