@@ -36,20 +36,16 @@ def read_manifest(path: Path, flags: Mapping[str, Any]) -> list[Entry]:
         top = read_toml(path, "list folders, or split it")
         version = top.get("format", FORMAT_VERSION)
         need(type(version) is int, f"format must be an integer, without quotes: format = {FORMAT_VERSION}")
-        need(
-            version == FORMAT_VERSION,
-            f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it",
-        )
+        if version != FORMAT_VERSION:
+            raise UsageError(f"this onnx2mnn reads only format = {FORMAT_VERSION}; for a later one, upgrade it")
         if misplaced := [key for key in top if key in KEYS]:
             raise UsageError(f"the key '{misplaced[0]}' belongs under [defaults] or [[models]]")
         _check_keys(top, ("format", "defaults", "models"))
         with locate_errors("[defaults]"):
             defaults = resolve_paths(_check_keys(top.get("defaults", {}), KEYS), folder)
-        models: Any = top.get("models")
-        need(
-            isinstance(models, list) and models,
-            "it needs a [[models]] table, with two brackets, for each model or folder",
-        )
+        models = top.get("models")
+        if not isinstance(models, list) or not models:
+            raise UsageError("it needs a [[models]] table, with two brackets, for each model or folder")
         named, matched = list[Entry](), dict[Path, Entry]()
         for number, table in enumerate(models, 1):
             entries, by_pattern = _read_entries(number, table, folder, {**defaults, **flags})

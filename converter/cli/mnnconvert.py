@@ -60,10 +60,8 @@ def _convert(model: Path, output: Path, given: Mapping[str, Any], providers: Seq
 
     check_output(output, [Path(path) for path in [given.get("inputConfigFile")] if path])
     bits = given.get("weightQuantBits") or None
-    need(
-        not (bits and "fp16" in given),
-        "--fp16 and --weightQuantBits are two ways to store the same weights; choose one",
-    )
+    if bits and "fp16" in given:
+        raise UsageError("--fp16 and --weightQuantBits are two ways to store the same weights; choose one")
     if "testdir" in given and not os.path.isdir(given["testdir"]):
         raise UsageError(printable(f"--testdir {given['testdir']} is not a folder; check the path"))
     for name, needed in _NEEDS.items():

@@ -99,10 +99,8 @@ def _check_replaceable(target: Path, sources: Sequence[Path]) -> None:
         raise UsageError(printable(f"the output {target} is {kind}; name a file"))
     for source in sources:
         with suppress(OSError):
-            need(
-                not os.path.samestat(status, source.stat()),
-                f"writing {target} would overwrite the input {source}; name another output",
-            )
+            if os.path.samestat(status, source.stat()):
+                raise UsageError(printable(f"writing {target} would overwrite the input {source}; name another output"))
 
 
 def scratch_path(path: Path) -> Path:
