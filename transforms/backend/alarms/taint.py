@@ -142,13 +142,13 @@ class Taints:
                 self._follow_body(op, inner)
             else:
                 self._follow(inner)
-        anything = _merge_taints([self.of(x) for x in operands_of(op)])
+        anything, sources = _merge_taints([self.of(x) for x in operands_of(op)]), _map_dependencies(op)
         deciding = _merge_taints([self.of(x) for x in op.inputs[: 1 + is_loop]])
         for at, y in enumerate(op.outputs):
-            leaving = [inner.outputs[at + is_loop] for inner in op.prim.graphs] + op.inputs[2 + at : 3 + at]
-            read = anything if y.is_float else _merge_taints([self.of(x) for x in _find_read_for(op, leaving)])
+            outer = (x for x in walk_reachable([y], lambda z: sources.get(z, ())) if x not in sources)
+            read = anything if y.is_float else _merge_taints([self.of(x) for x in outer])
             taint = Taint(lost=deciding.lost if y.is_float else read.lost, is_deep=read.is_deep)
-            is_source = y.is_float and any(self.of(x).sources for x in leaving)
+            is_source = y.is_float and any(self.of(x).sources for x in _list_leaving(op, at))
             self._taints[y] = self._add_source(TaintSource(y, graph), taint) if is_source else taint
 
     def _follow_body(self, loop: Op, body: Graph) -> None:
@@ -221,12 +221,20 @@ def _merge_taints(taints: Sequence[Taint]) -> Taint:
     return Taint(kept, lost, places, is_deep)
 
 
-def _find_read_for(control: Op, leaving: Sequence[Value]) -> list[Value]:
-    """Return the outer values that one result of a branch or a loop depends on. `leaving` may become that result."""
-    sources = {y: operands_of(op) for inner in control.prim.graphs for op in inner.ops for y in op.outputs}
-    deciding = control.inputs[:1]
-    if isinstance(control.prim, ops.Loop):
-        body = control.prim.body
-        sources |= {x: [start, new] for x, start, new in zip(body.inputs[1:], control.inputs[1:], body.outputs)}
+def _list_leaving(control: Op, at: int) -> list[Value]:
+    """Return the values that may become one result of a branch or a loop."""
+    is_loop = isinstance(control.prim, ops.Loop)
+    return [inner.outputs[at + is_loop] for inner in control.prim.graphs] + control.inputs[2 + at : 3 + at]
+
+
+def _map_dependencies(op: Op) -> dict[Value, list[Value]]:
+    """Return what each result of an op, and each value inside its subgraphs, is directly computed from."""
+    if not op.prim.graphs:
+        return dict.fromkeys(op.outputs, op.inputs)
+    sources = {y: xs for inner in op.prim.graphs for step in inner.ops for y, xs in _map_dependencies(step).items()}
+    deciding = op.inputs[:1]
+    if isinstance(op.prim, ops.Loop):
+        body = op.prim.body
+        sources |= {x: [start, new] for x, start, new in zip(body.inputs[1:], op.inputs[1:], body.outputs)}
         deciding.append(body.inputs[1])
-    return [x for x in walk_reachable([*leaving, *deciding], lambda y: sources.get(y, ())) if x not in sources]
+    return sources | {y: [*_list_leaving(op, at), *deciding] for at, y in enumerate(op.outputs)}
