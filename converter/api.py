@@ -11,7 +11,7 @@ from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
 from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, parse_sample_settings
 from onnx2mnn.option import Shapes
-from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.options import check_options
 
 
 class ConvertOptions(TypedDict, total=False):
@@ -53,9 +53,9 @@ def convert(
     given: dict[str, Any] = dict(options)
     samples = parse_sample_settings({name: given.pop(name) for name in FOR_SAMPLES if name in given})
     files = PlanPaths(**{name: given.pop(name) for name in PlanPaths._fields if name in given})
-    return convert_model(model, output, options_from(given), Providers(providers), samples=samples, files=files)
+    return convert_model(model, output, check_options(given), Providers(providers), samples=samples, files=files)
 
 
 def check(model: ModelSource, *, providers: Sequence[Provider] = (), **options: Unpack[ConvertOptions]) -> CheckResult:
     """Say whether `convert` would succeed with these options, and write nothing."""
-    return check_model(model, options_from(options), Providers(providers).registry)
+    return check_model(model, check_options(options), Providers(providers).registry)

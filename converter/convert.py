@@ -29,7 +29,7 @@ from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir import Program
 from onnx2mnn.transforms.ir.notes import Notes
-from onnx2mnn.transforms.options import Options, options_from
+from onnx2mnn.transforms.options import Options, check_options
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
 
@@ -118,7 +118,7 @@ def _read_saved_plan(files: PlanPaths, options: Options) -> tuple[PlanFile | Non
     plan = read_plan(as_path(files.plan, "the plan"))
     agrees = options.max_error in (None, plan.max_error) and options.int8 <= plan.int8
     need(agrees, "the plan was made with another max_error or int8; leave those out, or search again without it")
-    return plan, options_from(options._asdict() | {"max_error": plan.max_error, "int8": plan.int8})
+    return plan, check_options(options._asdict() | {"max_error": plan.max_error, "int8": plan.int8})
 
 
 def _choose_output_path(source: ModelSource, output: StrPath | None) -> Path:

@@ -9,13 +9,13 @@ from onnx2mnn.errors import Problem, RefusedError
 from onnx2mnn.schema.external import WeightFile
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.pipeline import collector_paused
+from onnx2mnn.transforms.pipeline import pause_collector
 
 
 class EncodedModel:
     """Holds a file that is ready to be written: everything but the weights' bytes. It refuses one that is too large."""
 
-    @collector_paused()
+    @pause_collector()
     def __init__(self, compiled: Compilation) -> None:
         self._compiled, net = compiled, compiled.net
         self._weights = WeightFile(net) if compiled.options.external_weights else None

@@ -26,7 +26,7 @@ class OperatorRow(NamedTuple):
         return f"{self.first_opset}-{self.last_opset}" if self.last_opset > self.first_opset else str(self.first_opset)
 
 
-def operators_of(registry: Registry) -> list[OperatorRow]:
+def list_operators(registry: Registry) -> list[OperatorRow]:
     """Return a row for each run of opsets over which an operator has the same limits."""
     rows: list[OperatorRow] = []
     for rule in sorted(registry.rules, key=lambda rule: (rule.domain, rule.op_type, rule.opsets[0])):
@@ -37,6 +37,6 @@ def operators_of(registry: Registry) -> list[OperatorRow]:
     return rows
 
 
-def markdown_table(rows: Iterable[OperatorRow]) -> str:
+def format_markdown(rows: Iterable[OperatorRow]) -> str:
     lines = [f"| {row.label} | {row.opsets} | {row.limits} |".replace("|  |", "| |") for row in rows]
     return "\n".join(["| Operator | Opsets | Limits |", "| --- | --- | --- |", *lines])

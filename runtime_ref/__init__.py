@@ -1,1 +1,1 @@
-"""This package has a reference executor for each of the two formats, written in NumPy."""
+"""Has a reference executor for each of the two formats, written in NumPy."""

@@ -1,1 +1,1 @@
-"""This package declares, reads and writes the .mnn file format."""
+"""Declares, reads and writes the .mnn file format."""

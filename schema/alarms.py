@@ -1,4 +1,4 @@
-"""This module removes the alarms: the ops with which a converted file tests for wrong shapes, NaN and infinity."""
+"""Removes the alarms: the ops with which a converted file tests for wrong shapes, NaN and infinity."""
 
 from __future__ import annotations
 

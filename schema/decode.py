@@ -1,4 +1,4 @@
-"""This module decodes the weights of constants and convolutions into arrays, whichever way the file stores them."""
+"""Decodes the weights of constants and convolutions into arrays, whichever way the file stores them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module writes narrow weights in the encodings that `decode` reads. The results are as lazy as the weights."""
+"""Writes narrow weights in the encodings that `decode` reads. The results are as lazy as the weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module lists the numbers that the .mnn format gives to ops, types and modes."""
+"""Lists the numbers that the .mnn format gives to ops, types and modes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module moves a net's weights into the `.weight` file that the runtime looks for beside the model."""
+"""Moves a net's weights into the `.weight` file that the runtime looks for beside the model."""
 
 from __future__ import annotations
 

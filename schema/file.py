@@ -1,4 +1,4 @@
-"""This module reads a .mnn file from disk, and checks what the code that uses it takes for granted."""
+"""Reads a .mnn file from disk, and checks what the code that uses it takes for granted."""
 
 from __future__ import annotations
 

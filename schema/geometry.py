@@ -1,4 +1,4 @@
-"""This module reads the geometry tables of 2-D and 3-D convolutions into one form."""
+"""Reads the geometry tables of 2-D and 3-D convolutions into one form."""
 
 from __future__ import annotations
 

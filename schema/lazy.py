@@ -1,4 +1,4 @@
-"""This module defines lazy arrays, which are computed only when they are read, and can be read in windows."""
+"""Defines lazy arrays, which are computed only when they are read, and can be read in windows."""
 
 from __future__ import annotations
 

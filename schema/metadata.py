@@ -1,4 +1,4 @@
-"""This module reads and writes the block in which a converted file describes itself, so it needs no side file.
+"""Reads and writes the block in which a converted file describes itself, so it needs no side file.
 
 It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node is not in it: that is the op's name.
 """

@@ -1,4 +1,4 @@
-"""This module finds where the runtime's Module API splits a graph into modules, which it plans and runs in turn."""
+"""Finds where the runtime's Module API splits a graph into modules, which it plans and runs in turn."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module names ONNX nodes for messages, reports and converted files, and names the weights file."""
+"""Names ONNX nodes for messages, reports and converted files, and names the weights file."""
 
 from __future__ import annotations
 

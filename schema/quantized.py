@@ -1,4 +1,4 @@
-"""This module holds weights as narrow codes with scales, and keeps them so when they are rearranged."""
+"""Holds weights as narrow codes with scales, and keeps them so when they are rearranged."""
 
 from __future__ import annotations
 

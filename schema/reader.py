@@ -1,4 +1,4 @@
-"""This module reads tables from bytes that may be damaged, so it checks every offset before it follows it."""
+"""Reads tables from bytes that may be damaged, so it checks every offset before it follows it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module opens an input file, and says what it is when it is not what was asked for."""
+"""Opens an input file, and says what it is when it is not what was asked for."""
 
 from __future__ import annotations
 

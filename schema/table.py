@@ -1,4 +1,4 @@
-"""This module declares flatbuffer tables as classes: the fields' order gives slots, and annotations wire types."""
+"""Declares flatbuffer tables as classes: the fields' order gives slots, and annotations wire types."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module writes tables with the flatbuffers library, and streams large vectors after them."""
+"""Writes tables with the flatbuffers library, and streams large vectors after them."""
 
 from __future__ import annotations
 

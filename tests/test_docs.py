@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.batch.planning import plan
+from onnx2mnn.converter.batch.planning import plan_jobs
 from onnx2mnn.converter.cli import main
 from tests import ROOT
 from tests.harness.wine import NO_TOKENIZERS, skip_under_wine
@@ -91,7 +91,7 @@ def test_examples_run(page, folder):
 def test_the_manifest_of_the_manual_is_valid(folder):
     (manifest,) = (block for kind, block in blocks(ROOT / "docs" / "batch.md") if kind == "toml")
     Path("all.toml").write_text(manifest)
-    jobs = plan([Path("all.toml")], Path("out"), {})
+    jobs = plan_jobs([Path("all.toml")], Path("out"), {})
     assert [(job.target, job.options.fp16) for job in jobs] == [
         ("models/detector.mnn", True),
         ("small/detector.mnn", False),

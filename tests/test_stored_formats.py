@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.batch.cache import key_of
+from onnx2mnn.converter.batch.cache import make_key
 from tests import ROOT
 from tests.converter.batch.support import batch
 from tests.converter.optimize.bit_widths.models import error_of, images, network
@@ -102,7 +102,7 @@ def test_a_manifest_with_every_key_opens_and_what_other_code_has_cached_is_done_
     np.savez("data.npz", x=np.ones((1, 2), np.float32))
     Path("out/.onnx2mnn-cache").mkdir(parents=True)
     Path("out/plain.mnn").write_bytes(RELEASED_FILE)
-    Path(f"out/.onnx2mnn-cache/{key_of('plain.mnn')[:32]}.json").write_text(json.dumps(CACHE_RECORD))
+    Path(f"out/.onnx2mnn-cache/{make_key('plain.mnn')[:32]}.json").write_text(json.dumps(CACHE_RECORD))
     for wanted in "converted", "up-to-date":
         status, entries = batch("all.toml", "-j1")
         assert (status, [entry["status"] for entry in entries.values()]) == (0, [wanted] * 3)

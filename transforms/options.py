@@ -63,20 +63,23 @@ class Options(NamedTuple):
         return self.target == "arm-fp16" or self.is_calibrated
 
 
-def options_from(given: Mapping[str, Any]) -> Options:
+def check_options(given: Mapping[str, Any]) -> Options:
     """Validate the options and bring them into one form, so that equal requests give equal files."""
     options = parse_options(Options, given)
     bits = options.weight_bits
     need(not (options.fp16 and bits), "fp16 and weight_bits are two ways to store the same weights; choose one")
     need(bits or not options.weight_block, "weight_block needs weight_bits")
-    need(release_of(options.target_version or "3.0") >= (3, 0), "the oldest target_version is 3.0; upgrade the runtime")
+    need(
+        parse_release(options.target_version or "3.0") >= (3, 0),
+        "the oldest target_version is 3.0; upgrade the runtime",
+    )
     chosen = options.fp16 or bits
     need(not (chosen and options.is_calibrated), "max_error and int8 choose the widths; leave out fp16 and weight_bits")
-    has_int8 = options.target != "gpu" and release_of(options.target_version or "3.6") >= (3, 6)
+    has_int8 = options.target != "gpu" and parse_release(options.target_version or "3.6") >= (3, 6)
     need(has_int8 or not options.int8, "int8 needs the CPU backend of MNN 3.6; max_error works for every target")
     return options
 
 
-def release_of(version: str) -> tuple[int, ...]:
+def parse_release(version: str) -> tuple[int, ...]:
     """Parse a version such as "3.6.1" into numbers that compare as releases do."""
     return tuple(map(int, version.split(".")))

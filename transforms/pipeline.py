@@ -213,7 +213,7 @@ def _blaming_the_node(context: Context) -> Iterator[None]:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def pause_collector() -> Iterator[None]:
     """Pause the cycle collector, which would scan the growing graph again and again and find nothing."""
     enabled = gc.isenabled()
     gc.disable()
@@ -224,7 +224,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@collector_paused()
+@pause_collector()
 def prepare_graph(
     source: OnnxModel,
     options: Options,
@@ -244,7 +244,7 @@ def prepare_graph(
     return context
 
 
-@collector_paused()
+@pause_collector()
 def compile_graph(
     program: Program, target: Target, plan: Plan, pipeline: Pipeline | None = None, stop_before: str = ""
 ) -> Compilation:

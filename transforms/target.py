@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import Literal, NamedTuple, TypeAlias
 
-from onnx2mnn.transforms.options import Options, release_of
+from onnx2mnn.transforms.options import Options, parse_release
 
 Precision: TypeAlias = Literal["fp32", "fp16"]
 Release: TypeAlias = tuple[int, ...]
@@ -41,7 +41,7 @@ class Target(NamedTuple):
     def from_options(options: Options) -> Target:
         backends = GPUS if options.target == "gpu" else CPU
         target = Target(backends, "fp16" if options.target == "arm-fp16" else "fp32", static=options.static)
-        return target._replace(release=release_of(options.target_version)) if options.target_version else target
+        return target._replace(release=parse_release(options.target_version)) if options.target_version else target
 
     @property
     def is_half(self) -> bool:

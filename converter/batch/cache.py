@@ -34,7 +34,7 @@ class CacheRecord(NamedTuple):
     """The key of the last verification, if it passed."""
 
 
-def key_of(*facts: object) -> str:
+def make_key(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -78,7 +78,7 @@ def read_record(job: Job, key: str) -> CacheRecord | None:
         fields = json.loads(_record_path(job).read_bytes())
         record = CacheRecord(fields["key"], fields["written"], list(map(str, fields["notes"])), fields["verified"])
         current = fields["format"] == FORMAT_VERSION and record.key == key
-        return record if current and record.written == key_of(hash_files(list_output_files(job))) else None
+        return record if current and record.written == make_key(hash_files(list_output_files(job))) else None
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
@@ -89,4 +89,4 @@ def write_record(job: Job, record: CacheRecord) -> None:
 
 
 def _record_path(job: Job) -> Path:
-    return job.folder / FOLDER / f"{key_of(job.target)[:32]}.json"
+    return job.folder / FOLDER / f"{make_key(job.target)[:32]}.json"

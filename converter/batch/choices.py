@@ -11,10 +11,10 @@ from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
 from onnx2mnn.converter.runners.settings import split_command
 from onnx2mnn.converter.samples.settings import FOR_IMAGES, FOR_SAMPLES, SampleSettings, parse_sample_settings
-from onnx2mnn.converter.verify.settings import Settings, settings_from
+from onnx2mnn.converter.verify.settings import Settings, check_settings
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of, need
-from onnx2mnn.transforms.options import Options, options_from
+from onnx2mnn.transforms.options import Options, check_options
 
 DEFAULT_TIMEOUT = 1800
 _FOR_VERIFYING = {name: name for name, option in fields_of(Settings).items() if option.reach != "command"}
@@ -40,8 +40,8 @@ def parse_model_options(given: Mapping[str, Any]) -> ModelOptions:
     need(kept.get("verify", True) is True, "verify must be true or false")
     if "inputs" not in kept:  # [defaults] may describe images for those models that have some
         parse_sample_settings({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})
-    options = options_from({key: value for key, value in kept.items() if key in Options._fields})
-    settings = settings_from({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
+    options = check_options({key: value for key, value in kept.items() if key in Options._fields})
+    settings = check_settings({_FOR_VERIFYING[key]: value for key, value in kept.items() if key in _FOR_VERIFYING})
     samples = parse_sample_settings({key: kept[key] for key in FOR_SAMPLES if key in kept})
     plan, verification = kept.get("plan"), settings if "verify" in kept else None
     used = samples if (options.uses_samples or plan) and samples.inputs is not None else None

@@ -18,7 +18,7 @@ from onnx2mnn.errors import UsageError, printable
 from onnx2mnn.option import need
 
 
-def plan(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> list[Job]:
+def plan_jobs(sources: Sequence[Path], folder: Path, flags: Mapping[str, Any]) -> list[Job]:
     """Return a job for each model, in the order of the outputs, which is the same on every machine."""
     flags, entries, homes = resolve_paths(flags, Path.cwd()), list[Entry](), []
     here = Path.cwd()

@@ -85,7 +85,7 @@ def _perform(job: Job, providers: Providers) -> JobOutcome:
         code = [hashlib.sha256(text).hexdigest() for text in providers.code()]
         plan = [read_plan(job.plan)] if job.plan else []
         options = cache.select_set_options(job.options)
-        key = cache.key_of(job.version, cache.hash_files(files), options, code, *samples, *plan)
+        key = cache.make_key(job.version, cache.hash_files(files), options, code, *samples, *plan)
         known = cache.read_record(job, key)
         record = known or _convert(job, providers, key)
     if not known:
@@ -98,13 +98,13 @@ def _perform(job: Job, providers: Providers) -> JobOutcome:
 def _convert(job: Job, providers: Providers, key: str) -> CacheRecord:
     samples, files = job.samples or SampleSettings(), PlanPaths(job.plan)
     done = convert_model(job.model, job.output, job.options, providers, samples=samples, files=files)
-    return CacheRecord(key, cache.key_of(cache.hash_files(done.files)), [printable(note.text) for note in done.notes])
+    return CacheRecord(key, cache.make_key(cache.hash_files(done.files)), [printable(note.text) for note in done.notes])
 
 
 def _verify(job: Job, settings: Settings, providers: Providers, record: CacheRecord, outcome: JobOutcome) -> JobOutcome:
     with _fingerprint_samples(settings.samples) as samples:
         judging = cache.select_set_options(settings._replace(samples=SampleSettings(), timeout=0))
-        key = cache.key_of(record.key, judging, *samples, _find_engine_versions())
+        key = cache.make_key(record.key, judging, *samples, _find_engine_versions())
         if record.verified == key and not settings.mnn_python:  # the key cannot tell what is behind a command
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model

@@ -69,13 +69,13 @@ def batch(
     from onnx2mnn.converter.batch import report as reports
     from onnx2mnn.converter.batch.cluster import run_on_cluster
     from onnx2mnn.converter.batch.job import JobOutcome
-    from onnx2mnn.converter.batch.planning import plan
+    from onnx2mnn.converter.batch.planning import plan_jobs
     from onnx2mnn.converter.batch.pool import run_locally
     from onnx2mnn.converter.batch.report_html import render_html
     from onnx2mnn.converter.io.output import write_file
 
     given = {key: x for key, x in options.items() if context.get_parameter_source(key) != ParameterSource.DEFAULT}
-    every_job = plan(sources, output, given)
+    every_job = plan_jobs(sources, output, given)
     jobs = [job._replace(debug=bool(context.obj)) for job in every_job[shard]]
     wanted = (
         (junit, reports.render_junit),

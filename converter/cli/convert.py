@@ -8,31 +8,27 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.flags import (
-    PATH,
-    conversion_flags,
-    make_flags,
-    parse_output_file,
-    sample_flags,
-    take_verification,
-    verify_flags,
-)
+from onnx2mnn.converter.cli import flags
 from onnx2mnn.converter.cli.progress import open_progress
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
 from onnx2mnn.converter.optimize.files import PlanPaths
 from onnx2mnn.converter.samples.settings import FOR_SAMPLES, parse_sample_settings
-from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.options import check_options
 
 
 @click.command()
-@click.argument("model", type=PATH)
+@click.argument("model", type=flags.PATH)
 @click.option(
-    "-o", "--output", callback=parse_output_file, metavar="OUT.mnn", help="Where to write. By default, beside MODEL."
+    "-o",
+    "--output",
+    callback=flags.parse_output_file,
+    metavar="OUT.mnn",
+    help="Where to write. By default, beside MODEL.",
 )
-@conversion_flags
-@make_flags(PlanPaths)
-@sample_flags
-@verify_flags
+@flags.conversion_flags
+@flags.make_flags(PlanPaths)
+@flags.sample_flags
+@flags.verify_flags
 def convert(model: Path, output: Path | None, providers: Sequence[str], **options: Any) -> int:
     """Convert an ONNX model to a .mnn file.
 
@@ -47,10 +43,10 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.transforms.pipeline import Pipeline
 
-    verification = take_verification(options)
+    verification = flags.take_verification(options)
     sampling = {name: options.pop(name) for name in FOR_SAMPLES}
     files = PlanPaths(*map(options.pop, PlanPaths._fields))
-    samples, converting = parse_sample_settings(sampling), options_from(options)
+    samples, converting = parse_sample_settings(sampling), check_options(options)
     with open_progress() as progress:
         pipeline = Pipeline(progress=progress)
         done = convert_model(model, output, converting, Providers(providers), pipeline, samples, files)

@@ -13,7 +13,7 @@ from click.core import ParameterSource
 from onnx2mnn.converter.accuracy.limits import Limits
 from onnx2mnn.converter.io.paths import as_output_file
 from onnx2mnn.converter.samples.settings import FOR_SAMPLES, InputRanges
-from onnx2mnn.converter.verify.settings import Settings, settings_from
+from onnx2mnn.converter.verify.settings import Settings, check_settings
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, fields_of
 from onnx2mnn.transforms.options import Options
@@ -144,7 +144,7 @@ def take_verification(options: dict[str, Any]) -> dict[str, Any] | None:
     """Take the values of `verify_flags` out of `options`, and check them before anything is written."""
     taken = {name: options.pop(name) for name in COMPARING}
     if options.pop("verify"):
-        settings_from(taken)
+        check_settings(taken)
         return taken
     for name in taken:
         if click.get_current_context().get_parameter_source(name) == ParameterSource.COMMANDLINE:

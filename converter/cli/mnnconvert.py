@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description, parse
+from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, describe_flag, parse
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
 from onnx2mnn.converter.io.paths import as_output_file
 from onnx2mnn.errors import RefusedError, UsageError, printable
@@ -147,5 +147,5 @@ def _format_help() -> str:
     with page.section("Example"):
         page.write_text("onnx2mnn -f ONNX --modelFile model.onnx --MNNModel model.mnn --fp16")
     with page.section("MNNConvert's flags"):
-        page.write_dl([(f"--{name}", description(flag).replace("`", "")) for name, flag in FLAGS.items()])
+        page.write_dl([(f"--{name}", describe_flag(flag).replace("`", "")) for name, flag in FLAGS.items()])
     return page.getvalue().rstrip()

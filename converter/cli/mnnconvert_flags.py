@@ -182,6 +182,6 @@ def _check(given: dict[str, Any]) -> None:
         raise UsageError("\nerror: ".join(faults))
 
 
-def description(flag: Flag) -> str:
+def describe_flag(flag: Flag) -> str:
     stop = f"{'Any other value stops' if flag.job else 'Stops'}: {flag.instead}" if flag.instead else ""
     return ". ".join(filter(None, [flag.job, stop])) + "."

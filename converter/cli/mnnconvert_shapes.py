@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnx2mnn.converter.load import load
-from onnx2mnn.converter.load.graphs import list_required_inputs, read_declared_dims
+from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.errors import UsageError, did_you_mean, printable
+from onnx2mnn.onnx_graphs import read_declared_dims
 from onnx2mnn.option import need
 
 _KEYS = ("input_size", "input_names", "input_dims")

@@ -24,15 +24,15 @@ def ops(as_json: bool, markdown: bool, providers: tuple[str, ...]) -> None:
     Example:
       onnx2mnn ops | grep Resize
     """
-    from onnx2mnn.converter.operators import markdown_table, operators_of
+    from onnx2mnn.converter.operators import format_markdown, list_operators
     from onnx2mnn.converter.providers.loading import Providers
 
     need(not (as_json and markdown), "--json and --markdown are two forms of one list; choose one")
-    rows = operators_of(Providers(providers).registry)
+    rows = list_operators(Providers(providers).registry)
     if as_json:
         echo(format_json(make_report(FORMAT_VERSION, {"operators": rows})), nl=False)
     elif markdown:
-        echo(markdown_table(rows))
+        echo(format_markdown(rows))
     else:
         width = max(len(row.label) for row in rows)
         for row in rows:

@@ -12,14 +12,18 @@ import click
 
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.errors import Onnx2MnnError
-from onnx2mnn.transforms.backend.quirks import all_quirks
+from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.ir.graph import Graph
 from onnx2mnn.transforms.ir.printer import format_graph
-from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.options import check_options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 
 _PASSES = [step.name for step in PASSES]
-_PARTS = {*_PASSES, *(item.name for step in PASSES for item in step.rewrites), *(quirk.name for quirk in all_quirks())}
+_PARTS = {
+    *_PASSES,
+    *(item.name for step in PASSES for item in step.rewrites),
+    *(quirk.name for quirk in collect_quirks()),
+}
 
 
 @click.command()
@@ -37,7 +41,7 @@ def main(model: Path, output: Path, print_after: tuple[str, ...], disable: tuple
 
     pipeline = Pipeline(frozenset(disable), check=True, after=show)
     try:
-        convert_model(model, output, options_from(json.loads(options)), pipeline=pipeline)
+        convert_model(model, output, check_options(json.loads(options)), pipeline=pipeline)
     except (Onnx2MnnError, json.JSONDecodeError) as error:
         raise click.ClickException(str(error)) from error
     for name, count in pipeline.fired.most_common():

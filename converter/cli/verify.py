@@ -11,7 +11,7 @@ from onnx2mnn.converter.cli.flags import PATH, make_flags, parse_output_file, pr
 from onnx2mnn.converter.cli.progress import open_progress
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.converter.reports.json_report import format_json
-from onnx2mnn.converter.verify.settings import Settings, settings_from
+from onnx2mnn.converter.verify.settings import Settings, check_settings
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.verify.report import Verification
@@ -63,7 +63,7 @@ def run_and_show(
     from onnx2mnn.converter.verify.verifier import verify_model
 
     providers = Providers(options.get("providers"))
-    settings = settings_from({name: value for name, value in options.items() if name != "providers"})
+    settings = check_settings({name: value for name, value in options.items() if name != "providers"})
     running = settings._replace(all_nodes=trace or settings.all_nodes, share=share)
     with open_progress() as show:
         report = verify_model(model, converted, running, providers, progress=show)

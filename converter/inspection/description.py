@@ -15,10 +15,10 @@ from onnx import AttributeProto, GraphProto, TensorProto, ValueInfoProto, helper
 
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import LoadedModel, load
-from onnx2mnn.converter.load.graphs import list_required_inputs, read_declared_dims
+from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.converter.load.kinds import is_mnn
 from onnx2mnn.converter.reports.json_report import make_report
-from onnx2mnn.onnx_graphs import all_graphs, all_nodes
+from onnx2mnn.onnx_graphs import all_graphs, all_nodes, read_declared_dims
 from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import Usage

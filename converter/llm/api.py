@@ -24,7 +24,7 @@ from onnx2mnn.option import need
 from onnx2mnn.transforms.ir.context import Progress, ignore_progress
 from onnx2mnn.transforms.ir.notes import Notes
 from onnx2mnn.transforms.llm.engine_interface import EngineInterface
-from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.options import check_options
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
 
@@ -67,7 +67,7 @@ def write_llm(
     bits = keywords["weight_bits"]
     need(bits is None or (type(bits) is int and bits in (4, 8)), "weight_bits must be 8 or 4")
     need(bits or inputs is None, "inputs are for rounding the weights, so they need weight_bits")
-    options, folder, notes = options_from(keywords), as_path(output, "the output"), Notes()
+    options, folder, notes = check_options(keywords), as_path(output, "the output"), Notes()
     given = read_source(as_path(source, "the source"))
     check_folder(folder, list_written_files)
     for engine in ("mnn-llm", "onnxruntime") if will_verify else ():

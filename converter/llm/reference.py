@@ -14,8 +14,8 @@ from onnx2mnn.converter.load.graphs import list_required_inputs
 from onnx2mnn.converter.runners.protocol import RunSettings
 from onnx2mnn.converter.runners.real import start_engine
 from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.onnx_graphs import read_declared_dims
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.model import declared_shape
 
 CALL_SECONDS = 3600
 
@@ -24,7 +24,7 @@ def compute_reference_logits(source: ModelFolder, sequences: list[list[list[int]
     with load(source.model) as model:
         graph, sizes = model.proto.graph, source.sizes
         inputs = {
-            info.name: (onnx_library.numpy_type(info.type.tensor_type.elem_type), declared_shape(info) or [])
+            info.name: (onnx_library.numpy_type(info.type.tensor_type.elem_type), read_declared_dims(info) or [])
             for info in list_required_inputs(graph)
         }
         outputs = [info.name for info in graph.output]

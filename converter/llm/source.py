@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from onnx2mnn.errors import BadFileError, printable
 from onnx2mnn.option import need
-from onnx2mnn.transforms.llm.decoder import Sizes
+from onnx2mnn.transforms.llm.decoder import ConfiguredSizes
 
 _MODELS = "model.onnx", "decoder_model_merged.onnx", "decoder_with_past_model.onnx"
 _NEEDED = "tokenizer.json", "tokenizer_config.json", "config.json"
@@ -28,12 +28,12 @@ class ModelFolder:
     template: str | None
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> ConfiguredSizes:
         def size(*names: str) -> int | None:
             return next((n for name in names if type(n := self.config.get(name)) is int and n > 0), None)
 
         heads, hidden = size("num_attention_heads", "n_head", "n_heads"), size("hidden_size", "n_embd", "d_model")
-        return Sizes(
+        return ConfiguredSizes(
             context=size("max_position_embeddings", "n_positions", "max_seq_len"),
             vocabulary=size("vocab_size"),
             cache_heads=size("num_key_value_heads") or heads,

@@ -115,16 +115,6 @@ def _sort_nodes(nodes: Sequence[NodeProto], needs: Sequence[Sequence[str]], prod
     return list(done)[1:]
 
 
-def read_declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
-    """Return the size or the name of each axis, and None for one that has neither. None if even the rank is unknown."""
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
-        return None
-    return [
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None for d in tensor.shape.dim
-    ]
-
-
 def list_required_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     """Return the inputs that a caller must feed: those that no initializer gives a default."""
     weights = {tensor.name for tensor in graph.initializer}

@@ -14,6 +14,7 @@ from onnx import AttributeProto, ModelProto, TensorProto
 from onnx2mnn import limits
 from onnx2mnn.converter.load.faults import FETCH_AGAIN, ReadFault, too_deep, too_large
 from onnx2mnn.converter.load.sources import ByteSource, read
+from onnx2mnn.onnx_library import encode_field_head
 
 SMALL_BYTES = 4096
 IN_MODEL_FILE = "\0"  # no file has this name
@@ -115,7 +116,7 @@ class _Scanner:
             if wire == _SIZED and stop - start > SMALL_BYTES and (child := children.get(number)):
                 pieces.append(self.copy(copied, at))
                 inner = self.scan_message(child, start, stop, graphs + (child == "graph"))
-                pieces += _encode_varint(number << 3 | _SIZED), _encode_varint(len(inner)), inner
+                pieces += encode_field_head(number, len(inner)), inner
                 copied = stop
             at, count = stop, count + 1
         return b"".join([*pieces, self.copy(copied, end)])
@@ -171,11 +172,3 @@ def _read_varint(data: bytearray, at: int) -> tuple[int, int]:
         if data[at + index] < 128:
             return value, at + index + 1
     raise damaged()
-
-
-def _encode_varint(value: int) -> bytes:
-    groups = bytearray()
-    while value > 127:
-        groups.append(value & 127 | 128)
-        value >>= 7
-    return bytes([*groups, value])

@@ -12,7 +12,7 @@ from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema import net
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Graph, Op, Value
-from onnx2mnn.transforms.ir.evaluation import operands_of, ops_behind, run
+from onnx2mnn.transforms.ir.evaluation import find_producers, operands_of, run
 
 TensorKey = TypeVar("TensorKey")
 TensorName: TypeAlias = tuple[str, str]
@@ -63,7 +63,7 @@ class GraphTracer:
     """
 
     def __init__(self, graph: Graph, samples: Sequence[Mapping[Value, Array]], readers: Sequence[Op]) -> None:
-        needed = {*readers, *ops_behind(op.inputs[0] for op in readers)}
+        needed = {*readers, *find_producers(op.inputs[0] for op in readers)}
         self._steps = [op for op in reversed(graph.ops) if op in needed]
         self._samples = [dict(sample) for sample in samples]
         self._last_use = {x: op for op in reversed(self._steps) for x in operands_of(op)}

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir.evaluation import patches
+from onnx2mnn.transforms.ir.evaluation import extract_patches
 from onnx2mnn.transforms.ir.ops import Conv, Grid
 from onnx2mnn.transforms.quantization.gptq import Gptq
 
@@ -91,7 +91,11 @@ class Hessian:
 
     def _unfold(self, x: Array) -> Array:
         """Return the windows of `x` as [positions, groups, filter size]."""
-        return patches(self._conv, x, self._kernel).reshape(-1, *self._shape) if x.size else np.zeros((0, *self._shape))
+        return (
+            extract_patches(self._conv, x, self._kernel).reshape(-1, *self._shape)
+            if x.size
+            else np.zeros((0, *self._shape))
+        )
 
     def _accumulate(self, rows: Array) -> None:
         if self._moments is not None:

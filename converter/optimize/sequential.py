@@ -11,7 +11,7 @@ from onnx2mnn.converter.optimize.calibration import GraphTracer, calibrate
 from onnx2mnn.converter.optimize.observers import Hessian
 from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.schema.lazy import Array, Held
-from onnx2mnn.transforms.backend.plan import Plan, Substitute, Use
+from onnx2mnn.transforms.backend.plan import Plan, Substitute, WeightUse
 from onnx2mnn.transforms.backend.storage import recipes, weights
 from onnx2mnn.transforms.ir import Op, Program, Refusal, Value
 from onnx2mnn.transforms.ir.context import Progress
@@ -45,7 +45,7 @@ def round_in_order(
             notes.add("weights", _NOT_FINITE, op.origin.node)
         elif (nearest := weights.fit_kernel(plan.weights, Held(values))) and weights.saves_space(nearest):
             codes = gptq.requantize(values.reshape(nearest.shape), nearest, spool.keep_array).reshape(values.shape)
-            substitutes[Use(weight.id, op.outputs[0].id)] = Substitute(codes)
+            substitutes[WeightUse(weight.id, op.outputs[0].id)] = Substitute(codes)
             tracer.substitutes[op] = {weight: codes.read()}
     return plan._replace(substitutes=substitutes)
 

@@ -13,17 +13,17 @@ from onnx import AttributeProto, NodeProto
 from onnx2mnn.converter.providers.schema import ProvidedOperator
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, ProviderError, did_you_mean, printable
 from onnx2mnn.schema.naming import node_label
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import Rule
 from onnx2mnn.transforms.ir.builder import Builder
 from onnx2mnn.transforms.ir.graph import Value
 from onnx2mnn.transforms.ir.refusal import Refusal
 
-current_node: ContextVar[Node] = ContextVar("current_node")
+current_node: ContextVar[NodeInfo] = ContextVar("current_node")
 
 
 def make_rule(operator: ProvidedOperator, source: str) -> Rule:
-    def transform(b: Builder, *inputs: Any, node: Node, **given: Any) -> Any:
+    def transform(b: Builder, *inputs: Any, node: NodeInfo, **given: Any) -> Any:
         remedy = f"correct the node, or the schema in {source}"
         _check_attributes(operator, node.proto, given, remedy)
         _check_inputs(operator, inputs, remedy)

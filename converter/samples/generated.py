@@ -12,12 +12,12 @@ from onnx import GraphProto, ValueInfoProto
 
 from onnx2mnn import limits, onnx_library
 from onnx2mnn.converter.accuracy.compare import is_exact
-from onnx2mnn.converter.load.graphs import read_declared_dims
 from onnx2mnn.converter.samples.given import check_shape
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec, SizesByRole, choose_shapes, propose_sizes
 from onnx2mnn.converter.samples.uses import InputUse, UseFinder
 from onnx2mnn.errors import CannotVerifyError, UsageError, did_you_mean, printable
+from onnx2mnn.onnx_graphs import read_declared_dims
 from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 

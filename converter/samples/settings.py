@@ -56,7 +56,7 @@ _IMAGE_SIZE = _declare_numbers(
 
 
 class SampleSettings(NamedTuple):
-    """Names the user's samples, or else says how to generate some. `docs/verifying.md` describes each field."""
+    """Names the user's samples, or else says how to generate some. `docs/samples.md` describes each field."""
 
     inputs: Annotated[
         Inputs | None,

@@ -7,17 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from onnx import GraphProto, TensorProto
 
-from onnx2mnn.converter.accuracy.criteria import (
-    CALIBRATED,
-    FAST_MATH,
-    FULL,
-    HALF,
-    INT8_KERNELS,
-    SIMULATED,
-    Accuracy,
-    choose_accuracy_for_bits,
-    choose_loosest,
-)
+from onnx2mnn.converter.accuracy import criteria
 from onnx2mnn.converter.runners.models import RunnableMnn
 from onnx2mnn.onnx_graphs import all_graphs, all_nodes
 from onnx2mnn.schema.decode import weight_bits
@@ -31,28 +21,30 @@ _CODE_BITS: dict[int, int] = {TensorProto.INT8: 8, TensorProto.UINT8: 8, TensorP
 _SMALLEST_TABLE = 1024  # bytes; we quantise no smaller constant
 
 
-def find_op_accuracies(graph: GraphProto, mnn: RunnableMnn) -> list[Accuracy]:
+def find_op_accuracies(graph: GraphProto, mnn: RunnableMnn) -> list[criteria.Accuracy]:
     """Return the accuracy of each op of the main graph, given exact operands."""
     net, of_op = mnn.file.net, _OpAccuracy(graph, mnn)
-    inside = choose_loosest(*(of_op(op) for subgraph in net.subgraphs for op in subgraph.ops))
+    inside = criteria.choose_loosest(*(of_op(op) for subgraph in net.subgraphs for op in subgraph.ops))
     return [inside if isinstance(op.main, If | While) else of_op(op) for op in net.ops]
 
 
-def propagate_accuracies(net: Net, own: Sequence[Accuracy], exact: Container[str] = ()) -> dict[str, Accuracy]:
+def propagate_accuracies(
+    net: Net, own: Sequence[criteria.Accuracy], exact: Container[str] = ()
+) -> dict[str, criteria.Accuracy]:
     """Give each tensor the loosest accuracy among the ops that compute it from the inputs and `exact` tensors."""
-    found: dict[int, Accuracy] = {}
+    found: dict[int, criteria.Accuracy] = {}
     for op, accuracy in zip(net.ops, own):
         operands = () if op.type in ("Shape", "Size", "Rank") else op.inputs or ()
-        inherited = (found.get(index, FULL) for index in operands if net.tensors[index] not in exact)
-        found.update(dict.fromkeys(op.outputs or (), choose_loosest(accuracy, *inherited)))
+        inherited = (found.get(index, criteria.FULL) for index in operands if net.tensors[index] not in exact)
+        found.update(dict.fromkeys(op.outputs or (), criteria.choose_loosest(accuracy, *inherited)))
     return {net.tensors[index]: accuracy for index, accuracy in found.items()}
 
 
-def find_base_accuracy(graph: GraphProto, precision: str) -> Accuracy:
+def find_base_accuracy(graph: GraphProto, precision: str) -> criteria.Accuracy:
     """Return what the model's own types and the runtime's precision allow, whatever the file holds."""
     if precision == "fp16":
-        return SIMULATED
-    return HALF if any(tensor.data_type in _HALVES for _, tensor in _list_weights(graph)) else FULL
+        return criteria.SIMULATED
+    return criteria.HALF if any(tensor.data_type in _HALVES for _, tensor in _list_weights(graph)) else criteria.FULL
 
 
 class _OpAccuracy:
@@ -70,12 +62,12 @@ class _OpAccuracy:
         already_narrow = {name for name, bits in codes.items() if bits <= (self._bits or 0)}
         self._quantised_nodes = _find_readers(graph, already_narrow)
 
-    def __call__(self, op: Op) -> Accuracy:
+    def __call__(self, op: Op) -> criteria.Accuracy:
         table, bits = op.main, 32
         if op.type == "ConvInt8" and self._mnn.is_ours:
-            return CALIBRATED if self._mnn.is_calibrated else INT8_KERNELS
+            return criteria.CALIBRATED if self._mnn.is_calibrated else criteria.INT8_KERNELS
         if isinstance(table, Unary) and table.kind == UnaryKind.GELU and self._mnn.options.get("fast_math"):
-            return FAST_MATH
+            return criteria.FAST_MATH
         if isinstance(table, Conv):
             bits = weight_bits(table, self._mnn.file)
         elif isinstance(table, Blob) and table.dtype == DataType.HALF:
@@ -83,10 +75,12 @@ class _OpAccuracy:
         elif isinstance(table, Blob) and table.dtype in (DataType.INT8, DataType.UINT8) and self._mnn.is_ours:
             bits = 8 if math.prod(table.dims or ()) >= _SMALLEST_TABLE else 32
         if bits <= 16 and self._mnn.is_calibrated and op.name not in self._quantised_nodes:
-            return CALIBRATED
+            return criteria.CALIBRATED
         if bits <= 8 and self._bits and op.name not in self._quantised_nodes:
-            return choose_accuracy_for_bits(self._bits)
-        return HALF if bits == 16 and (self._mnn.options.get("fp16") or not self._mnn.is_ours) else FULL
+            return criteria.choose_accuracy_for_bits(self._bits)
+        return (
+            criteria.HALF if bits == 16 and (self._mnn.options.get("fp16") or not self._mnn.is_ours) else criteria.FULL
+        )
 
 
 def _list_weights(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:

@@ -1,4 +1,4 @@
-"""Says what counts as agreement, and gives the verdict on what was found. `docs/verifying.md` has both as tables."""
+"""Says what counts as agreement, and gives the verdict. `docs/verify-reference.md` has both as tables."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Findings(NamedTuple):
     """At least one value was compared."""
 
 
-def verdict(found: Findings, strict: bool) -> Status:
+def decide_verdict(found: Findings, strict: bool) -> Status:
     if found.crashed or found.missed or (found.explained and strict):
         return "fail"
     return "pass" if found.compared and not found.incomplete else "unverified"

@@ -10,7 +10,7 @@ from onnx2mnn.converter.accuracy.metrics import Metric
 from onnx2mnn.converter.reports.json_report import make_report
 from onnx2mnn.converter.runners.models import HalfLoss
 from onnx2mnn.converter.runners.protocol import Engine
-from onnx2mnn.converter.verify.policy import Findings, Status, verdict
+from onnx2mnn.converter.verify.policy import Findings, Status, decide_verdict
 from onnx2mnn.errors import printable
 
 FORMAT_VERSION = 1
@@ -114,7 +114,7 @@ class Verification:
             incomplete=bool(self.obstacle) or any(check.status == "unverified" for check in self.checks),
             compared=any(check.shape is None or 0 not in check.shape for check in self.checks),
         )
-        return verdict(found, self.strict)
+        return decide_verdict(found, self.strict)
 
     @property
     def ok(self) -> bool:

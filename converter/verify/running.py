@@ -30,7 +30,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import weights_of
-from onnx2mnn.transforms.options import release_of
+from onnx2mnn.transforms.options import parse_release
 from onnx2mnn.transforms.target import Target
 
 _NUMPY_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}  # the element types that ONNX Runtime's Python API can carry
@@ -125,8 +125,8 @@ class ModelPair:
         mode = ", in half precision (Precision_Low)" if self.settings.precision == "fp16" else ""
         self.report.notes.append(f"MNN {release} ran in the Python of --mnn-python, on {device.cpu}{mode}")
         if self.mnn.metadata and (older := re.match(r"\d+\.\d+", release)):
-            written_for = release_of(str(self.mnn.options.get("target_version") or "3.6"))
-            if release_of(older[0]) < min(written_for[:2], (3, 6)):
+            written_for = parse_release(str(self.mnn.options.get("target_version") or "3.6"))
+            if parse_release(older[0]) < min(written_for[:2], (3, 6)):
                 advice = f"convert with --target-version {older[0]}"
                 self.report.warnings.append(f"the file was written for a newer runtime than MNN {release}; {advice}")
 

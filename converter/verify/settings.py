@@ -17,7 +17,7 @@ _for_command = partial(Option, reach="command")
 
 
 class Settings(NamedTuple):
-    """Declares the keywords of `onnx2mnn.verify`, which are also its flags. `docs/verifying.md` has them."""
+    """Declares the keywords of `onnx2mnn.verify`, which are also its flags. `docs/verify-reference.md` has them."""
 
     samples: SampleSettings = SampleSettings()
     rtol: Annotated[float | None, Option("The relative tolerance. By default 1e-3, or more for fewer bits.")] = None
@@ -58,7 +58,7 @@ class VerifyOptions(RunOptions, total=False):
     strict: bool
 
 
-def settings_from(given: Mapping[str, Any]) -> Settings:
+def check_settings(given: Mapping[str, Any]) -> Settings:
     s = parse_options(Settings, given)
     for name in ("save_inputs", "reduce"):
         if getattr(s, name) is not None:

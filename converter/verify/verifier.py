@@ -27,7 +27,7 @@ from onnx2mnn.converter.verify.measuring import measure_run
 from onnx2mnn.converter.verify.policy import choose_tolerance, has_user_tolerance, is_looser
 from onnx2mnn.converter.verify.report import Run, Verification
 from onnx2mnn.converter.verify.running import ModelPair
-from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, settings_from
+from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, check_settings
 from onnx2mnn.converter.verify.totals import RunTotals
 from onnx2mnn.converter.verify.weights import check_weights
 from onnx2mnn.errors import CannotVerifyError, printable
@@ -154,4 +154,4 @@ def verify(
     Look at the result's `ok`: outputs that differ raise nothing, and nor does a model that cannot be run. A damaged
     file raises `BadFileError`, and options or inputs that do not fit raise `UsageError`.
     """
-    return verify_model(model, converted, settings_from(options), Providers(providers))
+    return verify_model(model, converted, check_settings(options), Providers(providers))

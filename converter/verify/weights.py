@@ -23,7 +23,7 @@ from onnx2mnn.schema.table import Table
 from onnx2mnn.schema.writer import raw_chunks
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.frontend.registry import Registry
-from onnx2mnn.transforms.options import options_from
+from onnx2mnn.transforms.options import check_options
 from onnx2mnn.transforms.pipeline import compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
 from onnx2mnn.version import VERSION
@@ -56,7 +56,7 @@ def _find_altered_node(
     if metadata.version != VERSION:
         return None
     try:
-        options = options_from(metadata.options)
+        options = check_options(metadata.options)
         if options.is_calibrated:
             return None
         plan = Plan.from_options(options)._replace(exponents=metadata.exponents)

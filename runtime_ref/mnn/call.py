@@ -1,4 +1,4 @@
-"""This module holds the table of kernels, and defines what a kernel is given."""
+"""Holds the table of kernels, and defines what a kernel is given."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module describes the strided copies into which the runtime turns each op that only rearranges elements.
+"""Describes the strided copies into which the runtime turns each op that only rearranges elements.
 
 Ops that repeat or reverse their elements are left out, since the runtime fuses no such copy.
 """

@@ -1,4 +1,4 @@
-"""This module defines what a kernel can raise, and the errors that this becomes once the op is known."""
+"""Defines what a kernel can raise, and the errors that this becomes once the op is known."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module follows the runtime's fusion of copies, to find the calls in which it loses or misplaces elements.
+"""Follows the runtime's fusion of copies, to find the calls in which it loses or misplaces elements.
 
 The runtime defers a rearranged tensor until an op computes with it, and then fuses the whole chain of copies. It also
 stores tensors for reasons of its own, which ends a chain and may hide a fault. So a fault is reported, not reproduced.
@@ -11,16 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from onnx2mnn import limits
+from onnx2mnn.runtime_ref.mnn import packed_copies
 from onnx2mnn.runtime_ref.mnn.call import JOINS, PACKED, OpCall, Tensor
 from onnx2mnn.runtime_ref.mnn.copying import DESCRIBERS, contiguous_copy
 from onnx2mnn.runtime_ref.mnn.faults import Unreproduced
-from onnx2mnn.runtime_ref.mnn.packed_copies import (
-    PackedSizes,
-    is_mistaken_for_nhwc,
-    loses_when_unpacked,
-    misplaces_vectors,
-    moves_vectors,
-)
 from onnx2mnn.runtime_ref.mnn.plan import LoadedOp
 from onnx2mnn.runtime_ref.mnn.strided import Copy, fuse
 from onnx2mnn.schema.enums import Layout
@@ -211,14 +205,18 @@ def _fuse_with_source(part: Part) -> list[Part] | None:
 
 def _check_packed(parts: Sequence[Part], target: Deferred) -> None:
     """Check the copies that read packed tensors."""
-    packed = [(copy, PackedSizes.of(source.shape)) for source, copy in parts if source.layout == PACKED]
+    packed = [(copy, packed_copies.PackedSizes.of(source.shape)) for source, copy in parts if source.layout == PACKED]
     if not packed:
         return
-    image = PackedSizes.of(target.shape)
-    if target.layout == PACKED and len(packed) == len(parts) and all(moves_vectors(*pair, image) for pair in packed):
-        if any(misplaces_vectors(*pair, image) for pair in packed):
+    image = packed_copies.PackedSizes.of(target.shape)
+    if (
+        target.layout == PACKED
+        and len(packed) == len(parts)
+        and all(packed_copies.moves_vectors(*pair, image) for pair in packed)
+    ):
+        if any(packed_copies.misplaces_vectors(*pair, image) for pair in packed):
             raise Unreproduced("packed-copy-steps", "the runtime misplaces vectors in a copy between packed tensors")
-    elif any(loses_when_unpacked(*pair) for pair in packed):
+    elif any(packed_copies.loses_when_unpacked(*pair) for pair in packed):
         raise Unreproduced("fused-slice", _LOSSES["fused-slice"].format("a packed tensor"))
 
 
@@ -230,5 +228,7 @@ def _check_layouts(part: Part, target: Deferred) -> None:
     (source, copy), packs = part, target.layout == PACKED
     if (source.layout == PACKED) == packs or not copy.size == math.prod(source.shape) == math.prod(target.shape):
         return
-    if is_mistaken_for_nhwc(copy, PackedSizes.of(target.shape if packs else source.shape), packs):
+    if packed_copies.is_mistaken_for_nhwc(
+        copy, packed_copies.PackedSizes.of(target.shape if packs else source.shape), packs
+    ):
         raise Unreproduced("transpose-as-layout", "the runtime takes a transposition for a change of layout")

@@ -1,4 +1,4 @@
-"""This module simulates matrix products that sum in half precision, and Winograd convolution built on them."""
+"""Simulates matrix products that sum in half precision, and Winograd convolution built on them."""
 
 from __future__ import annotations
 

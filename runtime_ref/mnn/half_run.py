@@ -1,4 +1,4 @@
-"""This module runs one op as the runtime's ARM build does under `Precision_Low`: on its backend, with its rounding."""
+"""Runs one op as the runtime's ARM build does under `Precision_Low`: on its backend, with its rounding."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module finds the ops that the runtime runs in int8, and simulates them by rounding to the int8 grid."""
+"""Finds the ops that the runtime runs in int8, and simulates them by rounding to the int8 grid."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module finds where a strided copy that reads or writes a packed (NC4HW4) tensor goes wrong."""
+"""Finds where a strided copy that reads or writes a packed (NC4HW4) tensor goes wrong."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module finds the ops that the runtime's ARM build runs in half precision, as far as the file decides that.
+"""Finds the ops that the runtime's ARM build runs in half precision, as far as the file decides that.
 
 An op that has a half-precision kernel uses it, unless its result is *pinned*, by a `quantInfo`. Ops that depend only on
 constants and shapes run in float32 while the runtime plans. A pin spreads through copies, in both directions.

@@ -1,4 +1,4 @@
-"""This module works out which ops of a graph run, in what order, and when each value can be freed."""
+"""Works out which ops of a graph run, in what order, and when each value can be freed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module rounds to half precision as the runtime's ARM backend does, in arrays that stay float32."""
+"""Rounds to half precision as the runtime's ARM backend does, in arrays that stay float32."""
 
 from __future__ import annotations
 

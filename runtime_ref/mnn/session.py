@@ -1,4 +1,4 @@
-"""This module executes the graphs of one run of a model, op by op."""
+"""Executes the graphs of one run of a model, op by op."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module models strided copies, and what becomes of two when the runtime fuses them into one.
+"""Models strided copies, and what becomes of two when the runtime fuses them into one.
 
 The *writer* fills a part of a tensor, and the *reader* copies out of that tensor. The runtime describes both as boxes
 on the same strides and keeps their intersection. A box that runs over the end of a row continues in the next row, and

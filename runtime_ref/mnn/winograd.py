@@ -1,4 +1,4 @@
-"""This module finds the calls in which the rounding of Winograd's method decides a result.
+"""Finds the calls in which the rounding of Winograd's method decides a result.
 
 The executor convolves directly. That gives the runtime's values to within rounding, except where the sums are exact
 and an op such as Floor or Equal finds one of them right on its step.

@@ -1,4 +1,4 @@
-"""This module computes the error function, which NumPy lacks, from a table of short Taylor series."""
+"""Computes the error function, which NumPy lacks, from a table of short Taylor series."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module walks an ONNX graph and runs each node with NumPy."""
+"""Walks an ONNX graph and runs each node with NumPy."""
 
 from __future__ import annotations
 
@@ -10,16 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    ModelProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-    defs,
-    helper,
-)
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, defs, helper
 
 from onnx2mnn import limits, onnx_library
 from onnx2mnn.errors import CannotVerifyError, Onnx2MnnError, printable

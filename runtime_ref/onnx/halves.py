@@ -1,4 +1,4 @@
-"""This module lets kernels compute float16 and bfloat16 tensors in float32.
+"""Lets kernels compute float16 and bfloat16 tensors in float32.
 
 ONNX Runtime's CPU kernels do not round between one node and the next, and neither does a converted model. So a 16-bit
 result has the type that the standard gives it, and also remembers its float32 value for the next kernel.

@@ -1,4 +1,4 @@
-"""This module lists the operators that are left to `onnx.reference`.
+"""Lists the operators that are left to `onnx.reference`.
 
 An operator is listed only if the differential tests find the library right on it, or, where ONNX Runtime has no kernel,
 the standard's own tests do. None of them sizes its result by the value of an input.

@@ -1,4 +1,4 @@
-"""This module computes the labels and score transforms of ai.onnx.ml's models, as ONNX Runtime does."""
+"""Computes the labels and score transforms of ai.onnx.ml's models, as ONNX Runtime does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module works out the order of a graph's work, and when each value can be freed."""
+"""Works out the order of a graph's work, and when each value can be freed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds the table of the executor's own kernels.
+"""Holds the table of the executor's own kernels.
 
 A kernel's signature is its schema: it is called as `kernel(*inputs, **attributes)`, with None for an absent input and
 the standard's defaults for the opset. What moved from attribute to input between opsets is therefore one parameter.

@@ -1,4 +1,4 @@
-"""This module has the geometry of a window that slides over the spatial axes of an (N, C, ...) tensor."""
+"""Has the geometry of a window that slides over the spatial axes of an (N, C, ...) tensor."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnx import AttributeProto, GraphProto, NodeProto
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 
 def graphs_in(attribute: AttributeProto) -> Sequence[GraphProto]:
@@ -27,3 +27,14 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def all_graphs(graph: GraphProto) -> list[GraphProto]:
     return [graph, *(inner for node in all_nodes(graph.node) for inner in subgraphs(node))]
+
+
+def read_declared_dims(info: ValueInfoProto) -> list[int | str | None] | None:
+    """Return the size or the name of each axis, and None for one that has neither. None if even the rank is unknown."""
+    tensor = info.type.tensor_type
+    if not tensor.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or None
+        for dim in tensor.shape.dim
+    ]

@@ -82,3 +82,14 @@ def from_array(array: Array, name: str | None = None) -> TensorProto:
         pairs = np.pad(data & 15, (0, data.size % 2))
         data = pairs[::2] | pairs[1::2] << 4
     return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=data.tobytes())
+
+
+def encode_field_head(number: int, length: int) -> bytes:
+    """Encode the head of a protobuf field of `length` bytes, for contents that are too large to give to the library."""
+    head = bytearray()
+    for value in number << 3 | 2, length:
+        while value > 0x7F:
+            head.append(value & 0x7F | 0x80)
+            value >>= 7
+        head.append(value)
+    return bytes(head)

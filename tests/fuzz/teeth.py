@@ -4,7 +4,7 @@ from collections import Counter
 
 from onnx2mnn.errors import Onnx2MnnError
 from onnx2mnn.transforms.backend.quirk import FAST_MATH_BUILDS, Effect
-from onnx2mnn.transforms.backend.quirks import all_quirks
+from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.target import Target
 from tests.fuzz.generation import case_of
 from tests.fuzz.judging import RIGHT, Trial
@@ -12,7 +12,7 @@ from tests.fuzz.judging import RIGHT, Trial
 
 def wrong_value_quirks():
     """The names of those that the newest runtime has on x86 in float32. Files also guard against those of iOS."""
-    wrong = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE]
+    wrong = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VALUE]
     return [quirk.name for quirk in wrong if quirk.is_guarded_for(Target()) and quirk.on is not FAST_MATH_BUILDS]
 
 

@@ -41,7 +41,7 @@ class WeightFormat(NamedTuple):
 EXACT, HALF, INT8 = WeightFormat(), WeightFormat(16), WeightFormat(8, symmetric=True, int8=True)
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """One op's use of a weight, by the ids of the weight and of the op's first result."""
 
     weight: int
@@ -82,7 +82,7 @@ class Plan(NamedTuple):
 
     allows_int8: bool = True
     """Whether a layer that the model itself has quantised may run on the int8 kernel."""
-    substitutes: Mapping[Use, Substitute] = {}
+    substitutes: Mapping[WeightUse, Substitute] = {}
     steps_recurrent: bool = False
     """Whether recurrent layers run step by step, so that their ops can be pinned."""
     exponents: Mapping[int, int] = {}

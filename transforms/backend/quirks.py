@@ -10,7 +10,7 @@ from onnx2mnn.transforms.backend.guarding import Guard
 from onnx2mnn.transforms.backend.quirk import Quirk
 
 
-def all_quirks() -> list[Quirk]:
+def collect_quirks() -> list[Quirk]:
     """Collect every quirk of the back end with its way round, sorted by name."""
     rows = dict[str, Quirk]()
     for module in pkgutil.walk_packages(backend.__path__, f"{backend.__name__}."):
@@ -21,9 +21,3 @@ def all_quirks() -> list[Quirk]:
             elif isinstance(item, Quirk):
                 rows.setdefault(item.name, item)
     return [rows[name] for name in sorted(rows)]
-
-
-def render_markdown_table() -> str:
-    rows = [(f"`{q.name}`", q.effect.value, q.on.label, q.fault, q.way_round) for q in all_quirks()]
-    header = ("Quirk", "Effect", "Targets", "Fault", "Way round"), ("---",) * 5
-    return "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])

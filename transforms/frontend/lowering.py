@@ -29,7 +29,7 @@ class _OperandFailed(Exception):
     """Says that a node depends on a refused one, so that nothing more can be learnt about it."""
 
 
-class Node(NamedTuple):
+class NodeInfo(NamedTuple):
     """Gives a rule what it may ask about its node, beyond inputs and attributes."""
 
     proto: NodeProto
@@ -193,7 +193,7 @@ class Lowering:
             if item is None and name in signature.required:
                 raise invalid(f"its input {name} is missing")
         if "node" in keywords:
-            keywords["node"] = Node(node, opset, self)
+            keywords["node"] = NodeInfo(node, opset, self)
         results = rule.transform(b, *inputs, **keywords)
         return results if type(results) in (list, tuple) else [results]
 

@@ -10,6 +10,7 @@ from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 from onnx2mnn import onnx_library
 from onnx2mnn.errors import Problem, RefusedError, UsageError, did_you_mean, printable
 from onnx2mnn.limits import NEWEST_OPSET
+from onnx2mnn.onnx_graphs import read_declared_dims
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.frontend.context import LoweringContext
@@ -118,7 +119,7 @@ def _check_input_shapes(declared: dict[str, ValueInfoProto], context: Context) -
     for name, shape in fixed.items():
         if name not in declared:
             raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, declared)}"))
-        own = declared_shape(declared[name])
+        own = read_declared_dims(declared[name])
         if own is not None and (
             len(own) != len(shape) or any(isinstance(a, int) and z not in (a, -1) for a, z in zip(own, shape))
         ):
@@ -126,21 +127,11 @@ def _check_input_shapes(declared: dict[str, ValueInfoProto], context: Context) -
     return fixed
 
 
-def declared_shape(info: ValueInfoProto) -> list[int | str | None] | None:
-    tensor = info.type.tensor_type
-    if not tensor.HasField("shape"):
-        return None
-    return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else str(dim.dim_param) or None
-        for dim in tensor.shape.dim
-    ]
-
-
 def _add_input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, default: Value | None) -> Value:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
-    sizes = declared_shape(info)
+    sizes = read_declared_dims(info)
     if fixed is not None:
         sizes = [own if size == -1 else size for size, own in zip(fixed, sizes or [None] * len(fixed))]
     shape = None if sizes is None else tuple(size if isinstance(size, int) else dims.unknown() for size in sizes)
@@ -164,7 +155,7 @@ def describe_port(name: str, value: Value, described: Mapping[str, ValueInfoProt
     """Describe an input or output, with the names that the model's declarations give its dynamic sizes."""
     shape: list[int | str | None] | None = None
     if value.shape is not None:
-        labels = declared_shape(described[name]) if name in described else None
+        labels = read_declared_dims(described[name]) if name in described else None
         labels = labels if labels and len(labels) == value.rank else [None] * value.rank
         shape = [
             dim if isinstance(dim, int) else label if isinstance(label, str) else None

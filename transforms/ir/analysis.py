@@ -28,7 +28,7 @@ def is_moderate(const: Value) -> bool:
     return bool(sizes.size and sizes.min() > 1e-12 and sizes.max() < 1e12)
 
 
-def channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value | None:
+def as_channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value | None:
     """Return `const` as a vector, if it is finite and, broadcast against `x`, varies only along `axis`."""
     if const.const is None or x.shape is None or const.rank > x.rank or not isinstance(count := x.shape[axis], int):
         return None
@@ -38,7 +38,7 @@ def channel_vector(b: Builder, const: Value, x: Value, axis: int = 1) -> Value |
     return b.const(np.broadcast_to(const.array().ravel(), count), x.dtype)
 
 
-def from_image_op(x: Value, reach: int = 12) -> bool:
+def is_from_image_op(x: Value, reach: int = 12) -> bool:
     """Return whether `x` comes from an image op, through elementwise ops at most, and so will be in packed layout."""
     while x.op and reach and x.shape is not None and x.rank == 4:
         if x.prim.layout != "either":

@@ -15,7 +15,7 @@ from onnx2mnn.transforms.ir.ops import Conv
 from onnx2mnn.transforms.ir.windows import Window
 
 
-def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], prim: Conv) -> Value:
+def apply_conv(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[Window], prim: Conv) -> Value:
     """Apply the convolution `prim` to a 1-D or 2-D input, with the strides, dilations and padding of static windows."""
     plane = windows.as_plane(slides)
     pads = *windows.get_pair(plane, "before"), *windows.get_pair(plane, "after")
@@ -24,15 +24,15 @@ def planar(b: Builder, x: Value, w: Value, bias: Value | None, slides: Sequence[
     stored = b.with_rank(bias, 1) if bias is not None and bias.const else None
     start = b.const(np.broadcast_to(np.float32(0), prim.channels(w)[1])) if stored is None else stored
     y = windows.from_image(b, b.apply(prim, windows.as_image(b, x), windows.as_image(b, w), start), x.rank)
-    return biased(b, y, bias) if stored is None else y
+    return add_bias(b, y, bias) if stored is None else y
 
 
-def biased(b: Builder, y: Value, bias: Value | None) -> Value:
+def add_bias(b: Builder, y: Value, bias: Value | None) -> Value:
     """Add a bias, if there is one, to each channel of `y`."""
     return y if bias is None else y + windows.per_channel(b, bias, y)
 
 
-def phase_filters(b: Builder, w: Value, slides: Sequence[Window], group: int) -> tuple[Value, list[Window]]:
+def split_into_phases(b: Builder, w: Value, slides: Sequence[Window], group: int) -> tuple[Value, list[Window]]:
     """Return the weight and windows of a plain convolution that has a channel for each phase of a transposed one.
 
     A phase is the outputs whose positions leave one remainder by the stride. They all use the same few taps.
@@ -48,7 +48,7 @@ def phase_filters(b: Builder, w: Value, slides: Sequence[Window], group: int) ->
     return w, plain
 
 
-def interleaved(b: Builder, y: Value, slides: Sequence[Window]) -> Value:
+def interleave_phases(b: Builder, y: Value, slides: Sequence[Window]) -> Value:
     """Interleave the phases of a transposed convolution into its uncut result, which may end in extra zeros."""
     (batch, channels, *sizes), strides = b.dims(y), [slide.stride for slide in slides]
     channels, rank = channels // math.prod(strides), len(slides)
@@ -80,21 +80,21 @@ def correlate(
 
     known = [slide.positions(b, size) for slide, size in zip(slides, x.dims[2:]) if isinstance(size, int)]
     if x.size == 0 or w.size == 0 or 0 in (x.dims[0], w.dims[0], *known):
-        return biased(b, b.fill(sizes(), 0, x.dtype), bias)
+        return add_bias(b, b.fill(sizes(), 0, x.dtype), bias)
     if w.size is not None and len(slides) > 2:
         y, (batch, channels, depth, *others) = _convolve_slices(b, x, w, bias, slides, group, direct), sizes()
         return b.move_axis(b.reshape(y, [batch, depth, channels, *others]), 1, 2)
     if w.size is None:
-        return biased(b, b.reshape(filtered(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
+        return add_bias(b, b.reshape(multiply_windows(b, windows.unfold(b, x, slides), w, group), sizes()), bias)
     filters, inputs = w.length(0), w.length(1)
     if group > 1 and inputs == 1:  # a depthwise `Conv` has no channel multiplier
         x, group = x if filters == group else b.gather(x, b.iota(filters) // (filters // group), 1), filters
     elif 1 < group == filters and w.const:  # and is far faster than many groups of one filter
         y = correlate(b, x, b.unsqueeze(b.flatten(w, *range(2, w.rank)), 1), None, slides, group * inputs)
-        return biased(b, b.reduce("sum", b.reshape(y, [sizes()[0], group, inputs, *sizes()[2:]]), 2), bias)
+        return add_bias(b, b.reduce("sum", b.reshape(y, [sizes()[0], group, inputs, *sizes()[2:]]), 2), bias)
     if not all(slide.is_static for slide in slides):
         x, slides = windows.padded(b, x, slides), [slide.unpadded() for slide in slides]
-    return planar(b, x, w, bias, slides, Conv(group=group, direct=direct))
+    return apply_conv(b, x, w, bias, slides, Conv(group=group, direct=direct))
 
 
 def _convolve_slices(
@@ -106,7 +106,7 @@ def _convolve_slices(
     return correlate(b, x, b.flatten(w, 1, *range(3, w.rank)), bias, slides[1:], group, direct)
 
 
-def filtered(b: Builder, columns: Value, w: Value, group: int) -> Value:
+def multiply_windows(b: Builder, columns: Value, w: Value, group: int) -> Value:
     """Multiply the windows [N, C, window elements, positions] by the weight, into [N, group, filters, positions]."""
     depth = b.count(b.dims(w)[1:])
     columns = b.reshape(columns, [b.dim(columns, 0), group, depth, b.dim(columns, 3)])
@@ -129,11 +129,11 @@ def cut_to_sizes(b: Builder, y: Value, slides: Sequence[Window], sizes: Sequence
     return windows.padded(b, y, [Window(before=-s.before, after=size + s.before - has) for s, size, has in axes])
 
 
-def spread_by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Window], group: int) -> Value:
+def transpose_by_phases(b: Builder, x: Value, w: Value, slides: Sequence[Window], group: int) -> Value:
     """Build a transposed convolution from a plain one that computes each phase."""
-    sizes, (filters, plain) = measure_transposed(b, x, slides), phase_filters(b, w, slides, group)
+    sizes, (filters, plain) = measure_transposed(b, x, slides), split_into_phases(b, w, slides, group)
     phases = correlate(b, x, filters, None, plain, group, direct=True)
-    return cut_to_sizes(b, interleaved(b, phases, slides), slides, sizes)
+    return cut_to_sizes(b, interleave_phases(b, phases, slides), slides, sizes)
 
 
 def windows_of(prim: Conv, weight: Value) -> list[Window]:

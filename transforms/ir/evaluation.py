@@ -20,7 +20,7 @@ def operands_of(op: Op) -> list[Value]:
     return [*op.inputs, *(x for graph in op.prim.graphs for x in graph.captures())]
 
 
-def ops_behind(targets: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
+def find_producers(targets: Iterable[Value], known: Iterable[Value] = ()) -> list[Op]:
     """Return the ops that compute `targets` from `known` values, inputs and constants, in an order fit to run."""
     done, order = set(known), []
     stack = [(target, False) for target in targets]
@@ -42,7 +42,7 @@ def evaluate(targets: Sequence[Value], given: Mapping[Value, Array]) -> list[Arr
     `given` has those of the inputs that they need, or of any values on the way.
     """
     known = dict(given)
-    for op in ops_behind(targets, given):
+    for op in find_producers(targets, given):
         for y, array in zip(op.outputs, run(op, known)):
             known.setdefault(y, array)
     return [_read_value(target, known) for target in targets]
@@ -95,21 +95,21 @@ def _compute_results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
             return _convolve(prim, x, *others)
         case ops.Rotary():
             pairs = others[2].item() // 2 if len(others) > 2 else others[0].shape[-1]
-            return rotated(x, others[0][:, None, :, :pairs], others[1][:, None, :, :pairs], prim.interleaved)
+            return rotate(x, others[0][:, None, :, :pairs], others[1][:, None, :, :pairs], prim.interleaved)
         case ops.RotaryRows():
             cos, sin = (table[None, :, None, : prim.turned // 2] for table in others[1:])
-            return [rotated(rows.reshape(1, len(rows), -1, prim.width), cos, sin) for rows in (x, others[0])]
+            return [rotate(rows.reshape(1, len(rows), -1, prim.width), cos, sin) for rows in (x, others[0])]
         case ops.Attention(softcap=0) if len(others) == 2 + prim.has_bias:
-            return attended(x[0], others[0][0], others[1][0], others[2] if prim.has_bias else 0, prim.scale)[None]
+            return attend(x[0], others[0][0], others[1][0], others[2] if prim.has_bias else 0, prim.scale)[None]
         case ops.CachedAttention():  # with nothing in its cache
             q, k, v = (y.swapaxes(0, 1) for y in (x[0], others[0][0], others[1].reshape(others[0].shape[1:])))
             steps = len(x[0])
             bias = np.where(causal_mask(steps, 0, prim.window), 0, -np.inf).astype(np.float32)
-            return attended(q, k, v, bias).swapaxes(0, 1).reshape(steps, -1, 1, 1)
+            return attend(q, k, v, bias).swapaxes(0, 1).reshape(steps, -1, 1, 1)
     return prim.fold(x, *others)
 
 
-def patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
+def extract_patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
     """Return what each position of a convolution multiplies by its filters, as [batch, rows, columns, groups, taps]."""
     top, left, bottom, right = prim.pads
     x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)]) if any(prim.pads) else x
@@ -121,14 +121,14 @@ def patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
 
 
 def _convolve(prim: ops.Conv, x: Array, weight: Array, bias: Array) -> Array:
-    columns = patches(prim, x, weight.shape[2:])
+    columns = extract_patches(prim, x, weight.shape[2:])
     filters = weight.reshape(prim.group, -1, columns.shape[-1])
     y = columns.reshape(-1, *columns.shape[3:]).swapaxes(0, 1) @ filters.swapaxes(1, 2)
     y = (y.swapaxes(0, 1).reshape(*columns.shape[:3], -1) + bias).transpose(0, 3, 1, 2)
     return np.asarray(np.clip(y, 0, 6 if prim.activation == "relu6" else None) if prim.activation else y)
 
 
-def rotated(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Array:
+def rotate(x: Array, cos: Array, sin: Array, interleaved: bool = False) -> Array:
     """Apply a rotary embedding to as many pairs of the last axis of `x` as `cos` and `sin` have entries."""
     pairs, y = cos.shape[-1], x.copy()
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
@@ -144,7 +144,7 @@ def causal_mask(steps: int, past: int, window: int = 0) -> Array:
     return np.asarray((behind >= 0) & (behind < (window or past + steps)))
 
 
-def attended(q: Array, k: Array, v: Array, bias: Array | float, scale: float | None = None) -> Array:
+def attend(q: Array, k: Array, v: Array, bias: Array | float, scale: float | None = None) -> Array:
     """Compute attention on [heads, positions, width], where each head of `k` and `v` serves a run of those of `q`."""
     k, v = (x.repeat(len(q) // len(x), 0) for x in (k, v))
     scores = (q * (scale or q.shape[-1] ** -0.5)) @ k.swapaxes(1, 2) + bias

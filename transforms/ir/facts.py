@@ -33,7 +33,7 @@ _POLES = ops.Log, ops.Reciprocal, ops.Rsqrt, ops.Pow
 def infer_facts(graph: Graph) -> None:
     """Work out `may` and `needs` for every value. Loops are gone over until nothing changes."""
     every = list(graph.walk())
-    copies = [pair for op in every if op.prim.graphs for pair in copies_across(op)]
+    copies = [pair for op in every if op.prim.graphs for pair in find_subgraph_copies(op)]
     for x in graph.inputs:
         x.facts = May.RAW | May.NAN | May.FED if x.is_float else _NOTHING
     for op in every:
@@ -74,7 +74,7 @@ def last_bit_matters(y: Value, to: Need = Need.EXACT | Need.SEEN) -> bool:
     return bool(y.needs & to) and May.ROUNDED not in may(y)
 
 
-def copies_across(op: Op) -> Iterator[tuple[Value, Value]]:
+def find_subgraph_copies(op: Op) -> Iterator[tuple[Value, Value]]:
     """Yield each (source, target) pair of values that is passed into or out of an op's subgraphs."""
     if isinstance(op.prim, ops.Loop):
         starts, body = op.inputs[2:], op.prim.body

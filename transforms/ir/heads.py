@@ -17,7 +17,7 @@ def divide_by_heads(b: Builder, total: Size, heads: Size) -> Size:
     return total // b.greatest(heads, 1)
 
 
-def grouped_product(b: Builder, x: Value, y: Value, transposed: bool = False) -> Value:
+def multiply_grouped(b: Builder, x: Value, y: Value, transposed: bool = False) -> Value:
     """Multiply so that each head of `y` serves a run of the heads of `x`, which become one taller matrix."""
     if not isinstance(y.dims[0], int):  # the batches are equal, and do not broadcast
         y = b.assume(y, shape=(x.dims[0], *y.dims[1:]))
@@ -32,9 +32,9 @@ def default_scale(b: Builder, x: Value) -> Value:
     return b.cast(b.unary(Rsqrt, b.cast(b.dim(x, -1), FLOAT32)), x.dtype)
 
 
-def similarities(b: Builder, q: Value, k: Value, scale: float | None) -> Value:
+def compute_scores(b: Builder, q: Value, k: Value, scale: float | None) -> Value:
     """Return the scaled product of queries and keys. The scale goes on the smaller of the two."""
     factor: Operand = default_scale(b, q) if scale is None else scale
     if k.size is not None and q.size is not None and k.size < q.size:
-        return grouped_product(b, q, k * factor, transposed=True)
-    return grouped_product(b, q * factor, k, transposed=True)
+        return multiply_grouped(b, q, k * factor, transposed=True)
+    return multiply_grouped(b, q * factor, k, transposed=True)

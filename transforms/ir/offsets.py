@@ -11,7 +11,7 @@ from onnx2mnn.transforms.ir.dtypes import INT32_MAX
 from onnx2mnn.transforms.ir.ops import NonZero
 
 
-def inside(b: Builder, indices: Value, length: Size) -> Value:
+def assume_inside(b: Builder, indices: Value, length: Size) -> Value:
     """Return `indices`, assumed to be in `0 .. length - 1`."""
     return b.assume(indices, bounds=(0, max(min(dims.high(b.symbol(length)), INT32_MAX) - 1, 0)))
 
@@ -25,7 +25,7 @@ def row_major_offsets(b: Builder, coordinates: Sequence[Value], sizes: Sequence[
     for axis in sorted(range(len(sizes)), key=varying.__contains__):
         if dims.high(b.symbol(sizes[axis])) != 1 or axis in varying:
             total = total + coordinates[axis] * b.count(sizes[axis + 1 :])
-    return inside(b, total, b.count(sizes))
+    return assume_inside(b, total, b.count(sizes))
 
 
 def axis_positions(b: Builder, indices: Value, axis: int, rank: int) -> Value:
@@ -33,7 +33,7 @@ def axis_positions(b: Builder, indices: Value, axis: int, rank: int) -> Value:
     return b.along(b.iota(b.dim(indices, axis)), axis, rank)
 
 
-def true_positions(b: Builder, mask: Value) -> Value:
+def find_true(b: Builder, mask: Value) -> Value:
     """Return the coordinates of the true entries, as [count, rank]."""
     if mask.const:
         return b.const(np.argwhere(mask.array()))

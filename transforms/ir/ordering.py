@@ -43,7 +43,7 @@ def take_along(b: Builder, x: Value, indices: Value) -> Value:
     return b.gather(b.flatten(x), b.assume(indices + starts, shape=indices.shape, bounds=(0, INT32_MAX)))
 
 
-def stable_order(b: Builder, x: Value, largest: bool = False) -> Value:
+def argsort_stable(b: Builder, x: Value, largest: bool = False) -> Value:
     """Return the indices that sort the last axis, with ties in index order.
 
     Each run of equal values gets a number, and is sorted again by that number joined with a digit of the index.

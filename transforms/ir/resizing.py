@@ -28,11 +28,11 @@ class AxisResize(NamedTuple):
         return (self.scale.scalar, self.start.scalar, self.end.scalar) == (1, 0, 1)
 
 
-def real(b: Builder, size: Size) -> Value:
+def to_float(b: Builder, size: Size) -> Value:
     return b.cast(size, FLOAT32)
 
 
-def counting(b: Builder, count: Size) -> Value:
+def float_iota(b: Builder, count: Size) -> Value:
     """Return 0, 1, ... `count` - 1 as floats."""
     return b.cast(b.iota(count), FLOAT32)
 
@@ -44,13 +44,13 @@ def floor_to_size(b: Builder, length: Value) -> Size:
 
 def size_ratio(b: Builder, new: Size, old: Size) -> Value:
     times = 1 if b.symbol(new) == b.symbol(old) else dims.exact_quotient(b.symbol(new), b.symbol(old))
-    return real(b, times) if isinstance(times, int) else real(b, new) / real(b, b.greatest(old, 1))
+    return to_float(b, times) if isinstance(times, int) else to_float(b, new) / to_float(b, b.greatest(old, 1))
 
 
 def _map_coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
     """Return the coordinate in the input of each position of the output."""
     size, count, scale, start, end = stretch
-    i, last, steps = counting(b, count), real(b, size - 1), real(b, b.greatest(count - 1, 1))
+    i, last, steps = float_iota(b, count), to_float(b, size - 1), to_float(b, b.greatest(count - 1, 1))
     match mode:
         case "asymmetric":
             return i / scale
@@ -63,13 +63,13 @@ def _map_coordinates(b: Builder, stretch: AxisResize, mode: str) -> Value:
         case "pytorch_half_pixel":
             return b.where(count > 1, (i + 0.5) / scale - 0.5, i)
         case "half_pixel_symmetric":
-            offset = real(b, size) / 2 * (1 - real(b, count) / (real(b, size) * scale))
+            offset = to_float(b, size) / 2 * (1 - to_float(b, count) / (to_float(b, size) * scale))
             i, scale, offset = (b.cast(x, FLOAT64) for x in (i, scale, offset))  # as ONNX Runtime, which decides ties
             return b.cast(offset + (i + 0.5) / scale - 0.5, FLOAT32)
     return (i + 0.5) / scale - 0.5
 
 
-def clamped_index(b: Builder, place: Value, size: Size) -> Value:
+def clamp_index(b: Builder, place: Value, size: Size) -> Value:
     """Turn whole floats into indices, clamped to `size` entries."""
     if not place.const:
         b.needs_float32("coordinates that are computed in floats")
@@ -82,7 +82,7 @@ def _find_nearest(b: Builder, at: Value, stretch: AxisResize, how: Filter) -> Va
     threshold: Operand = _ROUNDS_UP_ABOVE.get(how.rounding, 1.0)
     if how.rounding == OLD_ROUNDING:
         threshold = b.cast(stretch.scale >= 1, FLOAT32)
-    return clamped_index(b, below + b.cast(at - below > threshold, FLOAT32), stretch.size)
+    return clamp_index(b, below + b.cast(at - below > threshold, FLOAT32), stretch.size)
 
 
 def cubic_weight(b: Builder, distance: Value, a: float) -> Value:
@@ -99,11 +99,11 @@ def _interpolate(b: Builder, x: Value, axis: int, at: Value, stretch: AxisResize
     distance = b.abs(places - at) * shrink
     weights = cubic_weight(b, distance, how.cubic_a) if how.mode == "cubic" else b.relu(1 - distance)
     if how.exclude_outside:
-        weights = b.where((places >= 0) & (places < real(b, stretch.size)), weights, 0)
+        weights = b.where((places >= 0) & (places < to_float(b, stretch.size)), weights, 0)
     if how.exclude_outside or how.antialias:
         total = b.reduce("sum", weights, 0)
         weights = weights / b.where(b.not_equal(total, 0), total, 1)
-    taps = b.gather(x, clamped_index(b, places, stretch.size), axis)
+    taps = b.gather(x, clamp_index(b, places, stretch.size), axis)
     return b.reduce("sum", taps * b.unsqueeze(weights, *range(2, x.rank - axis + 1)), axis)
 
 
@@ -117,5 +117,5 @@ def resize_by_gathering(b: Builder, x: Value, stretches: Mapping[int, AxisResize
         else:
             x = _interpolate(b, x, axis, at, stretch, how)
         if how.coordinates == "tf_crop_and_resize":
-            outside = outside | b.along((at < 0) | (at > real(b, stretch.size - 1)), axis, x.rank)
+            outside = outside | b.along((at < 0) | (at > to_float(b, stretch.size - 1)), axis, x.rank)
     return b.where(outside, b.cast(b.const(how.extrapolation), x.dtype), x)

@@ -17,7 +17,7 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Op, Value, ops
-from onnx2mnn.transforms.ir.evaluation import attended, causal_mask, operands_of
+from onnx2mnn.transforms.ir.evaluation import attend, causal_mask, operands_of
 from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths, Unrecognised
 from onnx2mnn.transforms.llm.rows import Rows, is_close
 
@@ -170,7 +170,7 @@ class _AttentionFinder:
             k, v = self.random.standard_normal((2, layer.key.length // layer.width, sum(at), layer.width), np.float32)
             got, *kept = trial.run(q, k, v, presents)
             bias = np.where(causal_mask(*at, layer.window), 0, -np.inf)
-            if not is_close(got, attended(q, k, v, bias, layer.scale)):
+            if not is_close(got, attend(q, k, v, bias, layer.scale)):
                 raise Unrecognised("it does not give the values of causal softmax attention", layer.output.value)
             for cache, whole in zip(trial.caches, (k, v)):
                 if not any(is_close(present, whole[None]) for present in kept):

@@ -12,11 +12,11 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from onnx2mnn.errors import Problem, Reason, RefusedError
+from onnx2mnn.onnx_graphs import read_declared_dims
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.frontend.model import declared_shape
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dims import Atom, Dim
-from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of, ops_behind
+from onnx2mnn.transforms.ir.evaluation import evaluate, find_producers, operands_of
 
 AS_PLAIN_GRAPH = "convert it as a plain graph, with `onnx2mnn convert`"
 LENGTH_ERRORS = ValueError, IndexError, Refusal
@@ -40,7 +40,7 @@ class Unrecognised(RefusedError):
         super().__init__("", [self.problem])
 
 
-class Sizes(NamedTuple):
+class ConfiguredSizes(NamedTuple):
     """The sizes in the model's configuration, which are used where its graph does not give them."""
 
     context: int | None = None
@@ -64,7 +64,7 @@ class Decoder:
     positions: Value
     past_length: Value
 
-    def __init__(self, context: Context, sizes: Sizes) -> None:
+    def __init__(self, context: Context, sizes: ConfiguredSizes) -> None:
         self.context, self.graph, self.sizes = context, context.graph, sizes
         self.steps, self.past = dims.unknown(1, _LONGEST), dims.unknown(0, _LONGEST)
         self.caches: list[Value] = []
@@ -76,7 +76,7 @@ class Decoder:
         if "logits" not in self.outputs:
             raise Unrecognised("the model has no output named 'logits'", None, _WITH_CACHE, "input-type")
         self.logits = self.outputs["logits"]
-        self.live = ops_behind([self.logits])
+        self.live = find_producers([self.logits])
         self.order = {op: index for index, op in enumerate(self.graph.ops)}
         self.live.sort(key=self.order.__getitem__)
         self.from_text = {self.ids, *self.caches}
@@ -108,7 +108,7 @@ class Decoder:
 
     def _bind_input(self, b: Builder, name: str, info: ValueInfoProto) -> Value:
         """Build what stands for one of the model's inputs, from those of the engine."""
-        dtype, shape = dtypes.from_onnx(info.type.tensor_type.elem_type), declared_shape(info)
+        dtype, shape = dtypes.from_onnx(info.type.tensor_type.elem_type), read_declared_dims(info)
         rank = None if shape is None else len(shape)
         if shape and name in ("input_ids", "attention_mask") and isinstance(shape[-1], int):
             cause = f"input '{name}' has the fixed length {shape[-1]}, and the engine feeds any number of tokens"
@@ -174,7 +174,7 @@ class Decoder:
         positions = np.arange(at.past, at.past + at.steps, dtype=np.int32)[None]
         known = {self.positions: positions, **given}
         if self.shapes:
-            read = {x for op in ops_behind(targets, [*known, *self.shapes]) for x in operands_of(op)}.union(targets)
+            read = {x for op in find_producers(targets, [*known, *self.shapes]) for x in operands_of(op)}.union(targets)
             known |= {y: np.array(self.shape_at(y.args[0], at)) for y in read.intersection(self.shapes)}
         return evaluate(targets, known)
 

@@ -19,7 +19,7 @@ from onnx2mnn.transforms.frontend.interface import Interface
 from onnx2mnn.transforms.frontend.model import describe_port
 from onnx2mnn.transforms.ir import Builder, Context, Value, ops
 from onnx2mnn.transforms.llm.attention import AttentionLayer, find_layers
-from onnx2mnn.transforms.llm.decoder import Decoder, Sizes, Unrecognised
+from onnx2mnn.transforms.llm.decoder import ConfiguredSizes, Decoder, Unrecognised
 from onnx2mnn.transforms.llm.ends import are_equal, find_embedding, find_head
 from onnx2mnn.transforms.llm.positions import ignores_later_positions
 from onnx2mnn.transforms.llm.rebuilding import EngineInputs, rebuild
@@ -53,7 +53,7 @@ class EngineInterface(Interface):
     plan: Plan
     """How the options have the weights stored."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: ConfiguredSizes) -> None:
         self._sizes = sizes
 
     def bind_inputs(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> Mapping[str, Value]:

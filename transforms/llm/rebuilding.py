@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2mnn.schema.params import CodedWeights
 from onnx2mnn.transforms.ir import Builder, Graph, Primitive, Value, dims, dtypes, ops
-from onnx2mnn.transforms.ir.evaluation import operands_of, ops_behind
+from onnx2mnn.transforms.ir.evaluation import find_producers, operands_of
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
 from onnx2mnn.transforms.llm.attention import AttentionLayer
 from onnx2mnn.transforms.llm.decoder import Decoder, Unrecognised
@@ -107,7 +107,7 @@ def _build_logits(b: Builder, decoder: Decoder, head: Head | None, coded: CodedW
 
 
 def _check_inputs(graph: Graph) -> None:
-    for op in ops_behind(graph.outputs):
+    for op in find_producers(graph.outputs):
         for x in operands_of(op):
             if x.op is None and x.const is None and x not in graph.inputs:
                 what = f"the cache '{x.name}'" if x.name else "the token ids"

@@ -14,7 +14,7 @@ import numpy as np
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Builder, Op, Value, attribute_to, ops
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
-from onnx2mnn.transforms.ir.evaluation import rotated
+from onnx2mnn.transforms.ir.evaluation import rotate
 from onnx2mnn.transforms.llm.attention import AttentionLayer
 from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths, Unrecognised
 from onnx2mnn.transforms.llm.rows import Rows, follow_replacement, is_close
@@ -145,7 +145,7 @@ def _matches_model(rotation: Rotation) -> bool:
         tables = key.run(np.tile(rotation.probe, (_STEPS, 1, 1)), past)[:, :1, rotation.places]
         for turn, factor in (rotation.query, rotation.factor), (key, 1):
             heads = random.standard_normal((_STEPS, turn.source.length // turn.width, turn.width), np.float32)
-            fused = rotated(heads[..., rotation.order], tables[..., :pairs], tables[..., pairs : 2 * pairs])
+            fused = rotate(heads[..., rotation.order], tables[..., :pairs], tables[..., pairs : 2 * pairs])
             if not is_close(turn.run(heads, past)[..., rotation.places], fused * factor, 1e-5):
                 return False
     return True

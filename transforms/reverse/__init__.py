@@ -1,1 +1,1 @@
-"""This package converts MNN ops back to ONNX nodes."""
+"""Converts MNN ops back to ONNX nodes."""

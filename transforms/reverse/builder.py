@@ -1,4 +1,4 @@
-"""This module adds ONNX nodes to a graph: it infers types and shapes, folds constants and shares repeated nodes.
+"""Adds ONNX nodes to a graph: it infers types and shapes, folds constants and shares repeated nodes.
 
 MNN holds booleans and all integers as int32. Here a value keeps whichever of bool, int32 and int64 it came with, and
 is cast only where an operator needs another, so that arithmetic on shapes stays in int64.

@@ -1,4 +1,4 @@
-"""This module computes a node at conversion time, from constants or from what is known of vectors of sizes."""
+"""Computes a node at conversion time, from constants or from what is known of vectors of sizes."""
 
 from __future__ import annotations
 

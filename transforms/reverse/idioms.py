@@ -1,4 +1,4 @@
-"""This module recognises one ONNX operator in the arithmetic that converters spell it with."""
+"""Recognises one ONNX operator in the arithmetic that converters spell it with."""
 
 from __future__ import annotations
 

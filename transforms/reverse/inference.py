@@ -1,4 +1,4 @@
-"""This module infers the types and shapes of a node's results from ONNX's own definitions."""
+"""Infers the types and shapes of a node's results from ONNX's own definitions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module declares a .mnn file's inputs and outputs as ONNX does, and builds the graph between them."""
+"""Declares a .mnn file's inputs and outputs as ONNX does, and builds the graph between them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""This module holds the rules from MNN ops to ONNX nodes, and defines what a rule is told about its op."""
+"""Holds the rules from MNN ops to ONNX nodes, and defines what a rule is told about its op."""
 
 from __future__ import annotations
 

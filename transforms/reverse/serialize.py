@@ -1,4 +1,4 @@
-"""This module writes the finished graph as an ONNX file.
+"""Writes the finished graph as an ONNX file.
 
 Weights go straight to the output, and into no protobuf message.
 """
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from onnx2mnn.onnx_library import encode_field_head
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.metadata import Port
 from onnx2mnn.transforms.ir import dtypes
@@ -61,7 +62,7 @@ class Encoded:
         self.weights_size = 0
         for name, array in self._constants:
             self._store(name, array, location)
-        graph_head = _encode_head(ModelProto.GRAPH_FIELD_NUMBER, _count_bytes(self._parts))
+        graph_head = encode_field_head(ModelProto.GRAPH_FIELD_NUMBER, _count_bytes(self._parts))
         self._parts.insert(0, head.SerializeToString() + graph_head)
         self.size = _count_bytes(self._parts)
 
@@ -83,8 +84,11 @@ class Encoded:
             self.weights_size += gap + array.nbytes
             parts = [tensor.SerializeToString()]
         else:
-            parts = [tensor.SerializeToString() + _encode_head(TensorProto.RAW_DATA_FIELD_NUMBER, array.nbytes), array]
-        self._parts += [_encode_head(GraphProto.INITIALIZER_FIELD_NUMBER, _count_bytes(parts)), *parts]
+            parts = [
+                tensor.SerializeToString() + encode_field_head(TensorProto.RAW_DATA_FIELD_NUMBER, array.nbytes),
+                array,
+            ]
+        self._parts += [encode_field_head(GraphProto.INITIALIZER_FIELD_NUMBER, _count_bytes(parts)), *parts]
 
     def _claim_names(self, graph: OnnxGraph) -> None:
         """Reserve the names that come from the .mnn file, before any is made up."""
@@ -124,15 +128,6 @@ def _make_value_info(port: Port) -> ValueInfoProto:
 def _to_utf8(name: str) -> str:
     """Escape what is not UTF-8, which a name in a .mnn file may hold and a protobuf string may not."""
     return name.encode(errors="backslashreplace").decode()
-
-
-def _encode_head(number: int, length: int) -> bytes:
-    """Encode the head of a protobuf field of `length` bytes."""
-    head = [number << 3 | 2]
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*head, length])
 
 
 def _count_bytes(parts: list[bytes | Array]) -> int:

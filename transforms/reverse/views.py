@@ -1,4 +1,4 @@
-"""This module adds reshapes so that those which undo each other cancel.
+"""Adds reshapes so that those which undo each other cancel.
 
 MNN computes matrix products and 1-D convolutions on images, between reshapes. Their rules compute on what was reshaped
 and reshape the result. Elementwise ops pass that reshape on, until it meets the one that undoes it.

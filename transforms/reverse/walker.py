@@ -1,4 +1,4 @@
-"""This module walks the ops of a .mnn file, applies the rule of each, and collects every refusal."""
+"""Walks the ops of a .mnn file, applies the rule of each, and collects every refusal."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.lazy import Array, Held, Lazy, Mapped
 from onnx2mnn.schema.net import Blob, graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.backend.plan import Plan, Substitute, Use
+from onnx2mnn.transforms.backend.plan import Plan, Substitute, WeightUse
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.backend.storage.substitution import list_weights
 from onnx2mnn.transforms.ir.ops import Conv
@@ -43,7 +43,7 @@ class WeightLayer:
     conv: Conv | None
     is_table: bool
     suits_int8: bool
-    uses: list[Use]
+    uses: list[WeightUse]
     exact_bits: int
     """The width in which the model has it."""
     values: Array = field(default_factory=lambda: np.empty(0, np.float32))

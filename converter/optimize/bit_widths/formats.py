@@ -8,7 +8,7 @@ import math
 from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
 from onnx2mnn.transforms.backend.plan import WeightFormat
 from onnx2mnn.transforms.backend.storage.weights import LANES
-from onnx2mnn.transforms.backend.storage.widening import table_bits
+from onnx2mnn.transforms.backend.storage.widening import choose_table_bits
 
 _BLOCKS = (128, 64, 32)
 _TABLE_OPS = 2000
@@ -25,7 +25,7 @@ def list_integer_formats(layer: WeightLayer) -> list[WeightFormat]:
     """Return the integer formats that are worth trying."""
     possible = list_blocks(layer)
     blocks = sorted({min(possible, key=lambda block: abs(math.log(block / x))) for x in _BLOCKS if possible})
-    widths = [bits for bits in range(2, 9) if layer.conv or table_bits(bits, layer.values.shape[1]) == bits]
+    widths = [bits for bits in range(2, 9) if layer.conv or choose_table_bits(bits, layer.values.shape[1]) == bits]
     return [WeightFormat(*fields) for fields in itertools.product(widths, [None, *blocks], (False, True))]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from onnx2mnn.runtime_ref.mnn.call import COPIES
 from onnx2mnn.runtime_ref.mnn.placement import SPREADING
 from onnx2mnn.schema.net import Net, graphs_of
-from onnx2mnn.transforms.backend.half.ranges import outputs_of
+from onnx2mnn.transforms.backend.half.ranges import find_outputs
 from onnx2mnn.transforms.backend.plan import Pin
 
 ErrorWithPins = Callable[[frozenset[Pin]], float]
@@ -27,7 +27,7 @@ def group_pins(net: Net, floats: Collection[tuple[str, int]]) -> list[PinUnit]:
     """
     units: list[PinUnit] = []
     for name, graph in graphs_of(net).items():
-        outputs, taken = outputs_of(graph), {info.index for info in graph.tensor_infos}
+        outputs, taken = find_outputs(graph), {info.index for info in graph.tensor_infos}
         homes: dict[int, PinUnit] = {}
         for op in graph.ops:
             sources = [index for index in op.inputs or () if (name, index) in floats]

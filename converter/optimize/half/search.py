@@ -15,7 +15,7 @@ from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.writer import Encoded
 from onnx2mnn.transforms.backend.half.ranges import HEADROOM
-from onnx2mnn.transforms.backend.half.rescaling import WINOGRAD_GAIN, choose_exponents, exponent_for
+from onnx2mnn.transforms.backend.half.rescaling import WINOGRAD_GAIN, choose_exponent, choose_exponents
 from onnx2mnn.transforms.backend.plan import Pin, Plan
 from onnx2mnn.transforms.ir import Value
 from onnx2mnn.transforms.ir.ops import Recurrent
@@ -83,7 +83,7 @@ class _HalfSearch(NamedTuple):
         large = {}
         for x in (x for graph in unscaled.graph.nested() for x in graph.defined()):
             peak = peaks.get(places.get(_find_stored(compiled.values[x.id], places), ("", -1)), 0)
-            if math.isinf(peak) or exponent_for(peak * WINOGRAD_GAIN):
+            if math.isinf(peak) or choose_exponent(peak * WINOGRAD_GAIN):
                 large[x] = peak
         return choose_exponents(unscaled.graph.nested(), large)
 

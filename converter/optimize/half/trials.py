@@ -18,7 +18,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op, graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.backend.half.pins import with_pins
+from onnx2mnn.transforms.backend.half.pins import apply_pins
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 from onnx2mnn.transforms.backend.plan import Pin
 
@@ -67,7 +67,7 @@ class HalfSimulator:
 
         A run that fails, as one does if a size comes out wrong, is the worst.
         """
-        net, worst = with_pins(self.net, pins), 0.0
+        net, worst = apply_pins(self.net, pins), 0.0
         for feeds, outputs in cases:
             try:
                 results = make_executor(net, "fp16", headroom).run(feeds)
@@ -79,7 +79,7 @@ class HalfSimulator:
 
     def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
         """Return the last op of the main graph that rounds before a value is off, or before the run fails."""
-        net, rounding = with_pins(self.net, pins), None
+        net, rounding = apply_pins(self.net, pins), None
         halves = make_executor(net, "fp16").steps(case.feeds)
         for step in make_executor(net).steps(case.feeds):
             try:

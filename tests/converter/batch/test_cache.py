@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from onnx2mnn.converter.batch import work
-from onnx2mnn.converter.batch.planning import plan
+from onnx2mnn.converter.batch.planning import plan_jobs
 from onnx2mnn.converter.batch.report import choose_exit_status
 from tests import ROOT
 from tests.converter.batch.support import TROUBLE, save, save_trouble
@@ -20,7 +20,7 @@ VERIFY = {"verify": True, "onnx_engine": "reference", "mnn_engine": "reference"}
 
 
 def run(source=MODEL, folder="out", **flags):
-    (job,) = plan([source], Path(folder), flags)
+    (job,) = plan_jobs([source], Path(folder), flags)
     return work.perform(job)
 
 
@@ -61,7 +61,7 @@ def test_a_change_is_redone_once(change):
 def test_options_and_our_version_are_in_the_key(monkeypatch):
     save(MODEL)
     assert [run().status, run(fp16=True).status, run(fp16=True).status] == ["converted", "converted", "up-to-date"]
-    (job,) = plan([MODEL], Path("out"), {"fp16": True})
+    (job,) = plan_jobs([MODEL], Path("out"), {"fp16": True})
     monkeypatch.setattr(work, "compute_code_version", lambda: "9.9")
     assert "install the same one" in work.perform(job).message
     assert work.perform(job._replace(version="9.9")).status == "converted"
@@ -87,7 +87,7 @@ def test_other_code_under_the_same_version_number_converts_again():
 
 def test_a_provider_that_is_edited_during_a_batch_leaves_no_record():
     save_trouble(MODEL, "fine")
-    server, (job,) = work.JobServer(), plan([MODEL], Path("out"), {"providers": [str(PROVIDER)]})
+    server, (job,) = work.JobServer(), plan_jobs([MODEL], Path("out"), {"providers": [str(PROVIDER)]})
     assert server.perform(job.to_wire()).status == "converted"
     PROVIDER.write_text(TROUBLE + "\n# edited")
     assert "changed during the batch" in server.perform(job.to_wire()).message

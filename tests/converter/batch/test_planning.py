@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx2mnn.converter.batch.planning import plan
+from onnx2mnn.converter.batch.planning import plan_jobs
 from onnx2mnn.errors import UsageError
 from tests import ROOT
 
@@ -16,7 +16,7 @@ def touch(*names):
 
 
 def jobs_of(*sources, **flags):
-    return {job.target: job for job in plan(list(map(Path, sources)), Path("out"), flags)}
+    return {job.target: job for job in plan_jobs(list(map(Path, sources)), Path("out"), flags)}
 
 
 def manifest(text, encoding="utf-8"):

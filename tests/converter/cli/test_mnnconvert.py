@@ -12,7 +12,7 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.cli import main
-from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, description
+from onnx2mnn.converter.cli.mnnconvert_flags import FLAGS, describe_flag
 from onnx2mnn.schema.file import read_model
 from tests import ROOT
 from tests.support import model_of
@@ -49,7 +49,7 @@ def run(capsys):
 
 def test_the_table_has_every_flag_and_is_the_one_in_the_docs():
     assert set(FLAGS) == {*MNN_3_6_1.split(), "provider"}
-    table = "".join(f"| `--{name}` | {description(flag)} |\n" for name, flag in FLAGS.items())
+    table = "".join(f"| `--{name}` | {describe_flag(flag)} |\n" for name, flag in FLAGS.items())
     assert f"| --- | --- |\n{table}\n" in (ROOT / "docs/mnnconvert.md").read_text()
 
 

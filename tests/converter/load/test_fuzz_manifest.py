@@ -4,9 +4,9 @@ import pickle
 import random
 from collections import Counter
 
-from onnx2mnn.converter.batch.cache import key_of
+from onnx2mnn.converter.batch.cache import make_key
 from onnx2mnn.converter.batch.choices import KEYS
-from onnx2mnn.converter.batch.planning import plan
+from onnx2mnn.converter.batch.planning import plan_jobs
 from onnx2mnn.errors import UsageError
 from tests.converter.load.mutations import RUNS, mutate_bytes
 
@@ -54,11 +54,11 @@ def test_the_manifest_reader(tmp_path):
             mutate(random.Random(seed)).replace(b'"/', b'"./')
         )  # never search the whole disk
         try:
-            for job in plan([folder / "m.toml"], folder / "out", {}):
+            for job in plan_jobs([folder / "m.toml"], folder / "out", {}):
                 assert job.output.is_relative_to(folder / "out") and ".." not in job.output.parts
                 assert pickle.loads(pickle.dumps(job)) == job
                 samples = job.verification and job.verification.samples._replace(inputs=None)
-                key_of(job.options, job.verification and job.verification._replace(samples=samples))
+                make_key(job.options, job.verification and job.verification._replace(samples=samples))
             outcomes["read"] += 1
         except UsageError as error:
             assert str(error).isprintable(), f"seed {seed}"

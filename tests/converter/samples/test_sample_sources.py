@@ -17,7 +17,7 @@ from onnx2mnn.converter.cli import main
 from onnx2mnn.converter.samples.loader import SampleLoader
 from onnx2mnn.converter.samples.settings import parse_sample_settings
 from onnx2mnn.converter.samples.sizes import InputSpec
-from onnx2mnn.converter.verify.settings import settings_from
+from onnx2mnn.converter.verify.settings import check_settings
 from onnx2mnn.converter.verify.verifier import verify_model
 from tests.converter.batch.support import batch
 from tests.converter.verify.models import BUNDLED, converted
@@ -185,7 +185,7 @@ def test_samples_are_streamed_with_a_bar():
             save(f"{count}/{k}.npy", np.full((20_000, 3), k, np.float32))
         tracemalloc.start()
         try:
-            assert verify_model(*files, settings_from({"inputs": str(count), **BUNDLED}), progress=shown.append).ok
+            assert verify_model(*files, check_settings({"inputs": str(count), **BUNDLED}), progress=shown.append).ok
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx2mnn
-from onnx2mnn.converter.verify.policy import Findings, verdict
+from onnx2mnn.converter.verify.policy import Findings, decide_verdict
 from tests import ROOT
 from tests.converter.verify.models import BUNDLED, REAL, alter_weight, as_foreign, converted, rewrite, stack
 from tests.support import model_of
@@ -40,7 +40,7 @@ def test_the_verdict_is_the_table_of_the_manual():
     for facts in itertools.product([False, True], repeat=6):
         crashed, missed, explained, strict, incomplete, compared = facts
         (row,) = (r for r in rows if all(cell in ("", "yes" if fact else "no") for cell, fact in zip(r, facts)))
-        status = verdict(Findings(crashed, missed, explained, incomplete, compared), strict)
+        status = decide_verdict(Findings(crashed, missed, explained, incomplete, compared), strict)
         assert [status, str({"pass": 0, "fail": 1, "unverified": 3}[status])] == row[6:8], facts
 
 

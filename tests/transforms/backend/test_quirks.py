@@ -9,7 +9,7 @@ import pytest
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, Effect
-from onnx2mnn.transforms.backend.quirks import all_quirks, render_markdown_table
+from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
 from onnx2mnn.transforms.target import Target
@@ -22,7 +22,7 @@ from tests.support import assert_runs_close, feeds_for, model_of
 
 OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 OLDEST = Target(release=(3, 0))
-WRONG_VALUES = [quirk for quirk in all_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not ARM_FP16]
+WRONG_VALUES = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not ARM_FP16]
 # For these the bundled executor is the truth, at the opset given.
 WITHOUT_ONNXRUNTIME = {
     "expm1-log1p": 29,  # ONNX Runtime reads no such opset
@@ -94,7 +94,7 @@ def test_the_emulated_core_computes_in_the_precision_asked_for(tmp_path):
 
 
 def test_every_row_is_complete():
-    for quirk in all_quirks():
+    for quirk in collect_quirks():
         assert re.fullmatch(r"[a-z0-9-]+", quirk.name) and quirk.fault.endswith(".") and quirk.way_round.endswith(".")
 
 
@@ -111,3 +111,9 @@ def test_the_page_of_quirks_is_current():
     if os.environ.get("ONNX2MNN_UPDATE_DOCS"):
         page.write_text(text := current, "utf-8")
     assert text == current, "run this test with ONNX2MNN_UPDATE_DOCS=1"
+
+
+def render_markdown_table():
+    rows = [(f"`{q.name}`", q.effect.value, q.on.label, q.fault, q.way_round) for q in collect_quirks()]
+    header = ("Quirk", "Effect", "Targets", "Fault", "Way round"), ("---",) * 5
+    return "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])

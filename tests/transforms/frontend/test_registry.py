@@ -5,7 +5,7 @@ from collections import defaultdict
 import onnx
 import pytest
 
-from onnx2mnn.converter.operators import markdown_table, operators_of
+from onnx2mnn.converter.operators import format_markdown, list_operators
 from onnx2mnn.errors import UsageError
 from onnx2mnn.limits import NEWEST_OPSET
 from onnx2mnn.transforms.frontend.binding import signature_of
@@ -55,4 +55,4 @@ def test_two_claims_on_one_version_are_an_error_that_names_both():
 
 def test_the_table_in_the_docs_is_current():
     page = ROOT.joinpath("docs", "operators.md").read_text(encoding="utf-8")
-    assert markdown_table(operators_of(builtin_registry())) in page, "update it from `onnx2mnn ops --markdown`"
+    assert format_markdown(list_operators(builtin_registry())) in page, "update it from `onnx2mnn ops --markdown`"

@@ -20,7 +20,7 @@ from onnx2mnn.transforms.backend.alarms.taint import LARGEST_SEARCHED
 from onnx2mnn.transforms.backend.guarding import apply_activation
 from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Context, Graph, Op, Value, ops
-from onnx2mnn.transforms.ir.facts import copies_across, is_partial, may
+from onnx2mnn.transforms.ir.facts import find_subgraph_copies, is_partial, may
 from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.rewriting import Rewrite, Sweep, prune
 
@@ -52,7 +52,7 @@ def _may_hold(x: Value, facts: May) -> bool:
 
 def _list_float_edges(op: Op) -> list[tuple[Value, Value]]:
     """List the pairs of a float that flows into the op and a float that it flows to."""
-    pairs = copies_across(op) if op.prim.graphs else ((x, y) for x in op.inputs for y in op.outputs)
+    pairs = find_subgraph_copies(op) if op.prim.graphs else ((x, y) for x in op.inputs for y in op.outputs)
     return [(x, y) for x, y in pairs if x.is_float and y.is_float]
 
 

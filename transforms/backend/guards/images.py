@@ -18,7 +18,9 @@ def multiply_unfolded_windows(b: Builder, y: Value) -> Value | None:
     if prim.transposed or prim.group == 1 or weight.const or weight.dims[1] == 1:
         return None
     columns = windows.unfold(b, x, convolutions.windows_of(prim, weight))
-    return convolutions.biased(b, b.reshape(convolutions.filtered(b, columns, weight, prim.group), b.dims(y)), bias)
+    return convolutions.add_bias(
+        b, b.reshape(convolutions.multiply_windows(b, columns, weight, prim.group), b.dims(y)), bias
+    )
 
 
 @guard(ops.Conv, Quirk("deconvolution-groups", "`Deconvolution` is wrong for groups, unless it is depthwise."), "early")
@@ -29,7 +31,7 @@ def convolve_by_phases(b: Builder, y: Value) -> Value | None:
     if not prim.transposed or (weight.const and (prim.group == 1 or weight.dims[:2] == (prim.group, 1))):
         return None
     slides = convolutions.windows_of(prim, weight)
-    return convolutions.biased(b, convolutions.spread_by_phases(b, x, weight, slides, prim.group), bias)
+    return convolutions.add_bias(b, convolutions.transpose_by_phases(b, x, weight, slides, prim.group), bias)
 
 
 @guard(

@@ -8,8 +8,8 @@ from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, ops, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.regions import bin_maxima, count_steps
-from onnx2mnn.transforms.ir.resizing import clamped_index, counting, cubic_weight, real
+from onnx2mnn.transforms.ir.regions import count_steps, max_pool_bins
+from onnx2mnn.transforms.ir.resizing import clamp_index, cubic_weight, float_iota, to_float
 
 _TAPS = {"nearest": [0.0], "linear": [0.0, 1.0], "cubic": [-1.0, 0.0, 1.0, 2.0]}
 
@@ -44,7 +44,7 @@ def _sample_by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSamp
     rows, weights = b.unsqueeze(b.iota(b.dim(x, 0)), 0, 2), b.const([[[1.0]]])
     for axis, size in enumerate(windows.spatial(b, x)):
         point = b.cast(b.gather(points, x.rank - 3 - axis, 2), FLOAT32) + 1
-        at = point / 2 * real(b, size - 1) if prim.align_corners else (point * real(b, size) - 1) / 2
+        at = point / 2 * to_float(b, size - 1) if prim.align_corners else (point * to_float(b, size) - 1) / 2
         index, weight = _find_neighbours(b, at, size, prim)
         rows = b.flatten(b.unsqueeze(rows * size, 1) + index, 2, 3)
         weights = b.flatten(b.unsqueeze(weights, 1) * weight, 2, 3)
@@ -57,7 +57,7 @@ def _sample_by_gathering(b: Builder, x: Value, points: Value, prim: ops.GridSamp
 
 def _find_neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) -> tuple[Value, Value]:
     """Return the indices and weights that interpolate one axis, along a new first axis."""
-    length = real(b, size)
+    length = to_float(b, size)
     places = b.along(b.const(_TAPS[prim.mode]), 0, 3) + (b.round(at) if prim.mode == "nearest" else b.floor(at))
     distance = b.abs(places - at)
     weights = cubic_weight(b, distance, -0.75) if prim.mode == "cubic" else 1 - distance
@@ -66,7 +66,7 @@ def _find_neighbours(b: Builder, at: Value, size: Size, prim: ops.GridSample) ->
     elif prim.padding == "reflection":
         first, span = (0.0, b.maximum(length - 1, 1)) if prim.align_corners else (-0.5, length)
         places = span - b.abs(_wrap(b, places - first, span * 2) - span) + first
-    return clamped_index(b, places, size), weights
+    return clamp_index(b, places, size), weights
 
 
 _OUTSIDE = [-4.0, -4.0, -3.0, -3.0]
@@ -126,10 +126,10 @@ def gather_region_taps(b: Builder, y: Value) -> Value | None:
         """
         step = b.take(extents, 1, side, 1) / bins[side]
         counts = b.const(float(sampling_ratio)) if sampling_ratio else b.ceil(step)
-        at = b.take(starts, 1, side, 1) + counting(b, bins[side]) * step
+        at = b.take(starts, 1, side, 1) + float_iota(b, bins[side]) * step
         at = at + (count_steps(b, counts) + 0.5) * step / b.maximum(counts, 1)
         inside, at = (at >= -1) & (at <= length) & (counts > 0), b.clip(at, 0.0, length - 1)
-        places = b.along(counting(b, 2), 0, 4) + b.floor(at)
+        places = b.along(float_iota(b, 2), 0, 4) + b.floor(at)
         return b.flatten(places, 2, 3), b.flatten(b.where(inside, 1 - b.abs(places - at), 0), 2, 3)
 
-    return bin_maxima(b, x, images, taps)
+    return max_pool_bins(b, x, images, taps)

@@ -8,7 +8,7 @@ from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 from onnx2mnn.transforms.ir.ordering import sort
 
 
@@ -34,7 +34,7 @@ def sort_then_assign(b: Builder, y: Value) -> Value | None:
 def _scatter_extremes(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
     """Scatter maxima or minima, by writing the elements in the order that leaves the winner last."""
     width, values = b.dim(data, 1), b.flatten(updates)
-    positions = inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
+    positions = assume_inside(b, b.flatten(b.unsqueeze(rows, 1) * width + b.iota(width)), b.count(b.dims(data)))
     last = math.inf if greatest else -math.inf
     keys = b.where(b.not_equal(values, values), last, values) if data.is_float else values
     _, order = sort(b, keys, None, not greatest)

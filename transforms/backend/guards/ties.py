@@ -9,8 +9,8 @@ from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.offsets import true_positions
-from onnx2mnn.transforms.ir.ordering import place_at, sort, stable_order, take_along
+from onnx2mnn.transforms.ir.offsets import find_true
+from onnx2mnn.transforms.ir.ordering import argsort_stable, place_at, sort, take_along
 
 
 @guard(
@@ -35,13 +35,13 @@ def _find_top_indices(b: Builder, x: Value, count: Size, largest: bool) -> Value
     if b.symbol(count) == 1:
         return b.unsqueeze(b.argmax(x, -1, smallest=not largest), -1)
     if b.symbol(count) == x.dims[-1]:
-        return stable_order(b, x, largest)
+        return argsort_stable(b, x, largest)
     # All that beat the last value are taken, then the first of those that equal it.
     edge = b.reduce("min" if largest else "max", sort(b, x, count, largest)[0], -1, keep=True)
     beats, loses = (x > edge, x < edge) if largest else (x < edge, x > edge)
     position = b.iota(length)
     _, chosen = sort(b, b.where(beats, position - length, b.where(loses, length, position)), count)
-    return take_along(b, chosen, stable_order(b, take_along(b, x, chosen), largest))
+    return take_along(b, chosen, argsort_stable(b, take_along(b, x, chosen), largest))
 
 
 def _rank_scores(b: Builder, scores: Value, threshold: Value | None) -> Value:
@@ -50,7 +50,7 @@ def _rank_scores(b: Builder, scores: Value, threshold: Value | None) -> Value:
     flat = b.flatten(scores)
     candidates = b.iota(b.dim(flat, 0))
     if threshold is not None:
-        candidates = b.squeeze(true_positions(b, flat > threshold), 1)
-    order = b.gather(candidates, stable_order(b, b.gather(flat, candidates), largest=True))
+        candidates = b.squeeze(find_true(b, flat > threshold), 1)
+    order = b.gather(candidates, argsort_stable(b, b.gather(flat, candidates), largest=True))
     ranks = b.cast(b.dim(order, 0) - b.iota(b.dim(order, 0)), FLOAT32)
     return b.reshape_like(place_at(b, order, ranks, b.dim(flat, 0)), scores)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from onnx2mnn.schema import metadata
 from onnx2mnn.schema.net import graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.backend.half.pins import with_pins
+from onnx2mnn.transforms.backend.half.pins import apply_pins
 from onnx2mnn.transforms.backend.half.ranges import choose_pins_by_bounds
 from onnx2mnn.transforms.backend.plan import Pin
 from onnx2mnn.transforms.ir.notes import count_text
@@ -30,7 +30,7 @@ def pin_to_float32(context: Compilation) -> None:
         measure = f", to a relative L2 error of {plan.half_error}" if plan.half_error else ""
         context.note("half-precision", f"on the samples it holds in simulated half precision{measure}")
         metadata.amend(context.net, precision="fp16", half_error=plan.half_error)
-    context.net = with_pins(context.net, pins)
+    context.net = apply_pins(context.net, pins)
 
 
 def _note_pins(context: Compilation, pins: Collection[Pin]) -> None:

@@ -29,7 +29,7 @@ def find_float_tensors(context: Compilation, graph: Net | Subgraph) -> set[int]:
     return found
 
 
-def with_pins(net: Net, pins: Collection[Pin]) -> Net:
+def apply_pins(net: Net, pins: Collection[Pin]) -> Net:
     """Return a copy of `net` that has these pins. Its tensors keep their indices and names."""
     pinned = _pin_graph(net, [pin for pin in pins if not pin.graph])
     pinned.subgraphs = [_pin_graph(graph, [pin for pin in pins if pin.graph == graph.name]) for graph in net.subgraphs]

@@ -53,7 +53,7 @@ def _may_be_large_squares(x: Value) -> bool:
 
 def _pin_tensors(name: str, graph: Net | Subgraph, indices: set[int]) -> Iterator[Pin]:
     """Yield the pins that keep these tensors in float32. Constants and outputs need a `Cast`; see `Pin`."""
-    outputs = outputs_of(graph)
+    outputs = find_outputs(graph)
     for op in graph.ops:
         for index in indices.intersection(op.outputs or ()):
             if op.type == "Const" or (index in outputs and op.type != "Input"):
@@ -62,7 +62,7 @@ def _pin_tensors(name: str, graph: Net | Subgraph, indices: set[int]) -> Iterato
                 yield Pin(name, index)
 
 
-def outputs_of(graph: Net | Subgraph) -> set[int]:
+def find_outputs(graph: Net | Subgraph) -> set[int]:
     if isinstance(graph, Subgraph):
         return set(graph.outputs or ())
     names = set(graph.output_names)

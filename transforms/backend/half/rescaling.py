@@ -55,7 +55,7 @@ def rescale(context: Compilation) -> None:
         Sweep([Rewrite("rescale", Primitive, _Rescaler(exponents, set(values)))], Counter())(context)
 
 
-def exponent_for(peak: float) -> int:
+def choose_exponent(peak: float) -> int:
     """Return the power of two by which a value of this magnitude is scaled down, or 0 if it fits."""
     return math.ceil(math.log2(peak * _SCALED_HEADROOM / LARGEST)) if peak * HEADROOM > LARGEST else 0
 
@@ -85,7 +85,7 @@ def choose_exponents(graphs: Sequence[Graph], peaks: Mapping[Value, float]) -> d
         if isinstance(op.prim, ops.Conv) and _can_scale(op) and may_use_winograd(op.outputs[0]):
             gains.update(dict.fromkeys((op.inputs[0], op.outputs[0]), WINOGRAD_GAIN))
     left_out = set(walk_reachable(large.intersection(stuck), neighbours.__getitem__))
-    powers = {x: exponent_for(peak * gains.get(x, 1)) for x, peak in peaks.items() if x not in left_out}
+    powers = {x: choose_exponent(peak * gains.get(x, 1)) for x, peak in peaks.items() if x not in left_out}
     return {x.id: min(power, MAX_EXPONENT) for x, power in powers.items() if power}
 
 
@@ -123,7 +123,7 @@ class _Rescaler:
         return results
 
     def _exponent_of(self, x: Value) -> int:
-        return exponent_for(magnitude(x.bounds)) if is_large_constant(x) else self._exponents.get(x, 0)
+        return choose_exponent(magnitude(x.bounds)) if is_large_constant(x) else self._exponents.get(x, 0)
 
     def _scale_down(self, x: Value, power: int) -> Value:
         """Return `x` divided by two to the `power`."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from onnx2mnn.schema import params
 from onnx2mnn.transforms.ir import Builder, Operand, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.heads import grouped_product, similarities
+from onnx2mnn.transforms.ir.heads import compute_scores, multiply_grouped
 from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Stride
 
 
@@ -16,7 +16,7 @@ from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, S
 def spell_attention(b: Builder, y: Value) -> Sequence[Value]:
     prim, (q, k, v, *others) = y.prim_as(Attention), y.args
     bias = others.pop(0) if prim.has_bias else None
-    raw = similarities(b, q, k, prim.scale)
+    raw = compute_scores(b, q, k, prim.scale)
     capped = b.tanh(raw * (1 / prim.softcap)) * prim.softcap if prim.softcap > 0 else raw
     biased = logits = capped if bias is None else b.assume(capped + bias, shape=capped.shape)
     seeing: Operand = 1
@@ -26,7 +26,7 @@ def spell_attention(b: Builder, y: Value) -> Sequence[Value]:
     for sink in others:
         logits = b.concat([logits, b.expand(b.along(sink, 1, 4), [*b.dims(logits)[:3], 1])], 3)
     weights = b.take(b.softmax(logits), 3, 0, b.dim(raw, 3))
-    output = grouped_product(b, weights, v)
+    output = multiply_grouped(b, weights, v)
     return b.assume(output * seeing, shape=output.shape), raw, capped, biased, weights * seeing
 
 

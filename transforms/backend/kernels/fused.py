@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.ir import Builder, Value, has_one_use, rewrite
-from onnx2mnn.transforms.ir.analysis import channel_vector, from_image_op
+from onnx2mnn.transforms.ir.analysis import as_channel_vector, is_from_image_op
 from onnx2mnn.transforms.ir.facts import last_bit_matters, may
 from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.ops import Add, AddRelu, ChannelAffine, Mul, Pool, ReduceMean, Relu
@@ -14,7 +14,7 @@ def mean_as_pooling(b: Builder, y: Value) -> Value | None:
     """Average an image by `Pooling`, since a reduction would unpack it first."""
     (x,) = y.args
     prim = y.prim_as(ReduceMean)
-    if prim.axes != (2, 3) or not from_image_op(x):
+    if prim.axes != (2, 3) or not is_from_image_op(x):
         return None
     pooled = b.apply(Pool(name="average"), x)
     return pooled if prim.keep else b.squeeze(pooled, 2, 3)
@@ -34,10 +34,10 @@ def rectified_sum(b: Builder, y: Value) -> Value | None:
 def channel_affine(b: Builder, y: Value) -> Value | None:
     """Scale and shift the channels of a packed tensor in one pass in place of two, and without broadcasting."""
     match y:
-        case Value(Add(), [Value(Mul(), [x, scale]) as product, shift]) if has_one_use(product) and from_image_op(x):
+        case Value(Add(), [Value(Mul(), [x, scale]) as product, shift]) if has_one_use(product) and is_from_image_op(x):
             if x.dims[2:] == (1, 1) and scale.size == shift.size == 1:  # it would be called for every 8 elements
                 return None
-            factors, terms = channel_vector(b, scale, x), channel_vector(b, shift, x)
+            factors, terms = as_channel_vector(b, scale, x), as_channel_vector(b, shift, x)
             if factors is not None and terms is not None and y.is_float and not last_bit_matters(y, Need.EXACT):
                 return b.apply(ChannelAffine(), x, factors, terms)
     return None

@@ -13,9 +13,9 @@ from onnx2mnn.transforms.ir.resizing import (
     OLD_ROUNDING,
     AxisResize,
     floor_to_size,
-    real,
     resize_by_gathering,
     size_ratio,
+    to_float,
 )
 
 _NATIVE = {
@@ -82,7 +82,7 @@ def _size_follows_scale(b: Builder, stretch: AxisResize) -> bool:
     """Return whether the new size is the one that the scale gives, rounded down."""
     if _are_whole([stretch.scale.scalar]):
         return True
-    return b.symbol(stretch.new_size) == b.symbol(floor_to_size(b, real(b, stretch.size) * stretch.scale))
+    return b.symbol(stretch.new_size) == b.symbol(floor_to_size(b, to_float(b, stretch.size) * stretch.scale))
 
 
 def _repeats_pixels(stretches: dict[int, AxisResize], how: Filter) -> bool:

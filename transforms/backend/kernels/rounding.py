@@ -8,7 +8,7 @@ import numpy as np
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guards.quotients import divide_by_scale
 from onnx2mnn.transforms.ir import Builder, Value, ops, rewrite
-from onnx2mnn.transforms.ir.analysis import from_image_op
+from onnx2mnn.transforms.ir.analysis import is_from_image_op
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, magnitude
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May
@@ -22,7 +22,7 @@ def spell_fake_quantize(b: Builder, y: Value) -> Value:
     scale, zero, low, high = prim.grid
     if prim.exact:
         return x
-    if compilation_of(b).uses_int8_kernels and not b.parent and from_image_op(x):
+    if compilation_of(b).uses_int8_kernels and not b.parent and is_from_image_op(x):
         return b.apply(ops.FromInt8(), b.apply(ops.ToInt8(grid=prim.grid), x))
     ratio = x * (1 / scale) if May.ROUNDED in may(x) else divide_by_scale(b, x, scale)
     return b.round(b.clip(ratio, low - zero, high - zero)) * float(scale)

@@ -7,7 +7,7 @@ import math
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.convolutions import interleaved, phase_filters, planar
+from onnx2mnn.transforms.ir.convolutions import apply_conv, interleave_phases, split_into_phases
 from onnx2mnn.transforms.ir.ops import Conv
 from onnx2mnn.transforms.ir.windows import Window
 
@@ -34,11 +34,11 @@ def upsample_by_phases(b: Builder, y: Value) -> Value | None:
     gains = min(prim.strides) > 1 or (max(prim.strides) > 1 and weight.length(1) < _VECTOR)
     if not gains or any(slide.kernel % slide.stride for slide in slides):
         return None
-    filters, plain = phase_filters(b, weight, slides, 1)
+    filters, plain = split_into_phases(b, weight, slides, 1)
     if not filters.const or not bias.const:
         return None
     biases = b.const(bias.array().repeat(math.prod(prim.strides)), bias.dtype)
-    result = interleaved(b, planar(b, x, filters, biases, plain, Conv(activation=prim.activation)), slides)
+    result = interleave_phases(b, apply_conv(b, x, filters, biases, plain, Conv(activation=prim.activation)), slides)
     for axis in 2, 3:
         before, after = prim.pads[axis - 2 :: 2]
         result = b.take(result, axis, before, b.dim(result, axis) - before - after)

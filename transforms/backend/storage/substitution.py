@@ -13,7 +13,7 @@ import numpy as np
 from onnx2mnn.schema.lazy import Lazy
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.kernels import int8
-from onnx2mnn.transforms.backend.plan import Substitute, Use
+from onnx2mnn.transforms.backend.plan import Substitute, WeightUse
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.backend.storage.weights import SMALLEST_KERNEL, is_large, is_weight
 from onnx2mnn.transforms.ir import Builder, Op, Value
@@ -26,7 +26,7 @@ class FloatWeight(NamedTuple):
 
     node: str
     data: Lazy
-    uses: list[Use]
+    uses: list[WeightUse]
     conv: Conv | None
     """The convolution whose kernel it is."""
     is_table: bool
@@ -51,7 +51,7 @@ def list_weights(context: Compilation) -> list[FloatWeight]:
         conv = ops[0].prim if isinstance(ops[0].prim, Conv) else None
         is_table = all(isinstance(op.prim, Gather) and op.inputs[2].scalar == 0 for op in ops)
         suits_int8 = bool(conv and ops[0] in main and int8.suits_kernel(b, conv, x))
-        uses = [Use(x.id, op.outputs[0].id) for op in ops]
+        uses = [WeightUse(x.id, op.outputs[0].id) for op in ops]
         weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, suits_int8))
     return weights
 

@@ -45,7 +45,7 @@ def _scale_and_zero_point(matrix: Quantized) -> tuple[Lazy, Lazy]:
     return matrix.scale, Mapped(("above", matrix.low), lambda zero: zero - matrix.low, [matrix.zero], np.float32)
 
 
-def table_bits(bits: int, length: int) -> int:
+def choose_table_bits(bits: int, length: int) -> int:
     """Return the bits that a code takes in a table whose rows have this length, since a row must end on a byte."""
     return next(width for width in range(bits, 9) if length * (width & -width) % 8 == 0)
 
@@ -53,7 +53,7 @@ def table_bits(bits: int, length: int) -> int:
 def _load_codes(b: Builder, matrix: Quantized, indices: Value | None) -> Value:
     """Build the codes of some rows or of all, counted from 0. Their bits are stored as fields of 8, 4, 2 or 1."""
     data = Mapped(("above", matrix.low), lambda codes: codes - matrix.low, [matrix.codes], UINT8)
-    bits = table_bits(matrix.bits, matrix.shape[1])
+    bits = choose_table_bits(matrix.bits, matrix.shape[1])
     if bits == 8:
         return _cast(b, _load_bytes(b, data, indices), FLOAT32)
     widths = [width for width in (4, 2, 1) if bits & width]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from onnx2mnn.transforms.backend.wide.ranges import Ranges
 from onnx2mnn.transforms.ir import Graph, Op, Value, ops
-from onnx2mnn.transforms.ir.facts import copies_across
+from onnx2mnn.transforms.ir.facts import find_subgraph_copies
 
 _WRAPPING = ops.Add, ops.Sub, ops.Neg, ops.Mul, ops.ShiftLeft, ops.ReduceSum, ops.ReduceProd, ops.CumSum
 ACCUMULATING = ops.ReduceSum, ops.ReduceMean, ops.CumSum, ops.MatMul, ops.LayerNorm
@@ -43,7 +43,7 @@ def find_paired_values(graph: Graph, live: list[Op], ranges: Ranges) -> set[Valu
         count = len(paired)
         for op in live:
             if op.prim.graphs:
-                paired.update(x for x, target in copies_across(op) if target in paired and not ranges.fits(x))
+                paired.update(x for x, target in find_subgraph_copies(op) if target in paired and not ranges.fits(x))
             elif unfit := [x for x in list_data_operands(op) if not ranges.fits(x)]:
                 paired.update(unfit if needs_both_halves(op) or not paired.isdisjoint(op.outputs) else ())
         if len(paired) == count or not any(op.prim.graphs for op in live):

@@ -8,7 +8,7 @@ from typing import Self
 
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.graph import active_builder
-from onnx2mnn.transforms.ir.ordering import sort, stable_order, take_along
+from onnx2mnn.transforms.ir.ordering import argsort_stable, sort, take_along
 
 
 def builder() -> Builder:
@@ -96,7 +96,7 @@ class Pair:
         """Return the indices that sort the last axis."""
         b, (major, minor) = builder(), self.broadcast().keys()
         by_minor = sort(b, minor, largest=largest)[1]
-        return take_along(b, by_minor, stable_order(b, take_along(b, major, by_minor), largest))
+        return take_along(b, by_minor, argsort_stable(b, take_along(b, major, by_minor), largest))
 
     def reduce_along(self, axis: int, reduce: Callable[[Self, int], Self]) -> Self:
         """Apply a reduction that keeps its axis, whether or not the rank is known."""

@@ -16,7 +16,7 @@ from onnx2mnn.transforms.frontend.lib.forest import EQ, GT, GTE, LEAF, LEQ, NEQ,
 from onnx2mnn.transforms.frontend.lib.iteration import iterate_value
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, FLOAT32, INT64
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 
 _FACTORS = np.array([1, -1, 2**23, -(2**23), 0], np.float32)
 """What a feature is multiplied by: for lower and for upper limits, for denormal ones, and to fail every test."""
@@ -130,14 +130,14 @@ def descend(b: Builder, x: Value, forest: Forest, roots: Array, leaf_ids: Array)
     starts = b.flatten(b.expand(b.unsqueeze(b.iota(count) * values.length(1), 1), sizes))
 
     def step(b: Builder, _: Value, at: Value) -> Value:
-        at = inside(b, at, len(slots))
+        at = assume_inside(b, at, len(slots))
         found = [b.gather(table, at) for table in tables]
         link, column = (found[0] >> bits, found[0] & (1 << bits) - 1) if packed else found
-        passed = b.gather(flat, inside(b, starts + column, b.dim(flat, 0))) >= b.gather(thresholds, at)
+        passed = b.gather(flat, assume_inside(b, starts + column, b.dim(flat, 0))) >= b.gather(thresholds, at)
         return b.assume(link + b.cast(passed, INT64), shape=at.shape)
 
     at = b.flatten(b.expand(b.const(np.arange(roots.size).reshape(len(roots), 1, -1)), sizes))
     if len(levels) > 1:
         at = iterate_value(b, len(levels) - 1, at, step)
-    ids = b.cast(b.gather(thresholds, inside(b, at, len(slots))), INT64) - 1
-    return b.reshape(inside(b, ids, int(leaf_ids.max()) + 1), sizes)
+    ids = b.cast(b.gather(thresholds, assume_inside(b, at, len(slots))), INT64) - 1
+    return b.reshape(assume_inside(b, ids, int(leaf_ids.max()) + 1), sizes)

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.naming import node_label
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
@@ -92,7 +92,7 @@ def classify(b: Builder, score: Value, threshold: float) -> Value:
 class Classes:
     """Holds the labels of a classifier."""
 
-    def __init__(self, node: Node, integers: Integers, strings: Strings) -> None:
+    def __init__(self, node: NodeInfo, integers: Integers, strings: Strings) -> None:
         require(bool(integers) != bool(strings), "it must have either integer or string labels")
         self.node, self.integers, self.count = node, integers, len(integers or strings or ())
 

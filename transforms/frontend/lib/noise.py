@@ -16,7 +16,7 @@ import numpy as np
 
 from onnx2mnn.schema.naming import SEED, seed_name
 from onnx2mnn.transforms.frontend.context import Distribution, get_lowering
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, require
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32
 from onnx2mnn.transforms.ir.ops import CallCounter, RandomDraw, RandomStream
@@ -33,18 +33,18 @@ _ROUNDS = 13
 _KEY_PARITY = 0x1BD11BDA
 
 
-def random_uniform(b: Builder, sizes: DrawShape, low: float, high: float, seed: float | None, node: Node) -> Value:
+def random_uniform(b: Builder, sizes: DrawShape, low: float, high: float, seed: float | None, node: NodeInfo) -> Value:
     """Draw float32 numbers, uniform on [low, high), independent of every other draw and of earlier loop iterations."""
     return _draw(b, "uniform", sizes, low, high, seed, node)
 
 
-def random_normal(b: Builder, sizes: DrawShape, mean: float, scale: float, seed: float | None, node: Node) -> Value:
+def random_normal(b: Builder, sizes: DrawShape, mean: float, scale: float, seed: float | None, node: NodeInfo) -> Value:
     """Draw float32 numbers from a normal distribution, as independent as those of `random_uniform`."""
     return _draw(b, "normal", sizes, mean, scale, seed, node)
 
 
 def _draw(
-    b: Builder, kind: Distribution, sizes: DrawShape, first: float, second: float, seed: float | None, node: Node
+    b: Builder, kind: Distribution, sizes: DrawShape, first: float, second: float, seed: float | None, node: NodeInfo
 ) -> Value:
     require(math.isfinite(first) and math.isfinite(second), "the distribution's parameters must be finite")
     context = get_lowering(b)

@@ -6,12 +6,12 @@ import math
 
 from onnx2mnn.transforms.frontend.lib import heads
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.lowering import Node, Subgraph
+from onnx2mnn.transforms.frontend.lowering import NodeInfo, Subgraph
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL
-from onnx2mnn.transforms.ir.heads import default_scale, divide_by_heads, grouped_product, similarities
+from onnx2mnn.transforms.ir.heads import compute_scores, default_scale, divide_by_heads, multiply_grouped
 
 
 def _mask_to_bias(b: Builder, mask: Value, keys: Size, like: Value) -> Value:
@@ -82,8 +82,8 @@ def flex_attention(
         return b.assume(b.with_rank(results[0], 4), shape=x.shape)
 
     q, k, v = (b.with_rank(x, 4) for x in (q, k, v))
-    weights = modify(b.softmax(modify(similarities(b, q, k, scale), score_mod)), prob_mod)
-    return b.cast(grouped_product(b, weights, v), q.dtype)
+    weights = modify(b.softmax(modify(compute_scores(b, q, k, scale), score_mod)), prob_mod)
+    return b.cast(multiply_grouped(b, weights, v), q.dtype)
 
 
 @rule("RotaryEmbedding", 23)
@@ -121,7 +121,7 @@ def linear_attention(
     scale: float,
     update_rule: str,
     chunk_size: int,  # only a hint
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value, Value, Value | None]:
     require_supported("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     given = decay is not None, beta is not None
@@ -144,7 +144,7 @@ def linear_attention(
         state = carried[0] if gates is None else carried[0] * b.move_axis(take_step(gates), 3, 2)
         update = take_step(v) if rates is None else (take_step(v) - b.matmul(take_step(k), state)) * take_step(rates)
         state = b.assume(state + b.move_axis(take_step(k), 3, 2) * update, shape=carried[0].shape)
-        y = b.flatten(grouped_product(b, take_step(q), state), 1)
+        y = b.flatten(multiply_grouped(b, take_step(q), state), 1)
         return None, [state], [y, state] if node.wants(2) else [y]
 
     start = b.fill(shape, 0, q.dtype) if past is None else b.reshape(past, shape)

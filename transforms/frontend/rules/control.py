@@ -7,14 +7,14 @@ from typing import Any
 
 from onnx2mnn.transforms.frontend.lib.containers import Form, Item, as_tensor, assemble, disassemble
 from onnx2mnn.transforms.frontend.lib.iteration import iterate
-from onnx2mnn.transforms.frontend.lowering import Node, Subgraph
+from onnx2mnn.transforms.frontend.lowering import NodeInfo, Subgraph
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
 from onnx2mnn.transforms.ir.iteration import LoopResults
 
 
 @rule("If")
-def if_(b: Builder, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, node: Node) -> list[Item]:
+def if_(b: Builder, condition: Value, *, then_branch: Subgraph, else_branch: Subgraph, node: NodeInfo) -> list[Item]:
     if (known := b.decide(condition)) is not None:
         return (then_branch if known else else_branch)(b)
     with b.subgraph() as then:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, require, require_supported, windows
-from onnx2mnn.transforms.ir.convolutions import biased, correlate
+from onnx2mnn.transforms.ir.convolutions import add_bias, correlate
 from onnx2mnn.transforms.ir.ops import common_size
 from onnx2mnn.transforms.ir.windows import Ints, Window
 
@@ -64,5 +64,5 @@ def causal_conv(
     if isinstance(w.dims[0], int):
         y = convolve(b, signal, w, bias, dilations=[dilation], group=max(w.dims[0], 1))
     else:
-        y = biased(b, b.reduce("sum", windows.unfold(b, signal, [slide]) * b.move_axis(w, 1, 2), 2), bias)
+        y = add_bias(b, b.reduce("sum", windows.unfold(b, signal, [slide]) * b.move_axis(w, 1, 2), 2), bias)
     return y if activation == "none" else y * b.sigmoid(y), b.take(signal, 2, length, history)

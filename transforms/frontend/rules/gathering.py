@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT64
-from onnx2mnn.transforms.ir.offsets import axis_positions, inside, row_major_offsets, true_positions
+from onnx2mnn.transforms.ir.offsets import assume_inside, axis_positions, find_true, row_major_offsets
 from onnx2mnn.transforms.ir.ops import GatherElements, Mod, common_size
 
 TUPLE_LIMIT = "the last size of the indices must be known"
@@ -16,7 +16,7 @@ def wrap_indices(b: Builder, indices: Value, length: Size) -> Value:
     indices = b.wrap(b.check_indices(indices, length), length)
     if not indices.const and indices.bounds[1] >= b.value(length).bounds[0] and not isinstance(indices.prim, Mod):
         indices = indices % b.greatest(length, 1)
-    return inside(b, indices, length)
+    return assume_inside(b, indices, length)
 
 
 def wrap_element_indices(b: Builder, x: Value, indices: Value, axis: int) -> Value:
@@ -71,14 +71,14 @@ def one_hot(b: Builder, indices: Value, depth: Value, values: Value, *, axis: in
 @rule("NonZero", 9)
 def non_zero(b: Builder, x: Value) -> Value:
     mask = b.cast(x, BOOL)
-    return b.transpose(true_positions(b, mask if mask.rank else b.unsqueeze(mask, 0)), (1, 0))
+    return b.transpose(find_true(b, mask if mask.rank else b.unsqueeze(mask, 0)), (1, 0))
 
 
 @rule("Compress", 9)
 def compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value:
     x, axis = (b.flatten(x), 0) if axis is None else (x, axis)
     condition = b.slice(b.with_rank(condition, 1), 0, stop=b.dim(x, axis))
-    return b.gather(x, b.squeeze(true_positions(b, condition), 1), axis)
+    return b.gather(x, b.squeeze(find_true(b, condition), 1), axis)
 
 
 @rule("ReverseSequence", 10)
@@ -91,6 +91,6 @@ def reverse_sequence(b: Builder, x: Value, lengths: Value, *, batch_axis: int, t
     sizes, lengths = b.dims(x), b.along(lengths, batch_axis, 2)
     coordinates = [axis_positions(b, x, axis, 2) for axis in (0, 1)]
     time = coordinates[time_axis]
-    coordinates[time_axis] = inside(b, b.where(time < lengths, lengths - 1 - time, time), sizes[time_axis])
+    coordinates[time_axis] = assume_inside(b, b.where(time < lengths, lengths - 1 - time, time), sizes[time_axis])
     rows = b.assume(row_major_offsets(b, coordinates, sizes[:2], [time_axis]), shape=x.dims[:2])
     return b.gather(b.reshape(x, [b.count(sizes[:2]), *sizes[2:]]), rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 from onnx2mnn.transforms.ir.ops import Det, common_size
 
 
@@ -25,7 +25,7 @@ def grouped_matmul(
     A few selections take copies of their weights. Otherwise every group's product is made, and then selected.
     """
     x, weights = b.with_rank(x, 2), b.with_rank(weights, 3)
-    rows, groups = b.dim(x, 0), inside(b, b.cast(b.with_rank(groups, 2), INT64), b.dim(weights, 0))
+    rows, groups = b.dim(x, 0), assume_inside(b, b.cast(b.with_rank(groups, 2), INT64), b.dim(weights, 0))
     common_size(x.dims[0], groups.dims[0])
     if dims.at_most(dims.product(groups.dims), weights.dims[0]):
         y = b.squeeze(b.matmul(b.unsqueeze(x, 1, 2), b.gather(weights, groups), False, bool(transB)), 2)

@@ -13,7 +13,7 @@ from onnx2mnn.transforms.frontend.rules.attention import rotary_embedding
 from onnx2mnn.transforms.ir import Builder, Refusal, Size, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import divide_by_heads
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 
 _LOWEST = float(np.finfo(np.float32).min)
 _FILTER = -10000.0
@@ -142,7 +142,7 @@ def _gather_beams(b: Builder, x: Value, beams: Value, past: Size) -> Value:
     earlier = own - own % b.greatest(b.dim(beams, 1), 1) + b.take(named, 1, 0, past)
     sources = b.unsqueeze(b.concat([earlier, b.expand(own, [batch, positions - past])], 1), 1)
     rows = (sources * count + b.unsqueeze(b.iota(count), 1)) * positions + b.iota(positions)
-    return b.assume(b.gather(b.flatten(x, 3), inside(b, rows, batch * count * positions)), shape=x.shape)
+    return b.assume(b.gather(b.flatten(x, 3), assume_inside(b, rows, batch * count * positions)), shape=x.shape)
 
 
 @rule("MultiHeadAttention", domain=MICROSOFT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import helper
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.activations import gelu, swish
 from onnx2mnn.transforms.frontend.rules.gathering import gather
@@ -140,7 +140,7 @@ def fused_gemm(
     activation_alpha: float | None,
     activation_beta: float | None,
     activation_gamma: float | None,
-    node: Node,
+    node: NodeInfo,
 ) -> Value:
     y = gemm(b, x, w, c, alpha=alpha, beta=beta, transA=transA, transB=transB, node=node)
     if not activation:

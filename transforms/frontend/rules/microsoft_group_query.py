@@ -9,7 +9,7 @@ from onnx2mnn.transforms.frontend.registry import MICROSOFT, rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Size, Value, present, require, require_supported, unsupported
 from onnx2mnn.transforms.ir.dtypes import INT8, INT32, INT64, UINT8
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 
 
 class _Span(NamedTuple):
@@ -32,7 +32,9 @@ def _write_cache(b: Builder, past: Value | None, new: Value, span: _Span) -> Val
     at = b.iota(b.greatest(span.total, before))
     starts, stops = b.squeeze(span.starts, 3), b.squeeze(span.stops, 3)
     source = b.where(at < starts, b.minimum(at, length - 1), b.where(at < stops, at - starts + before, length - 1))
-    source = inside(b, b.reshape(b.iota(batch * count), [batch, count, 1]) * length + source, batch * count * length)
+    source = assume_inside(
+        b, b.reshape(b.iota(batch * count), [batch, count, 1]) * length + source, batch * count * length
+    )
     return b.assume(b.gather(b.flatten(rows, 3), source), shape=(*new.dims[:2], at.dims[0], new.dims[3]))
 
 

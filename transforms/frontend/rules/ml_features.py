@@ -10,12 +10,12 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib.ml import Floats, Integers, Strings, ml_rule
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import refusing_rule
 from onnx2mnn.transforms.frontend.rules.gathering import gather
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, dims, require, unsupported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
-from onnx2mnn.transforms.ir.offsets import inside
+from onnx2mnn.transforms.ir.offsets import assume_inside
 
 _NO_STRINGS = "MNN has no string tensors"
 _NO_MAPS = "MNN has no maps"
@@ -32,7 +32,7 @@ TABLE = [
 
 
 @ml_rule("ZipMap", limits=f"refused: {_NO_MAPS}")
-def zip_map(b: Builder, x: Value, *, node: Node, **labels: Any) -> Value:
+def zip_map(b: Builder, x: Value, *, node: NodeInfo, **labels: Any) -> Value:
     raise Refusal(
         "input-type",
         f"it gives a map from label to score, and {_NO_MAPS}",
@@ -142,11 +142,11 @@ def _bisect(b: Builder, keys: Array, x: Value) -> Value:
     for bit in reversed(range((len(keys) - 1).bit_length())):
         further = b.minimum(at + (1 << bit), len(keys) - 1)
         at = b.where(b.gather(b.const(keys, x.dtype), further) <= x, further, at)
-    return inside(b, at, len(keys))
+    return assume_inside(b, at, len(keys))
 
 
 @ml_rule("LabelEncoder", 2, limits="no strings")
-def label_encoder(b: Builder, x: Value, *, node: Node, **attributes: Any) -> Value:
+def label_encoder(b: Builder, x: Value, *, node: NodeInfo, **attributes: Any) -> Value:
     """Look each element up among the keys.
 
     The first of equal keys counts. From opset 4 on, a key of NaN matches NaN.

@@ -8,7 +8,7 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.frontend.lib import ml
 from onnx2mnn.transforms.frontend.lib.iteration import iterate, iterate_value
 from onnx2mnn.transforms.frontend.lib.ml import Classes, Floats, Integers, Strings, ml_rule
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 
@@ -43,7 +43,7 @@ def linear_classifier(
     classlabels_strings: Strings,
     multi_class: int,  # only records how it was trained
     post_transform: str,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value | Refusal, Value]:
     classes, x = Classes(node, classlabels_ints, classlabels_strings), ml.as_samples(b, x)
     count = len(intercepts) if intercepts else len(coefficients or ()) // max(x.length(1), 1)
@@ -121,7 +121,7 @@ def svm_classifier(
     classlabels_ints: Integers,
     classlabels_strings: Strings,
     post_transform: str,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Value | Refusal, Value]:
     """Make one decision for each pair of classes, and choose the class with the most votes."""
     classes, x, rho = Classes(node, classlabels_ints, classlabels_strings), ml.as_samples(b, x), rho or ()

@@ -13,7 +13,7 @@ from onnx2mnn.transforms.frontend.lib import ml
 from onnx2mnn.transforms.frontend.lib.descent import descend, find_distinct_rows
 from onnx2mnn.transforms.frontend.lib.forest import LEAF, Forest
 from onnx2mnn.transforms.frontend.lib.ml import Classes, ml_rule
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.ir import Builder, Refusal, Value, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, FLOAT64
 
@@ -130,7 +130,7 @@ def tree_ensemble(
 
 @ml_rule("TreeEnsembleClassifier", limits=ml.INTEGER_LABELS)
 def tree_ensemble_classifier(
-    b: Builder, x: Value, *, post_transform: str, node: Node, **attributes: Any
+    b: Builder, x: Value, *, post_transform: str, node: NodeInfo, **attributes: Any
 ) -> tuple[Value | Refusal, Value]:
     classes = Classes(node, attributes.get("classlabels_int64s"), attributes.get("classlabels_strings"))
     forest, base = trees.read_by_ids(attributes, "class"), trees.read_numbers(attributes, "base_values")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.pooling import lp_norm
 from onnx2mnn.transforms.ir import Builder, Value, dtypes, require
@@ -29,7 +29,7 @@ def batch_normalization(
     momentum: float,
     spatial: int = 1,
     training_mode: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> list[Value]:
     spatial = spatial or (scale.shape is not None and scale.rank == 1)  # MXNet writes spatial=0 for one value a channel
 
@@ -97,7 +97,7 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
+    node: NodeInfo,
 ) -> list[Value]:
     count = _count_trailing(x, axis)
     y = b.layer_norm(x, count, epsilon, scale, bias)

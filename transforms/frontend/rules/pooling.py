@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
@@ -20,7 +20,9 @@ PoolKind: TypeAlias = Literal["max", "average"]
 
 
 @rule("MaxPool")
-def max_pool(b: Builder, x: Value, *, storage_order: int = 0, node: Node, **window: Any) -> tuple[Value, Value | None]:
+def max_pool(
+    b: Builder, x: Value, *, storage_order: int = 0, node: NodeInfo, **window: Any
+) -> tuple[Value, Value | None]:
     image, _, slides = _place_windows(b, x if x.is_float else b.cast(x, FLOAT32), **window)
     y = pool(b, "max", image, slides)
     y = y if x.is_float else b.cast(b.assume(y, bounds=x.bounds), x.dtype)

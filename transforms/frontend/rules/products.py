@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
@@ -24,7 +24,7 @@ def gemm(
     beta: float,
     transA: int,
     transB: int,
-    node: Node,
+    node: NodeInfo,
 ) -> Value:
     y = b.matmul(b.with_rank(x, 2) if node.opset < 29 else x, b.with_rank(w, 2), bool(transA), bool(transB))
     if not y.is_float and not (alpha.is_integer() and beta.is_integer()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.frontend.lib.noise import get_draw_shape, random_normal, random_uniform
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, require
 from onnx2mnn.transforms.ir.dtypes import BOOL, FLOAT32, INT64, DType
@@ -22,40 +22,42 @@ def _cast_to_float(b: Builder, numbers: Value, dtype: DType) -> Value:
 
 @rule("RandomUniform")
 def uniform(
-    b: Builder, *, shape: list[int], low: float, high: float, dtype: int, seed: float | None, node: Node
+    b: Builder, *, shape: list[int], low: float, high: float, dtype: int, seed: float | None, node: NodeInfo
 ) -> Value:
     return _cast_to_float(b, random_uniform(b, shape, low, high, seed, node), dtypes.from_onnx(dtype))
 
 
 @rule("RandomNormal")
 def normal(
-    b: Builder, *, shape: list[int], mean: float, scale: float, dtype: int, seed: float | None, node: Node
+    b: Builder, *, shape: list[int], mean: float, scale: float, dtype: int, seed: float | None, node: NodeInfo
 ) -> Value:
     return _cast_to_float(b, random_normal(b, shape, mean, scale, seed, node), dtypes.from_onnx(dtype))
 
 
 @rule("RandomUniformLike")
 def uniform_like(
-    b: Builder, x: Value, *, low: float, high: float, dtype: int | None, seed: float | None, node: Node
+    b: Builder, x: Value, *, low: float, high: float, dtype: int | None, seed: float | None, node: NodeInfo
 ) -> Value:
     return _cast_to_float(b, random_uniform(b, get_draw_shape(b, x), low, high, seed, node), _choose_type(dtype, x))
 
 
 @rule("RandomNormalLike")
 def normal_like(
-    b: Builder, x: Value, *, mean: float, scale: float, dtype: int | None, seed: float | None, node: Node
+    b: Builder, x: Value, *, mean: float, scale: float, dtype: int | None, seed: float | None, node: NodeInfo
 ) -> Value:
     return _cast_to_float(b, random_normal(b, get_draw_shape(b, x), mean, scale, seed, node), _choose_type(dtype, x))
 
 
 @rule("Bernoulli", 15)
-def bernoulli(b: Builder, p: Value, *, dtype: int | None, seed: float | None, node: Node) -> Value:
+def bernoulli(b: Builder, p: Value, *, dtype: int | None, seed: float | None, node: NodeInfo) -> Value:
     """Draw 1 with probability p, as the standard's text says. Its function body has 1 - p."""
     return b.cast(random_uniform(b, get_draw_shape(b, p), 0.0, 1.0, seed, node) < p, _choose_type(dtype, p))
 
 
 @rule("Multinomial", 7)
-def multinomial(b: Builder, logits: Value, *, sample_size: int, dtype: int, seed: float | None, node: Node) -> Value:
+def multinomial(
+    b: Builder, logits: Value, *, sample_size: int, dtype: int, seed: float | None, node: NodeInfo
+) -> Value:
     """Draw classes by their cumulative probabilities.
 
     Draws are scaled to the rounded total, so that a last class of probability 0 is never chosen.
@@ -86,7 +88,7 @@ def _count_edges(b: Builder, edges: Value, u: Value) -> Value:
 
 @rule("Dropout", 7)
 def dropout(
-    b: Builder, x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int | None, node: Node
+    b: Builder, x: Value, ratio: Value | None = None, training: Value | None = None, *, seed: int | None, node: NodeInfo
 ) -> tuple[Value, Value | None]:
     if training is not None:
         share = b.const(0.5) if ratio is None else b.cast(b.reshape(ratio, []), FLOAT32)

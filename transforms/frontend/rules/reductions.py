@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.shapes import mark_axes, squeeze
 from onnx2mnn.transforms.ir import Builder, Size, Value, require
@@ -139,7 +139,7 @@ def log_cumsum_exp(b: Builder, x: Value, *, axis: int) -> Value:
     return scan_by_doubling(b, x, x.axis(axis), False, neutral("max", x.dtype), log_add_exp)
 
 
-def _apply_to_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[[Value, int], Value]) -> Value:
+def _apply_to_rows(b: Builder, x: Value, axis: int, node: NodeInfo, apply: Callable[[Value, int], Value]) -> Value:
     """Apply a function of the softmax family along `axis`. Before opset 13, every axis from `axis` on counts as one."""
     if x.shape is None and node.opset < 13 and axis != -1:
         return b.reshape_like(apply(b.reshape(x, b.count_around(x, axis)), 1), x)
@@ -149,12 +149,12 @@ def _apply_to_rows(b: Builder, x: Value, axis: int, node: Node, apply: Callable[
 
 
 @rule("Softmax")
-def softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+def softmax(b: Builder, x: Value, *, axis: int, node: NodeInfo) -> Value:
     return _apply_to_rows(b, x, axis, node, b.softmax)
 
 
 @rule("LogSoftmax")
-def log_softmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+def log_softmax(b: Builder, x: Value, *, axis: int, node: NodeInfo) -> Value:
     return _apply_to_rows(b, x, axis, node, lambda y, at: log_softmax_along(b, y, at))
 
 
@@ -164,7 +164,7 @@ def log_softmax_along(b: Builder, x: Value, axis: int) -> Value:
 
 
 @rule("Hardmax")
-def hardmax(b: Builder, x: Value, *, axis: int, node: Node) -> Value:
+def hardmax(b: Builder, x: Value, *, axis: int, node: NodeInfo) -> Value:
     def along(y: Value, at: int) -> Value:
         if y.shape is None:
             return b.around(y, at, lambda rows: along(rows, 1))

@@ -6,8 +6,8 @@ from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, require_supported, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT64
 from onnx2mnn.transforms.ir.ops import RoiAlign, Sign, common_size
-from onnx2mnn.transforms.ir.regions import bin_maxima, count_steps
-from onnx2mnn.transforms.ir.resizing import counting
+from onnx2mnn.transforms.ir.regions import count_steps, max_pool_bins
+from onnx2mnn.transforms.ir.resizing import float_iota
 
 _COORDINATES = "half_pixel", "output_half_pixel"
 
@@ -21,12 +21,12 @@ def max_roi_pool(b: Builder, x: Value, rois: Value, *, pooled_shape: list[int], 
 
     def taps(side: int, length: Value) -> tuple[Value, Value]:
         first, last = b.take(corners, 1, side, 1), b.take(corners, 1, side + 2, 1)
-        index, step = counting(b, bins[side]), b.maximum(last - first + 1, 1) / bins[side]
+        index, step = float_iota(b, bins[side]), b.maximum(last - first + 1, 1) / bins[side]
         start = b.clip(first + b.floor(index * step), 0.0, length)
         counts = b.clip(first + b.ceil((index + 1) * step), 0.0, length) - start
         return start + count_steps(b, counts), b.cast(b.unsqueeze(counts, 0) > 0, FLOAT32)
 
-    return bin_maxima(b, b.with_rank(x, 4), b.cast(b.gather(rois, 0, 1), INT64), taps)
+    return max_pool_bins(b, b.with_rank(x, 4), b.cast(b.gather(rois, 0, 1), INT64), taps)
 
 
 @rule("RoiAlign", 10)

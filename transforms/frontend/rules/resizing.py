@@ -82,7 +82,7 @@ def _read_scales(b: Builder, sizes: Sequence[Size], scales: Value) -> list[AxisR
     for size, scale in zip(sizes, _split_scalars(b, scales, len(sizes))):
         require(not scale.const or 0 < scale.scalar < 2**31, "a scale is out of range")
         whole = scale.const and scale.scalar.is_integer()
-        new_size = size * int(scale.scalar) if whole else resizing.floor_to_size(b, resizing.real(b, size) * scale)
+        new_size = size * int(scale.scalar) if whole else resizing.floor_to_size(b, resizing.to_float(b, size) * scale)
         stretches.append(_make_stretch(b, size, new_size, scale))
     return stretches
 
@@ -97,7 +97,8 @@ def _read_sizes(b: Builder, sizes: Sequence[Size], target: Value, policy: str) -
     require_supported("keep_aspect_ratio_policy", policy, ("not_larger", "not_smaller"))
     scale = functools.reduce(b.minimum if policy == "not_larger" else b.maximum, scales)
     return [
-        _make_stretch(b, size, resizing.floor_to_size(b, resizing.real(b, size) * scale + 0.5), scale) for size in sizes
+        _make_stretch(b, size, resizing.floor_to_size(b, resizing.to_float(b, size) * scale + 0.5), scale)
+        for size in sizes
     ]
 
 

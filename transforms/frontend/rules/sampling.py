@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.convolution import check_operands
 from onnx2mnn.transforms.ir import Builder, Size, Value, dtypes, require, require_supported, windows
-from onnx2mnn.transforms.ir.convolutions import biased, filtered
+from onnx2mnn.transforms.ir.convolutions import add_bias, multiply_windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 from onnx2mnn.transforms.ir.ops import GridSample, common_size
-from onnx2mnn.transforms.ir.resizing import counting, real
+from onnx2mnn.transforms.ir.resizing import float_iota, to_float
 from onnx2mnn.transforms.ir.windows import Ints
 
 
@@ -40,8 +40,8 @@ def affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int) ->
 
     grid = take_column(len(sizes))
     for axis, count in enumerate(sizes):
-        steps = counting(b, count) * 2
-        line = steps / real(b, b.greatest(count - 1, 1)) if align_corners else (steps + 1) / real(b, count)
+        steps = float_iota(b, count) * 2
+        line = steps / to_float(b, b.greatest(count - 1, 1)) if align_corners else (steps + 1) / to_float(b, count)
         grid = grid + take_column(len(sizes) - 1 - axis) * b.along(line - 1, axis + 1, grid.rank)
     return grid
 
@@ -74,14 +74,14 @@ def deform_conv(
     for axis, (size, slide) in enumerate(zip(sizes, slides)):
         taps = b.gather(slide.taps(b, size) - slide.before, _unravel(b, kernel, axis))
         at = b.gather(b.cast(taps, FLOAT32), _unravel(b, counts, axis), 1) + b.gather(offset, axis, 2)
-        grid.append((at * 2 + 1) / real(b, size) - 1)
+        grid.append((at * 2 + 1) / to_float(b, size) - 1)
     points = b.reshape(b.stack(grid[::-1], 3), [images, *[1] * (len(sizes) - 1), elements * spots, len(sizes)])
     parts = b.reshape(x, [images, b.dim(x, 1) // offset_group, *sizes])
     columns = grid_sample(b, parts, points, align_corners=0, mode="linear", padding_mode="zeros")
     if mask is not None:
         columns = columns * b.reshape(mask, [images, 1, *b.dims(columns)[2:]])
-    y = filtered(b, b.reshape(columns, [*b.dims(x)[:2], elements, spots]), w, group)
-    return biased(b, b.reshape(y, [b.dim(x, 0), b.dim(w, 0), *counts]), bias)
+    y = multiply_windows(b, b.reshape(columns, [*b.dims(x)[:2], elements, spots]), w, group)
+    return add_bias(b, b.reshape(y, [b.dim(x, 0), b.dim(w, 0), *counts]), bias)
 
 
 def _unravel(b: Builder, sizes: list[Size], axis: int) -> Value:

@@ -6,7 +6,7 @@ from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.frontend.rules.gathering import TUPLE_LIMIT, locate_tuples, wrap_element_indices, wrap_indices
 from onnx2mnn.transforms.ir import Builder, Value, dtypes, require, require_supported
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32, INT64
-from onnx2mnn.transforms.ir.offsets import element_offsets, inside
+from onnx2mnn.transforms.ir.offsets import assume_inside, element_offsets
 from onnx2mnn.transforms.ir.ops import common_size
 
 _ON_BOOL = {"add": "max", "mul": "min"}
@@ -72,5 +72,5 @@ def tensor_scatter(
     steps = b.as_index(steps)
     steps = steps % b.greatest(sizes[axis], 1) if mode == "circular" else wrap_indices(b, steps, sizes[axis])
     sequences = b.reshape(b.iota(b.count(sizes[:axis])), [sizes[0], b.count(sizes[1:axis]), 1])
-    rows = inside(b, b.flatten(sequences * sizes[axis] + steps), b.count(sizes[: axis + 1]))
+    rows = assume_inside(b, b.flatten(sequences * sizes[axis] + steps), b.count(sizes[: axis + 1]))
     return b.reshape_like(scatter(b, b.flatten(cache, axis + 1), rows, b.flatten(update, axis + 1), "none"), cache)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.ranks import check_rank
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, require_supported
@@ -113,7 +113,7 @@ def concat(b: Builder, *inputs: Value, axis: int) -> Value:
 
 @rule("Split", 2)
 def split(
-    b: Builder, x: Value, split: Value | None = None, *, axis: int, num_outputs: int | None, node: Node
+    b: Builder, x: Value, split: Value | None = None, *, axis: int, num_outputs: int | None, node: NodeInfo
 ) -> list[Value]:
     count = node.output_count
     if split is not None and split.size != 0:

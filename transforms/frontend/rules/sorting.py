@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.frontend.lowering import Node
+from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Value, dims, require
 from onnx2mnn.transforms.ir.dtypes import INT64
-from onnx2mnn.transforms.ir.offsets import inside, true_positions
+from onnx2mnn.transforms.ir.offsets import assume_inside, find_true
 from onnx2mnn.transforms.ir.ops import NonMaxSuppression, common_size
-from onnx2mnn.transforms.ir.ordering import count_running, mark_changes, place_at, sort, stable_order
+from onnx2mnn.transforms.ir.ordering import argsort_stable, count_running, mark_changes, place_at, sort
 
 
 def _take_top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices: bool) -> Value:
@@ -24,7 +24,9 @@ def _take_top(b: Builder, x: Value, k: Value, axis: int, largest: bool, indices:
 
 
 @rule("TopK", limits="ties are in index order up to k = 2^23, if k is known only at run time")
-def top_k(b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: Node) -> list[Value]:
+def top_k(
+    b: Builder, x: Value, k: Value, *, axis: int, largest: int = 1, sorted: int = 1, node: NodeInfo
+) -> list[Value]:
     return [_take_top(b, x, k, axis, bool(largest), indices) for indices in (False, True)[: 1 + node.wants(1)]]
 
 
@@ -43,12 +45,12 @@ def _rank_rows(b: Builder, rows: Value) -> Value:
     def refine(b: Builder, column: Value, ranks: list[Value]) -> tuple[None, list[Value], list[Value]]:
         minor = b.gather(rows, column, 1)
         order = sort(b, minor)[1]
-        order = b.gather(order, stable_order(b, b.gather(ranks[0], order)))
+        order = b.gather(order, argsort_stable(b, b.gather(ranks[0], order)))
         differs = mark_changes(b, b.gather(ranks[0], order)) | mark_changes(b, b.gather(minor, order))
         return None, [place_at(b, order, count_running(b, differs), count)], []
 
     (ranks,), _ = b.loop(b.dim(rows, 1), None, [b.fill([count], 0, INT64)], refine)
-    return inside(b, b.assume(ranks, shape=rows.dims[:1]), count)
+    return assume_inside(b, b.assume(ranks, shape=rows.dims[:1]), count)
 
 
 @rule("Unique", 11)
@@ -58,7 +60,7 @@ def unique(b: Builder, x: Value, *, axis: int | None, sorted: int) -> tuple[Valu
     length = b.dim(ranks, 0)
     position = b.iota(length)
     earliest = b.gather(place_at(b, b.flip(ranks, 0), b.flip(position, 0), length), ranks)
-    first = b.squeeze(true_positions(b, b.equal(earliest, position)), 1)
+    first = b.squeeze(find_true(b, b.equal(earliest, position)), 1)
     count = b.dim(first, 0)
     if sorted:
         first, inverse = place_at(b, b.gather(ranks, first), first, count), ranks

@@ -52,16 +52,18 @@ def _convolve_transposed(
     """
     sizes = convolutions.measure_transposed(b, x, slides)
     if x.size == 0 or w.size == 0:
-        return convolutions.biased(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
+        return convolutions.add_bias(b, b.fill([b.dim(x, 0), b.dim(w, 1) * group, *sizes], 0, x.dtype), bias)
     if len(slides) > 2 or w.size is None:
-        return convolutions.biased(b, convolutions.spread_by_phases(b, x, w, slides, group), bias)
+        return convolutions.add_bias(b, convolutions.transpose_by_phases(b, x, w, slides, group), bias)
     if all(slide.is_static for slide in slides):
         grown = [slide._replace(after=b.greatest(-slide.after, 0)) for slide in windows.as_plane(slides)]
         extras = windows.get_pair(grown, "after")
         cut = [slide._replace(after=b.greatest(slide.after, 0)) for slide in slides]
-        return convolutions.planar(b, x, w, bias, cut, Conv(group=group, transposed=True, output_pads=extras))
-    y = convolutions.planar(b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True))
-    return convolutions.biased(b, convolutions.cut_to_sizes(b, y, slides, sizes), bias)
+        return convolutions.apply_conv(b, x, w, bias, cut, Conv(group=group, transposed=True, output_pads=extras))
+    y = convolutions.apply_conv(
+        b, x, w, None, [slide.unpadded() for slide in slides], Conv(group=group, transposed=True)
+    )
+    return convolutions.add_bias(b, convolutions.cut_to_sizes(b, y, slides, sizes), bias)
 
 
 @rule("Col2Im", 18)

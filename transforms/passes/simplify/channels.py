@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx2mnn.transforms.ir import Builder, Graph, Value, ops, rewrite
-from onnx2mnn.transforms.ir.analysis import from_image_op
+from onnx2mnn.transforms.ir.analysis import is_from_image_op
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -20,7 +20,7 @@ def _find_image(x: Value) -> Value | None:
     source = x.args[0]
     while isinstance(source.prim, ops.Pad | ops.Slice):
         source = source.args[0]
-    return x.args[0] if from_image_op(source) else None
+    return x.args[0] if is_from_image_op(source) else None
 
 
 def has_channels_last(graph: Graph) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use, rewrite
-from onnx2mnn.transforms.ir.analysis import channel_vector, is_power_of_two
+from onnx2mnn.transforms.ir.analysis import as_channel_vector, is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.facts import last_bit_matters, may
 from onnx2mnn.transforms.ir.graph import May, Need
@@ -79,7 +79,7 @@ def one_hot_as_lookup(b: Builder, y: Value) -> Value | None:
 @rewrite((Add, Mul))
 def affine_after_convolution(b: Builder, y: Value) -> Value | None:
     conv, const = y.args
-    if not _can_fold_affine(conv) or (vector := channel_vector(b, const, conv)) is None:
+    if not _can_fold_affine(conv) or (vector := as_channel_vector(b, const, conv)) is None:
         return None
     x, weight, bias = conv.args
     exact = bias.bounds == (0, 0) if isinstance(y.prim, Add) else is_power_of_two(const.scalar)
@@ -122,7 +122,7 @@ def scale_before_convolution(b: Builder, y: Value) -> Value | None:
             has_one_use(product) and _has_constant_weights(y) and x.shape == product.shape
         ):
             exact = is_power_of_two(const.scalar) or not last_bit_matters(y, Need.EXACT)
-            vector = channel_vector(b, const, x) if exact else None
+            vector = as_channel_vector(b, const, x) if exact else None
             scaled = None if vector is None else _scale_weight(b, y, vector, outputs=False)
             return None if scaled is None else _rebuild(b, y, x, scaled)
     return None
@@ -140,7 +140,7 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
         ):
             prim = y.prim_as(Conv)
             simple = prim.group == 1 and not (prim.transposed or any(prim.pads) or last_bit_matters(y, Need.EXACT))
-            vector = channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
+            vector = as_channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= 4:
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
                 return _rebuild(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, covers, dims, has_one_use, ops, rewrite
-from onnx2mnn.transforms.ir.analysis import channel_vector, from_image_op, is_power_of_two
+from onnx2mnn.transforms.ir.analysis import as_channel_vector, is_from_image_op, is_power_of_two
 
 
 def _find_image(view: Value) -> Value | None:
     """Return the result of an image op that `view` is a reshaping of, if there is one."""
     reshapes = isinstance(view.prim, ops.View) and view.shape is not None
-    return view.args[0] if reshapes and from_image_op(view.args[0]) else None
+    return view.args[0] if reshapes and is_from_image_op(view.args[0]) else None
 
 
 def _reshape_operand(b: Builder, x: Value, view: Value, image: Value) -> Value | None:
@@ -23,7 +23,7 @@ def _reshape_operand(b: Builder, x: Value, view: Value, image: Value) -> Value |
     area = dims.product(image.dims[2:])
     for axis, size in enumerate(view.dims):
         if size == image.dims[1] and dims.product(view.dims[axis + 1 :]) == area:
-            vector = channel_vector(b, x, view, axis)
+            vector = as_channel_vector(b, x, view, axis)
             return None if vector is None else b.along(vector, 1, 4)
     return None
 
