@@ -18,7 +18,7 @@ from onnx2mnn.schema.metadata import KEY, properties_of
 from onnx2mnn.schema.naming import weights_of
 from onnx2mnn.schema.net import working_op_count
 from onnx2mnn.transforms.reverse.interface import OPSETS, reverse
-from onnx2mnn.transforms.reverse.serialize import Encoded
+from onnx2mnn.transforms.reverse.serialize import EncodedOnnx
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ def to_onnx(model: StrPath, output: StrPath | None = None, *, opset: int | None 
     with file.blamed(), np.errstate(all="ignore"):  # a weight may be any bit pattern
         result = reverse(file, opset)
         properties = {key: text for key, text in properties_of(file.net).items() if key != KEY}
-    encoded = Encoded(result, properties)
+    encoded = EncodedOnnx(result, properties)
     if encoded.size > limits.MAX_FILE_BYTES:
-        encoded = Encoded(result, properties, weights_path.name)
+        encoded = EncodedOnnx(result, properties, weights_path.name)
     weights = encoded.weight_chunks() if encoded.weights_size else None
     write_output(path, encoded.chunks(), weights=weights, sources=sources, before_commit=keep_original)
     ops = working_op_count(file.net)

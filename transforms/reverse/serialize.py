@@ -39,7 +39,7 @@ class _UniqueNames:
         return name
 
 
-class Encoded:
+class EncodedOnnx:
     """Lays out a model as the bytes of an ONNX file. With a `location`, the weights are in the file of that name."""
 
     def __init__(self, model: ReversedModel, properties: Mapping[str, str], location: str | None = None) -> None:
