@@ -136,6 +136,12 @@ def find_base_atoms(dim: Dim) -> set[Atom]:
     return {atom for atom in atoms_of(dim) if atom.kind != "broadcast"}.union(*map(find_base_atoms, operands))
 
 
+def find_factors(dim: Dim) -> set[Atom]:
+    """Return the base atoms that every term of `dim` has, so that `dim` is 0 wherever one of them is."""
+    terms = [find_base_atoms(Expr({atoms: 1})) if atoms else set() for atoms in _terms(dim)]
+    return set.intersection(*terms) if terms else set()
+
+
 def as_atom(dim: Dim) -> Atom | None:
     """Return the atom that `dim` is, or None if it is a number or a longer expression."""
     atoms = atoms_of(dim)

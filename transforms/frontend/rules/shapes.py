@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.ranks import check_rank
 from onnx2mnn.transforms.frontend.registry import rule
@@ -34,8 +36,7 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = b.sizes(shape)
     require(all(isinstance(n, Value) or n >= -1 for n in sizes), f"{sizes} is not a shape")
     symbols = [b.symbol(n) for n in sizes]
-    total = None if x.shape is None else dims.product(x.shape)
-    is_plain = [isinstance(n, int) or _is_a_real_size(n, total) for n in symbols]
+    is_plain = [isinstance(n, int) or _is_a_real_size(n, x.shape) for n in symbols]
     others = [n for n, plain in zip(symbols, is_plain) if not plain]
     if all(dims.is_size(n) and dims.low(n) >= 0 and x.shape is not None for n in others):
         for axis, n in enumerate(sizes if not allowzero else ()):
@@ -47,14 +48,14 @@ def reshape(b: Builder, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     return b.apply(Reshape(shape=known, zero_copies=not allowzero), x, shape)
 
 
-def _is_a_real_size(size: dims.Dim, total: dims.Dim | None) -> bool:
-    """Return whether a computed size is never -1, and is 0 only if the tensor of `total` elements is empty."""
-    if not dims.is_size(size) or total is None:
+def _is_a_real_size(size: dims.Dim, shape: Sequence[dims.Dim] | None) -> bool:
+    """Return whether a computed size is never -1, and is 0 only if a tensor of this shape is empty."""
+    if not dims.is_size(size) or shape is None:
         return dims.is_size(size) and dims.low(size) > 0
-    if dims.low(size) > 0 or dims.exact_quotient(total, size) is not None:
+    if dims.low(size) > 0 or dims.exact_quotient(dims.product(shape), size) is not None:
         return True
     is_product = dims.product(dims.Expr({(atom,): 1}) for atom in dims.atoms_of(size)) == size
-    return is_product and dims.find_base_atoms(total) >= dims.find_base_atoms(size)
+    return is_product and dims.find_factors(dims.product(shape)) >= dims.find_base_atoms(size)
 
 
 @rule("Flatten")

@@ -78,3 +78,11 @@ def test_unique_does_not_tell_the_zeros_apart():
 def test_invalid_nodes_are_refused(node, words):
     weights = {"nine": [9], "deep": [[0, 0, 0]], "none": np.zeros(0, np.int64)}
     assert_refused(f"g (float[2,3] x) => (float y) {{ {node} }}", words, weights=weights)
+
+
+@pytest.mark.parametrize("other", ["more", "one"])
+def test_a_computed_zero_in_a_reshape_copies_a_size_that_is_a_sum(other):
+    text = f"""g (float[N] x, float[M] more) => (y) <float[1] one = {{1}}, int64[1] rest = {{-1}}> {{
+        n = Shape(x) target = Concat<axis=0>(n, rest)
+        longer = Concat<axis=0>(x, {other}) y = Reshape(longer, target) }}"""
+    assert_converts(text, {"N": 0, "M": 3}, {"N": 1, "M": 3})
