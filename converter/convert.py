@@ -11,7 +11,7 @@ from onnx import ModelProto
 
 from onnx2mnn.converter.encoding import EncodedModel
 from onnx2mnn.converter.io.blas import limit_blas_threads
-from onnx2mnn.converter.io.output import recover, write_file, write_output
+from onnx2mnn.converter.io.output import recover, stage_files, write_output
 from onnx2mnn.converter.io.paths import StrPath, as_output_file, as_path
 from onnx2mnn.converter.load import load
 from onnx2mnn.converter.load.model import ModelSource
@@ -29,13 +29,13 @@ from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir import Program
 from onnx2mnn.transforms.ir.notes import Notes
-from onnx2mnn.transforms.options import Options, check_options
+from onnx2mnn.transforms.options import INT8_BUDGET, Options, check_options
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
 
 if TYPE_CHECKING:  # most conversions need no search, and start sooner without importing one
-    from onnx2mnn.converter.optimize.job import ReadSamples
     from onnx2mnn.converter.optimize.plan_file import PlanFile
+    from onnx2mnn.converter.samples.conversion import ConversionSamples
 
 
 def check_model(source: ModelSource, options: Options, registry: Registry | None = None) -> CheckResult:
@@ -62,22 +62,20 @@ def convert_model(
     recover(path)
     saved, options = _read_saved_plan(files, options)
     has_samples = samples.inputs is not None
-    need(has_samples or not options.is_calibrated, "max_error, int8 and plan round the weights on samples; give inputs")
+    needs_samples = options.max_error or options.int8
+    need(has_samples or not needs_samples, "max_error, int8 and plan measure the weights on samples; give inputs")
     with load(source) as model:
-        outputs, read = files.check_outputs(path, [*model.files, *(providers.files() if providers else ())]), None
-        if has_samples:
-            from onnx2mnn.converter.samples.conversion import make_sample_reader
+        outputs, given = files.check_outputs(path, [*model.files, *(providers.files() if providers else ())]), None
+        if has_samples or options.has_fixed_width:
+            from onnx2mnn.converter.samples.conversion import ConversionSamples
 
-            read = make_sample_reader(model.proto.graph, samples, options, outputs, pipeline.progress)
+            given = ConversionSamples(model.proto.graph, samples, options, outputs)
         program = prepare_graph(model, options, providers.registry if providers else None, pipeline=pipeline)
-        compiled, beside = _plan_and_compile(program, pipeline, files, read, saved)
+        compiled, beside = _plan_and_compile(program, pipeline, files, given, saved)
         encoded = EncodedModel(compiled)
-        if read and not options.uses_samples:
-            deque(read(), maxlen=0)  # a sample that does not fit is found before an earlier output is replaced
         chunks, weights = encoded.iter_model_chunks(), encoded.iter_weight_chunks()
-        write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
-        for file, data in beside.items():
-            write_file(file, data)
+        with stage_files(beside):
+            write_output(path, chunks, weights=weights, sources=model.files, before_commit=model.assert_unchanged)
         nodes = sum(len(graph.node) for graph in all_graphs(model.proto.graph))
         written = (path, weights_of(path)) if weights else (path,)
         size = sum(file.stat().st_size for file in written)
@@ -88,19 +86,22 @@ def _plan_and_compile(
     program: Program,
     pipeline: Pipeline,
     files: PlanPaths,
-    read: ReadSamples | None = None,
+    given: ConversionSamples | None = None,
     saved: PlanFile | None = None,
 ) -> tuple[Compilation, dict[Path, bytes]]:
     """Return the compiled model, and the contents of the files that a search saves beside it."""
     options, notes, beside = program.options, Notes(), {}
     target, plan = Target.from_options(options)._replace(ignored=pipeline.disabled), Plan.from_options(options)
-    if target.is_half or (read and options.is_calibrated):
+    if target.is_half or (given and (options.is_calibrated or options.has_fixed_width)):
         from onnx2mnn.converter.optimize.job import SearchJob
         from onnx2mnn.converter.optimize.planning import choose_plan
 
-        job = SearchJob(program, target, notes, pipeline.progress)
-        plan, toml, page = choose_plan(job, read, saved, bool(files.html))
+        plan, toml, page = choose_plan(
+            SearchJob(program, target, notes, pipeline.progress), given, saved, bool(files.html)
+        )
         beside = {Path(file): data for file, data in [(files.save_plan, toml), (files.html, page)] if file}
+    elif given:  # a sample that does not fit is found before an earlier output is replaced
+        deque(given.read(pipeline.progress, Notes()), maxlen=0)
     compiled = compile_graph(program, target, plan, pipeline)
     if _is_language_model([port.name for port in program.inputs]):
         compiled.note("llm", "this decoder copies its cache for every token; `onnx2mnn llm` writes a faster form of it")
@@ -112,9 +113,10 @@ def _read_saved_plan(files: PlanPaths, options: Options) -> tuple[PlanFile | Non
     """Return the plan to replay, if there is one, and the options with the budget that it was made for."""
     if files.plan is None:
         need(options.is_calibrated or not any(files), "save_plan and html show a search; give max_error or int8")
-        return None, options
+        return None, options._replace(max_error=options.max_error or INT8_BUDGET) if options.int8 else options
     from onnx2mnn.converter.optimize.plan_file import read_plan
 
+    need(not options.has_fixed_width, "a plan chooses the widths; leave out fp16 and weight_bits")
     plan = read_plan(as_path(files.plan, "the plan"))
     agrees = options.max_error in (None, plan.max_error) and options.int8 <= plan.int8
     need(agrees, "the plan was made with another max_error or int8; leave those out, or search again without it")

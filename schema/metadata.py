@@ -73,6 +73,12 @@ class Metadata(NamedTuple):
     half_error: float | None = None
     """The relative error within which it holds in half precision, if single values may miss the usual tolerance."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the weights were rounded on samples, without which they cannot be made again."""
+        given = {name for name, value in self.options.items() if value}
+        return bool(given & {"max_error", "int8"}) and not given & {"fp16", "weight_bits"}
+
 
 def pack(metadata: Metadata, properties: Mapping[str, str], runtime_version: str) -> ExtraInfo:
     """Build the table that holds onnx2mnn's block beside the model's own `properties`."""

@@ -14,6 +14,10 @@ _BLOCK = "a positive multiple of 16, below 2**31", lambda n: type(n) is int and 
 _RELEASE = "text like 3.0", lambda x: isinstance(x, str) and re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", x)
 
 
+INT8_BUDGET = 0.05
+"""The `max_error` of `int8`, unless one is given."""
+
+
 class Options(NamedTuple):
     """Each field is a keyword of `onnx2mnn.convert` and a flag of `onnx2mnn convert`; `docs/converting.md` has them."""
 
@@ -50,17 +54,24 @@ class Options(NamedTuple):
         float | None,
         Option("Write the smallest file whose relative error stays within this. It needs --inputs.", "E", _BUDGET),
     ] = None
-    int8: Annotated[bool, Option("Run convolutions and products on int8 kernels. It needs --inputs.")] = False
+    int8: Annotated[
+        bool, Option("Run layers on int8 kernels, within an error of 0.05 by default. It needs --inputs.")
+    ] = False
 
     @property
     def is_calibrated(self) -> bool:
         """Whether the weights are rounded on samples."""
-        return self.max_error is not None or self.int8
+        return (self.max_error is not None or self.int8) and not self.has_fixed_width
+
+    @property
+    def has_fixed_width(self) -> bool:
+        """Whether all weights are rounded to one width, which `max_error` then only checks."""
+        return self.fp16 or self.weight_bits is not None
 
     @property
     def uses_samples(self) -> bool:
-        """Whether samples change the file."""
-        return self.target == "arm-fp16" or self.is_calibrated
+        """Whether samples change the file, or decide whether it is written."""
+        return self.target == "arm-fp16" or self.max_error is not None or self.int8
 
 
 def check_options(given: Mapping[str, Any]) -> Options:
@@ -73,8 +84,7 @@ def check_options(given: Mapping[str, Any]) -> Options:
         parse_release(options.target_version or "3.0") >= (3, 0),
         "the oldest target_version is 3.0; upgrade the runtime",
     )
-    chosen = options.fp16 or bits
-    need(not (chosen and options.is_calibrated), "max_error and int8 choose the widths; leave out fp16 and weight_bits")
+    need(not (options.has_fixed_width and options.int8), "int8 chooses the widths; leave out fp16 and weight_bits")
     has_int8 = options.target != "gpu" and parse_release(options.target_version or "3.6") >= (3, 6)
     need(has_int8 or not options.int8, "int8 needs the CPU backend of MNN 3.6; max_error works for every target")
     return options

@@ -50,6 +50,10 @@ class RelativeError:
         scatter = np.std(gaps - square * spreads, ddof=1) * math.sqrt(len(gaps)) if len(gaps) > 1 else gaps.sum()
         return math.sqrt(square + deviations * scatter / spreads.sum())
 
+    def spread(self) -> float:
+        """Return the norm that the error is relative to."""
+        return math.sqrt(self._sum_squares()[1].sum())
+
     def _sum_squares(self) -> tuple[Array, Array]:
         """Return the squared error and the squared spread of each sample.
 

@@ -52,7 +52,7 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
         done = convert_model(model, output, converting, Providers(providers), pipeline, samples, files)
     show_conversion(done)
     if not verification:
-        if samples.inputs is not None and not (converting.uses_samples or files.plan):
+        if samples.inputs is not None and not (converting.uses_samples or converting.has_fixed_width or files.plan):
             echo("the samples fit the model, and did not change the file; --verify would run both models on them")
         return 0
     from onnx2mnn.converter.cli.verify import run_and_show

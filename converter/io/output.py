@@ -14,8 +14,8 @@ import errno
 import os
 import stat
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from onnx2mnn.converter.io import locking
@@ -64,6 +64,20 @@ def write_file(path: Path, data: bytes | memoryview, sources: Sequence[Path] = (
     check_output(path, sources)
     with explain_write_errors(path), open_scratch(path, _settle) as scratch:
         rename(_write_aside(scratch, [data], path), path)
+
+
+@contextmanager
+def stage_files(files: Mapping[Path, bytes]) -> Iterator[None]:
+    """Write files aside, and put them in place after the block. So a fault in it, or in one of them, replaces none."""
+    with ExitStack() as stack:
+        staged = {}
+        for path, data in sorted(files.items()):
+            with explain_write_errors(path):
+                staged[path] = _write_aside(stack.enter_context(open_scratch(path, _settle)), [data], path)
+        yield
+        for path, aside in staged.items():
+            with explain_write_errors(path):
+                rename(aside, path)
 
 
 def check_output(path: Path, sources: Sequence[Path] = ()) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from onnx2mnn.converter.optimize.observers import Observer
 from onnx2mnn.converter.runners.in_memory import make_executor
@@ -40,6 +40,16 @@ def calibrate(tracer: SampleTracer[TensorKey], observers: Iterable[tuple[TensorK
         tracer.trace(by_tensor, show)
 
 
+class Recording(NamedTuple):
+    """Holds tensors of one run, so that the run's outputs can decide whether observers are to see them."""
+
+    tensors: list[tuple[TensorName, Array]]
+
+    def trace(self, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]) -> None:
+        for name, array in self.tensors:
+            show(name, array)
+
+
 class NetTracer:
     """Runs a compiled model on the bundled executor, one sample at a time. `outputs` are those of the last sample."""
 
@@ -47,12 +57,22 @@ class NetTracer:
         self._executor, self._samples = make_executor(model), samples
 
     def trace(self, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]) -> None:
+        for feeds in self._samples:
+            self.outputs = self._run(feeds, wanted, show)
+
+    def record(self, feeds: Feeds, wanted: Container[TensorName]) -> tuple[dict[str, Array], Recording]:
+        """Run one more sample, and return its outputs and the `wanted` tensors."""
+        recording = Recording([])
+        return self._run(feeds, wanted, lambda name, array: recording.tensors.append((name, array))), recording
+
+    def _run(
+        self, feeds: Feeds, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]
+    ) -> dict[str, Array]:
         def observe(graph: str, _: net.Op, tensor: str, array: Array) -> None:
             if (graph, tensor) in wanted:
                 show((graph, tensor), array)
 
-        for feeds in self._samples:
-            self.outputs = self._executor.run(feeds, observe=observe)
+        return self._executor.run(feeds, observe=observe)
 
 
 class GraphTracer:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import NamedTuple
 
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.transforms.backend.compilation import Compilation
@@ -14,8 +14,12 @@ from onnx2mnn.transforms.ir.notes import Notes
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph
 from onnx2mnn.transforms.target import Target
 
-ReadSamples: TypeAlias = Callable[[], Iterable[Feeds]]
-"""Reads the user's samples anew at each call."""
+
+class SpooledSample(NamedTuple):
+    """Names one of the user's samples, which waits on disk until `read` is called."""
+
+    name: str
+    read: Callable[[], Feeds]
 
 
 class SearchJob(NamedTuple):
@@ -28,3 +32,7 @@ class SearchJob(NamedTuple):
 
     def compile(self, plan: Plan, stop_before: str = "") -> Compilation:
         return compile_graph(self.program, self.target, plan, Pipeline(progress=self.progress), stop_before)
+
+
+def format_step(task: str, done: int, total: int) -> str:
+    return f"{task}: {done + 1} of {total}"

@@ -9,15 +9,15 @@ from typing import Protocol
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir.evaluation import extract_patches
+from onnx2mnn.transforms.ir.evaluation import extract_patches, view_windows
 from onnx2mnn.transforms.ir.ops import Conv, Grid
 from onnx2mnn.transforms.quantization.gptq import Gptq
 
-_BINS = 2048
+_BINS = 8192
 _CLIPPING = 8
 """Clipping counts this many times its squared error, since the largest values tend to be those that matter."""
-_POSITIONS, _KEPT_POSITIONS = 768, 64
-"""How many positions of one image are used, and how many are kept. Neighbouring ones say much the same."""
+_POSITIONS = 768
+"""How many positions of one image are used. Neighbouring ones say much the same."""
 
 
 class Observer(Protocol):
@@ -27,39 +27,52 @@ class Observer(Protocol):
 
 
 class MinMax:
-    """Observes the range of a tensor's values, widened to include 0.
-
-    `count` is the number of values, and `dtype` their type.
-    """
+    """Observes the range of a tensor's values, widened to include 0. `dtype` is their type."""
 
     def __init__(self) -> None:
         self.low = self.high = 0.0
-        self.count = 0
         self.dtype: np.dtype[np.generic] | None = None
 
     def update(self, array: Array) -> None:
         self.low, self.high = float(array.min(initial=self.low)), float(array.max(initial=self.high))
-        self.count, self.dtype = self.count + array.size, array.dtype
+        self.dtype = array.dtype
 
     @property
     def peak(self) -> float:
         return math.inf if math.isnan(self.high) else max(-self.low, self.high)
 
 
-class Histogram:
-    """Observes the distribution of a tensor's values, within the range that an earlier pass has found."""
+class ValueCount:
+    """Counts a tensor's values."""
 
-    def __init__(self, ends: MinMax) -> None:
-        self._low, self._high, self._counts = ends.low, ends.high, np.zeros(_BINS)
+    count = 0
 
     def update(self, array: Array) -> None:
-        bins = ((array - np.float32(self._low)) * np.float32((_BINS - 1) / (self._high - self._low)) + 0.5).astype(int)
-        self._counts += np.bincount(bins.ravel(), minlength=_BINS)[:_BINS]
+        self.count += array.size
 
-    def choose_grid(self) -> Grid:
-        """Return the int8 grid with the least squared error. It may clip rare values, for finer steps."""
-        values, shares = np.linspace(self._low, self._high, _BINS), np.geomspace(1, 1 / 16, 25)
-        lows, highs = (np.unique(end * shares) for end in (self._low, self._high))
+
+class Histogram:
+    """Observes the distribution of a tensor's values, in bins about 0 whose width doubles whenever a value needs it."""
+
+    def __init__(self) -> None:
+        self._ends, self._reach, self._counts = MinMax(), 2.0**-100, np.zeros(_BINS)
+
+    def update(self, array: Array) -> None:
+        self._ends.update(array)
+        if not self._ends.peak < 1e30:
+            return
+        while self._reach < self._ends.peak:
+            self._reach, self._counts = 2 * self._reach, np.pad(self._counts.reshape(-1, 2).sum(1), _BINS // 4)
+        bins = array * np.float32(_BINS / 2 / self._reach) + np.float32(_BINS / 2)
+        self._counts += np.bincount(np.minimum(bins, _BINS - 1).astype(np.intp).ravel(), minlength=_BINS)
+
+    def choose_grid(self) -> Grid | None:
+        """Return the int8 grid with the least squared error, if there is one. It may clip rare values."""
+        if not 1e-30 < self._ends.peak < 1e30:
+            return None
+        ends, shares = (self._ends.low, self._ends.high), np.geomspace(1, 1 / 16, 25)
+        values = np.clip((np.arange(_BINS) * 2 + 1 - _BINS) * self._reach / _BINS, *ends)
+        lows, highs = (np.unique(end * shares) for end in ends)
         below = np.square(np.maximum(lows[:, None] - values, 0)) @ self._counts
         above = np.square(np.maximum(values - highs[:, None], 0)) @ self._counts
         steps = (highs - lows[:, None]) / 255
@@ -76,12 +89,14 @@ class Hessian:
         self._conv, self._kernel, length = conv, weight_shape[2:], math.prod(weight_shape[1:])
         self._shape = conv.group, length
         self._moments = np.zeros((length, length), np.float32) if has_moments else None
+        self._waiting: list[Array] = []
 
     def update(self, array: Array) -> None:
-        self._accumulate(np.ascontiguousarray(self._unfold(array)[:, 0]))
+        self._accumulate(np.ascontiguousarray(unfold(self._conv, array, self._kernel)[:, 0]))
 
     def make_gptq(self) -> Gptq | None:
         """Return the quantizer for these inputs, or None if they are not finite."""
+        self._flush()
         if (matrix := self._compute_matrix()) is None or not np.isfinite(matrix).all():
             return None
         try:
@@ -89,16 +104,16 @@ class Hessian:
         except np.linalg.LinAlgError:
             return None
 
-    def _unfold(self, x: Array) -> Array:
-        """Return the windows of `x` as [positions, groups, filter size]."""
-        return (
-            extract_patches(self._conv, x, self._kernel).reshape(-1, *self._shape)
-            if x.size
-            else np.zeros((0, *self._shape))
-        )
-
     def _accumulate(self, rows: Array) -> None:
+        """Add rows to the moments, in batches that are worth a pass over that matrix."""
         if self._moments is not None:
+            self._waiting.append(rows)
+            if 2 * sum(map(len, self._waiting)) >= len(self._moments):
+                self._flush()
+
+    def _flush(self) -> None:
+        if self._moments is not None and self._waiting:
+            rows, self._waiting = np.concatenate(self._waiting), []
             self._moments += rows.T @ rows
 
     def _compute_matrix(self) -> Array | None:
@@ -108,20 +123,16 @@ class Hessian:
 class CentredHessian(Hessian):
     """Observes the mean and the covariance, for a layer whose bias can take up the error at the mean input.
 
-    It looks at only some positions of each sample. While it `is_keeping`, it only sets a few aside, to test on.
+    It looks at only some positions of each sample.
     """
 
     def __init__(self, conv: Conv, weight_shape: Sequence[int], has_moments: bool) -> None:
         super().__init__(conv, weight_shape, has_moments)
         self._count, self._sums, self._random = 0, np.zeros(self._shape), np.random.default_rng(0)
         self._origin: Array | None = None
-        self.is_keeping, self.kept = False, list[Array]()
 
     def update(self, array: Array) -> None:
-        if self.is_keeping:
-            if sum(map(len, self.kept)) < _POSITIONS:
-                self.kept.append(self._sample_positions(array, _KEPT_POSITIONS))
-        elif len(rows := self._sample_positions(array, _POSITIONS)):
+        if len(rows := sample_windows(self._conv, array, self._kernel, _POSITIONS, self._random)):
             self._count += len(rows)
             self._sums += rows.sum(0)
             if self._origin is None:  # about a point near the mean, float32 is exact enough
@@ -132,13 +143,26 @@ class CentredHessian(Hessian):
         """Return the mean input of a filter, for each group."""
         return (self._sums / max(self._count, 1)).astype(np.float32)
 
-    def _sample_positions(self, x: Array, most: int) -> Array:
-        rows = self._unfold(x)
-        rows = rows[np.sort(self._random.choice(len(rows), most, replace=False))] if len(rows) > most else rows
-        return np.asarray(rows if np.isfinite(rows).all() else rows[np.isfinite(rows).all((1, 2))], np.float32)
-
     def _compute_matrix(self) -> Array | None:
         if self._moments is None or self._origin is None:
             return None
         offset = self.mean()[0] - self._origin
-        return np.asarray(self._moments / np.float32(self._count) - np.outer(offset, offset))
+        matrix = self._moments / np.float32(self._count)
+        matrix -= np.outer(offset, offset)
+        return np.asarray(matrix)
+
+
+def unfold(conv: Conv, x: Array, kernel: Sequence[int]) -> Array:
+    """Return the windows of `x` that a convolution reads, as [positions, groups, filter size]."""
+    shape = conv.group, x.shape[1] // conv.group * math.prod(kernel)
+    return extract_patches(conv, x, kernel).reshape(-1, *shape) if x.size else np.zeros((0, *shape), np.float32)
+
+
+def sample_windows(conv: Conv, x: Array, kernel: Sequence[int], most: int, random: np.random.Generator) -> Array:
+    """Return at most so many of the windows that `unfold` gives, and only finite ones."""
+    if x.size and (count := math.prod((view := view_windows(conv, x, kernel)).shape[:3])) > most:
+        chosen = np.unravel_index(np.sort(random.choice(count, most, replace=False)), view.shape[:3])
+        rows = view[chosen].reshape(most, conv.group, -1)
+    else:
+        rows = unfold(conv, x, kernel)
+    return np.asarray(rows if np.isfinite(x).all() else rows[np.isfinite(rows).all((1, 2))], np.float32)

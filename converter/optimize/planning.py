@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from onnx2mnn.converter.optimize.bit_widths.samples import measure_error
 from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
 from onnx2mnn.converter.optimize.bit_widths.summary import note_summary
+from onnx2mnn.converter.optimize.fixed_widths import measure_fixed_width
 from onnx2mnn.converter.optimize.half.search import choose_float32_ops
-from onnx2mnn.converter.optimize.job import ReadSamples, SearchJob
+from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample
 from onnx2mnn.converter.optimize.plan_file import PlanFile, make_plan_file
+from onnx2mnn.converter.optimize.spool import Spool
+from onnx2mnn.converter.optimize.stored_samples import measure_error
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
+from onnx2mnn.converter.samples.conversion import ConversionSamples
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.ir.notes import Notes
+from onnx2mnn.transforms.options import INT8_BUDGET
 
 _TIGHTENINGS = 2
 
@@ -28,20 +33,27 @@ class ChosenPlan(NamedTuple):
     page: bytes = b""
 
 
-def choose_plan(job: SearchJob, samples: ReadSamples | None, saved: PlanFile | None, draws_page: bool) -> ChosenPlan:
+def choose_plan(
+    job: SearchJob, given: ConversionSamples | None, saved: PlanFile | None, draws_page: bool
+) -> ChosenPlan:
     """Return the smallest plan that keeps the budget and holds in the target's precision. `saved` is replayed."""
-    options = job.program.options
+    options, spool = job.program.options, Spool()
+    read = given.read(job.progress, job.notes) if given else ()
+    samples = [SpooledSample(name, spool.keep(feeds)) for name, feeds in read]
     if not (samples and options.is_calibrated):
-        return ChosenPlan(choose_float32_ops(job, Plan.from_options(options), samples))
+        plan = Plan.from_options(options)
+        if given and options.has_fixed_width:
+            measure_fixed_width(job, plan, samples, given.generate)
+        return ChosenPlan(choose_float32_ops(job, plan, samples) if job.target.is_half else plan)
     try:
-        search = BitWidthSearch(job, samples())
+        search = BitWidthSearch(job, samples)
     except (RuntimeFault, CannotVerifyError) as error:
         raise UsageError(printable(f"the samples cannot be run ({error}); --weight-bits needs none")) from None
     if saved:
         trial = search.replay(saved)
     else:
         search.find_costs()
-        trial = search.fit_to_budget(options.max_error) if options.max_error else search.choose_mostly_int8()
+        trial = search.fit_to_budget(options.max_error or INT8_BUDGET)
     plan = search.make_plan(trial.choices)
     if job.target.is_half:
         plan, trial = _fit_half_precision(search, trial, samples, None if saved else options.max_error)
@@ -55,7 +67,7 @@ def choose_plan(job: SearchJob, samples: ReadSamples | None, saved: PlanFile | N
 
 
 def _fit_half_precision(
-    search: BitWidthSearch, trial: MeasuredFile, samples: ReadSamples, budget: float | None
+    search: BitWidthSearch, trial: MeasuredFile, samples: Sequence[SpooledSample], budget: float | None
 ) -> tuple[Plan, MeasuredFile]:
     """Return a plan that holds in half precision, and the file that it is based on.
 
@@ -65,7 +77,7 @@ def _fit_half_precision(
         job = search.job._replace(notes=Notes())  # only the last attempt's notes count
         plan = choose_float32_ops(job, search.make_plan(trial.choices), samples)
         job.progress("measuring the file in simulated half precision")
-        half = measure_error(make_executor(materialize(job.compile(plan).net), "fp16"), search.samples.held_out)
+        half = measure_error(make_executor(materialize(job.compile(plan).net), "fp16"), search.held_out)
         room = (budget or 0) ** 2 - (half.bound**2 - trial.measured.bound**2)
         if not (budget and half.bound > budget and room > 0 and left):
             break

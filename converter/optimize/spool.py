@@ -5,11 +5,13 @@ from __future__ import annotations
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, TypeVar, cast
 
 import numpy as np
 
+from onnx2mnn.errors import OutputError, printable
 from onnx2mnn.schema.lazy import Array, Lazy, cut
 
 T = TypeVar("T")
@@ -22,13 +24,16 @@ class Spool:
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        with _explain_errors():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, _close, self._file)
 
     def keep(self, item: T) -> Callable[[], T]:
         """Write `item`, and return the function that reads it again."""
         start = self._file.seek(0, 2)
-        pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+        with _explain_errors():
+            pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+            self._file.flush()
 
         def read() -> T:
             self._file.seek(start)
@@ -39,7 +44,9 @@ class Spool:
     def keep_array(self, array: Array) -> Lazy:
         """Write `array`, and return a lazy array that reads it again, a few rows at a time."""
         start = self._file.seek(0, 2)
-        self._file.write(np.ascontiguousarray(array).data)
+        with _explain_errors():
+            self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
         return _Spooled(self, start, array)
 
     def read(self, start: int, count: int) -> bytes:
@@ -61,3 +68,21 @@ class _Spooled(Lazy):
         row = self.nbytes // self.shape[0]
         data = self._spool.read(self._start + start * row, (stop - start) * row)
         return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape[1:])
+
+
+@contextmanager
+def _explain_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = (
+            f"cannot write a scratch file in {tempfile.tempdir or 'the temporary folder'}: {error.strerror or error}"
+        )
+        raise OutputError(
+            printable(f"{cause}; free some space there, or set TMPDIR to a folder on another disk")
+        ) from error
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # closing repeats a write that has failed
+        file.close()

@@ -21,4 +21,6 @@ def materialize(net: Net) -> Net:
 
 
 def make_executor(net: Net, precision: Literal["fp32", "fp16"] = "fp32", headroom: float = 1) -> MnnExecutor:
-    return MnnExecutor(ModelFile(Path("model.mnn"), net, 0), precision=precision, headroom=headroom)
+    executor = MnnExecutor(ModelFile(Path("model.mnn"), net, 0), precision=precision, headroom=headroom)
+    executor.keep_weights()
+    return executor

@@ -78,7 +78,7 @@ class RunnableMnn:
         self.options = self.metadata.options if self.metadata else {}
         """The options that the file was converted with. Another converter's file has none."""
         self.max_error: float | None = self.options.get("max_error")
-        self.is_calibrated = bool(self.max_error or self.options.get("int8"))
+        self.is_calibrated = bool(self.metadata and self.metadata.is_calibrated)
         self.reshaped = _restore_names(file.net) if self.is_ours else set()
         self.bundled = BundledMnn()
         self.bundled.load(file, settings)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
 from onnx2mnn.converter.load.faults import quote
 from onnx2mnn.converter.providers.calls import describe_exception, find_source_file
 from onnx2mnn.converter.samples.sources import SampleSource
@@ -19,22 +20,83 @@ from onnx2mnn.errors import UsageError, did_you_mean, printable
 from onnx2mnn.option import need
 from onnx2mnn.schema.lazy import Array
 
+_PATIENCE = 7 * 24 * 3600
+"""The seconds that one sample may take, which is no limit: a function may download its data first."""
+
 
 def label_source(source: SampleSource) -> str:
     return f"{source.path}:{source.item}" if source.path else f"inputs ({getattr(source.item, '__name__', 'given')})"
 
 
 def call_sample_function(source: SampleSource) -> Iterator[dict[str, Array]]:
-    """Call the function anew, and yield its samples. Arrays without names get those that `np.savez` would give."""
-    label, count = label_source(source), 0
-    with ExitStack() as stack:
-        function = stack.enter_context(_load_function(source.path, source.item)) if source.path else source.item
-        for count, sample in enumerate(_call(function, label, source.path), 1):
-            if not isinstance(sample, Mapping):
-                sample = {f"arr_{k}": x for k, x in enumerate(sample if isinstance(sample, tuple) else [sample])}
-            # They are copied, because a function may fill one buffer again and again.
-            yield {name: x.copy() for name, x in convert_to_arrays(f"{label}, sample {count}", sample).items()}
+    """Call the function anew, and yield its samples.
+
+    One in a file runs in a child process, where neither its folder, its prints nor its imports can disturb us.
+    """
+    label = label_source(source)
+    if not source.path:
+        yield from _read_samples(source.item, label, "")
+        return
+    child = Child(make_server_command(Path(__file__), FunctionServer.__name__), own_group=True)
+    try:
+        child.start()
+        answer = child.call("start", source.path, source.item, timeout=_PATIENCE)
+        while isinstance(answer, dict):
+            yield answer
+            answer = child.call("take_next", timeout=_PATIENCE)
+    except ChildFailure as failure:
+        answer = f"{label} failed: {failure}"
+    finally:
+        child.stop()
+    if answer:
+        raise UsageError(printable(answer))
+
+
+class FunctionServer:
+    """Runs a file's sample function in the child. Each answer is a sample, the text of an error, or None at the end."""
+
+    def start(self, file: str, name: str) -> dict[str, Array] | str | None:
+        def read() -> Iterator[dict[str, Array]]:
+            yield from _read_samples(_load_function(file, name), f"{file}:{name}", file)
+
+        self._samples = read()
+        return self.take_next()
+
+    def take_next(self) -> dict[str, Array] | str | None:
+        try:
+            return next(self._samples, None)
+        except UsageError as error:
+            return str(error)
+
+
+def _read_samples(function: object, label: str, file: str) -> Iterator[dict[str, Array]]:
+    """Yield a function's samples. Arrays without names get those that `np.savez` would give."""
+    count = 0
+    for count, sample in enumerate(_call(function, label, file), 1):
+        if not isinstance(sample, Mapping):
+            sample = {f"arr_{k}": x for k, x in enumerate(sample if isinstance(sample, tuple) else [sample])}
+        # They are copied, because a function may fill one buffer again and again.
+        yield {name: x.copy() for name, x in convert_to_arrays(f"{label}, sample {count}", sample).items()}
     need(count, f"{label} gave no sample; it must yield mappings from input names to arrays")
+
+
+def _load_function(file: str, name: str) -> object:
+    """Run a file from its source, and return its function `name`.
+
+    The module is named after the file, so that the workers which it spawns can import it.
+    """
+    stem = Path(file).stem
+    module = ModuleType(stem if stem.isidentifier() and stem not in sys.modules else "_onnx2mnn_samples")
+    module.__file__, sys.modules[module.__name__] = os.path.abspath(file), module
+    sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+    # A .pyc is trusted by the second of its source's last change, so it could hide an edit from a batch's cache.
+    sys.dont_write_bytecode = True
+    with _blame_errors_on(file, file):
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    if not callable(function := vars(module).get(name)):
+        hint = did_you_mean(name, [key for key, value in vars(module).items() if callable(value)])
+        raise UsageError(printable(f"{file} has no function named {quote(name)}{hint}"))
+    return function
 
 
 def convert_to_arrays(where: str, given: Mapping[Any, Any]) -> dict[str, Array]:
@@ -53,39 +115,6 @@ def _call(function: Any, label: str, file: str) -> Iterator[object]:
         result = function() if callable(function) else function
         if result is not None:
             yield from [result] if isinstance(result, Mapping | np.ndarray) else result
-
-
-@contextmanager
-def _load_function(file: str, name: str) -> Iterator[object]:
-    """Run a file from its source, as `python FILE` would but under another name, and give its function `name`."""
-    module, folder = ModuleType(f"_onnx2mnn_samples_{os.urandom(6).hex()}"), os.path.dirname(os.path.realpath(file))
-    module.__file__, known = os.path.abspath(file), set(sys.modules)
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, folder)
-    # A .pyc is trusted by the second of its source's last change, so it could hide an edit from a batch's cache.
-    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        with _blame_errors_on(file, file):
-            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
-        if not callable(function := vars(module).get(name)):
-            hint = did_you_mean(name, [key for key, value in vars(module).items() if callable(value)])
-            raise UsageError(printable(f"{file} has no function named {quote(name)}{hint}"))
-        yield function
-    finally:
-        sys.dont_write_bytecode = wrote_bytecode
-        with suppress(ValueError):
-            sys.path.remove(folder)
-        # A batch's worker goes on to other files, whose neighbours may have the same names.
-        for new in sys.modules.keys() - known:
-            if new == module.__name__ or _is_neighbour(new, folder):
-                del sys.modules[new]
-
-
-def _is_neighbour(module: str, folder: str) -> bool:
-    """Tell whether a module was imported from `folder` itself, and not from an environment that lies below it."""
-    home = os.path.join(folder, module.partition(".")[0])
-    file = str(getattr(sys.modules[module], "__dict__", {}).get("__file__"))
-    return file == home + ".py" or (file.startswith(home + os.sep) and file.endswith(".py"))
 
 
 @contextmanager

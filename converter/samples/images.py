@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,9 @@ OWN_SIZE = "each at its own size"
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")  # of the others, some start a program
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_QUIET = threading.Lock()
+"""Is held while Pillow's warnings are off. Two threads in `catch_warnings` could leave them off for good."""
+_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two tags of TIFF, and a value of the second
 _BILINEAR = 2  # Pillow's number for the filter
 
 
@@ -56,24 +61,42 @@ def read_image(path: Path, spec: InputSpec, settings: SampleSettings) -> Prepare
 def _decode(path: Path) -> Any:
     pillow, operations = import_library("PIL.Image", "pillow", path), import_library("PIL.ImageOps", "pillow", path)
     too_large = ReadFault(f"it has more than {limits.MAX_IMAGE_PIXELS:,} pixels, which is the limit", "scale it down")
-    with open_sample_file(path, "an image") as file, warnings.catch_warnings(action="ignore"):
+    with open_sample_file(path, "an image") as file, _QUIET, warnings.catch_warnings(action="ignore"):
         try:
             image = pillow.open(file, formats=_FORMATS)
             if image.width * image.height > limits.MAX_IMAGE_PIXELS:
                 raise too_large
             image.load()
-            operations.exif_transpose(image, in_place=True)
-            if image.mode in ("1", "L", "RGB", "RGBA", "I", "F") or image.mode.startswith("I;"):
+            with suppress(Exception):  # it turns the image first, and then may fail to rewrite a mistyped tag
+                operations.exif_transpose(image, in_place=True)
+            if image.mode[0] in "IF":
+                return pillow.fromarray(_scale_deep_grey(image))
+            if image.mode in ("1", "L", "RGB", "RGBA"):
                 return image
             return image.convert("RGBA" if image.has_transparency_data else "RGB")
         except pillow.DecompressionBombError:
             raise too_large from None
         except pillow.UnidentifiedImageError:
+            file.seek(4)
+            if file.read(4) == b"ftyp":
+                raise ReadFault("it is a HEIC or AVIF image, which is not read", "save it as JPEG or PNG") from None
             raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
         except (ReadFault, MemoryError):
             raise
         except Exception as error:  # Pillow's decoders raise errors of many classes
             raise ValueError(error) from None
+
+
+def _scale_deep_grey(image: Any) -> Array:
+    """Return the floats from 0 to 255 for a grey image of more than 8 bits, or refuse one whose white is not known."""
+    tags, grey = getattr(image, "tag_v2", {}), np.asarray(image, np.float32)
+    remedy = "scale it yourself, in an .npz or in a function that is given as FILE.py:FUNCTION"
+    if image.mode == "I" and tags:
+        raise ReadFault("it is a TIFF of signed or 32-bit integers, which does not say what is white", remedy)
+    if image.mode == "F" and not (grey.min() >= 0 and grey.max() <= 1):
+        raise ReadFault("it is an image of floats that are not all from 0 to 1", remedy)
+    grey = grey * np.float32(255 if image.mode == "F" else 255 / (2 ** tags.get(_BITS, [16])[0] - 1))
+    return 255 - grey if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else grey
 
 
 def _choose_axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> str:
@@ -111,8 +134,8 @@ def _read_pixels(image: Any, channels: int, height: int, width: int) -> Array:
 
     Alpha is a channel like any other, or is dropped.
     """
-    if image.mode[0] in "IF":  # Pillow would clip these to 8 bits
-        grey = np.asarray(image.convert("F").resize((width, height), _BILINEAR)) / (1 if image.mode == "F" else 257)
+    if image.mode == "F":  # Pillow would round these to 8 bits
+        grey = np.asarray(image.resize((width, height), _BILINEAR))
         return np.stack([grey, grey, grey, np.full_like(grey, 255)][:channels], -1)
     bands = image.convert(_MODES[channels]).split()
     return np.stack([np.asarray(band.resize((width, height), _BILINEAR), np.float32) for band in bands], -1)

@@ -17,6 +17,7 @@ from onnx2mnn.converter.samples.generated import read_input_spec
 from onnx2mnn.converter.samples.given import DataReader, Sample
 from onnx2mnn.converter.samples.images import OWN_SIZE, read_image
 from onnx2mnn.converter.samples.matching import name_arrays
+from onnx2mnn.converter.samples.missing import fill_missing, find_neutral_value
 from onnx2mnn.converter.samples.settings import FOR_IMAGES, SampleSettings
 from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.samples.sounds import read_sound
@@ -102,9 +103,9 @@ class SampleLoader:
         """
         groups, by_folder = list[list[SampleSource]](), dict[str, list[SampleSource]]()
         for source in sources:
-            if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._find_input(source)):
+            if len(self._specs) > 1 and source.kind in _ONE_ARRAY and (name := self._find_named_input(source)):
                 group = by_folder.setdefault(os.path.dirname(source.path), [])
-                if name in map(self._find_input, group):
+                if name in map(self._find_named_input, group):
                     raise UsageError(printable(f"{source.path} is a second file for input '{name}'; remove one"))
                 groups += [] if group else [group]
                 group.append(source)
@@ -112,13 +113,17 @@ class SampleLoader:
                 groups.append([source])
         return groups
 
-    def _find_input(self, source: SampleSource) -> str | None:
-        """Return the model's only input, or else the one that the file is named after."""
+    def _find_named_input(self, source: SampleSource) -> str | None:
+        """Return the input that the file is named after."""
         stem = Path(source.path).stem
-        if stem in self._specs:
-            return stem
-        names = [name for name in self._specs if len(self._specs) == 1 or name.casefold() == stem.casefold()]
+        names = [stem] if stem in self._specs else [name for name in self._specs if name.casefold() == stem.casefold()]
         return names[0] if len(names) == 1 else None
+
+    def _find_input(self, source: SampleSource) -> str | None:
+        """Return the input that a file of one array is for: the only one that cannot be filled in, or its namesake."""
+        needed = [name for name in self._specs if len(self._specs) == 1 or find_neutral_value(name) is None]
+        is_clear = len(needed) == 1 and (len(self._specs) == 1 or source.kind in ("image", "sound"))
+        return self._find_named_input(source) or (needed[0] if is_clear else None)
 
     def _read(self, group: Sequence[SampleSource]) -> Iterator[Sample]:
         source, reader = group[0], self._reader
@@ -145,7 +150,16 @@ class SampleLoader:
             yield self._make_sample(name, f"{label_source(source)}, sample {number}", arrays)
 
     def _make_sample(self, name: str, where: object, arrays: Mapping[str, Array]) -> Sample:
-        return Sample(name, self._reader.cast_sample(where, name_arrays(where, arrays, list(self._specs.values()))), {})
+        specs = list(self._specs.values())
+        feeds = self._reader.cast_arrays(where, name_arrays(where, arrays, specs))
+        for missing, array in fill_missing(feeds, specs).items():
+            feeds[missing] = array
+            self._note(f"{missing} is not in every sample, and is then filled with {find_neutral_value(missing)}")
+        return Sample(name, self._reader.cast_sample(where, feeds), {})
+
+    def _note(self, line: str) -> None:
+        if printable(line) not in self.preparation:
+            self.preparation.append(printable(line))
 
     def _read_arrays(self, source: SampleSource) -> dict[str, Array]:
         path, name = Path(source.path), self._find_input(source)
@@ -157,6 +171,5 @@ class SampleLoader:
             raise UsageError(printable(f"{path} can fill one input, and the model's inputs are {inputs}; {remedy}"))
         spec = self._specs[name]
         array, steps = read_image(path, spec, self._settings) if source.kind == "image" else read_sound(path, spec)
-        if (line := printable(f"{source.kind}s for {name}: {', '.join(steps)}")) not in self.preparation:
-            self.preparation.append(line)
+        self._note(f"{source.kind}s for {name}: {', '.join(steps)}")
         return self._reader.cast_arrays(path, {name: array})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,11 @@ from onnx2mnn.converter.load.faults import ReadFault
 from onnx2mnn.converter.samples.arrays import AGAIN, check_bytes, open_sample_file
 from onnx2mnn.converter.samples.media import PreparedInput, import_library, list_fixed_sizes, make_misfit_error
 from onnx2mnn.converter.samples.sizes import InputSpec
+from onnx2mnn.schema.lazy import Array
+
+_UNSTATED = 2**63 - 1
+"""The length that the library gives for a FLAC that was streamed, and so states none."""
+_BLOCK = 1 << 18
 
 
 def read_sound(path: Path, spec: InputSpec) -> PreparedInput:
@@ -29,8 +35,9 @@ def read_sound(path: Path, spec: InputSpec) -> PreparedInput:
             length, channels = own.get("T") or sound.frames, own.get("C") or 1
             if not axes or (exact and spec.dtype != np.int16) or 1 < channels < sound.channels:
                 raise make_misfit_error(path, f"a sound of the shape {[sound.frames, sound.channels]}", spec)
-            check_bytes(4 * length * max(sound.channels, channels * math.prod(batch)))
-            wave = sound.read(length, "float32", always_2d=True)
+            frame_bytes = 4 * max(sound.channels, channels * math.prod(batch))
+            check_bytes(frame_bytes * length * (length != _UNSTATED))
+            wave = _read_frames(sound, length, frame_bytes)
         if not len(wave):
             raise ReadFault("it holds no sound", AGAIN)
     steps = [f"at its own {sound.samplerate} Hz"]
@@ -46,6 +53,16 @@ def read_sound(path: Path, spec: InputSpec) -> PreparedInput:
     steps += [f"repeated to fill the batch of {math.prod(batch)}"] * (math.prod(batch) > 1)
     wave = wave.T if axes == "CT" else wave if axes == "TC" else wave[:, 0]
     return PreparedInput(np.broadcast_to(wave, (*batch, *wave.shape)).copy(), steps)
+
+
+def _read_frames(sound: Any, most: int, frame_bytes: int) -> Array:
+    """Read up to `most` frames, in blocks, since the file need not say how many it has."""
+    sound.seekable = lambda: False  # the library would seek after each read, which fails at the end of such a file
+    blocks, count = [np.zeros((0, sound.channels), np.float32)], 0
+    while count < most and len(block := sound.read(min(_BLOCK, most - count), "float32", always_2d=True)):
+        check_bytes(frame_bytes * (count := count + len(block)))
+        blocks.append(block)
+    return np.concatenate(blocks)
 
 
 def _choose_axes(sizes: list[int | None]) -> str:

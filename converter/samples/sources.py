@@ -19,6 +19,7 @@ SourceKind = Literal["arrays", "array", "image", "sound", "zoo", "testdir", "fun
 TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
 _DATA_SET = r"test_data_set_(\d+)"
 _IMAGES = [".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"]
+_UNREAD_IMAGES = ".avif", ".heic", ".heif"
 _KINDS: dict[str, SourceKind] = {".npz": "arrays", ".npy": "array", ".wav": "sound", ".flac": "sound"}
 _KINDS.update((suffix, "image") for suffix in _IMAGES)
 _FUNCTION = re.compile(r"(.+\.py):([^:/\\]*)", re.IGNORECASE | re.DOTALL)
@@ -95,7 +96,8 @@ class Listing:
         elif file.lower().endswith(".py"):
             raise UsageError(printable(f"name the function that yields the samples, as in {file}:samples"))
         else:
-            self.sources.append(SampleSource(_KINDS.get(path.suffix.lower(), "arrays"), text))
+            other: SourceKind = "image" if path.suffix.lower() in _UNREAD_IMAGES else "arrays"
+            self.sources.append(SampleSource(_KINDS.get(path.suffix.lower(), other), text))
         return Path(file).parent
 
     def _search(self, folder: str, above: frozenset[str]) -> None:

@@ -103,6 +103,8 @@ class Verification:
     """The parts of the model that no run put to the test."""
     preparation: list[str] = field(default_factory=list)
     """How the user's images and sounds became inputs, and which files were passed over."""
+    lossy_bound: str = ""
+    """For a file with rounded weights, whose outputs do not agree: what they were held to."""
 
     @property
     def status(self) -> Status:
@@ -133,7 +135,8 @@ class Verification:
         if self.ok:
             count = "1 run" if len(self.runs) == 1 else f"{len(self.runs)} runs"
             explained = any(check.excuse for check in self.checks)
-            return f"verified: the outputs agree in {count}" + ", except where rounding parts them" * explained
+            verb = f"are within {self.lossy_bound}" if self.lossy_bound else "agree"
+            return f"verified: the outputs {verb} in {count}" + ", except where rounding parts them" * explained
         first = next((check for check in self.checks if check.status == self.status), None)
         cause = ""
         if first:

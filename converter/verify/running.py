@@ -78,7 +78,8 @@ class ModelPair:
         if name in self.onnx.outputs and (rel_l2 := self.find_limits(name).get("rel_l2")) is not None:
             settings = settings._replace(rtol=None, atol=None, rel_l2=rel_l2)
         accuracy = self.find_accuracy(name, dtype)
-        if accuracy is CALIBRATED and name in self.onnx.outputs and "error" in self.find_limits(name):
+        has_budget = accuracy is CALIBRATED or (self.mnn.max_error and accuracy.agreement)
+        if has_budget and name in self.onnx.outputs and "error" in self.find_limits(name):
             accuracy = accuracy._replace(tolerance=Tolerance(rel_l2=math.inf))  # the limit is on all runs together
         return choose_tolerance(accuracy, settings, probabilities=name in self.probabilities)
 

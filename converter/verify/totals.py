@@ -25,6 +25,7 @@ class RunTotals:
         self._metrics: dict[str, Metrics] = {}
         self._states: dict[str, set[str]] = {}
         self._inputs: dict[str, set[float | None]] = {}
+        self._constants: dict[str, set[tuple[object, ...] | None]] = {}
 
     def add(self, data: Sample, measured: RunMeasurement) -> list[RunCheck]:
         """Add one run to the totals.
@@ -40,7 +41,9 @@ class RunTotals:
                 continue
             limits = self._choose_limits(check.name, want)
             if check.against == "onnx":
-                self._states.setdefault(check.name, set()).add(_describe_triviality(want))
+                self._states.setdefault(check.name, set()).add(state := _describe_triviality(want))
+                is_blank = state == "constant" and want.size > 1 and bool(data.feeds)
+                self._constants.setdefault(check.name, set()).add((want.shape, want.flat[0]) if is_blank else None)
                 if check.status != "unverified" and (limits or self._pair.find_accuracy(check.name, want.dtype).cause):
                     metrics = self._metrics.setdefault(check.name, Metrics(check.name, limits))
                     metrics.add(measured.got[check.name], want, check.rel_l2, check.cosine)
@@ -77,7 +80,7 @@ class RunTotals:
     def _note_trivial_outputs(self) -> None:
         """Warn of outputs that are empty, constant or NaN in every run.
 
-        An output that is empty in every run leaves nothing verified, unless another one has something to show.
+        One that is empty or the same constant in every run leaves nothing verified, unless another output varies.
         """
         report, dull = self._pair.report, {}
         for name, states in self._states.items():
@@ -89,6 +92,7 @@ class RunTotals:
                 report.unexercised.append(f"the output {name}, which is always {dull[name]}")
         void = {"empty"} if self._pair.settings.samples.inputs is not None else {"empty", "all NaN"}
         blank = [name for name, states in self._states.items() if states <= void]
+        blank += [name for name, seen in self._constants.items() if len(seen) == 1 and None not in seen]
         if blank and len(dull) == len(self._states):
             remedy = "give inputs that make it compute something with --inputs"
             cause = f"the output {blank[0]} is {dull[blank[0]]} in every run, so there is nothing to agree on; {remedy}"

@@ -87,6 +87,11 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     report.tolerance = choose_tolerance(pair.accuracy, settings)
     if pair.accuracy.cause and not has_user_tolerance(settings):
         report.notes.append(f"the default tolerance allows for {pair.accuracy.cause}")
+    if pair.mnn.max_error and settings.samples.inputs is not None and not settings.limits:
+        report.lossy_bound = f"the file's budget of {pair.mnn.max_error:g}"
+    elif pair.accuracy.agreement:
+        bound = None if settings.limits else report.tolerance.rel_l2
+        report.lossy_bound = f"a relative L2 error of {bound:g}" if bound else "their limits"
     if pair.criterion:
         report.notes.append(f"as the file records, an output may have a relative error of {pair.criterion.max_error}")
     if pair.mnn.max_error and settings.samples.inputs is None:

@@ -38,6 +38,10 @@ def check_weights(
 ) -> None:
     """Add a failed check to `report` if the file holds other weights than the model."""
     metadata, registry = metadata_of(file.net), providers.registry if providers else None
+    if metadata and (metadata.version != VERSION or metadata.is_calibrated):
+        why = "they were rounded on samples" if metadata.version == VERSION else "another release wrote the file"
+        report.unexercised.append(f"the weights, which were not compared with the model's because {why}")
+        return
     name = metadata and _find_altered_node(model, file.net, metadata, registry, tolerance)
     if name:
         problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
@@ -50,15 +54,10 @@ def _find_altered_node(
 ) -> str | None:
     """Return the first node whose weights are not those that converting `model` gives.
 
-    Only a file that this release wrote, and that has the ops which it would write again, can be compared. Weights that
-    were rounded on samples cannot be made again without those.
+    Only a file that has the ops which this release would write again can be compared.
     """
-    if metadata.version != VERSION:
-        return None
     try:
         options = check_options(metadata.options)
-        if options.is_calibrated:
-            return None
         plan = Plan.from_options(options)._replace(exponents=metadata.exponents)
         fresh = compile_graph(prepare_graph(model, options, registry), Target.from_options(options), plan).net
     except (RefusedError, UsageError, InternalError):

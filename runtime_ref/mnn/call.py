@@ -118,12 +118,12 @@ class OpCall:
     def load_weights(self, decode: Callable[[], Sequence[Array]]) -> Sequence[Array]:
         """Decode the op's stored arrays, at this call's precision.
 
-        They are kept only where a loop may need them again.
+        They are kept only where a loop or a search will need them again.
         """
         narrow = self.session.precision.convert if self.arithmetic.half and self.op.type != "LayerNorm" else np.asarray
-        arrays = self.node.weights or [narrow(array) for array in decode()]
-        if self.node.graph.name:
-            self.node.weights = arrays
+        arrays = self.node.weights.get(self.arithmetic.half) or [narrow(array) for array in decode()]
+        if self.node.graph.keeps_weights:
+            self.node.weights[self.arithmetic.half] = arrays
         return arrays
 
     def evaluate(self, kernel: KernelEntry, arrays: list[Array]) -> list[Tensor]:

@@ -21,12 +21,12 @@ from onnx2mnn.schema.lazy import Array, cut
 _COLUMN_VALUES = 4 << 20  # the size of the unfolded input that one product takes
 
 
-def _covered_length(window: KernelWindow, positions: int) -> int:
+def covered_length(window: KernelWindow, positions: int) -> int:
     """Return how many elements of the padded axis the window touches in so many positions."""
     return (positions - 1) * window.stride + window.reach
 
 
-def _tap_slice(window: KernelWindow, tap: int, positions: int) -> slice:
+def tap_slice(window: KernelWindow, tap: int, positions: int) -> slice:
     """Return the elements of the padded axis that one weight of the kernel meets."""
     first = tap * window.dilation
     return slice(first, first + (positions - 1) * window.stride + 1, window.stride)
@@ -38,15 +38,15 @@ def _check_windows(geometry: Geometry, kernel: Sequence[int] = ()) -> list[Kerne
     return windows
 
 
-def _slice_spatial(x: Array, spans: Iterable[slice]) -> Array:
+def slice_spatial(x: Array, spans: Iterable[slice]) -> Array:
     """Return a view of `x` that is sliced along the axes after the channels."""
     return x[(slice(None), slice(None), *spans)]
 
 
-def _pad_or_crop(x: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
+def pad_or_crop(x: Array, offsets: Sequence[int], sizes: Sequence[int]) -> Array:
     """Place `x` at `offsets` within zeros of spatial size `sizes`. What falls outside is cut off."""
     if not any(offsets) and all(size <= dim for size, dim in zip(sizes, x.shape[2:])):
-        return _slice_spatial(x, map(slice, sizes))
+        return slice_spatial(x, map(slice, sizes))
     frame = np.zeros(check_shape((*x.shape[:2], *sizes)), np.float32)
     target = frame
     for axis, (offset, size) in enumerate(zip(offsets, sizes), 2):
@@ -61,7 +61,7 @@ def _size_and_pad(dim: int, window: KernelWindow, mode: AutoPad) -> tuple[int, i
     """Return the output size along one axis of a convolution, and the padding before the input."""
     if mode == AutoPad.SAME:
         size = -(-dim // window.stride)
-        return size, int((_covered_length(window, size) - dim) / 2)
+        return size, int((covered_length(window, size) - dim) / 2)
     padded = dim if mode == AutoPad.VALID else dim + window.before + window.after
     return max((padded - window.reach) // window.stride + 1, 0), window.before
 
@@ -74,7 +74,7 @@ def _convolve(call: OpCall, x: Array, weight: Array, windows: Sequence[KernelWin
     if 0 in shape:
         return np.zeros(shape, np.float32)
     require(x.size, "it writes nothing for an empty image, however that is padded")
-    x = _pad_or_crop(x, offsets, [_covered_length(window, size) for window, size in zip(windows, sizes)])
+    x = pad_or_crop(x, offsets, [covered_length(window, size) for window, size in zip(windows, sizes)])
     product = call.arithmetic.product
     if call.arithmetic.half and len(call.inputs) == 1 and all(window == (1, 1, 1, 0, 0) for window in windows):
         product = functools.partial(matmul_in_chunks, call.arithmetic, len(x) * math.prod(sizes))
@@ -84,7 +84,7 @@ def _convolve(call: OpCall, x: Array, weight: Array, windows: Sequence[KernelWin
         return np.concatenate([convolve_winograd(call.arithmetic, *part, tile) for part in parts], 1)
     spatial, (_, strides, dilations, _, _) = range(2, x.ndim), zip(*windows)
     patches = np.lib.stride_tricks.sliding_window_view(x, [window.reach for window in windows], tuple(spatial))
-    patches = _slice_spatial(patches, [slice(None, None, step) for step in [*strides, *dilations]])
+    patches = slice_spatial(patches, [slice(None, None, step) for step in [*strides, *dilations]])
     if groups == 1 and math.prod(sizes) == 1:  # a fully connected layer, whose rows are the batch
         return product(patches.reshape(len(x), -1), weight.reshape(outputs, -1).T).reshape(shape)
     patches = patches.transpose(0, 1, *(axis + len(kernel) for axis in spatial), *spatial)
@@ -99,18 +99,18 @@ def _convolve(call: OpCall, x: Array, weight: Array, windows: Sequence[KernelWin
     return y
 
 
-def _overlap_add(
+def overlap_add(
     tap_values: Callable[[tuple[int, ...]], Array],
     shape: Sequence[int],
     windows: Sequence[KernelWindow],
     sizes: Sequence[int],
 ) -> Array:
     """Add up, for each position in the kernel, an array of `shape` spread out by the strides."""
-    lengths = [max(_covered_length(window, dim), 0) for window, dim in zip(windows, shape[2:])]
+    lengths = [max(covered_length(window, dim), 0) for window, dim in zip(windows, shape[2:])]
     full = np.zeros(check_shape((*shape[:2], *lengths)), np.float32)
     for tap in np.ndindex(*(window.kernel for window in windows)) if math.prod(shape) else ():
-        _slice_spatial(full, map(_tap_slice, windows, tap, shape[2:]))[...] += tap_values(tap).reshape(shape)
-    return _pad_or_crop(full, [-window.before for window in windows], check_shape(sizes))
+        slice_spatial(full, map(tap_slice, windows, tap, shape[2:]))[...] += tap_values(tap).reshape(shape)
+    return pad_or_crop(full, [-window.before for window in windows], check_shape(sizes))
 
 
 def _deconvolve(
@@ -119,13 +119,13 @@ def _deconvolve(
     """Compute a transposed convolution. `weight` is [inputs, outputs, *kernel], or [channels, *kernel] if depthwise."""
     taps = np.ascontiguousarray(np.moveaxis(weight, range(-len(windows), 0), range(len(windows))))
     if weight.ndim < x.ndim:
-        return _overlap_add(lambda tap: x * lay_along(taps[tap], 1, x.ndim), x.shape, windows, sizes)
+        return overlap_add(lambda tap: x * lay_along(taps[tap], 1, x.ndim), x.shape, windows, sizes)
     planes = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     shape = (len(x), weight.shape[1], *x.shape[2:])
-    return _overlap_add(lambda tap: arithmetic.product(taps[tap].T, planes), shape, windows, sizes)
+    return overlap_add(lambda tap: arithmetic.product(taps[tap].T, planes), shape, windows, sizes)
 
 
-def _load_parameters(call: OpCall, given: Sequence[Array]) -> tuple[Geometry, Array, Array]:
+def load_parameters(call: OpCall, given: Sequence[Array]) -> tuple[Geometry, Array, Array]:
     """Return the geometry, the weight and the bias. The last two may come as inputs."""
     table = call.table(params.Conv3D) if call.op.type.endswith("3D") else call.table(params.Conv)
     if table.geometry is None:
@@ -157,7 +157,7 @@ def _as_image(x: Array, windows: Sequence[KernelWindow]) -> Array:
 
 @kernel("Convolution", "ConvolutionDepthwise", "Convolution3D", accepts="image", floats=True)
 def convolution(call: OpCall, x: Array, *given: Array) -> Array | Tensor:
-    geometry, weight, bias = _load_parameters(call, given)
+    geometry, weight, bias = load_parameters(call, given)
     y = _add_bias_and_activate(apply_weight(call, x, weight, geometry), bias, geometry)
     may_round = not given and _may_use_winograd(call, _check_windows(geometry))
     exact = may_round and has_exact_sums(weight) and has_exact_sums(x) and x.any()
@@ -195,11 +195,11 @@ def apply_weight(call: OpCall, x: Array, weight: Array, geometry: Geometry) -> A
 @kernel("Deconvolution", "DeconvolutionDepthwise", "ConvTranspose3D", accepts="image", floats=True)
 def deconvolution(call: OpCall, x: Array, *given: Array) -> Array:
     sized = getattr(getattr(call.op.main, "geometry", None), "has_output_shape", False)
-    geometry, weight, bias = _load_parameters(call, given[:-1] if sized else given)
+    geometry, weight, bias = load_parameters(call, given[:-1] if sized else given)
     windows = _check_windows(geometry)
     image, same = _as_image(x, windows), geometry.auto_pad == AutoPad.SAME
     sizes = [
-        dim * window.stride if same else _covered_length(window, dim) - window.before - window.after + extra
+        dim * window.stride if same else covered_length(window, dim) - window.before - window.after + extra
         for dim, window, extra in zip(image.shape[2:], windows, geometry.out_pads or (0, 0, 0))
     ]
     if sized and min(wanted := read_ints(given[-1])[1:3]) > 0:
@@ -226,4 +226,4 @@ def col2im(call: OpCall, columns: Array, image: Array) -> Array:
     require(all(window.reach == window.kernel for window in windows), "a dilation gives wrong values")
     positions = [_size_and_pad(size, w, AutoPad.EXPLICIT)[0] for size, w in zip(sizes, windows, strict=True)]
     blocks = columns.reshape(len(columns), -1, geometry.kernel_y, geometry.kernel_x, *positions)
-    return _overlap_add(lambda tap: blocks[:, :, tap[0], tap[1]], (*blocks.shape[:2], *positions), windows, sizes)
+    return overlap_add(lambda tap: blocks[:, :, tap[0], tap[1]], (*blocks.shape[:2], *positions), windows, sizes)

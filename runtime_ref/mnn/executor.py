@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from onnx2mnn.errors import BadFileError, UsageError, printable
-from onnx2mnn.runtime_ref.mnn.call import Tensor
+from onnx2mnn.runtime_ref.mnn.call import OpCall, Tensor
 from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
+from onnx2mnn.runtime_ref.mnn.half_run import run_on_arm
 from onnx2mnn.runtime_ref.mnn.plan import LoadedGraph, LoadedOp
 from onnx2mnn.runtime_ref.mnn.precision import HalfRounder
 from onnx2mnn.runtime_ref.mnn.sequences import flatten_flow
-from onnx2mnn.runtime_ref.mnn.session import Session, TensorCallback
+from onnx2mnn.runtime_ref.mnn.session import OpCallback, Session, TensorCallback
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
 from onnx2mnn.schema.lazy import Array
@@ -74,6 +78,10 @@ class MnnExecutor:
         """The tensors that a caller may feed in place of what the file computes."""
         self.outputs = list(file.net.output_names) or unread_tensors(file.net)
 
+    def keep_weights(self) -> None:
+        """Decode each weight only once, which takes the memory of the whole model."""
+        self._graph.keeps_weights = True
+
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: TensorCallback | None = None
     ) -> dict[str, Array]:
@@ -86,6 +94,25 @@ class MnnExecutor:
         for _ in self._start_call(feeds, wanted, observe, keeps_losses=False).execute(self._graph, values, wanted):
             pass
         return {self._graph.tensors[index]: np.array(flatten_flow(values[index].data), order="C") for index in wanted}
+
+    def trace(self, feeds: Mapping[str, Array], on_op: OpCallback) -> dict[str, Array]:
+        """Compute the outputs, and show `on_op` each call of an op with its results, in subgraphs too."""
+        wanted, values = self._output_indices, dict[int, Tensor]()
+        session = self._start_call(feeds, wanted, None, keeps_losses=False)
+        session.on_op = on_op
+        deque(session.execute(self._graph, values, wanted), maxlen=0)
+        return {self._graph.tensors[index]: flatten_flow(values[index].data) for index in wanted}
+
+    @cached_property
+    def _output_indices(self) -> tuple[int, ...]:
+        return self._find_outputs(None)
+
+    def run_alone_in_half(self, call: OpCall) -> list[Tensor]:
+        """Run one op of a traced float32 call again on the same operands, as the ARM build would without pins."""
+        graph, precision = call.node.graph, HalfRounder(True, self._headroom, keeps_losses=False)
+        session = replace(call.session, precision=precision, histories={}, on_op=None)
+        placement = graph.placement(graph.outputs if graph.name else self._output_indices)
+        return run_on_arm(OpCall(call.node, call.inputs, session), placement)
 
     def steps(
         self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: TensorCallback | None = None

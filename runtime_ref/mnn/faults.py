@@ -67,6 +67,9 @@ def wrap_error(error: Exception, op: Op, label: str) -> Onnx2MnnError:
     if isinstance(error, NotSimulated | MemoryError):
         what = error if isinstance(error, NotSimulated) else "a tensor larger than the free memory"
         return CannotVerifyError(printable(f"{label}: the bundled MNN executor cannot run {what}; {USE_THE_RUNTIME}"))
+    if isinstance(error, TypeError | AttributeError | NameError | AssertionError):  # these say nothing of the file
+        fault = f"the bundled MNN executor failed on {label} with {type(error).__name__}: {error}"
+        return CannotVerifyError(printable(f"{fault}; {USE_THE_RUNTIME}"))
     is_explained = isinstance(error, KernelFault | Onnx2MnnError)
     cause = error if is_explained else f"its inputs or parameters are invalid ({error})"
     return RuntimeFault(f"the MNN runtime cannot run {label}: {cause}", op)

@@ -66,7 +66,7 @@ _HALF_UNARY: dict[int, Callable[[Array], Array]] = {
 _IN_HALF = {UnaryKind.ABS, UnaryKind.NEG, UnaryKind.SQUARE, UnaryKind.RECIPROCAL, UnaryKind.RSQRT, UnaryKind.SQRT}
 
 
-def _unary(call: OpCall, x: Array) -> Array:
+def _unary(call: OpCall, x: Array, ignored: Array | None = None) -> Array:
     """Compute a unary op, which for most functions happens in float32.
 
     Their results are then clamped, so that log(0) is -65,504.

@@ -18,6 +18,7 @@ _ROUNDING = 2.1e-4
 """The root mean square of the relative error of one rounding."""
 _STALLING = 400
 """A sum stalls when it is about 2,000 times a term. This many equal terms are the start of that."""
+_MANY_TERMS, _CACHED_VALUES, _FAR_FROM_SUBNORMAL = 1 << 26, 1 << 16, 1e-2
 _POINTS = 0, 1, -1, 2, -2
 
 
@@ -41,8 +42,27 @@ def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
             return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
     narrow = round_to_half if reach < precision.largest else precision.round
+    if y.size * length > _MANY_TERMS and reach < precision.largest and np.abs(y).max() > _FAR_FROM_SUBNORMAL:
+        return _sum_long_product(a, b, total)
     for term in range(length):
         total = narrow(total + a[..., :, term, None] * b[..., term, None, :])
+    return total
+
+
+def _sum_long_product(a: Array, b: Array, total: Array) -> Array:
+    """Add each term of `a @ b` to `total` and round it, in blocks that stay in the cache. It knows no subnormals."""
+    a, b = (np.broadcast_to(x, (*total.shape[:-2], *x.shape[-2:])) for x in (a, b))
+    step = max(_CACHED_VALUES // total.shape[-1], 1)
+    for batch in np.ndindex(total.shape[:-2]):
+        for start in range(0, total.shape[-2], step):
+            columns = np.ascontiguousarray(a[batch][start : start + step].T)
+            sums, term = np.zeros((2, total.shape[-1], columns.shape[1]), np.float32)
+            bits = sums.view(np.int32)
+            for column, row in zip(columns, b[batch][:, :, None]):
+                sums += np.multiply(row, column, out=term)
+                bits += 1 << 12
+                bits &= -1 << 13
+            total[batch][start : start + step] = sums.T
     return total
 
 

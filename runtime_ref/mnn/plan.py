@@ -25,6 +25,7 @@ class LoadedGraph:
 
     def __init__(self, source: Net | Subgraph, position: int) -> None:
         self.name = name_of(source)
+        self.keeps_weights = bool(self.name)
         self.tensors, self.position = source.tensors, position
         self.inputs = tuple(source.inputs or ()) if isinstance(source, Subgraph) else ()
         self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()
@@ -89,13 +90,14 @@ class LoadedGraph:
 class LoadedOp:
     """Holds an op, with what the executor has worked out about it."""
 
-    weights: Sequence[Array] | None = None
     grids: int8.Grids | None = None
     copied: tuple[object, Sequence[Deferred]] | None = None
     """The operands of its last call, and the copies that it then made."""
 
     def __init__(self, graph: LoadedGraph, op: Op) -> None:
         self.graph, self.op = graph, op
+        self.weights: dict[bool, Sequence[Array]] = {}
+        """Its decoded weights, by whether they are rounded to half precision."""
         self.inputs, self.outputs = op.inputs or (), op.outputs or ()
 
     @property

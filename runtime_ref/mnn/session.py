@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from onnx2mnn.schema.file import ModelFile
 
 TensorCallback: TypeAlias = Callable[[str, Op, str, Array], object]
+OpCallback: TypeAlias = Callable[[OpCall, list[Tensor]], object]
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Session:
     histories: dict[LoadedOp, dict[str, int]]
     """What ops keep from the module's earlier calls, which some quirks depend on."""
     observe: TensorCallback | None = None
+    on_op: OpCallback | None = None
     arithmetic: BackendMath = linear.FLOAT32
     _iterations: int = field(default=0, init=False)
     callers: list[LoadedOp] = field(default_factory=list, init=False)
@@ -87,6 +89,8 @@ class Session:
                     self._observing = True  # stays set if the caller's code raises, which is no fault of an op
                     self.observe(graph.name, node.op, graph.tensors[index], flatten_flow(tensor.data))
                     self._observing = False
+            if self.on_op:
+                self.on_op(OpCall(node, inputs, self), outputs)
             for index in last_uses:
                 del values[index]
             yield node, inputs, outputs

@@ -109,14 +109,19 @@ def _compute_results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
     return prim.fold(x, *others)
 
 
-def extract_patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
-    """Return what each position of a convolution multiplies by its filters, as [batch, rows, columns, groups, taps]."""
+def view_windows(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
+    """Return a view of what each position of a convolution reads, as [batch, rows, columns, channels, *kernel]."""
     top, left, bottom, right = prim.pads
     x = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)]) if any(prim.pads) else x
     reach = [(size - 1) * step + 1 for size, step in zip(kernel, prim.dilations)]
     windows = np.lib.stride_tricks.sliding_window_view(x, reach, (2, 3))
     windows = windows[:, :, :: prim.strides[0], :: prim.strides[1], :: prim.dilations[0], :: prim.dilations[1]]
-    windows = windows.transpose(0, 2, 3, 1, 4, 5)
+    return np.asarray(windows.transpose(0, 2, 3, 1, 4, 5))
+
+
+def extract_patches(prim: ops.Conv, x: Array, kernel: Sequence[int]) -> Array:
+    """Return what each position of a convolution multiplies by its filters, as [batch, rows, columns, groups, taps]."""
+    windows = view_windows(prim, x, kernel)
     return np.asarray(windows.reshape(*windows.shape[:3], prim.group, -1))
 
 

@@ -10,6 +10,7 @@ Topic = Literal[
     "fp32-only",
     "random",
     "weights",
+    "samples",
     "provider",
     "precision",
     "inputs",

@@ -16,7 +16,7 @@ from onnx2mnn.schema.quantized import Quantized
 
 _DAMPING = 0.05
 """The share of the inputs' mean power that is added to each. It keeps the weights from fitting the samples alone."""
-_BATCH = 64
+_BATCH, _BLOCK = 64, 192
 
 
 class Gptq(NamedTuple):
@@ -30,10 +30,11 @@ class Gptq(NamedTuple):
         """Factor a Hessian, the sum over the samples of each product of two inputs. The strongest inputs go first."""
         power = np.diag(moments).astype(np.float64)
         order = np.argsort(-power, kind="stable")
-        matrix = moments[np.ix_(order[::-1], order[::-1])].astype(np.float64)
+        matrix = moments.take(order[::-1], 0).take(order[::-1], 1)
         matrix[np.diag_indices_from(matrix)] += _DAMPING * power.mean() or 1
-        upper = np.linalg.cholesky(matrix)[::-1, ::-1]  # times its transpose, it is the moments in `order`
-        return Gptq(order, np.ascontiguousarray((upper / np.diag(upper)).T, np.float32))
+        lower = _factor(matrix)  # backwards and times its transpose, it is the moments in `order`
+        lower /= np.diag(lower).copy()
+        return Gptq(order, np.ascontiguousarray(lower[::-1, ::-1].T, np.float32))
 
     def requantize(self, weight: Array, nearest: Quantized, store: Callable[[Array], Lazy] = Held) -> Quantized:
         """Choose better codes for a matrix, on the grids of its `nearest` ones. `store` keeps each array."""
@@ -55,3 +56,14 @@ class Gptq(NamedTuple):
                 codes[source] = code = np.minimum(np.maximum(np.rint(row / step + origin), 0), top)
                 errors[at] = exact[at] - (code - origin) * step
         return codes.T
+
+
+def _factor(matrix: Array) -> Array:
+    """Overwrite a matrix with its Cholesky factor, a block at a time. NumPy's own would compute in doubles."""
+    for start in range(0, len(matrix), _BLOCK):
+        stop = start + _BLOCK
+        column = matrix[start:, start:stop] - matrix[start:, :start] @ matrix[start:stop, :start].T
+        corner = np.linalg.cholesky(column[:_BLOCK].astype(np.float64))
+        matrix[start:stop, start:stop], matrix[start:stop, stop:] = corner, 0
+        matrix[stop:, start:stop] = column[_BLOCK:] @ np.linalg.inv(corner).T.astype(matrix.dtype)
+    return matrix

@@ -6,18 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx2mnn.converter.optimize.bit_widths.costs import Costs
+from onnx2mnn.converter.optimize.bit_widths.costs import Costs, LayerFormats
 from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
-from onnx2mnn.transforms.backend.plan import EXACT, INT8, WeightFormat
-
-LayerFormats = dict[WeightLayer, WeightFormat]
+from onnx2mnn.transforms.backend.plan import EXACT, INT8
 
 _INT8_SHARE = 0.7
 """The share of a budget's squared error that int8 kernels may take. The rest is for the other layers' weights."""
-_USUAL_ERROR = 0.05
-"""Without a budget, layers go to int8 until they add up to this error."""
-_SENSITIVE = 0.02
-"""Without a budget, a layer keeps float weights if 8 bits would alone give this error."""
 
 
 def allocate_within(
@@ -29,18 +23,6 @@ def allocate_within(
         if left - costs[layer][INT8].square >= allowance * (1 - _INT8_SHARE):
             choices[layer], left = INT8, left - costs[layer][INT8].square
     return choices | _shrink_greedily({layer: own for layer, own in costs.items() if layer not in choices}, left)
-
-
-def allocate_mostly_int8(costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int]) -> LayerFormats:
-    """Choose without a budget: int8 for at least half of the work, and 8-bit weights where they do no harm."""
-    choices, square, done = {}, 0.0, 0
-    for layer in _rank_for_int8(costs, work):
-        if square + costs[layer][INT8].square <= _USUAL_ERROR**2 or 2 * done < sum(work.values()):
-            choices[layer], square, done = INT8, square + costs[layer][INT8].square, done + work[layer]
-    for layer, own in costs.items():
-        harmless = [form for form in own if form.bits >= 8 and not form.int8 and own[form].square <= _SENSITIVE**2]
-        choices.setdefault(layer, min(harmless, key=own.__getitem__))
-    return choices
 
 
 def predict_totals(costs: Mapping[WeightLayer, Costs], choices: LayerFormats) -> tuple[int, float]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel
+import numpy as np
+
+from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
 from onnx2mnn.converter.optimize.bit_widths.formats import list_integer_formats
-from onnx2mnn.converter.optimize.bit_widths.samples import StoredSample, measure_error
-from onnx2mnn.converter.optimize.bit_widths.statistics import DraftQuantizer
+from onnx2mnn.converter.optimize.bit_widths.rounding import LayerQuantizer
+from onnx2mnn.converter.optimize.bit_widths.sensitivity import REFERENCE, LayerSensitivity
 from onnx2mnn.transforms.backend.plan import EXACT, HALF, INT8, WeightFormat
 
-_LEAST_SQUARE, _MOST_SQUARE = 1e-9, 1e6
-"""A rounding that no tuning sample shows is still not free, and one that breaks the model still has a figure."""
+_LEAST_SQUARE, _MOST_SQUARE = 1e-12, 1e6
+"""A rounding that no sample shows is still not free, and one that breaks the model still has a figure."""
+_SURPRISE, _NOTICEABLE = 4, 0.25
+"""An estimate is wrong if the squared error is this many times as large, and larger by this share of the budget's."""
 
 
 class Cost(NamedTuple):
@@ -21,29 +26,56 @@ class Cost(NamedTuple):
 
 
 Costs = dict[WeightFormat, Cost]
+LayerFormats = dict[WeightLayer, WeightFormat]
+MeasureSquare = Callable[[LayerFormats], float]
+"""Runs the model with only these layers rounded, and returns its squared error."""
 
 
-def measure_costs(draft: DraftQuantizer, model: FloatModel, samples: Sequence[StoredSample], budget: float) -> Costs:
+def estimate_costs(quantizer: LayerQuantizer, sensitivity: LayerSensitivity, measure: MeasureSquare) -> Costs:
     """Return the size and the squared error of each format that a layer can have.
 
-    The model is run with this layer in one format, and the others follow by the layer's own errors. That holds while
-    errors are small, so a layer that alone breaks the budget is measured again with more bits.
+    The probes give the error of one format, and the others follow by the layer's own errors. A layer that no probe
+    reaches, such as one before an ArgMax, is measured by a whole run.
     """
-    quantizer, layer = draft.quantizer, draft.quantizer.layer
-
-    def measured(form: WeightFormat) -> float:
-        substitute = quantizer.quantize(form)
-        assert substitute
-        error = measure_error(model.make_executor_with(layer, substitute), samples).error
-        return min(max(error**2, _LEAST_SQUARE), _MOST_SQUARE)
-
+    layer = quantizer.layer
     forms = list_integer_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
-    own = dict(zip(forms, quantizer.estimate_errors(forms, draft.inputs)))
-    reference = next(form for form in forms if form.bits >= 5)
-    if (square := measured(reference)) > budget**2 and reference.bits < 8:
-        square = measured(reference := WeightFormat(8))
-    factor = square / (own[reference] or max(own.values()) or 1)
+    inputs = np.concatenate(sensitivity.inputs) if sensitivity.inputs else None
+    own = dict(zip(forms, quantizer.estimate_errors(forms, inputs)))
+    reference, square = REFERENCE, sensitivity.weights
+    is_probed = 0 < square + sensitivity.activations < math.inf
+    if not is_probed:
+        square = measure({layer: (reference := next(form for form in forms if form.bits >= 5))})
+    factor = _clamp(square) / (own[reference] or max(own.values()) or 1)
     costs = {form: Cost(quantizer.size(form), factor * own[form]) for form in forms}
     if quantizer.grids:
-        costs[INT8] = Cost(quantizer.size(INT8), measured(INT8))
+        estimate = sensitivity.activations + costs[WeightFormat(8, symmetric=True)].square
+        costs[INT8] = Cost(quantizer.size(INT8), _clamp(estimate if is_probed else measure({layer: INT8})))
     return costs | {EXACT: Cost(quantizer.size(EXACT), 0)}
+
+
+def correct_costs(
+    costs: Mapping[WeightLayer, Costs], choices: LayerFormats, measure: MeasureSquare, budget: float
+) -> bool:
+    """Find by bisection the layers whose error is far above its estimate, and raise their costs. Say if there are any.
+
+    A gradient cannot show a jump, such as that of a rounded size, or an error that is too large to be linear.
+    """
+    chosen = {layer: form for layer, form in choices.items() if form != EXACT}
+    estimate = sum(costs[layer][form].square for layer, form in chosen.items())
+    if not chosen or (square := _clamp(measure(chosen))) <= _SURPRISE * estimate + _NOTICEABLE * budget**2:
+        return False
+    if len(items := list(chosen.items())) > 1:
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        return any([correct_costs(costs, dict(half), measure, budget) for half in halves])  # noqa: C419
+    ((layer, tried),), own = items, costs[items[0][0]]
+    factor = square / max(estimate, 1e-30)
+    if square > budget**2 and tried.bits < 8:  # the finer formats need not share what broke this one
+        factor = max(_clamp(measure({layer: REFERENCE})) / max(own[REFERENCE].square, 1e-30), 1)
+    for form, cost in own.items():
+        if form.int8 == tried.int8:
+            own[form] = cost._replace(square=max(cost.square * factor, square * (cost.square >= estimate > 0)))
+    return True
+
+
+def _clamp(square: float) -> float:
+    return min(max(square, _LEAST_SQUARE), _MOST_SQUARE)

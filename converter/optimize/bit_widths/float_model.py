@@ -11,10 +11,9 @@ import numpy as np
 from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.calibration import TensorName
 from onnx2mnn.converter.optimize.job import SearchJob
-from onnx2mnn.converter.runners.in_memory import make_executor, materialize
-from onnx2mnn.runtime_ref.mnn import MnnExecutor
+from onnx2mnn.converter.runners.in_memory import materialize
 from onnx2mnn.schema import params
-from onnx2mnn.schema.lazy import Array, Held, Lazy, Mapped
+from onnx2mnn.schema.lazy import Array, Lazy, Mapped
 from onnx2mnn.schema.net import Blob, graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Plan, Substitute, WeightUse
@@ -81,11 +80,6 @@ class FloatModel:
         self.layers = [layer for layer in self.weights if layer.sites]
         for layer in self.layers:
             layer.suits_int8 &= len(layer.sites) == 1
-        self._exact = in_float32 | {layer: Substitute(Held(layer.values.reshape(layer.shape))) for layer in self.layers}
-
-    def make_executor_with(self, layer: WeightLayer, substitute: Substitute) -> MnnExecutor:
-        compiled = self._job.compile(make_plan_with(self._exact | {layer: substitute}), "pin")
-        return make_executor(materialize(compiled.net))
 
     def _find_weights(self) -> dict[WeightLayer, Substitute]:
         """Return each finite weight, with a substitute that has it stored in float32."""

@@ -57,8 +57,7 @@ class LayerQuantizer(NamedTuple):
         It is the mean of some filters' relative errors, and only the ratios between the formats mean much.
         """
         chosen = self._choose_typical_rows()
-        rows = self.layer.values[chosen]
-        errors = (self._round_rows(rows, forms) - rows) / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+        errors = self.sample_errors(forms)
         if inputs is not None and self.mean is not None and len(inputs):
             centred = inputs - self.mean
             centred /= max(float(np.abs(centred).max()), 1e-30)
@@ -68,6 +67,12 @@ class LayerQuantizer(NamedTuple):
                 groups = chosen * len(self.mean) // len(self.layer.values)
                 errors = errors * np.sqrt(np.square(centred).mean(0))[groups]
         return np.asarray(np.square(errors, dtype=np.float64).mean((1, 2)))
+
+    def sample_errors(self, forms: Sequence[WeightFormat]) -> Array:
+        """Return the errors of some typical rows over their norms, as [formats, rows, filter size]."""
+        rows = self.layer.values[self._choose_typical_rows()]
+        norms = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
+        return np.asarray((self._round_rows(rows, forms) - rows) / norms)
 
     def _choose_typical_rows(self) -> Array:
         """Choose some rows of the weight, each with a chance in proportion to its norm."""

@@ -1,107 +1,111 @@
-"""Runs the samples to learn how to round each layer."""
+"""Runs the samples once, to learn the float32 model's outputs and how to round each layer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel, WeightLayer
 from onnx2mnn.converter.optimize.bit_widths.rounding import LayerQuantizer
-from onnx2mnn.converter.optimize.bit_widths.samples import SampleSplit, StoredSample
 from onnx2mnn.converter.optimize.calibration import NetTracer, TensorName, calibrate
-from onnx2mnn.converter.optimize.job import SearchJob
-from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, MinMax, Observer
+from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample, format_step
+from onnx2mnn.converter.optimize.observers import CentredHessian, Histogram, Observer, ValueCount
 from onnx2mnn.converter.optimize.spool import Spool
+from onnx2mnn.converter.optimize.stored_samples import StoredSample, describe_left_out, measures_nothing, note_left_out
 from onnx2mnn.converter.runners.protocol import Feeds
-from onnx2mnn.schema.lazy import Array
+from onnx2mnn.option import need
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6
 from onnx2mnn.transforms.backend.storage.recipes import suits_half_scales
 from onnx2mnn.transforms.ir.ops import Grid
 
+ENOUGH = 32
 _LONGEST_FILTER = 6144
 """A longer filter is rounded without GPTQ, since its Hessian would take too much memory."""
 _MOMENTS_AT_ONCE = 1 << 27
 """How many numbers the Hessians of one pass over the samples may take."""
 
 
-class DraftQuantizer(NamedTuple):
-    """Holds a layer's quantizer before it has seen the tuning samples, and some of its inputs on those."""
-
-    quantizer: LayerQuantizer
-    inputs: Array | None
-
-
 class LayerStatistics:
-    """Gathers what quantizing each layer needs.
+    """Holds the samples of a search, and what quantizing each layer needs.
 
-    After `gather`, `quantizers` has each layer that a sample reaches, and `work` its multiply-adds on the samples.
+    Every fourth sample is `held_out`, and the others are for `fitting`. `quantizers` has each layer that those reach,
+    and `work` its multiply-adds on them.
     """
 
-    def __init__(self, job: SearchJob, model: FloatModel, samples: SampleSplit, spool: Spool) -> None:
-        self._job, self._model, self._samples, self._spool = job, model, samples, spool
+    def __init__(self, job: SearchJob, model: FloatModel, samples: Sequence[SpooledSample]) -> None:
+        self._job, self._model, self._spool = job, model, Spool()
+        self.fitting, self.held_out = list[StoredSample](), list[StoredSample]()
         self.quantizers: dict[WeightLayer, LayerQuantizer] = {}
         self.work: dict[WeightLayer, int] = {}
-
-    def gather(self, on_draft: Callable[[DraftQuantizer], None] | None = None) -> None:
-        """Observe the layers. `on_draft` is shown each of them, and changes nothing in how it is rounded in the end."""
-        fitting, tuning, _ = self._samples
-        grids = self._find_work_and_grids([*fitting, *tuning])
-        for layers in _group_by_memory(list(self.work)):
+        self.first_to_reach: dict[str, StoredSample] = {}
+        """For each graph that has layers, the first sample for fitting that runs it."""
+        counts = {site.result: ValueCount() for layer in model.layers for site in layer.sites}
+        in_int8 = [layer for layer in model.layers if layer.suits_int8 and job.program.options.int8]
+        histograms = {place: Histogram() for layer in in_int8 for place in layer.sites[0] if place}
+        grids: dict[TensorName, Grid | None] = {}
+        for number, layers in enumerate(_group_by_memory(model.layers)):
             observers, hessians = _make_hessians(layers)
-            for samples, is_keeping in (fitting, False), (tuning, True):
-                for hessian in hessians.values():
-                    hessian.is_keeping = is_keeping
-                self._observe(samples, observers)
-            if on_draft:
-                for layer in layers:
-                    on_draft(_make_draft(self._make_quantizer(layer, grids), hessians.get(layer)))
-            for hessian in hessians.values():
-                hessian.is_keeping = False
-            self._observe(tuning, observers)
-            spooled = {seen: self._spool.keep(seen.make_gptq()) for seen in dict.fromkeys(hessians.values())}
+            if number:
+                calibrate(NetTracer(model.net, self._read_again()), observers)
+            else:
+                self._take_samples(samples, [*observers, *counts.items(), *histograms.items()])
+                grids = {place: histogram.choose_grid() for place, histogram in histograms.items()}
             for layer in layers:
-                quantizer, seen = self._make_quantizer(layer, grids), hessians.get(layer)
-                self.quantizers[layer] = quantizer._replace(mean=seen.mean(), gptq=spooled[seen]) if seen else quantizer
+                if count := sum(counts[site.result].count for site in layer.sites):
+                    self.work[layer] = count * layer.values.shape[1] if layer.conv else 0
+                    self.quantizers[layer] = self._make_quantizer(layer, grids)
+            self._add_gptq({layer: seen for layer, seen in hessians.items() if layer in self.work})
 
-    def _make_quantizer(self, layer: WeightLayer, grids: dict[TensorName | None, Grid]) -> LayerQuantizer:
+    def _take_samples(self, samples: Sequence[SpooledSample], observers: Sequence[tuple[TensorName, Observer]]) -> None:
+        """Run each sample, and show the observers those that are for fitting. A repeated one would not be unseen."""
+        seen, left_out, tracer = set[bytes](), list[str](), NetTracer(self._model.net, [])
+        for number, (name, read) in enumerate(samples):
+            self._job.progress(format_step("calibrating", number, len(samples)))
+            if (digest := _hash_feeds(feeds := read())) in seen:
+                continue
+            seen.add(digest)
+            is_held_out = (len(self.fitting) + len(self.held_out)) % 4 == 3
+            outputs, recording = tracer.record(feeds, () if is_held_out else {place for place, _ in observers})
+            if measures_nothing(outputs):
+                left_out.append(name)
+                continue
+            calibrate(recording, observers)
+            (self.held_out if is_held_out else self.fitting).append(
+                sample := StoredSample(read, self._spool.keep(outputs))
+            )
+            for (graph, _), _ in recording.tensors:
+                self.first_to_reach.setdefault(graph, sample)
+        few = f"{len(self.fitting)} different samples are too few to fit the weights and to test them"
+        remedy = f"give {ENOUGH} or more, each on its own and not as one batch"
+        need(self.held_out or not left_out, f"{describe_left_out(left_out)}, which leaves too few; give others")
+        need(self.held_out, f"{few}; {remedy}")
+        note_left_out(self._job.notes, left_out)
+
+    def _read_again(self) -> Iterator[Feeds]:
+        for number, sample in enumerate(self.fitting):
+            self._job.progress(format_step("calibrating more layers", number, len(self.fitting)))
+            yield sample.feeds()
+
+    def _make_quantizer(self, layer: WeightLayer, grids: Mapping[TensorName, Grid | None]) -> LayerQuantizer:
         takes_halves = layer.conv is not None and not BEFORE_3_6.includes(self._job.target)
         half_scales = takes_halves and suits_half_scales(float(np.abs(layer.values).max()))
-        source, result = map(grids.get, layer.sites[0])
+        source, result = (place and grids.get(place) for place in layer.sites[0])
         in_and_out = (source, result) if layer.suits_int8 and source and result else None
         return LayerQuantizer(layer, half_scales, grids=in_and_out)
 
-    def _find_work_and_grids(self, samples: Sequence[StoredSample]) -> dict[TensorName | None, Grid]:
-        layers = self._model.layers
-        in_int8 = [x for layer in layers if layer.suits_int8 and self._job.program.options.int8 for x in layer.sites[0]]
-        ends = {place: MinMax() for place in [*in_int8, *(site.result for layer in layers for site in layer.sites)]}
-        self._observe(samples, ends.items())
-        for layer in layers:
-            results = [ends[site.result] for site in layer.sites]
-            if any(result.dtype is not None for result in results):
-                self.work[layer] = sum(result.count for result in results) * layer.values.shape[1] if layer.conv else 0
-        histograms = {x: Histogram(ends[x]) for x in in_int8 if 1e-30 < ends[x].high - ends[x].low < 1e30}
-        self._observe(samples, histograms.items())
-        return {place: histogram.choose_grid() for place, histogram in histograms.items()}
-
-    def _observe(
-        self, samples: Sequence[StoredSample], observers: Iterable[tuple[TensorName | None, Observer]]
-    ) -> None:
-        def read() -> Iterator[Feeds]:
-            for number, sample in enumerate(samples, 1):
-                self._job.progress(f"calibrating on sample {number} of {len(samples)}")
-                yield sample.feeds()
-
-        calibrate(NetTracer(self._model.net, read()), [(place, observer) for place, observer in observers if place])
+    def _add_gptq(self, hessians: Mapping[WeightLayer, CentredHessian]) -> None:
+        spooled, distinct = {}, dict.fromkeys(hessians.values())
+        for number, seen in enumerate(distinct):
+            self._job.progress(format_step("factoring the layers' Hessians", number, len(distinct)))
+            spooled[seen] = self._spool.keep(seen.make_gptq())
+        for layer, seen in hessians.items():
+            self.quantizers[layer] = self.quantizers[layer]._replace(mean=seen.mean(), gptq=spooled[seen])
 
 
-def _make_draft(quantizer: LayerQuantizer, seen: CentredHessian | None) -> DraftQuantizer:
-    if seen is None:
-        return DraftQuantizer(quantizer, None)
-    mean, gptq = seen.mean(), seen.make_gptq()
-    inputs = np.concatenate(seen.kept) if seen.kept else None
-    return DraftQuantizer(quantizer._replace(mean=mean, gptq=lambda: gptq), inputs)
+def _hash_feeds(feeds: Feeds) -> bytes:
+    return hash_chunks(repr((name, array.shape)).encode() + array.tobytes() for name, array in sorted(feeds.items()))
 
 
 def _has_hessian(layer: WeightLayer) -> bool:
@@ -123,7 +127,7 @@ def _group_by_memory(layers: Sequence[WeightLayer]) -> Iterator[list[WeightLayer
 
 def _make_hessians(
     layers: Sequence[WeightLayer],
-) -> tuple[list[tuple[TensorName | None, Observer]], dict[WeightLayer, CentredHessian]]:
+) -> tuple[list[tuple[TensorName, Observer]], dict[WeightLayer, CentredHessian]]:
     """Return the observers by tensor, and by convolution. Queries, keys and values share one."""
     by_use: dict[tuple[tuple[TensorName | None, ...], str], CentredHessian] = {}
     by_layer = {}
@@ -132,4 +136,4 @@ def _make_hessians(
             use = tuple(site.source for site in layer.sites), repr((layer.conv, layer.shape[1:]))
             hessian = by_use.get(use) or CentredHessian(layer.conv, layer.shape, _has_hessian(layer))
             by_layer[layer] = by_use[use] = hessian
-    return [(place, hessian) for (places, _), hessian in by_use.items() for place in places], by_layer
+    return [(place, hessian) for (places, _), hessian in by_use.items() for place in places if place], by_layer

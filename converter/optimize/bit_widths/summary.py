@@ -6,19 +6,19 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from onnx2mnn.converter.optimize.bit_widths.samples import ENOUGH
 from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
+from onnx2mnn.converter.optimize.bit_widths.statistics import ENOUGH
 from onnx2mnn.transforms.backend.plan import EXACT
 
 
 def note_summary(search: BitWidthSearch, trial: MeasuredFile) -> None:
-    samples, budget, (error, bound, output) = search.samples, search.job.program.options.max_error, trial.measured
+    samples, budget, (error, bound, output) = search.statistics, search.job.program.options.max_error, trial.measured
     held = f"{len(samples.held_out)} held-out sample{'s' * (len(samples.held_out) > 1)}"
     against = f", {'within' if error <= budget else 'OVER'} the budget of {budget:g}" if budget else ""
     note = partial(search.job.notes.add, "budget")
     note(f"the error of {output} is {error:.3g} on {held} (likely under {bound:.3g}){against}")
-    if samples.total < ENOUGH:
-        note(f"{samples.total} samples are few, so other inputs may well have a larger error; give {ENOUGH} or more")
+    if (total := len(samples.fitting) + len(samples.held_out)) < ENOUGH:
+        note(f"{total} samples are few, so other inputs may well have a larger error; give {ENOUGH} or more")
     if not search.layers:
         note("it has no float weights that are large enough to round")
         return
@@ -26,9 +26,9 @@ def note_summary(search: BitWidthSearch, trial: MeasuredFile) -> None:
     if search.costs and budget and all(form == EXACT for form in trial.choices.values()):
         note("no rounding keeps the budget; if an output jumps, as indices do, choose earlier ones with --outputs")
     squares = search.list_squared_errors(trial)
-    if total := sum(squares.values()):
+    if whole := sum(squares.values()):
         worst = [layer for layer in sorted(squares, key=squares.__getitem__, reverse=True)[:3] if squares[layer]]
-        parts = [f"{layer.node} ({trial.choices[layer]}, {squares[layer] / total:.0%})" for layer in worst]
+        parts = [f"{layer.node} ({trial.choices[layer]}, {squares[layer] / whole:.0%})" for layer in worst]
         note(f"most of the squared error comes from {', '.join(parts)}")
     for layer in search.layers:
         if layer not in search.statistics.quantizers:
@@ -45,4 +45,5 @@ def _note_formats(search: BitWidthSearch, trial: MeasuredFile, note: Callable[[s
     if search.job.program.options.int8:
         quantised = [layer for layer, form in trial.choices.items() if form.int8]
         share = sum(work[layer] for layer in quantised) / max(sum(work.values()), 1)
-        note(f"{len(quantised)} layers run in int8, with {share:.0%} of the multiply-adds by weights")
+        gained = f"{len(quantised)} layers run in int8, with {share:.0%} of the multiply-adds by weights"
+        note(gained if quantised else "no layer runs in int8 within the budget, so --int8 gains nothing")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 import itertools
 from collections.abc import Callable, Collection, Sequence
 
@@ -15,9 +15,6 @@ from onnx2mnn.transforms.backend.plan import Pin
 ErrorWithPins = Callable[[frozenset[Pin]], float]
 """The error of the model with these pins."""
 PinUnit = list[Pin]
-
-_NEGLIGIBLE = 0.02
-"""The share of the limit by which a part must raise the error to count as sensitive."""
 
 
 def group_pins(net: Net, floats: Collection[tuple[str, int]]) -> list[PinUnit]:
@@ -46,53 +43,43 @@ def group_pins(net: Net, floats: Collection[tuple[str, int]]) -> list[PinUnit]:
     return [unit for unit in units if unit]
 
 
-def find_fewest_pins(units: Sequence[PinUnit], error: ErrorWithPins, limit: float) -> frozenset[Pin]:
-    """Return a small set of pins that bring the error within `limit`, which all of them together must do."""
-    chosen = _find_most_sensitive(units, error, limit)
-    if error(_join(chosen)) > limit:
-        chosen += _find_needed(_join(chosen), [unit for unit in units if unit not in chosen], error, limit)
-    pins = _join(_find_needed(frozenset(), chosen, error, limit))
-    while True:
+def find_fewest_pins(
+    given: frozenset[Pin], ranked: Sequence[PinUnit], error: ErrorWithPins, limit: float, spare_trials: int
+) -> frozenset[Pin]:
+    """Return `given` with more pins that bring the error within `limit`, which all of them together must do.
+
+    Bisection finds how many of the `ranked` units are enough, the most sensitive first. Then up to `spare_trials` go
+    to finding those among them that are not needed.
+    """
+    ranked = [unit for unit in ranked if not given.issuperset(unit)]
+    count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: error(given | _join(ranked[:n])) <= limit)
+    tried: set[frozenset[Pin]] = set()
+
+    def holds(pins: frozenset[Pin]) -> bool:
+        if len(tried) < spare_trials:
+            tried.add(pins)
+        return pins in tried and error(pins) <= limit
+
+    pins, before = given | _join(_find_needed(given, list(ranked[:count]), holds)), None
+    if error(pins) > limit:  # more pins are not always better, so parts that hold need not hold together
+        pins = given | _join(ranked[:count])
+    while pins != before:
         before = pins
-        for pin in sorted(pins, reverse=True):
-            pins = pins - {pin} if error(pins - {pin}) <= limit else pins
-        if pins == before:
-            return pins
+        for pin in sorted(pins - given, reverse=True):
+            pins = pins - {pin} if holds(pins - {pin}) else pins
+    return pins
 
 
 def _join(units: Sequence[PinUnit]) -> frozenset[Pin]:
     return frozenset(itertools.chain.from_iterable(units))
 
 
-def _find_most_sensitive(units: Sequence[PinUnit], error: ErrorWithPins, limit: float) -> list[PinUnit]:
-    """Take the most sensitive units until the model holds, or no other is sensitive on its own.
-
-    The sensitivity of a span of units is the error with all others pinned. Halving the worst span finds the worst unit.
-    """
-    everything = _join(units)
-    floor, chosen = error(everything) + _NEGLIGIBLE * limit, list[PinUnit]()
-    spans = [(-error(frozenset()), 0, len(units))]
-    while spans and -spans[0][0] > floor:
-        _, start, stop = heapq.heappop(spans)
-        if stop - start > 1:
-            for low, high in itertools.pairwise((start, (start + stop) // 2, stop)):
-                heapq.heappush(spans, (-error(everything - _join(units[low:high])), low, high))
-            continue
-        chosen.append(units[start])
-        if (not spans or -spans[0][0] <= limit) and error(_join(chosen)) <= limit:
-            break
-    return chosen
-
-
-def _find_needed(given: frozenset[Pin], units: list[PinUnit], error: ErrorWithPins, limit: float) -> list[PinUnit]:
-    """Return those of `units` that the model needs beside `given`, preferring the first.
-
-    This is Junker's QuickXplain.
-    """
-    if error(given) <= limit:
+def _find_needed(given: frozenset[Pin], units: list[PinUnit], holds: Callable[[frozenset[Pin]], bool]) -> list[PinUnit]:
+    """Return those of `units` that the model needs beside `given`, preferring the first, by Junker's QuickXplain."""
+    if holds(given):
         return []
     if len(units) <= 1:
         return units
     first, second = units[: len(units) // 2], units[len(units) // 2 :]
-    later = _find_needed(given | _join(first), second, error, limit)
-    return _find_needed(given | _join(later), first, error, limit) + later
+    later = _find_needed(given | _join(first), second, holds)
+    return _find_needed(given | _join(later), first, holds) + later

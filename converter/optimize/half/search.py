@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from onnx2mnn import limits
 from onnx2mnn.converter.optimize.half.minimizing import find_fewest_pins, group_pins
 from onnx2mnn.converter.optimize.half.trials import ExactRun, HalfSimulator
-from onnx2mnn.converter.optimize.job import ReadSamples, SearchJob
+from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample, format_step
+from onnx2mnn.converter.optimize.stored_samples import note_left_out
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.writer import Encoded
@@ -26,16 +27,21 @@ _LAST_MARGIN = 0.9
 """The same, for a model that no pins bring within `_MARGIN`."""
 _BEYOND_HELP = 10
 """If the best pins leave this many times the tolerance, the file gets none."""
+_PRUNING_WORK, _SIMULATING_WORK = 25_000, 100_000
+"""The ops that may be simulated to spare needless pins, and for one pass over the samples."""
 
 
-def choose_float32_ops(job: SearchJob, plan: Plan, samples: ReadSamples | None) -> Plan:
+def choose_float32_ops(job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]) -> Plan:
     """Return `plan` with what the samples show that half precision needs. Without them, compiling goes by bounds."""
     why = "it had no samples; give some with --inputs"
     if samples:
         try:
             why, compiled = "it is too large to simulate", job.compile(plan, "pin")
             if Encoded(compiled.net).size <= limits.MAX_FILE_BYTES:
-                return _HalfSearch(job, samples).run(HalfSimulator(compiled))
+                simulator, why = HalfSimulator(job, plan, samples), "every sample gives only NaN"
+                note_left_out(job.notes, simulator.left_out)
+                if simulator.runs:
+                    return _HalfSearch(job, samples).run(simulator)
         except (RuntimeFault, CannotVerifyError) as error:
             job.notes.advise_float32(f"a part that cannot be simulated ({error})")
             why = "the samples could not be run"
@@ -45,19 +51,22 @@ def choose_float32_ops(job: SearchJob, plan: Plan, samples: ReadSamples | None) 
 
 class _HalfSearch(NamedTuple):
     job: SearchJob
-    samples: ReadSamples
+    samples: Sequence[SpooledSample]
 
     def run(self, trials: HalfSimulator) -> Plan:
         plan, failing = trials.compiled.plan, self._find_worst_run(trials)
         is_recurrent = any(isinstance(op.prim, Recurrent) for op in trials.compiled.graph.walk())
         if failing and is_recurrent and (fused := _measure_best_error(trials, failing)) > _LAST_MARGIN:
-            stepped = HalfSimulator(self.job.compile(plan._replace(steps_recurrent=True), "pin"))
+            stepped = HalfSimulator(self.job, plan._replace(steps_recurrent=True), self.samples)
             if not (worst := self._find_worst_run(stepped)) or _measure_best_error(stepped, worst) < fused:
                 plan, trials, failing = stepped.compiled.plan, stepped, worst
         if failing and (exponents := self._choose_exponents(trials)):
-            trials = HalfSimulator(self.job.compile(plan := plan._replace(exponents=exponents), "pin"))
+            trials = HalfSimulator(self.job, plan := plan._replace(exponents=exponents), self.samples)
             failing = self._find_worst_run(trials)
         pins, holds = self._choose_pins(trials, failing) if failing else (frozenset(), True)
+        if (count := len(_choose_runs(trials))) < len(trials.runs):
+            text = f"all samples gave its ranges, and the {count} with the largest values were run in half precision"
+            self.job.notes.add("half-precision", text)
         half_error = trials.criterion.max_error
         return plan._replace(pins=pins, simulated_graphs=trials.reached, holds_in_half=holds, half_error=half_error)
 
@@ -65,10 +74,9 @@ class _HalfSearch(NamedTuple):
         self, trials: HalfSimulator, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
     ) -> ExactRun | None:
         """Return the sample with the largest error, if that is beyond `limit`. No other is kept in memory."""
-        worst = None
-        for number, feeds in enumerate(self.samples(), 1):
-            self.job.progress(f"simulating half precision on sample {number}")
-            run = trials.run_exactly(feeds)
+        worst, runs = None, _choose_runs(trials)
+        for number, run in enumerate(runs):
+            self.job.progress(format_step("simulating half precision", number, len(runs)))
             if (error := trials.measure_error(pins, [run], headroom)) > limit:
                 worst, limit = run, error
         return worst
@@ -90,20 +98,27 @@ class _HalfSearch(NamedTuple):
     def _choose_pins(self, trials: HalfSimulator, failing: ExactRun) -> tuple[frozenset[Pin], bool]:
         """Search on the worst sample, and again with each that the result fails on. Also return whether it holds."""
         units, everything, runs = group_pins(trials.net, trials.peaks), _list_every_pin(trials), [failing]
+        pins, spare = frozenset[Pin](), int(min(max(_PRUNING_WORK / trials.work, 4), 400))
+        most = spare + len(units).bit_length() + 4
         while True:
 
             @functools.cache
             def error(pins: frozenset[Pin], headroom: float) -> float:
-                self.job.progress(f"searching for the ops that need float32: trial {error.cache_info().misses}")
+                task = "searching for the ops that need float32"
+                self.job.progress(f"{task}: trial {error.cache_info().misses} of at most {most}")
                 return trials.measure_error(pins, runs, headroom)
 
-            headroom = HEADROOM if error(everything, HEADROOM) <= max(_MARGIN, error(everything, 1)) else 1
+            holds_with_room = error(everything, HEADROOM) <= _MARGIN
+            headroom = HEADROOM if holds_with_room or error(everything, HEADROOM) <= error(everything, 1) else 1
             best = error(everything, headroom)
             limit = _MARGIN if best <= _MARGIN else _LAST_MARGIN if best <= _LAST_MARGIN else 1.25 * best
             if best > _BEYOND_HELP:
                 pins = frozenset[Pin]()
                 break
-            pins = find_fewest_pins(units, functools.partial(error, headroom=headroom), limit)
+            ranked = trials.rank_units(units, runs[-1], headroom)
+            pins = find_fewest_pins(
+                pins, ranked, functools.partial(error, headroom=headroom), limit, spare // len(runs)
+            )
             if not (another := self._find_worst_run(trials, pins, headroom, limit)):
                 break
             runs.append(another)
@@ -114,6 +129,12 @@ class _HalfSearch(NamedTuple):
             )
             self.job.notes.advise_float32(f"{what}, in an op that cannot be pinned to float32", op.name if op else "")
         return pins, best <= _LAST_MARGIN
+
+
+def _choose_runs(trials: HalfSimulator) -> list[ExactRun]:
+    """Return the samples to simulate: all of them or, for a large model, those in which values grow the most."""
+    count = max(int(_SIMULATING_WORK / max(trials.work, 1)), 2)
+    return trials.runs if count >= len(trials.runs) else sorted(trials.runs, key=lambda run: -run.peak)[:count]
 
 
 def _list_every_pin(trials: HalfSimulator) -> frozenset[Pin]:

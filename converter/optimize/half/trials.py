@@ -3,49 +3,85 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx2mnn.converter.accuracy.criteria import Criterion
-from onnx2mnn.converter.optimize.calibration import NetTracer, calibrate
+from onnx2mnn.converter.optimize.calibration import TensorName
+from onnx2mnn.converter.optimize.half.minimizing import PinUnit
+from onnx2mnn.converter.optimize.half.sensitivity import score_tensors
+from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample, format_step
 from onnx2mnn.converter.optimize.observers import MinMax
+from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op, graphs_of
-from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.pins import apply_pins
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
-from onnx2mnn.transforms.backend.plan import Pin
+from onnx2mnn.transforms.backend.plan import Pin, Plan
 
 TensorIndex = tuple[str, int]
 """A tensor, by the name of its graph and its index there."""
 
 _NOTICEABLE = 0.5
+_VALUES_PER_OP = 20_000
+"""So many values take about as long to simulate as the fixed cost of an op."""
 
 
 class ExactRun(NamedTuple):
-    """Holds a sample, and the outputs that the file gives for it in float32."""
+    """Reads a sample, and the outputs that the file gives for it in float32. `peak` is its largest value on the way."""
 
-    feeds: Feeds
-    outputs: dict[str, Array]
+    feeds: Callable[[], Feeds]
+    outputs: Callable[[], dict[str, Array]]
+    peak: float
 
 
 class HalfSimulator:
     """Simulates one compilation of a model in half precision, with any set of pins and its weights in memory."""
 
-    def __init__(self, compiled: Compilation) -> None:
-        self.compiled, self.net, self.criterion = compiled, materialize(compiled.net), Criterion.for_net(compiled.net)
+    def __init__(self, job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]) -> None:
+        self.compiled = compiled = job.compile(plan, "pin")
+        self.net, self.criterion = materialize(compiled.net), Criterion.for_net(compiled.net)
         self._ends = {(name, x): MinMax() for name, graph in graphs_of(self.net).items() for x in graph.tensors}
+        self.runs, self.left_out, self.work = list[ExactRun](), list[str](), 0.0
+        """`work` is that of the largest run, in ops. A large tensor counts as several."""
+        spool = Spool()
+        for number, (name, read) in enumerate(samples):
+            job.progress(format_step("finding the ranges of the values", number, len(samples)))
+            outputs, peak = self._run_exactly(read())
+            if outputs and all(y.size and (y != y).all() for y in outputs.values()):
+                self.left_out.append(name)
+            else:
+                self.runs.append(ExactRun(read, spool.keep(outputs), peak))
 
-    def run_exactly(self, feeds: Feeds) -> ExactRun:
-        """Run a sample in float32, and take note of the ranges."""
-        calibrate(tracer := NetTracer(self.net, [feeds]), self._ends.items())
-        return ExactRun(feeds, tracer.outputs)
+    def _run_exactly(self, feeds: Feeds) -> tuple[dict[str, Array], float]:
+        """Run a sample in float32, and add its ranges to those so far. Also return its largest ordinary value."""
+        own: dict[TensorName, MinMax] = defaultdict(MinMax)
+        work = 0.0
+
+        def observe(graph: str, _: Op, tensor: str, array: Array) -> None:
+            nonlocal work
+            work += 1 + array.size / _VALUES_PER_OP
+            own[graph, tensor].update(array)
+
+        outputs = make_executor(self.net).run(feeds, observe=observe)
+        for name, ends in own.items():
+            self._ends[name].update(np.array([ends.low, ends.high]).astype(ends.dtype))
+        self.work = max(self.work, work)
+        return outputs, max(
+            (ends.peak for ends in own.values() if ends.dtype == np.float32 and ends.peak < SENTINEL), default=0
+        )
+
+    def rank_units(self, units: Sequence[PinUnit], case: ExactRun, headroom: float) -> list[PinUnit]:
+        """Sort units of pins by the error that their ops add to a sample's outputs, the largest first."""
+        scores = score_tensors(make_executor(self.net, headroom=headroom), case.feeds(), case.outputs())
+        return sorted(units, key=lambda unit: -sum(scores.get((pin.graph, pin.tensor), 0) for pin in unit))
 
     @property
     def reached(self) -> frozenset[str]:
@@ -68,20 +104,20 @@ class HalfSimulator:
         A run that fails, as one does if a size comes out wrong, is the worst.
         """
         net, worst = apply_pins(self.net, pins), 0.0
-        for feeds, outputs in cases:
+        for feeds, outputs, _ in cases:
             try:
-                results = make_executor(net, "fp16", headroom).run(feeds)
+                results = make_executor(net, "fp16", headroom).run(feeds())
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
-            for name, want in outputs.items():
+            for name, want in outputs().items():
                 worst = max(worst, self.criterion.measure_excess(results[name], want))
         return worst
 
     def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
         """Return the last op of the main graph that rounds before a value is off, or before the run fails."""
         net, rounding = apply_pins(self.net, pins), None
-        halves = make_executor(net, "fp16").steps(case.feeds)
-        for step in make_executor(net).steps(case.feeds):
+        halves = make_executor(net, "fp16").steps(case.feeds())
+        for step in make_executor(net).steps(case.feeds()):
             try:
                 half = next(halves)
             except (RuntimeFault, CannotVerifyError):

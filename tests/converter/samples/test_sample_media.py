@@ -1,6 +1,7 @@
 """Images and sounds as samples."""
 
 import random
+import struct
 import sys
 from pathlib import Path
 
@@ -200,3 +201,64 @@ def test_damage_gives_only_our_own_errors(name):
         except BadFileError as error:
             refused += name in str(error)
     assert refused > 10
+
+
+GREY = np.linspace(0, 1, 48, dtype=np.float32).reshape(6, 8)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "tags", "want"),
+    [
+        (GREY, {}, GREY),
+        (np.rint(GREY * 65535).astype("u2"), {}, GREY),
+        (np.rint(GREY * 65535).astype("u2"), {262: 0}, 1 - GREY),
+    ],
+)
+def test_deep_grey_tiffs(pixels, tags, want):
+    Image.fromarray(pixels).save("a.tif", tiffinfo=tags)
+    assert_close(load("a.tif", [6, 8]), want)
+
+
+@pytest.mark.parametrize(("pixels", "words"), [(GREY * 300, "not all from 0 to 1"), (GREY.astype("i4"), "32-bit")])
+def test_a_tiff_that_does_not_say_what_is_white_is_refused(pixels, words):
+    Image.fromarray(pixels).save("a.tif")
+    with pytest.raises(BadFileError, match=words):
+        load("a.tif", [6, 8])
+
+
+def test_a_tiff_of_twelve_bits():
+    tags = {256: 2, 257: 1, 258: 12, 259: 1, 262: 1, 273: 8, 278: 1, 279: 3}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    Path("a.tif").write_bytes(b"II*\0\x0c\0\0\0\xff\xf8\0\0" + struct.pack("<H", len(tags)) + entries + bytes(4))
+    assert_close(load("a.tif", [1, 1, 1, 2]), [[[[1, 2048 / 4095]]]])
+
+
+def test_a_mistyped_exif_tag_does_not_keep_a_photo_from_being_turned():
+    entries = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 4, b"abc")  # a resolution as text
+    Image.fromarray(RGB).save("a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\x02\0" + entries + bytes(4))
+    assert load("a.jpg", [1, 3, "h", "w"]).shape == (1, 3, 8, 6)
+
+
+@pytest.mark.parametrize("name", ["a.HEIC", "renamed.jpg"])
+def test_a_heic_file_is_named_as_such(name):
+    Path(name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    with pytest.raises(BadFileError, match="HEIC or AVIF"):
+        load(name, [1, 3, 6, 8])
+
+
+def test_a_flac_that_states_no_length():
+    soundfile.write("a.flac", WAVE[:, 0], 8000)
+    data = bytearray(Path("a.flac").read_bytes())
+    data[22:26] = bytes(4)
+    Path("a.flac").write_bytes(data)
+    assert_close(load("a.flac", ["t"]), WAVE[:, 0])
+
+
+def test_a_mask_beside_an_image_is_filled_in():
+    specs = [
+        InputSpec("pixels", np.dtype("f4"), ["n", 3, "h", "w"]),
+        InputSpec("pixel_mask", np.dtype("i8"), ["n", "h", "w"]),
+    ]
+    (sample,) = samples = SampleLoader(parse_sample_settings({"inputs": "a.png"}), specs, [])
+    assert sample.feeds["pixel_mask"].tolist() == np.ones((1, 6, 8)).tolist()
+    assert "pixel_mask is not in every sample, and is then filled with 1" in samples.preparation

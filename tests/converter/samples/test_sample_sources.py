@@ -224,3 +224,28 @@ def test_a_manifest_prepares_images():
     status, entries = batch("all.toml", "-j1", *ENGINES)
     assert status == 0 and entries["b.mnn"]["verification"]["preparation"] == []
     assert entries["model.mnn"]["verification"]["runs"] == [{"name": "a.png", "input_shapes": {"x": [1, 3, 4, 5]}}]
+
+
+def test_a_function_in_a_file_cannot_disturb_us(tmp_path, capfd):
+    Path("data").mkdir()
+    Path("data/feeds.py").write_text(
+        """import multiprocessing, os, numpy as np
+def make(level):
+    return np.full((2, 3), level, "f4")
+def samples():
+    os.chdir(os.path.dirname(__file__))
+    print("loading")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield from pool.map(make, [1, 2])
+"""
+    )
+    loader = SampleLoader(parse_sample_settings({"inputs": "data/feeds.py:samples"}), ONE, [])
+    assert [sample.feeds["x"].max() for sample in loader] == [1, 2]
+    printed = capfd.readouterr()
+    assert Path.cwd() == tmp_path and not printed.out and "loading" in printed.err
+
+
+def test_a_function_that_crashes_is_reported():
+    Path("feeds.py").write_text("import os\ndef samples():\n    os._exit(7)\n")
+    with pytest.raises(UsageError, match=r"feeds\.py:samples failed: it crashed with status 7"):
+        list(SampleLoader(parse_sample_settings({"inputs": "feeds.py:samples"}), ONE, []))

@@ -3,7 +3,8 @@
 import numpy as np
 
 import onnx2mnn
-from onnx2mnn.runtime_ref.mnn.precision import round_to_half
+from onnx2mnn.runtime_ref.mnn import half_products
+from onnx2mnn.runtime_ref.mnn.precision import HalfRounder, round_to_half
 from tests.converter.optimize.half.models import Model, normal
 from tests.harness.arm import needs_arm
 from tests.harness.half import on_arm, simulate
@@ -61,3 +62,12 @@ def test_it_gives_the_devices_bits_or_an_error_of_the_same_size(tmp_path):
         device, simulated, exact = outputs(case, tmp_path)
         ratios[name] = np.linalg.norm(simulated - exact) / np.linalg.norm(device - exact)
     assert all(0.75 < ratio < 1.5 for ratio in ratios.values()), ratios
+
+
+def test_a_long_product_in_blocks_stalls_as_it_does_term_by_term(monkeypatch):
+    rng, rounder = np.random.default_rng(0), HalfRounder(True, 1, keeps_losses=False)
+    a, b = np.full((2, 40, 3000), 2.0**-11, np.float32), round_to_half(rng.uniform(1, 2, (3000, 24)).astype("f4"))
+    by_terms = half_products.half_matmul(rounder, a, b)
+    monkeypatch.setattr(half_products, "_MANY_TERMS", 0)
+    monkeypatch.setattr(half_products, "_CACHED_VALUES", 24 * 16)
+    assert np.abs(half_products.half_matmul(rounder, a, b) - by_terms).max() < 0.1 * np.abs(by_terms - a @ b).max()

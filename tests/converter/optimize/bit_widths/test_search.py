@@ -1,16 +1,20 @@
 """`max_error` and `int8`: the files are small, and keep their budget on the runtime and on inputs that are new."""
 
+import errno
 import functools
 import tempfile
 import tomllib
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 from onnx import numpy_helper
 
 import onnx2mnn
+from onnx2mnn.converter.io import output
 from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch
+from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from tests.converter.optimize.bit_widths.models import encoder, error_of, images, network, said, tokens, weights
 from tests.harness.arm import needs_arm, run_on_arm
@@ -75,7 +79,8 @@ def test_the_same_samples_give_the_same_bytes_and_a_repeated_one_counts_once(tmp
         ({"int8": True}, "give inputs"),
         ({"max_error": 0.05, "inputs": images(3)}, "3 different samples are too few"),
         ({"max_error": 5, "inputs": images(4)}, "from 0.001 to 1"),
-        ({"max_error": 0.05, "weight_bits": 4}, "choose the widths"),
+        ({"max_error": 0.05, "weight_bits": 4}, "give inputs"),
+        ({"int8": True, "weight_bits": 4}, "chooses the widths"),
         ({"int8": True, "target": "gpu"}, "CPU backend"),
         ({"html": "page.html"}, "give max_error or int8"),
     ],
@@ -186,3 +191,75 @@ def test_a_budget_that_half_precision_alone_breaks_asks_for_float32(tmp_path):
     done = onnx2mnn.convert(network(), tmp_path / "m.mnn", inputs=images(8), max_error=0.001, target="arm-fp16")
     assert "Precision_High" in said(done) and onnx2mnn.inspect(done.path)["precision"] == "fp32"
     assert error_of(done.path, network(), images(4, seed=1)) < 0.001
+
+
+def chain(layers):
+    steps = " ".join(f"m{k} = MatMul(x{k}, w{k}) t{k} = Tanh(m{k}) x{k + 1} = Add(x{k}, t{k})" for k in range(layers))
+    shapes = {f"w{k}": (32, 32) for k in range(layers)}
+    return model_of(f"g (float[8, 32] x0) => (y) {{ {steps} y = Identity(x{layers}) }}", weights=weights(**shapes))
+
+
+def rows(count, seed=0):
+    return [{"x0": x} for x in np.random.default_rng(seed).normal(size=(count, 8, 32)).astype("f4")]
+
+
+def test_the_number_of_runs_does_not_grow_with_the_layers(tmp_path):
+    counts = []
+    for layers in 3, 30:
+        with mock.patch.object(MnnExecutor, "_start_call", autospec=True, side_effect=MnnExecutor._start_call) as call:
+            onnx2mnn.convert(chain(layers), tmp_path / "m.mnn", inputs=rows(16), max_error=0.05)
+        counts.append(call.call_count)
+    assert counts[1] < 2 * counts[0]
+
+
+def test_a_layer_behind_a_jump_is_found_though_no_gradient_shows_it(tmp_path):
+    text = """g (float[8, 32] x0) => (y) <float faint = {0.01}> {
+        [chooser] c = MatMul(x0, wc) i = ArgMax<axis=1, keepdims=0>(c) picked = Gather(table, i)
+        weak = Mul(c, faint) [plain] p = MatMul(x0, wp) s = Add(p, weak) y = Add(s, picked) }"""
+    model = model_of(text, weights=weights(wc=(32, 32), wp=(32, 32), table=(32, 32)))
+    onnx2mnn.convert(model, tmp_path / "m.mnn", inputs=rows(48), max_error=0.03, save_plan=tmp_path / "p.toml")
+    bits = {row["node"]: row["bits"] for row in tomllib.loads((tmp_path / "p.toml").read_text())["layers"]}
+    assert bits["chooser"] >= 16 and bits["plain"] <= 8
+
+
+def test_samples_that_give_nan_are_named_and_left_out(tmp_path):
+    samples = rows(32)
+    samples[2]["x0"][0, 0] = np.nan
+    done = onnx2mnn.convert(chain(2), tmp_path / "m.mnn", inputs=samples, max_error=0.05)
+    assert "NaN or infinity on 1 sample: run 3" in said(done) and error_of(done.path, chain(2), rows(8, 1)) <= 0.05
+    for sample in samples:
+        sample["x0"][1, 1] = np.inf
+    with pytest.raises(onnx2mnn.UsageError, match=r"on 32 samples: run 1, run 2, run 3 and 29 more, .* too few"):
+        onnx2mnn.convert(chain(2), tmp_path / "m.mnn", inputs=samples, max_error=0.05)
+
+
+def test_int8_keeps_a_budget_when_an_outlier_spoils_its_grids(tmp_path):
+    samples = rows(32)
+    samples[0]["x0"][0, 5] = -9999
+    done = onnx2mnn.convert(chain(2), tmp_path / "m.mnn", inputs=samples, int8=True)
+    assert error_of(done.path, chain(2), rows(8, 1)) <= 0.05
+    assert "within the budget of 0.05" in said(done) and "--int8 gains nothing" in said(done)
+
+
+def test_a_page_that_cannot_be_written_leaves_the_earlier_model(tmp_path):
+    (tmp_path / "m.mnn").write_bytes(b"earlier")
+    write = output._write_aside
+
+    def fail_on_the_page(scratch, chunks, replaces):
+        if replaces.suffix == ".html":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(scratch, chunks, replaces)
+
+    files = {"save_plan": tmp_path / "p.toml", "html": tmp_path / "z.html"}
+    with (
+        mock.patch.object(output, "_write_aside", fail_on_the_page),
+        pytest.raises(onnx2mnn.OutputError, match="space"),
+    ):
+        onnx2mnn.convert(chain(1), tmp_path / "m.mnn", inputs=rows(8), max_error=0.05, **files)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+def test_a_full_scratch_disk_is_named(tmp_path):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("pickle.dump", side_effect=full), pytest.raises(onnx2mnn.OutputError, match="set TMPDIR"):
+        onnx2mnn.convert(chain(1), tmp_path / "m.mnn", inputs=rows(8), max_error=0.05)

@@ -93,7 +93,11 @@ def test_a_model_that_fits_gets_no_repair_and_loses_its_note(tmp_path):
     model, calls, _ = Model(text, [{"x": [0.2, 2.5, -7.7]}]).build()
     assert "Precision_High" in said(onnx2mnn.convert(model, tmp_path / "default.mnn"), "fp32-only")
     done = convert(model, tmp_path / "model.mnn", calls)
-    assert not pins_of(done.path) and [note.text for note in done.notes] == [said(done)] and "holds" in said(done)
+    assert (
+        not pins_of(done.path)
+        and [note.text for note in done.notes] == [said(done), "read 1 sample"]
+        and "holds" in said(done)
+    )
 
 
 def test_what_cannot_be_made_to_hold_gets_a_warning_that_names_the_node(tmp_path):
