@@ -68,12 +68,10 @@ def correct_costs(
         halves = items[: len(items) // 2], items[len(items) // 2 :]
         return any([correct_costs(costs, dict(half), measure, budget) for half in halves])  # noqa: C419
     ((layer, tried),), own = items, costs[items[0][0]]
-    factor = square / max(estimate, 1e-30)
-    if square > budget**2 and tried.bits < 8:  # the finer formats need not share what broke this one
-        factor = max(_clamp(measure({layer: REFERENCE})) / max(own[REFERENCE].square, 1e-30), 1)
     for form, cost in own.items():
-        if form.int8 == tried.int8:
-            own[form] = cost._replace(square=max(cost.square * factor, square * (cost.square >= estimate > 0)))
+        if form.int8 == tried.int8:  # the chance of a jump falls only with the error itself, and not with its square
+            ratio = cost.square / max(estimate, 1e-30)
+            own[form] = cost._replace(square=max(cost.square, min(square, 1) * max(ratio, math.sqrt(ratio))))
     return True
 
 
