@@ -44,15 +44,18 @@ def measure_fixed_width(job: SearchJob, plan: Plan, samples: Sequence[SpooledSam
     job, budget = job._replace(target=job.target._replace(static=False)), job.program.options.max_error
     try:
         exact = job.compile(Plan(), "pin").net
-        if Encoded(exact).size > (limits.MAX_FILE_BYTES if samples else _QUICK_BYTES):
+        if (size := Encoded(exact).size) > (limits.MAX_FILE_BYTES if samples else _QUICK_BYTES):
             raise _TooSlow
+        rounded = job.compile(plan, "pin").net
+        if Encoded(rounded).size == size and not (budget or samples):
+            return  # no weight is rounded
         executor = make_executor(materialize(exact))
         runs = _run_samples(job, executor, samples) if samples else list(_run_generated(executor, generate))
         if not runs:
             raise CannotVerifyError("it gives no numbers on generated inputs")
         del executor
         job.progress("measuring the error of the rounded weights")
-        error, _, output = measure_error(make_executor(materialize(job.compile(plan, "pin").net)), runs)
+        error, _, output = measure_error(make_executor(materialize(rounded)), runs)
     except (_TooSlow, RuntimeFault, CannotVerifyError) as obstacle:
         why = "the model is too large to run quickly" if isinstance(obstacle, _TooSlow) else str(obstacle)
         if budget:

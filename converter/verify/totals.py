@@ -92,7 +92,9 @@ class RunTotals:
                 report.unexercised.append(f"the output {name}, which is always {dull[name]}")
         void = {"empty"} if self._pair.settings.samples.inputs is not None else {"empty", "all NaN"}
         blank = [name for name, states in self._states.items() if states <= void]
-        blank += [name for name, seen in self._constants.items() if len(seen) == 1 and None not in seen]
+        has_varied = len(report.runs) > 1 and {None} in self._inputs.values()
+        if self._pair.settings.samples.inputs is None or has_varied:  # one plain sample may be meant to give a constant
+            blank += [name for name, seen in self._constants.items() if len(seen) == 1 and None not in seen]
         if blank and len(dull) == len(self._states):
             remedy = "give inputs that make it compute something with --inputs"
             cause = f"the output {blank[0]} is {dull[blank[0]]} in every run, so there is nothing to agree on; {remedy}"

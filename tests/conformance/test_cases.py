@@ -45,6 +45,11 @@ def fault_in(case, converted, python):
         }
     except (ChildFailed, onnx2mnn.Onnx2MnnError) as error:
         return str(error)
+    try:  # in half precision a default file may fail, but the simulation must be able to say so
+        MnnExecutor(read_model(converted), precision="fp16").run(feeds[0])
+    except onnx2mnn.Onnx2MnnError as error:
+        if "executor failed" in str(error):
+            return str(error)
     for engine, runs in engines.items():
         for data_set, got in zip(data_sets, runs):
             for name, want in read_tensors(data_set, "output"):

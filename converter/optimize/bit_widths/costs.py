@@ -67,7 +67,8 @@ def correct_costs(
     if len(items := list(chosen.items())) > 1:
         halves = items[: len(items) // 2], items[len(items) // 2 :]
         return any([correct_costs(costs, dict(half), measure, budget) for half in halves])  # noqa: C419
-    ((layer, tried),), own = items, costs[items[0][0]]
+    ((layer, tried),) = items
+    own = costs[layer]
     for form, cost in own.items():
         if form.int8 == tried.int8:  # the chance of a jump falls only with the error itself, and not with its square
             ratio = cost.square / max(estimate, 1e-30)

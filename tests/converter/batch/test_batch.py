@@ -89,12 +89,17 @@ def test_no_worker_outlives_a_stopped_batch_and_a_rerun_carries_on(name):
 
 def test_a_terminal_gets_a_bar_and_variables_give_options(capsys, monkeypatch):
     save(MODELS / "a.onnx")
-    for name, value in {"TERM": "xterm", "ONNX2MNN_FP16": "1", "ONNX2MNN_JOBS": "1", "ONNX2MNN_VERIFY": "1"}.items():
+    for name, value in {
+        "TERM": "xterm",
+        "ONNX2MNN_BIZ_CODE": "b",
+        "ONNX2MNN_JOBS": "1",
+        "ONNX2MNN_VERIFY": "1",
+    }.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     status, found = batch(MODELS, "--onnx-engine", "reference", "--mnn-engine", "reference")
     assert status == 0 and found["a.mnn"]["verification"]["ok"]
-    assert Path("out/a.mnn").read_bytes() == onnx2mnn.convert(MODELS / "a.onnx", fp16=True).path.read_bytes()
+    assert Path("out/a.mnn").read_bytes() == onnx2mnn.convert(MODELS / "a.onnx", biz_code="b").path.read_bytes()
     log = capsys.readouterr().err
     assert "#] 1/1" in log and "\n" not in log
 

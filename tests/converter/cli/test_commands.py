@@ -88,7 +88,7 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
     assert r"\x1b[2J\nerror: forged" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("stage", ["builder.arithmetic.Arithmetic.relu", "ops.linear.Conv.infer"])
+@pytest.mark.parametrize("stage", ["builder.arithmetic.ArithmeticMethods.relu", "ops.linear.Conv.infer"])
 def test_our_own_bug_is_one_line_with_the_node_and_leaves_no_output(saved, tmp_path, capsys, monkeypatch, stage):
     monkeypatch.setattr(f"onnx2mnn.transforms.ir.{stage}", lambda *_, **__: 1 / 0)
     assert main(["convert", saved()]) == 1

@@ -151,7 +151,7 @@ def test_all_nodes_warns_of_a_fault_that_the_outputs_hide(tmp_path):
     text = "g (float[2] x) => (float[2] y) { [shift] a = Add (x, k) y = Tanh (a) }"
     _, file = converted(tmp_path, text, {"k": np.float32(30)})
     report = onnx2mnn.verify(model_of(text, weights={"k": np.float32(20)}), file, all_nodes=True, rtol=0.5, runs=1)
-    assert report.ok
+    assert all(check.status == "pass" for check in report.checks)
     assert any(warning.startswith("shift is off by") for warning in report.warnings)
 
 

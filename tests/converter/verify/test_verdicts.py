@@ -8,7 +8,9 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.converter.verify.policy import Findings, decide_verdict
+from onnx2mnn.runtime_ref.mnn.call import KERNELS
 from tests import ROOT
+from tests.converter.optimize.bit_widths.models import images, network
 from tests.converter.verify.models import BUNDLED, REAL, alter_weight, as_foreign, converted, rewrite, stack
 from tests.support import model_of
 
@@ -97,8 +99,8 @@ def test_a_probe_that_never_ends_is_not_run(tmp_path):
 
 
 def test_a_probe_that_makes_nan_inside_the_model_is_left_out(tmp_path):
-    text = ROWS + "{ a = Add (x, two) [root] b = Sqrt (a) m = MatMul (b, w) c = Tanh (m) y = Less (c, two) }"
-    report = against(tmp_path, text, floats(two=2, w=np.eye(8) * 0.3))
+    text = ROWS + "{ a = Add (x, two) [root] b = Sqrt (a) m = MatMul (b, w) c = Tanh (m) y = Less (c, cut) }"
+    report = against(tmp_path, text, floats(two=2, cut=0.4, w=np.eye(8) * 0.3))
     assert report.ok
     assert any("left out" in note and "at root" in note for note in report.notes)
 
@@ -260,3 +262,25 @@ def test_no_array_of_an_earlier_run_is_kept(tmp_path):
             tracemalloc.stop()
 
     assert peak(40) < peak(8) + 400_000
+
+
+@pytest.mark.parametrize("inputs", [None, [{"x": np.eye(4, 8, k, np.float32)} for k in range(2)]])
+def test_an_output_that_is_the_same_constant_in_every_run_verifies_nothing(tmp_path, inputs):
+    text = ROWS + "{ s = Sigmoid (x) above = Greater (s, two) y = Where (above, x, zero) }"
+    report = onnx2mnn.verify(*converted(tmp_path, text, floats(two=2, zero=0)), inputs=inputs, **BUNDLED)
+    assert report.status == "unverified" and "constant in every run" in report.summary
+
+
+def test_a_lossy_file_is_within_its_error_and_says_if_its_weights_were_not_compared(tmp_path):
+    rounded = onnx2mnn.convert(network(), tmp_path / "a.mnn", weight_bits=8).path
+    summary = onnx2mnn.verify(network(), rounded, inputs=images(2), **BUNDLED).summary
+    assert summary == "verified: the outputs are within a relative L2 error of 0.1 in 2 runs"
+    searched = onnx2mnn.convert(network(), tmp_path / "b.mnn", inputs=images(8), max_error=0.1).path
+    report = onnx2mnn.verify(network(), searched, inputs=images(8), **BUNDLED)
+    assert report.ok and any("not compared" in line and "rounded on samples" in line for line in report.unexercised)
+
+
+def test_a_bug_of_the_bundled_executor_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    monkeypatch.setitem(KERNELS, "UnaryOp", KERNELS["UnaryOp"]._replace(function=lambda: None))
+    report = onnx2mnn.verify(*converted(tmp_path, ROWS + "{ y = Sin (x) }"), **BUNDLED)
+    assert report.status == "unverified" and "the bundled MNN executor failed" in report.summary

@@ -1,9 +1,14 @@
 """The simulation of half precision rounds as MNN's ARM build does."""
 
+import inspect
+
 import numpy as np
+import pytest
 
 import onnx2mnn
 from onnx2mnn.runtime_ref.mnn import half_products
+from onnx2mnn.runtime_ref.mnn.call import KERNELS
+from onnx2mnn.runtime_ref.mnn.half_kernels import ARM_KERNELS
 from onnx2mnn.runtime_ref.mnn.precision import HalfRounder, round_to_half
 from tests.converter.optimize.half.models import Model, normal
 from tests.harness.arm import needs_arm
@@ -71,3 +76,9 @@ def test_a_long_product_in_blocks_stalls_as_it_does_term_by_term(monkeypatch):
     monkeypatch.setattr(half_products, "_MANY_TERMS", 0)
     monkeypatch.setattr(half_products, "_CACHED_VALUES", 24 * 16)
     assert np.abs(half_products.half_matmul(rounder, a, b) - by_terms).max() < 0.1 * np.abs(by_terms - a @ b).max()
+
+
+@pytest.mark.parametrize("kind", ARM_KERNELS)
+def test_an_arm_kernel_takes_the_operands_of_the_usual_one(kind):
+    arm, usual = (inspect.signature(function) for function in (ARM_KERNELS[kind], KERNELS[kind].function))
+    assert len(arm.parameters) == len(usual.parameters)
