@@ -16,7 +16,7 @@ from onnx2mnn.transforms.quantization.gptq import Gptq
 _BINS = 8192
 _CLIPPING = 8
 """Clipping counts this many times its squared error, since the largest values tend to be those that matter."""
-_POSITIONS = 768
+_POSITIONS = 512
 """How many positions of one image are used. Neighbouring ones say much the same."""
 
 
@@ -108,7 +108,7 @@ class Hessian:
         """Add rows to the moments, in batches that are worth a pass over that matrix."""
         if self._moments is not None:
             self._waiting.append(rows)
-            if 2 * sum(map(len, self._waiting)) >= len(self._moments):
+            if sum(map(len, self._waiting)) >= len(self._moments):
                 self._flush()
 
     def _flush(self) -> None:

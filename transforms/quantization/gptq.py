@@ -32,9 +32,9 @@ class Gptq(NamedTuple):
         order = np.argsort(-power, kind="stable")
         matrix = moments.take(order[::-1], 0).take(order[::-1], 1)
         matrix[np.diag_indices_from(matrix)] += _DAMPING * power.mean() or 1
-        lower = _factor(matrix)  # backwards and times its transpose, it is the moments in `order`
-        lower /= np.diag(lower).copy()
-        return Gptq(order, np.ascontiguousarray(lower[::-1, ::-1].T, np.float32))
+        upper = _factor(matrix)  # backwards and times its transpose, it is the moments in `order`
+        upper /= np.diag(upper)[:, None].copy()
+        return Gptq(order, np.ascontiguousarray(upper[::-1, ::-1], np.float32))
 
     def requantize(self, weight: Array, nearest: Quantized, store: Callable[[Array], Lazy] = Held) -> Quantized:
         """Choose better codes for a matrix, on the grids of its `nearest` ones. `store` keeps each array."""
@@ -59,11 +59,11 @@ class Gptq(NamedTuple):
 
 
 def _factor(matrix: Array) -> Array:
-    """Overwrite a matrix with its Cholesky factor, a block at a time. NumPy's own would compute in doubles."""
+    """Overwrite a matrix with its upper Cholesky factor, a block at a time. NumPy's own would compute in doubles."""
     for start in range(0, len(matrix), _BLOCK):
         stop = start + _BLOCK
-        column = matrix[start:, start:stop] - matrix[start:, :start] @ matrix[start:stop, :start].T
-        corner = np.linalg.cholesky(column[:_BLOCK].astype(np.float64))
-        matrix[start:stop, start:stop], matrix[start:stop, stop:] = corner, 0
-        matrix[stop:, start:stop] = column[_BLOCK:] @ np.linalg.inv(corner).T.astype(matrix.dtype)
+        rows = matrix[start:stop, start:] - matrix[:start, start:stop].T @ matrix[:start, start:]
+        corner = np.linalg.cholesky(rows[:, :_BLOCK].astype(np.float64))
+        matrix[start:stop, :start], matrix[start:stop, start:stop] = 0, corner.T
+        matrix[start:stop, stop:] = np.linalg.inv(corner).astype(matrix.dtype) @ rows[:, _BLOCK:]
     return matrix

@@ -24,7 +24,7 @@ from onnx2mnn.transforms.backend.plan import EXACT, HALF, Plan, Substitute, Weig
 _MOST_TRIALS = 8
 _CLOSE_ENOUGH = 0.01
 """The share of the file's size that is not worth another trial."""
-_PROBING_WORK, _FEWEST_PROBES, _MOST_PROBES = 1e10, 4, 12
+_PROBING_WORK, _FEWEST_PROBES, _MOST_PROBES = 5e9, 4, 12
 """The multiply-adds of the samples that are probed, and how many those may be."""
 
 
