@@ -121,9 +121,10 @@ class OpCall:
         They are kept only where a loop or a search will need them again.
         """
         narrow = self.session.precision.convert if self.arithmetic.half and self.op.type != "LayerNorm" else np.asarray
-        arrays = self.node.weights.get(self.arithmetic.half) or [narrow(array) for array in decode()]
-        if self.node.graph.keeps_weights:
-            self.node.weights[self.arithmetic.half] = arrays
+        kept, key = self.node.graph.weights, (id(self.op.main), self.arithmetic.half and self.session.precision.largest)
+        arrays = (kept and kept.get(key)) or [narrow(array) for array in decode()]
+        if kept is not None:
+            kept[key] = arrays
         return arrays
 
     def evaluate(self, kernel: KernelEntry, arrays: list[Array]) -> list[Tensor]:

@@ -15,7 +15,7 @@ from onnx2mnn.errors import BadFileError, UsageError, printable
 from onnx2mnn.runtime_ref.mnn.call import OpCall, Tensor
 from onnx2mnn.runtime_ref.mnn.faults import RuntimeFault
 from onnx2mnn.runtime_ref.mnn.half_run import run_on_arm
-from onnx2mnn.runtime_ref.mnn.plan import LoadedGraph, LoadedOp
+from onnx2mnn.runtime_ref.mnn.plan import LoadedGraph, LoadedOp, WeightCache
 from onnx2mnn.runtime_ref.mnn.precision import HalfRounder
 from onnx2mnn.runtime_ref.mnn.sequences import flatten_flow
 from onnx2mnn.runtime_ref.mnn.session import OpCallback, Session, TensorCallback
@@ -78,9 +78,10 @@ class MnnExecutor:
         """The tensors that a caller may feed in place of what the file computes."""
         self.outputs = list(file.net.output_names) or unread_tensors(file.net)
 
-    def keep_weights(self) -> None:
-        """Decode each weight only once, which takes the memory of the whole model."""
-        self._graph.keeps_weights = True
+    def keep_weights(self, cache: WeightCache) -> None:
+        """Decode each weight only once. Executors of nets that hold the same tables may share the `cache`."""
+        for graph in self._graph, *self._subgraphs.values():
+            graph.weights = cache
 
     def run(
         self, feeds: Mapping[str, Array], outputs: Sequence[str] | None = None, *, observe: TensorCallback | None = None

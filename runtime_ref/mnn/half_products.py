@@ -18,7 +18,8 @@ _ROUNDING = 2.1e-4
 """The root mean square of the relative error of one rounding."""
 _STALLING = 400
 """A sum stalls when it is about 2,000 times a term. This many equal terms are the start of that."""
-_MANY_TERMS, _CACHED_VALUES, _FAR_FROM_SUBNORMAL = 1 << 26, 1 << 16, 1e-2
+_LONG_SUM, _CACHED_VALUES, _FAR_FROM_SUBNORMAL = 256, 1 << 16, 1e-2
+_SPLITTER = np.float32(2**13 + 1)
 _POINTS = 0, 1, -1, 2, -2
 
 
@@ -42,28 +43,34 @@ def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
             return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
     narrow = round_to_half if reach < precision.largest else precision.round
-    if y.size * length > _MANY_TERMS and reach < precision.largest and np.abs(y).max() > _FAR_FROM_SUBNORMAL:
-        return _sum_long_product(a, b, total)
+    is_ordinary = length >= _LONG_SUM and np.abs(y).max(initial=0) > _FAR_FROM_SUBNORMAL
+    if is_ordinary and (reach < precision.largest or multiply_matrices(abs(a), abs(b)).max() < precision.largest / 2):
+        return _sum_in_blocks(*(np.broadcast_to(x, (*y.shape[:-2], *x.shape[-2:])) for x in (a, b)))
     for term in range(length):
         total = narrow(total + a[..., :, term, None] * b[..., term, None, :])
     return total
 
 
-def _sum_long_product(a: Array, b: Array, total: Array) -> Array:
-    """Add each term of `a @ b` to `total` and round it, in blocks that stay in the cache. It knows no subnormals."""
-    a, b = (np.broadcast_to(x, (*total.shape[:-2], *x.shape[-2:])) for x in (a, b))
-    step = max(_CACHED_VALUES // total.shape[-1], 1)
-    for batch in np.ndindex(total.shape[:-2]):
-        for start in range(0, total.shape[-2], step):
-            columns = np.ascontiguousarray(a[batch][start : start + step].T)
-            sums, term = np.zeros((2, total.shape[-1], columns.shape[1]), np.float32)
-            bits = sums.view(np.int32)
-            for column, row in zip(columns, b[batch][:, :, None]):
-                sums += np.multiply(row, column, out=term)
-                bits += 1 << 12
-                bits &= -1 << 13
-            total[batch][start : start + step] = sums.T
-    return total
+def _sum_in_blocks(a: Array, b: Array) -> Array:
+    """Round each partial sum of `a @ b` by Veltkamp's splitting, which is fast but knows no overflow or subnormals.
+
+    The operands have the same batch. The sums are taken in blocks that stay in the cache.
+    """
+    shape = *a.shape[:-1], b.shape[-1]
+    if math.prod(shape) > _CACHED_VALUES and (a.ndim > 2 or len(a) > 1):
+        if a.ndim > 2:
+            return np.stack(list(map(_sum_in_blocks, a, b)))
+        return np.concatenate([_sum_in_blocks(part, b) for part in np.array_split(a, 2)])
+    if a.ndim == 2 and shape[0] > shape[1]:  # NumPy is slow on short rows
+        return _sum_in_blocks(b.T, a.T).T
+    total, high = np.zeros((2, *shape), np.float32)
+    columns, rows = np.moveaxis(a, -1, 0)[..., None], np.moveaxis(b, -2, 0)[..., None, :]
+    for column, row in zip(columns, np.ascontiguousarray(rows)):
+        total += np.multiply(column, row, out=high)
+        np.multiply(total, _SPLITTER, out=high)
+        total -= high
+        total += high
+    return np.asarray(total)
 
 
 def matmul_in_chunks(arithmetic: BackendMath, rows: int, a: Array, b: Array) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import int8
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from onnx2mnn.runtime_ref.mnn.fusion import Deferred
 
 CONSTANTS = ("Const", "TrainableParam")
+WeightCache: TypeAlias = dict[tuple[int, object], Sequence[Array]]
+"""Decoded weights, by the identity of their table and by the precision that they are rounded to."""
 
 
 class LoadedGraph:
@@ -25,7 +27,7 @@ class LoadedGraph:
 
     def __init__(self, source: Net | Subgraph, position: int) -> None:
         self.name = name_of(source)
-        self.keeps_weights = bool(self.name)
+        self.weights: WeightCache | None = {} if self.name else None
         self.tensors, self.position = source.tensors, position
         self.inputs = tuple(source.inputs or ()) if isinstance(source, Subgraph) else ()
         self.outputs = tuple(source.outputs or ()) if isinstance(source, Subgraph) else ()
@@ -96,8 +98,6 @@ class LoadedOp:
 
     def __init__(self, graph: LoadedGraph, op: Op) -> None:
         self.graph, self.op = graph, op
-        self.weights: dict[bool, Sequence[Array]] = {}
-        """Its decoded weights, by whether they are rounded to half precision."""
         self.inputs, self.outputs = op.inputs or (), op.outputs or ()
 
     @property

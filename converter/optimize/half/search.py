@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
 from onnx2mnn import limits
@@ -97,38 +97,42 @@ class _HalfSearch(NamedTuple):
 
     def _choose_pins(self, trials: HalfSimulator, failing: ExactRun) -> tuple[frozenset[Pin], bool]:
         """Search on the worst sample, and again with each that the result fails on. Also return whether it holds."""
-        units, everything, runs = group_pins(trials.net, trials.peaks), _list_every_pin(trials), [failing]
+        units, everything = group_pins(trials.net, trials.peaks), _list_every_pin(trials)
         pins, spare = frozenset[Pin](), int(min(max(_PRUNING_WORK / trials.work, 4), 400))
-        most = spare + len(units).bit_length() + 4
-        while True:
-
-            @functools.cache
-            def error(pins: frozenset[Pin], headroom: float) -> float:
-                task = "searching for the ops that need float32"
-                self.job.progress(f"{task}: trial {error.cache_info().misses} of at most {most}")
-                return trials.measure_error(pins, runs, headroom)
-
-            holds_with_room = error(everything, HEADROOM) <= _MARGIN
-            headroom = HEADROOM if holds_with_room or error(everything, HEADROOM) <= error(everything, 1) else 1
-            best = error(everything, headroom)
-            limit = _MARGIN if best <= _MARGIN else _LAST_MARGIN if best <= _LAST_MARGIN else 1.25 * best
+        headroom, best, hardest = float(HEADROOM), 0.0, failing
+        run: ExactRun | None = failing
+        while run:
+            error = self._make_measure(trials, run, most=spare + len(units).bit_length() + 2)
+            if error(everything, headroom) > _MARGIN and error(everything, headroom) > error(everything, 1):
+                headroom = 1
+            if error(everything, headroom) > best:
+                best, hardest = error(everything, headroom), run
             if best > _BEYOND_HELP:
-                pins = frozenset[Pin]()
+                pins = frozenset()
                 break
-            ranked = trials.rank_units(units, runs[-1], headroom)
-            pins = find_fewest_pins(
-                pins, ranked, functools.partial(error, headroom=headroom), limit, spare // len(runs)
-            )
-            if not (another := self._find_worst_run(trials, pins, headroom, limit)):
-                break
-            runs.append(another)
+            limit = _MARGIN if best <= _MARGIN else _LAST_MARGIN if best <= _LAST_MARGIN else 1.25 * best
+            ranked = trials.rank_units(units, run, headroom)
+            pins = find_fewest_pins(pins, ranked, functools.partial(error, headroom=headroom), limit, spare)
+            run = self._find_worst_run(trials, pins, headroom, limit)
         if best > _LAST_MARGIN:
-            op = trials.find_culprit(everything, max(runs, key=lambda run: _measure_best_error(trials, run)))
+            op = trials.find_culprit(everything, hardest)
             what = (
                 "an infinity, or a value that does not fit" if math.isinf(best) else "rounding that reaches the outputs"
             )
             self.job.notes.advise_float32(f"{what}, in an op that cannot be pinned to float32", op.name if op else "")
         return pins, best <= _LAST_MARGIN
+
+    def _make_measure(self, trials: HalfSimulator, run: ExactRun, most: int) -> Callable[..., float]:
+        """Return the error of one sample as a function of the pins and the headroom. No trial is run twice."""
+        errors: dict[tuple[frozenset[Pin], float], float] = {}
+
+        def measure(pins: frozenset[Pin], headroom: float) -> float:
+            if (pins, headroom) not in errors:
+                self.job.progress(f"searching for the ops that need float32: trial {len(errors) + 1} of about {most}")
+                errors[pins, headroom] = trials.measure_error(pins, [run], headroom)
+            return errors[pins, headroom]
+
+        return measure
 
 
 def _choose_runs(trials: HalfSimulator) -> list[ExactRun]:

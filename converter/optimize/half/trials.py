@@ -20,6 +20,7 @@ from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
+from onnx2mnn.runtime_ref.mnn.plan import WeightCache
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op, graphs_of
 from onnx2mnn.transforms.backend.half.pins import apply_pins
@@ -51,7 +52,7 @@ class HalfSimulator:
         self._ends = {(name, x): MinMax() for name, graph in graphs_of(self.net).items() for x in graph.tensors}
         self.runs, self.left_out, self.work = list[ExactRun](), list[str](), 0.0
         """`work` is that of the largest run, in ops. A large tensor counts as several."""
-        spool = Spool()
+        spool, self._weights = Spool(), WeightCache()
         for number, (name, read) in enumerate(samples):
             job.progress(format_step("finding the ranges of the values", number, len(samples)))
             outputs, peak = self._run_exactly(read())
@@ -59,6 +60,7 @@ class HalfSimulator:
                 self.left_out.append(name)
             else:
                 self.runs.append(ExactRun(read, spool.keep(outputs), peak))
+        self._weights.clear()  # from now on, most are needed in half precision
 
     def _run_exactly(self, feeds: Feeds) -> tuple[dict[str, Array], float]:
         """Run a sample in float32, and add its ranges to those so far. Also return its largest ordinary value."""
@@ -70,7 +72,7 @@ class HalfSimulator:
             work += 1 + array.size / _VALUES_PER_OP
             own[graph, tensor].update(array)
 
-        outputs = make_executor(self.net).run(feeds, observe=observe)
+        outputs = make_executor(self.net, weights=self._weights).run(feeds, observe=observe)
         for name, ends in own.items():
             self._ends[name].update(np.array([ends.low, ends.high]).astype(ends.dtype))
         self.work = max(self.work, work)
@@ -80,7 +82,7 @@ class HalfSimulator:
 
     def rank_units(self, units: Sequence[PinUnit], case: ExactRun, headroom: float) -> list[PinUnit]:
         """Sort units of pins by the error that their ops add to a sample's outputs, the largest first."""
-        scores = score_tensors(make_executor(self.net, headroom=headroom), case.feeds(), case.outputs())
+        scores = score_tensors(make_executor(self.net, "fp32", headroom, self._weights), case.feeds(), case.outputs())
         return sorted(units, key=lambda unit: -sum(scores.get((pin.graph, pin.tensor), 0) for pin in unit))
 
     @property
@@ -106,7 +108,7 @@ class HalfSimulator:
         net, worst = apply_pins(self.net, pins), 0.0
         for feeds, outputs, _ in cases:
             try:
-                results = make_executor(net, "fp16", headroom).run(feeds())
+                results = make_executor(net, "fp16", headroom, self._weights).run(feeds())
             except (RuntimeFault, CannotVerifyError):
                 return math.inf
             for name, want in outputs().items():

@@ -72,10 +72,11 @@ def test_it_gives_the_devices_bits_or_an_error_of_the_same_size(tmp_path):
 def test_a_long_product_in_blocks_stalls_as_it_does_term_by_term(monkeypatch):
     rng, rounder = np.random.default_rng(0), HalfRounder(True, 1, keeps_losses=False)
     a, b = np.full((2, 40, 3000), 2.0**-11, np.float32), round_to_half(rng.uniform(1, 2, (3000, 24)).astype("f4"))
-    by_terms = half_products.half_matmul(rounder, a, b)
-    monkeypatch.setattr(half_products, "_MANY_TERMS", 0)
-    monkeypatch.setattr(half_products, "_CACHED_VALUES", 24 * 16)
-    assert np.abs(half_products.half_matmul(rounder, a, b) - by_terms).max() < 0.1 * np.abs(by_terms - a @ b).max()
+    b[:, 0] = 1  # which makes every sum from 1 on a tie
+    monkeypatch.setattr(half_products, "_CACHED_VALUES", 24 * 30)
+    in_blocks = half_products.half_matmul(rounder, a, b)
+    monkeypatch.setattr(half_products, "_LONG_SUM", 4000)
+    assert np.array_equal(in_blocks, half_products.half_matmul(rounder, a, b)) and in_blocks[0, 0, 0] == 1
 
 
 @pytest.mark.parametrize("kind", ARM_KERNELS)
