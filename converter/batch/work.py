@@ -21,6 +21,7 @@ from onnx2mnn.converter.load.stored import hash_chunks
 from onnx2mnn.converter.optimize.files import PlanPaths
 from onnx2mnn.converter.optimize.plan_file import read_plan
 from onnx2mnn.converter.providers.loading import Providers
+from onnx2mnn.converter.runners.real import EnginePool
 from onnx2mnn.converter.samples.functions import call_sample_function
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.converter.samples.sources import Listing, SampleSource
@@ -31,6 +32,8 @@ from onnx2mnn.option import need
 Stamps = dict[Path, tuple[int, ...]]
 
 _STATUSES: dict[str, JobStatus] = {"fail": "differs", "unverified": "unverified"}
+_SMALL_FILE = 16 << 20
+"""A larger model gets engines of its own, which give their memory back when it is done."""
 
 
 class JobServer:
@@ -38,16 +41,17 @@ class JobServer:
 
     def __init__(self) -> None:
         self._loaded: Stamps = {}
+        self._engines = EnginePool()
 
     def start(self) -> None:
         """Answer once the imports are done, so that they do not count against the first job's time."""
         compute_code_version()
 
     def perform(self, job: dict[str, Any]) -> JobOutcome:
-        return perform(Job.from_wire(job), self._loaded)
+        return perform(Job.from_wire(job), self._loaded, self._engines)
 
 
-def perform(job: Job, loaded: Stamps | None = None) -> JobOutcome:
+def perform(job: Job, loaded: Stamps | None = None, engines: EnginePool | None = None) -> JobOutcome:
     """Do one job, and turn any error into its outcome.
 
     `loaded` has the providers' files as this process first saw them.
@@ -56,7 +60,7 @@ def perform(job: Job, loaded: Stamps | None = None) -> JobOutcome:
         if job.version != (own := compute_code_version()):
             raise UsageError(f"the worker has onnx2mnn {own}, not {job.version}; install the same one everywhere")
         with cache.lock_output(job):
-            return _perform(job, _load_providers(job, {} if loaded is None else loaded))
+            return _perform(job, _load_providers(job, {} if loaded is None else loaded), engines)
     except RefusedError as refused:
         return JobOutcome("refused", str(RefusedError(job.name, refused.problems)), refused.problems)
     except Exception as error:
@@ -76,7 +80,7 @@ def _load_providers(job: Job, loaded: Stamps) -> Providers:
     return providers
 
 
-def _perform(job: Job, providers: Providers) -> JobOutcome:
+def _perform(job: Job, providers: Providers, engines: EnginePool | None) -> JobOutcome:
     with (
         _require_unchanged([job.model]),
         _require_unchanged(files := list_model_files(job.model)),
@@ -92,7 +96,7 @@ def _perform(job: Job, providers: Providers) -> JobOutcome:
         cache.write_record(job, record)
     size = sum(path.stat().st_size for path in cache.list_output_files(job))
     outcome = JobOutcome("up-to-date" if known else "converted", notes=tuple(record.notes), bytes=size)
-    return outcome if job.verification is None else _verify(job, job.verification, providers, record, outcome)
+    return outcome if job.verification is None else _verify(job, job.verification, providers, record, outcome, engines)
 
 
 def _convert(job: Job, providers: Providers, key: str) -> CacheRecord:
@@ -101,7 +105,14 @@ def _convert(job: Job, providers: Providers, key: str) -> CacheRecord:
     return CacheRecord(key, cache.make_key(cache.hash_files(done.files)), [printable(note.text) for note in done.notes])
 
 
-def _verify(job: Job, settings: Settings, providers: Providers, record: CacheRecord, outcome: JobOutcome) -> JobOutcome:
+def _verify(
+    job: Job,
+    settings: Settings,
+    providers: Providers,
+    record: CacheRecord,
+    outcome: JobOutcome,
+    engines: EnginePool | None,
+) -> JobOutcome:
     with _fingerprint_samples(settings.samples) as samples:
         judging = cache.select_set_options(settings._replace(samples=SampleSettings(), timeout=0))
         key = cache.make_key(record.key, judging, *samples, _find_engine_versions())
@@ -109,7 +120,12 @@ def _verify(job: Job, settings: Settings, providers: Providers, record: CacheRec
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model
 
-        report = verify_model(job.model, job.output, settings, providers)
+        keeps = engines if (outcome.bytes or 0) < _SMALL_FILE else None
+        was_warm = keeps and keeps.is_warm
+        report = verify_model(job.model, job.output, settings, providers, pool=keeps)
+        if keeps and not report.ok:  # an earlier model may have corrupted an engine, and this one may have too
+            keeps.close()
+            report = verify_model(job.model, job.output, settings, providers) if was_warm else report
     if report.ok:
         cache.write_record(job, record._replace(verified=key))
     return outcome._replace(

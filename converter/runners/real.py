@@ -48,6 +48,28 @@ def start_preferred_engine(name: str, asked: str | None, timeout: float) -> Real
     return start_engine(name, timeout) if is_wanted else None
 
 
+class EnginePool:
+    """Keeps real engines running from one model to the next, since starting one takes longer than a small model."""
+
+    def __init__(self) -> None:
+        self._engines: dict[tuple[str, str | None, float], RealEngine | None] = {}
+
+    @property
+    def is_warm(self) -> bool:
+        return any(self._engines.values())
+
+    def take(self, name: str, asked: str | None, timeout: float) -> RealEngine | None:
+        """Return what `start_preferred_engine` would, but start each engine only once."""
+        if (key := (name, asked, timeout)) not in self._engines:
+            self._engines[key] = start_preferred_engine(*key)
+        return self._engines[key]
+
+    def close(self) -> None:
+        for engine in filter(None, self._engines.values()):
+            engine.close()
+        self._engines.clear()
+
+
 class RealEngine:
     """Runs a model on the engine that `command` serves.
 

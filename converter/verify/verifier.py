@@ -14,7 +14,7 @@ from onnx2mnn.converter.load import load
 from onnx2mnn.converter.load.model import ModelSource
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.runners.device import DeviceEngine
-from onnx2mnn.converter.runners.real import RealEngine, start_preferred_engine
+from onnx2mnn.converter.runners.real import EnginePool, RealEngine
 from onnx2mnn.converter.runners.servers.machine import describe_cpu
 from onnx2mnn.converter.samples.given import Sample, write_data_set, write_npz
 from onnx2mnn.converter.verify.cases import ReferenceRun
@@ -43,8 +43,12 @@ def verify_model(
     providers: Providers | None = None,
     *,
     progress: Progress = lambda _: None,
+    pool: EnginePool | None = None,
 ) -> Verification:
-    """Verify the file `converted` against its ONNX `source`. What cannot be verified is recorded, not raised."""
+    """Verify the file `converted` against its ONNX `source`. What cannot be verified is recorded, not raised.
+
+    With a `pool`, the real engines come from there and stay running.
+    """
     converted = as_path(converted, "the converted model")
     _check_destinations(settings)
     with ExitStack() as stack:
@@ -55,14 +59,14 @@ def verify_model(
             model.name, printable(converted), settings.precision, cpu=describe_cpu(), strict=settings.strict
         )
         try:
-            engines, mnn_engine = [], "reference" if settings.precision == "fp16" else settings.mnn_engine
+            pool, engines = pool or stack.enter_context(closing(EnginePool())), list[RealEngine | None]()
+            mnn_engine = "reference" if settings.precision == "fp16" else settings.mnn_engine
             for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
-                runner: RealEngine | None
                 if engine == "mnn" and settings.mnn_python:
-                    runner, report.cpu = DeviceEngine(settings.mnn_python, settings.timeout), ""
+                    engines.append(stack.enter_context(closing(DeviceEngine(settings.mnn_python, settings.timeout))))
+                    report.cpu = ""
                 else:
-                    runner = start_preferred_engine(engine, asked, settings.timeout)
-                engines.append(runner and stack.enter_context(closing(runner)))
+                    engines.append(pool.take(engine, asked, settings.timeout))
             file = read_model(converted)
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
             if report.runs and report.status != "fail":

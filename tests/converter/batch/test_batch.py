@@ -5,14 +5,19 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import psutil
 import pytest
 
 import onnx2mnn
+from onnx2mnn.converter.batch import work
+from onnx2mnn.converter.batch.planning import plan_jobs
 from onnx2mnn.converter.cli import main
+from onnx2mnn.converter.runners import real
 from tests.converter.batch.support import (
     batch,
     contents,
@@ -147,3 +152,12 @@ def test_a_closed_standard_error_changes_nothing(command, redirection):
     assert wanted.notes
     assert subprocess.call(["sh", "-c", f'"$0" -m onnx2mnn {command} {redirection}', sys.executable]) == 0
     assert Path("a.mnn").read_bytes() == wanted.path.read_bytes()
+
+
+def test_a_worker_keeps_its_engines_from_one_model_to_the_next():
+    for name in "abc":
+        save(MODELS / f"{name}.onnx")
+    jobs, engines = plan_jobs([MODELS], Path("out"), {"verify": True}), real.EnginePool()
+    with closing(engines), mock.patch.object(real, "start_engine", wraps=real.start_engine) as start:
+        outcomes = [work.perform(job, engines=engines) for job in jobs]
+    assert [outcome.verification["ok"] for outcome in outcomes] == [True] * 3 and start.call_count == 2
