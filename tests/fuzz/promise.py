@@ -72,6 +72,8 @@ def check_operands(node, inputs):
         require(all(x.exact or x.data.all() for x in inputs))  # infinity times what may or may not round to 0
     elif op in ("Div", "Mod", "Reciprocal"):
         _check_divisor(op, inputs[0], inputs[-1])
+        if op == "Mod" and inputs[0].data.dtype == DOUBLE and not inputs[0].exact:  # 44 bits leave such a rest no digit
+            require(not (np.abs(inputs[0].data) > 2.0**44 * np.abs(inputs[1].data)).any())
     elif op == "Cast":
         _check_cast(inputs[0], helper.tensor_dtype_to_np_dtype(node.attributes["to"]))
     elif op == "Concat":  # the standard wants equal sizes of an empty operand too, though ONNX Runtime does not look

@@ -27,7 +27,7 @@ _LAST_MARGIN = 0.9
 """The same, for a model that no pins bring within `_MARGIN`."""
 _BEYOND_HELP = 10
 """If the best pins leave this many times the tolerance, the file gets none."""
-_PRUNING_WORK, _SIMULATING_WORK = 25_000, 100_000
+_PRUNING_WORK, _SIMULATING_WORK = 25_000, 60_000
 """The ops that may be simulated to spare needless pins, and for one pass over the samples."""
 
 
