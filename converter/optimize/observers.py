@@ -16,7 +16,7 @@ from onnx2mnn.transforms.quantization.gptq import Gptq
 _BINS = 8192
 _CLIPPING = 8
 """Clipping counts this many times its squared error, since the largest values tend to be those that matter."""
-_POSITIONS = 512
+_POSITIONS = 768
 """How many positions of one image are used. Neighbouring ones say much the same."""
 
 

@@ -62,7 +62,7 @@ def correct_costs(
     """
     chosen = {layer: form for layer, form in choices.items() if form != EXACT}
     estimate = sum(costs[layer][form].square for layer, form in chosen.items())
-    if not chosen or (square := _clamp(measure(chosen))) <= _SURPRISE * estimate + _NOTICEABLE * budget**2:
+    if not chosen or not is_surprising(square := _clamp(measure(chosen)), estimate, budget):
         return False
     if len(items := list(chosen.items())) > 1:
         halves = items[: len(items) // 2], items[len(items) // 2 :]
@@ -74,6 +74,10 @@ def correct_costs(
             ratio = cost.square / max(estimate, 1e-30)
             own[form] = cost._replace(square=max(cost.square, min(square, 1) * max(ratio, math.sqrt(ratio))))
     return True
+
+
+def is_surprising(square: float, estimate: float, budget: float) -> bool:
+    return square > _SURPRISE * estimate + _NOTICEABLE * budget**2
 
 
 def _clamp(square: float) -> float:

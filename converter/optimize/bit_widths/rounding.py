@@ -17,7 +17,7 @@ from onnx2mnn.transforms.ir.ops import Grid
 from onnx2mnn.transforms.quantization.fitting import fit_codes
 from onnx2mnn.transforms.quantization.gptq import Gptq
 
-_TRIED_WEIGHTS, _FEWEST_ROWS = 1 << 14, 8
+_TRIED_WEIGHTS, _FEWEST_ROWS = 1 << 15, 16
 """Formats are compared on this many of a layer's weights, or on this many rows if that is more."""
 
 

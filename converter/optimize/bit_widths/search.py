@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from onnx2mnn.converter.optimize.bit_widths import allocation
-from onnx2mnn.converter.optimize.bit_widths.costs import Costs, LayerFormats, correct_costs, estimate_costs
+from onnx2mnn.converter.optimize.bit_widths.costs import (
+    Costs,
+    LayerFormats,
+    correct_costs,
+    estimate_costs,
+    is_surprising,
+)
 from onnx2mnn.converter.optimize.bit_widths.float_model import FloatModel, WeightLayer, make_plan_with
 from onnx2mnn.converter.optimize.bit_widths.sensitivity import probe_layers
 from onnx2mnn.converter.optimize.bit_widths.statistics import LayerStatistics
@@ -24,7 +30,7 @@ from onnx2mnn.transforms.backend.plan import EXACT, HALF, Plan, Substitute, Weig
 _MOST_TRIALS = 8
 _CLOSE_ENOUGH = 0.01
 """The share of the file's size that is not worth another trial."""
-_PROBING_WORK, _FEWEST_PROBES, _MOST_PROBES = 5e9, 4, 12
+_PROBING_WORK, _FEWEST_PROBES, _MOST_PROBES = 1.5e10, 4, 12
 """The multiply-adds of the samples that are probed, and how many those may be."""
 
 
@@ -94,7 +100,9 @@ class BitWidthSearch:
             trial = self._try_formats(choices)
             if (error := trial.measured.bound) <= budget:
                 passing, best, self._allowance_per_square = allowance, trial, allowance / budget**2
-            elif self._is_surprising(trial) and correct_costs(self.costs, choices, self._measure_square, budget):
+            elif self._is_surprising(trial, budget) and correct_costs(
+                self.costs, choices, self._measure_square, budget
+            ):
                 continue
             else:
                 failing = allowance
@@ -102,8 +110,8 @@ class BitWidthSearch:
             allowance = aim if passing < aim < failing else math.sqrt(passing * failing)
         return best or self._try_formats({})
 
-    def _is_surprising(self, trial: MeasuredFile) -> bool:
-        return trial.measured.error > 2 * math.sqrt(allocation.predict_totals(self.costs, trial.choices)[1])
+    def _is_surprising(self, trial: MeasuredFile, budget: float) -> bool:
+        return is_surprising(trial.measured.error**2, allocation.predict_totals(self.costs, trial.choices)[1], budget)
 
     def _measure_square(self, choices: LayerFormats) -> float:
         return measure_error(self._load(choices), self._probed).error ** 2
