@@ -27,8 +27,8 @@ _LAST_MARGIN = 0.9
 """The same, for a model that no pins bring within `_MARGIN`."""
 _BEYOND_HELP = 10
 """If the best pins leave this many times the tolerance, the file gets none."""
-_PRUNING_WORK, _SIMULATING_WORK = 25_000, 60_000
-"""The ops that may be simulated to spare needless pins, and for one pass over the samples."""
+_PRUNING_WORK, _SIMULATING_WORK = 25_000, 20_000
+"""The ops that may be simulated to spare needless pins, and to find a worse sample than one that fails."""
 
 
 def choose_float32_ops(job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]) -> Plan:
@@ -64,19 +64,22 @@ class _HalfSearch(NamedTuple):
             trials = HalfSimulator(self.job, plan := plan._replace(exponents=exponents), self.samples)
             failing = self._find_worst_run(trials)
         pins, holds = self._choose_pins(trials, failing) if failing else (frozenset(), True)
-        if (count := len(_choose_runs(trials))) < len(trials.runs):
-            text = f"all samples gave its ranges, and the {count} with the largest values were run in half precision"
-            self.job.notes.add("half-precision", text)
         half_error = trials.criterion.max_error
         return plan._replace(pins=pins, simulated_graphs=trials.reached, holds_in_half=holds, half_error=half_error)
 
     def _find_worst_run(
         self, trials: HalfSimulator, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
     ) -> ExactRun | None:
-        """Return the sample with the largest error, if that is beyond `limit`. No other is kept in memory."""
-        worst, runs = None, _choose_runs(trials)
-        for number, run in enumerate(runs):
-            self.job.progress(format_step("simulating half precision", number, len(runs)))
+        """Return the sample with the largest error, if that is beyond `limit`. None means that all samples hold.
+
+        Once a large model has failed, the other samples wait, and they come first the next time.
+        """
+        worst, count = None, len(trials.runs)
+        for number in range(count):
+            if worst and number * trials.work > _SIMULATING_WORK:
+                break
+            self.job.progress(format_step("simulating half precision", number, count))
+            trials.runs.append(run := trials.runs.pop(0))
             if (error := trials.measure_error(pins, [run], headroom)) > limit:
                 worst, limit = run, error
         return worst
@@ -133,12 +136,6 @@ class _HalfSearch(NamedTuple):
             return errors[pins, headroom]
 
         return measure
-
-
-def _choose_runs(trials: HalfSimulator) -> list[ExactRun]:
-    """Return the samples to simulate: all of them or, for a large model, those in which values grow the most."""
-    count = max(int(_SIMULATING_WORK / max(trials.work, 1)), 2)
-    return trials.runs if count >= len(trials.runs) else sorted(trials.runs, key=lambda run: -run.peak)[:count]
 
 
 def _list_every_pin(trials: HalfSimulator) -> frozenset[Pin]:

@@ -60,6 +60,7 @@ class HalfSimulator:
                 self.left_out.append(name)
             else:
                 self.runs.append(ExactRun(read, spool.keep(outputs), peak))
+        self.runs.sort(key=lambda run: -run.peak)  # these are the likeliest to overflow
         self._weights.clear()  # from now on, most are needed in half precision
 
     def _run_exactly(self, feeds: Feeds) -> tuple[dict[str, Array], float]:
