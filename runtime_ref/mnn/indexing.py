@@ -8,8 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import view_as_float
-from onnx2mnn.runtime_ref.mnn.call import OpCall, Tensor, is_shuffled, kernel, lay_along, read_int, read_ints, wrap_axis
-from onnx2mnn.runtime_ref.mnn.faults import KernelFault, check_shape, require
+from onnx2mnn.runtime_ref.mnn.call import (
+    COPIES,
+    OpCall,
+    Tensor,
+    is_shuffled,
+    kernel,
+    lay_along,
+    read_int,
+    read_ints,
+    wrap_axis,
+)
+from onnx2mnn.runtime_ref.mnn.faults import KernelFault, Unreproduced, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind
 from onnx2mnn.schema.lazy import Array
@@ -54,6 +64,9 @@ def _expand_offsets(offsets: Array, length: int, size: int) -> Array:
 
 @kernel("Gather", "GatherV2")
 def gather(call: OpCall, x: Array, indices: Array, given: Array | None = None) -> Tensor:
+    earlier, call.history["size"] = call.history.get("size", x.size), x.size
+    if not indices.size and earlier != x.size and _is_copy_of_interp(call):
+        raise Unreproduced("interp-without-reader", "the Interp before it runs with an earlier call's sizes")
     axis = call.op.main.axis if isinstance(call.op.main, params.Axis) else 0 if given is None else read_int(given)
     require(-x.ndim < axis < x.ndim, f"it does not take axis {axis} at rank {x.ndim}")
     axis %= x.ndim
@@ -136,3 +149,11 @@ def band_part(call: OpCall, x: Array, lower: Array, upper: Array) -> Array:
     below = np.arange(x.shape[-2])[:, None] - np.arange(x.shape[-1])
     keep = ((read_int(lower) < 0) | (below <= read_int(lower))) & ((read_int(upper) < 0) | (-below <= read_int(upper)))
     return np.asarray(x * keep)
+
+
+def _is_copy_of_interp(call: OpCall) -> bool:
+    producers = {index: node for node in call.node.graph.nodes for index in node.outputs}
+    source = producers.get(call.node.inputs[0])
+    while source and source.op.type in COPIES:
+        source = producers.pop(source.inputs[0], None)
+    return source is not None and source.op.type == "Interp"

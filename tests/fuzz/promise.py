@@ -87,6 +87,9 @@ def check_operands(node, inputs):
         require(inputs[1].peak < 8 * inputs[0].data.itemsize)
     elif op.startswith("Scatter"):
         require(_are_distinct(node, *(x.data for x in inputs[:2])))
+    if op in RANKINGS and inputs[0].data.dtype == DOUBLE:
+        values = np.unique(inputs[0].data)
+        require(not np.isclose(values[1:], values[:-1], rtol=2.0**-43, atol=0).any())
     if op == "Equal" and inputs[0].data.dtype == DOUBLE:  # numbers that differ only beyond 44 bits count as equal
         a, b = (x.data for x in inputs)
         require(not ((a != b) & np.isclose(a, b, rtol=2.0**-43, atol=0)).any())

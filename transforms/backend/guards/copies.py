@@ -223,3 +223,23 @@ def _split_into_runs(order: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
             runs = [tuple(order[start:stop]) for start, stop in itertools.pairwise([0, *cuts, len(order)])]
             if all(run == tuple(range(run[0], run[0] + len(run))) for run in runs):
                 yield runs
+
+
+@guard(
+    ops.Gather,
+    Quirk("interp-without-reader", "An `Interp` that only an empty gather reads runs with its last call's sizes."),
+    "laid-out",
+)
+@shown_by(
+    """(float[1,9,H,W] x, int64[1] i) => (y) <float[4] s = {1,1,3,4}, int64[1] end = {6}, int64[1] one = {1},
+        int64[1] two = {2}> { r = Resize(x, , s) y = Slice(r, i, end, one, two) }""",
+    {"H": 14, "W": 14, "i": [0]},
+    {"H": 60, "W": 60, "i": [6]},
+)
+def store_before_gathering(b: Builder, y: Value) -> Value | None:
+    """Store the resized tensor first, where no index may be given."""
+    x, indices, *others = y.args
+    may_be_empty = indices.shape is None or any(dims.low(size) == 0 for size in indices.shape)
+    if may_be_empty and any(isinstance(link.value.prim, ops.Interp) for link in _walk_copy_chain(x)):
+        return b.apply(y.prim, _materialize(b, x), indices, *others)
+    return None
