@@ -83,6 +83,6 @@ def test_scalars_keep_their_types(tmp_path):
 
 def test_the_floors_that_ci_installs_are_the_declared_ones():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    pins = dict(re.findall(r"(\w+)==(.*)", (ROOT / ".ci/floors.txt").read_text()))
-    floors = dict(re.match(r"(\w+)>=([\d.]+)", line).groups() for line in declared)
+    pins = dict(re.findall(r"([\w-]+)==(.*)", (ROOT / ".ci/floors.txt").read_text()))
+    floors = dict(re.match(r"([\w-]+)>=([\d.]+)", line).groups() for line in declared)
     assert pins.keys() == floors.keys() and all(f"{pins[name]}.".startswith(f"{floors[name]}.") for name in pins)

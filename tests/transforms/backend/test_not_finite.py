@@ -183,3 +183,7 @@ def test_the_maximum_of_nothing_spoils_the_layer_after_it(tmp_path):
     text = "g (float[4,N] x) => (y) { a = MatMul(w, x) m = ReduceMax<keepdims=0>(a, last) y = MatMul(m, w) }"
     (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [{"x": np.zeros((4, 0), np.float32)}])
     assert np.isnan(got["y"]).all()
+
+
+def test_an_input_that_is_declared_empty_needs_no_test():
+    assert_converts("g (float[0,2,1] x, float[N,1,M] z) => (y) { y = MatMul(x, z) }", {"N": 0, "M": 1})
