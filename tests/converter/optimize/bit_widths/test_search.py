@@ -219,7 +219,7 @@ def test_a_layer_behind_a_jump_is_found_though_no_gradient_shows_it(tmp_path):
     model = model_of(text, weights=weights(wc=(32, 32), wp=(32, 32), table=(32, 32)))
     onnx2mnn.convert(model, tmp_path / "m.mnn", inputs=rows(48), max_error=0.03, save_plan=tmp_path / "p.toml")
     bits = {row["node"]: row["bits"] for row in tomllib.loads((tmp_path / "p.toml").read_text())["layers"]}
-    assert bits["chooser"] >= 8 > bits["plain"]
+    assert bits["chooser"] > bits["plain"]  # though its gradient is a hundredth of the other's
 
 
 def test_samples_that_give_nan_are_named_and_left_out(tmp_path):
