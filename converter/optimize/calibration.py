@@ -51,14 +51,14 @@ class Recording(NamedTuple):
 
 
 class NetTracer:
-    """Runs a compiled model on the bundled executor, one sample at a time. `outputs` are those of the last sample."""
+    """Runs a compiled model on the bundled executor, one sample at a time."""
 
     def __init__(self, model: net.Net, samples: Iterable[Feeds]) -> None:
         self._executor, self._samples = make_executor(model), samples
 
     def trace(self, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]) -> None:
         for feeds in self._samples:
-            self.outputs = self._run(feeds, wanted, show)
+            self._run(feeds, wanted, show)
 
     def record(self, feeds: Feeds, wanted: Container[TensorName]) -> tuple[dict[str, Array], Recording]:
         """Run one more sample, and return its outputs and the `wanted` tensors."""

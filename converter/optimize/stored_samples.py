@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.converter.accuracy.relative_error import RelativeError
+from onnx2mnn.converter.reports.text import format_first_names
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
@@ -18,7 +19,6 @@ from onnx2mnn.transforms.ir.notes import Notes, count_text
 
 _DEVIATIONS = 2
 """The standard errors by which the measured error must lie within the budget, so that it holds on other inputs."""
-_MOST_NAMES = 3
 
 
 class StoredSample(NamedTuple):
@@ -44,8 +44,7 @@ def measures_nothing(outputs: Mapping[str, Array]) -> bool:
 
 
 def describe_left_out(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-    return f"the model gives NaN or infinity on {count_text(len(names), 'sample')}: {listed}"
+    return f"the model gives NaN or infinity on {count_text(len(names), 'sample')}: {format_first_names(names)}"
 
 
 def note_left_out(notes: Notes, names: Sequence[str]) -> None:

@@ -28,3 +28,8 @@ def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [min(72, max(map(len, column))) for column in zip(*cells)]
     return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def format_first_names(names: Sequence[str]) -> str:
+    """List the first three names, and count the others."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)

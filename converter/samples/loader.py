@@ -11,6 +11,7 @@ from onnx import GraphProto
 from tqdm import tqdm
 
 from onnx2mnn.converter.load.graphs import list_required_inputs
+from onnx2mnn.converter.reports.text import format_first_names
 from onnx2mnn.converter.samples.arrays import read_arrays
 from onnx2mnn.converter.samples.functions import call_sample_function, convert_to_arrays, label_source
 from onnx2mnn.converter.samples.generated import read_input_spec
@@ -27,7 +28,6 @@ from onnx2mnn.option import Shapes
 from onnx2mnn.schema.lazy import Array
 
 _ONE_ARRAY = ("array", "image", "sound")
-_MOST_NAMES = 3
 
 
 def list_input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
@@ -71,9 +71,7 @@ class SampleLoader:
         self.preparation: list[str] = []
         self._done, self._spent = 0, set[int]()
         if strays := listing.strays:
-            names = ", ".join(map(listing.name_of, strays[:_MOST_NAMES]))
-            more = f" and {len(strays) - _MOST_NAMES} more" * (len(strays) > _MOST_NAMES)
-            self.preparation.append(f"not read as samples: {names}{more}")
+            self.preparation.append(f"not read as samples: {format_first_names(list(map(listing.name_of, strays)))}")
         if "image" not in kinds and (unused := [name for name in FOR_IMAGES if getattr(settings, name)]):
             self.preparation.append(f"not used, since no sample is an image file: {', '.join(unused)}")
 

@@ -80,7 +80,7 @@ class _HalfSearch(NamedTuple):
                 break
             self.job.progress(format_step("simulating half precision", number, count))
             trials.runs.append(run := trials.runs.pop(0))
-            if (error := trials.measure_error(pins, [run], headroom)) > limit:
+            if (error := trials.measure_error(pins, run, headroom)) > limit:
                 worst, limit = run, error
         return worst
 
@@ -132,7 +132,7 @@ class _HalfSearch(NamedTuple):
         def measure(pins: frozenset[Pin], headroom: float) -> float:
             if (pins, headroom) not in errors:
                 self.job.progress(f"searching for the ops that need float32: trial {len(errors) + 1} of about {most}")
-                errors[pins, headroom] = trials.measure_error(pins, [run], headroom)
+                errors[pins, headroom] = trials.measure_error(pins, run, headroom)
             return errors[pins, headroom]
 
         return measure
@@ -143,7 +143,7 @@ def _list_every_pin(trials: HalfSimulator) -> frozenset[Pin]:
 
 
 def _measure_best_error(trials: HalfSimulator, run: ExactRun) -> float:
-    return trials.measure_error(_list_every_pin(trials), [run], 1)
+    return trials.measure_error(_list_every_pin(trials), run, 1)
 
 
 def _find_stored(value: Value, stored: Container[Value]) -> Value:

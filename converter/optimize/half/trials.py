@@ -101,20 +101,18 @@ class HalfSimulator:
             if (ends := self._ends[name, tensor]).dtype == np.float32
         }
 
-    def measure_error(self, pins: Collection[Pin], cases: Collection[ExactRun], headroom: float) -> float:
+    def measure_error(self, pins: Collection[Pin], case: ExactRun, headroom: float) -> float:
         """Return the worst error of any output, as a multiple of what is allowed.
 
         A run that fails, as one does if a size comes out wrong, is the worst.
         """
-        net, worst = apply_pins(self.net, pins), 0.0
-        for feeds, outputs, _ in cases:
-            try:
-                results = make_executor(net, "fp16", headroom, self._weights).run(feeds())
-            except (RuntimeFault, CannotVerifyError):
-                return math.inf
-            for name, want in outputs().items():
-                worst = max(worst, self.criterion.measure_excess(results[name], want))
-        return worst
+        try:
+            results = make_executor(apply_pins(self.net, pins), "fp16", headroom, self._weights).run(case.feeds())
+        except (RuntimeFault, CannotVerifyError):
+            return math.inf
+        return max(
+            [0.0, *(self.criterion.measure_excess(results[name], want) for name, want in case.outputs().items())]
+        )
 
     def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
         """Return the last op of the main graph that rounds before a value is off, or before the run fails."""
