@@ -162,6 +162,51 @@ def test_only_the_integers_of_a_loop_that_follow_from_the_faulty_sample_are_mark
     assert got["steps"].tolist() == [0, 1] and (got["labels"][:, 1] == -(2**31)).all()
 
 
+_LABEL = "a = MatMul(x, w) label = ArgMax<axis=1, keepdims=0>(a)"
+_BRANCH = f"""If(c) <then_branch = t () => (int64[?] label) {{ {_LABEL} }},
+    else_branch = e () => (int64[?] same) {{ same = Identity(first) }}>"""
+_HEAD = "b (int64 i, bool going, int64[?] old) => (bool go, int64[?] new"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"y = {_BRANCH}",
+        "y = "
+        + _BRANCH.replace(
+            "label = ArgMax<axis=1, keepdims=0>(a)", "at = ArgMax<axis=1, keepdims=0>(a) label = Add(at, one)"
+        ),
+        f"labels = {_BRANCH} y = Gather(w, labels)",
+        f"y = Loop(n, yes, first) <body = {_HEAD}) {{ go = Identity(going) {_LABEL} new = Add(old, label) }}>",
+        f"y = Loop(n, yes, first) <body = {_HEAD}) {{ go = Identity(going) z = {_BRANCH} new = Add(old, z) }}>",
+        f"""final, stack = Loop(n, yes, first) <body = {_HEAD}, int64[?] row) {{
+            go = Identity(going) {_LABEL} new = Identity(label) row = Identity(old) }}>
+            y = Gather(stack, one)""",
+    ],
+    ids=["branch", "never-zero", "floats-after", "carried", "branch-in-loop", "next-iteration"],
+)
+def test_a_label_from_a_layer_in_a_subgraph_is_marked(body, tmp_path):
+    text = f"g (float[N,4] x, int64[N] first, bool c, int64 n) => (y) {{ {body} }}"
+    weights = WEIGHTS | {"one": np.int64(1)}
+    faulty = {"x": spoilt((3, 4), (1, 2), NAN), "first": np.int64([0, 1, 2]), "c": np.array(True), "n": np.array(2)}
+    valid = [faulty | {"x": spoilt((3, 4), 0, 1)}, *([faulty | {"c": np.array(False)}] if "If" in body else [])]
+    want = run_onnxruntime(model_of(text, weights=weights), [faulty, *valid])
+    got = run_on_runtime(convert_text(text, tmp_path, weights=weights), [faulty, *valid])
+    for result, expected in zip(got[1:], want[1:]):
+        assert_close(result["y"], expected["y"])
+    assert_close(got[0]["y"][::2], want[0]["y"][::2])
+    assert (np.isnan(got[0]["y"][1]) | (got[0]["y"][1] == -(2**31))).all()
+
+
+def test_the_count_of_a_loop_that_a_faulty_sample_ends_is_marked(tmp_path):
+    text = """g (float[1,4] x, int64 n) => (y) <int64 start = {0}, int64 one = {1}> {
+        y = Loop(n, yes, start) <body = b (int64 i, bool c, int64 old) => (bool go, int64 new) {
+            a = MatMul(x, w) top = ReduceMax<keepdims=0>(a) go = Less(top, six) new = Add(old, one) }> }"""
+    calls = [{"x": spoilt((1, 4), (0, 2), value), "n": np.int64(3)} for value in (0, NAN)]
+    got = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), calls)
+    assert [result["y"] for result in got] == [3, -(2**31)]
+
+
 @pytest.mark.parametrize("function", ["Exp", "Cosh", "Sinh"])
 def test_an_overflow_between_two_layers_is_not_lost(function, tmp_path):
     text = f"g (float[N,4] x) => (y) {{ a = MatMul(x, w) e = {function}(a) b = MatMul(e, w) y = Softmax(b) }}"

@@ -17,7 +17,8 @@ from onnx2mnn.schema.naming import ALARM, CHECKED
 from onnx2mnn.transforms.backend import module_api
 from onnx2mnn.transforms.backend.alarms import faults
 from onnx2mnn.transforms.backend.alarms.marks import build_marks
-from onnx2mnn.transforms.backend.alarms.taint import Taints, is_nan_test
+from onnx2mnn.transforms.backend.alarms.taint import is_nan_test
+from onnx2mnn.transforms.backend.alarms.witnesses import follow_taints
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
 from onnx2mnn.transforms.ir.facts import may
@@ -76,7 +77,7 @@ class _Marker:
     """Adds marks to tensors: terms that are 0 in a valid call, and NaN or the lowest int32 in a faulty one."""
 
     def __init__(self, b: Builder) -> None:
-        self._b, self._taints, self._builders = b, Taints(b.graph), {b.graph: b}
+        self._b, self._taints, self._builders = b, follow_taints(b), {b.graph: b}
         self._serials = itertools.count()
 
     def mark_subgraphs(self, b: Builder) -> None:

@@ -59,13 +59,23 @@ class Taint(NamedTuple):
         return self.kept | self.lost
 
 
+class Witness(NamedTuple):
+    """A float that is NaN where the integer or boolean that it travels with is spoilt. See the module `witnesses`."""
+
+    value: Value
+    is_deep: bool
+
+
 _CLEAN = Taint()
 
 
 class Taints:
     """The taint of every value of a graph. Computing it also tells the guards which operands' NaN they must keep."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, witnesses: Mapping[Value, Witness]) -> None:
+        self.unwitnessed: dict[Value, bool] = {}
+        """The results of branches and loops that lack a witness, with whether they come from a layer."""
+        self._witnesses = witnesses
         self._numbers: dict[TaintSource, int] = {}
         self._taints = {x: self._add_source(TaintSource(x, graph)) for x in graph.inputs if x.is_float}
         self._scores = _find_score_sums(graph)
@@ -148,12 +158,26 @@ class Taints:
             outer = (x for x in walk_reachable([y], lambda z: sources.get(z, ())) if x not in sources)
             read = anything if y.is_float else _merge_taints([self.of(x) for x in outer])
             taint = Taint(lost=deciding.lost if y.is_float else read.lost, is_deep=read.is_deep)
-            is_source = y.is_float and any(self.of(x).sources for x in _list_leaving(op, at))
-            self._taints[y] = self._add_source(TaintSource(y, graph), taint) if is_source else taint
+            leaving = [self.of(x) for x in _list_leaving(op, at)]
+            if y.is_float and any(x.sources for x in leaving):
+                taint = self._add_source(TaintSource(y, graph), taint)
+            elif y in self._witnesses:
+                taint = self._read_witness(y, graph, deciding.lost)
+            elif not y.is_float:
+                within = _merge_taints([*leaving, *(self.of(inner.outputs[0]) for inner in op.prim.graphs if is_loop)])
+                if within.lost & ~taint.lost:
+                    self.unwitnessed[y] = within.is_deep
+            self._taints[y] = taint
+
+    def _read_witness(self, x: Value, graph: Graph, lost: int = 0) -> Taint:
+        """Return the taint of a value whose faults show in its witness, and in the sources in `lost`."""
+        witness, is_deep = self._witnesses[x]
+        return self._add_source(TaintSource(witness, graph), Taint(lost=lost, is_deep=is_deep), is_lost=True)
 
     def _follow_body(self, loop: Op, body: Graph) -> None:
         """Taint a loop's body. A carried float is a source if its start is tainted, or if an iteration taints it."""
         carried, sources = body.inputs[2:], loop.inputs[2:]
+        self._taints.update((x, self._read_witness(x, body)) for x in carried if x in self._witnesses)
         for done in itertools.count():
             new = [x for x, z in zip(carried, sources) if x.is_float and self.of(z).sources and not self.of(x).kept]
             if done and not new:
