@@ -29,7 +29,7 @@ from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.frontend.registry import Registry
 from onnx2mnn.transforms.ir import Program
 from onnx2mnn.transforms.ir.notes import Notes
-from onnx2mnn.transforms.options import INT8_BUDGET, Options, check_options
+from onnx2mnn.transforms.options import INT8_BUDGET, Options
 from onnx2mnn.transforms.pipeline import Pipeline, compile_graph, prepare_graph
 from onnx2mnn.transforms.target import Target
 
@@ -62,8 +62,8 @@ def convert_model(
     recover(path)
     saved, options = _read_saved_plan(files, options)
     has_samples = samples.inputs is not None
-    needs_samples = options.max_error or options.int8
-    need(has_samples or not needs_samples, "max_error, int8 and plan measure the weights on samples; give inputs")
+    needs_samples = options.max_error or options.int8 or files.plan or files.save_plan
+    need(has_samples or not needs_samples, "max_error, int8 and plans measure the model on samples; give inputs")
     with load(source) as model:
         outputs, given = files.check_outputs(path, [*model.files, *(providers.files() if providers else ())]), None
         if has_samples or options.has_fixed_width:
@@ -96,9 +96,7 @@ def _plan_and_compile(
         from onnx2mnn.converter.optimize.job import SearchJob
         from onnx2mnn.converter.optimize.planning import choose_plan
 
-        plan, toml, page = choose_plan(
-            SearchJob(program, target, notes, pipeline.progress), given, saved, bool(files.html)
-        )
+        plan, toml, page = choose_plan(SearchJob(program, target, notes, pipeline.progress), given, saved, files)
         beside = {Path(file): data for file, data in [(files.save_plan, toml), (files.html, page)] if file}
     elif given:  # a sample that does not fit is found before an earlier output is replaced
         deque(given.read(pipeline.progress, Notes()), maxlen=0)
@@ -110,17 +108,19 @@ def _plan_and_compile(
 
 
 def _read_saved_plan(files: PlanPaths, options: Options) -> tuple[PlanFile | None, Options]:
-    """Return the plan to replay, if there is one, and the options with the budget that it was made for."""
-    if files.plan is None:
-        need(options.is_calibrated or not any(files), "save_plan and html show a search; give max_error or int8")
-        return None, options._replace(max_error=options.max_error or INT8_BUDGET) if options.int8 else options
-    from onnx2mnn.converter.optimize.plan_file import read_plan
+    """Return the plan to replay, if there is one, and the options with what it was made for."""
+    plan = None
+    if files.plan is not None:
+        from onnx2mnn.converter.optimize.plan_file import read_plan
 
-    need(not options.has_fixed_width, "a plan chooses the widths; leave out fp16 and weight_bits")
-    plan = read_plan(as_path(files.plan, "the plan"))
-    agrees = options.max_error in (None, plan.max_error) and options.int8 <= plan.int8
-    need(agrees, "the plan was made with another max_error or int8; leave those out, or search again without it")
-    return plan, check_options(options._asdict() | {"max_error": plan.max_error, "int8": plan.int8})
+        plan = read_plan(as_path(files.plan, "the plan"))
+        options = plan.complete(options)
+    need(options.is_calibrated or not files.html, "html shows a search for widths; give max_error or int8")
+    has_search = options.is_calibrated or options.target == "arm-fp16"
+    need(has_search or not files.save_plan, "save_plan saves a search; give max_error, int8 or the target arm-fp16")
+    if options.int8 and not (plan and plan.has_widths):
+        options = options._replace(max_error=options.max_error or INT8_BUDGET)
+    return plan, options
 
 
 def _choose_output_path(source: ModelSource, output: StrPath | None) -> Path:

@@ -48,7 +48,7 @@ from onnx2mnn.transforms.backend.kernels import (
     winograd,
 )
 from onnx2mnn.transforms.backend.plan import Plan
-from onnx2mnn.transforms.backend.storage import substitution, weights
+from onnx2mnn.transforms.backend.storage import sparing, substitution, weights
 from onnx2mnn.transforms.backend.wide.widening import carry_wide_numbers
 from onnx2mnn.transforms.frontend.interface import Interface
 from onnx2mnn.transforms.frontend.model import OnnxModel, lower_model
@@ -127,6 +127,7 @@ SIMPLIFYING = (
 COMPILING = (
     Pass("choose-kernels", rewrites_in(tiling, upsampling, framing, gpu_layers, gelu, fused, int8)),
     Pass("assign-ids-for-weights", function=_assign_ids),
+    Pass("spare-small-kernels", function=sparing.spare_smallest_kernels),
     Pass("substitute-weights", function=substitution.substitute_weights),
     Pass("step-recurrent-layers", function=_step_recurrent_layers),
     Pass("assign-ids-for-scaling", function=_assign_ids),

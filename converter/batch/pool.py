@@ -12,6 +12,7 @@ from pathlib import Path
 from onnx2mnn.converter.batch import cache
 from onnx2mnn.converter.batch.job import Job, JobOutcome
 from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
+from onnx2mnn.transforms.ir.context import Progress, ignore_progress
 
 Results = Generator[tuple[Job, JobOutcome], None, None]
 
@@ -24,14 +25,14 @@ class Worker(Child):
     def __init__(self) -> None:
         super().__init__(make_server_command(Path(__file__).with_name("work.py"), "JobServer"), own_group=True)
 
-    def run(self, job: Job) -> JobOutcome:
+    def run(self, job: Job, progress: Progress = ignore_progress) -> JobOutcome:
         start = time.monotonic()
         try:
             if not self.is_running:
                 self.start()
                 self.call("start", timeout=_START_SECONDS)
                 start = time.monotonic()
-            outcome = JobOutcome.from_wire(self.call("perform", job.to_wire(), timeout=job.timeout))
+            outcome = JobOutcome.from_wire(self.call("perform", job.to_wire(), timeout=job.timeout, progress=progress))
         except ChildFailure as failure:
             if failure.hung:
                 outcome = JobOutcome("timeout", f"it was not done after {job.timeout:g} s; allow more with --timeout")
@@ -42,7 +43,7 @@ class Worker(Child):
         return outcome._replace(seconds=time.monotonic() - start)
 
 
-def run_locally(jobs: Sequence[Job], count: int | None) -> Results:
+def run_locally(jobs: Sequence[Job], count: int | None, progress: Progress = ignore_progress) -> Results:
     """Yield each job with its outcome, as they finish. No worker is left once the generator is closed."""
     workers = [Worker() for _ in range(max(1, min(count or _count_cores(), len(jobs))))]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
@@ -52,7 +53,7 @@ def run_locally(jobs: Sequence[Job], count: int | None) -> Results:
     def run(job: Job) -> tuple[Job, JobOutcome]:
         worker = idle.get()
         try:
-            return job, worker.run(job)
+            return job, worker.run(job, lambda step: progress(f"{job.name}: {step}"))
         finally:
             idle.put(worker)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib.metadata
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,10 +29,13 @@ from onnx2mnn.converter.samples.sources import Listing, SampleSource
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import BadFileError, RefusedError, UsageError, describe, printable
 from onnx2mnn.option import need
+from onnx2mnn.transforms.ir.context import Progress, ignore_progress
+from onnx2mnn.transforms.pipeline import Pipeline
 
 Stamps = dict[Path, tuple[int, ...]]
 
 _STATUSES: dict[str, JobStatus] = {"fail": "differs", "unverified": "unverified"}
+_PROGRESS_SECONDS = 0.5
 _SMALL_FILE = 16 << 20
 """A larger model gets engines of its own, which give their memory back when it is done."""
 
@@ -41,17 +45,26 @@ class JobServer:
 
     def __init__(self) -> None:
         self._loaded: Stamps = {}
-        self._engines = EnginePool()
+        self._engines, self._due = EnginePool(), 0.0
+        self.progress: Progress = ignore_progress
 
     def start(self) -> None:
         """Answer once the imports are done, so that they do not count against the first job's time."""
         compute_code_version()
 
     def perform(self, job: dict[str, Any]) -> JobOutcome:
-        return perform(Job.from_wire(job), self._loaded, self._engines)
+        self._due = time.monotonic() + _PROGRESS_SECONDS
+        return perform(Job.from_wire(job), self._loaded, self._engines, self._report_step)
+
+    def _report_step(self, text: str) -> None:
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + _PROGRESS_SECONDS
+            self.progress(text)
 
 
-def perform(job: Job, loaded: Stamps | None = None, engines: EnginePool | None = None) -> JobOutcome:
+def perform(
+    job: Job, loaded: Stamps | None = None, engines: EnginePool | None = None, progress: Progress = ignore_progress
+) -> JobOutcome:
     """Do one job, and turn any error into its outcome.
 
     `loaded` has the providers' files as this process first saw them.
@@ -60,7 +73,7 @@ def perform(job: Job, loaded: Stamps | None = None, engines: EnginePool | None =
         if job.version != (own := compute_code_version()):
             raise UsageError(f"the worker has onnx2mnn {own}, not {job.version}; install the same one everywhere")
         with cache.lock_output(job):
-            return _perform(job, _load_providers(job, {} if loaded is None else loaded), engines)
+            return _perform(job, _load_providers(job, {} if loaded is None else loaded), engines, progress)
     except RefusedError as refused:
         return JobOutcome("refused", str(RefusedError(job.name, refused.problems)), refused.problems)
     except Exception as error:
@@ -80,7 +93,7 @@ def _load_providers(job: Job, loaded: Stamps) -> Providers:
     return providers
 
 
-def _perform(job: Job, providers: Providers, engines: EnginePool | None) -> JobOutcome:
+def _perform(job: Job, providers: Providers, engines: EnginePool | None, progress: Progress) -> JobOutcome:
     with (
         _require_unchanged([job.model]),
         _require_unchanged(files := list_model_files(job.model)),
@@ -91,17 +104,21 @@ def _perform(job: Job, providers: Providers, engines: EnginePool | None) -> JobO
         options = cache.select_set_options(job.options)
         key = cache.make_key(job.version, cache.hash_files(files), options, code, *samples, *plan)
         known = cache.read_record(job, key)
-        record = known or _convert(job, providers, key)
+        record = known or _convert(job, providers, key, progress)
     if not known:
         cache.write_record(job, record)
     size = sum(path.stat().st_size for path in cache.list_output_files(job))
     outcome = JobOutcome("up-to-date" if known else "converted", notes=tuple(record.notes), bytes=size)
-    return outcome if job.verification is None else _verify(job, job.verification, providers, record, outcome, engines)
+    return (
+        outcome
+        if job.verification is None
+        else _verify(job, job.verification, providers, record, outcome, engines, progress)
+    )
 
 
-def _convert(job: Job, providers: Providers, key: str) -> CacheRecord:
+def _convert(job: Job, providers: Providers, key: str, progress: Progress) -> CacheRecord:
     samples, files = job.samples or SampleSettings(), PlanPaths(job.plan)
-    done = convert_model(job.model, job.output, job.options, providers, samples=samples, files=files)
+    done = convert_model(job.model, job.output, job.options, providers, Pipeline(progress=progress), samples, files)
     return CacheRecord(key, cache.make_key(cache.hash_files(done.files)), [printable(note.text) for note in done.notes])
 
 
@@ -112,6 +129,7 @@ def _verify(
     record: CacheRecord,
     outcome: JobOutcome,
     engines: EnginePool | None,
+    progress: Progress,
 ) -> JobOutcome:
     with _fingerprint_samples(settings.samples) as samples:
         judging = cache.select_set_options(settings._replace(samples=SampleSettings(), timeout=0))
@@ -122,10 +140,10 @@ def _verify(
 
         keeps = engines if (outcome.bytes or 0) < _SMALL_FILE else None
         was_warm = keeps and keeps.is_warm
-        report = verify_model(job.model, job.output, settings, providers, pool=keeps)
+        report = verify_model(job.model, job.output, settings, providers, progress=progress, pool=keeps)
         if keeps and not report.ok:  # an earlier model may have corrupted an engine, and this one may have too
             keeps.close()
-            report = verify_model(job.model, job.output, settings, providers) if was_warm else report
+            report = verify_model(job.model, job.output, settings, providers, progress=progress) if was_warm else report
     if report.ok:
         cache.write_record(job, record._replace(verified=key))
     return outcome._replace(

@@ -12,7 +12,7 @@ import click
 from click.core import ParameterSource
 
 from onnx2mnn.converter.cli.flags import COMPARING, PATH, conversion_flags, flag, make_flags, parse_output_file
-from onnx2mnn.converter.cli.progress import open_bar
+from onnx2mnn.converter.cli.progress import open_bar, open_progress
 from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.converter.verify.settings import Settings
 
@@ -86,8 +86,9 @@ def batch(
     _check_before_starting(every_job, sources, output, [path for path, _ in wanted if path])
     outcomes: dict[str, JobOutcome] = {}
     try:
-        results = run_on_cluster(jobs, scheduler) if scheduler and jobs else run_locally(jobs, count)
-        _follow(results, outcomes, len(jobs))
+        with open_progress() as show:
+            results = run_on_cluster(jobs, scheduler) if scheduler and jobs else run_locally(jobs, count, show)
+            _follow(results, outcomes, len(jobs))
     finally:  # after Ctrl-C too, so that an earlier report is not taken for this one
         rows = [(job, outcomes.get(job.target, JobOutcome("not-run", "the batch was stopped"))) for job in jobs]
         for path, render in wanted:
@@ -129,7 +130,7 @@ def _follow(results: Results, outcomes: dict[str, JobOutcome], total: int) -> No
             outcomes[job.target] = outcome
             failed += outcome.verdict != "pass"
             if bar.disable or outcome.verdict != "pass" or (outcome.notes and outcome.status == "converted"):
-                bar.clear()
-                echo(f"[{len(outcomes)}/{total}] " + "\n".join(format_log_lines(job, outcome)), err=True)
+                with bar.external_write_mode():
+                    echo(f"[{len(outcomes)}/{total}] " + "\n".join(format_log_lines(job, outcome)), err=True)
             bar.set_postfix_str(f"{failed} failed" if failed else "", refresh=False)
             bar.update()

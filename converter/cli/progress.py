@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,20 +34,24 @@ def open_bar(bar_format: str, total: int | None = None) -> tqdm[Any]:
 
 @contextmanager
 def open_progress() -> Iterator[Callable[[str], None]]:
-    """Give a function that shows the steps of one task. Of many small steps, only a few are shown."""
+    """Give a function that shows the steps of one task. Of many small steps, only a few are shown.
+
+    Any thread may call it.
+    """
     with ExitStack() as stack:
-        is_live, line = is_on_a_terminal(), None
+        is_live, line, lock = is_on_a_terminal(), None, threading.Lock()
         due = time.monotonic() + (_QUIET_SECONDS if is_live else _LOG_SECONDS)
 
         def show(text: str) -> None:
             nonlocal due, line
             if time.monotonic() < due:
                 return
-            due = time.monotonic() + (_REDRAW_SECONDS if is_live else _LOG_SECONDS)
-            if is_live:
-                line = stack.enter_context(open_bar("{desc}")) if line is None else line
-                line.set_description_str(printable(text))
-            else:
-                echo(printable(text), err=True)
+            with lock:
+                due = time.monotonic() + (_REDRAW_SECONDS if is_live else _LOG_SECONDS)
+                if is_live:
+                    line = stack.enter_context(open_bar("{desc}")) if line is None else line
+                    line.set_description_str(printable(text))
+                else:
+                    echo(printable(text), err=True)
 
         yield show

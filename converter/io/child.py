@@ -75,12 +75,16 @@ class Child:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
         return os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
-    def call(self, method: str, *arguments: object, timeout: float) -> Any:
+    def call(
+        self, method: str, *arguments: object, timeout: float, progress: Callable[[str], None] = lambda _: None
+    ) -> Any:
         """Call a method of the started object, and return its result or raise `ChildFailure`."""
 
         def exchange(requests: IO[bytes], answers: IO[bytes]) -> Any:
             wire.send(requests, [method, arguments, timeout])
-            return wire.receive(answers)
+            while (answer := wire.receive(answers))[0] is None:
+                progress(answer[1])
+            return answer
 
         return self._run_exchange(exchange, timeout)
 

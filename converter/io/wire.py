@@ -5,6 +5,7 @@ input. This file needs only NumPy, so that the child may be another Python on an
 
 A message is one line of JSON, and then each array in it as the bytes of a .npy file. A request is
 `[method, arguments, seconds allowed]`, and an answer is `[whether it succeeded, the result or the error's text]`.
+Before it, a server that has the attribute `progress` may send any number of `[null, text]` by calling that.
 """
 
 from __future__ import annotations
@@ -78,6 +79,8 @@ def serve(file: str, name: str) -> None:
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(source, requests), daemon=True).start()
     server = getattr(_import_with_siblings(Path(file)), name)()
+    if hasattr(server, "progress"):
+        server.progress = lambda text: send(answers, (None, text))
     while True:
         method, arguments, seconds = requests.get()
         # `_listen` cannot run while native code holds the interpreter's lock. This timer can.

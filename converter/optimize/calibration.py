@@ -51,10 +51,12 @@ class Recording(NamedTuple):
 
 
 class NetTracer:
-    """Runs a compiled model on the bundled executor, one sample at a time."""
+    """Runs a compiled model on the bundled executor, one sample at a time. `on_tensor` may raise to end a run."""
 
-    def __init__(self, model: net.Net, samples: Iterable[Feeds]) -> None:
-        self._executor, self._samples = make_executor(model), samples
+    def __init__(
+        self, model: net.Net, samples: Iterable[Feeds] = (), on_tensor: Callable[[Array], None] = lambda _: None
+    ) -> None:
+        self._executor, self._samples, self._on_tensor = make_executor(model), samples, on_tensor
 
     def trace(self, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]) -> None:
         for feeds in self._samples:
@@ -69,6 +71,7 @@ class NetTracer:
         self, feeds: Feeds, wanted: Container[TensorName], show: Callable[[TensorName, Array], None]
     ) -> dict[str, Array]:
         def observe(graph: str, _: net.Op, tensor: str, array: Array) -> None:
+            self._on_tensor(array)
             if (graph, tensor) in wanted:
                 show((graph, tensor), array)
 

@@ -14,12 +14,8 @@ from onnx2mnn.schema.naming import weights_of
 class PlanPaths(NamedTuple):
     """Declares the keywords of `onnx2mnn.convert`, and its flags, that name the files of a search."""
 
-    plan: Annotated[
-        StrPath | None, Option("Store each weight as this plan says, with no search.", "PLAN.toml", reach="manifest")
-    ] = None
-    save_plan: Annotated[
-        StrPath | None, Option("Write what --max-error or --int8 chose.", "PLAN.toml", reach="command")
-    ] = None
+    plan: Annotated[StrPath | None, Option("Follow this plan, with no search.", "PLAN.toml", reach="manifest")] = None
+    save_plan: Annotated[StrPath | None, Option("Write what the searches chose.", "PLAN.toml", reach="command")] = None
     html: Annotated[
         StrPath | None, Option("Write a page that plots size against error.", "PAGE.html", reach="command")
     ] = None

@@ -16,8 +16,9 @@ from onnx2mnn.transforms.quantization.gptq import Gptq
 _BINS = 8192
 _CLIPPING = 8
 """Clipping counts this many times its squared error, since the largest values tend to be those that matter."""
-_POSITIONS = 768
-"""How many positions of one image are used. Neighbouring ones say much the same."""
+_POSITIONS, _FEWEST_POSITIONS, _PRODUCTS = 768, 160, 2e8
+"""How many positions of one image are used, since neighbouring ones say much the same. Long filters get fewer, so that
+their Hessian takes about so many products for each image."""
 
 
 class Observer(Protocol):
@@ -130,9 +131,10 @@ class CentredHessian(Hessian):
         super().__init__(conv, weight_shape, has_moments)
         self._count, self._sums, self._random = 0, np.zeros(self._shape), np.random.default_rng(0)
         self._origin: Array | None = None
+        self._positions = min(max(int(_PRODUCTS / self._shape[1] ** 2), _FEWEST_POSITIONS), _POSITIONS)
 
     def update(self, array: Array) -> None:
-        if len(rows := sample_windows(self._conv, array, self._kernel, _POSITIONS, self._random)):
+        if len(rows := sample_windows(self._conv, array, self._kernel, self._positions, self._random)):
             self._count += len(rows)
             self._sums += rows.sum(0)
             if self._origin is None:  # about a point near the mean, float32 is exact enough
@@ -147,9 +149,37 @@ class CentredHessian(Hessian):
         if self._moments is None or self._origin is None:
             return None
         offset = self.mean()[0] - self._origin
-        matrix = self._moments / np.float32(self._count)
-        matrix -= np.outer(offset, offset)
-        return np.asarray(matrix)
+        matrix, self._moments = self._moments, None
+        for row, share in zip(matrix, offset * np.float32(self._count)):  # which needs no second matrix
+            row -= share * offset
+        return matrix
+
+
+class InputMean:
+    """Observes the mean of what a convolution's filters are multiplied by, at some positions of each sample."""
+
+    def __init__(self, conv: Conv, weight_shape: Sequence[int]) -> None:
+        self._conv, self._kernel, self._random = conv, weight_shape[2:], np.random.default_rng(0)
+        self._count, self._squares, self._sums = 0, 0.0, np.zeros((conv.group, math.prod(weight_shape[1:])))
+
+    def update(self, array: Array) -> None:
+        rows = sample_windows(self._conv, array, self._kernel, _POSITIONS, self._random)
+        self._count += len(rows)
+        self._sums += rows.sum(0, np.float64)
+        self._squares += float(np.square(rows, dtype=np.float64).sum())
+
+    def estimate(self) -> Array:
+        """Return each group's mean, shrunk towards 0 by the share of it that chance explains (James and Stein)."""
+        mean = self._sums / max(self._count, 1)
+        if self._count < 2 or not (power := float(np.square(mean).sum())):
+            return np.zeros(mean.shape, np.float32)
+        by_chance = (self._squares / self._count - power) / (self._count - 1)
+        return np.asarray(mean * max(1 - by_chance / power, 0), np.float32)
+
+
+def measure_bias_shift(errors: Array, mean: Array) -> Array:
+    """Return what a weight's `errors`, with a row for each filter, take from the results at each group's mean input."""
+    return np.asarray(errors.reshape(len(mean), -1, errors.shape[1]) @ mean[:, :, None]).reshape(-1)
 
 
 def unfold(conv: Conv, x: Array, kernel: Sequence[int]) -> Array:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
 from onnx2mnn.converter.optimize.bit_widths.summary import note_summary
-from onnx2mnn.converter.optimize.fixed_widths import measure_fixed_width
+from onnx2mnn.converter.optimize.files import PlanPaths
+from onnx2mnn.converter.optimize.fixed_width.fitting import fit_fixed_width
+from onnx2mnn.converter.optimize.half.repairs import Repairs, describe_repairs
 from onnx2mnn.converter.optimize.half.search import choose_float32_ops
 from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample
 from onnx2mnn.converter.optimize.plan_file import PlanFile, make_plan_file
@@ -17,16 +19,19 @@ from onnx2mnn.converter.optimize.stored_samples import measure_error
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
 from onnx2mnn.converter.samples.conversion import ConversionSamples
 from onnx2mnn.errors import CannotVerifyError, UsageError, printable
+from onnx2mnn.option import need
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.ir.notes import Notes
 from onnx2mnn.transforms.options import INT8_BUDGET
 
 _TIGHTENINGS = 2
+_SHARE_OF_WEIGHTS = 0.95
+"""The share of a budget that the weights are first fitted to, if half precision is to add its own error."""
 
 
 class ChosenPlan(NamedTuple):
-    """Holds a plan, and what a search for bit widths can save of it: its file, and its page."""
+    """Holds a plan, and what can be saved of the searches for it: the plan's file, and the page."""
 
     plan: Plan
     toml: bytes = b""
@@ -34,54 +39,74 @@ class ChosenPlan(NamedTuple):
 
 
 def choose_plan(
-    job: SearchJob, given: ConversionSamples | None, saved: PlanFile | None, draws_page: bool
+    job: SearchJob, given: ConversionSamples | None, saved: PlanFile | None, files: PlanPaths
 ) -> ChosenPlan:
     """Return the smallest plan that keeps the budget and holds in the target's precision. `saved` is replayed."""
-    options, spool = job.program.options, Spool()
+    options, spool, repairs = job.program.options, Spool(), saved.repairs if saved else None
     read = given.read(job.progress, job.notes) if given else ()
-    samples = [SpooledSample(name, spool.keep(feeds)) for name, feeds in read]
-    if not (samples and options.is_calibrated):
+    samples, choices, page = [SpooledSample(name, spool.keep(feeds)) for name, feeds in read], {}, b""
+    if samples and options.is_calibrated:
+        search, trial = _choose_widths(job, samples, saved)
+        if job.target.is_half:
+            plan, trial = _fit_half_precision(
+                search, trial, samples, None if saved and saved.has_widths else options.max_error, repairs
+            )
+        else:
+            plan = search.make_plan(trial.choices)
+        note_summary(search, trial)
+        choices = trial.choices
+        if files.html:
+            from onnx2mnn.converter.optimize.bit_widths.page import render_search_page
+
+            page = render_search_page(search, trial)
+    else:
         plan = Plan.from_options(options)
         if given and options.has_fixed_width:
-            measure_fixed_width(job, plan, samples, given.generate)
-        return ChosenPlan(choose_float32_ops(job, plan, samples) if job.target.is_half else plan)
+            plan = fit_fixed_width(job, plan, samples, given.generate)
+        if job.target.is_half:
+            plan = choose_float32_ops(job, plan, samples, repairs)
+    if not files.save_plan:
+        return ChosenPlan(plan, page=page)
+    found = describe_repairs(job, plan) if plan.simulated_graphs else None
+    need(found or options.is_calibrated, "half precision could not be simulated, so there is no plan to save")
+    return ChosenPlan(plan, make_plan_file(choices, options, found).to_toml().encode(), page)
+
+
+def _choose_widths(
+    job: SearchJob, samples: Sequence[SpooledSample], saved: PlanFile | None
+) -> tuple[BitWidthSearch, MeasuredFile]:
     try:
         search = BitWidthSearch(job, samples)
     except (RuntimeFault, CannotVerifyError) as error:
         raise UsageError(printable(f"the samples cannot be run ({error}); --weight-bits needs none")) from None
-    if saved:
-        trial = search.replay(saved)
-    else:
-        search.find_costs()
-        trial = search.fit_to_budget(options.max_error or INT8_BUDGET)
-    plan = search.make_plan(trial.choices)
-    if job.target.is_half:
-        plan, trial = _fit_half_precision(search, trial, samples, None if saved else options.max_error)
-    note_summary(search, trial)
-    chosen = ChosenPlan(plan, make_plan_file(trial.choices, options.max_error, options.int8).to_toml().encode())
-    if draws_page:
-        from onnx2mnn.converter.optimize.bit_widths.page import render_search_page
-
-        return chosen._replace(page=render_search_page(search, trial))
-    return chosen
+    if saved and saved.has_widths:
+        return search, search.replay(saved)
+    search.find_costs()
+    budget = job.program.options.max_error or INT8_BUDGET
+    return search, search.fit_to_budget(budget * (_SHARE_OF_WEIGHTS if job.target.is_half else 1))
 
 
 def _fit_half_precision(
-    search: BitWidthSearch, trial: MeasuredFile, samples: Sequence[SpooledSample], budget: float | None
+    search: BitWidthSearch,
+    trial: MeasuredFile,
+    samples: Sequence[SpooledSample],
+    budget: float | None,
+    repairs: Repairs | None,
 ) -> tuple[Plan, MeasuredFile]:
     """Return a plan that holds in half precision, and the file that it is based on.
 
     The arithmetic adds an error of its own, for which the weights leave room if there is any.
     """
+    job = search.job._replace(notes=Notes())  # only the last attempt's notes count
+    plan = choose_float32_ops(job, search.make_plan(trial.choices), samples, repairs)
     for left in range(_TIGHTENINGS, -1, -1):
-        job = search.job._replace(notes=Notes())  # only the last attempt's notes count
-        plan = choose_float32_ops(job, search.make_plan(trial.choices), samples)
         job.progress("measuring the file in simulated half precision")
         half = measure_error(make_executor(materialize(job.compile(plan).net), "fp16"), search.held_out)
         room = (budget or 0) ** 2 - (half.bound**2 - trial.measured.bound**2)
         if not (budget and half.bound > budget and room > 0 and left):
             break
         trial = search.fit_to_budget(0.95 * math.sqrt(room))
+        job, plan = _carry_repairs(job, plan, search.make_plan(trial.choices), samples)
     notes, text = search.job.notes, f"in simulated half precision its error is {half.error:.3g}"
     notes.extend(job.notes)
     notes.add("budget", text)
@@ -89,3 +114,12 @@ def _fit_half_precision(
         return plan, trial
     notes.advise_float32(f"the budget: {text}")
     return plan._replace(holds_in_half=False), trial
+
+
+def _carry_repairs(job: SearchJob, old: Plan, new: Plan, samples: Sequence[SpooledSample]) -> tuple[SearchJob, Plan]:
+    """Make a plan with other widths hold: by the old one's repairs if they will do, and else by a new search."""
+    for repairs in [describe_repairs(job, old), None] if old.holds_in_half else [None]:
+        job = job._replace(notes=Notes())
+        if (plan := choose_float32_ops(job, new, samples, repairs)).holds_in_half:
+            break
+    return job, plan

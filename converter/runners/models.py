@@ -34,13 +34,16 @@ class RunnableOnnx:
         self.bundled.load(self.proto, RunSettings())
         self.runner: Runner[Any] = self.bundled
 
-    def use(self, runner: Runner[str | bytes]) -> None:
+    def as_file(self) -> str | bytes:
+        """Return the model as ONNX Runtime takes it: its path, or else its bytes."""
         as_stored = self.model.path and self.proto is self.model.proto
         if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
             raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
+        return str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
+
+    def use(self, runner: Runner[str | bytes]) -> None:
         try:
-            file = str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
-            runner.load(file, RunSettings())
+            runner.load(self.as_file(), RunSettings())
         except ChildFailure as failure:
             raise CannotVerifyError(printable(f"ONNX Runtime cannot load the model: {failure}")) from None
         self.runner = runner

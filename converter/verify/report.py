@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 ALL_RUNS = "all runs"
 
 DivergenceKind = Literal["node", "span", "near-tie", "drift", "overflow", "crash", "elusive", "weights"]
-Excuse = Literal["near-tie", "winograd", "chaos", "lossy", "stored"]
+Excuse = Literal["near-tie", "winograd", "chaos", "lossy", "spread", "stored"]
 
 
 class RunCheck(NamedTuple):

@@ -58,6 +58,8 @@ class ModelPair:
         """The criterion for half precision that the conversion has met, where it differs from the tolerance."""
         self.probabilities = expectations.find_softmax_outputs(graph) if mnn.is_ours else set()
         self.samples = CaseSource(self.onnx, mnn, settings, report.notes)
+        self.onnxruntime: RealEngine | None = None
+        """That engine, if it has started, even where the bundled executor is the truth."""
         self.shared_outputs = [name for name in self.onnx.outputs if name in mnn.executor.outputs]
         for name in (settings.limits or {}).keys() - {"*", *self.onnx.outputs}:
             hint = did_you_mean(name, self.onnx.outputs)
@@ -104,7 +106,7 @@ class ModelPair:
         if foreign and self.mnn.is_ours and self.settings.mnn_engine != "mnn":
             cause = f"the kernel of the file's {min(foreign)} op is in your app"
             raise CannotVerifyError(f"{cause}; if the installed MNN has it too, pass --mnn-engine mnn")
-        onnx = self._keep_if_started(onnx, self.settings.onnx_engine)
+        onnx = self.onnxruntime = self._keep_if_started(onnx, self.settings.onnx_engine)
         mnn = self._keep_if_started(mnn, self.settings.mnn_engine)
         if onnx and (reason := self._try_onnxruntime(onnx)):
             notes.append(f"the bundled ONNX executor ran, because {reason}")

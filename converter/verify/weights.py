@@ -18,7 +18,7 @@ from onnx2mnn.schema.file import ModelFile
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.metadata import Metadata, metadata_of
 from onnx2mnn.schema.net import Blob, Net, Op, external_places
-from onnx2mnn.schema.params import CodedWeights
+from onnx2mnn.schema.params import CodedWeights, Conv
 from onnx2mnn.schema.table import Table
 from onnx2mnn.schema.writer import raw_chunks
 from onnx2mnn.transforms.backend.plan import Plan
@@ -42,6 +42,8 @@ def check_weights(
         why = "they were rounded on samples" if metadata.version == VERSION else "another release wrote the file"
         report.unexercised.append(f"the weights, which were not compared with the model's because {why}")
         return
+    if metadata and metadata.options.get("weight_bits"):
+        report.unexercised.append("the biases of rounded layers, which take up the mean of the rounding error")
     name = metadata and _find_altered_node(model, file.net, metadata, registry, tolerance)
     if name:
         problem = "the file holds other weights than the model, though the outputs do not show it on these inputs"
@@ -68,7 +70,7 @@ def _find_altered_node(
         return None
     fitted = bool(metadata.options.get("weight_bits"))
     for (expected, _), (op, node) in zip(_list_ops(fresh), _list_ops(stored)):
-        for table, got, want in _pair_arrays(op.main, expected.main):
+        for table, got, want in _pair_arrays(op.main, expected.main, has_shifts=fitted):
             refitted = fitted and isinstance(table, Blob | CodedWeights)
             if got.dtype == np.float32:
                 same = _has_same_values(got, want, _REFITTED if refitted and tolerance is FULL.tolerance else tolerance)
@@ -81,12 +83,14 @@ def _find_altered_node(
     return None
 
 
-def _pair_arrays(stored: Table | None, fresh: Table | None) -> Iterator[tuple[Table, Array, Lazy]]:
+def _pair_arrays(stored: Table | None, fresh: Table | None, has_shifts: bool) -> Iterator[tuple[Table, Array, Lazy]]:
     """Yield each array of weights in a table of the file, with the one that a new conversion gives."""
     for field, want in vars(fresh).items() if fresh else ():
         got = getattr(stored, field, None)
+        if field == "bias" and has_shifts and isinstance(fresh, Conv) and fresh.coded:
+            continue
         if isinstance(want, Table):
-            yield from _pair_arrays(got, want)
+            yield from _pair_arrays(got, want, has_shifts)
         elif stored and isinstance(want, Lazy) and isinstance(got, np.ndarray):
             yield stored, got, want
 

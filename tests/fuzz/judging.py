@@ -133,8 +133,9 @@ class Trial:
     def _noise(self):
         """For each call and output, how far rounding moves each element. None if it even moves a shape or a branch."""
         spreads = [{name: np.zeros(y.shape) for name, y in call.items()} for call in self._reference]
-        for run in range(NOISY_RUNS + 1):
-            noise = Noise(self.case.graph, seed=run // 2, sign=(-1) ** run, finds_zeros=run == NOISY_RUNS)
+        for run in range(NOISY_RUNS + 3):
+            kind = {"finds_zeros": run == NOISY_RUNS + 2, "is_sharp": NOISY_RUNS <= run < NOISY_RUNS + 2}
+            noise = Noise(self.case.graph, seed=run // 2, sign=(-1) ** run, **kind)
             try:
                 noisy = self._outputs(Evaluator(self.case.types, noise).run_case(self.case))
             except Invalid:

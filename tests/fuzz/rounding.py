@@ -86,10 +86,12 @@ class Noise:
 
     Two of one seed and opposite signs err in opposite directions, so one of them always breaks a tie the other way.
     One that `finds_zeros` gives 0 for a result that is smaller than its error. Random errors never hit that very
-    number, at which a reciprocal or a logarithm is furthest off.
+    number, at which a reciprocal or a logarithm is furthest off. One that `is_sharp` has only the errors that do not
+    shrink with a result, as a kernel has whose operands came out exact: a cosine may then be 1.
     """
 
-    def __init__(self, graph, seed, sign, finds_zeros=False):
+    def __init__(self, graph, seed, sign, finds_zeros=False, is_sharp=False):
+        self.is_sharp = is_sharp
         self.random, self.sign, self.finds_zeros = np.random.default_rng(seed), sign, finds_zeros
         self.exposed, self.scaled = exposed_names(graph, graph.outputs), _scaled_names(graph)
 
@@ -101,6 +103,7 @@ class Noise:
         long = inputs[0].data.dtype == DOUBLE and node.op in KEEP_DOUBLES
         long = long or node.attributes.get("to") == TensorProto.DOUBLE
         before, after = (2.0**-44, 2.0**-44) if long else (5e-7, 4e-6)
+        before, after = (0, 0) if self.is_sharp else (before, after)
         moved = [x and (self._moved(x.data, before) if x.data.dtype.kind == "f" else x.data) for x in inputs]
         return [self._moved(y, after, self._floor(node, inputs, y, long)) for y in compute(node, moved)]
 

@@ -90,6 +90,8 @@ class Plan(NamedTuple):
     weights: WeightFormat = EXACT
     weights_by_node: Mapping[str, WeightFormat] = {}
     """The nodes whose weights have another format than `weights`."""
+    spared_share: float = 0
+    """The share of the weights' bytes that may be added to store the smallest kernels more finely."""
     pins: frozenset[Pin] = frozenset()
     simulated_graphs: frozenset[str] = frozenset()
     """The graphs for which `pins` were found on samples. The others are pinned by their bounds."""
@@ -101,7 +103,8 @@ class Plan(NamedTuple):
     @staticmethod
     def from_options(options: Options) -> Plan:
         if options.weight_bits:
-            return Plan(options.weight_bits == 8, weights=WeightFormat(options.weight_bits, options.weight_block))
+            form = WeightFormat(options.weight_bits, options.weight_block)
+            return Plan(options.weight_bits == 8, weights=form, spared_share=0.01)
         return Plan(weights=HALF if options.fp16 else EXACT)
 
     def format_of(self, node: str) -> WeightFormat:

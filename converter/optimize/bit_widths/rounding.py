@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2mnn.converter.optimize.bit_widths.float_model import WeightLayer
 from onnx2mnn.converter.optimize.bit_widths.formats import count_bytes, count_weights_per_scale
+from onnx2mnn.converter.optimize.observers import measure_bias_shift
 from onnx2mnn.schema.lazy import Array, Held
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.plan import Substitute, WeightFormat
@@ -19,6 +20,7 @@ from onnx2mnn.transforms.quantization.gptq import Gptq
 
 _TRIED_WEIGHTS, _FEWEST_ROWS = 1 << 15, 16
 """Formats are compared on this many of a layer's weights, or on this many rows if that is more."""
+_TRIED_WIDTHS = 2, 3, 5, 8, 16
 
 
 class LayerQuantizer(NamedTuple):
@@ -41,10 +43,7 @@ class LayerQuantizer(NamedTuple):
         nearest, gptq = self._round_to_nearest(values, form), self.gptq()
         fields = nearest.codes, nearest.scale, nearest.zero
         stored = gptq.requantize(values, nearest) if gptq else nearest.with_fields(*(Held(x.read()) for x in fields))
-        shift = None
-        if self.mean is not None:
-            errors = (values - stored.read()).reshape(len(self.mean), -1, values.shape[1])
-            shift = (errors @ self.mean[:, :, None]).reshape(-1)
+        shift = None if self.mean is None else measure_bias_shift(values - stored.read(), self.mean)
         return Substitute(stored.reshape(shape), shift, self.grids if form.int8 else None)
 
     def _round_to_nearest(self, rows: Array, form: WeightFormat) -> Quantized:
@@ -54,8 +53,18 @@ class LayerQuantizer(NamedTuple):
     def estimate_errors(self, forms: Sequence[WeightFormat], inputs: Array | None) -> Array:
         """Return each format's squared error in the layer's results, on inputs of [positions, groups, filter size].
 
-        It is the mean of some filters' relative errors, and only the ratios between the formats mean much.
+        It is the mean of some filters' relative errors, and only the ratios between the formats mean much. Each bit
+        divides it by about four, so that widths between those that are tried are interpolated.
         """
+        tried = [form for form in forms if form.bits in _TRIED_WIDTHS or self.layer.values.size <= _TRIED_WEIGHTS]
+        found = dict(zip(tried, self._measure_errors(tried, inputs)))
+        for form in (form for form in forms if form not in found):
+            alike = sorted((x.bits, found[x]) for x in tried if x._replace(bits=form.bits) == form)
+            widths, errors = np.array(alike).T
+            found[form] = np.exp(np.interp(form.bits, widths, np.log(np.maximum(errors, 1e-300))))
+        return np.array([found[form] for form in forms])
+
+    def _measure_errors(self, forms: Sequence[WeightFormat], inputs: Array | None) -> Array:
         chosen = self._choose_typical_rows()
         errors = self.sample_errors(forms)
         if inputs is not None and self.mean is not None and len(inputs):

@@ -60,7 +60,7 @@ class LayerStatistics:
 
     def _take_samples(self, samples: Sequence[SpooledSample], observers: Sequence[tuple[TensorName, Observer]]) -> None:
         """Run each sample, and show the observers those that are for fitting. A repeated one would not be unseen."""
-        seen, left_out, tracer = set[bytes](), list[str](), NetTracer(self._model.net, [])
+        seen, left_out, tracer = set[bytes](), list[str](), NetTracer(self._model.net)
         for number, (name, read) in enumerate(samples):
             self._job.progress(format_step("calibrating", number, len(samples)))
             if (digest := _hash_feeds(feeds := read())) in seen:

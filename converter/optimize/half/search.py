@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from onnx2mnn import limits
 from onnx2mnn.converter.optimize.half.minimizing import find_fewest_pins, group_pins
+from onnx2mnn.converter.optimize.half.repairs import Repairs, apply_scaling, find_pins
 from onnx2mnn.converter.optimize.half.trials import ExactRun, HalfSimulator
 from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample, format_step
 from onnx2mnn.converter.optimize.stored_samples import note_left_out
@@ -29,19 +30,28 @@ _BEYOND_HELP = 10
 """If the best pins leave this many times the tolerance, the file gets none."""
 _PRUNING_WORK, _SIMULATING_WORK = 25_000, 20_000
 """The ops that may be simulated to spare needless pins, and to find a worse sample than one that fails."""
+_FEW_TRIALS, _TIGHTENING = 50, 0.6
+"""A model that affords fewer trials aims lower by this factor after each sample that fails."""
 
 
-def choose_float32_ops(job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]) -> Plan:
-    """Return `plan` with what the samples show that half precision needs. Without them, compiling goes by bounds."""
+def choose_float32_ops(
+    job: SearchJob, plan: Plan, samples: Sequence[SpooledSample], repairs: Repairs | None = None
+) -> Plan:
+    """Return `plan` with what the samples show that half precision needs. Without them, compiling goes by bounds.
+
+    Given `repairs` are replayed and checked, with no search.
+    """
     why = "it had no samples; give some with --inputs"
     if samples:
         try:
+            plan = apply_scaling(job, plan, repairs) if repairs else plan
             why, compiled = "it is too large to simulate", job.compile(plan, "pin")
             if Encoded(compiled.net).size <= limits.MAX_FILE_BYTES:
-                simulator, why = HalfSimulator(job, plan, samples), "every sample gives only NaN"
+                simulator, why = HalfSimulator(job, compiled, samples), "every sample gives only NaN"
                 note_left_out(job.notes, simulator.left_out)
                 if simulator.runs:
-                    return _HalfSearch(job, samples).run(simulator)
+                    search = _HalfSearch(job, samples)
+                    return search.replay(simulator, repairs) if repairs else search.run(simulator)
         except (RuntimeFault, CannotVerifyError) as error:
             job.notes.advise_float32(f"a part that cannot be simulated ({error})")
             why = "the samples could not be run"
@@ -57,15 +67,23 @@ class _HalfSearch(NamedTuple):
         plan, failing = trials.compiled.plan, self._find_worst_run(trials)
         is_recurrent = any(isinstance(op.prim, Recurrent) for op in trials.compiled.graph.walk())
         if failing and is_recurrent and (fused := _measure_best_error(trials, failing)) > _LAST_MARGIN:
-            stepped = HalfSimulator(self.job, plan._replace(steps_recurrent=True), self.samples)
+            stepped = self._simulate(plan._replace(steps_recurrent=True))
             if not (worst := self._find_worst_run(stepped)) or _measure_best_error(stepped, worst) < fused:
                 plan, trials, failing = stepped.compiled.plan, stepped, worst
         if failing and (exponents := self._choose_exponents(trials)):
-            trials = HalfSimulator(self.job, plan := plan._replace(exponents=exponents), self.samples)
+            trials = self._simulate(plan._replace(exponents=exponents))
             failing = self._find_worst_run(trials)
-        pins, holds = self._choose_pins(trials, failing) if failing else (frozenset(), True)
-        half_error = trials.criterion.max_error
-        return plan._replace(pins=pins, simulated_graphs=trials.reached, holds_in_half=holds, half_error=half_error)
+        return trials.make_plan(*self._choose_pins(trials, failing) if failing else (frozenset(), True))
+
+    def replay(self, trials: HalfSimulator, repairs: Repairs) -> Plan:
+        pins = find_pins(self.job, trials.net, repairs, _list_every_pin(trials))
+        if failing := self._find_worst_run(trials, pins, headroom=1, limit=_LAST_MARGIN):
+            op = trials.find_culprit(pins, failing)
+            self.job.notes.advise_float32("rounding that the plan does not keep out", op.name if op else "")
+        return trials.make_plan(pins, holds=not failing)
+
+    def _simulate(self, plan: Plan) -> HalfSimulator:
+        return HalfSimulator(self.job, self.job.compile(plan, "pin"), self.samples)
 
     def _find_worst_run(
         self, trials: HalfSimulator, pins: Collection[Pin] = (), headroom: float = HEADROOM, limit: float = _MARGIN
@@ -104,6 +122,7 @@ class _HalfSearch(NamedTuple):
         pins, spare = frozenset[Pin](), int(min(max(_PRUNING_WORK / trials.work, 4), 400))
         headroom, best, hardest = float(HEADROOM), 0.0, failing
         run: ExactRun | None = failing
+        share = 1.0
         while run:
             error = self._make_measure(trials, run, most=spare + len(units).bit_length() + 2)
             if error(everything, headroom) > _MARGIN and error(everything, headroom) > error(everything, 1):
@@ -115,7 +134,10 @@ class _HalfSearch(NamedTuple):
                 break
             limit = _MARGIN if best <= _MARGIN else _LAST_MARGIN if best <= _LAST_MARGIN else 1.25 * best
             ranked = trials.rank_units(units, run, headroom)
-            pins = find_fewest_pins(pins, ranked, functools.partial(error, headroom=headroom), limit, spare)
+            aim = min(limit, max(share * limit, 2 * error(everything, headroom)))
+            pins = find_fewest_pins(pins, ranked, functools.partial(error, headroom=headroom), aim, spare)
+            if spare < _FEW_TRIALS:  # each failing sample costs a search, so the next pins should serve others too
+                share *= _TIGHTENING
             run = self._find_worst_run(trials, pins, headroom, limit)
         if best > _LAST_MARGIN:
             op = trials.find_culprit(everything, hardest)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.converter.accuracy.criteria import Criterion
+from onnx2mnn.converter.accuracy.relative_error import measure_relative_error
 from onnx2mnn.converter.optimize.calibration import TensorName
 from onnx2mnn.converter.optimize.half.minimizing import PinUnit
 from onnx2mnn.converter.optimize.half.sensitivity import score_tensors
@@ -23,6 +24,7 @@ from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.runtime_ref.mnn.plan import WeightCache
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.schema.net import Op, graphs_of
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.pins import apply_pins
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 from onnx2mnn.transforms.backend.plan import Pin, Plan
@@ -31,6 +33,8 @@ TensorIndex = tuple[str, int]
 """A tensor, by the name of its graph and its index there."""
 
 _NOTICEABLE = 0.5
+_BUDGET_SHARE = 0.6
+"""The share of an error budget that the arithmetic may take on any one sample. Errors add up as squares."""
 _VALUES_PER_OP = 20_000
 """So many values take about as long to simulate as the fixed cost of an op."""
 
@@ -46,8 +50,8 @@ class ExactRun(NamedTuple):
 class HalfSimulator:
     """Simulates one compilation of a model in half precision, with any set of pins and its weights in memory."""
 
-    def __init__(self, job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]) -> None:
-        self.compiled = compiled = job.compile(plan, "pin")
+    def __init__(self, job: SearchJob, compiled: Compilation, samples: Sequence[SpooledSample]) -> None:
+        self.compiled, self._allowed_error = compiled, _BUDGET_SHARE * (job.program.options.max_error or 0)
         self.net, self.criterion = materialize(compiled.net), Criterion.for_net(compiled.net)
         self._ends = {(name, x): MinMax() for name, graph in graphs_of(self.net).items() for x in graph.tensors}
         self.runs, self.left_out, self.work = list[ExactRun](), list[str](), 0.0
@@ -110,9 +114,18 @@ class HalfSimulator:
             results = make_executor(apply_pins(self.net, pins), "fp16", headroom, self._weights).run(case.feeds())
         except (RuntimeFault, CannotVerifyError):
             return math.inf
-        return max(
-            [0.0, *(self.criterion.measure_excess(results[name], want) for name, want in case.outputs().items())]
-        )
+        return max([0.0, *(self._measure_excess(results[name], want) for name, want in case.outputs().items())])
+
+    def _measure_excess(self, got: Array, want: Array) -> float:
+        excess = self.criterion.measure_excess(got, want)
+        if self._allowed_error and want.dtype.kind == "f" and excess < math.inf and np.any(want):
+            return max(excess, measure_relative_error(got, want) / self._allowed_error)
+        return excess
+
+    def make_plan(self, pins: frozenset[Pin], holds: bool) -> Plan:
+        """Return the plan that was simulated, with these pins."""
+        plan = self.compiled.plan._replace(simulated_graphs=self.reached, half_error=self.criterion.max_error)
+        return plan._replace(pins=pins, holds_in_half=holds)
 
     def find_culprit(self, pins: Collection[Pin], case: ExactRun) -> Op | None:
         """Return the last op of the main graph that rounds before a value is off, or before the run fails."""

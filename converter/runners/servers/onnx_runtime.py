@@ -40,6 +40,14 @@ class OnnxRuntime(Timed):
     def run(self, feeds: dict[str, Any], names: list[str]) -> list[Any]:
         return list(self._session.run(names, feeds))
 
+    def run_optimised(self, model: str | bytes, feeds: dict[str, Any], names: list[str]) -> list[Any]:
+        """Run a model with ONNX Runtime's own rewrites, as an app does, but with no 8-bit product that saturates."""
+        onnxruntime = _import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        return list(onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(names, feeds))
+
     def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
         session = self._load()
         return lambda: session.run(names, feeds)

@@ -11,6 +11,7 @@ import numpy as np
 from onnx2mnn.converter.accuracy.compare import compare, is_exact
 from onnx2mnn.converter.accuracy.criteria import CALIBRATED, FULL, INT8_KERNELS, Accuracy
 from onnx2mnn.converter.verify.diagnosis.proof import Miss, Proof, Prover
+from onnx2mnn.converter.verify.diagnosis.spread import find_within_spread
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.measuring import RunMeasurement
 from onnx2mnn.converter.verify.policy import has_user_tolerance
@@ -23,6 +24,7 @@ _CAUSES: dict[Excuse, str] = {
     "winograd": "the runtime's Winograd convolutions round coarsely{at}, and with direct ones the file passes",
     "chaos": "the model amplifies it: noise of the size of rounding moves ONNX's own output as far",
     "lossy": "only nodes with rounded weights add to the error, and these generated values are unusual",
+    "spread": "the model is quantised, and ONNX Runtime's own optimised and plain results lie as far apart",
     "stored": "the file matches the stored output",
 }
 
@@ -54,6 +56,12 @@ def _find_proofs(
     pair: ModelPair, run: PairedRun, misses: list[Miss], is_probe: bool, stored: set[str]
 ) -> list[Proof | None]:
     """Return a proof for each miss, or None. `stored` names the outputs that match their stored values."""
+    within = [
+        is_near and not _is_held_to_given(pair, miss)
+        for is_near, miss in zip(find_within_spread(pair, run.feeds, misses), misses)
+    ]
+    if all(within):
+        return [Proof("spread")] * len(misses)
     is_full = [pair.find_accuracy(miss.name, np.dtype(np.float32)) is FULL for miss in misses]
     proofs: dict[bool, Iterator[Proof | None]] = {}
     for full in set(is_full):  # an output that no lossy weight reaches gets no allowance for them

@@ -16,6 +16,7 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.batch import work
 from onnx2mnn.converter.batch.planning import plan_jobs
+from onnx2mnn.converter.batch.pool import run_locally
 from onnx2mnn.converter.cli import main
 from onnx2mnn.converter.runners import real
 from tests.converter.batch.support import (
@@ -161,3 +162,14 @@ def test_a_worker_keeps_its_engines_from_one_model_to_the_next():
     with closing(engines), mock.patch.object(real, "start_engine", wraps=real.start_engine) as start:
         outcomes = [work.perform(job, engines=engines) for job in jobs]
     assert [outcome.verification["ok"] for outcome in outcomes] == [True] * 3 and start.call_count == 2
+
+
+def test_a_long_search_reports_its_steps(tmp_path):
+    model = save(tmp_path / "m.onnx")
+    (tmp_path / "slow.py").write_text(
+        "import time, numpy\ndef make():\n    for n in range(4):\n        time.sleep(0.3)\n"
+        "        yield {'x': numpy.random.default_rng(n).normal(size=(2, 32)).astype('f4')}\n"
+    )
+    jobs, steps = plan_jobs([model], tmp_path / "out", {"max_error": 0.1, "inputs": f"{tmp_path}/slow.py:make"}), []
+    ((_, outcome),) = run_locally(jobs, 1, steps.append)
+    assert outcome.status == "converted" and steps and all(step.startswith(f"{jobs[0].name}: ") for step in steps)

@@ -100,14 +100,15 @@ def _find_kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | Non
 
 
 def fit_kernel(form: WeightFormat, data: Lazy, window: tuple[int, int] = (1, 1)) -> Quantized | None:
-    """Return the nearest codes for a convolution's weight, or None if it is not finite.
-
-    A block counts input channels. Where it does not divide them, a filter is one block.
-    """
+    """Return the nearest codes for a convolution's weight, or None if it is not finite."""
     _, channels, height, width = data.shape
+    return _fit(form, data, choose_block(form, channels) * height * width, window)
+
+
+def choose_block(form: WeightFormat, channels: int) -> int:
+    """Return how many of a kernel's input channels share a scale: all, if the format's block does not divide them."""
     wanted = math.gcd(channels, form.block) if form.block and form.block_shrinks else form.block
-    block = wanted if wanted and channels % wanted == 0 and wanted % LANES == 0 else channels
-    return _fit(form, data, block * height * width, window)
+    return wanted if wanted and channels % wanted == 0 and wanted % LANES == 0 else channels
 
 
 def fit_table(form: WeightFormat, data: Lazy) -> Quantized | None:

@@ -64,7 +64,7 @@ def test_an_edited_plan_is_followed_and_measured(searched, tmp_path):
         (with_layer("strong", "bits = 4, int8 = true"), "needs bits = 8"),
         (with_layer("depthwise", "bits = 8, symmetric = true, int8 = true"), "that kernel cannot run"),
         (lambda text: text.replace('"strong"', '"other"'), "not those of the model"),
-        (lambda text: text.replace("format = 1", "format = 2"), "upgrade"),
+        (lambda text: text.replace("format = 1", "format = 3"), "upgrade"),
         (lambda text: text.replace("0.05", "nan"), "max_error must be"),
         (lambda text: text[:-9], "not valid TOML"),
         (lambda text: "", "not a plan"),

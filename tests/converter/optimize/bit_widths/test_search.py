@@ -188,9 +188,11 @@ def test_the_budget_holds_in_half_precision_on_arm(int8, tmp_path):
 
 
 def test_a_budget_that_half_precision_alone_breaks_asks_for_float32(tmp_path):
-    done = onnx2mnn.convert(network(), tmp_path / "m.mnn", inputs=images(8), max_error=0.001, target="arm-fp16")
+    text = "g (float[1,16,8,n] x) => (y) <float far = {30}> { a = Conv(x, w) s = Add(a, far) y = Elu(s) }"
+    model = model_of(text, weights=weights(w=(32, 16, 1, 1)))  # no pin keeps an Elu in float32
+    done = onnx2mnn.convert(model, tmp_path / "m.mnn", inputs=images(8), max_error=0.001, target="arm-fp16")
     assert "Precision_High" in said(done) and onnx2mnn.inspect(done.path)["precision"] == "fp32"
-    assert error_of(done.path, network(), images(4, seed=1)) < 0.001
+    assert error_of(done.path, model, images(4, seed=1)) < 0.001
 
 
 def chain(layers):
