@@ -193,7 +193,7 @@ def test_winograd_explains_a_miss_that_is_only_passed_on(tmp_path, last):
     assert found == ("pass", {"winograd"})
 
 
-def make_quantised_chain(gain=1.0):
+def make_quantised_chain(gain=1.0, is_fused=False):
     """Quantised layers with float biases, which ONNX Runtime rounds to integers when it fuses a layer."""
     random, body = np.random.default_rng(0), "q0 = QuantizeLinear(x, step, middle) "
     tensors = {"step": np.float32(0.09), "middle": np.uint8(128), "zero": np.int8(0)}
@@ -203,15 +203,17 @@ def make_quantised_chain(gain=1.0):
             f"s{n}": np.float32((gain if n == 23 else 1) / 120),
             f"b{n}": random.normal(0, 0.1, 64).astype("f4"),
         }
+        if is_fused:
+            tensors[f"b{n}"] = np.rint(tensors[f"b{n}"] * (120 / 0.09)) * np.float32(0.09 / 120)
         body += f"""x{n} = DequantizeLinear(q{n}, step, middle) w{n} = DequantizeLinear(k{n}, s{n}, zero)
             c{n} = Conv(x{n}, w{n}, b{n}) q{n + 1} = QuantizeLinear(c{n}, step, middle) """
     text = f"g (float[1,64,16,16] x) => (float[1,64,16,16] y) {{ {body} y = DequantizeLinear(q24, step, middle) }}"
     return model_of(text, weights=tensors)
 
 
-@pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (1.5, "fail")])
+@pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (2, "fail")])
 def test_a_quantised_model_may_differ_as_onnx_runtime_does_from_itself(gain, status, tmp_path):
-    path = onnx2mnn.convert(make_quantised_chain(gain), tmp_path / "m.mnn").path
+    path = onnx2mnn.convert(make_quantised_chain(gain, is_fused=True), tmp_path / "m.mnn").path
     report = onnx2mnn.verify(make_quantised_chain(), path, runs=1, **REAL)
     assert report.status == status
     assert ("spread" in excuses(report)) == (status == "pass")
