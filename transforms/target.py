@@ -46,3 +46,12 @@ class Target(NamedTuple):
     @property
     def is_half(self) -> bool:
         return self.precision == "fp16"
+
+    @property
+    def is_gpu(self) -> bool:
+        return bool(self.backends & GPUS)
+
+    @property
+    def may_be_half(self) -> bool:
+        """Whether the file must be right in half precision, in which a GPU computes unless the app says otherwise."""
+        return self.is_half or self.is_gpu

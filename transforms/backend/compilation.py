@@ -21,6 +21,8 @@ class Compilation(Context):
     uses_int8_kernels: bool = False
     stream_ends: dict[str, Size] = field(default_factory=dict)
     """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
+    from_data: dict[Value, bool] = field(default_factory=dict)
+    """What `exact_integers.depends_on_data` has found so far."""
     net: Net = field(default_factory=Net)
     tensors: Mapping[str, Mapping[Value, int]] = field(default_factory=dict)
     """For each graph of the net by its name, the index of the tensor that holds each value."""

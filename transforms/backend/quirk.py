@@ -33,7 +33,7 @@ class Affected(NamedTuple):
     """Whether they have it only if the app asks for `Memory_Low`."""
 
     def includes(self, target: Target) -> bool:
-        in_precision = self.precision in (None, target.precision)
+        in_precision = self.precision in (None, target.precision) or target.is_gpu
         return in_precision and self.since <= target.release < self.before and bool(self.backends & target.backends)
 
 
@@ -41,9 +41,22 @@ ALL_TARGETS = Affected("all")
 FAST_MATH_BUILDS = Affected("iOS, and before 3.2", in_fast_math_builds=True)
 LOW_MEMORY = Affected("low-memory mode", in_low_memory_mode=True)
 BEFORE_3_6 = Affected("before 3.6", before=(3, 6))
-ARM_FP16 = Affected("arm-fp16", precision="fp16")
+ARM_FP16 = Affected("arm-fp16", CPU, "fp16")
+IN_HALF = Affected("arm-fp16 and gpu", precision="fp16")
 ON_CPU = Affected("cpu", CPU)
 ON_GPUS = Affected("gpu", GPUS)
+GPUS_IN_HALF = Affected("gpu: in half precision", GPUS, "fp16")
+OPENCL = Affected("gpu: OpenCL", frozenset({Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES}))
+OPENCL_IN_HALF = Affected("gpu: OpenCL in half precision", OPENCL.backends, "fp16")
+VULKAN = Affected("gpu: Vulkan", frozenset({Backend.VULKAN_BUFFERS, Backend.VULKAN_IMAGES}))
+
+
+def on_backends(*backends: Backend) -> Affected:
+    return Affected(f"gpu: {', '.join(backend.value for backend in backends)}", frozenset(backends))
+
+
+OPENCL_IMAGES = on_backends(Backend.OPENCL_IMAGES)
+VULKAN_BUFFERS, VULKAN_IMAGES = on_backends(Backend.VULKAN_BUFFERS), on_backends(Backend.VULKAN_IMAGES)
 
 
 class Quirk(NamedTuple):
@@ -64,6 +77,8 @@ class Quirk(NamedTuple):
     """What is done about it, unless the docstring of a guard says that."""
     always_guarded: bool = False
     """Whether the way round costs so little that every target gets it."""
+    is_undefined: bool = False
+    """Whether it rests on undefined behaviour, so that a given driver may not show it."""
 
     @staticmethod
     def missing_on_gpus(name: str, fault: str, way_round: str = "") -> Quirk:

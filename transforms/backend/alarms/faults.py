@@ -38,7 +38,8 @@ def reduce_any(b: Builder, faults: Sequence[Value]) -> Value:
     scalars = [b.reshape(x, []) for x in faults if x.size == 1]
     if large:
         may_be_empty = all(dims.low(x.dims[0]) < 1 for x in large)
-        scalars.append(b.reduce("max", b.concat([*large, *[b.const([False])] * may_be_empty], 0)))
+        joined = b.cast(b.concat([*large, *[b.const([False])] * may_be_empty], 0), INT32)
+        scalars.append(b.reduce("sum", joined) > 0)  # a maximum of integers is undefined on OpenCL
     return functools.reduce(operator.or_, scalars, b.const(False))
 
 

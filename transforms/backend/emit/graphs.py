@@ -13,7 +13,7 @@ from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import make_blob
 from onnx2mnn.transforms.backend.emit.ops import make_binary_table, runtime_type, translate_op
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, Quirk
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, OPENCL, Quirk
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.primitive import Input
 from onnx2mnn.transforms.target import Target
@@ -29,11 +29,11 @@ _STALE_STRIDES = Quirk(
 )
 _ITERATION_OVERWRITTEN = Quirk(
     "loop-overwrites-iteration",
-    "`While` overwrites the tensor of the iteration's number in place, and a half-precision op keeps seeing 0.",
+    "`While` overwrites the iteration's number in place, and a GPU or a half-precision op keeps seeing 0.",
     shown_by="""(int64 n) => (y) {
         y = Loop(n, "") <body = b (int64 i, bool c) => (bool g, int64 r) { g = Identity(c) r = Identity(i) }> }""",
     at=[{"n": 3}],
-    way_round="Read it through a `Cast`.",
+    way_round="Read it through a shift by 0, which only the CPU has.",
 )
 _ROWS_REPEAT = Quirk(
     "half-scan-repeats",
@@ -52,6 +52,24 @@ _REPEATED_OUTPUT = Quirk(
         else_branch = e () => (r, s) { r = Abs(x) s = Identity(r) }> }""",
     on=BEFORE_3_6,
     way_round="Return copies.",
+)
+_STALE_INPUT = Quirk(
+    "gpu-input-becomes-empty",
+    "A call crashes if an input is empty, and the GPU has read that input in an earlier call.",
+    shown_by="(float[N,2] past, float[1,2] new) => (y) { y = Concat<axis=0>(past, new) }",
+    at=[{"N": 2}, {"N": 0}],
+    on=OPENCL,
+    way_round="Read it through an op that only the CPU has. There is none for floats with one axis.",
+)
+_EMPTY_CONSTANT = Quirk(
+    "gpu-empty-constant",
+    "Loading a file crashes if it holds an empty constant.",
+    shown_by="""(int64 n, float[2] x) => (y) {
+        y = Loop(n, "") <body = b (int64 i, bool c) => (bool go, float[2] row) { go = Identity(c) row = Neg(x) }> }""",
+    at=[{"n": 2}, {"n": 0}],
+    on=OPENCL,
+    way_round="Broadcast a scalar to that shape, for every target.",
+    always_guarded=True,
 )
 _NO_BYTES = Quirk.missing_on_gpus(
     "gpu-no-bytes",
@@ -77,6 +95,8 @@ class GraphEmitter:
         self.indices: dict[str, dict[Value, int]] = outer.indices if outer else {name: self.index}
         """`index`, for each graph of the model by its name."""
         self._bytes: dict[Value, int] = {}
+        self._sized: dict[Value, int] = {}
+        """The tensor to take a value's shape from, where other ops read a copy of it."""
         self._taken: set[str] = set()
         self._ports: dict[Value, str] = {}
 
@@ -96,6 +116,7 @@ class GraphEmitter:
                 (self.index[value],) = self._add("Identity", None, [self._find_tensor(defaults[value])], [name], name)
             else:
                 self._emit_input(value, name, _BYTE_TYPES.get(value.dtype))
+                self._read_on_cpu(value)
         self._emit_ops(graph)
         written = set(self.tensors)
         for value, name in zip(graph.outputs, output_names):
@@ -111,7 +132,7 @@ class GraphEmitter:
         inputs = [inner._emit_input(value, inner._claim_name(None)) for value in [*graph.inputs, *captures]]
         inner.index.update({_find_stored_value(value): inner.index[value] for value in captures})
         if returns_captures and _is_used(graph, graph.inputs[0]) and _ITERATION_OVERWRITTEN.is_guarded_for(self.target):
-            inner.index[graph.inputs[0]] = inner._emit_copy(inputs[0], graph.inputs[0])
+            inner.index[graph.inputs[0]] = inner._emit_cpu_copy(inputs[0], graph.inputs[0])
         inner._emit_ops(graph)
         outputs = [inner._find_tensor(value) for value in graph.outputs]
         if _REPEATED_OUTPUT.is_guarded_for(self.target):
@@ -119,7 +140,7 @@ class GraphEmitter:
         if returns_captures:
             carried = len(graph.inputs) - 1
             for at, row in enumerate(graph.outputs[carried:], carried):
-                if row.is_float and _ROWS_REPEAT.is_guarded_for(self.target):
+                if row.is_float and not isinstance(row.prim, ops.OnCpu) and _ROWS_REPEAT.is_guarded_for(self.target):
                     outputs[at] = inner._emit_copy(outputs[at], row)
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)
@@ -131,12 +152,28 @@ class GraphEmitter:
         """Emit a copy of a tensor that the float32 backend makes and stores, and return its index."""
         return self._add_unnamed("Cast", params.Cast(target=runtime_type(value.dtype)), [index], _node_of(value))
 
+    def _emit_cpu_copy(self, index: int, value: Value) -> int:
+        """Emit a copy of a tensor by an op that no GPU backend has, and return its index."""
+        neutral = self._add_unnamed("Const", make_blob(Held(np.array(-1 if value.is_float else 0, np.int32))), [])
+        if value.is_float:
+            return self._add_unnamed("MatrixBandPart", None, [index, neutral, neutral], _node_of(value))
+        shift = make_binary_table(ops.ShiftRight, dtypes.INT32)
+        return self._add_unnamed("BinaryOp", shift, [index, neutral], _node_of(value))
+
     def _emit_input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
         sizes = [size if isinstance(size, int) else -1 for size in value.shape or ()]
         table = params.Input(dims=sizes, dtype=narrow or runtime_type(value.dtype), layout=Layout.NCHW)
         (index,) = self._add("Input", table, [], [name], name)
         (self._bytes if narrow else self.index)[value] = index
         return index
+
+    def _read_on_cpu(self, value: Value) -> None:
+        """Make the readers of a tensor that enters a module read a copy, if it may be empty. See `_STALE_INPUT`."""
+        can_copy = value in self.index and (not value.is_float or len(value.shape or ()) >= 2)
+        may_be_empty = value.size is None and (value.shape is None or any(dims.low(n) < 1 for n in value.shape))
+        if can_copy and may_be_empty and _STALE_INPUT.is_guarded_for(self.target):
+            self._sized[value] = self.index[value]
+            self.index[value] = self._emit_cpu_copy(self.index[value], value)
 
     def _emit_ops(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -146,6 +183,8 @@ class GraphEmitter:
                 self._emit_loop(op, op.prim)
             elif isinstance(op.prim, ops.CallCounter):
                 self._emit_call_counter(op, op.prim)
+            elif isinstance(op.prim, ops.OnCpu):
+                self.index[op.outputs[0]] = self._emit_cpu_copy(self._find_tensor(op.inputs[0]), op.outputs[0])
             elif _find_stored_value(op.outputs[0]) is op.outputs[0]:
                 self._emit_op(op)
             elif _find_stored_value(op.outputs[0]).name is None:
@@ -178,6 +217,8 @@ class GraphEmitter:
         gathers_bytes = isinstance(op.prim, ops.Gather) and not _NO_BYTES.is_guarded_for(self.target)
         narrow = self._find_bytes(operands[0]) if gathers_bytes or isinstance(op.prim, ops.Cast) else None
         inputs = [narrow if i == 0 and narrow is not None else self._find_tensor(x) for i, x in enumerate(operands)]
+        if op_type == "Shape":
+            inputs = [self._sized.get(_find_stored_value(operands[0]), inputs[0])]
         if narrow is not None and op.prim.moves:
             self._bytes[op.outputs[0]] = self._add_unnamed(op_type, table, inputs, op.origin.node)
             return
@@ -185,6 +226,8 @@ class GraphEmitter:
         if may_be_stale and _STALE_STRIDES.is_guarded_for(self.target):
             inputs = [self._reshape_to_itself(operands[0], inputs[0], op.origin.node)]
         self._define(op, op_type, table, inputs, op.outputs)
+        if op.prim.shape_operands is None and op.outputs[0] not in self._ports:
+            self._read_on_cpu(op.outputs[0])
         if isinstance(op.prim, ops.Int8Result):
             scale, zero, low, high = op.prim.grid
             info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)
@@ -227,7 +270,11 @@ class GraphEmitter:
     def _find_bytes(self, value: Value) -> int | None:
         """Return the tensor that holds `value` as bytes, if there is one. A constant is added on first use."""
         value = _find_stored_value(value)
-        if value.const and value not in self.index and value not in self._bytes:
+        if value.const and value.size == 0 and value not in self.index and _EMPTY_CONSTANT.is_guarded_for(self.target):
+            parts = np.zeros((), np.float32 if value.is_float else np.int32), np.array(value.const.shape, np.int32)
+            operands = [self._add_unnamed("Const", make_blob(Held(part)), []) for part in parts]
+            (self.index[value],) = self._add("BroadcastTo", None, operands, [self._name_value(value)])
+        elif value.const and value not in self.index and value not in self._bytes:
             blob = make_blob(value.const)
             narrow = blob.dtype in _BYTE_TYPES.values()
             (index,) = self._add("Const", blob, [], [self._claim_name(None) if narrow else self._name_value(value)])

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from onnx2mnn.transforms.backend.compilation import is_guarded
-from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
-from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
+from onnx2mnn.transforms.backend.exact_integers import reduce_pair
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
+from onnx2mnn.transforms.backend.quirk import IN_HALF, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
@@ -19,7 +19,7 @@ CONSTANTS_ARE_CLAMPED = Quirk(
     "A constant is clamped to 65,504, which breaks rounding by adding a large number.",
     shown_by="(float[3] x) => (y) <float low = {-9}, float high = {9}> { c = Clip(x, low, high) y = Round(c) }",
     at=[{"x": [1.3, 2.5, -4.7]}],
-    on=ARM_FP16,
+    on=IN_HALF,
     way_round="Round with `ROUND`. Other constants that do not fit are rescaled or pinned.",
 )
 
@@ -48,14 +48,16 @@ def correct_truncating_remainder(b: Builder, y: Value) -> Value | None:
 )
 @shown_by("(int32[8] a, int32[8] b) => (y) { y = Mul(a, b) }", {"a": [16777217] * 8, "b": [1] * 8})
 def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
-    """Stack the operands and reduce them, which is exact."""
+    """Stack the factors and reduce them, which is exact. Choose the greater or the lesser by a mask of bits."""
     if y.is_float:
         return None
     x, z = y.args
     exact = y.prim.exact_bounds(x.bounds, z.bounds) if isinstance(y.prim, ops.Mul) else y.bounds
     if exact is not None and magnitude(exact) <= EXACT_IN_FLOAT:
         return None
-    factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
+    if not isinstance(y.prim, ops.Mul):
+        return _choose_extreme(b, x, z, x < z if isinstance(y.prim, ops.Minimum) else x > z)
+    factor: int | None = z.scalar if covers(x, z) else None
     if factor == -1:
         return -x
     if is_guarded(b, NO_SHIFTS):
@@ -63,10 +65,15 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
             return x + x
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
-    pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
-    extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
-    kind = ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme
-    return apply_native_like(b, y, "Reduction", make_reduction_table(kind(axes=(0,), keep=False), INT32), pair)
+    return reduce_pair(b, ops.ReduceProd, x, z)
+
+
+def _choose_extreme(b: Builder, x: Value, z: Value, is_first: Value) -> Value:
+    """Choose between two integers. A `Reduction` or a `Select` would be wrong on OpenCL; see `gpu-integer-extreme`."""
+    if is_guarded(b, NO_SHIFTS):
+        return b.where(is_first, x, z)
+    mask, wide, other = -b.cast(is_first, INT32), b.cast(x, INT32), b.cast(z, INT32)
+    return b.cast(wide & mask if z.scalar == 0 else ((wide ^ other) & mask) ^ other, x.dtype)
 
 
 @guard(ops.Abs, Quirk("int-abs-through-float", "`ABS` passes int32 through float32."))
@@ -152,7 +159,7 @@ def expand_last_operand(b: Builder, y: Value) -> Value | None:
     condition, x, z = y.args
     if z.size == 1 or (y.shape is not None and z.shape == y.shape):
         return None
-    return apply_native_like(b, y, "Select", None, condition, x, b.expand_like(b.expand_like(z, x), condition))
+    return apply_guarded(b, y.prim, condition, x, b.expand_like(b.expand_like(z, x), condition))[0]
 
 
 @guard((ops.Expm1, ops.Log1p), Quirk("expm1-log1p", "`EXPM1` and `LOG1P` lose small results."), "first")

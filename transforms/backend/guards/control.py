@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Loop
+from onnx2mnn.transforms.ir.ops import Loop, OnCpu
+from onnx2mnn.transforms.target import Backend
 
 
 @guard(Loop, Quirk("loop-nothing-to-stack", "A `While` that stacks its results crashes if it does not run."), "early")
@@ -24,3 +26,32 @@ def branch_around_loop(b: Builder, y: Value) -> Sequence[Value] | None:
     runs = (trips > 0) & start
     results = b.cond(runs, lambda b: apply_guarded(b, loop, *y.args), lambda b: b.without_trips(loop, carried))
     return [b.assume(value, shape=result.shape) for value, result in zip(results, loop.results)]
+
+
+@guard(
+    Loop,
+    Quirk(
+        "gpu-scan-repeats",
+        "If the rows that a `While` stacks lie on the GPU, they are wrong from the second on.",
+        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
+    ),
+)
+@shown_by(
+    """(int64 n, float[2] x) => (y) { last, y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) =>
+        (bool g, float[2] next, float[2] row) { g = Identity(c) next = Add(v, v) row = Neg(v) }> }""",
+    {"n": 3},
+)
+def stack_rows_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
+    """Return each row through an op that only the CPU has. A float row is given two more axes for that."""
+    loop, carried = y.prim_as(Loop), len(y.args) - 2
+    rows = loop.body.outputs[1 + carried :]
+    if all(isinstance(row.prim, OnCpu) for row in rows):
+        return None
+    results, is_widened = list(loop.results), [row.is_float and len(row.shape or ()) < 2 for row in rows]
+    with Builder(b.context, loop.body, b) as inner:
+        for at, (row, widens) in enumerate(zip(rows, is_widened), carried):
+            loop.body.outputs[1 + at] = inner.apply(OnCpu(), inner.unsqueeze(row, 0, 1) if widens else row)
+            if widens and (shape := results[at].shape):
+                results[at] = results[at]._replace(shape=(shape[0], 1, 1, *shape[1:]))
+    new = apply_guarded(b, replace(loop, results=tuple(results)), *y.args)
+    return [*new[:carried], *(b.squeeze(x, 1, 2) if widens else x for x, widens in zip(new[carried:], is_widened))]

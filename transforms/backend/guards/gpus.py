@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
@@ -11,14 +9,13 @@ from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, INT32, INT32_MAX
 
 NO_SHIFTS = Quirk.missing_on_gpus("gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.")
 _ON_TRUTH_VALUES = {ops.And: ops.Minimum, ops.Or: ops.Maximum, ops.Xor: ops.NotEqual}
-_OPENCL_SOFTMAX_AXES = (1, 2, 3)
 
 
 @guard((ops.ShiftLeft, ops.ShiftRight), NO_SHIFTS)
 def shift_by_arithmetic(b: Builder, y: Value) -> Value | None:
-    """Multiply or divide by a constant power of two, except in a hash, whose other ops need the CPU anyway."""
+    """Multiply or divide a small number by a constant power of two. For a large one the CPU is the shorter way."""
     x, count = y.args
-    if not count.const or count.bounds[1] > 30 or x.bounds[0] < -EXACT_IN_FLOAT:
+    if not count.const or x.bounds[0] < 0 or max(x.bounds[1], 1) << min(count.bounds[1], 32) > EXACT_IN_FLOAT:
         return None
     wide, power = b.cast(x, INT32), b.const(1 << count.array().astype(INT32))
     return b.cast(wide * power if isinstance(y.prim, ops.ShiftLeft) else wide // power, y.dtype)
@@ -34,7 +31,7 @@ def replace_bitwise_ops(b: Builder, y: Value) -> Value | None:
     if y.dtype == BOOL or all(dtypes.within(operand.bounds, (0, 1)) for operand in y.args):
         kind = next(kind for bitwise, kind in _ON_TRUTH_VALUES.items() if isinstance(y.prim, bitwise))
         return b.cast(b.binary(kind, x, other), y.dtype)
-    mask = other.scalar if covers(x, other) else None
+    mask = other.scalar if covers(x, other) and dtypes.within(x.bounds, (0, EXACT_IN_FLOAT)) else None
     if mask is None or not -INT32_MAX <= mask < INT32_MAX:
         return None
     wide, low_bits = b.cast(x, INT32), max(mask, ~mask)
@@ -55,17 +52,3 @@ def use_half_angles(b: Builder, y: Value) -> Value:
     if isinstance(y.prim, ops.Asin):
         return b.unary(ops.Atan, x / (b.sqrt((1 - x) * (1 + x)) + 1)) * 2
     return b.unary(ops.Atan, b.sqrt((1 - x) * 0.5) / (b.sqrt((1 + x) * 0.5) + 1)) * 4
-
-
-@guard(ops.Softmax, Quirk.missing_on_gpus("gpu-softmax-axis", "OpenCL has `Softmax` only along the axes 1 to 3."))
-def merge_softmax_axes(b: Builder, y: Value) -> Value | None:
-    """Merge the axes before it, and those after it."""
-    (x,), prim = y.args, y.prim_as(ops.Softmax)
-    if x.shape is None:
-        return b.around(x, prim.axis, lambda rows: b.apply(replace(prim, axis=1), rows))
-    if (axis := x.axis(prim.axis)) in _OPENCL_SOFTMAX_AXES:
-        return None
-    sizes = b.dims(x)
-    after = [b.count(sizes[axis + 1 :])] if axis + 1 < x.rank else []
-    rows = b.reshape(x, [b.count(sizes[:axis]), sizes[axis], *after])
-    return b.reshape(b.apply(replace(prim, axis=1), rows), sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_tiles
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, IN_HALF, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX
 from onnx2mnn.transforms.ir.facts import may
@@ -15,7 +15,7 @@ _TILE = 8
 
 @guard(
     ops.Pool,
-    Quirk("half-pool-stalls", "`Pooling` sums in half precision, where a mean of many values stalls.", on=ARM_FP16),
+    Quirk("half-pool-stalls", "`Pooling` sums in half precision, where a mean of many values stalls.", on=IN_HALF),
     "late",
 )
 @shown_by(
@@ -27,9 +27,8 @@ def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim_as(ops.Pool)
     if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= _TILE**2:
         return None
-    tiles, factor = average_tiles(b, x, _TILE)
     mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=("long-sum-drifts",))  # the tiles are its first step
-    return b.apply(mean, tiles) * factor
+    return b.apply(mean, average_tiles(b, x, _TILE))
 
 
 @guard(

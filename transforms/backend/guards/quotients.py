@@ -7,7 +7,7 @@ import numpy as np
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.emit.ops import make_binary_table
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, FAST_MATH_BUILDS, ON_GPUS, Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, FAST_MATH_BUILDS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, covers, ops
 from onnx2mnn.transforms.ir.analysis import is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT32_MIN
@@ -53,7 +53,7 @@ def divide_in_doubles(b: Builder, y: Value) -> Value | None:
     telling = Need.EXACT | Need.SEEN if BEFORE_3_6.includes(target) else Need.EXACT  # there even 1 / 1 is less than 1
     if not y.is_float or not last_bit_matters(y, telling) or _is_divided_exactly(y):
         return None
-    if target.is_half or ON_GPUS.includes(target):
+    if target.may_be_half:
         return _divide_by_expanded(b, y.prim, x, divisor)
     (plain,) = apply_guarded(b, y.prim, x, divisor)
     table = make_binary_table(ops.FloorDiv, y.dtype)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.cells import Cell, GruCell, LstmCell, RnnCell
+from onnx2mnn.transforms.target import Backend
 
 
 def run_in_steps(b: Builder, y: Value) -> list[Value]:
@@ -35,3 +36,12 @@ def _make_cell(b: Builder, prim: ops.Recurrent, operands: list[Value]) -> tuple[
 
 _NO_GRU = Quirk.missing_on_gpus("gpu-no-gru", "No GPU backend has `RNNSequenceGRU`.")
 step_gru_on_gpus = guard(ops.Gru, _NO_GRU, "early")(run_in_steps)
+_WRONG_LSTM = Quirk(
+    "gpu-lstm",
+    "In `LSTM` and `RNN`, OpenCL mixes up the samples of a batch, and Vulkan adds no bias.",
+    shown_by="""(float[3,2,1] x) => (y) <float[1,8,1] w = {1,2,3,4,5,6,7,8}, int64[3] size = {1, 8, 2},
+        float[2] pair = {0.5, -1}, float[1,16] bias = {1,0,0,1,0,1,1,0,0,0,0,0,0,0,0,0}> {
+        r = Expand(pair, size) y = LSTM<hidden_size=2>(x, w, r, bias) }""",
+    on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
+)
+step_lstm_on_gpus = guard((ops.Lstm, ops.Rnn), _WRONG_LSTM, "early")(run_in_steps)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
-from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import BOOL, INT32_MAX, INT32_MIN, INT64
@@ -39,7 +38,7 @@ def append_neutral_element(b: Builder, y: Value) -> Value | None:
         return b.where(length > 0, apply_guarded(b, prim, x)[0], 0)
     sizes = [1 if axis in empty else size for axis, size in enumerate(b.dims(x))]
     padded = b.concat([x, b.fill(sizes, _neutral_element(prim.name, y), x.dtype)], empty[0])
-    result = apply_native_like(b, y, "Reduction", make_reduction_table(prim, x.dtype), padded)
+    result = apply_guarded(b, prim, padded)[0]
     return result * (1 + 1 / b.maximum(b.cast(length, x.dtype), 1)) if prim.name == "mean" else result
 
 

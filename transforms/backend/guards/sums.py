@@ -37,7 +37,7 @@ def divide_the_sum(b: Builder, y: Value) -> Value | None:
     if not last_bit_matters(y, Need.EXACT):
         return None
     if isinstance(prim, ops.Pool) and prim.name == "average":
-        return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else _average_windows(b, x, prim)
+        return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else average_windows(b, x, prim)
     if isinstance(prim, ops.ReduceMean):
         return b.reduce("sum", x, prim.axes, prim.keep) / _count_terms(b, x, prim.axes)
     return None
@@ -47,7 +47,7 @@ def _count_terms(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return b.maximum(b.cast(b.count([b.dim(x, axis) for axis in axes]), x.dtype), 1)
 
 
-def _average_windows(b: Builder, x: Value, prim: ops.Pool) -> Value:
+def average_windows(b: Builder, x: Value, prim: ops.Pool) -> Value:
     """Compute an average pool as a convolution by ones, divided by the number of terms in each window."""
     assert prim.kernel
     batch, channels, *sizes = b.dims(x)
@@ -85,8 +85,7 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        tiles, factor = average_tiles(b, x, 16)
-        return apply_guarded(b, prim, tiles)[0] * factor
+        return apply_guarded(b, prim, average_tiles(b, x, 16))[0]
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
@@ -135,16 +134,20 @@ def _divide_sizes(b: Builder, padded: Size, size: Size) -> Value:
     return b.cast(b.value(padded), FLOAT32) / b.maximum(b.cast(b.value(size), FLOAT32), 1)
 
 
-def average_tiles(b: Builder, x: Value, side: int) -> tuple[Value, Value]:
-    """Return the means of an image's tiles, and the factor that makes their mean that of the image.
+def average_tiles(b: Builder, x: Value, side: int) -> Value:
+    """Return the means of an image's tiles, weighted so that their mean is that of the image. They stay packed.
 
-    They stay packed. The padding counts as zeros, so that every tile weighs the same.
+    The last tiles are cut short. Padding that counts, or that comes first, would be wrong on Vulkan.
     """
     rows, columns = (1, side * side) if x.dims[2] == 1 else (side * side, 1) if x.dims[3] == 1 else (side, side)
-    height, width = x.dims[2:]
-    fits = isinstance(height, int) and isinstance(width, int) and height % rows == width % columns == 0
-    pads = (0, 0, 0, 0) if fits else (rows - 1, columns - 1, rows - 1, columns - 1)
-    pool = ops.Pool(name="average", kernel=(rows, columns), strides=(rows, columns), pads=pads, counts_padding=True)
-    tiles = b.apply(pool, x)
-    down, across = (_divide_sizes(b, b.dim(tiles, at) * step, b.dim(x, at)) for at, step in ((2, rows), (3, columns)))
-    return tiles, b.cast(down * across, x.dtype)
+    steps = [min(step, size) if isinstance(size, int) else step for step, size in zip((rows, columns), x.dims[2:])]
+    down, across = (-size % step if isinstance(size, int) else step - 1 for step, size in zip(steps, x.dims[2:]))
+    kernel = steps[0], steps[1]
+    tiles = b.apply(ops.Pool(name="average", kernel=kernel, strides=kernel, pads=(0, 0, down, across)), x)
+    weights = b.const(1, x.dtype)
+    for axis, step, spare in (2, steps[0], down), (3, steps[1], across):
+        if spare:
+            count, size = b.dim(tiles, axis), b.dim(x, axis)
+            covered = b.cast(b.minimum(size - b.iota(count) * step, step), FLOAT32)
+            weights *= b.along(b.cast(covered * (_divide_sizes(b, count * step, size) / step), x.dtype), axis, 4)
+    return tiles * weights

@@ -1,4 +1,4 @@
-"""Builds the convolutions that a GPU backend lacks from others, once their neighbours are folded into them."""
+"""Replaces the convolutions that a GPU backend lacks or gets wrong, once their neighbours are folded into them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.target import Backend
 
 
 @guard(Conv, Quirk.missing_on_gpus("gpu-no-groups", "OpenCL and Metal have no `Convolution` in groups."))
@@ -45,3 +46,48 @@ def convolve_spread_image(b: Builder, y: Value) -> Value | None:
     image = b.pad(b.reshape(spread, [batch, channels, height * down, width * across]), [(0, 0), (0, 0), *margins])
     mirrored = b.const(weight.array()[:, :, ::-1, ::-1].copy(), weight.dtype)
     return b.apply(Conv(group=prim.group, dilations=prim.dilations, activation=prim.activation), image, mirrored, bias)
+
+
+@guard(
+    Conv,
+    Quirk(
+        "gpu-winograd-batch",
+        "Winograd's kernel is chosen for a batch of 1, and kept when a later call has more.",
+        on=VULKAN_IMAGES,
+    ),
+)
+@shown_by(
+    """(float[N,4,6,6] x) => (y) <int64[4] size = {4, 4, 3, 3}, float[3] row = {1, 2, 3}> {
+        w = Expand(row, size) y = Conv(x, w) }""",
+    {"N": 1},
+    {"N": 3},
+)
+def widen_kernel(b: Builder, y: Value) -> Value | None:
+    """Widen a 3x3 kernel by a column of zeros, if the batch may vary."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    is_plain = not prim.transposed and prim.group == 1 and prim.strides == prim.dilations == (1, 1)
+    if not is_plain or weight.dims[2:] != (3, 3) or isinstance(x.dims[0], int) or weight.const is None:
+        return None
+    top, left, bottom, right = prim.pads
+    wider = b.pad(weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
+    return b.apply(replace(prim, pads=(top, left, bottom, right + 1)), x, wider, bias)
+
+
+@guard(
+    Conv,
+    Quirk(
+        "gpu-deconvolution-overreads",
+        "`Deconvolution` reads past its weights, unless its input channels are a multiple of 4.",
+        on=on_backends(Backend.OPENCL_BUFFERS),
+        is_undefined=True,
+    ),
+)
+@shown_by("(float[1,3,4,4] x) => (y) <float[3,1,1,2] w = {1,2,3,4,5,6}> { y = ConvTranspose(x, w) }")
+def add_zero_channels(b: Builder, y: Value) -> Value | None:
+    """Add channels of zeros."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    if not prim.transposed or prim.group > 1 or not (missing := -weight.length(0) % 4):
+        return None
+    return b.apply(
+        prim, b.pad(x, [(0, 0), (0, missing), (0, 0), (0, 0)]), b.pad(weight, [(0, missing), *[(0, 0)] * 3]), bias
+    )

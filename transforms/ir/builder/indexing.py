@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx2mnn.transforms.ir import dims
+from onnx2mnn.transforms.ir import dims, ops
 from onnx2mnn.transforms.ir.builder.shaping import ShapingMethods
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
@@ -28,7 +28,7 @@ class IndexingMethods(ShapingMethods):
             return indices
         if indices.bounds[1] < 0:
             return self.as_count(indices + length)
-        return indices % self.greatest(length, 1)
+        return self.apply(ops.Mod(wraps_index=True), indices, self.value(self.greatest(length, 1)))
 
     def as_index(self, indices: Value) -> Value:
         """Return integers as int64, assumed to fit int32 since they count the elements of a tensor."""

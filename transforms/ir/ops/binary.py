@@ -129,7 +129,10 @@ class Sub(Binary): function, symbolic = np.subtract, operator.sub
 class Mul(Binary): function, symbolic = np.multiply, operator.mul
 class Div(Binary): function, symbolic = _divide, _divide_sizes
 class FloorDiv(Binary): function, symbolic = np.floor_divide, dims.floordiv
-class Mod(Binary): function = np.mod
+class Mod(Binary):
+    function = np.mod
+    wraps_index: bool = False
+    """Whether the dividend is an index, which is no lower than minus the divisor in a valid call."""
 class Fmod(Binary): function = np.fmod
 class Pow(Binary): function = _raise_to_power
 class Minimum(Binary): function, symbolic = np.minimum, dims.minimum

@@ -135,6 +135,10 @@ class Materialize(Primitive):
         return Value(x.dtype, x.shape, x.bounds)
 
 
+class OnCpu(Materialize):
+    """Makes a copy by an op that no GPU backend has. A float must have two or more axes."""
+
+
 class BitShift(Elementwise):
     """Shifts by any count. `ShiftLeft` and `ShiftRight` take only counts within the width of the type."""
 

@@ -87,6 +87,12 @@ class Sort(Primitive):
         return [Value(x.dtype, shape, x.bounds), Value(INT64, shape, (0, last))]
 
 
+class PackedSort(Sort):
+    """Sorts a matrix of one row that is tagged as packed, which changes no element's place."""
+
+    layout = "packed"
+
+
 class NonMaxSuppression(Primitive):
     """Computes ONNX's NonMaxSuppression, with all its operands, on boxes given by their corners."""
 

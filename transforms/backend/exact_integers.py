@@ -1,0 +1,43 @@
+"""Builds integer arithmetic that keeps all 32 bits, on kernels that pass their operands through float32."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
+from onnx2mnn.transforms.ir import Builder, Value, ops
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, magnitude
+from onnx2mnn.transforms.ir.primitive import Input
+
+
+def is_large(*values: Value) -> bool:
+    """Tell whether one of these integers may have more bits than float32 holds."""
+    return any(magnitude(x.bounds) > EXACT_IN_FLOAT for x in values)
+
+
+def reduce_pair(b: Builder, kind: type[ops.Reduce], x: Value, z: Value) -> Value:
+    """Add or multiply by a `Reduction` of the stacked operands, which is exact on every backend."""
+    x, z = b.expand_like(x, z), b.expand_like(z, x)
+    pair = b.apply(ops.Stack(), b.flatten(x), b.flatten(z))
+    table = make_reduction_table(kind(axes=(0,), keep=True), INT32)
+    (row,) = b.native("Reduction", table, [pair], ops.Result(x.dtype, (1, pair.dims[1])))
+    return b.reshape_like(row, x)
+
+
+def depends_on_data(b: Builder, y: Value) -> bool:
+    """Tell whether a GPU may compute `y`. The CPU computes beforehand what follows from constants and shapes alone."""
+    if b.parent:  # a subgraph is given even the sizes as tensors
+        return True
+    known, waiting = compilation_of(b).from_data, [y]
+    while waiting:
+        x = waiting[-1]
+        if x.const or isinstance(x.prim, ops.Shape | ops.Measure):
+            known[x] = False
+        elif isinstance(x.prim, Input) or x.prim.graphs or not x.prim.pure:
+            known[x] = True
+        elif unknown := [operand for operand in x.args if operand not in known]:
+            waiting += unknown
+            continue
+        else:
+            known[x] = any(known[operand] for operand in x.args)
+        waiting.pop()
+    return known[y]

@@ -1,0 +1,163 @@
+"""Guards for the integer kernels of the GPU backends."""
+
+from __future__ import annotations
+
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data, is_large, reduce_pair
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
+from onnx2mnn.transforms.backend.quirk import OPENCL, OPENCL_IN_HALF, VULKAN_BUFFERS, Quirk, on_backends
+from onnx2mnn.transforms.ir import Builder, Value, dtypes, ops
+from onnx2mnn.transforms.ir.dtypes import INT32, INT32_MAX, INT32_MIN, magnitude
+from onnx2mnn.transforms.target import Backend
+
+_ROUNDS_SAFELY = 2**20
+"""A float32 quotient of smaller integers is off by less than its distance from a whole number, even at 2.5 ulp."""
+_LIMB_BITS = 11
+
+
+def _as_number(b: Builder, truth: Value, like: Value) -> Value:
+    return b.cast(truth, like.dtype)
+
+
+@guard(
+    (ops.Add, ops.Sub, ops.Neg),
+    Quirk("gpu-sums-through-float", "`ADD`, `SUB` and `NEG` pass int32 through float32.", on=OPENCL),
+)
+@shown_by("(int32[2] a, int32[2] b) => (y) { y = Sub(a, b) }", {"a": [16777217, 5], "b": [2, -16777219]})
+def add_by_reduction(b: Builder, y: Value) -> Value | None:
+    """Stack the operands and reduce them, which is exact."""
+    if y.is_float or not is_large(y, *y.args) or not depends_on_data(b, y):
+        return None
+    if isinstance(y.prim, ops.Neg):
+        return reduce_pair(b, ops.ReduceProd, y.args[0], b.const(-1, y.dtype))
+    x, z = y.args
+    return reduce_pair(b, ops.ReduceSum, x, -z if isinstance(y.prim, ops.Sub) else z)
+
+
+@guard(ops.Comparison, Quirk("gpu-compares-as-floats", "Comparisons pass int32 through float32.", on=OPENCL))
+@shown_by("(int32[1] a, int32[1] b) => (y) { y = Less(a, b) }", {"a": [16777216], "b": [16777217]})
+def compare_difference(b: Builder, y: Value) -> Value | None:
+    """Compare the exact difference with 0, where the operands are equal as floats."""
+    x, z = y.args
+    may_tie = all(magnitude(operand.bounds) >= dtypes.EXACT_IN_FLOAT for operand in y.args)
+    if x.is_float or not may_tie or not depends_on_data(b, y):
+        return None
+    by_difference = b.apply(y.prim, b.cast(x, INT32) - b.cast(z, INT32), b.const(0, INT32))
+    if isinstance(y.prim, ops.Equal | ops.NotEqual):
+        return by_difference
+    (is_less,), (is_close,) = apply_guarded(b, ops.Less(), x, z), apply_guarded(b, ops.Equal(), x, z)
+    return is_less | (is_close & by_difference)  # elsewhere the difference may wrap
+
+
+@guard(
+    ops.Where,
+    Quirk("gpu-selects-halves", "`Select` copies only two bytes of each integer.", on=OPENCL_IN_HALF),
+)
+@shown_by("(bool[4] c, int32[4] a, int32[4] b) => (y) { y = Where(c, a, b) }")
+def select_by_products(b: Builder, y: Value) -> Value | None:
+    """Multiply each operand by its condition, and add them."""
+    if y.is_float or not depends_on_data(b, y):
+        return None
+    chosen, x, z = (b.cast(operand, INT32) for operand in y.args)
+    mixed = chosen * x + (1 - chosen) * z if is_large(x, z) else z + chosen * (x - z)
+    return b.cast(b.assume(mixed, bounds=(max(y.bounds[0], INT32_MIN), min(y.bounds[1], INT32_MAX))), y.dtype)
+
+
+@guard(
+    ops.Mod,
+    Quirk(
+        "gpu-negative-remainder",
+        "`MOD` of integers is GLSL's `%`, which is undefined below 0.",
+        on=VULKAN_BUFFERS,
+        is_undefined=True,
+    ),
+)
+@shown_by("(int32[4] a, int32[4] b) => (y) { y = Mod(a, b) }", {"a": [-7, 7, -7, -(2**31)], "b": [3, -3, -3, 5]})
+def take_positive_remainder(b: Builder, y: Value) -> Value | None:
+    """Mirror the negative operands, and their remainders. Add the length to a negative index."""
+    x, divisor = y.args
+    if y.is_float or (x.bounds[0] >= 0 and divisor.bounds[0] >= 0):
+        return None
+    if y.prim_as(ops.Mod).wraps_index:  # a call with an index that is lower still is marked
+        return apply_guarded(b, y.prim, b.apply(ops.Add(guarded=(add_by_reduction.name,)), x, divisor), divisor)[0]
+    is_below, size = _as_number(b, x < 0, x), b.abs(divisor)
+    sign = 1 - 2 * is_below
+    rest = apply_guarded(b, y.prim, x * sign - is_below, size)[0] * sign + is_below * (size - 1)
+    if divisor.bounds[0] >= 0:
+        return rest
+    rest += divisor * _as_number(b, (divisor < 0) & (rest > 0), x)
+    return (
+        rest
+        if divisor.bounds[0] > INT32_MIN
+        else b.where(size < 0, b.where(x > 0, x + size, x * _as_number(b, b.not_equal(x, size), x)), rest)
+    )
+
+
+@guard(
+    ops.Fmod,
+    Quirk(
+        "gpu-remainder-floors",
+        "The remainders that truncate on the CPU floor instead, and Vulkan crashes on `FLOORMOD` of integers.",
+        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
+    ),
+)
+@shown_by("(int32[2] a, int32[2] b) => (y) { y = Mod<fmod=1>(a, b) }", {"a": [-7, 7], "b": [2, -2]})
+def correct_flooring_remainder(b: Builder, y: Value) -> Value:
+    """Take the remainder of the magnitudes, or correct the flooring one."""
+    x, divisor = y.args
+    if y.is_float:
+        return apply_guarded(b, y.prim, b.abs(x), b.abs(divisor))[0] * b.unary(ops.Sign, x)
+    rest = x % divisor
+    if x.bounds[0] >= 0 and divisor.bounds[0] >= 0:
+        return rest
+    return rest - divisor * _as_number(b, b.not_equal(rest, 0) & ((x < 0) ^ (divisor < 0)), x)
+
+
+@guard(
+    ops.FloorDiv,
+    Quirk("gpu-no-floor-quotient", "`FLOORDIV` of integers has no shader, and crashes.", on=VULKAN_BUFFERS),
+)
+@shown_by("(int64 n) => (y) <int64 one = {1}, int64 three = {3}> { y = Range(one, n, three) }", {"n": 9})
+def correct_truncating_quotient(b: Builder, y: Value) -> Value | None:
+    """Take the truncating quotient, and correct it."""
+    x, divisor = y.args
+    if y.is_float:
+        return None
+    quotient = x / divisor
+    if x.bounds[0] >= 0 and divisor.bounds[0] >= 0:
+        return quotient
+    return quotient - _as_number(b, b.not_equal(quotient * divisor, x) & ((x < 0) ^ (divisor < 0)), x)
+
+
+@guard(
+    ops.Div,
+    Quirk("gpu-quotient-through-float", "`REALDIV` of integers truncates an inexact float32 quotient.", on=OPENCL),
+)
+@shown_by("(int32[2] a, int32[2] b) => (y) { y = Div(a, b) }", {"a": [2**31 - 1, -100000007], "b": [3, 1]})
+def refine_quotient(b: Builder, y: Value) -> Value | None:
+    """Move a small dividend half a step off the multiples. For a large one, divide twice more what is left over."""
+    x, divisor = y.args
+    if y.is_float or not depends_on_data(b, y):
+        return None
+    if magnitude(x.bounds) < _ROUNDS_SAFELY and magnitude(divisor.bounds) < _ROUNDS_SAFELY:
+        return apply_guarded(b, y.prim, x * 2 + (1 if x.bounds[0] >= 0 else b.unary(ops.Sign, x)), divisor * 2)[0]
+    x, divisor = b.cast(x, INT32), b.cast(divisor, INT32)
+    left, quotient = x - b.binary(ops.Fmod, x, divisor), b.const(0, INT32)
+    for _ in range(2):
+        (part,) = apply_guarded(b, y.prim, left, divisor)
+        left, quotient = left - part * divisor, quotient + part
+    return b.cast(quotient + b.unary(ops.Sign, left) * b.unary(ops.Sign, divisor), y.dtype)
+
+
+@guard(ops.CumSum, Quirk("gpu-running-sum-through-float", "`CumSum` passes int32 through float32.", on=OPENCL))
+@shown_by("(int32[2] x) => (y) <int64 axis = {0}> { y = CumSum(x, axis) }", {"x": [16777216, 1]})
+def sum_limbs(b: Builder, y: Value) -> Value | None:
+    """Sum three parts of 11 bits apart. That is exact for 8,192 terms, and for any small ones whose sum is small."""
+    x, axis = y.args
+    if y.is_float or not is_large(y) or not is_large(x) or not depends_on_data(b, y):
+        return None
+    x, total = b.cast(x, INT32), b.const(0, INT32)
+    for shift in range(0, 32, _LIMB_BITS):
+        limb = b.apply(ops.ShiftRight(guarded=("gpu-no-shifts",)), x, b.const(shift, INT32)) if shift else x
+        limb = b.apply(ops.And(guarded=("gpu-no-bitwise",)), limb, b.const((1 << _LIMB_BITS) - 1, INT32))
+        total += apply_guarded(b, y.prim, limb, axis)[0] * (1 << shift)
+    return b.cast(total, y.dtype)
