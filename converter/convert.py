@@ -92,7 +92,7 @@ def _plan_and_compile(
     """Return the compiled model, and the contents of the files that a search saves beside it."""
     options, notes, beside = program.options, Notes(), {}
     target, plan = Target.from_options(options)._replace(ignored=pipeline.disabled), Plan.from_options(options)
-    if target.is_half or (given and (options.is_calibrated or options.has_fixed_width)):
+    if target.is_half or (given and (target.is_gpu or options.is_calibrated or options.has_fixed_width)):
         from onnx2mnn.converter.optimize.job import SearchJob
         from onnx2mnn.converter.optimize.planning import choose_plan
 

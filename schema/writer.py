@@ -55,6 +55,7 @@ class Encoded:
         for padding, data in self._appended:
             yield bytes(padding) + struct.pack("<I", data.size)
             yield from raw_chunks(data)
+            yield _make_trailer(data)
 
     def _write_table(self, table: Table) -> int:
         self.table_count += 1
@@ -121,7 +122,7 @@ class Encoded:
                 return self._write_offsets([self._write_table(table) for table in value])
         data = (value if isinstance(value, Lazy) else Held(np.asarray(value))).astype("<" + field.code)
         if data.nbytes <= _INLINE_BYTES:
-            return self._write_vector(data.read().tobytes(), data.size)
+            return self._write_vector(data.read().tobytes() + _make_trailer(data), data.size)
         return self._write_once(data.reshape([data.size]).key, self._append, data)
 
     def _write_once(self, key: Hashable, build: Callable[..., int], *arguments: Any) -> int:
@@ -153,8 +154,13 @@ class Encoded:
         padding = -(self._tail + 4) % _ALIGNMENT
         start = self._tail + padding
         self._appended.append((padding, data))
-        self._tail = start + 4 + data.nbytes
+        self._tail = start + 4 + data.nbytes + len(_make_trailer(data))
         return -min(start, 2**31)  # a file past 2 GiB is never written, but its size must still be reported
+
+
+def _make_trailer(data: Lazy) -> bytes:
+    """Return the zeros that follow a vector of floats. Vulkan reads a convolution's bias in whole groups of four."""
+    return bytes(-data.nbytes % 16 if data.dtype == np.float32 else 0)
 
 
 def raw_chunks(data: Lazy) -> Iterator[memoryview]:

@@ -71,7 +71,7 @@ class Options(NamedTuple):
     @property
     def uses_samples(self) -> bool:
         """Whether samples change the file, or decide whether it is written."""
-        return self.target == "arm-fp16" or self.max_error is not None or self.int8
+        return self.target is not None or self.max_error is not None or self.int8
 
 
 def check_options(given: Mapping[str, Any]) -> Options:

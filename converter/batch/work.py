@@ -134,7 +134,7 @@ def _verify(
     with _fingerprint_samples(settings.samples) as samples:
         judging = cache.select_set_options(settings._replace(samples=SampleSettings(), timeout=0))
         key = cache.make_key(record.key, judging, *samples, _find_engine_versions())
-        if record.verified == key and not settings.mnn_python:  # the key cannot tell what is behind a command
+        if record.verified == key and not settings.mnn_python and settings.backend == "cpu":  # the key knows no device
             return outcome._replace(message="verified in an earlier run")
         from onnx2mnn.converter.verify.verifier import verify_model
 

@@ -48,6 +48,7 @@ class Contender:
 
     def __init__(self, path: Path, settings: BenchSettings) -> None:
         self.path, self.settings = path, settings
+        self._run_settings = RunSettings(Target(precision=settings.precision), 0, settings.threads, settings.backend)
         self.seconds: list[float] = []
         self.busy = 0.0
         self.graph = GraphProto()
@@ -63,8 +64,7 @@ class Contender:
     def start(self, sample: Feeds) -> None:
         """Load the model in a fresh process, and call it once. Raises `ChildFailure` if it fails on the sample."""
         self._feeds = self.select_feeds(sample)
-        run_settings = RunSettings(Target(precision=self.settings.precision), threads=self.settings.threads)
-        self.runner.load(str(self.path), run_settings)
+        self.runner.load(str(self.path), self._run_settings)
         self._idle_bytes = self.runner.call("peak_memory")
         self._load_seconds, self._first_seconds = self.runner.call("time_first_call", self._feeds, self.outputs)
 
@@ -82,6 +82,7 @@ class Contender:
             cpu=self.cpu,
             threads=self.settings.threads,
             precision=self.settings.precision,
+            backend=self.settings.backend,
             input_shapes={name: list(array.shape) for name, array in self._feeds.items()},
             load_ms=1000 * self._load_seconds,
             first_call_ms=1000 * self._first_seconds,
@@ -106,7 +107,7 @@ class OnnxContender(Contender):
     """
 
     def __init__(self, path: Path, settings: BenchSettings, stack: ExitStack) -> None:
-        super().__init__(path, settings._replace(precision="fp32"))
+        super().__init__(path, settings._replace(precision="fp32", backend="cpu"))
         cause = f"{path} would run on this machine, and not on that of --mnn-python"
         need(not settings.mnn_python, f"{cause}; give only .mnn files")
         self.graph = stack.enter_context(load(path)).proto.graph
@@ -136,7 +137,8 @@ class MnnContender(Contender):
         command = settings.mnn_python
         runner = DeviceEngine(command, settings.timeout) if command else start_engine("mnn", settings.timeout)
         self.runner = stack.enter_context(closing(runner))
-        if settings.precision == "fp16" and not self.runner.call("has_half_precision"):
+        self.runner.require_backend(self._run_settings)
+        if settings.precision == "fp16" and settings.backend == "cpu" and not self.runner.call("has_half_precision"):
             remedy = "leave out --precision, or time it on an ARM board with --mnn-python"
             raise CannotVerifyError(printable(f"MNN has no half precision on this CPU ({self.cpu}); {remedy}"))
 
@@ -155,6 +157,9 @@ class MnnContender(Contender):
             result.notes.append(f"{cost}; convert with --external-weights to load sooner and in less memory")
 
     def _time_commands(self, notes: list[str]) -> list[Command]:
+        if self.settings.backend != "cpu":
+            notes.append(f"{_NO_NODES} a GPU queues its kernels, and the runtime reports only when each was queued")
+            return []
         if self._file.net.subgraphs:
             notes.append(f"{_NO_SESSION} control flow")
             return []

@@ -38,6 +38,7 @@ class Benchmark:
     cpu: str
     threads: int
     precision: str
+    backend: str
     input_shapes: dict[str, list[int]]
     load_ms: float
     first_call_ms: float

@@ -34,7 +34,9 @@ def format_lines(first: Benchmark) -> Iterator[str]:
 def describe_setup(first: Benchmark) -> list[tuple[str, str]]:
     """Return rows that say which engines ran, on which CPU, and on what inputs."""
     engines = dict.fromkeys(
-        f"{_ENGINES[result.engine.name]} {result.engine.version}" + " in half precision" * (result.precision == "fp16")
+        f"{_ENGINES[result.engine.name]} {result.engine.version}"
+        + " in half precision" * (result.precision == "fp16")
+        + f" on {result.backend}" * (result.backend != "cpu")
         for result in (first, *first.others)
     )
     inputs = format_names([f"{name} {format_shape(shape)}" for name, shape in first.input_shapes.items()]) or "none"

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
-from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, MnnPython, Timeout
+from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, BackendOption, MnnPython, Timeout
 from onnx2mnn.converter.samples.settings import RunOptions, SampleSettings, check_sample_settings
 from onnx2mnn.option import Option, need, parse_options
 
 _THREADS = "an integer from 1 to 1024", lambda n: type(n) is int and 1 <= n <= 1024
 _SECONDS = "a number from 0 to 3600", lambda x: 0 <= x <= 3600
-_PRECISION = Option("fp16 is a phone's arithmetic, and needs such a CPU.")
+_PRECISION = Option("fp16 is a phone's arithmetic, and needs such a CPU, or a GPU.")
 
 
 class BenchSettings(NamedTuple):
@@ -23,6 +23,7 @@ class BenchSettings(NamedTuple):
     samples: SampleSettings = SampleSettings()
     timeout: Timeout = DEFAULT_TIMEOUT
     mnn_python: MnnPython = None
+    backend: BackendOption = "cpu"
 
 
 class BenchOptions(RunOptions, total=False):

@@ -36,6 +36,7 @@ def write_python_program(facts: Facts, inputs: Sequence[FilledInput]) -> str:
         inputs=rows,
         outputs=ascii([port["name"] for port in facts["outputs"]]),
         mode=_name_precision(facts),
+        is_gpu=facts["target"] == "gpu",
         variables="[variable(array) for array in inputs.values()]" if is_plain else f"[{', '.join(variables)}]",
     )
 
@@ -66,6 +67,7 @@ def write_cpp_program(facts: Facts, inputs: Sequence[FilledInput]) -> str:
         outputs=_format_cpp_list(names),
         labels="" if all(map(str.isprintable, names)) else _format_cpp_list(map(printable, names)),
         mode=_name_precision(facts),
+        is_gpu=facts["target"] == "gpu",
     )
 
 
@@ -92,7 +94,7 @@ def _list_remarks(facts: Facts) -> Iterator[str]:
         if port["name"] != facts["seed"]:
             yield _escape_comment(f"To override the default of {port['name']!a}, add it to the inputs.")
     if facts["target"] == "gpu":
-        yield "It is written for a GPU. To use one, change the backend below."
+        yield "It is written for a GPU. An MNN that is built without that backend prints a line, and uses the CPU."
     if not facts["model"].isascii():
         yield "On Windows, MNN opens only a path that the system's code page can spell."
 

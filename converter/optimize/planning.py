@@ -47,7 +47,7 @@ def choose_plan(
     samples, choices, page = [SpooledSample(name, spool.keep(feeds)) for name, feeds in read], {}, b""
     if samples and options.is_calibrated:
         search, trial = _choose_widths(job, samples, saved)
-        if job.target.is_half:
+        if job.target.may_be_half:
             plan, trial = _fit_half_precision(
                 search, trial, samples, None if saved and saved.has_widths else options.max_error, repairs
             )
@@ -63,11 +63,11 @@ def choose_plan(
         plan = Plan.from_options(options)
         if given and options.has_fixed_width:
             plan = fit_fixed_width(job, plan, samples, given.generate)
-        if job.target.is_half:
+        if job.target.may_be_half:
             plan = choose_float32_ops(job, plan, samples, repairs)
     if not files.save_plan:
         return ChosenPlan(plan, page=page)
-    found = describe_repairs(job, plan) if plan.simulated_graphs else None
+    found = describe_repairs(job, plan) if plan.simulated_graphs and job.target.is_half else None
     need(found or options.is_calibrated, "half precision could not be simulated, so there is no plan to save")
     return ChosenPlan(plan, make_plan_file(choices, options, found).to_toml().encode(), page)
 
@@ -83,7 +83,7 @@ def _choose_widths(
         return search, search.replay(saved)
     search.find_costs()
     budget = job.program.options.max_error or INT8_BUDGET
-    return search, search.fit_to_budget(budget * (_SHARE_OF_WEIGHTS if job.target.is_half else 1))
+    return search, search.fit_to_budget(budget * (_SHARE_OF_WEIGHTS if job.target.may_be_half else 1))
 
 
 def _fit_half_precision(

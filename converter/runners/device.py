@@ -37,7 +37,8 @@ class DeviceEngine(RealEngine):
     def load(self, file: str | bytes, settings: RunSettings) -> None:
         self._ensure_ready()
         try:
-            if settings.target.precision == "fp16" and not self._call("has_half_precision", at_least=START_SECONDS):
+            is_arm = settings.target.is_half and settings.backend == "cpu"
+            if is_arm and not self._call("has_half_precision", at_least=START_SECONDS):
                 cause = f"MNN {self._version} has no half precision on the CPU of --mnn-python ({self.cpu})"
                 raise CannotVerifyError(printable(f"{cause}; leave out --precision, or --mnn-python to simulate it"))
             self._file = Path(os.fsdecode(file))

@@ -11,6 +11,7 @@ from onnx2mnn.converter.load import LoadedModel
 from onnx2mnn.converter.load.cutting import cut_model
 from onnx2mnn.converter.runners.bundled import BundledMnn, BundledOnnx, Kernels
 from onnx2mnn.converter.runners.protocol import Feeds, Runner, RunSettings
+from onnx2mnn.converter.runners.real import RealEngine
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.runtime_ref.onnx.executor import Draw
@@ -90,7 +91,8 @@ class RunnableMnn:
         self.all_ops = all_ops(file.net)
         self.producers = {file.net.tensors[index]: op for op in file.net.ops for index in op.outputs or ()}
 
-    def use(self, runner: Runner[str]) -> None:
+    def use(self, runner: RealEngine) -> None:
+        runner.require_backend(self._settings)
         runner.load(str(self.file.path), self._settings)
         self.runner = runner
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from onnx2mnn.converter.runners.settings import BackendName
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.target import Target
 
@@ -20,7 +21,7 @@ class Engine(NamedTuple):
 
 
 class RunSettings(NamedTuple):
-    """Says how a model is run: in the precision of `target`, on its first backend.
+    """Says how a model is run: in the precision of `target`, on MNN's `backend`.
 
     `seed` is for the bundled executor.
     """
@@ -29,6 +30,7 @@ class RunSettings(NamedTuple):
     seed: int = 0
     threads: int | None = None
     """Given only when the model is timed. A real engine then runs as it would in an app, without our checks."""
+    backend: BackendName = "cpu"
 
 
 class Runner(Protocol[File]):

@@ -17,9 +17,8 @@ from typing import Any
 
 from onnx2mnn.converter.io.child import Child, ChildFailure, make_server_command
 from onnx2mnn.converter.runners.protocol import Engine, Feeds, RunSettings
-from onnx2mnn.errors import CannotVerifyError
+from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.naming import weights_of
-from onnx2mnn.transforms.target import Backend
 
 SERVERS = Path(__file__).with_name("servers")
 _ENGINES = {
@@ -99,10 +98,24 @@ class RealEngine:
         self._ensure_ready()
         if sys.platform == "win32" and self._name == "mnn" and isinstance(file, str) and not file.isascii():
             file = self._ensure_ascii_name(Path(file).absolute())
-        backend = next(each for each in Backend if each in settings.target.backends)
-        plain = {"backend": backend.name, "precision": settings.target.precision, "threads": settings.threads}
+        plain = {"backend": settings.backend, "precision": settings.target.precision, "threads": settings.threads}
         self._call("load", file, plain)
         self._model = file, plain
+
+    def require_backend(self, settings: RunSettings) -> None:
+        """Raise `CannotVerifyError` unless MNN has the GPU backend and its precision. It would use the CPU instead."""
+        if (backend := settings.backend) == "cpu":
+            return
+        try:
+            is_there = self.call("has_backend", backend)
+            has_precision = is_there and (not settings.target.is_half or self.call("has_half_precision", backend))
+        except ChildFailure as failure:
+            raise CannotVerifyError(printable(f"MNN's backend {backend} does not start: {failure}")) from None
+        if not is_there:
+            remedy = "give --mnn-python a Python whose MNN is built with it, on a machine that has its driver"
+            raise CannotVerifyError(printable(f"MNN {self._version} has no backend {backend} here; {remedy}"))
+        if not has_precision:
+            raise CannotVerifyError(f"the driver of the backend {backend} has no half precision; leave out --precision")
 
     def _ensure_ascii_name(self, model: Path) -> str:
         """Return the model's path, or that of a copy with an ASCII name.

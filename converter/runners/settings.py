@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.errors import UsageError
@@ -47,3 +47,5 @@ MnnPython: TypeAlias = Annotated[
         split_command,
     ),
 ]
+BackendName: TypeAlias = Literal["cpu", "opencl", "opencl-buffers", "opencl-images", "vulkan", "metal"]
+BackendOption: TypeAlias = Annotated[BackendName, Option("The backend that MNN runs the file on. By default the CPU.")]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from onnx2mnn.converter.io.paths import StrPath
+from onnx2mnn.converter.runners.settings import BackendName
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
 
@@ -107,6 +108,7 @@ class RunOptions(SampleOptions, total=False):
     seed: int
     precision: Literal["fp32", "fp16"]
     timeout: float
+    backend: BackendName
     mnn_python: str | Sequence[StrPath] | None
 
 

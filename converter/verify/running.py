@@ -43,7 +43,8 @@ class ModelPair:
         self, model: LoadedModel, file: ModelFile, settings: Settings, kernels: Kernels | None, report: Verification
     ) -> None:
         self.settings, self.report, self.kernels = settings, report, kernels or {}
-        self.mnn = mnn = RunnableMnn(file, RunSettings(Target(precision=settings.precision), settings.samples.seed))
+        how = RunSettings(Target(precision=settings.precision), settings.samples.seed, backend=settings.backend)
+        self.mnn = mnn = RunnableMnn(file, how)
         self.onnx = RunnableOnnx(model, _list_required_outputs(model, mnn), kernels)
         graph = self.onnx.proto.graph
         self.draws = draws.list_draws(graph, mnn)
@@ -113,7 +114,13 @@ class ModelPair:
         if isinstance(mnn, DeviceEngine):
             self._use_device(mnn)
         elif mnn and (reason := self._try_mnn(mnn)):
+            if self.settings.backend != "cpu":
+                raise CannotVerifyError(f"{reason}; verify this model without --backend")
             notes.append(f"the bundled MNN executor ran, because {reason}")
+        if self.settings.backend != "cpu":
+            notes.append(f"MNN ran on its backend {self.settings.backend}")
+            if self.mnn.is_ours and self.mnn.options.get("target") != "gpu":
+                self.report.warnings.append("the file was not written for a GPU; convert it with --target gpu")
         if self.settings.precision == "fp16" and not self.mnn.is_real:
             notes.append("half precision is simulated, after the runtime's ARM backend")
 

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from onnx2mnn.converter.accuracy.limits import Limits, parse_limits
 from onnx2mnn.converter.io.paths import StrPath, as_path
-from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, MnnPython, Timeout
+from onnx2mnn.converter.runners.settings import DEFAULT_TIMEOUT, BackendOption, MnnPython, Timeout
 from onnx2mnn.converter.samples.settings import RunOptions, SampleSettings, check_sample_settings
 from onnx2mnn.option import Option, need, parse_options
 
 _TRUTH = "true or false", lambda x: x in (False, True)
 _ENGINE = Option("By default the real one, if installed.")
-_PRECISION = Option("fp16 is a phone's arithmetic. It is simulated, except with --mnn-python.")
+_PRECISION = Option("fp16 is a phone's arithmetic. It is simulated, except with --mnn-python or --backend.")
 _for_command = partial(Option, reach="command")
 
 
@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     share: float | None = None
     """Not an option of `verify`: MNNConvert's test, of the largest difference as a share of the largest value."""
     mnn_python: MnnPython = None
+    backend: BackendOption = "cpu"
 
 
 class VerifyOptions(RunOptions, total=False):
@@ -64,8 +65,9 @@ def check_settings(given: Mapping[str, Any]) -> Settings:
         if getattr(s, name) is not None:
             as_path(getattr(s, name), name)
     need(s.rel_l2 is None or s.rtol is s.atol is None, "rel_l2 replaces rtol and atol; give one or the other")
-    if s.mnn_python:
-        need(s.mnn_engine != "reference", "mnn_python runs the real MNN, not the engine 'reference'; give only one")
+    if s.mnn_python or s.backend != "cpu":
+        cause = f"{'mnn_python' if s.mnn_python else 'a backend'} runs the real MNN, not the engine 'reference'"
+        need(s.mnn_engine != "reference", f"{cause}; give only one")
         s = s._replace(mnn_engine="mnn")
     elif s.precision == "fp16":
         need(s.mnn_engine != "mnn", "fp16 is simulated by the bundled executor, not by MNN, except with mnn_python")

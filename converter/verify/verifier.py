@@ -60,7 +60,7 @@ def verify_model(
         )
         try:
             pool, engines = pool or stack.enter_context(closing(EnginePool())), list[RealEngine | None]()
-            mnn_engine = "reference" if settings.precision == "fp16" else settings.mnn_engine
+            mnn_engine = settings.mnn_engine or ("reference" if settings.precision == "fp16" else None)
             for engine, asked in ("onnxruntime", settings.onnx_engine), ("mnn", mnn_engine):
                 if engine == "mnn" and settings.mnn_python:
                     engines.append(stack.enter_context(closing(DeviceEngine(settings.mnn_python, settings.timeout))))

@@ -15,6 +15,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 from tests.fuzz.campaign import reports_of, verdict_on
 from tests.fuzz.judging import FAILURES, OUTCOMES
 from tests.fuzz.teeth import quirks_shown_by, wrong_value_quirks
+from tests.harness.gpus import KERNEL_SETS
 
 SEEDS_IN_A_TASK = 20
 LEAST_SHARE_FOUND = 0.9
@@ -29,6 +30,13 @@ def parse_options():
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first graph; the others follow it")
     parser.add_argument("--jobs", type=int, default=1, help="worker processes")
     parser.add_argument("--shrink", type=int, default=20, metavar="N", help="print at most N small tests (20)")
+    parser.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        choices=["cpu", *KERNEL_SETS],
+        help="convert for the target gpu, and run on this; may be repeated, and needs ONNX2MNN_GPU_PYTHONS",
+    )
     parser.add_argument("--verbose", action="store_true", help="also say why a graph was not judged")
     parser.add_argument(
         "--teeth",
@@ -40,14 +48,17 @@ def parse_options():
 
 
 def fuzz(seeds, options, run):
-    counts, failures = collections.Counter(), {}
-    for seed, verdict in zip(seeds, run(verdict_on, seeds)):
+    counts, failures, where = collections.Counter(), {}, {}
+    for seed, verdict in zip(seeds, run(functools.partial(verdict_on, backends=options.backend), seeds)):
         counts[verdict.outcome] += 1
         if verdict.outcome in FAILURES:
-            failures[seed] = verdict.outcome
+            failures[seed], where[seed] = verdict.outcome, verdict.backend
         if verdict.outcome in FAILURES or (options.verbose and verdict.outcome == "unjudged"):
-            print(f"# seed {seed}, {verdict.outcome}: {' '.join(verdict.detail.split())[-200:]}", flush=True)
-    for source in itertools.islice(reports_of(failures), options.shrink):
+            detail = " ".join(verdict.detail.split())[-200:]
+            print(
+                f"# seed {seed}, {' on '.join(filter(None, [verdict.outcome, verdict.backend]))}: {detail}", flush=True
+            )
+    for source in itertools.islice(reports_of(failures, backends=where), options.shrink):
         print(f"\n{source}\n", flush=True)
     print(f"{len(seeds)} graphs from seed {options.seed}:", ", ".join(f"{counts[name]} {name}" for name in OUTCOMES))
     return int(bool(failures))

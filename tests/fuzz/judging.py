@@ -22,6 +22,7 @@ from tests.fuzz.evaluation import Evaluator
 from tests.fuzz.rounding import Noise
 from tests.fuzz.tensors import Invalid
 from tests.harness.child import ChildFailed
+from tests.harness.gpus import run_on_gpu
 from tests.harness.onnx_runtime import try_onnxruntime
 from tests.harness.runtime import run_on_runtime
 from tests.support import tolerances_for
@@ -54,30 +55,45 @@ class Verdict(NamedTuple):
     detail: str = ""
     excuse: str = ""
     """Why ONNX Runtime was not the truth."""
+    backend: str = ""
+    """Where a file for the target gpu has failed."""
 
 
 class Trial:
     """A case with its right answers, against which several conversions can be judged."""
 
-    def __init__(self, case):
-        self.case, self.model = case, case.model()
+    def __init__(self, case, backends=()):
+        """With `backends`, which are "cpu" or sets of GPU kernels, the file is for the target gpu and runs on each."""
+        self.case, self.model, self.backends = case, case.model(), backends
 
     def convert(self, disabled=(), fired=None):
         """The bytes of the file, with the guards of the quirks `disabled` switched off. `fired` counts rewrites."""
         pipeline = Pipeline(frozenset(disabled), fired=Counter() if fired is None else fired)
         with _time_limit(), load(self.model) as model:
-            return to_bytes(
-                compile_graph(prepare_graph(model, Options(), pipeline=pipeline), Target(), Plan(), pipeline).net
+            program = prepare_graph(
+                model, options := Options(target="gpu" if self.backends else None), pipeline=pipeline
             )
+            return to_bytes(compile_graph(program, Target.from_options(options), Plan(), pipeline).net)
 
     def judge(self, disabled=(), converted=None):
+        """The first failure on any of the backends, or else the verdict on the last."""
+        convert = functools.cache(lambda: converted or self.convert(disabled))
+        for backend in self.backends or ["cpu"]:
+            if (verdict := self._judge_on(backend, convert)).outcome in FAILURES:
+                return verdict._replace(backend=backend if self.backends else "")
+        return verdict
+
+    def _judge_on(self, backend, convert):
         expected, excuse = self._truth
         if expected is None:
             return Verdict("unjudged", excuse)
         try:
             path = Path(_scratch_folder().name, "model.mnn")
-            path.write_bytes(converted or self.convert(disabled))
-            results = run_on_runtime(path, self.case.calls, timeout=20, quiet=True)
+            path.write_bytes(convert())
+            if backend == "cpu":
+                results = run_on_runtime(path, self.case.calls, timeout=20, quiet=True)
+            else:
+                results = run_on_gpu(path, self.case.calls, backend, timeout=120, quiet=True)
         except RefusedError as refused:
             return Verdict("refused", f"{refused.problems[0].operator}: {refused.problems[0].cause}", excuse)
         except ChildFailed as failure:

@@ -9,9 +9,9 @@ from tests.fuzz.tensors import Invalid
 MOST_TRIES = 400
 
 
-def shrink(case, disabled=()):
+def shrink(case, disabled=(), backends=()):
     """The smallest case found that fails as `case` does, with the guards of the quirks `disabled` switched off."""
-    failure, tries, shrunk = _failure_of(case, disabled), 0, True
+    failure, tries, shrunk = _failure_of(case, disabled, backends), 0, True
     largest = max(x.data.size for x in Evaluator(case.types).run_case(case)[0].values())
     cost = 1 if largest < 10**4 else 8 if largest < 10**6 else 40  # a try on a huge tensor takes a second
     while shrunk:
@@ -21,7 +21,7 @@ def shrink(case, disabled=()):
             while tries < MOST_TRIES and position < len(candidates := list(kind(case))):
                 for candidate in candidates[position:]:
                     tries += cost
-                    if _failure_of(candidate := candidate.pruned(), disabled) == failure:
+                    if _failure_of(candidate := candidate.pruned(), disabled, backends) == failure:
                         case, shrunk = candidate, True
                         break
                     position += 1
@@ -30,14 +30,14 @@ def shrink(case, disabled=()):
     return case
 
 
-def _failure_of(case, disabled):
+def _failure_of(case, disabled, backends):
     try:
         Evaluator(case.types).run_case(case)
     except (Invalid, TypeError, KeyError):  # a bypassed node may have changed a type, or left a name undefined
         return None
     if not case.graph.inputs:
         return None
-    outcome, detail, _ = Trial(case).judge(disabled)
+    outcome, detail, *_ = Trial(case, backends).judge(disabled)
     return outcome, detail.partition(":")[0] if outcome == "refused" else ""
 
 

@@ -1,6 +1,7 @@
 """The real MNN runtime, in a child process that is replaced when it dies."""
 
 import ctypes
+import functools
 import sys
 
 import numpy as np
@@ -37,7 +38,15 @@ def from_variable(variable):
     return np.array(variable.read()).reshape(shape)
 
 
-def _run_here(path, data_sets, precision="fp32"):
+@functools.cache
+def _make_gpu_manager(*config):
+    """One manager for all files, since it keeps the kernels that it has compiled."""
+    import MNN
+
+    return MNN.nn.create_runtime_manager((dict(config),))
+
+
+def _run_here(path, data_sets, precision="fp32", gpu=None):
     """One module for all data sets, as an app would use it."""
     import MNN
 
@@ -47,6 +56,8 @@ def _run_here(path, data_sets, precision="fp32"):
     dtypes = {name: variable.dtype for name, variable in zip(info["inputNames"], info["inputs"])}
     config = {"backend": 0, "numThread": 1, **MODES.get(precision, {})}
     mode = {"runtime_manager": MNN.nn.create_runtime_manager((config,))} if precision in MODES else {}
+    if gpu:
+        mode = {"runtime_manager": _make_gpu_manager(*gpu.items(), ("precision", 2 if precision == "fp16" else 1))}
     module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **mode)
     runs = []
     for feeds in data_sets:
@@ -58,9 +69,9 @@ def _run_here(path, data_sets, precision="fp32"):
     return runs
 
 
-def run_on_runtime(path, data_sets, precision="fp32", **how):
+def run_on_runtime(path, data_sets, precision="fp32", gpu=None, **how):
     """The outputs, by name, for each of `data_sets`. `how` has the keywords of `call_in_child`.
 
     Raises `ChildFailed` if the runtime fails, crashes or hangs.
     """
-    return call_in_child("MNN", _run_here, str(path), data_sets, precision, **how)
+    return call_in_child("MNN", _run_here, str(path), data_sets, precision, gpu, **how)

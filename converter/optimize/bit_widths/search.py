@@ -150,7 +150,7 @@ class BitWidthSearch:
         return trial
 
     def _build(self, plan: Plan) -> Net:
-        return materialize(self.job.compile(plan, "pin" if self.job.target.is_half else "").net)
+        return materialize(self.job.compile(plan, "pin" if self.job.target.may_be_half else "").net)
 
     def make_plan(self, choices: LayerFormats) -> Plan:
         """Round each layer to its chosen format."""

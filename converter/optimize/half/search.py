@@ -73,13 +73,21 @@ class _HalfSearch(NamedTuple):
         if failing and (exponents := self._choose_exponents(trials)):
             trials = self._simulate(plan._replace(exponents=exponents))
             failing = self._find_worst_run(trials)
+        if self.job.target.is_gpu:  # where a pin does nothing
+            return self._check(
+                trials, frozenset(), "a value that no scaling makes fit, or rounding that reaches the outputs"
+            )
         return trials.make_plan(*self._choose_pins(trials, failing) if failing else (frozenset(), True))
 
     def replay(self, trials: HalfSimulator, repairs: Repairs) -> Plan:
         pins = find_pins(self.job, trials.net, repairs, _list_every_pin(trials))
+        return self._check(trials, pins, "rounding that the plan does not keep out")
+
+    def _check(self, trials: HalfSimulator, pins: frozenset[Pin], cause: str) -> Plan:
+        """Return the plan with these pins, and advise float32 for this cause unless every sample holds."""
         if failing := self._find_worst_run(trials, pins, headroom=1, limit=_LAST_MARGIN):
             op = trials.find_culprit(pins, failing)
-            self.job.notes.advise_float32("rounding that the plan does not keep out", op.name if op else "")
+            self.job.notes.advise_float32(cause, op.name if op else "")
         return trials.make_plan(pins, holds=not failing)
 
     def _simulate(self, plan: Plan) -> HalfSimulator:

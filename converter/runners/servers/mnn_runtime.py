@@ -7,8 +7,8 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +18,18 @@ from .machine import Timed, describe_cpu
 
 _M_PERTURB = -6
 _STORAGE = {"dtype.float": "float32", "dtype.int": "int32", "dtype.uint8": "uint8", "dtype.int8": "int8"}
-_PRECISIONS = {"fp32": 0, "fp16": 2}
+_NORMAL, _HIGH, _LOW = range(3)
 _BACKENDS = {
-    "CPU": (0, 0),
-    "METAL": (1, 0),
-    "OPENCL_BUFFERS": (3, 65),
-    "OPENCL_IMAGES": (3, 129),
-    "VULKAN_BUFFERS": (7, 1),
-    "VULKAN_IMAGES": (7, 1),
+    "cpu": (0, 0),
+    "metal": (1, 0),
+    "opencl": (3, 1),
+    "opencl-buffers": (3, 65),
+    "opencl-images": (3, 129),
+    "vulkan": (7, 1),
 }
 """Each backend's forward type, and the mode that a GPU takes in place of a count of threads: its memory, untuned."""
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
+_BACKEND_IN_USE = 2
 
 
 class Mnn(Timed):
@@ -47,8 +48,8 @@ class Mnn(Timed):
             folder, path = os.path.split(path)
             os.chdir(folder)
         self._path, self._mode = path, {}
-        threads, precision = settings.get("threads"), _PRECISIONS[settings["precision"]]
-        backend, gpu_mode = _BACKENDS[settings.get("backend", "CPU")]
+        threads, (backend, gpu_mode) = settings.get("threads"), _BACKENDS[settings.get("backend", "cpu")]
+        precision = _LOW if settings["precision"] == "fp16" else _HIGH if backend else _NORMAL
         self._config = {"backend": backend, "precision": precision, "memory": 0, "numThread": gpu_mode or threads or 1}
         if threads or precision or backend:  # without a manager, a module takes four threads whatever it is told
             self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((self._config,))
@@ -70,25 +71,27 @@ class Mnn(Timed):
             raise RuntimeError("it gave no outputs")
         return [_to_array(result) for result in results]
 
-    def has_half_precision(self) -> bool:
+    def has_backend(self, backend: str) -> bool:
+        """Tell whether a session really gets this backend. The build must have it, and its driver must start."""
+        import MNN
+
+        kind, mode = _BACKENDS[backend]
+        with _save_squares() as path:
+            interpreter = MNN.Interpreter(path)
+            session = interpreter.createSession({"backend": kind, "numThread": mode or 1})
+            return bool(interpreter.getSessionInfo(session, _BACKEND_IN_USE) == kind)
+
+    def has_half_precision(self, backend: str = "cpu") -> bool:
         """Tell whether `Precision_Low` really rounds to 11 bits.
 
-        The CPU must have that, and so must this build of MNN.
+        The processor must have that, and so must this build of MNN.
         """
-        import MNN.expr as F
-
-        x = F.placeholder([2], F.NCHW)
-        y = F.multiply(x, x)
-        x.name, y.name = "x", "y"
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            stack.callback(os.chdir, os.getcwd())
-            os.chdir(folder)
-            F.save([y], "squares.mnn")
-            if sys.platform == "win32":  # there it writes the file in text mode
-                Path("squares.mnn").write_bytes(Path("squares.mnn").read_bytes().replace(b"\r\n", b"\n"))
+        with _save_squares() as path:
             probe = Mnn()
-            probe.load("squares.mnn", {"precision": "fp16"})
-            return bool(probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() == [2025, 2208])
+            probe.load(path, {"precision": "fp16", "backend": backend})
+            return bool(
+                probe.run({"x": np.array([45, 47], np.float32)}, ["y"])[0].tolist() in ([2025, 2208], [2025, 2210])
+            )
 
     def _open(self, feeds: dict[str, Any], names: list[str]) -> Callable[[], object]:
         import MNN
@@ -99,6 +102,8 @@ class Mnn(Timed):
         def call() -> dict[str, Any]:
             if len(results := module.forward(variables)) != len(names):
                 raise RuntimeError("it gave no outputs")
+            for result in results if self._config["backend"] else ():  # which waits for the GPU
+                _to_array(result)
             return dict(zip(names, results))
 
         return call
@@ -155,6 +160,23 @@ class FarMnn(Mnn):
     def append(self, name: str, data: bytes) -> None:
         with open(name, "ab") as file:
             file.write(data)
+
+
+@contextmanager
+def _save_squares() -> Iterator[str]:
+    """Give the path of a model that squares two floats."""
+    import MNN.expr as F
+
+    x = F.placeholder([2], F.NCHW)
+    y = F.multiply(x, x)
+    x.name, y.name = "x", "y"
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        F.save([y], "squares.mnn")
+        if sys.platform == "win32":  # there it writes the file in text mode
+            Path("squares.mnn").write_bytes(Path("squares.mnn").read_bytes().replace(b"\r\n", b"\n"))
+        yield "squares.mnn"
 
 
 def _fill_fresh_memory(byte: int) -> None:

@@ -12,6 +12,8 @@ from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 from onnx2mnn.transforms.backend.quirk import GPUS_IN_HALF, ON_GPUS, OPENCL, VULKAN, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.dtypes import magnitude
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May
 from onnx2mnn.transforms.target import Backend
 
 _TINY = 2.0**-19
@@ -34,9 +36,9 @@ def multiply_where_tiny(b: Builder, y: Value) -> Value | None:
         return None
     if divisor.const and np.abs(divisor.array()).min() > _TINY:
         return None
-    is_tiny = b.square(divisor) <= _TINY**2 if divisor.const else (divisor <= _TINY) & (divisor >= -_TINY)
-    factor = b.where(is_tiny, b.unary(ops.Reciprocal, divisor), 1)
-    return apply_guarded(b, y.prim, x, b.where(is_tiny, 1, divisor))[0] * factor
+    is_ordinary = b.square(divisor * 2.0**10) > (_TINY * 2.0**10) ** 2  # which a NaN is not
+    factor = b.where(is_ordinary, 1, b.unary(ops.Reciprocal, divisor))
+    return apply_guarded(b, y.prim, x, b.where(is_ordinary, divisor, 1))[0] * factor
 
 
 @guard(ops.Rsqrt, Quirk("gpu-root-floor", "The operand of `RSQRT` is raised to 1e-6.", on=OPENCL))
@@ -94,3 +96,13 @@ def select_zeros(b: Builder, y: Value) -> Value | None:
     if not (y.is_float and factor.const and SENTINEL <= magnitude(factor.bounds) < math.inf):
         return None
     return b.where(b.not_equal(x, 0), apply_guarded(b, y.prim, x, factor)[0], 0)
+
+
+@guard(ops.HardSwish, Quirk("gpu-hardswish-of-infinity", "`HARDSWISH` multiplies an infinity by 0.", on=VULKAN))
+@shown_by("(float[2] x) => (y) { y = HardSwish(x) }", {"x": [math.inf, 1]})
+def gate_by_clipping(b: Builder, y: Value) -> Value | None:
+    """Spell it out, where the operand may be infinite."""
+    (x,) = y.args
+    return (
+        x * b.clip(x * (1 / 6) + 0.5, 0, 1) if may(x) & (May.RAW | May.INFINITE) and May.ROUNDED not in may(x) else None
+    )

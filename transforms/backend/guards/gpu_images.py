@@ -1,13 +1,15 @@
-"""Guards for the kernels of the GPU backends that convolve and pool images."""
+"""Guards for the kernels of the GPU backends that pool images, and that store every tensor as one."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import VULKAN, Quirk
+from onnx2mnn.transforms.backend.quirk import VULKAN, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
+from onnx2mnn.transforms.target import Backend
 
 
 @guard(
@@ -33,3 +35,22 @@ def pad_before_pooling(b: Builder, y: Value) -> Value | None:
         return average_windows(b, x, prim)
     padded = b.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)], "constant" if counts else "edge")
     return b.apply(replace(prim, pads=(0, 0, 0, 0), counts_padding=False), padded)
+
+
+@guard(
+    (ops.Binary, ops.AddRelu, ops.Where),
+    Quirk(
+        "gpu-broadcast-adds-axes",
+        "An elementwise op misplaces its result, if an operand of one element has more axes than the other.",
+        on=on_backends(Backend.OPENCL_IMAGES, Backend.VULKAN_IMAGES),
+    ),
+)
+@shown_by("(float[8] a, float[1,1,1] b) => (y) { y = Add(a, b) }")
+def align_ranks(b: Builder, y: Value) -> Value | None:
+    """Give the other operand as many axes."""
+    if y.shape is None or any(x.shape is None for x in y.args) or not depends_on_data(b, y):
+        return None
+    short = [x for x in y.args if x.rank < y.rank and x.size != 1]
+    if not short or not any(x.rank == y.rank and all(dims.low(n) <= 1 for n in x.dims) for x in y.args):
+        return None
+    return apply_guarded(b, y.prim, *(b.unsqueeze(x, *range(y.rank - x.rank)) if x in short else x for x in y.args))[0]

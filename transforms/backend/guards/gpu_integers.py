@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data, is_large, reduce_pair
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import OPENCL, OPENCL_IN_HALF, VULKAN_BUFFERS, Quirk, on_backends
@@ -105,7 +107,10 @@ def correct_flooring_remainder(b: Builder, y: Value) -> Value:
     """Take the remainder of the magnitudes, or correct the flooring one."""
     x, divisor = y.args
     if y.is_float:
-        return apply_guarded(b, y.prim, b.abs(x), b.abs(divisor))[0] * b.unary(ops.Sign, x)
+        sign = b.where(x < 0, -1.0, b.const(1, x.dtype))
+        size, period = x * sign, divisor * b.where(divisor < 0, -1.0, b.const(1, x.dtype))
+        rest = b.where(size < period, size, apply_guarded(b, y.prim, size, period)[0])
+        return rest * b.where(period > 0, sign, math.nan)
     rest = x % divisor
     if x.bounds[0] >= 0 and divisor.bounds[0] >= 0:
         return rest

@@ -140,6 +140,7 @@ def find_first_position(b: Builder, y: Value) -> Value | None:
         "`TopKV2` keeps only 8 candidates in each thread, and on Vulkan reads integers as floats.",
         on=ON_GPUS,
     ),
+    "early",
 )
 @shown_by(
     "(float[2,2,1536] x) => (y) <int64[1] k = {12}> { y, i = TopK(x, k) }",

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
@@ -18,7 +19,7 @@ _SMALLEST_EXPONENTIAL = 2e-38
 _CLAMPED = -87.0
 _UNDERFLOW = math.log(2.0**-150)
 """The exponential of anything less is 0 in float32."""
-_POOL_FLOOR = -(2.0**24)
+_POOL_FLOOR, _VULKAN_POOL_FLOOR = -(2.0**24), -1e5
 _SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Elu, ops.ChannelRelu
 
 
@@ -117,17 +118,20 @@ def halve_masked_rows(b: Builder, y: Value) -> Value | None:
     return apply_guarded(b, prim, x * b.where(b.abs(best) > 2.0**127, 0.5, 1.0))[0]
 
 
-@guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
+@guard(
+    ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24, or -100,000 on Vulkan."), "late"
+)
 @shown_by(
     "(float[1,1,2,2] x) => (y) <float mask = {-1e9}> { m = Add(x, mask) y = MaxPool<kernel_shape=[2,2]>(m) }",
 )
 def pool_scaled_down(b: Builder, y: Value) -> Value | None:
     """Unless bounds rule that out, pool again at a scale that brings every float above the floor."""
     (x,) = y.args
-    if y.prim_as(ops.Pool).name != "max" or _find_lower_bound(x) >= _POOL_FLOOR:
+    floor = _VULKAN_POOL_FLOOR if compilation_of(b).target.is_gpu else _POOL_FLOOR
+    if y.prim_as(ops.Pool).name != "max" or _find_lower_bound(x) >= floor:
         return None
     (near,), (far,) = apply_guarded(b, y.prim, x), apply_guarded(b, y.prim, x * 2.0**-104)
-    return b.where(b.not_equal(near, _POOL_FLOOR), near, far * 2.0**104)
+    return b.where(b.not_equal(near, floor) if floor == _POOL_FLOOR else near > floor, near, far * 2.0**104)
 
 
 def _find_lower_bound(x: Value) -> float:

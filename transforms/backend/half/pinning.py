@@ -14,11 +14,11 @@ from onnx2mnn.transforms.ir.notes import count_text
 
 
 def pin_to_float32(context: Compilation) -> None:
-    if not context.target.is_half:
+    plan, is_gpu = context.plan, context.target.is_gpu
+    if not (context.target.is_half or (is_gpu and plan.simulated_graphs)):
         return
-    plan = context.plan
     unreached = {name: graph for name, graph in graphs_of(context.net).items() if name not in plan.simulated_graphs}
-    pins = plan.pins | choose_pins_by_bounds(context, unreached)
+    pins = frozenset[Pin]() if is_gpu else plan.pins | choose_pins_by_bounds(context, unreached)
     if plan.simulated_graphs:  # the samples speak for the graphs that they have run
         nodes = [op.name for graph in unreached.values() for op in graph.ops if op.type not in ("Const", "Input")]
         context.float32_nodes.intersection_update(nodes)

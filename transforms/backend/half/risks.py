@@ -14,7 +14,7 @@ def note_half_precision_risks(context: Compilation) -> None:
     """Note the ops that are known to go wrong in half precision, in a file that is not written for it."""
     for op in context.graph.walk() if not context.target.is_half else ():
         prim = op.prim
-        if isinstance(prim, ops.GridSample) and op.inputs[0].rank == 4:
+        if isinstance(prim, ops.GridSample) and not context.target.is_gpu and op.inputs[0].rank == 4:
             context.needs_float32("a fault in ARM's GridSample", op.origin.node)
         elif isinstance(prim, ops.Pool) and prim.name == "average" and math.prod(prim.kernel or ()) > LONGEST_HALF_RUN:
             context.needs_float32("a mean of many values", op.origin.node)

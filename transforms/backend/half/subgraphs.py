@@ -32,7 +32,7 @@ def guard_subgraphs(context: Compilation) -> None:
     callers = filter(runs_subgraphs, net.ops)
     exposed = {op: found for op in callers if (found := list(_find_exposed_graphs(op, graphs, False)))}
     if not target.is_half:
-        for op in exposed:
+        for op in () if target.is_gpu else exposed:
             context.needs_float32("a fault that can give a branch or a loop its earlier inputs", op.name)
     elif exposed and STALE_COPY.is_guarded_for(target):
         _widen_operands(net, exposed, find_float_tensors(context, net))

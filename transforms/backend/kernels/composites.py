@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from onnx2mnn.schema import params
-from onnx2mnn.transforms.ir import Builder, Operand, Value, rewrite
+from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.ir import Builder, Operand, Refusal, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import compute_scores, multiply_grouped
 from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Stride
@@ -54,6 +55,9 @@ def spell_stride(b: Builder, y: Value) -> Value:
 @rewrite(Reinterpret)
 def spell_reinterpret(b: Builder, y: Value) -> Value:
     """Reinterpret bits through the runtime's Concat, which copies bytes and gives them the type of its last operand."""
+    if compilation_of(b).target.is_gpu:
+        cause = "OpenCL converts the values where the CPU copies their bits"
+        raise Refusal("limit", cause, "leave out --target gpu and run the file on the CPU, or do this in your app")
     flat = b.flatten(y.args[0])
     count = b.dim(flat, 0)
     result = Result(y.dtype, (b.symbol(count) + 1,))

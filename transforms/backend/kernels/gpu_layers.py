@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
+from onnx2mnn.transforms.backend.guards.images import pad_first
 from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
@@ -91,3 +92,28 @@ def add_zero_channels(b: Builder, y: Value) -> Value | None:
     return b.apply(
         prim, b.pad(x, [(0, 0), (0, missing), (0, 0), (0, 0)]), b.pad(weight, [(0, missing), *[(0, 0)] * 3]), bias
     )
+
+
+@guard(
+    Conv,
+    Quirk(
+        "gpu-pointwise-keeps-size",
+        "A 1x1 `Convolution` computes only as many positions as its first call had.",
+        on=VULKAN_IMAGES,
+    ),
+)
+@shown_by(
+    "(float[1,2,H,9] x) => (y) <float[2,2,1,1] w = {1,2,3,4}> { y = Conv(x, w) }",
+    {"H": 2},
+    {"H": 9},
+)
+def leave_pointwise_kernel(b: Builder, y: Value) -> Value | None:
+    """If sizes may vary, get the general kernel: by a stride along an axis of 1, or else by padding."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    is_plain = not prim.transposed and prim.group == 1 and prim.strides == (1, 1) and not any(prim.pads)
+    if not is_plain or weight.dims[2:] != (1, 1) or x.size is not None or weight.const is None:
+        return None
+    if 1 in x.dims[2:]:
+        return b.apply(replace(prim, strides=(2, 1) if x.dims[2] == 1 else (1, 2)), *y.args)
+    padded = replace(prim, pads=(0, 1, 0, 1), guarded=(pad_first.name,))  # no column of padding is kept
+    return b.take(b.apply(padded, x, weight, bias), 3, 1, b.dim(x, 3))
