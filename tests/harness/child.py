@@ -91,9 +91,12 @@ def _answer(child, number):
     return returned, answer
 
 
-def call_in_child(engine, function, *arguments, timeout=120, python=sys.executable, quiet=False):
-    """The result of `function(*arguments)`, in the child that has imported the module `engine`."""
-    key, number = (engine, python, quiet), next(_numbers)
+def call_in_child(engine, function, *arguments, timeout=120, python=sys.executable, quiet=False, apart=None):
+    """The result of `function(*arguments)`, in the child that has imported the module `engine`.
+
+    Calls that differ in `apart` get different children.
+    """
+    key, number = (engine, python, quiet, apart), next(_numbers)
     if key not in _children:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL if quiet else None}
         _children[key] = subprocess.Popen([python, "-P", "-c", _START, engine, function.__module__], **pipes)

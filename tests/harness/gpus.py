@@ -25,5 +25,9 @@ def python_of(kernels):
 
 
 def run_on_gpu(path, data_sets, kernels, precision="fp32", **how):
-    """What `run_on_runtime` returns or raises, on one of the `KERNEL_SETS`."""
-    return run_on_runtime(path, data_sets, precision, KERNEL_SETS[kernels][1], python=python_of(kernels), **how)
+    """What `run_on_runtime` returns or raises, on one of the `KERNEL_SETS`.
+
+    A process keeps the memory kind and the precision that it was first asked for, so each has its own.
+    """
+    how |= {"python": python_of(kernels), "apart": (kernels, precision)}
+    return run_on_runtime(path, data_sets, precision, KERNEL_SETS[kernels][1], **how)

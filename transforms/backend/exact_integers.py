@@ -23,6 +23,12 @@ def reduce_pair(b: Builder, kind: type[ops.Reduce], x: Value, z: Value) -> Value
     return b.reshape_like(row, x)
 
 
+def take_bits(b: Builder, x: Value, shift: int, count: int | None = None) -> Value:
+    """Take `count` bits of an int32 from the bit `shift` on, or all of those with the sign, by ops of the CPU."""
+    x = b.apply(ops.ShiftRight(guarded=("gpu-no-shifts",)), x, b.const(shift, INT32)) if shift else x
+    return b.apply(ops.And(guarded=("gpu-no-bitwise",)), x, b.const((1 << count) - 1, INT32)) if count else x
+
+
 def depends_on_data(b: Builder, y: Value) -> bool:
     """Tell whether a GPU may compute `y`. The CPU computes beforehand what follows from constants and shapes alone."""
     if b.parent:  # a subgraph is given even the sizes as tensors

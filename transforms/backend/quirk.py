@@ -77,8 +77,8 @@ class Quirk(NamedTuple):
     """What is done about it, unless the docstring of a guard says that."""
     always_guarded: bool = False
     """Whether the way round costs so little that every target gets it."""
-    is_undefined: bool = False
-    """Whether it rests on undefined behaviour, so that a given driver may not show it."""
+    depends_on_driver: bool = False
+    """Whether a given driver may not show it, as with undefined behaviour."""
 
     @staticmethod
     def missing_on_gpus(name: str, fault: str, way_round: str = "") -> Quirk:

@@ -1,4 +1,4 @@
-"""Each wrong value in the table of quirks is real, and its guard mends it. `test_half_quirks.py` has the rest."""
+"""Each wrong value in the table of quirks is real, and its guard mends it. Two files beside this have the rest."""
 
 import os
 import re
@@ -8,11 +8,11 @@ import pytest
 
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.runtime_ref.onnx import OnnxExecutor
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, Effect
+from onnx2mnn.transforms.backend.quirk import Effect
 from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import PASSES, Pipeline
-from onnx2mnn.transforms.target import Target
+from onnx2mnn.transforms.target import CPU, Target
 from tests import ROOT
 from tests.harness.arm import needs_arm, run_on_arm
 from tests.harness.child import ChildFailed
@@ -22,7 +22,13 @@ from tests.support import assert_runs_close, feeds_for, model_of
 
 OLD_PYTHON = os.environ.get("ONNX2MNN_OLD_PYTHON")
 OLDEST = Target(release=(3, 0))
-WRONG_VALUES = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VALUE and quirk.on is not ARM_FP16]
+
+
+def _is_on_the_cpu(quirk):
+    return quirk.on.precision is None and bool(quirk.on.backends & CPU)
+
+
+WRONG_VALUES = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VALUE and _is_on_the_cpu(quirk)]
 # For these the bundled executor is the truth, at the opset given.
 WITHOUT_ONNXRUNTIME = {
     "expm1-log1p": 29,  # ONNX Runtime reads no such opset

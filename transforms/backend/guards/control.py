@@ -1,13 +1,14 @@
-"""Guards for loops."""
+"""Guards for loops, and for the other places where the Module API splits a model."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
-from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.ir import Builder, Primitive, Value
 from onnx2mnn.transforms.ir.ops import Loop, OnCpu
 from onnx2mnn.transforms.target import Backend
 
@@ -55,3 +56,26 @@ def stack_rows_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
                 results[at] = results[at]._replace(shape=(shape[0], 1, 1, *shape[1:]))
     new = apply_guarded(b, replace(loop, results=tuple(results)), *y.args)
     return [*new[:carried], *(b.squeeze(x, 1, 2) if widens else x for x, widens in zip(new[carried:], is_widened))]
+
+
+@guard(
+    Primitive,
+    Quirk(
+        "gpu-stale-sizes",
+        "If a result's sizes come from a tensor on the GPU, a later call may get earlier ones, or crash.",
+        on=VULKAN_IMAGES,
+    ),
+)
+@shown_by(
+    """(float[2] x, int64[3] ends, int64[1] at) => (z, y) <int64[1] one = {1}, float[4] table = {1, 2, 3, 4}> {
+        z = Neg(x) next = Add(at, one) end = Slice(ends, at, next) y = Slice(table, one, end) }""",
+    {"ends": [2, 4, 3], "at": [1]},
+    {"ends": [3, 1, 1], "at": [2]},
+    {"ends": [2, 4, 3], "at": [0]},
+)
+def read_sizes_on_the_cpu(b: Builder, y: Value) -> None:
+    """Pass such sizes through an op that only the CPU has."""
+    for at in y.prim.shape_operands or ():
+        x = y.args[at] if at < len(y.args) else None
+        if x is not None and not (x.is_float or x.const or isinstance(x.prim, OnCpu)) and depends_on_data(b, x):
+            y.args[at] = b.apply(OnCpu(), x)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import VULKAN, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import VULKAN, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import Backend
 
@@ -54,3 +54,42 @@ def align_ranks(b: Builder, y: Value) -> Value | None:
     if not short or not any(x.rank == y.rank and all(dims.low(n) <= 1 for n in x.dims) for x in y.args):
         return None
     return apply_guarded(b, y.prim, *(b.unsqueeze(x, *range(y.rank - x.rank)) if x in short else x for x in y.args))[0]
+
+
+@guard(
+    ops.ScatterRows,
+    Quirk("gpu-scatter-of-nothing", "`ScatterNd` crashes if there are no updates.", on=VULKAN_IMAGES),
+    "early",
+)
+@shown_by(
+    "(int32[3] x, int64[N,1] i, int32[N] u) => (y) { y = ScatterND(x, i, u) }",
+    {"N": 1, "i": [[1]]},
+    {"N": 0},
+)
+def scatter_one_more(b: Builder, y: Value) -> Value | None:
+    """Write one more update, into a row that is then dropped."""
+    rows, updates, _, data = y.args
+    if dims.low(rows.dims[0]) > 0 or rows.dims[1] != 1 or data.rank != 2:
+        return None
+    count = b.dim(data, 0)
+    rows = b.concat([b.flatten(rows), b.cast(b.vector([count]), rows.dtype)], 0)
+    data, updates = (b.grow(x, [(0, 1), (0, 0)], "constant") for x in (data, updates))
+    return b.take(b.scatter_rows(data, rows, updates, y.prim_as(ops.ScatterRows).combine), 0, 0, count)
+
+
+@guard(
+    ops.MatMul,
+    Quirk(
+        "gpu-product-reads-padding", "`MatMul` of matrices adds up the unused channels of a pixel.", on=VULKAN_IMAGES
+    ),
+)
+@shown_by("(float[1,1] a, float[1,1] b) => (y) { p = Exp(a) q = Exp(b) y = MatMul(p, q) }")
+def copy_operands(b: Builder, y: Value) -> Value | None:
+    """Give the operands a batch axis, so that each is copied without them."""
+    x, z = y.args
+    if y.shape is None or y.rank > 2 or not depends_on_data(b, y):
+        return None
+    length = x.dims[-2 if y.prim_as(ops.MatMul).transpose_a else -1]
+    if isinstance(length, int) and length % 4 == 0:
+        return None
+    return b.squeeze(b.apply(y.prim, b.unsqueeze(x, 0), b.unsqueeze(z, 0)), 0)

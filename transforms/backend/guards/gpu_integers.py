@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data, is_large, reduce_pair
+import numpy as np
+
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data, is_large, reduce_pair, take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import OPENCL, OPENCL_IN_HALF, VULKAN_BUFFERS, Quirk, on_backends
-from onnx2mnn.transforms.ir import Builder, Value, dtypes, ops
+from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import INT32, INT32_MAX, INT32_MIN, magnitude
 from onnx2mnn.transforms.target import Backend
 
 _ROUNDS_SAFELY = 2**20
 """A float32 quotient of smaller integers is off by less than its distance from a whole number, even at 2.5 ulp."""
-_LIMB_BITS = 11
+_USUAL_LENGTH = 8191
 
 
 def _as_number(b: Builder, truth: Value, like: Value) -> Value:
@@ -52,7 +54,12 @@ def compare_difference(b: Builder, y: Value) -> Value | None:
 
 @guard(
     ops.Where,
-    Quirk("gpu-selects-halves", "`Select` copies only two bytes of each integer.", on=OPENCL_IN_HALF),
+    Quirk(
+        "gpu-selects-halves",
+        "`Select` copies only two bytes of each integer.",
+        on=OPENCL_IN_HALF,
+        depends_on_driver=True,
+    ),
 )
 @shown_by("(bool[4] c, int32[4] a, int32[4] b) => (y) { y = Where(c, a, b) }")
 def select_by_products(b: Builder, y: Value) -> Value | None:
@@ -70,7 +77,7 @@ def select_by_products(b: Builder, y: Value) -> Value | None:
         "gpu-negative-remainder",
         "`MOD` of integers is GLSL's `%`, which is undefined below 0.",
         on=VULKAN_BUFFERS,
-        is_undefined=True,
+        depends_on_driver=True,
     ),
 )
 @shown_by("(int32[4] a, int32[4] b) => (y) { y = Mod(a, b) }", {"a": [-7, 7, -7, -(2**31)], "b": [3, -3, -3, 5]})
@@ -156,13 +163,15 @@ def refine_quotient(b: Builder, y: Value) -> Value | None:
 @guard(ops.CumSum, Quirk("gpu-running-sum-through-float", "`CumSum` passes int32 through float32.", on=OPENCL))
 @shown_by("(int32[2] x) => (y) <int64 axis = {0}> { y = CumSum(x, axis) }", {"x": [16777216, 1]})
 def sum_limbs(b: Builder, y: Value) -> Value | None:
-    """Sum three parts of 11 bits apart. That is exact for 8,192 terms, and for any small ones whose sum is small."""
+    """Sum parts of a few bits apart. A length that is not known is taken to be under 8,192, for large terms."""
     x, axis = y.args
-    if y.is_float or not is_large(y) or not is_large(x) or not depends_on_data(b, y):
+    length = dims.high(x.dims[axis.scalar])
+    width = max(24 - (length if length < INT32_MAX else _USUAL_LENGTH).bit_length(), 1)
+    if y.is_float or not is_large(y) or magnitude(x.bounds) < 1 << width or not depends_on_data(b, y):
         return None
     x, total = b.cast(x, INT32), b.const(0, INT32)
-    for shift in range(0, 32, _LIMB_BITS):
-        limb = b.apply(ops.ShiftRight(guarded=("gpu-no-shifts",)), x, b.const(shift, INT32)) if shift else x
-        limb = b.apply(ops.And(guarded=("gpu-no-bitwise",)), limb, b.const((1 << _LIMB_BITS) - 1, INT32))
-        total += apply_guarded(b, y.prim, limb, axis)[0] * (1 << shift)
+    for shift in range(0, 32, width):
+        total += apply_guarded(b, y.prim, take_bits(b, x, shift, width), axis)[0] * b.const(
+            np.array(1 << shift).astype(INT32)
+        )
     return b.cast(total, y.dtype)

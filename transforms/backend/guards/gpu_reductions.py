@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data, take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import ON_GPUS, OPENCL, OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, dtypes, ops
@@ -29,9 +29,7 @@ def _find_least_integer(b: Builder, x: Value, axis: int, missed: Value | None = 
     x, least = b.cast(x, INT32), b.const(0, INT32)
     shifts = range(0, max(int(max(high, -1 - low)).bit_length() + (low < 0), 1), _DIGIT_BITS)
     for shift in reversed(shifts):
-        digit = b.apply(ops.ShiftRight(guarded=("gpu-no-shifts",)), x, b.const(shift, INT32)) if shift else x
-        if shift != shifts[-1]:
-            digit = b.apply(ops.And(guarded=("gpu-no-bitwise",)), digit, b.const((1 << _DIGIT_BITS) - 1, INT32))
+        digit = take_bits(b, x, shift, None if shift == shifts[-1] else _DIGIT_BITS)
         key = b.cast(digit, FLOAT32) if missed is None else b.cast(digit, FLOAT32) + missed * (2 << _DIGIT_BITS)
         best = b.apply(ops.ReduceMin(axes=(axis,), keep=True, guarded=(_NEVER_INFINITE,)), key)
         missed = b.apply(ops.Sign(), key - best)
@@ -97,7 +95,7 @@ def select_infinity(b: Builder, y: Value) -> Value | None:
         on=OPENCL_IMAGES,
     ),
 )
-@shown_by("(float[2,4,3] x) => (y) <int64[1] axes = {1}> { y = ReduceSum<keepdims=0>(x, axes) }")
+@shown_by("(float[3,2,2] x) => (y) <int64[1] axes = {1}> { y = ReduceSum<keepdims=0>(x, axes) }")
 def keep_axis(b: Builder, y: Value) -> Value | None:
     """Keep the axis, as the second of three, and then reshape."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
@@ -205,7 +203,7 @@ def spell_out_softmax(b: Builder, y: Value) -> Value | None:
         on=OPENCL_IMAGES,
     ),
 )
-@shown_by("(float[2,8] x) => (y) <float[8] g = {1,2,3,4,5,6,7,8}> { y = LayerNormalization(x, g) }")
+@shown_by("(float[2,8] x) => (y) <float[8] g = {1,2,3,4,5,6,7,8}> { y = LayerNormalization(x, g, g) }")
 def normalise_rows(b: Builder, y: Value) -> Value | None:
     """Normalise the last of three axes."""
     prim, (x, *affine) = y.prim_as(ops.LayerNorm), y.args

@@ -41,7 +41,8 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
         return None
     tested = May.NAN if Need.NAN in y.needs else May.NAN_FILLED
     sources = [x for x in y.args if x.is_float and (tested | May.NAN_FILLED) & may(x)]
-    if isinstance(y.prim, ops.Minimum | ops.Maximum) and y.args[1].const and y.args[1] not in sources:
+    is_extreme = isinstance(y.prim, ops.Minimum | ops.Maximum) and not compilation_of(b).target.is_gpu
+    if is_extreme and y.args[1].const and y.args[1] not in sources:
         return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
         shows = sources or (Need.CLOSE in y.needs and may(y.args[0]) & (May.INFINITE | May.RAW))
@@ -130,8 +131,9 @@ def pool_scaled_down(b: Builder, y: Value) -> Value | None:
     floor = _VULKAN_POOL_FLOOR if compilation_of(b).target.is_gpu else _POOL_FLOOR
     if y.prim_as(ops.Pool).name != "max" or _find_lower_bound(x) >= floor:
         return None
-    (near,), (far,) = apply_guarded(b, y.prim, x), apply_guarded(b, y.prim, x * 2.0**-104)
-    return b.where(b.not_equal(near, floor) if floor == _POOL_FLOOR else near > floor, near, far * 2.0**104)
+    scale = 2.0 ** (128 - math.floor(math.log2(-floor)))
+    (near,), (far,) = apply_guarded(b, y.prim, x), apply_guarded(b, y.prim, x * (1 / scale))
+    return b.where(b.not_equal(near, floor) if floor == _POOL_FLOOR else near > floor, near, far * scale)
 
 
 def _find_lower_bound(x: Value) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.guards.images import pad_first
-from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import OPENCL, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
@@ -58,8 +58,8 @@ def convolve_spread_image(b: Builder, y: Value) -> Value | None:
     ),
 )
 @shown_by(
-    """(float[N,4,6,6] x) => (y) <int64[4] size = {4, 4, 3, 3}, float[3] row = {1, 2, 3}> {
-        w = Expand(row, size) y = Conv(x, w) }""",
+    """(float[N,1,10,10] x) => (y) <float[1,1,3,3] w = {1,2,3,4,5,6,7,8,9}> {
+        a = Conv(x, w) b = Conv(a, w) y = Conv(b, w) }""",
     {"N": 1},
     {"N": 3},
 )
@@ -80,7 +80,7 @@ def widen_kernel(b: Builder, y: Value) -> Value | None:
         "gpu-deconvolution-overreads",
         "`Deconvolution` reads past its weights, unless its input channels are a multiple of 4.",
         on=on_backends(Backend.OPENCL_BUFFERS),
-        is_undefined=True,
+        depends_on_driver=True,
     ),
 )
 @shown_by("(float[1,3,4,4] x) => (y) <float[3,1,1,2] w = {1,2,3,4,5,6}> { y = ConvTranspose(x, w) }")
@@ -117,3 +117,18 @@ def leave_pointwise_kernel(b: Builder, y: Value) -> Value | None:
         return b.apply(replace(prim, strides=(2, 1) if x.dims[2] == 1 else (1, 2)), *y.args)
     padded = replace(prim, pads=(0, 1, 0, 1), guarded=(pad_first.name,))  # no column of padding is kept
     return b.take(b.apply(padded, x, weight, bias), 3, 1, b.dim(x, 3))
+
+
+@guard(Conv, Quirk("gpu-deconvolution-dilation", "`Deconvolution` ignores dilation.", on=OPENCL))
+@shown_by(
+    "(float[1,4,1,3] x) => (y) <float[4,1,1,2] w = {1,2,3,4,5,6,7,8}> { y = ConvTranspose<dilations=[1,2]>(x, w) }"
+)
+def spread_kernel(b: Builder, y: Value) -> Value | None:
+    """Put zeros between the weights."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    if not prim.transposed or prim.dilations == (1, 1):
+        return None
+    (down, across), (inputs, outputs, height, width) = prim.dilations, (values := weight.array()).shape
+    spread = np.zeros((inputs, outputs, (height - 1) * down + 1, (width - 1) * across + 1), values.dtype)
+    spread[:, :, ::down, ::across] = values
+    return b.apply(replace(prim, dilations=(1, 1)), x, b.const(spread, weight.dtype), bias)

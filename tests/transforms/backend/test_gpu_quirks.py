@@ -1,0 +1,48 @@
+"""Each fault of a GPU backend in the table of quirks is real, and its guard mends it and is right on the CPU too."""
+
+import pytest
+
+from onnx2mnn.converter.convert import convert_model
+from onnx2mnn.transforms.backend.quirk import Effect
+from onnx2mnn.transforms.backend.quirks import collect_quirks
+from onnx2mnn.transforms.options import Options
+from onnx2mnn.transforms.pipeline import Pipeline
+from onnx2mnn.transforms.target import CPU
+from tests.harness.gpus import KERNEL_SETS, needs_gpus, run_on_gpu
+from tests.harness.runtime import run_on_runtime
+from tests.support import assert_runs_close
+from tests.transforms.backend.test_quirks import case_of
+
+QUIRKS = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VALUE and not quirk.on.backends & CPU]
+each_quirk = pytest.mark.parametrize("quirk", QUIRKS, ids=lambda quirk: quirk.name)
+
+
+def convert(model, path, *disabled):
+    return convert_model(model, path, Options(target="gpu"), pipeline=Pipeline(frozenset(disabled))).path
+
+
+@each_quirk
+def test_the_guard_changes_the_smallest_model_and_is_right_on_the_cpu(quirk, tmp_path):
+    model, calls, expected = case_of(quirk)
+    guarded = convert(model, tmp_path / "guarded.mnn")
+    assert guarded.read_bytes() != convert(model, tmp_path / "unguarded.mnn", quirk.name).read_bytes()
+    assert_runs_close(run_on_runtime(guarded, calls), expected, "MNN runtime")
+
+
+@needs_gpus
+@each_quirk
+def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
+    model, calls, expected = case_of(quirk)
+    precision, tolerances = ("fp16", {"rtol": 2e-2, "atol": 2e-2}) if quirk.on.precision else ("fp32", {})
+
+    def find_faults(path):
+        faults = {}
+        for kernels in KERNEL_SETS:
+            try:
+                assert_runs_close(run_on_gpu(path, calls, kernels, precision), expected, kernels, **tolerances)
+            except AssertionError as fault:
+                faults[kernels] = str(fault)
+        return faults
+
+    assert not find_faults(convert(model, tmp_path / "guarded.mnn"))
+    assert quirk.depends_on_driver or find_faults(convert(model, tmp_path / "unguarded.mnn", quirk.name))
