@@ -138,6 +138,7 @@ COMPILING = (
     Pass("note-half-precision", function=risks.note_half_precision_risks),
     Pass("raise-alarms", function=raise_alarms),
     Pass("store-constants", function=weights.shrink_constants),
+    Pass("find-need-for-modules", function=module_api.find_need_for_modules),
     Pass("guard-late", _list_guards("late")),
     Pass("guard", [*_list_guards("early", "last"), composites.spell_stride]),
     Pass("prune-guarded", function=lambda context: prune(context.graph)),

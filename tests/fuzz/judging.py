@@ -21,7 +21,7 @@ from onnx2mnn.transforms.target import Target
 from tests.fuzz.evaluation import Evaluator
 from tests.fuzz.rounding import Noise
 from tests.fuzz.tensors import Invalid
-from tests.harness.child import ChildFailed
+from tests.harness.child import DIED, ChildFailed
 from tests.harness.gpus import run_on_gpu
 from tests.harness.onnx_runtime import try_onnxruntime
 from tests.harness.runtime import run_on_runtime
@@ -34,6 +34,7 @@ OUTCOMES = {
     "right by the reference": "it gives the bundled kernels' values, where ONNX Runtime has a known gap",
     "rounding": "it differs by no more than rounding can explain",
     "unjudged": "ONNX Runtime does not run the graph, or it and the bundled kernels disagree",
+    "fails loudly": "a file for the target gpu fails a call with an empty float vector, as it is meant to",
     "wrong": "the runtime gives other values or shapes",
     "unrunnable": "the runtime fails, crashes or hangs",
     "refused": "the converter refuses a valid model",
@@ -97,6 +98,8 @@ class Trial:
         except RefusedError as refused:
             return Verdict("refused", f"{refused.problems[0].operator}: {refused.problems[0].cause}", excuse)
         except ChildFailed as failure:
+            if self.backends and DIED not in str(failure) and any(map(_has_empty_vector, self.case.calls)):
+                return Verdict("fails loudly")
             return Verdict("unrunnable", str(failure), excuse)
         except Exception as error:  # it must not end a long campaign
             return Verdict("crash", f"{type(error).__name__}: {error}", excuse)
@@ -162,6 +165,10 @@ class Trial:
                         return None
                     spread[name] = np.maximum(spread[name], _distance(moved[name], clean[name]))
         return spreads
+
+
+def _has_empty_vector(call):
+    return any(x.shape == (0,) and x.dtype.kind == "f" for x in call.values())
 
 
 @contextmanager

@@ -21,6 +21,8 @@ class Compilation(Context):
     uses_int8_kernels: bool = False
     stream_ends: dict[str, Size] = field(default_factory=dict)
     """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
+    needs_modules: bool = False
+    """Whether the Module API will split the model, so that a size may reach the GPU as a tensor."""
     from_data: dict[Value, bool] = field(default_factory=dict)
     """What `exact_integers.depends_on_data` has found so far."""
     net: Net = field(default_factory=Net)

@@ -1,14 +1,12 @@
 """Finds the ops of a file that a GPU backend has no kernel for, and so leaves to the CPU.
 
-The table is read from the creators in `source/backend/{opencl,metal,vulkan}` of MNN 3.6.1, and covers the ops that we
-write. An op that the runtime first turns into copies and loops, as it does a Gather or an LSTM, runs on all of them.
+The table covers the ops that we write. It is read from the creators in `source/backend/{opencl,metal,vulkan}` of MNN
+3.6.1, and for OpenCL and Vulkan it is checked against the ops that they really declined.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType
@@ -19,7 +17,7 @@ from onnx2mnn.transforms.target import GPUS, Backend
 CL_BUFFERS, CL_IMAGES, METAL, VK_BUFFERS, VK_IMAGES = BACKENDS = tuple(each for each in Backend if each in GPUS)
 _OPENCL, _VULKAN = (CL_BUFFERS, CL_IMAGES), (VK_BUFFERS, VK_IMAGES)
 _NOWHERE = """Where NonMaxSuppressionV2 RandomNormal RandomUniform RNNSequenceGRU ConvInt8 FloatToInt8 Int8ToFloat
-    LEFT_SHIFT RIGHT_SHIFT"""
+    LEFT_SHIFT RIGHT_SHIFT MatrixBandPart TopKV2"""
 _NOT_ON_VULKAN_IMAGES = """Cast Select ELU LayerNorm Range GREATER GREATER_EQUAL LESS LESS_EQUAL EQUAL NOT_EQUAL
     FLOORDIV FLOORMOD MOD"""
 _LACKING: dict[str, Sequence[Backend]] = {
@@ -27,14 +25,14 @@ _LACKING: dict[str, Sequence[Backend]] = {
     **dict.fromkeys(_NOT_ON_VULKAN_IMAGES.split(), (VK_IMAGES,)),
     **dict.fromkeys(["BITWISE_AND", "BITWISE_OR", "BITWISE_XOR"], (*_OPENCL, *_VULKAN)),
     **dict.fromkeys(["ASIN", "ACOS"], _OPENCL),
-    **dict.fromkeys(["ArgMax", "ArgMin"], (CL_IMAGES,)),
+    **dict.fromkeys(["CumSum", "ScatterNd"], _VULKAN),
+    "GatherV2": (VK_IMAGES,),
     "ERF": (METAL, *_VULKAN),
     "ROIAlign": (*_OPENCL, *_VULKAN),
     "DeconvolutionDepthwise": (CL_BUFFERS,),
 }
-_WITH_COMPUTED_WEIGHTS = {"Convolution": (METAL,), "ConvolutionDepthwise": (CL_BUFFERS,)}
+_WITH_COMPUTED_WEIGHTS = {"Convolution": (CL_IMAGES, METAL, VK_IMAGES), "ConvolutionDepthwise": (CL_BUFFERS,)}
 _BYTES = DataType.INT8, DataType.UINT8
-_METAL_LARGEST_K = 16
 
 
 def find_fallbacks(net: Net) -> Iterator[tuple[Op, str, Sequence[Backend]]]:
@@ -84,8 +82,6 @@ def _find_lacking_backends(op: Op, producers: dict[int, Op]) -> tuple[str, Seque
         return f"{kind} with computed weights", _WITH_COMPUTED_WEIGHTS.get(kind, ())
     if kind == "Convolution" and isinstance(table, params.Conv) and table.geometry and table.geometry.group > 1:
         return "Convolution in groups", (CL_BUFFERS, METAL)
-    if kind == "TopKV2" and not _is_at_most(producers[inputs[1]], _METAL_LARGEST_K):
-        return f"TopKV2 of more than {_METAL_LARGEST_K}", (METAL,)
     return kind, lacking
 
 
@@ -94,7 +90,3 @@ def _gives_bytes(op: Op, producers: dict[int, Op]) -> bool:
     while op.type == "GatherV2" and op.inputs:
         op = producers[op.inputs[0]]
     return isinstance(op.main, params.Input | Blob) and op.main.dtype in _BYTES
-
-
-def _is_at_most(op: Op, limit: int) -> bool:
-    return isinstance(op.main, Blob) and op.main.int32s is not None and int(np.asarray(op.main.int32s).max()) <= limit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.ir import Context, Op, Value
 from onnx2mnn.transforms.ir.ops import Fail, Measure, Shape
 
@@ -22,6 +23,10 @@ def find_data_dependence(context: Context) -> tuple[set[Value], list[Op]]:
         if not isinstance(op.prim, Shape | Measure) and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
             from_data.update(op.outputs)
     return from_data, unable
+
+
+def find_need_for_modules(context: Compilation) -> None:
+    context.needs_modules = bool(find_data_dependence(context)[1])
 
 
 def note_module_api(context: Context) -> None:

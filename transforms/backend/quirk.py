@@ -77,8 +77,8 @@ class Quirk(NamedTuple):
     """What is done about it, unless the docstring of a guard says that."""
     always_guarded: bool = False
     """Whether the way round costs so little that every target gets it."""
-    depends_on_driver: bool = False
-    """Whether a given driver may not show it, as with undefined behaviour."""
+    is_erratic: bool = False
+    """Whether it may not show, since it depends on the driver or on what memory held before."""
 
     @staticmethod
     def missing_on_gpus(name: str, fault: str, way_round: str = "") -> Quirk:

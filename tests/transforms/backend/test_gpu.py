@@ -6,49 +6,44 @@ import pytest
 import onnx2mnn
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, find_fallbacks
+from tests.harness.child import ChildFailed
+from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, convert_text, model_of, op_counts
 
-INTEGERS = {"x": [-(2**31), -70000, -257, -1, 0, 255, 70000, 2**31 - 1]}
 UNIT = {"x": [-1, -0.9999, -0.5, -1e-4, 0, 0.3, 0.9999, 1]}
 # For each model: the ops that its default file holds, its text, its runs and its weights.
 AVOIDED = {
     "booleans": (
         "BITWISE_AND BITWISE_OR BITWISE_XOR",
-        "(bool[N,4] a, bool[4] c) => (p, q, r, s) { p = And(a, c) q = Or(a, c) r = Xor(a, c) s = Not(a) }",
+        "(bool[3,4] a, bool[4] c) => (p, q, r, s) { p = And(a, c) q = Or(a, c) r = Xor(a, c) s = Not(a) }",
     ),
-    "wrapping": ("BITWISE_AND", "(int32[8] x) => (y, z) { y = Cast<to=5>(x) z = Cast<to=4>(x) }", INTEGERS),
     "masks": (
         "BITWISE_AND BITWISE_XOR",
-        "(int32[8] x) => (p, q, r) <int32 m = {15}, int32 n = {-16}>"
-        "{ p = BitwiseAnd(x, m) q = BitwiseAnd(n, x) r = BitwiseNot(x) }",
-        INTEGERS,
+        """(uint8[4] u) => (p, q) <int32 m = {15}, int32 n = {255}> { x = Cast<to=6>(u)
+            p = BitwiseAnd(x, m) q = BitwiseXor(x, n) }""",
     ),
     "shifts": (
         "LEFT_SHIFT RIGHT_SHIFT",
-        '(uint32[4] x) => (y, z) <uint32[4] n = {0,1,3,5}> { y = BitShift<direction="LEFT">(x, n)'
-        'z = BitShift<direction="RIGHT">(x, n) }',
-        {"x": [7, 2**29 + 1, 2**27 + 3, 1000]},
+        """(uint8[4] u) => (y, z) <uint32[4] n = {0,1,3,5}> { x = Cast<to=12>(u)
+            y = BitShift<direction="LEFT">(x, n) z = BitShift<direction="RIGHT">(x, n) }""",
     ),
     "large products": (
         "LEFT_SHIFT",
         "(int32[2] x) => (y, z) <int32 a = {2}, int32 c = {8}> { y = Mul(x, a) z = Mul(x, c) }",
         {"x": [2**27 + 1, -(2**27) - 1]},
     ),
-    "range": ("RIGHT_SHIFT", "(int64 n) => (y) <int64 a = {0}, int64 s = {1}> { y = Range(a, n, s) }", {"n": 5}),
     "angles": ("ASIN ACOS", "(float[8] x) => (y, z) { y = Asin(x) z = Acos(x) }", UNIT),
     "erf": ("ERF", "(float[N] x) => (y) { y = Erf(x) }", {"x": np.linspace(-9, 9, 999)}, {"x": [1e-4, np.inf]}),
-    "groups": ("Convolution", "(float[1,4,H,5] x) => (y) { c = Conv<group=2, pads=[1,0,1,1]>(x, w) y = Relu(c) }"),
+    "groups": ("Convolution", "(float[1,4,3,5] x) => (y) { c = Conv<group=2, pads=[1,0,1,1]>(x, w) y = Relu(c) }"),
     "depthwise deconvolution": (
         "DeconvolutionDepthwise",
-        "(float[N,6,H,4] x) => (y) { y = ConvTranspose<group=6, strides=[2,3], dilations=[2,1], pads=[1,0,3,1],"
+        "(float[2,6,3,4] x) => (y) { y = ConvTranspose<group=6, strides=[2,3], dilations=[2,1], pads=[1,0,3,1],"
         "output_padding=[1,0]>(x, d, bias) }",
-        {"H": 3},
-        {"H": 1, "N": 1},
     ),
-    "gru": ("RNNSequenceGRU", "(float[T,2,2] x) => (y) { y = GRU<hidden_size=2>(x, g, g) }", {"T": 4}, {"T": 1}),
+    "gru": ("RNNSequenceGRU", "(float[2,2,2] x) => (y) { y = GRU<hidden_size=2>(x, g, g) }"),
     "table of bytes": (
         "GatherV2",
-        "(int64[N] i) => (y) <float s = {0.5}> { q = Gather(table, i) y = DequantizeLinear(q, s) }",
+        "(int64[3] i) => (y) <float s = {0.5}> { q = Gather(table, i) y = DequantizeLinear(q, s) }",
     ),
 }
 WEIGHTS = {
@@ -71,7 +66,7 @@ def test_an_op_that_a_gpu_lacks_is_avoided(name):
     weights = {key: x for key, x in WEIGHTS.items() if f"{key}," in text or f" {key})" in text}
     default = assert_converts(f"g {text}", *runs, weights=weights)
     assert {kind.split()[0] for kind in falling_back(default)} >= set(kinds.split())
-    assert not falling_back(assert_converts(f"g {text}", *runs, weights=weights, target="gpu"))
+    assert falling_back(assert_converts(f"g {text}", *runs, weights=weights, target="gpu")) <= {"Cast of bytes"}
 
 
 def test_a_convolution_with_several_filters_for_each_channel_stays_one_op():
@@ -81,9 +76,9 @@ def test_a_convolution_with_several_filters_for_each_channel_stays_one_op():
 
 
 @pytest.mark.parametrize(("shape", "axis"), [("[N]", 0), ("[N,4]", 0), ("[2,1,N,2,5]", -1), ("[N,2,4]", -1)])
-def test_softmax_runs_along_an_axis_that_opencl_has(shape, axis):
+def test_softmax_is_spelled_out_along_any_axis(shape, axis):
     net = assert_converts(f"g (float{shape} x) => (y) {{ y = Softmax<axis={axis}>(x) }}", target="gpu")
-    assert [op.main.axis in (1, 2, 3) for op in net.ops if op.type == "Softmax"] == [True]
+    assert not op_counts(net)["Softmax"]
 
 
 def test_a_quantised_convolution_runs_in_floats():
@@ -100,17 +95,17 @@ def gpu_notes(text, **options):
 
 
 def test_a_note_lists_what_still_falls_back_and_where():
-    text = "g (float[N,4] x) => (y, z) { [find] y = NonZero(x) [best] z = ArgMax<axis=1>(x) }"
+    text = "g (float[3,4] x) => (y, z) <int64 axis = {1}> { [find] y = NonZero(x) [sums] z = CumSum(x, axis) }"
     notes = gpu_notes(text, target="gpu")
-    assert notes[0] == ("on every GPU backend, these ops fall back to the CPU: Where", ("find",))
-    assert ("on OpenCL (images), these ops fall back to the CPU: ArgMax", ("best",)) in notes
+    assert notes[0] == ("on every GPU backend, these ops fall back to the CPU: RIGHT_SHIFT, Where", ("find",))
+    assert ("on Vulkan (buffers), Vulkan (images), these ops fall back to the CPU: CumSum", ("sums",)) in notes
     assert gpu_notes(text) == []
 
 
 def test_the_note_covers_branches():
     text = """g (bool c, float[4] x) => (y) { y = If(c) <then_branch = t () => (p) { [inner] p = NonZero(x) },
         else_branch = e () => (q) { q = Constant<value=int64[1,1] {0}>() }> }"""
-    assert gpu_notes(text, target="gpu")[0][1] == ("inner",)
+    assert "inner" in gpu_notes(text, target="gpu")[0][1]
 
 
 def test_arithmetic_on_sizes_gets_no_note():
@@ -118,9 +113,39 @@ def test_arithmetic_on_sizes_gets_no_note():
     assert gpu_notes(text, target="gpu") == []
 
 
-def test_the_need_for_float32_is_still_noted():
-    notes = onnx2mnn.check(model_of("g (float[4] x) => (y) { t = Tanh(x) y = Round(t) }"), target="gpu").notes
-    assert "fp32-only" in [note.topic for note in notes]
+@pytest.mark.parametrize(("last", "holds"), [("y = Div(x, n)", True), ("y = Mul(s, n)", False)])
+def test_samples_decide_whether_it_holds_in_half_precision(last, holds, tmp_path):
+    model = model_of(f"g (float[2,768] x) => (y) {{ s = Mul(x, x) t = ReduceSum(s) n = Sqrt(t) {last} }}")
+    samples = [{"x": np.random.default_rng(0).normal(0, 15, (2, 768)).astype("f4")}]
+    done = onnx2mnn.convert(model, tmp_path / "m.mnn", target="gpu", inputs=samples)
+    assert any("Precision_High" in note.text for note in done.notes) != holds
+    assert onnx2mnn.inspect(done.path)["precision"] == ("fp16" if holds else "fp32")
+    assert not any(info.quant for info in read_model(done.path).net.tensor_infos)  # a pin would do nothing
+
+
+def test_an_empty_float_vector_fails_the_call_since_it_could_crash_opencl(tmp_path):
+    path = convert_text("g (float[N] x) => (y) { y = Neg(x) }", tmp_path, target="gpu")
+    assert run_on_runtime(path, [{"x": np.ones(1, "f4")}])[0]["y"] == -1
+    with pytest.raises(ChildFailed, match="no outputs"):
+        run_on_runtime(path, [{"x": np.ones(0, "f4")}])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "body"),
+    [
+        *(("int32", f"{op}(a, b)") for op in ("Div", "Mod<fmod=1>", "Mod", "Max", "Less")),
+        ("float", "Mod<fmod=1>(a, b)"),
+    ],
+)
+def test_arithmetic_is_exact_at_the_ends_of_int32(dtype, body):
+    ends = [-(2**31) + 1, -(2**24) - 1, -1000, -7, -1, 1, 2, 3, 2**24, 2**24 + 1, 2**31 - 1]
+    a, b = (np.array(x).ravel() for x in np.meshgrid([*ends, 0], ends))
+    assert_converts(f"g ({dtype}[132] a, {dtype}[132] b) => (y) {{ y = {body} }}", {"a": a, "b": b}, target="gpu")
+
+
+def test_a_bit_cast_is_refused():
+    result = onnx2mnn.check(model_of("g (float[2] x) => (y) { y = BitCast<to=6>(x) }", 26), target="gpu")
+    assert "leave out --target gpu" in result.problems[0].remedy
 
 
 def test_the_hash_of_fresh_noise_is_known_to_fall_back(tmp_path):

@@ -45,4 +45,4 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
         return faults
 
     assert not find_faults(convert(model, tmp_path / "guarded.mnn"))
-    assert quirk.depends_on_driver or find_faults(convert(model, tmp_path / "unguarded.mnn", quirk.name))
+    assert quirk.is_erratic or find_faults(convert(model, tmp_path / "unguarded.mnn", quirk.name))

@@ -59,6 +59,17 @@ def check_shapes(b: Builder, zero: Value, inputs: Sequence[Value]) -> Value:
     return fail_if(b, zero, reduce_any(b, [b.not_equal(fixed, b.const(np.maximum(declared, 0)))]), message)
 
 
+def refuse_empty_vectors(b: Builder, zero: Value, inputs: Sequence[Value]) -> Value:
+    """Fail if a float input with one axis is empty, which could crash OpenCL."""
+    vectors = [x for x in inputs if x.is_float and len(x.shape or ()) == 1 and x.size is None and x.uses]
+    if not vectors:
+        return zero
+    names = join_messages(x.name or "" for x in vectors)
+    message = f"{names} is empty, which a float input with one axis may not be for the target gpu"
+    b.context.origin = Origin(message)
+    return fail_if(b, zero, reduce_any(b, [b.apply(ops.Measure(), x) < 1 for x in vectors]), message)
+
+
 def take_checks(b: Builder, graph: Graph) -> list[tuple[Value, str]]:
     """Remove a graph's checks, and return their faults and messages. Those of a subgraph become one more result."""
     found, old, graph.ops = list[tuple[Value, str]](), graph.ops, []

@@ -53,13 +53,13 @@ _REPEATED_OUTPUT = Quirk(
     on=BEFORE_3_6,
     way_round="Return copies.",
 )
-_STALE_INPUT = Quirk(
+STALE_INPUT = Quirk(
     "gpu-input-becomes-empty",
     "A call crashes if an input is empty, and the GPU has read that input in an earlier call.",
     shown_by="(float[N,2] past, float[1,2] new) => (y) { y = Concat<axis=0>(past, new) }",
     at=[{"N": 2}, {"N": 0}],
     on=OPENCL,
-    way_round="Read it through an op that only the CPU has. There is none for floats with one axis.",
+    way_round="Read it through an op that only the CPU has. Floats with one axis have none, so the call fails.",
 )
 _EMPTY_CONSTANT = Quirk(
     "gpu-empty-constant",
@@ -168,10 +168,12 @@ class GraphEmitter:
         return index
 
     def _read_on_cpu(self, value: Value) -> None:
-        """Make the readers of a tensor that enters a module read a copy, if it may be empty. See `_STALE_INPUT`."""
-        can_copy = value in self.index and (not value.is_float or len(value.shape or ()) >= 2)
+        """Make the readers of a tensor that enters a module read a copy, if it may be empty. See `STALE_INPUT`."""
+        can_copy = (
+            value in self.index and value not in self._ports and (not value.is_float or len(value.shape or ()) >= 2)
+        )
         may_be_empty = value.size is None and (value.shape is None or any(dims.low(n) < 1 for n in value.shape))
-        if can_copy and may_be_empty and _STALE_INPUT.is_guarded_for(self.target):
+        if can_copy and may_be_empty and STALE_INPUT.is_guarded_for(self.target):
             self._sized[value] = self.index[value]
             self.index[value] = self._emit_cpu_copy(self.index[value], value)
 
@@ -189,6 +191,8 @@ class GraphEmitter:
                 self._emit_op(op)
             elif _find_stored_value(op.outputs[0]).name is None:
                 self._name_after_alias(op.outputs[0])
+            for y in op.outputs if op.prim.shape_operands is None else ():  # such an op is a module of its own
+                self._read_on_cpu(y)
 
     def _emit_call_counter(self, op: Op, prim: ops.CallCounter) -> None:
         """Emit a counter of calls, as a constant that an op writes and that so keeps its value from call to call.
@@ -226,8 +230,6 @@ class GraphEmitter:
         if may_be_stale and _STALE_STRIDES.is_guarded_for(self.target):
             inputs = [self._reshape_to_itself(operands[0], inputs[0], op.origin.node)]
         self._define(op, op_type, table, inputs, op.outputs)
-        if op.prim.shape_operands is None and op.outputs[0] not in self._ports:
-            self._read_on_cpu(op.outputs[0])
         if isinstance(op.prim, ops.Int8Result):
             scale, zero, low, high = op.prim.grid
             info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.backend.compilation import is_guarded
-from onnx2mnn.transforms.backend.exact_integers import reduce_pair
-from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
+from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
+from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
+from onnx2mnn.transforms.backend.exact_integers import depends_on_data, reduce_pair
+from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
 from onnx2mnn.transforms.backend.quirk import IN_HALF, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
@@ -48,16 +49,17 @@ def correct_truncating_remainder(b: Builder, y: Value) -> Value | None:
 )
 @shown_by("(int32[8] a, int32[8] b) => (y) { y = Mul(a, b) }", {"a": [16777217] * 8, "b": [1] * 8})
 def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
-    """Stack the factors and reduce them, which is exact. Choose the greater or the lesser by a mask of bits."""
+    """Stack the operands and reduce them, which is exact. Where a GPU may run it, choose an extreme by a bit mask."""
     if y.is_float:
         return None
     x, z = y.args
     exact = y.prim.exact_bounds(x.bounds, z.bounds) if isinstance(y.prim, ops.Mul) else y.bounds
     if exact is not None and magnitude(exact) <= EXACT_IN_FLOAT:
         return None
-    if not isinstance(y.prim, ops.Mul):
+    may_run_on_gpu = compilation_of(b).needs_modules or depends_on_data(b, y)
+    if may_run_on_gpu and not isinstance(y.prim, ops.Mul):
         return _choose_extreme(b, x, z, x < z if isinstance(y.prim, ops.Minimum) else x > z)
-    factor: int | None = z.scalar if covers(x, z) else None
+    factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
     if factor == -1:
         return -x
     if is_guarded(b, NO_SHIFTS):
@@ -65,7 +67,12 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
             return x + x
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
-    return reduce_pair(b, ops.ReduceProd, x, z)
+    if may_run_on_gpu:
+        return reduce_pair(b, ops.ReduceProd, x, z)
+    pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
+    extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
+    kind = ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme
+    return apply_native_like(b, y, "Reduction", make_reduction_table(kind(axes=(0,), keep=False), INT32), pair)
 
 
 def _choose_extreme(b: Builder, x: Value, z: Value, is_first: Value) -> Value:

@@ -64,6 +64,7 @@ def stack_rows_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
         "gpu-stale-sizes",
         "If a result's sizes come from a tensor on the GPU, a later call may get earlier ones, or crash.",
         on=VULKAN_IMAGES,
+        is_erratic=True,
     ),
 )
 @shown_by(

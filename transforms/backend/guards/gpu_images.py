@@ -41,24 +41,25 @@ def pad_before_pooling(b: Builder, y: Value) -> Value | None:
     (ops.Binary, ops.AddRelu, ops.Where),
     Quirk(
         "gpu-broadcast-adds-axes",
-        "An elementwise op misplaces its result, if an operand of one element has more axes than the other.",
+        "An elementwise op misplaces elements, if an operand has fewer axes than the result and as many elements.",
         on=on_backends(Backend.OPENCL_IMAGES, Backend.VULKAN_IMAGES),
     ),
 )
 @shown_by("(float[8] a, float[1,1,1] b) => (y) { y = Add(a, b) }")
 def align_ranks(b: Builder, y: Value) -> Value | None:
-    """Give the other operand as many axes."""
-    if y.shape is None or any(x.shape is None for x in y.args) or not depends_on_data(b, y):
+    """Give it as many axes."""
+    if y.shape is None or any(x.shape is None for x in y.args):
         return None
     short = [x for x in y.args if x.rank < y.rank and x.size != 1]
-    if not short or not any(x.rank == y.rank and all(dims.low(n) <= 1 for n in x.dims) for x in y.args):
+    may_be_single = any(x.rank == y.rank and all(dims.low(n) <= 1 for n in x.dims) for x in y.args)
+    if not short or not (may_be_single or isinstance(y.prim, ops.Where)):
         return None
     return apply_guarded(b, y.prim, *(b.unsqueeze(x, *range(y.rank - x.rank)) if x in short else x for x in y.args))[0]
 
 
 @guard(
     ops.ScatterRows,
-    Quirk("gpu-scatter-of-nothing", "`ScatterNd` crashes if there are no updates.", on=VULKAN_IMAGES),
+    Quirk("gpu-scatter-of-nothing", "`ScatterNd` crashes if there are no updates.", on=VULKAN_IMAGES, is_erratic=True),
     "early",
 )
 @shown_by(

@@ -18,6 +18,21 @@ _ROUNDS_SAFELY = 2**20
 _USUAL_LENGTH = 8191
 
 
+def _subtract_multiples(b: Builder, x: Value, period: Value) -> Value:
+    """Subtract whole periods from a float exactly, 12 bits of the quotient at a time. A GPU rounds their product."""
+
+    def take_high_bits(z: Value) -> Value:  # Veltkamp's split
+        scaled = z * 4097.0
+        return scaled - (scaled - z)
+
+    high, rest = take_high_bits(period), x
+    for _ in range(4):
+        quotient = take_high_bits(b.apply(ops.Div(guarded=("gpu-divisor-floor",)), rest, period))
+        count = b.apply(ops.Round(guarded=("round-half-away",)), quotient)
+        rest = (rest - count * high) - count * (period - high)
+    return b.where(b.abs(rest) <= x, rest, x)  # a step may have overflowed
+
+
 def _as_number(b: Builder, truth: Value, like: Value) -> Value:
     return b.cast(truth, like.dtype)
 
@@ -58,7 +73,7 @@ def compare_difference(b: Builder, y: Value) -> Value | None:
         "gpu-selects-halves",
         "`Select` copies only two bytes of each integer.",
         on=OPENCL_IN_HALF,
-        depends_on_driver=True,
+        is_erratic=True,
     ),
 )
 @shown_by("(bool[4] c, int32[4] a, int32[4] b) => (y) { y = Where(c, a, b) }")
@@ -77,7 +92,7 @@ def select_by_products(b: Builder, y: Value) -> Value | None:
         "gpu-negative-remainder",
         "`MOD` of integers is GLSL's `%`, which is undefined below 0.",
         on=VULKAN_BUFFERS,
-        depends_on_driver=True,
+        is_erratic=True,
     ),
 )
 @shown_by("(int32[4] a, int32[4] b) => (y) { y = Mod(a, b) }", {"a": [-7, 7, -7, -(2**31)], "b": [3, -3, -3, 5]})
@@ -116,7 +131,8 @@ def correct_flooring_remainder(b: Builder, y: Value) -> Value:
     if y.is_float:
         sign = b.where(x < 0, -1.0, b.const(1, x.dtype))
         size, period = x * sign, divisor * b.where(divisor < 0, -1.0, b.const(1, x.dtype))
-        rest = b.where(size < period, size, apply_guarded(b, y.prim, size, period)[0])
+        (rest,) = apply_guarded(b, y.prim, _subtract_multiples(b, size, period), period)
+        rest = b.where(size < period, size, b.where(rest < 0, rest + period, rest))
         return rest * b.where(period > 0, sign, math.nan)
     rest = x % divisor
     if x.bounds[0] >= 0 and divisor.bounds[0] >= 0:

@@ -99,10 +99,10 @@ def select_infinity(b: Builder, y: Value) -> Value | None:
 def keep_axis(b: Builder, y: Value) -> Value | None:
     """Keep the axis, as the second of three, and then reshape."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
-    if x.shape is None or len(prim.axes) > 1 or (prim.keep and x.rank <= 4) or not depends_on_data(b, y):
+    if x.shape is None or len(prim.axes) > 1 or (prim.keep and 1 < x.rank <= 4) or not depends_on_data(b, y):
         return None
     (axis,), sizes = prim.axes, b.dims(x)
-    if x.rank <= 4:
+    if 1 < x.rank <= 4:  # one to a vector would fall back to the CPU
         return b.squeeze(b.apply(replace(prim, keep=True), x), axis)
     rows = b.reshape(x, [b.count(sizes[:axis]), sizes[axis], b.count(sizes[axis + 1 :])])
     kept = [*sizes[:axis], *[1] * prim.keep, *sizes[axis + 1 :]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
@@ -14,7 +15,9 @@ from onnx2mnn.transforms.ir.ordering import sort
 
 @guard(
     ops.ScatterRows,
-    Quirk("scatter-extremes", "The scatters ignore `max` and `min`, and are wrong on integers."),
+    Quirk(
+        "scatter-extremes", "The scatters ignore `max` and `min`, and are wrong on integers, and for `mul` on OpenCL."
+    ),
     "first",
 )
 @shown_by(
@@ -23,12 +26,13 @@ from onnx2mnn.transforms.ir.ordering import sort
 def sort_then_assign(b: Builder, y: Value) -> Value | None:
     """Sort, then assign."""
     combine, (column, updates, _, data) = y.prim_as(ops.ScatterRows).combine, y.args
-    if combine == "assign" or (y.is_float and combine in ("add", "mul")):
+    has_kernel = combine == "add" or (combine == "mul" and not compilation_of(b).target.is_gpu)
+    if combine == "assign" or (y.is_float and has_kernel):
         return None
     rows = b.squeeze(column, 1)
     if combine in ("max", "min"):
         return _scatter_extremes(b, data, rows, updates, combine == "max")
-    return (_scatter_integer_sums if combine == "add" else _scatter_integer_products)(b, data, rows, updates)
+    return (_scatter_integer_sums if combine == "add" else _scatter_products)(b, data, rows, updates)
 
 
 def _scatter_extremes(b: Builder, data: Value, rows: Value, updates: Value, greatest: bool) -> Value:
@@ -54,7 +58,7 @@ def _scatter_integer_sums(b: Builder, data: Value, rows: Value, updates: Value) 
     return data + (b.scatter_rows(zeros, rows, totals) - before)
 
 
-def _scatter_integer_products(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
+def _scatter_products(b: Builder, data: Value, rows: Value, updates: Value) -> Value:
     """Sort the updates by their rows, and multiply neighbours in steps that each double the number of factors."""
     rows, order = sort(b, rows)
     products, position = b.gather(updates, order), b.iota(b.dim(rows, 0))

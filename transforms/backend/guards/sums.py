@@ -148,6 +148,7 @@ def average_tiles(b: Builder, x: Value, side: int) -> Value:
     for axis, step, spare in (2, steps[0], down), (3, steps[1], across):
         if spare:
             count, size = b.dim(tiles, axis), b.dim(x, axis)
-            covered = b.cast(b.minimum(size - b.iota(count) * step, step), FLOAT32)
-            weights *= b.along(b.cast(covered * (_divide_sizes(b, count * step, size) / step), x.dtype), axis, 4)
+            covered = b.cast(b.minimum(b.assume(size - b.iota(count) * step, bounds=(0, INT32_MAX)), step), FLOAT32)
+            shares = b.cast(covered * (_divide_sizes(b, count * step, size) * (1 / step)), x.dtype)
+            weights *= b.unsqueeze(shares, 0, 1, 5 - axis)
     return tiles * weights

@@ -80,7 +80,7 @@ def widen_kernel(b: Builder, y: Value) -> Value | None:
         "gpu-deconvolution-overreads",
         "`Deconvolution` reads past its weights, unless its input channels are a multiple of 4.",
         on=on_backends(Backend.OPENCL_BUFFERS),
-        depends_on_driver=True,
+        is_erratic=True,
     ),
 )
 @shown_by("(float[1,3,4,4] x) => (y) <float[3,1,1,2] w = {1,2,3,4,5,6}> { y = ConvTranspose(x, w) }")
