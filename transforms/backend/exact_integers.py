@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
 from onnx2mnn.transforms.ir import Builder, Value, ops
-from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, magnitude
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, INT32_MIN, magnitude, within
 from onnx2mnn.transforms.ir.primitive import Input
 
 
 def is_large(*values: Value) -> bool:
     """Tell whether one of these integers may have more bits than float32 holds."""
     return any(magnitude(x.bounds) > EXACT_IN_FLOAT for x in values)
+
+
+def as_int32(b: Builder, x: Value) -> Value:
+    """Give an integer the type that it has at run time. A constant beyond that means "no limit", and is clamped."""
+    if x.const and not within(x.bounds, (INT32_MIN, INT32_MAX)):
+        return b.const(np.clip(x.array().astype(np.float64), INT32_MIN, INT32_MAX).astype(INT32))
+    return b.cast(x, INT32)
 
 
 def reduce_pair(b: Builder, kind: type[ops.Reduce], x: Value, z: Value) -> Value:

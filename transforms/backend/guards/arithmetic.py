@@ -6,7 +6,7 @@ import math
 
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data, reduce_pair
+from onnx2mnn.transforms.backend.exact_integers import as_int32, depends_on_data, reduce_pair
 from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
 from onnx2mnn.transforms.backend.quirk import IN_HALF, Quirk
@@ -79,7 +79,7 @@ def _choose_extreme(b: Builder, x: Value, z: Value, is_first: Value) -> Value:
     """Choose between two integers. A `Reduction` or a `Select` would be wrong on OpenCL; see `gpu-integer-extreme`."""
     if is_guarded(b, NO_SHIFTS):
         return b.where(is_first, x, z)
-    mask, wide, other = -b.cast(is_first, INT32), b.cast(x, INT32), b.cast(z, INT32)
+    mask, wide, other = -b.cast(is_first, INT32), as_int32(b, x), as_int32(b, z)
     return b.cast(wide & mask if z.scalar == 0 else ((wide ^ other) & mask) ^ other, x.dtype)
 
 

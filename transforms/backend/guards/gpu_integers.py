@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data, is_large, reduce_pair, take_bits
+from onnx2mnn.transforms.backend.exact_integers import as_int32, depends_on_data, is_large, reduce_pair, take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import OPENCL, OPENCL_IN_HALF, VULKAN_BUFFERS, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, ops
@@ -48,8 +48,8 @@ def add_by_reduction(b: Builder, y: Value) -> Value | None:
         return None
     if isinstance(y.prim, ops.Neg):
         return reduce_pair(b, ops.ReduceProd, y.args[0], b.const(-1, y.dtype))
-    x, z = y.args
-    return reduce_pair(b, ops.ReduceSum, x, -z if isinstance(y.prim, ops.Sub) else z)
+    x, z = (as_int32(b, operand) for operand in y.args)
+    return b.cast(reduce_pair(b, ops.ReduceSum, x, -z if isinstance(y.prim, ops.Sub) else z), y.dtype)
 
 
 @guard(ops.Comparison, Quirk("gpu-compares-as-floats", "Comparisons pass int32 through float32.", on=OPENCL))
@@ -60,7 +60,7 @@ def compare_difference(b: Builder, y: Value) -> Value | None:
     may_tie = all(magnitude(operand.bounds) >= dtypes.EXACT_IN_FLOAT for operand in y.args)
     if x.is_float or not may_tie or not depends_on_data(b, y):
         return None
-    by_difference = b.apply(y.prim, b.cast(x, INT32) - b.cast(z, INT32), b.const(0, INT32))
+    by_difference = b.apply(y.prim, as_int32(b, x) - as_int32(b, z), b.const(0, INT32))
     if isinstance(y.prim, ops.Equal | ops.NotEqual):
         return by_difference
     (is_less,), (is_close,) = apply_guarded(b, ops.Less(), x, z), apply_guarded(b, ops.Equal(), x, z)
@@ -81,7 +81,7 @@ def select_by_products(b: Builder, y: Value) -> Value | None:
     """Multiply each operand by its condition, and add them."""
     if y.is_float or not depends_on_data(b, y):
         return None
-    chosen, x, z = (b.cast(operand, INT32) for operand in y.args)
+    chosen, x, z = (as_int32(b, operand) for operand in y.args)
     mixed = chosen * x + (1 - chosen) * z if is_large(x, z) else z + chosen * (x - z)
     return b.cast(b.assume(mixed, bounds=(max(y.bounds[0], INT32_MIN), min(y.bounds[1], INT32_MAX))), y.dtype)
 
@@ -103,17 +103,16 @@ def take_positive_remainder(b: Builder, y: Value) -> Value | None:
         return None
     if y.prim_as(ops.Mod).wraps_index:  # a call with an index that is lower still is marked
         return apply_guarded(b, y.prim, b.apply(ops.Add(guarded=(add_by_reduction.name,)), x, divisor), divisor)[0]
+    x, divisor = as_int32(b, x), as_int32(b, divisor)
     is_below, size = _as_number(b, x < 0, x), b.abs(divisor)
     sign = 1 - 2 * is_below
     rest = apply_guarded(b, y.prim, x * sign - is_below, size)[0] * sign + is_below * (size - 1)
     if divisor.bounds[0] >= 0:
-        return rest
+        return b.cast(rest, y.dtype)
     rest += divisor * _as_number(b, (divisor < 0) & (rest > 0), x)
-    return (
-        rest
-        if divisor.bounds[0] > INT32_MIN
-        else b.where(size < 0, b.where(x > 0, x + size, x * _as_number(b, b.not_equal(x, size), x)), rest)
-    )
+    if divisor.bounds[0] == INT32_MIN:  # whose magnitude does not fit
+        rest = b.where(size < 0, b.where(x > 0, x + size, x * _as_number(b, b.not_equal(x, size), x)), rest)
+    return b.cast(rest, y.dtype)
 
 
 @guard(
@@ -168,7 +167,7 @@ def refine_quotient(b: Builder, y: Value) -> Value | None:
         return None
     if magnitude(x.bounds) < _ROUNDS_SAFELY and magnitude(divisor.bounds) < _ROUNDS_SAFELY:
         return apply_guarded(b, y.prim, x * 2 + (1 if x.bounds[0] >= 0 else b.unary(ops.Sign, x)), divisor * 2)[0]
-    x, divisor = b.cast(x, INT32), b.cast(divisor, INT32)
+    x, divisor = as_int32(b, x), as_int32(b, divisor)
     left, quotient = x - b.binary(ops.Fmod, x, divisor), b.const(0, INT32)
     for _ in range(2):
         (part,) = apply_guarded(b, y.prim, left, divisor)
@@ -185,7 +184,7 @@ def sum_limbs(b: Builder, y: Value) -> Value | None:
     width = max(24 - (length if length < INT32_MAX else _USUAL_LENGTH).bit_length(), 1)
     if y.is_float or not is_large(y) or magnitude(x.bounds) < 1 << width or not depends_on_data(b, y):
         return None
-    x, total = b.cast(x, INT32), b.const(0, INT32)
+    x, total = as_int32(b, x), b.const(0, INT32)
     for shift in range(0, 32, width):
         total += apply_guarded(b, y.prim, take_bits(b, x, shift, width), axis)[0] * b.const(
             np.array(1 << shift).astype(INT32)
