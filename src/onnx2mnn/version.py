@@ -1,3 +1,3 @@
 """The release number."""
 
-VERSION = "0.3.1"
+VERSION = "0.3.2"

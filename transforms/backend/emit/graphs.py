@@ -169,9 +169,7 @@ class GraphEmitter:
 
     def _read_on_cpu(self, value: Value) -> None:
         """Make the readers of a tensor that enters a module read a copy, if it may be empty. See `STALE_INPUT`."""
-        can_copy = (
-            value in self.index and value not in self._ports and (not value.is_float or len(value.shape or ()) >= 2)
-        )
+        can_copy = value in self.index and (not value.is_float or len(value.shape or ()) >= 2)
         may_be_empty = value.size is None and (value.shape is None or any(dims.low(n) < 1 for n in value.shape))
         if can_copy and may_be_empty and STALE_INPUT.is_guarded_for(self.target):
             self._sized[value] = self.index[value]

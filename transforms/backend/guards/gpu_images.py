@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import VULKAN, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import Backend
 
@@ -16,8 +16,8 @@ from onnx2mnn.transforms.target import Backend
     ops.Pool,
     Quirk(
         "gpu-pool-padding",
-        "`Pooling` cuts its window to the size of the image but keeps its padding, and on images never counts padding.",
-        on=VULKAN,
+        "`Pooling` cuts its window to the size of the image but keeps its padding, and may never count padding.",
+        on=on_backends(Backend.METAL, Backend.VULKAN_BUFFERS, Backend.VULKAN_IMAGES),
     ),
 )
 @shown_by("(float[1,1,2,2] x) => (y) { y = AveragePool<kernel_shape=[5,5], pads=[2,2,2,2], count_include_pad=1>(x) }")

@@ -120,7 +120,7 @@ def take_positive_remainder(b: Builder, y: Value) -> Value | None:
     Quirk(
         "gpu-remainder-floors",
         "The remainders that truncate on the CPU floor instead, and Vulkan crashes on `FLOORMOD` of integers.",
-        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
+        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.METAL, Backend.VULKAN_BUFFERS),
     ),
 )
 @shown_by("(int32[2] a, int32[2] b) => (y) { y = Mod<fmod=1>(a, b) }", {"a": [-7, 7], "b": [2, -2]})

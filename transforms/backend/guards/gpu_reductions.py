@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data, take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, OPENCL, OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX, INT32_MIN
 from onnx2mnn.transforms.ir.facts import may
@@ -44,7 +44,7 @@ def _find_least_integer(b: Builder, x: Value, axis: int, missed: Value | None = 
     Quirk(
         "gpu-integer-extreme",
         "A maximum or minimum of integers starts from the greatest float cast to an integer, which is undefined.",
-        on=OPENCL,
+        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.METAL),
     ),
 )
 @shown_by(
@@ -74,7 +74,7 @@ def compare_digits(b: Builder, y: Value) -> Value | None:
     Quirk(
         _NEVER_INFINITE,
         "A maximum starts from the lowest float, and so is never -inf. Nor is a minimum ever inf.",
-        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_IMAGES),
+        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.METAL, Backend.VULKAN_IMAGES),
     ),
 )
 @shown_by("(float[2] x) => (y) { y = ReduceMax(x) }", {"x": [-math.inf] * 2})
