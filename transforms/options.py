@@ -71,7 +71,7 @@ class Options(NamedTuple):
     @property
     def uses_samples(self) -> bool:
         """Whether samples change the file, or decide whether it is written."""
-        return self.target is not None or self.max_error is not None or self.int8
+        return any(option is not None for option in (self.target, self.max_error, self.weight_bits)) or self.int8
 
 
 def check_options(given: Mapping[str, Any]) -> Options:

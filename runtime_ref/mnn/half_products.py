@@ -39,8 +39,11 @@ def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
             sizes = np.sqrt(powers, out=powers)
             if not sizes.max() <= precision.largest:
                 y = np.where(sizes > precision.largest, np.copysign(np.float32(1e9), y), y)
-            sizes *= np.resize(_noise_table(), y.shape)
-            return precision.round(y + sizes * np.float32(_ROUNDING * math.sqrt(steps / 3)))
+            noise, errors = _noise_table() * np.float32(_ROUNDING * math.sqrt(steps / 3)), sizes.reshape(-1)
+            for start in range(0, errors.size, noise.size):
+                errors[start : start + noise.size] *= noise[: errors.size - start]
+            errors += y.reshape(-1)
+            return precision.round(errors.reshape(y.shape))
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
     narrow = round_to_half if reach < precision.largest else precision.round
     is_ordinary = length >= _LONG_SUM and np.abs(y).max(initial=0) > _FAR_FROM_SUBNORMAL

@@ -9,20 +9,25 @@ from onnx2mnn.schema.lazy import Array
 LARGEST_HALF = 65504.0
 _SENTINEL = 1e9
 """A number this large is a mask or a bound. Clamping it is no loss."""
-_EXPONENT_BITS, _LEAST_NORMAL, _BEYOND = 0x7F800000, 0x38800000, 0x47800000
+_EXPONENT_BITS, _LEAST_NORMAL, _BEYOND = map(np.int32, (0x7F800000, 0x38800000, 0x47800000))
 _DROPPED_BITS = np.float32(1.5 * 2**13)
-_SMALL = 2048
+_SMALL, _CACHED = 2048, 1 << 16
 
 
 def round_to_half(x: Array) -> Array:
     """Round `x` to the 11 bits of half precision, whatever its size. Beyond a few values this beats NumPy's cast."""
     if x.size <= _SMALL:
         return np.asarray(x).astype(np.float16).astype(np.float32)
-    power = np.clip(x.view(np.int32) & _EXPONENT_BITS, _LEAST_NORMAL, _BEYOND).view(np.float32)
-    power *= _DROPPED_BITS
-    result = x + power
-    result -= power
-    return np.asarray(result)
+    flat = x.reshape(-1)
+    result, bits = np.empty(x.size, np.float32), np.empty(min(x.size, _CACHED), np.int32)
+    for start in range(0, x.size, _CACHED):  # the five passes then cost one trip through memory
+        part, rounded = flat[start : start + _CACHED], result[start : start + _CACHED]
+        exponents = np.bitwise_and(part.view(np.int32), _EXPONENT_BITS, out=bits[: len(part)])
+        power = np.clip(exponents, _LEAST_NORMAL, _BEYOND, out=exponents).view(np.float32)
+        power *= _DROPPED_BITS
+        np.add(part, power, out=rounded)
+        rounded -= power
+    return result.reshape(x.shape)
 
 
 class HalfRounder:
