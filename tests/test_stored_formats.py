@@ -133,9 +133,10 @@ def test_an_engine_folder_is_known_to_be_ours():
     assert list_written_files(Path()) == ["llm.mnn", "llm_config.json"]
 
 
-def test_no_format_has_a_second_version_yet():
+def test_only_plans_have_a_second_version():
     """Whoever raises a version adds a test here that the one before it still opens."""
     paths = [path for top in ("converter", "schema", "transforms") for path in (ROOT / top).rglob("*.py")]
     stored = [path for path in paths if "\nFORMAT_VERSION = " in path.read_text("utf-8")]
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in stored]
-    assert {importlib.import_module(f"onnx2mnn.{name}").FORMAT_VERSION for name in modules} == {1}
+    versions = {name: importlib.import_module(f"onnx2mnn.{name}").FORMAT_VERSION for name in modules}
+    assert {name: version for name, version in versions.items() if version != 1} == {"converter.optimize.plan_file": 2}

@@ -21,8 +21,8 @@ LAYERS = """g (float[N,4,H,W] x) => (y) {
     [conv] c = Conv(x, w) [gate] s = Sigmoid(c) [turn] t = Transpose<perm=[0,1,3,2]>(s) [product] y = MatMul(s, t) }"""
 BRANCH = """g (float[2] x, bool c) => (y) {
     y = If(c) <then_branch = t () => (p) { p = Neg(x) }, else_branch = e () => (q) { q = Abs(x) }> }"""
-KEYS = """format onnx2mnn model engine cpu threads precision input_shapes load_ms first_call_ms latency_ms p10_ms p90_ms
-    calls ratio peak_memory_bytes idle_memory_bytes op_types nodes notes others"""
+KEYS = """format onnx2mnn model engine cpu threads precision backend input_shapes load_ms first_call_ms latency_ms
+    p10_ms p90_ms calls ratio peak_memory_bytes idle_memory_bytes op_types nodes notes others"""
 
 
 @pytest.fixture(autouse=True)

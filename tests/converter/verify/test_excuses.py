@@ -214,6 +214,7 @@ def make_quantised_chain(gain=1.0, is_fused=False):
 @pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (2, "fail")])
 def test_a_quantised_model_may_differ_as_onnx_runtime_does_from_itself(gain, status, tmp_path):
     path = onnx2mnn.convert(make_quantised_chain(gain, is_fused=True), tmp_path / "m.mnn").path
+    rewrite(path, as_foreign)  # or its rounded biases would be found
     report = onnx2mnn.verify(make_quantised_chain(), path, runs=1, **REAL)
     assert report.status == status
     assert ("spread" in excuses(report)) == (status == "pass")
