@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import Backend
 
@@ -94,3 +94,17 @@ def copy_operands(b: Builder, y: Value) -> Value | None:
     if isinstance(length, int) and length % 4 == 0:
         return None
     return b.squeeze(b.apply(y.prim, b.unsqueeze(x, 0), b.unsqueeze(z, 0)), 0)
+
+
+@guard(
+    ops.Pool,
+    Quirk("gpu-pool-of-one-pixel", "A global `Pooling` of one pixel has no kernel, and crashes.", on=OPENCL_IMAGES),
+    "late",
+)
+@shown_by("(float[1,2,H,W] x) => (y) { y = GlobalMaxPool(x) }", {"H": 1, "W": 1})
+def reduce_the_image(b: Builder, y: Value) -> Value | None:
+    """Use a `Reduction`, if the image may be that small."""
+    prim, (x,) = y.prim_as(ops.Pool), y.args
+    if prim.kernel or any(dims.low(size) > 1 for size in x.dims[2:]):
+        return None
+    return b.reduce("max" if prim.name == "max" else "mean", x, (2, 3), keep=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.guards.reductions import reduce_unknown_rank
+from onnx2mnn.transforms.backend.guards.reductions import append_neutral_element, reduce_unknown_rank
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32_MAX
@@ -85,7 +85,11 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        return apply_guarded(b, prim, average_tiles(b, x, 16))[0]
+        tiles = average_tiles(b, x, 16)
+        if isinstance(dims.product(x.dims[2:]), int):
+            return apply_guarded(b, prim, tiles)[0]
+        mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=(append_neutral_element.name,))  # no pool takes nothing
+        return apply_guarded(b, mean, tiles)[0]  # see `gpu-pool-of-one-pixel`
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
