@@ -224,6 +224,10 @@ def test_an_infinity_does_not_tie_with_the_most_extreme_float(name):
     assert_converts(f"g (float[N,3] x) => (y) {{ y = {name}<axis=1>(x) }}", {"x": x})
 
 
+def test_an_input_that_is_declared_empty_beside_an_unknown_size_is_not_tested():
+    assert_converts("g (float[0,2,K] a, float[0,K,3] b) => (y) { y = MatMul(a, b) }", {"K": 2})
+
+
 def test_the_maximum_of_nothing_spoils_the_layer_after_it(tmp_path):
     text = "g (float[4,N] x) => (y) { a = MatMul(w, x) m = ReduceMax<keepdims=0>(a, last) y = MatMul(m, w) }"
     (got,) = run_on_runtime(convert_text(text, tmp_path, weights=WEIGHTS), [{"x": np.zeros((4, 0), np.float32)}])

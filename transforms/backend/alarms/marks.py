@@ -16,7 +16,7 @@ def build_marks(b: Builder, y: Value, taints: Taints, builders: Mapping[Graph, B
     """Build tensors that broadcast to `y`, and are NaN for the samples that a source has spoilt and else 0."""
     groups: dict[tuple[SampleAxis, ...], list[Value]] = {}
     for source, places in taints.find_losses(y):
-        if source.value.size == 0:
+        if 0 in (source.value.shape or ()):
             continue
         axes = _choose_sample_axes(b, places)
         with builders[source.graph] as owner:
