@@ -9,6 +9,8 @@ from onnx2mnn.transforms.options import Options, parse_release
 
 Precision: TypeAlias = Literal["fp32", "fp16"]
 Release: TypeAlias = tuple[int, ...]
+BackendName: TypeAlias = Literal["cpu", "opencl", "opencl-buffers", "opencl-images", "vulkan", "metal"]
+"""How a user names the backend that is to run a file."""
 
 
 class Backend(Enum):

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from onnx2mnn.converter.runners.settings import BackendName
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.target import Target
+from onnx2mnn.transforms.target import BackendName, Target
 
 Feeds = dict[str, Array]
 File = TypeVar("File", contravariant=True)

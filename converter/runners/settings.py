@@ -4,11 +4,12 @@ import os
 import shlex
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, need
+from onnx2mnn.transforms.target import BackendName
 
 _LONGEST_WAIT = 1e6  # seconds; timers overflow not far above
 _SECONDS = "a positive number of seconds", lambda x: x > 0
@@ -47,5 +48,4 @@ MnnPython: TypeAlias = Annotated[
         split_command,
     ),
 ]
-BackendName: TypeAlias = Literal["cpu", "opencl", "opencl-buffers", "opencl-images", "vulkan", "metal"]
 BackendOption: TypeAlias = Annotated[BackendName, Option("The backend that MNN runs the file on. By default the CPU.")]

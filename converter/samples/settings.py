@@ -6,9 +6,9 @@ from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from onnx2mnn.converter.io.paths import StrPath
-from onnx2mnn.converter.runners.settings import BackendName
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
+from onnx2mnn.transforms.target import BackendName
 
 _Samples: TypeAlias = StrPath | Mapping[str, Any] | Callable[[], Iterable[Any]]
 Inputs: TypeAlias = _Samples | Iterable[_Samples]
