@@ -89,7 +89,7 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
         if isinstance(dims.product(x.dims[2:]), int):
             return apply_guarded(b, prim, tiles)[0]
         mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=(append_neutral_element.name,))  # no pool takes nothing
-        return apply_guarded(b, mean, tiles)[0]  # see `gpu-pool-of-one-pixel`
+        return b.apply(mean, tiles)  # see `gpu-pool-of-one-pixel`
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
