@@ -28,6 +28,10 @@ _QUANTIZERS = ops.FakeQuantize, ops.CentredCodes, ops.RoundToFloat
 _TO_GRID = ops.Floor, ops.Ceil, ops.Round, ops.Sign, *_QUANTIZERS
 _JUMPS = *_TO_GRID, ops.Comparison, ops.Mod, ops.Fmod, ops.FloorDiv, ops.ArgMax, ops.Sort, ops.Reinterpret
 _POLES = ops.Log, ops.Reciprocal, ops.Rsqrt, ops.Pow
+_SPOILT_BY_INFINITY = (
+    *(ops.Sin, ops.Cos, ops.Tan, ops.Gelu, ops.GeluTanh, ops.Silu, ops.HardSwish, ops.Mod, ops.Fmod, ops.ChannelAffine),
+    *(ops.ReduceSum, ops.ReduceMean, ops.ReduceProd, ops.CumSum, ops.Interp, ops.GridSample),
+)
 
 
 def infer_facts(graph: Graph) -> None:
@@ -118,8 +122,23 @@ def _infer_results(op: Op) -> May:
     elif is_extreme_of_nothing(op):
         facts |= May.RAW
     if May.INFINITE in facts:
-        facts |= May.NAN
+        facts |= May.NAN | May.NAN_FILLED if _turns_infinity_into_nan(op) else May.NAN
     return facts | May.ROUNDED if isinstance(prim, _INEXACT) else facts
+
+
+def _turns_infinity_into_nan(op: Op) -> bool:
+    """Return whether an infinity that the model puts into an operand may give NaN, as in `inf * 0` or `inf - inf`."""
+    infinite = [x.is_float and May.INFINITE in may(x) for x in op.inputs]
+    match op.prim:
+        case ops.Add() | ops.Sub() | ops.AddRelu() | ops.SquaredDifference() | ops.Div():
+            return all(infinite)
+        case ops.Mul():
+            return any(is_infinite and _may_be_zero(x) for is_infinite, x in zip(infinite, op.inputs[::-1]))
+    return any(infinite) and isinstance(op.prim, _SPOILT_BY_INFINITY)
+
+
+def _may_be_zero(x: Value) -> bool:
+    return bool(x.bounds[0] <= 0 <= x.bounds[1]) and (x.const is None or not x.array().all())
 
 
 def is_partial(op: Op) -> bool:
@@ -128,8 +147,7 @@ def is_partial(op: Op) -> bool:
         return False
     match op.prim:
         case ops.Div() | ops.Mod() | ops.Fmod() | ops.Reciprocal():
-            low, high = op.inputs[-1].bounds
-            return low <= 0 <= high and (op.inputs[-1].const is None or not op.inputs[-1].array().all())
+            return _may_be_zero(op.inputs[-1])
         case ops.Log() | ops.Rsqrt():
             return bool(op.inputs[0].bounds[0] <= 0)
         case ops.Sqrt():

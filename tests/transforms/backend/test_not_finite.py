@@ -236,3 +236,28 @@ def test_the_maximum_of_nothing_spoils_the_layer_after_it(tmp_path):
 
 def test_an_input_that_is_declared_empty_needs_no_test():
     assert_converts("g (float[0,2,1] x, float[N,1,M] z) => (y) { y = MatMul(x, z) }", {"N": 0, "M": 1})
+
+
+@pytest.mark.parametrize("last", ["Sigmoid", "Relu"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        'n = Gelu<approximate="tanh">(m)',
+        "n = Gelu(m)",
+        "n = HardSwish(m)",
+        "n = Mish(m)",
+        "n = Softsign(m)",
+        "s = Sigmoid(m) n = Mul(m, s)",
+        "n = Sin(m)",
+        "n = Mul(m, zero)",
+        "p = Neg(m) n = Add(m, p)",
+        "p = Abs(m) n = Div(m, p)",
+        "p = Neg(m) both = Concat<axis=1>(m, p) n = ReduceSum(both, last)",
+    ],
+)
+def test_a_nan_that_comes_of_the_models_own_infinity_is_kept(body, last):
+    text = (
+        f"g (float[2,4] x, bool[2,1] hide) => (y) {{ a = MatMul(x, w) m = Where(hide, mask, a) {body} y = {last}(n) }}"
+    )
+    feeds = {"x": np.ones((2, 4), np.float32), "hide": [[True], [False]]}
+    assert_converts(text, feeds, weights=WEIGHTS | {"mask": np.float32(-INF)})
