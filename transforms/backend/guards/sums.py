@@ -21,6 +21,7 @@ LONGEST_RUN = 1 << 13
 LONGEST_HALF_RUN = 1 << 10
 """`Pooling` may sum in half precision, where the mean of this many terms is off by about 1%."""
 _CHUNK = 1024
+_TILE = 16
 
 
 @guard(
@@ -85,11 +86,9 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        tiles = average_tiles(b, x, 16)
-        if isinstance(dims.product(x.dims[2:]), int):
-            return apply_guarded(b, prim, tiles)[0]
-        mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=(append_neutral_element.name,))  # no pool takes nothing
-        return b.apply(mean, tiles)  # see `gpu-pool-of-one-pixel`
+        tiles = average_tiles(b, x, _TILE)
+        is_long = dims.high(dims.product(tiles.dims[2:])) > LONGEST_RUN
+        return apply_guarded(b, prim, average_tiles(b, tiles, _TILE) if is_long else tiles)[0]
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
@@ -142,17 +141,24 @@ def average_tiles(b: Builder, x: Value, side: int) -> Value:
     """Return the means of an image's tiles, weighted so that their mean is that of the image. They stay packed.
 
     The last tiles are cut short. Padding that counts, or that comes first, would be wrong on Vulkan.
+    A lone tile is repeated by weights that broadcast it, because of `gpu-pool-of-one-pixel`.
     """
     rows, columns = (1, side * side) if x.dims[2] == 1 else (side * side, 1) if x.dims[3] == 1 else (side, side)
     steps = [min(step, size) if isinstance(size, int) else step for step, size in zip((rows, columns), x.dims[2:])]
     down, across = (-size % step if isinstance(size, int) else step - 1 for step, size in zip(steps, x.dims[2:]))
     kernel = steps[0], steps[1]
     tiles = b.apply(ops.Pool(name="average", kernel=kernel, strides=kernel, pads=(0, 0, down, across)), x)
-    weights = b.const(1, x.dtype)
-    for axis, step, spare in (2, steps[0], down), (3, steps[1], across):
+    weights, shape = b.const(1, x.dtype), list(tiles.dims)
+    may_be_lone = all(dims.low(size) <= 1 for size in shape[2:])
+    for axis, step, spare in (3, steps[1], across), (2, steps[0], down):
         if spare:
             count, size = b.dim(tiles, axis), b.dim(x, axis)
-            covered = b.cast(b.minimum(b.assume(size - b.iota(count) * step, bounds=(0, INT32_MAX)), step), FLOAT32)
-            shares = b.cast(covered * (_divide_sizes(b, count * step, size) * (1 / step)), x.dtype)
+            positions = b.iota(count)
+            if may_be_lone and not isinstance(count, int):
+                positions, may_be_lone = b.minimum(b.iota(b.greatest(count, 2)), count - 1), False
+                shape[axis] = positions.dims[0]
+            covered = b.cast(b.minimum(b.assume(size - positions * step, bounds=(0, INT32_MAX)), step), FLOAT32)
+            mean = ops.ReduceMean(axes=(0,), keep=True, guarded=(sum_in_two_steps.name, append_neutral_element.name))
+            shares = b.cast(covered / b.apply(mean, covered), x.dtype)  # these small whole numbers add up exactly
             weights *= b.unsqueeze(shares, 0, 1, 5 - axis)
-    return tiles * weights
+    return b.assume(tiles * weights, shape=tuple(shape))
