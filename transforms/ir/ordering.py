@@ -6,7 +6,7 @@ import math
 
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
-from onnx2mnn.transforms.ir.ops import Sort
+from onnx2mnn.transforms.ir.ops import Repeats, Sort
 
 _THREE_DIGITS = 2**23
 """The longest row whose indices are three digits that each fit into int32 beside a position in the row."""
@@ -64,7 +64,7 @@ def argsort_stable(b: Builder, x: Value, largest: bool = False) -> Value:
     return order
 
 
-def place_at(b: Builder, positions: Value, values: Value, length: Size) -> Value:
+def place_at(b: Builder, positions: Value, values: Value, length: Size, repeats: Repeats = "never") -> Value:
     """Return a vector of zeros with `values` at `positions`. The last write wins."""
-    column = b.scatter_rows(b.fill([length, 1], 0, values.dtype), positions, b.unsqueeze(values, 1))
+    column = b.scatter_rows(b.fill([length, 1], 0, values.dtype), positions, b.unsqueeze(values, 1), repeats=repeats)
     return b.squeeze(column, 1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.quirk import VULKAN_BUFFERS, Quirk
 from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
 from onnx2mnn.transforms.ir.dims import Dim
@@ -53,6 +53,29 @@ def store_padding(b: Builder, y: Value) -> Sequence[Value] | None:
         is_padded = isinstance(source, ops.Pad) and source.mode == "constant"
         operands.append(_materialize(b, x) if is_padded and not whole else x)
     return None if operands == y.args else b.apply_all(y.prim, *operands)
+
+
+@guard(
+    ops.Pad,
+    Quirk(
+        "gpu-unpacks-without-padding",
+        "A copy out of a packed tensor leaves unwritten the zeros of a `Padding` that only follow it.",
+        on=VULKAN_BUFFERS,
+        is_erratic=True,
+    ),
+    "laid-out",
+)
+@shown_by(
+    """(float[1,2,1,2] x) => (y) <float[2,2,1,1] w = {1,2,3,4}, int64[8] pads = {0,0,0,0,1,0,0,0}> {
+        c = Conv(x, w) y = Pad(c, pads) }"""
+)
+def store_before_padding(b: Builder, y: Value) -> Value | None:
+    """Store the plain tensor first."""
+    x, counts, *others = y.args
+    if y.packed or y.prim_as(ops.Pad).mode != "constant" or (counts.const and any(counts.ints()[::2])):
+        return None
+    is_unpacked = any(link.value.packed for link in _walk_copy_chain(x))
+    return b.apply(y.prim, _materialize(b, x), counts, *others) if is_unpacked else None
 
 
 @guard(

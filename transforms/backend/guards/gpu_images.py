@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import Backend
 
@@ -58,24 +58,31 @@ def align_ranks(b: Builder, y: Value) -> Value | None:
 
 
 @guard(
-    ops.ScatterRows,
-    Quirk("gpu-scatter-of-nothing", "`ScatterNd` crashes if there are no updates.", on=VULKAN_IMAGES, is_erratic=True),
-    "early",
+    ops.Binary,
+    Quirk(
+        "gpu-broadcast-returns",
+        "A broadcast with more than three runs of axes falls back to the CPU. A later call with fewer then crashes.",
+        on=VULKAN,
+    ),
 )
-@shown_by(
-    "(int32[3] x, int64[N,1] i, int32[N] u) => (y) { y = ScatterND(x, i, u) }",
-    {"N": 1, "i": [[1]]},
-    {"N": 0},
-)
-def scatter_one_more(b: Builder, y: Value) -> Value | None:
-    """Write one more update, into a row that is then dropped."""
-    rows, updates, _, data = y.args
-    if dims.low(rows.dims[0]) > 0 or rows.dims[1] != 1 or data.rank != 2:
+@shown_by("(float[2,2,2,N] a, float[2,1,2,1] b) => (y) { y = Sub(a, b) }", {"N": 2}, {"N": 1})
+def expand_many_runs(b: Builder, y: Value) -> Value | None:
+    """Expand that operand, if the sizes may vary."""
+    if not y.args[0].is_float or y.size is not None or any(x.shape is None for x in (y, *y.args)):
         return None
-    count = b.dim(data, 0)
-    rows = b.concat([b.flatten(rows), b.cast(b.vector([count]), rows.dtype)], 0)
-    data, updates = (b.grow(x, [(0, 1), (0, 0)], "constant") for x in (data, updates))
-    return b.take(b.scatter_rows(data, rows, updates, y.prim_as(ops.ScatterRows).combine), 0, 0, count)
+    at_risk = [_count_runs(x, y) > 3 for x in y.args]
+    operands = [b.expand_like(x, other) if expands else x for x, other, expands in zip(y.args, y.args[::-1], at_risk)]
+    return apply_guarded(b, y.prim, *operands)[0] if any(at_risk) else None
+
+
+def _count_runs(x: Value, y: Value) -> int:
+    """Count the most runs that the axes of `y` can form. `x` repeats along all axes of a run, or along none."""
+    repeating = whole = 0  # the most runs so far, by the kind of the last
+    for own, size in zip((1,) * (y.rank - x.rank) + x.dims, y.dims):
+        if size != 1:
+            may_repeat, may_be_whole = own != size and dims.may_equal(own, 1), own != 1
+            repeating, whole = max(repeating, (whole + 1) * may_repeat), max(whole, (repeating + 1) * may_be_whole)
+    return max(repeating, whole)
 
 
 @guard(

@@ -7,7 +7,9 @@ import math
 import numpy as np
 
 from onnx2mnn.transforms.backend.exact_integers import as_int32, depends_on_data, is_large, reduce_pair, take_bits
+from onnx2mnn.transforms.backend.exact_remainders import subtract_multiples
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
+from onnx2mnn.transforms.backend.guards.sums import cut_into_runs
 from onnx2mnn.transforms.backend.quirk import OPENCL, OPENCL_IN_HALF, VULKAN_BUFFERS, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import INT32, INT32_MAX, INT32_MIN, magnitude
@@ -15,22 +17,10 @@ from onnx2mnn.transforms.target import Backend
 
 _ROUNDS_SAFELY = 2**20
 """A float32 quotient of smaller integers is off by less than its distance from a whole number, even at 2.5 ulp."""
-_USUAL_LENGTH = 8191
 
 
-def _subtract_multiples(b: Builder, x: Value, period: Value) -> Value:
-    """Subtract whole periods from a float exactly, 12 bits of the quotient at a time. A GPU rounds their product."""
-
-    def take_high_bits(z: Value) -> Value:  # Veltkamp's split
-        scaled = z * 4097.0
-        return scaled - (scaled - z)
-
-    high, rest = take_high_bits(period), x
-    for _ in range(4):
-        quotient = take_high_bits(b.apply(ops.Div(guarded=("gpu-divisor-floor",)), rest, period))
-        count = b.apply(ops.Round(guarded=("round-half-away",)), quotient)
-        rest = (rest - count * high) - count * (period - high)
-    return b.where(b.abs(rest) <= x, rest, x)  # a step may have overflowed
+_LONGEST_RUN = 1 << 13
+"""So many terms of 11 bits have an exact sum in float32."""
 
 
 def _as_number(b: Builder, truth: Value, like: Value) -> Value:
@@ -130,8 +120,10 @@ def correct_flooring_remainder(b: Builder, y: Value) -> Value:
     if y.is_float:
         sign = b.where(x < 0, -1.0, b.const(1, x.dtype))
         size, period = x * sign, divisor * b.where(divisor < 0, -1.0, b.const(1, x.dtype))
-        (rest,) = apply_guarded(b, y.prim, _subtract_multiples(b, size, period), period)
-        rest = b.where(size < period, size, b.where(rest < 0, rest + period, rest))
+        least = float(np.abs(divisor.array()).min()) if divisor.const else max(divisor.bounds[0], -divisor.bounds[1], 0)
+        rest = subtract_multiples(b, size, period, magnitude(x.bounds), least)
+        rest = b.where(rest < 0, rest + period, rest)
+        rest = b.where(rest < period, rest, apply_guarded(b, y.prim, size, period)[0])  # NaN, or half precision
         return rest * b.where(period > 0, sign, math.nan)
     rest = x % divisor
     if x.bounds[0] >= 0 and divisor.bounds[0] >= 0:
@@ -178,15 +170,26 @@ def refine_quotient(b: Builder, y: Value) -> Value | None:
 @guard(ops.CumSum, Quirk("gpu-running-sum-through-float", "`CumSum` passes int32 through float32.", on=OPENCL))
 @shown_by("(int32[2] x) => (y) <int64 axis = {0}> { y = CumSum(x, axis) }", {"x": [16777216, 1]})
 def sum_limbs(b: Builder, y: Value) -> Value | None:
-    """Sum parts of a few bits apart. A length that is not known is taken to be under 8,192, for large terms."""
-    x, axis = y.args
-    length = dims.high(x.dims[axis.scalar])
-    width = max(24 - (length if length < INT32_MAX else _USUAL_LENGTH).bit_length(), 1)
-    if y.is_float or not is_large(y) or magnitude(x.bounds) < 1 << width or not depends_on_data(b, y):
-        return None
-    x, total = as_int32(b, x), b.const(0, INT32)
+    """Sum parts of a few bits apart. Cut a long axis into runs, and add to each the total of those before it."""
+    prim, (x, axis) = y.prim_as(ops.CumSum), y.args
+    if y.is_float or prim.reverse or not is_large(y) or not depends_on_data(b, y):
+        return None  # `gpu-running-sum-steps` turns a reverse sum round
+    x, length = as_int32(b, x), dims.high(x.dims[axis.scalar])
+    if length > (longest := max(dtypes.EXACT_IN_FLOAT // max(int(magnitude(x.bounds)), 1), _LONGEST_RUN)):
+        return b.cast(_sum_in_runs(b, prim, x, axis.scalar, longest // 2), y.dtype)
+    total, width = b.const(0, INT32), 24 - (length - 1).bit_length()
     for shift in range(0, 32, width):
-        total += apply_guarded(b, y.prim, take_bits(b, x, shift, width), axis)[0] * b.const(
-            np.array(1 << shift).astype(INT32)
-        )
+        (sums,) = apply_guarded(b, prim, take_bits(b, x, shift, width), axis)
+        total += sums * b.const(np.array(1 << shift).astype(INT32))
     return b.cast(total, y.dtype)
+
+
+def _sum_in_runs(b: Builder, prim: ops.CumSum, x: Value, axis: int, longest: int) -> Value:
+    """Take running sums within runs of about `longest` terms, and then of the runs' totals."""
+    runs, count, each = cut_into_runs(b, x, axis, longest)
+    shape = list(runs.dims)
+    shape[axis + 1] = dims.minimum(shape[axis + 1], longest + 1)  # no change, but its bounds now show it
+    runs = b.assume(runs, shape=tuple(shape))
+    before = b.cumsum(b.reduce("sum", runs, axis + 1, keep=True), axis, exclusive=True)
+    sums, sizes = b.cumsum(runs, axis + 1, prim.exclusive) + before, b.dims(x)
+    return b.take(b.reshape(sums, [*sizes[:axis], count * each, *sizes[axis + 1 :]]), axis, 0, sizes[axis])

@@ -8,7 +8,16 @@ from dataclasses import replace
 
 from onnx2mnn.transforms.backend.exact_integers import depends_on_data, take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import ON_GPUS, OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import (
+    ON_GPUS,
+    OPENCL,
+    OPENCL_IMAGES,
+    VULKAN,
+    VULKAN_IMAGES,
+    Affected,
+    Quirk,
+    on_backends,
+)
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT32, INT32_MAX, INT32_MIN
 from onnx2mnn.transforms.ir.facts import may
@@ -54,8 +63,10 @@ def _find_least_integer(b: Builder, x: Value, axis: int, missed: Value | None = 
 def compare_digits(b: Builder, y: Value) -> Value | None:
     """Count true values, and compare other integers as floats, 11 bits at a time."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
-    if y.is_float or x.shape is None or any(dims.low(x.dims[axis]) < 1 for axis in prim.axes):
-        return None  # `reduce-empty-axis` comes first
+    if y.is_float or x.shape is None:
+        return None
+    if "reduce-empty-axis" not in prim.guarded and any(dims.low(x.dims[axis]) < 1 for axis in prim.axes):
+        return None  # that guard comes first
     is_max = isinstance(prim, ops.ReduceMax)
     if dtypes.within(x.bounds, (0, 1)):
         count = b.reduce("sum", b.cast(x, INT32) if is_max else 1 - b.cast(x, INT32), prim.axes, prim.keep)
@@ -126,6 +137,8 @@ def find_first_position(b: Builder, y: Value) -> Value | None:
     kind = ops.ReduceMin if prim.smallest else ops.ReduceMax
     best = b.apply(kind(axes=(prim.axis,), keep=True, guarded=(_NEVER_INFINITE,)), x)
     missed = b.cast(x > best if prim.smallest else x < best, FLOAT32)
+    lowest = ops.ReduceMin(axes=(prim.axis,), keep=True, guarded=(_NEVER_INFINITE,))
+    missed -= b.apply(lowest, missed)  # in a row of infinities, every entry misses the finite extreme
     positions = b.assume(b.along(b.iota(b.dim(x, prim.axis)), prim.axis, x.rank), bounds=y.bounds)
     first = b.squeeze(_find_least_integer(b, positions, prim.axis, missed), prim.axis)
     return b.cast(b.assume(first, bounds=y.bounds), y.dtype)
@@ -219,7 +232,7 @@ def normalise_rows(b: Builder, y: Value) -> Value | None:
     Quirk(
         "gpu-running-sum-steps",
         "OpenCL drops the first term of a reverse `CumSum`, and Vulkan takes one of two terms for a broadcast.",
-        on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_IMAGES),
+        on=Affected("gpu: OpenCL, Vulkan", OPENCL.backends | VULKAN.backends),
     ),
 )
 @shown_by(
@@ -230,7 +243,7 @@ def sum_forwards(b: Builder, y: Value) -> Value | None:
     prim, (x, axis) = y.prim_as(ops.CumSum), y.args
     if prim.reverse:
         return b.flip(b.apply(replace(prim, reverse=False), b.flip(x, axis.scalar), axis), axis.scalar)
-    if not y.is_float or dims.low(x.dims[axis.scalar]) > 2:
+    if dims.low(x.dims[axis.scalar]) > 2 or dims.high(x.dims[axis.scalar]) < 2:
         return None
     longer = b.grow(x, [(0, 2 * (at == axis.scalar)) for at in range(x.rank)], "constant")
     return b.take(apply_guarded(b, prim, longer, axis)[0], axis.scalar, 0, b.dim(x, axis.scalar))

@@ -13,7 +13,7 @@ from onnx2mnn.transforms.frontend.lowering import NodeInfo
 from onnx2mnn.transforms.frontend.registry import rule
 from onnx2mnn.transforms.ir import Builder, Size, Value, dims, require, windows
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
-from onnx2mnn.transforms.ir.ops import Pool
+from onnx2mnn.transforms.ir.ops import Pool, Repeats
 from onnx2mnn.transforms.ir.windows import Ints, Window
 
 PoolKind: TypeAlias = Literal["max", "average"]
@@ -186,12 +186,14 @@ def max_unpool(
     strides: Ints,
 ) -> Value:
     x = b.with_rank(x, len(kernel_shape) + 2)
-    axes = zip(windows.spatial(b, x), windows.read_windows(kernel_shape, "", None, pads, strides))
+    slides = windows.read_windows(kernel_shape, "", None, pads, strides)
+    axes = zip(windows.spatial(b, x), slides)
     sizes: list[Size] = [*b.dims(x)[:2], *((n - 1) * s.stride + s.kernel - s.before - s.after for n, s in axes)]
     sizes = sizes if output_shape is None else b.sizes(output_shape, x.rank)
     require(all(dims.high(b.symbol(size)) >= 0 for size in sizes), "the output would have a negative size")
     zeros, rows = b.fill([b.count(sizes), 1], 0, x.dtype), b.as_count(b.flatten(indices))
-    return b.reshape(b.scatter_rows(zeros, rows, b.unsqueeze(b.flatten(x), 1)), sizes)
+    repeats: Repeats = "never" if all(slide.kernel == slide.stride for slide in slides) else "anywhere"
+    return b.reshape(b.scatter_rows(zeros, rows, b.unsqueeze(b.flatten(x), 1), repeats=repeats), sizes)
 
 
 def _pool_by_taps(b: Builder, name: PoolKind, x: Value, slide: Window) -> Value:

@@ -59,7 +59,7 @@ def unique(b: Builder, x: Value, *, axis: int | None, sorted: int) -> tuple[Valu
     ranks = _rank_rows(b, b.flatten(b.move_axis(x, axis, 0), 1))
     length = b.dim(ranks, 0)
     position = b.iota(length)
-    earliest = b.gather(place_at(b, b.flip(ranks, 0), b.flip(position, 0), length), ranks)
+    earliest = b.gather(place_at(b, b.flip(ranks, 0), b.flip(position, 0), length, "anywhere"), ranks)
     first = b.squeeze(find_true(b, b.equal(earliest, position)), 1)
     count = b.dim(first, 0)
     if sorted:
@@ -67,8 +67,9 @@ def unique(b: Builder, x: Value, *, axis: int | None, sorted: int) -> tuple[Valu
     else:
         inverse = b.gather(place_at(b, first, b.iota(count), length), earliest)
     ordered = sort(b, inverse)[0]
-    ends = place_at(b, ordered, position + 1, count)
-    return b.gather(x, first, axis), first, inverse, ends - place_at(b, b.flip(ordered, 0), b.flip(position, 0), count)
+    ends = place_at(b, ordered, position + 1, count, "adjacent")
+    starts = place_at(b, b.flip(ordered, 0), b.flip(position, 0), count, "adjacent")
+    return b.gather(x, first, axis), first, inverse, ends - starts
 
 
 @rule("NonMaxSuppression", 10)

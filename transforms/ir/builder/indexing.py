@@ -11,7 +11,7 @@ from onnx2mnn.transforms.ir import dims, ops
 from onnx2mnn.transforms.ir.builder.shaping import ShapingMethods
 from onnx2mnn.transforms.ir.dtypes import INT32_MAX, INT64
 from onnx2mnn.transforms.ir.graph import Operand, Size, Value
-from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, ScatterRows, Slice, Split, Stride
+from onnx2mnn.transforms.ir.ops import Gather, Pad, PadMode, ReduceProd, Repeats, ScatterRows, Slice, Split, Stride
 from onnx2mnn.transforms.ir.refusal import require
 
 
@@ -79,9 +79,13 @@ class IndexingMethods(ShapingMethods):
             return self.squeeze(self.take(x, axis, indices.scalar, 1), axis)  # a slice merges with other copies
         return self.apply(Gather(wraps=wraps), x, self.as_index(indices), self.const(axis))
 
-    def scatter_rows(self, data: Value, rows: Value, updates: Value, combine: str = "assign") -> Value:
+    def scatter_rows(
+        self, data: Value, rows: Value, updates: Value, combine: str = "assign", repeats: Repeats = "never"
+    ) -> Value:
         """Return `data` [M, S] after `data[rows] = updates`, for rows [N] that are not negative and updates [N, S]."""
-        return self.apply(ScatterRows(combine=combine), self.unsqueeze(rows, 1), updates, self.shape(data), data)
+        return self.apply(
+            ScatterRows(combine=combine, repeats=repeats), self.unsqueeze(rows, 1), updates, self.shape(data), data
+        )
 
     def take(self, x: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
         """Return `count` entries along `axis`, `step` apart, from `start` on. All of them must exist."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array, Lazy, Taken
@@ -45,6 +47,9 @@ class Gather(Primitive):
         return Taken(x, at, positions.ravel()).reshape([*x.shape[:at], *positions.shape, *x.shape[at + 1 :]])
 
 
+Repeats = Literal["never", "adjacent", "anywhere"]
+
+
 class ScatterRows(Primitive):
     """Writes or combines updates into rows of a matrix.
 
@@ -54,6 +59,8 @@ class ScatterRows(Primitive):
     """
 
     combine: str
+    repeats: Repeats = "never"
+    """Where the same row may be assigned again. ONNX gives a model's own repeated rows no meaning."""
     shape_operands = (2,)
 
     def infer(self, rows: Value, updates: Value, shape: Value, data: Value) -> Value:
