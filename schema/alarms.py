@@ -11,7 +11,7 @@ from onnx2mnn.schema.net import Net, Op, Subgraph, state_tensors
 from onnx2mnn.schema.table import changed
 
 G = TypeVar("G", Net, Subgraph)
-_PASS_ALARMS_ON = "Cast", "ConvertTensor", "Reshape", "Squeeze", "Unsqueeze"
+_PASS_ALARMS_ON = "Cast", "ConvertTensor", "Identity", "Reshape", "Squeeze", "Unsqueeze"
 
 
 def without_alarms(net: Net) -> Net:

@@ -48,6 +48,7 @@ from onnx2mnn.transforms.backend.kernels import (
     winograd,
 )
 from onnx2mnn.transforms.backend.plan import Plan
+from onnx2mnn.transforms.backend.residency import keep_on_one_side
 from onnx2mnn.transforms.backend.storage import sparing, substitution, weights
 from onnx2mnn.transforms.backend.wide.widening import carry_wide_numbers
 from onnx2mnn.transforms.frontend.interface import Interface
@@ -147,6 +148,7 @@ COMPILING = (
     Pass("guard-copies", [*_list_guards("laid-out"), *rewrites_in(hard_swish)]),
     Pass("emit", function=emit),
     Pass("guard-subgraphs", function=guard_subgraphs),
+    Pass("keep-on-one-side", function=keep_on_one_side),
     Pass("note-fallbacks", function=note_fallbacks),
     Pass("pin", function=pin_to_float32),
     Pass("make-static", function=_make_static),

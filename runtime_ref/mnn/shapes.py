@@ -35,7 +35,7 @@ def count(call: OpCall, x: Array) -> Tensor:
 
 
 @kernel("ConvertTensor")
-def convert(call: OpCall, x: Array) -> Tensor:
+def convert(call: OpCall, x: Array, ignored: Array | None = None) -> Tensor:
     source, target = call.inputs[0].layout, call.table(params.ConvertLayout).target
     require(target in (Layout.NCHW, Layout.NHWC, PACKED), "its target layout is unknown")
     if x.ndim > 2 and (source == Layout.NHWC) != (target == Layout.NHWC):

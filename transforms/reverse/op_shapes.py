@@ -56,7 +56,7 @@ def rank(b: OnnxBuilder, call: Call, x: OnnxValue) -> OnnxValue:
 
 
 @rule("ConvertTensor")
-def convert(b: OnnxBuilder, call: Call, x: OnnxValue) -> OnnxValue:
+def convert(b: OnnxBuilder, call: Call, x: OnnxValue, ignored: OnnxValue | None = None) -> OnnxValue:
     source, call.layout = call.layout, call.table(params.ConvertLayout).target
     if (source == Layout.NHWC) == (call.layout == Layout.NHWC) or x.rank <= 2:
         return x

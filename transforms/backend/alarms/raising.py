@@ -20,7 +20,7 @@ from onnx2mnn.transforms.backend.alarms.marks import build_marks
 from onnx2mnn.transforms.backend.alarms.taint import is_nan_test
 from onnx2mnn.transforms.backend.alarms.witnesses import follow_taints
 from onnx2mnn.transforms.backend.compilation import is_guarded
-from onnx2mnn.transforms.backend.emit.graphs import STALE_INPUT
+from onnx2mnn.transforms.backend.residency import STALE_INPUT
 from onnx2mnn.transforms.ir import Builder, Context, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
 from onnx2mnn.transforms.ir.facts import may

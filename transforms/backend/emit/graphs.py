@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.metadata import Draw
 from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import make_blob
-from onnx2mnn.transforms.backend.emit.ops import make_binary_table, runtime_type, translate_op
+from onnx2mnn.transforms.backend.emit.ops import add_cpu_copy, make_binary_table, runtime_type, translate_op
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, BEFORE_3_6, OPENCL, Quirk
 from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.primitive import Input
@@ -53,14 +54,6 @@ _REPEATED_OUTPUT = Quirk(
     on=BEFORE_3_6,
     way_round="Return copies.",
 )
-STALE_INPUT = Quirk(
-    "gpu-input-becomes-empty",
-    "A call crashes if an input is empty, and the GPU has read that input in an earlier call.",
-    shown_by="(float[N,2] past, float[1,2] new) => (y) { y = Concat<axis=0>(past, new) }",
-    at=[{"N": 2}, {"N": 0}],
-    on=OPENCL,
-    way_round="Read it through an op that only the CPU has. Floats with one axis have none, so the call fails.",
-)
 _EMPTY_CONSTANT = Quirk(
     "gpu-empty-constant",
     "Loading a file crashes if it holds an empty constant.",
@@ -95,8 +88,6 @@ class GraphEmitter:
         self.indices: dict[str, dict[Value, int]] = outer.indices if outer else {name: self.index}
         """`index`, for each graph of the model by its name."""
         self._bytes: dict[Value, int] = {}
-        self._sized: dict[Value, int] = {}
-        """The tensor to take a value's shape from, where other ops read a copy of it."""
         self._taken: set[str] = set()
         self._ports: dict[Value, str] = {}
 
@@ -116,7 +107,6 @@ class GraphEmitter:
                 (self.index[value],) = self._add("Identity", None, [self._find_tensor(defaults[value])], [name], name)
             else:
                 self._emit_input(value, name, _BYTE_TYPES.get(value.dtype))
-                self._read_on_cpu(value)
         self._emit_ops(graph)
         written = set(self.tensors)
         for value, name in zip(graph.outputs, output_names):
@@ -154,11 +144,7 @@ class GraphEmitter:
 
     def _emit_cpu_copy(self, index: int, value: Value) -> int:
         """Emit a copy of a tensor by an op that no GPU backend has, and return its index."""
-        neutral = self._add_unnamed("Const", make_blob(Held(np.array(-1 if value.is_float else 0, np.int32))), [])
-        if value.is_float:
-            return self._add_unnamed("MatrixBandPart", None, [index, neutral, neutral], _node_of(value))
-        shift = make_binary_table(ops.ShiftRight, dtypes.INT32)
-        return self._add_unnamed("BinaryOp", shift, [index, neutral], _node_of(value))
+        return add_cpu_copy(functools.partial(self._add_unnamed, node=_node_of(value)), index, value.is_float)
 
     def _emit_input(self, value: Value, name: str, narrow: DataType | None = None) -> int:
         sizes = [size if isinstance(size, int) else -1 for size in value.shape or ()]
@@ -166,14 +152,6 @@ class GraphEmitter:
         (index,) = self._add("Input", table, [], [name], name)
         (self._bytes if narrow else self.index)[value] = index
         return index
-
-    def _read_on_cpu(self, value: Value) -> None:
-        """Make the readers of a tensor that enters a module read a copy, if it may be empty. See `STALE_INPUT`."""
-        can_copy = value in self.index and (not value.is_float or len(value.shape or ()) >= 2)
-        may_be_empty = value.size is None and (value.shape is None or any(dims.low(n) < 1 for n in value.shape))
-        if can_copy and may_be_empty and STALE_INPUT.is_guarded_for(self.target):
-            self._sized[value] = self.index[value]
-            self.index[value] = self._emit_cpu_copy(self.index[value], value)
 
     def _emit_ops(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -189,8 +167,6 @@ class GraphEmitter:
                 self._emit_op(op)
             elif _find_stored_value(op.outputs[0]).name is None:
                 self._name_after_alias(op.outputs[0])
-            for y in op.outputs if op.prim.shape_operands is None else ():  # such an op is a module of its own
-                self._read_on_cpu(y)
 
     def _emit_call_counter(self, op: Op, prim: ops.CallCounter) -> None:
         """Emit a counter of calls, as a constant that an op writes and that so keeps its value from call to call.
@@ -219,8 +195,6 @@ class GraphEmitter:
         gathers_bytes = isinstance(op.prim, ops.Gather) and not _NO_BYTES.is_guarded_for(self.target)
         narrow = self._find_bytes(operands[0]) if gathers_bytes or isinstance(op.prim, ops.Cast) else None
         inputs = [narrow if i == 0 and narrow is not None else self._find_tensor(x) for i, x in enumerate(operands)]
-        if op_type == "Shape":
-            inputs = [self._sized.get(_find_stored_value(operands[0]), inputs[0])]
         if narrow is not None and op.prim.moves:
             self._bytes[op.outputs[0]] = self._add_unnamed(op_type, table, inputs, op.origin.node)
             return

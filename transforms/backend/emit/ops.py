@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+
+import numpy as np
 
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, DataType, Layout, PadMode, ReduceKind, Source, UnaryKind
+from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.net import Extra
+from onnx2mnn.schema.table import Table
+from onnx2mnn.transforms.backend.emit.constants import make_blob
 from onnx2mnn.transforms.backend.emit.layers import MnnOp, translate_layer
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Op, Primitive, dtypes, ops
@@ -146,3 +152,11 @@ def _make_shared_table(name: str, dtype: DType) -> params.Binary:
 def make_reduction_table(prim: ops.Reduce, dtype: DType) -> params.Reduction:
     kind = ReduceKind[_REDUCE_NAMES.get(prim.name, prim.name.upper())]
     return params.Reduction(kind=kind, axes=prim.axes, keep_dims=prim.keep, dtype=runtime_type(dtype))
+
+
+def add_cpu_copy(add: Callable[[str, Table | None, list[int]], int], index: int, is_float: bool) -> int:
+    """Copy a tensor by an op that no GPU backend has. `add` appends an op, and returns the index of its result."""
+    neutral = add("Const", make_blob(Held(np.array(-1 if is_float else 0, np.int32))), [])
+    if is_float:
+        return add("MatrixBandPart", None, [index, neutral, neutral])
+    return add("BinaryOp", make_binary_table(ops.ShiftRight, dtypes.INT32), [index, neutral])

@@ -30,7 +30,7 @@ def guard_subgraphs(context: Compilation) -> None:
     """Guard the subgraphs that meet the quirk. That copies their inputs and outputs, so other targets get a note."""
     target, net, graphs = context.target, context.net, {g.name: g for g in context.net.subgraphs}
     callers = filter(runs_subgraphs, net.ops)
-    exposed = {op: found for op in callers if (found := list(_find_exposed_graphs(op, graphs, False)))}
+    exposed = {op: found for op in callers if (found := list(find_exposed_graphs(op, graphs, False)))}
     if not target.is_half:
         for op in () if target.is_gpu else exposed:
             context.needs_float32("a fault that can give a branch or a loop its earlier inputs", op.name)
@@ -40,7 +40,7 @@ def guard_subgraphs(context: Compilation) -> None:
             _isolate_modules(graph, is_renewed, find_float_tensors(context, graph))
 
 
-def _find_exposed_graphs(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool) -> Iterator[tuple[Subgraph, bool]]:
+def find_exposed_graphs(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool) -> Iterator[tuple[Subgraph, bool]]:
     """Yield the graphs below `op` that can meet the quirk, each with whether its own inputs can.
 
     The runtime refreshes its copy of an input only if the tensor has a new address, which is left to the allocator. It
@@ -52,7 +52,7 @@ def _find_exposed_graphs(op: Op, graphs: Mapping[str, Subgraph], is_nested: bool
         if is_renewed or any(module > 0 for module in module_numbers(graph.ops)):
             yield graph, is_renewed
         for inner in filter(runs_subgraphs, graph.ops):
-            yield from _find_exposed_graphs(inner, graphs, True)
+            yield from find_exposed_graphs(inner, graphs, True)
 
 
 def _widen_operands(net: Net, callers: Container[Op], floats: Container[int]) -> None:
