@@ -159,7 +159,7 @@ class Encoded:
 
 
 def _make_trailer(data: Lazy) -> bytes:
-    """Return the zeros that follow a vector of floats. Vulkan reads a convolution's bias in whole groups of four."""
+    """Return the zeros that follow a vector of floats. They are the way round the quirk `gpu-bias-overreads`."""
     return bytes(-data.nbytes % 16 if data.dtype == np.float32 else 0)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from onnx2mnn.schema.net import Net
+from onnx2mnn.transforms.backend.dependence import DataValues
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Context, Size, Value
@@ -23,8 +24,7 @@ class Compilation(Context):
     """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
     needs_modules: bool = False
     """Whether the Module API will split the model, so that a size may reach the GPU as a tensor."""
-    from_data: dict[Value, bool] = field(default_factory=dict)
-    """What `exact_integers.depends_on_data` has found so far."""
+    from_data: DataValues = field(default_factory=DataValues)
     net: Net = field(default_factory=Net)
     tensors: Mapping[str, Mapping[Value, int]] = field(default_factory=dict)
     """For each graph of the net by its name, the index of the tensor that holds each value."""
@@ -39,3 +39,8 @@ def compilation_of(b: Builder) -> Compilation:
 def is_guarded(b: Builder, quirk: Quirk) -> bool:
     """Return whether the file that `b` builds must avoid the quirk."""
     return quirk.is_guarded_for(compilation_of(b).target)
+
+
+def depends_on_data(b: Builder, y: Value) -> bool:
+    """Return whether a GPU may compute `y`. A subgraph is given even the sizes as tensors."""
+    return bool(b.parent) or y in compilation_of(b).from_data

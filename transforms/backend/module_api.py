@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.compilation import Compilation
-from onnx2mnn.transforms.ir import Context, Op, Value
-from onnx2mnn.transforms.ir.ops import Fail, Measure, Shape
+from onnx2mnn.transforms.backend.dependence import DataValues
+from onnx2mnn.transforms.ir import Context, Op
+from onnx2mnn.transforms.ir.ops import Fail
 
 _LOAD = "load it with the Module API; the Session API cannot run"
 
 
-def find_data_dependence(context: Context) -> tuple[set[Value], list[Op]]:
+def find_data_dependence(context: Context) -> tuple[DataValues, list[Op]]:
     """Find the values of the main graph that depend on data, and the ops that a session cannot run.
 
     A session works out every shape before it runs, from constants and the shapes of its inputs alone. It leaves an
     optional input at its default.
     """
-    from_data, unable = {x for x in context.graph.inputs if x not in context.defaults}, []
+    from_data, unable = DataValues(context.defaults), []
     for op in context.graph.ops:
         sizing = op.prim.shape_operands
         if sizing is None or any(value in from_data for i, value in enumerate(op.inputs) if i in sizing):
             unable.append(op)
-        if not isinstance(op.prim, Shape | Measure) and (not op.prim.pure or not from_data.isdisjoint(op.inputs)):
-            from_data.update(op.outputs)
     return from_data, unable
 
 

@@ -7,8 +7,10 @@ import onnx2mnn
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, find_fallbacks
 from tests.harness.child import ChildFailed
+from tests.harness.gpus import KERNEL_SETS, PYTHONS, run_on_gpu
+from tests.harness.onnx_runtime import try_onnxruntime
 from tests.harness.runtime import run_on_runtime
-from tests.support import assert_converts, convert_text, model_of, op_counts
+from tests.support import assert_converts, assert_runs_close, convert_text, feeds_for, model_of, op_counts
 
 UNIT = {"x": [-1, -0.9999, -0.5, -1e-4, 0, 0.3, 0.9999, 1]}
 # For each model: the ops that its default file holds, its text, its runs and its weights.
@@ -151,3 +153,67 @@ def test_a_bit_cast_is_refused():
 def test_the_hash_of_fresh_noise_is_known_to_fall_back(tmp_path):
     path = convert_text("g (float[8] x) => (y) { y = RandomUniformLike(x) }", tmp_path, target="gpu")
     assert "RIGHT_SHIFT" in falling_back(read_model(path).net)
+
+
+def assert_right_everywhere(text, *runs, folder, **tolerances):
+    """The file for the target gives ONNX Runtime's values on the CPU, and on each GPU backend that is at hand."""
+    model, path = model_of(f"g {text}"), convert_text(f"g {text}", folder, target="gpu")
+    calls = [feeds_for(model, given, seed) for seed, given in enumerate(runs)]
+    expected = try_onnxruntime(model, calls)
+    assert_runs_close(run_on_runtime(path, calls), expected, "MNN runtime", **tolerances)
+    for kernels in KERNEL_SETS if PYTHONS else ():
+        assert_runs_close(run_on_gpu(path, calls, kernels), expected, kernels, **tolerances)
+
+
+def test_remainders_of_floats_are_exact_for_any_quotient(tmp_path):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=999) * 2.0 ** rng.integers(lowest, 126, 999) for lowest in (-120, -90))
+    a[:6], b[:6] = [3.4e38, -3.4028235e38, np.inf, 1, np.nan, 5], [3, 1e38, 2, np.inf, 1, 0]
+    text = "(float[999] a, float[999] b) => (y) { y = Mod<fmod=1>(a, b) }"
+    assert_right_everywhere(text, {"a": a, "b": b}, folder=tmp_path, rtol=0, atol=1e-37)
+
+
+@pytest.mark.parametrize("attributes", ["", "<exclusive=1, reverse=1>"])
+def test_running_sums_of_integers_are_exact_at_any_length(attributes, tmp_path):
+    runs = [{"x": np.random.default_rng(0).integers(-(2**24), 2**25, (2, n))} for n in (3, 2, 30000, 0, 4096)]
+    text = f"(int32[2,N] x) => (y) <int64 axis = {{1}}> {{ y = CumSum{attributes}(x, axis) }}"
+    assert_right_everywhere(text, *runs, folder=tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "reduction"), [("float", "add"), ("float", "max"), ("int32", "add")])
+def test_scatters_combine_many_updates_of_one_row(dtype, reduction, tmp_path):
+    text = (
+        f'({dtype}[M,2] x, int64[N,1] i, {dtype}[N,2] u) => (y) {{ y = ScatterND<reduction="{reduction}">(x, i, u) }}'
+    )
+    assert_right_everywhere(text, {"M": 5, "N": 999}, {"M": 5, "N": 0}, {"M": 70, "N": 1}, folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "v = Identity(x)",
+        "s = Shape(x) v = ConstantOfShape(s)",
+        "v = NonZero(x)",
+        "f = Reshape(x, flat) k = Greater(f, zero) v = Compress(f, k)",
+    ],
+)
+def test_a_branch_gets_each_call_s_values_and_may_get_none(source, tmp_path):
+    text = f"""(float[N,2] x, bool c) => (y) <int64[1] flat = {{-1}}, float zero = {{0}}> {{ {source}
+        y = If(c) <then_branch = t () => (p) {{ p = Neg(v) }}, else_branch = e () => (q) {{ q = Add(v, v) }}> }}"""
+    assert_right_everywhere(text, *({"N": n, "c": True} for n in (2, 2, 0, 3, 3, 0, 1, 2)), folder=tmp_path)
+
+
+def test_a_loop_carries_a_tensor_that_becomes_empty(tmp_path):
+    text = """(float[N,1,M,1] x, int64 n) => (y) { y = Loop(n, "", x) <body = b (int64 i, bool c, float[N,1,M,1] v) =>
+        (bool go, float[N,1,M,1] next) { go = Identity(c) next = Relu(v) }> }"""
+    assert_right_everywhere(text, *({"N": n, "M": n, "n": 2} for n in (1, 0, 2)), folder=tmp_path)
+
+
+def test_a_row_of_infinities_has_its_first_position_as_the_greatest(tmp_path):
+    rows = [[-np.inf] * 3, [-np.inf, -3.4028235e38, 0]]
+    assert_right_everywhere("(float[2,3] x) => (y) { y = ArgMax<axis=1>(x) }", {"x": rows}, folder=tmp_path)
+
+
+def test_a_maximum_of_integers_is_right_along_an_axis_whose_size_is_computed(tmp_path):
+    text = "(int32[2,1] x, int64[2] n) => (y) <int64[1] axes = {0}> { t = Tile(x, n) y = ReduceMax(t, axes) }"
+    assert_right_everywhere(text, {"n": [2, 3]}, folder=tmp_path)

@@ -3,6 +3,7 @@
 import pytest
 
 from onnx2mnn.converter.convert import convert_model
+from onnx2mnn.schema import writer
 from onnx2mnn.transforms.backend.quirk import Effect
 from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.options import Options
@@ -18,7 +19,10 @@ each_quirk = pytest.mark.parametrize("quirk", QUIRKS, ids=lambda quirk: quirk.na
 
 
 def convert(model, path, *disabled):
-    return convert_model(model, path, Options(target="gpu"), pipeline=Pipeline(frozenset(disabled))).path
+    with pytest.MonkeyPatch.context() as patch:
+        if "gpu-bias-overreads" in disabled:  # the writer knows no target
+            patch.setattr(writer, "_make_trailer", lambda data: b"")
+        return convert_model(model, path, Options(target="gpu"), pipeline=Pipeline(frozenset(disabled))).path
 
 
 @each_quirk

@@ -15,12 +15,9 @@ from onnx2mnn.transforms.ir.dtypes import FLOAT32
 def follow_taints(b: Builder) -> Taints:
     """Return the taints of the builder's graph, after adding the witnesses that they call for."""
     witnesses: dict[Value, Witness] = {}
-    while True:
-        taints, count = Taints(b.graph, witnesses), len(witnesses)
-        if taints.unwitnessed:
-            _add_witnesses(b, taints.unwitnessed, witnesses)
-        if len(witnesses) == count:
-            return taints
+    while (taints := Taints(b.graph, witnesses)).unwitnessed:
+        _add_witnesses(b, taints.unwitnessed, witnesses)
+    return taints
 
 
 def _add_witnesses(b: Builder, wanted: dict[Value, bool], witnesses: dict[Value, Witness]) -> None:

@@ -10,10 +10,20 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BorderMode, DataType, PoolCount, PoolKind
 from onnx2mnn.schema.table import Table
+from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk
 from onnx2mnn.transforms.ir import Op, Value, ops
 
 _INTERP_TYPES = {"nearest": 1, "linear": 2, "cubic": 3}
 _BORDERS = {"zeros": BorderMode.ZEROS, "border": BorderMode.CLAMP, "reflection": BorderMode.REFLECTION}
+_BIAS_OVERREAD = Quirk(
+    "gpu-bias-overreads",
+    "A 1x1 `Convolution` reads its bias in whole groups of four, and so takes in whatever follows it in the file.",
+    shown_by="(float[1,1,2,2] x) => (y) <float[1,1,1,1] w = {2}, float[1] c = {3}> { y = Conv(x, w, c) }",
+    on=VULKAN_IMAGES,
+    way_round="The writer puts zeros after every vector of floats, for every target.",
+    always_guarded=True,
+    is_erratic=True,
+)
 
 
 class MnnOp(NamedTuple):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
-from onnx2mnn.transforms.backend.emit.ops import make_reduction_table
-from onnx2mnn.transforms.backend.exact_integers import as_int32, depends_on_data, reduce_pair
-from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
+from onnx2mnn.transforms.backend.compilation import compilation_of, depends_on_data, is_guarded
+from onnx2mnn.transforms.backend.exact_integers import as_int32, reduce_pair
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
-from onnx2mnn.transforms.backend.quirk import IN_HALF, Quirk
+from onnx2mnn.transforms.backend.quirk import IN_HALF, OPENCL, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
 from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX, magnitude
 
@@ -22,6 +21,14 @@ CONSTANTS_ARE_CLAMPED = Quirk(
     at=[{"x": [1.3, 2.5, -4.7]}],
     on=IN_HALF,
     way_round="Round with `ROUND`. Other constants that do not fit are rescaled or pinned.",
+)
+_LATER_BROADCAST = Quirk(
+    "gpu-broadcast-compares",
+    "A comparison of floats that broadcasts only in a later call turns that operand into integers.",
+    shown_by="(float[2,N] a, float[2,1] b) => (y) { y = Greater(a, b) }",
+    at=[{"a": [[0], [0]], "b": [[0], [0]]}, {"a": [[-1.5, 0.5]] * 2, "b": [[-2.5], [0.25]]}],
+    on=OPENCL,
+    way_round="Expand both operands.",
 )
 
 
@@ -67,12 +74,8 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
             return x + x
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
-    if may_run_on_gpu:
-        return reduce_pair(b, ops.ReduceProd, x, z)
-    pair = b.apply(ops.Stack(), b.expand_like(x, z), b.expand_like(z, x))
     extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
-    kind = ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme
-    return apply_native_like(b, y, "Reduction", make_reduction_table(kind(axes=(0,), keep=False), INT32), pair)
+    return reduce_pair(b, ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme, x, z, may_run_on_gpu)
 
 
 def _choose_extreme(b: Builder, x: Value, z: Value, is_first: Value) -> Value:
@@ -117,16 +120,19 @@ def negate_not_equal(b: Builder, y: Value) -> Value | None:
     Quirk("broadcast-compares-bits", "A comparison that broadcasts its first operand may compare floats as integers."),
 )
 @shown_by("(float[2,1] a, float[1,2] b) => (y) { y = Less(a, b) }", {"a": [[-1], [-3]], "b": [[-2, -4]]})
-def expand_first_operand(b: Builder, y: Value) -> Value | None:
+def expand_operands(b: Builder, y: Value) -> Value | None:
     """Expand that operand."""
     swapped = isinstance(y.prim, ops.Less | ops.LessEqual)  # as they are written
     first, second = y.args[::-1] if swapped else y.args
-    if not first.is_float or 1 in (first.size, second.size) or first is second or covers(first, second):
+    if not first.is_float or 1 in (first.size, second.size) or first is second:
         return None
-    if y.size is not None and second.size == y.size:
-        return None  # one kernel serves a single broadcast, if it is there from the start
-    whole = b.expand_like(first, second)
-    return apply_guarded(b, y.prim, *((second, whole) if swapped else (whole, second)))[0]
+    is_single = y.size is not None and second.size == y.size  # one kernel serves it, if it is there from the start
+    on_gpu = is_guarded(b, _LATER_BROADCAST)
+    whole = first if covers(first, second) or (is_single and not on_gpu) else b.expand_like(first, second)
+    other = b.expand_like(second, first) if on_gpu and not covers(second, first) else second
+    if whole is first and other is second:
+        return None
+    return apply_guarded(b, y.prim, *((other, whole) if swapped else (whole, other)))[0]
 
 
 @guard(ops.Round, Quirk("round-half-away", "`ROUND` takes halves away from zero."))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data
+from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.emit.graphs import ROWS_REPEAT
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Primitive, Value
@@ -37,11 +38,7 @@ def branch_around_loop(b: Builder, y: Value) -> Sequence[Value] | None:
         on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
     ),
 )
-@shown_by(
-    """(int64 n, float[2] x) => (y) { last, y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) =>
-        (bool g, float[2] next, float[2] row) { g = Identity(c) next = Add(v, v) row = Neg(v) }> }""",
-    {"n": 3},
-)
+@shown_by(ROWS_REPEAT.shown_by, *ROWS_REPEAT.at)
 def stack_rows_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
     """Return each row through an op that only the CPU has. A float row is given two more axes for that."""
     loop, carried = y.prim_as(Loop), len(y.args) - 2

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data
+from onnx2mnn.transforms.backend.compilation import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 from onnx2mnn.transforms.backend.quirk import GPUS_IN_HALF, ON_GPUS, OPENCL, VULKAN, Quirk, on_backends
@@ -106,25 +106,3 @@ def gate_by_clipping(b: Builder, y: Value) -> Value | None:
     return (
         x * b.clip(x * (1 / 6) + 0.5, 0, 1) if may(x) & (May.RAW | May.INFINITE) and May.ROUNDED not in may(x) else None
     )
-
-
-@guard(
-    ops.Comparison,
-    Quirk(
-        "gpu-broadcast-compares",
-        "A comparison of floats that broadcasts only in a later call turns that operand into integers.",
-        on=OPENCL,
-    ),
-)
-@shown_by(
-    "(float[2,N] a, float[2,1] b) => (y) { y = Greater(a, b) }",
-    {"a": [[0], [0]], "b": [[0], [0]]},
-    {"a": [[-1.5, 0.5]] * 2, "b": [[-2.5], [0.25]]},
-)
-def expand_operands(b: Builder, y: Value) -> Value | None:
-    """Expand both operands."""
-    is_whole = [x.size == 1 or (y.shape is not None and x.shape == y.shape) for x in y.args]
-    if not y.args[0].is_float or all(is_whole) or y.args[0] is y.args[1] or 1 in (x.size for x in y.args):
-        return None
-    whole = [x if stays else b.expand_like(x, other) for x, other, stays in zip(y.args, y.args[::-1], is_whole)]
-    return apply_guarded(b, y.prim, *whole)[0]

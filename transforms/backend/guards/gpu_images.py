@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data
+from onnx2mnn.transforms.backend.compilation import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
 from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN, VULKAN_IMAGES, Quirk, on_backends
@@ -65,7 +65,9 @@ def align_ranks(b: Builder, y: Value) -> Value | None:
         on=VULKAN,
     ),
 )
-@shown_by("(float[2,2,2,N] a, float[2,1,2,1] b) => (y) { y = Sub(a, b) }", {"N": 2}, {"N": 1})
+@shown_by(
+    "(float[2,2,2,N] a, float[2,1,2,1] b, bool c) => (y) { s = Sub(a, b) y = Where(c, s, a) }", {"N": 3}, {"N": 1}
+)
 def expand_many_runs(b: Builder, y: Value) -> Value | None:
     """Expand that operand, if the sizes may vary."""
     if not y.args[0].is_float or y.size is not None or any(x.shape is None for x in (y, *y.args)):

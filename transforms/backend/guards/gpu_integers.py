@@ -6,7 +6,8 @@ import math
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.exact_integers import as_int32, depends_on_data, is_large, reduce_pair, take_bits
+from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.exact_integers import as_int32, is_large, reduce_pair, take_bits
 from onnx2mnn.transforms.backend.exact_remainders import subtract_multiples
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import cut_into_runs

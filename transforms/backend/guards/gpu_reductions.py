@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.exact_integers import depends_on_data, take_bits
+from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.exact_integers import take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import (
     ON_GPUS,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
-from onnx2mnn.transforms.ir.dtypes import BOOL, EXACT_IN_FLOAT, INT32, INT32_MAX
+from onnx2mnn.transforms.ir.dtypes import EXACT_IN_FLOAT, INT32, INT32_MAX
 
 NO_SHIFTS = Quirk.missing_on_gpus("gpu-no-shifts", "No GPU backend has `LEFT_SHIFT` or `RIGHT_SHIFT`.")
 _ON_TRUTH_VALUES = {ops.And: ops.Minimum, ops.Or: ops.Maximum, ops.Xor: ops.NotEqual}
@@ -28,15 +28,13 @@ def shift_by_arithmetic(b: Builder, y: Value) -> Value | None:
 def replace_bitwise_ops(b: Builder, y: Value) -> Value | None:
     """Use `MINIMUM`, `MAXIMUM` and `NOTEQUAL` on booleans, a remainder for a mask, and a difference to invert."""
     x, other = y.args
-    if y.dtype == BOOL or all(dtypes.within(operand.bounds, (0, 1)) for operand in y.args):
+    if all(dtypes.within(operand.bounds, (0, 1)) for operand in y.args):
         kind = next(kind for bitwise, kind in _ON_TRUTH_VALUES.items() if isinstance(y.prim, bitwise))
         return b.cast(b.binary(kind, x, other), y.dtype)
     mask = other.scalar if covers(x, other) and dtypes.within(x.bounds, (0, EXACT_IN_FLOAT)) else None
-    if mask is None or not -INT32_MAX <= mask < INT32_MAX:
+    if mask is None or (low_bits := max(mask, ~mask)) >= INT32_MAX or low_bits & (low_bits + 1):
         return None
-    wide, low_bits = b.cast(x, INT32), max(mask, ~mask)
-    if low_bits & (low_bits + 1):
-        return None
+    wide = b.cast(x, INT32)
     if isinstance(y.prim, ops.And):
         rest = wide % (low_bits + 1)
         return b.cast(rest if mask >= 0 else wide - rest, y.dtype)

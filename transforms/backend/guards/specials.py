@@ -6,9 +6,9 @@ import functools
 import math
 import operator
 
-from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.compilation import is_guarded
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, VULKAN, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX, magnitude
 from onnx2mnn.transforms.ir.facts import may
@@ -21,6 +21,21 @@ _UNDERFLOW = math.log(2.0**-150)
 """The exponential of anything less is 0 in float32."""
 _POOL_FLOOR, _VULKAN_POOL_FLOOR = -(2.0**24), -1e5
 _SWALLOW_NAN = ops.Relu, ops.Clip, ops.Abs, ops.Sign, ops.Sigmoid, ops.Tanh, ops.Exp, ops.Elu, ops.ChannelRelu
+_EITHER_OPERAND = Quirk(
+    "gpu-extremes-drop-nan",
+    "Beside a NaN, `MINIMUM` and `MAXIMUM` may return the other operand, whichever comes first.",
+    shown_by="(float[8] x) => (y) <float c = {1}> { m = Min(x, c) y = IsNaN(m) }",
+    at=[{"x": [math.nan] * 8}],
+    on=ON_GPUS,
+    way_round="Put the NaN back beside a constant too.",
+)
+_HIGHER_POOL_FLOOR = Quirk(
+    "gpu-max-pool-floor",
+    "A maximum of `Pooling` is never less than -100,000.",
+    shown_by="(float[1,1,2,2] x) => (y) <float mask = {-1e6}> { m = Add(x, mask) y = MaxPool<kernel_shape=[2,2]>(m) }",
+    on=VULKAN,
+    way_round="Do as for `max-pool-floor`, from this floor on.",
+)
 
 
 def _find_nan_rows(b: Builder, x: Value, axis: int) -> Value:
@@ -41,7 +56,7 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
         return None
     tested = May.NAN if Need.NAN in y.needs else May.NAN_FILLED
     sources = [x for x in y.args if x.is_float and (tested | May.NAN_FILLED) & may(x)]
-    is_extreme = isinstance(y.prim, ops.Minimum | ops.Maximum) and not compilation_of(b).target.is_gpu
+    is_extreme = isinstance(y.prim, ops.Minimum | ops.Maximum) and not is_guarded(b, _EITHER_OPERAND)
     if is_extreme and y.args[1].const and y.args[1] not in sources:
         return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
@@ -119,16 +134,14 @@ def halve_masked_rows(b: Builder, y: Value) -> Value | None:
     return apply_guarded(b, prim, x * b.where(b.abs(best) > 2.0**127, 0.5, 1.0))[0]
 
 
-@guard(
-    ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24, or -100,000 on Vulkan."), "late"
-)
+@guard(ops.Pool, Quirk("max-pool-floor", "A maximum of `Pooling` is never less than -2^24."), "late")
 @shown_by(
     "(float[1,1,2,2] x) => (y) <float mask = {-1e9}> { m = Add(x, mask) y = MaxPool<kernel_shape=[2,2]>(m) }",
 )
 def pool_scaled_down(b: Builder, y: Value) -> Value | None:
     """Unless bounds rule that out, pool again at a scale that brings every float above the floor."""
     (x,) = y.args
-    floor = _VULKAN_POOL_FLOOR if compilation_of(b).target.is_gpu else _POOL_FLOOR
+    floor = _VULKAN_POOL_FLOOR if is_guarded(b, _HIGHER_POOL_FLOOR) else _POOL_FLOOR
     if y.prim_as(ops.Pool).name != "max" or _find_lower_bound(x) >= floor:
         return None
     scale = 2.0 ** (128 - math.floor(math.log2(-floor)))

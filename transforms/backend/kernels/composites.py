@@ -6,11 +6,18 @@ import math
 from collections.abc import Sequence
 
 from onnx2mnn.schema import params
-from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.compilation import is_guarded
+from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Operand, Refusal, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import compute_scores, multiply_grouped
 from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Stride
+
+_CONVERTS_VALUES = Quirk.missing_on_gpus(
+    "gpu-no-bit-cast",
+    "A `Concat` of floats and integers, which copies their bits on the CPU, converts their values on OpenCL.",
+    way_round="Refuse a BitCast between the two.",
+)
 
 
 @rewrite(Attention)
@@ -55,7 +62,7 @@ def spell_stride(b: Builder, y: Value) -> Value:
 @rewrite(Reinterpret)
 def spell_reinterpret(b: Builder, y: Value) -> Value:
     """Reinterpret bits through the runtime's Concat, which copies bytes and gives them the type of its last operand."""
-    if compilation_of(b).target.is_gpu:
+    if is_guarded(b, _CONVERTS_VALUES):
         cause = "OpenCL converts the values where the CPU copies their bits"
         raise Refusal("limit", cause, "leave out --target gpu and run the file on the CPU, or do this in your app")
     flat = b.flatten(y.args[0])
