@@ -6,11 +6,12 @@ import sys
 
 import numpy as np
 
-from tests.harness.child import call_in_child
+from tests.harness.child import ChildFailed, call_in_child
 
 M_PERTURB = -6  # the option of glibc's mallopt that fills new allocations with a byte
 MODES = {"fp16": {"precision": 2, "memory": 0}, "low-memory": {"precision": 0, "memory": 2}}
 STORAGE = {"dtype.float": np.float32, "dtype.int": np.int32, "dtype.uint8": np.uint8, "dtype.int8": np.int8}
+_NO_OUTPUTS = "the runtime returned no outputs"
 
 
 def to_variable(array, dtype):
@@ -64,7 +65,9 @@ def _run_here(path, data_sets, precision="fp32", gpu=None):
         results = module.forward([to_variable(np.asarray(feeds[name]), dtype) for name, dtype in dtypes.items()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(info["outputNames"]):
-            raise RuntimeError("the runtime returned no outputs")
+            if gpu:  # an error would end this process, and the next would have to build every kernel again
+                return None
+            raise RuntimeError(_NO_OUTPUTS)
         runs.append(dict(zip(info["outputNames"], map(from_variable, results))))
     return runs
 
@@ -74,4 +77,6 @@ def run_on_runtime(path, data_sets, precision="fp32", gpu=None, **how):
 
     Raises `ChildFailed` if the runtime fails, crashes or hangs.
     """
-    return call_in_child("MNN", _run_here, str(path), data_sets, precision, gpu, **how)
+    if (runs := call_in_child("MNN", _run_here, str(path), data_sets, precision, gpu, **how)) is None:
+        raise ChildFailed(_NO_OUTPUTS)
+    return runs
