@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+from onnx2mnn.transforms.backend.compilation import is_guarded
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Effect, Quirk
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May
 from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
@@ -14,6 +17,15 @@ from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 _GELU_SCALE = 0.212536125
 _GELU_REACH = 1.5  # the gate is saturated there, and further out it would overflow half precision
 _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
+_NEVER_SATURATES = Quirk(
+    "gpu-tanh-stops-short",
+    "A driver's `TANH` may stop a bit short of -1, so that GELU lets a share of a mask through.",
+    shown_by="(float[2] x) => (y) { y = Gelu(x) }",
+    at=[{"x": [-1e30, 1]}],
+    on=ON_GPUS,
+    way_round="Stretch the gate by a few bits and cut it at 0, where the operand may be masked.",
+    is_erratic=True,
+)
 
 
 @guard(Gelu, Quirk.slowness("slow-gelu", "`GELU_STANDARD` calls erf once for each element."))
@@ -51,4 +63,6 @@ def _apply_gate(b: Builder, x: Value, gate: Value) -> Value:
 
     A sigmoid would never reach 0, and its denormal tail makes the next convolution three times slower.
     """
+    if may(x) & (May.MASKED | May.INFINITE | May.RAW) and is_guarded(b, _NEVER_SATURATES):
+        return x * b.relu(b.tanh(gate) * (0.5 + 2.0**-21) + 0.5)
     return x * (b.tanh(gate) * 0.5 + 0.5)
