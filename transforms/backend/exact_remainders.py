@@ -16,7 +16,7 @@ def subtract_multiples(b: Builder, x: Value, period: Value, most: float, least: 
     """Subtract whole periods from `x` exactly, until less than one is left, of either sign.
 
     Neither operand is negative. `x` is at most `most`, and `period` at least `least`. Each round works on a multiple of
-    the period that leaves it a quotient of 40 bits.
+    the period that leaves it a quotient of 40 bits. In half precision `x` is returned as it is.
     """
     bits = math.log2(max(min(most, FLOAT32_MAX), _SMALLEST)) - math.log2(min(max(_SMALLEST, least), FLOAT32_MAX))
     multiples = [period]
@@ -26,7 +26,8 @@ def subtract_multiples(b: Builder, x: Value, period: Value, most: float, least: 
         is_large = multiple > 1  # both are scaled towards 1, so that no step overflows or underflows
         scale, back = (b.where(is_large, 2.0**-bits, b.const(2.0**bits, x.dtype)) for bits in (_BITS, -_BITS))
         rest = _subtract_in_steps(b, x * scale, multiple * scale) * back
-        x = b.where((multiple <= b.abs(x)) & (b.abs(rest) < multiple), rest, x)
+        holds = b.abs(rest) < multiple * (scale * back)  # not in half precision, where one of the factors is 0
+        x = b.where((multiple <= b.abs(x)) & holds, rest, x)
     return x
 
 
