@@ -217,3 +217,9 @@ def test_a_row_of_infinities_has_its_first_position_as_the_greatest(tmp_path):
 def test_a_maximum_of_integers_is_right_along_an_axis_whose_size_is_computed(tmp_path):
     text = "(int32[2,1] x, int64[2] n) => (y) <int64[1] axes = {0}> { t = Tile(x, n) y = ReduceMax(t, axes) }"
     assert_right_everywhere(text, {"n": [2, 3]}, folder=tmp_path)
+
+
+def test_an_index_into_a_very_long_axis_keeps_its_last_bit(tmp_path):
+    text = """(int32 n, int64[2] i) => (y) <int32 zero = {0}, int32 one = {1}> {
+        x = Range(zero, n, one) y = Gather(x, i) }"""
+    assert_right_everywhere(text, {"n": 2**23 + 4, "i": [2**23 + 1, -3]}, folder=tmp_path)

@@ -12,13 +12,19 @@ from typing import NamedTuple
 
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
-from onnx2mnn.transforms.backend.quirk import VULKAN_BUFFERS, Quirk
+from onnx2mnn.transforms.backend.half.ranges import SENTINEL
+from onnx2mnn.transforms.backend.quirk import ON_GPUS, VULKAN_BUFFERS, Quirk
 from onnx2mnn.transforms.backend.reachability import walk_reachable
 from onnx2mnn.transforms.ir import Builder, Primitive, Value, dims, ops
 from onnx2mnn.transforms.ir.dims import Dim
+from onnx2mnn.transforms.ir.dtypes import magnitude
 
 _STRIDED = ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Stack, ops.Pad, ops.Tile, ops.Expand
 _READ_WHOLE = ops.View, ops.Shape, ops.Relayout, ops.Materialize, ops.Reduce, ops.MatMul, ops.Softmax, ops.LayerNorm
+_KEEP_FINITE = (
+    *(ops.Add, ops.AddRelu, ops.Sub, ops.Mul, ops.Minimum, ops.Maximum, ops.Relu, ops.Clip),
+    *(ops.Sigmoid, ops.Tanh, ops.Silu, ops.HardSwish, ops.Pool, ops.Interp, ops.Assume),
+)
 
 
 def _is_alias(x: Value) -> bool:
@@ -114,6 +120,47 @@ def store_between_packed(b: Builder, y: Value) -> Sequence[Value] | None:
 
     operands = [_materialize(b, x) if y.packed and at_risk(x) else x for x in y.args]
     return None if operands == y.args else b.apply_all(y.prim, *operands)
+
+
+@guard(
+    (ops.Conv, ops.CodedConv),
+    Quirk(
+        "gpu-unused-channels",
+        "A convolution multiplies the unused channels of a pixel by 0, and an earlier op may have made them NaN.",
+        on=ON_GPUS,
+    ),
+    "laid-out",
+)
+@shown_by(
+    """(float[1,1,2,2] x) => (y) <float[2,1,1,1] w = {1,2}, float[1,2,1,1] v = {3,4}> {
+        c = Conv(x, w) q = Reciprocal(c) y = Conv(q, v) }"""
+)
+def clear_unused_channels(b: Builder, y: Value) -> Value | None:
+    """Pack the image anew, unless its channels are a multiple of 4 or only harmless ops have written them."""
+    x, *others = y.args
+    channels = x.dims[1]
+    if _is_depthwise(y) or (isinstance(channels, int) and channels % 4 == 0):
+        return None
+    sources = walk_reachable([x], lambda z: z.args if z.packed and isinstance(z.prim, _KEEP_FINITE) else [])
+    return None if all(map(_leaves_channels_finite, sources)) else b.apply(y.prim, _materialize(b, x), *others)
+
+
+def _is_depthwise(y: Value) -> bool:
+    return (y.prim.conv if isinstance(y.prim, ops.CodedConv) else y.prim_as(ops.Conv)).group > 1
+
+
+def _leaves_channels_finite(x: Value) -> bool:
+    """Return whether the unused channels of `x` are finite, if those of its operands are.
+
+    Vulkan leaves the unused weights of a depthwise convolution unwritten.
+    """
+    if isinstance(x.prim, ops.Conv | ops.CodedConv):
+        return not _is_depthwise(x)
+    if isinstance(x.prim, ops.Relayout):  # a copy that is fused with the unpacking may keep them
+        return not any(link.value.packed for link in _walk_copy_chain(x.args[0]))
+    if not x.packed:  # a scalar operand, which reaches every channel, or the sizes of an `Interp`
+        return not x.is_float or magnitude(x.bounds) < SENTINEL
+    return isinstance(x.prim, _KEEP_FINITE)
 
 
 class _CopyLink(NamedTuple):

@@ -93,7 +93,9 @@ def take_positive_remainder(b: Builder, y: Value) -> Value | None:
     if y.is_float or (x.bounds[0] >= 0 and divisor.bounds[0] >= 0):
         return None
     if y.prim_as(ops.Mod).wraps_index:  # a call with an index that is lower still is marked
-        return apply_guarded(b, y.prim, b.apply(ops.Add(guarded=(add_by_reduction.name,)), x, divisor), divisor)[0]
+        is_short = 2 * divisor.bounds[1] <= dtypes.EXACT_IN_FLOAT
+        add = ops.Add(guarded=(add_by_reduction.name,) if is_short else ())
+        return apply_guarded(b, y.prim, b.apply(add, x, divisor), divisor)[0]
     x, divisor = as_int32(b, x), as_int32(b, divisor)
     is_below, size = _as_number(b, x < 0, x), b.abs(divisor)
     sign = 1 - 2 * is_below
