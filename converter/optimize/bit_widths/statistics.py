@@ -89,7 +89,7 @@ class LayerStatistics:
             yield sample.feeds()
 
     def _make_quantizer(self, layer: WeightLayer, grids: Mapping[TensorName, Grid | None]) -> LayerQuantizer:
-        takes_halves = layer.conv is not None and not BEFORE_3_6.includes(self._job.target)
+        takes_halves = layer.is_table if layer.conv is None else not BEFORE_3_6.includes(self._job.target)
         half_scales = takes_halves and suits_half_scales(float(np.abs(layer.values).max()))
         source, result = (place and grids.get(place) for place in layer.sites[0])
         in_and_out = (source, result) if layer.suits_int8 and source and result else None

@@ -33,11 +33,19 @@ def dequantize_rows(b: Builder, matrix: Quantized, indices: Value) -> Value:
     """Dequantise the rows at a vector of `indices`. Each is split into tiles and their entries."""
     (height, width), (down, across) = matrix.tile, matrix.scale.shape
     codes = b.reshape(_load_codes(b, matrix, indices), [b.dim(indices, 0), across, width])
-    scale, zero = (_load_floats(b, field.reshape([down, across, 1])) for field in _scale_and_zero_point(matrix))
-    if matrix.is_centred():
-        zero = b.const(float(1 << matrix.bits - 1))
-    scale, zero = (b.gather(x, indices // height) if down > 1 and x.shape else x for x in (scale, zero))
-    return (codes - zero) * scale
+    scale, zero = (field.reshape([down, across, 1]) for field in _scale_and_zero_point(matrix))
+    middle = float(1 << matrix.bits - 1)
+
+    def select(field: Value) -> Value:
+        return b.gather(field, indices // height) if down > 1 else field
+
+    if not matrix.half_scales:
+        return (codes - (middle if matrix.is_centred() else select(_load_floats(b, zero)))) * select(
+            _load_floats(b, scale)
+        )
+    rows = (codes - middle) * select(widen_halves(b, scale.astype(FLOAT16)))
+    centre = Mapped(("centre", middle), lambda scale, zero: (middle - zero) * scale, [scale, zero], FLOAT16)
+    return rows if matrix.is_centred() else rows + select(widen_halves(b, centre))
 
 
 def _scale_and_zero_point(matrix: Quantized) -> tuple[Lazy, Lazy]:
