@@ -1,6 +1,6 @@
 """Defines `onnx2mnn.convert` and `onnx2mnn.check`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict, Unpack
 
 from onnx2mnn.converter.convert import check_model, convert_model
@@ -9,7 +9,12 @@ from onnx2mnn.converter.load.model import ModelSource
 from onnx2mnn.converter.optimize.files import PlanKeywords, PlanPaths
 from onnx2mnn.converter.providers.loading import Provider, Providers
 from onnx2mnn.converter.results import CheckResult, Conversion
-from onnx2mnn.converter.samples.settings import FOR_SAMPLES, SampleOptions, parse_sample_settings
+from onnx2mnn.converter.samples.settings import (
+    FOR_SAMPLES,
+    SampleOptions,
+    build_in_image_keywords,
+    parse_sample_settings,
+)
 from onnx2mnn.option import Shapes
 from onnx2mnn.transforms.options import check_options
 
@@ -18,6 +23,8 @@ class ConvertOptions(TypedDict, total=False):
     """Lists the keywords of `convert` and `check`. It repeats `Options` for type checkers, which cannot derive it."""
 
     input_shapes: Shapes | None
+    image_inputs: Mapping[str, Any] | None
+    state: Mapping[str, str] | None
     outputs: Sequence[str] | None
     random: Literal["fresh", "native", "seed-input"]
     fast_math: bool
@@ -50,7 +57,7 @@ def convert(
     on any failure. `providers` add operators, for this call alone. `inputs` are samples as `verify` takes them: they
     must fit the model, and change the file only with `target="arm-fp16"`, `max_error`, `int8` or a `plan`.
     """
-    given: dict[str, Any] = dict(options)
+    given = build_in_image_keywords(options)
     samples = parse_sample_settings({name: given.pop(name) for name in FOR_SAMPLES if name in given})
     files = PlanPaths(**{name: given.pop(name) for name in PlanPaths._fields if name in given})
     return convert_model(model, output, check_options(given), Providers(providers), samples=samples, files=files)

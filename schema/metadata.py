@@ -6,6 +6,7 @@ It is JSON under the key `onnx2mnn` of the file's metadata. An op's source node 
 from __future__ import annotations
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from onnx2mnn import limits
 from onnx2mnn.errors import BadFileError
+from onnx2mnn.schema.naming import SEED
 from onnx2mnn.schema.net import Attribute, Extra, ExtraInfo, Net
 from onnx2mnn.schema.reader import from_bytes
 from onnx2mnn.schema.writer import to_bytes
@@ -55,6 +57,20 @@ class Draw(NamedTuple):
     b: float
 
 
+class State(NamedTuple):
+    """Describes an output that the next call takes as an input. The first call takes zeros."""
+
+    output: str
+    input: str
+    onnx_type: int
+    start: Sequence[int | tuple[str, int]]
+    """The shape of those zeros. A pair stands for the size of that input of the call along that axis."""
+
+    def find_start_shape(self, shapes: Mapping[str, Sequence[int]]) -> list[int]:
+        """Return the shape of the zeros, for a call whose other inputs have these `shapes`."""
+        return [size if isinstance(size, int) else shapes[size[0]][size[1]] for size in self.start]
+
+
 class Metadata(NamedTuple):
     version: str
     options: dict[str, Any]
@@ -72,6 +88,15 @@ class Metadata(NamedTuple):
     """The one of those that seeds the draws. A file that has one draws anew on every call that does not feed it."""
     half_error: float | None = None
     """The relative error within which it holds in half precision, if single values may miss the usual tolerance."""
+    source: str = ""
+    """The fingerprint of the ONNX model's files."""
+    state: Sequence[State] = ()
+
+    @property
+    def seed_input(self) -> str | None:
+        """The input, required or optional, that seeds the file's random draws."""
+        name = SEED if self.options.get("random") == "seed-input" else self.seed
+        return name if self.draws and any(port.name == name for port in (*self.inputs, *self.optional)) else None
 
     @property
     def is_calibrated(self) -> bool:
@@ -113,7 +138,7 @@ def metadata_of(net: Net) -> Metadata | None:
         block = json.loads(text)
         if block["format"] > FORMAT_VERSION:
             raise BadFileError(f"its metadata has format {block['format']}, from a later onnx2mnn; upgrade to read it")
-        return Metadata(
+        metadata = Metadata(
             str(block["version"]),
             _check_options(dict(block["options"])),
             [_parse_port(*port) for port in block["inputs"]],
@@ -124,8 +149,10 @@ def metadata_of(net: Net) -> Metadata | None:
             tuple(_parse_port(*port) for port in block.get("optional", ())),
             str(block.get("seed", "")),
             _check_relative_error(block["half_error"]) if "half_error" in block else None,
+            str(block.get("source", "")),
         )
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        return metadata._replace(state=tuple(_parse_state(metadata, *state) for state in block.get("state", ())))
+    except (ValueError, KeyError, TypeError, IndexError, OverflowError, RecursionError) as error:
         raise BadFileError("its onnx2mnn metadata is damaged; convert the model again") from error
 
 
@@ -134,6 +161,8 @@ def _check_options(options: dict[str, Any]) -> dict[str, Any]:
     for shape in dict(options.get("input_shapes") or {}).values():
         if not all(type(size) is int and -1 <= size <= limits.MAX_ELEMENTS for size in shape):
             raise ValueError("not a shape")
+    if not all(isinstance(table["format"], str) for table in dict(options.get("image_inputs") or {}).values()):
+        raise ValueError("not a pixel format")
     if not 0 < options.get("max_error", 1) <= 1 or options.get("weight_bits", 8) not in range(2, 9):
         raise ValueError("not a budget, or not a width")
     return options
@@ -158,3 +187,12 @@ def _parse_port(name: str, onnx_type: int, shape: list[int | str | None] | None)
 def _parse_draw(tensor: str, graph: str, node: str, output: str, distribution: str, a: float, b: float) -> Draw:
     kind: Literal["uniform", "normal"] = "normal" if distribution == "normal" else "uniform"
     return Draw(str(tensor), str(graph), str(node), str(output), kind, float(a), float(b))
+
+
+def _parse_state(metadata: Metadata, output: str, name: str, onnx_type: int, start: list[Any]) -> State:
+    ranks = {port.name: len(port.shape or ()) for port in metadata.inputs}
+    sizes = [size if type(size) is int else (str(size[0]), operator.index(size[1])) for size in start]
+    fit = (0 <= x <= limits.MAX_ELEMENTS if isinstance(x, int) else 0 <= x[1] < ranks[x[0]] for x in sizes)
+    if not all(fit) or name not in ranks or all(port.name != output for port in metadata.outputs):
+        raise ValueError("not a state of this file")
+    return State(output, name, int(onnx_type), sizes)

@@ -50,7 +50,8 @@ def has_examples(page):
 
 def run(program, *arguments):
     if program == "onnx2mnn":
-        assert main(arguments) == 0, shlex.join(arguments)
+        words = [sys.executable if pair == ("--", "python") else pair[1] for pair in zip(["", *arguments], arguments)]
+        assert main(words) == 0, shlex.join(arguments)
     else:
         with mock.patch.object(sys, "argv", list(arguments)):
             runpy.run_path(arguments[0], run_name="__main__")

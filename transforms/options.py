@@ -13,6 +13,33 @@ _BUDGET = "a number from 0.001 to 1, such as 0.05", lambda x: 0.001 <= x <= 1
 _BLOCK = "a positive multiple of 16, below 2**31", lambda n: type(n) is int and 0 < n <= MAX_ELEMENTS and n % 16 == 0
 _RELEASE = "text like 3.0", lambda x: isinstance(x, str) and re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", x)
 
+PIXEL_FORMATS = "rgb", "bgr", "rgba", "bgra", "gray"
+
+
+def _parse_image_inputs(given: Any) -> dict[str, dict[str, Any]] | None:
+    """Return a table for each input, with its `format` and any keywords that say how the model wants its images."""
+    need(isinstance(given or {}, Mapping), "image_inputs must map input names to pixel formats")
+    tables = {name: dict(x) if isinstance(x, Mapping) else {"format": x} for name, x in (given or {}).items()}
+    for name, table in tables.items():
+        table["format"] = form = str(table.get("format")).lower().replace("grey", "gray")
+        need(form in PIXEL_FORMATS, f"the pixels of input '{name}' must be {' or '.join(PIXEL_FORMATS)}")
+    return {str(name): dict(sorted(tables[name].items())) for name in sorted(tables)} or None
+
+
+def _parse_state(given: Any) -> dict[str, str] | None:
+    is_mapping = isinstance(given or {}, Mapping)
+    names = [name for pair in (given or {}).items() for name in pair] if is_mapping else [None]
+    need(all(isinstance(name, str) and name for name in names), "state must map output names to input names")
+    return dict(sorted((given or {}).items())) or None
+
+
+_IMAGE_INPUTS = Option(
+    "Take this input as uint8 pixels, channels last, with the --image-* normalisation built in.",
+    f"NAME={'|'.join(PIXEL_FORMATS)}",
+    normalise=_parse_image_inputs,
+    flag="image-input",
+)
+_STATE = Option("This output is fed back to this input. A * matches any text.", "OUTPUT=INPUT", normalise=_parse_state)
 
 INT8_BUDGET = 0.05
 """The `max_error` of `int8`, unless one is given."""
@@ -23,8 +50,10 @@ class Options(NamedTuple):
 
     input_shapes: Annotated[
         Shapes | None,
-        Option("Fix an input's dynamic dimensions, and fold what follows.", normalise=shapes_from, flag="input-shape"),
+        Option("Fix or replace an input's sizes, and fold what follows.", normalise=shapes_from, flag="input-shape"),
     ] = None
+    image_inputs: Annotated[Mapping[str, Any] | None, _IMAGE_INPUTS] = None
+    state: Annotated[Mapping[str, str] | None, _STATE] = None
     outputs: Annotated[
         Sequence[str] | None,
         Option("Keep only these outputs or intermediate values.", "A,B", _NAMES, lambda names: names and list(names)),

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -16,28 +17,33 @@ _SOME_SPREAD = 1e-12
 """A spread below this share of an output's power is rounding."""
 
 
+SampleSummary = tuple[float, float, float, int]
+"""One sample's squared error and squared spread, and the mean and the count of its values."""
+
+
+def summarise_sample(got: Array, want: Array) -> SampleSummary:
+    """Summarise one sample. Masks and infinities do not count towards the spread, where they would hide any error."""
+    if got.shape != want.shape:
+        return math.inf, 0, 0, 1
+    ordinary = np.abs(want) < find_value_range(want).mask if want.dtype.kind == "f" else np.ones(want.shape, bool)
+    values = want[ordinary].astype(np.float64)
+    mean = float(values.mean()) if values.size else 0.0
+    with np.errstate(all="ignore"):
+        gap = float(np.square(got[ordinary] - values).sum())
+    if math.isnan(gap) or not np.allclose(got[~ordinary], want[~ordinary], rtol=0.1, equal_nan=True):
+        gap = math.inf
+    return gap, float(np.square(values - mean).sum()), mean, values.size
+
+
 class RelativeError:
     """Accumulates the relative error of one output over the samples. It keeps a few numbers for each."""
 
-    def __init__(self) -> None:
-        self._samples: list[tuple[float, float, float, int]] = []
+    def __init__(self, samples: Iterable[SampleSummary] = ()) -> None:
+        self._samples = list(samples)
 
     def add(self, got: Array, want: Array) -> None:
-        """Add one sample's output, and the values that it should have.
-
-        Masks and infinities do not count towards the spread, where they would hide any error.
-        """
-        if got.shape != want.shape:
-            self._samples.append((math.inf, 0, 0, 1))
-            return
-        ordinary = np.abs(want) < find_value_range(want).mask if want.dtype.kind == "f" else np.ones(want.shape, bool)
-        values = want[ordinary].astype(np.float64)
-        mean = float(values.mean()) if values.size else 0.0
-        with np.errstate(all="ignore"):
-            gap = float(np.square(got[ordinary] - values).sum())
-        if math.isnan(gap) or not np.allclose(got[~ordinary], want[~ordinary], rtol=0.1, equal_nan=True):
-            gap = math.inf
-        self._samples.append((gap, float(np.square(values - mean).sum()), mean, values.size))
+        """Add one sample's output, and the values that it should have."""
+        self._samples.append(summarise_sample(got, want))
 
     def value(self, deviations: float = 0) -> float:
         """Return the error, plus `deviations` standard errors of its estimate from these samples."""

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 from onnx2mnn.converter.io.paths import as_path
 from onnx2mnn.converter.providers.loading import is_file_name
 from onnx2mnn.converter.runners.settings import split_command
-from onnx2mnn.converter.samples.settings import FOR_IMAGES, FOR_SAMPLES, SampleSettings, parse_sample_settings
+from onnx2mnn.converter.samples.settings import (
+    FOR_IMAGES,
+    FOR_SAMPLES,
+    SampleSettings,
+    build_in_image_keywords,
+    parse_sample_settings,
+)
 from onnx2mnn.converter.verify.settings import Settings, check_settings
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import fields_of, need
@@ -37,6 +43,7 @@ def parse_model_options(given: Mapping[str, Any]) -> ModelOptions:
     TOML has no null, so `false` takes back a value that would be inherited.
     """
     kept: dict[str, Any] = {"timeout": DEFAULT_TIMEOUT} | {key: x for key, x in given.items() if x is not False}
+    kept = build_in_image_keywords(kept)
     need(kept.get("verify", True) is True, "verify must be true or false")
     if "inputs" not in kept:  # [defaults] may describe images for those models that have some
         parse_sample_settings({"inputs": ".", **{key: kept.pop(key) for key in FOR_IMAGES if key in kept}})

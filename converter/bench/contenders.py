@@ -111,7 +111,7 @@ class OnnxContender(Contender):
         cause = f"{path} would run on this machine, and not on that of --mnn-python"
         need(not settings.mnn_python, f"{cause}; give only .mnn files")
         self.graph = stack.enter_context(load(path)).proto.graph
-        self.specs, self.outputs = list_input_specs(self.graph, None), [info.name for info in self.graph.output]
+        self.specs, self.outputs = list_input_specs(self.graph), [info.name for info in self.graph.output]
         self.runner = stack.enter_context(closing(start_engine("onnxruntime", settings.timeout)))
 
     def explain(self, result: Benchmark) -> None:

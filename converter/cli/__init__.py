@@ -19,7 +19,7 @@ from onnx2mnn.converter.cli.terminal import echo
 from onnx2mnn.errors import InternalError, Onnx2MnnError, OutputError, describe, did_you_mean, printable
 from onnx2mnn.version import VERSION
 
-_COMMANDS = ("convert", "verify", "check", "batch", "bench", "inspect", "ops", "to-onnx", "llm")
+_COMMANDS = ("convert", "verify", "check", "batch", "record", "run", "bench", "inspect", "ops", "to-onnx", "llm")
 """Each is the function of its name in the module of its name."""
 
 
@@ -41,7 +41,7 @@ def cli() -> None:
     """Convert ONNX models to MNN, and verify that they give the same values.
 
     Exit statuses: 0 done, 1 model refused or outputs differ, 2 wrong usage, 3 could not verify or time a model.
-    With --debug, anywhere on the line, an error comes with its traceback.
+    With --debug, anywhere before a --, an error comes with its traceback.
 
     \b
     Example:
@@ -49,7 +49,8 @@ def cli() -> None:
       onnx2mnn -f ONNX --modelFile model.onnx --MNNModel model.mnn   (MNNConvert's flags: -f ONNX --help)
     """
     # Idle BLAS threads spin, which on a busy machine costs the bundled executors far more than they gain.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if click.get_current_context().invoked_subcommand not in ("record", "run"):  # an app keeps its environment
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 class _Terminated(KeyboardInterrupt):
@@ -59,13 +60,14 @@ class _Terminated(KeyboardInterrupt):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. No error leaves as a traceback unless `--debug` asks for it."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    debug = "--debug" in words
+    own = words.index("--") if "--" in words else len(words)  # the rest may be an app's command
+    debug = "--debug" in words[:own]
     if arguments is None:
         _tune_garbage_collector()
         _open_closed_streams()
     try:
         with _raise_on_sigterm():
-            status = _run([word for word in words if word != "--debug"], debug)
+            status = _run([*(word for word in words[:own] if word != "--debug"), *words[own:]], debug)
         return status if isinstance(status, int) else 0
     except click.exceptions.NoArgsIsHelpError as error:
         echo(error.format_message(), err=True)

@@ -12,7 +12,7 @@ from onnx2mnn.converter.cli import flags
 from onnx2mnn.converter.cli.progress import open_progress
 from onnx2mnn.converter.cli.terminal import echo, show_conversion
 from onnx2mnn.converter.optimize.files import PlanPaths
-from onnx2mnn.converter.samples.settings import FOR_SAMPLES, parse_sample_settings
+from onnx2mnn.converter.samples.settings import FOR_SAMPLES, build_in_image_keywords, parse_sample_settings
 from onnx2mnn.transforms.options import check_options
 
 
@@ -43,8 +43,9 @@ def convert(model: Path, output: Path | None, providers: Sequence[str], **option
     from onnx2mnn.converter.providers.loading import Providers
     from onnx2mnn.transforms.pipeline import Pipeline
 
+    options = build_in_image_keywords(options)
     verification = flags.take_verification(options)
-    sampling = {name: options.pop(name) for name in FOR_SAMPLES}
+    sampling = {name: options.pop(name, None) for name in FOR_SAMPLES}
     files = PlanPaths(*map(options.pop, PlanPaths._fields))
     samples, converting = parse_sample_settings(sampling), check_options(options)
     with open_progress() as progress:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -62,7 +62,7 @@ def _parse_by_input(
     for text in texts:
         name, _, value = text.rpartition("=")
         if name in values:
-            raise click.BadParameter(f"the input {name!r} is given twice")
+            raise click.BadParameter(f"{name!r} is given twice")
         try:
             values[name] = parse(value)
         except ValueError:
@@ -101,6 +101,8 @@ def _make_flag(name: str, option: Option) -> Callable[[Any], Any]:
         metavar, example, parse = _BY_INPUT[kind]
         form = {"help": f"{option.help} Repeat it for each input.", "metavar": metavar}
         form |= {"multiple": True, "callback": partial(_parse_by_input, example, parse)}
+    elif kind in (Mapping[str, str], Mapping[str, Any]):
+        form |= {"multiple": True, "callback": partial(_parse_by_input, option.metavar or "", str)}
     elif kind == Limits:
         form |= {"metavar": "[OUTPUT:]METRIC=VALUE", "multiple": True, "callback": _parse_limits}
     elif kind == Sequence[str]:

@@ -20,37 +20,50 @@ _LONGEST_TEXT = 100
 @click.argument("model", type=PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print the same as JSON, and the whole graph too.")
 @click.option(
-    "--example", type=click.Choice(["python", "cpp"]), help="Print a whole program that runs this .mnn file instead."
+    "--example",
+    type=click.Choice(["python", "cpp", "java"]),
+    help="Print a class that runs this .mnn file instead, in a whole program.",
 )
-def inspect(model: Path, as_json: bool, example: str | None) -> None:
+@click.option(
+    "-o", "--output", type=PATH, metavar="DIR", help="Write the example's files into this folder. Java needs it."
+)
+def inspect(model: Path, as_json: bool, example: str | None, output: Path | None) -> None:
     """Show what an .onnx or .mnn file holds, and how to run it.
 
     \b
     Example:
       onnx2mnn inspect model.mnn
       onnx2mnn inspect model.mnn --example python > run.py
+      onnx2mnn inspect model.mnn --example java -o app
     """
     from onnx2mnn.converter.inspection import description
 
     if example and as_json:
         raise click.UsageError("--example and --json each print a whole answer; give one of them")
+    if (output and not example) or (example == "java" and not output):
+        raise click.UsageError("-o needs --example, and --example java needs -o, since it is several files")
     facts = description.inspect(model)
     if example:
-        _show_example(facts, example)
+        _show_example(facts, example, output)
     else:
         echo(format_json(facts) if as_json else "\n".join(_format_lines(facts)), nl=not as_json)
 
 
-def _show_example(facts: dict[str, Any], language: str) -> None:
+def _show_example(facts: dict[str, Any], language: str, folder: Path | None) -> None:
     from onnx2mnn.converter.inspection.example_inputs import make_example_inputs
-    from onnx2mnn.converter.inspection.example_programs import write_cpp_program, write_python_program
+    from onnx2mnn.converter.inspection.example_programs import save_example, write_example
 
     if facts["kind"] != "mnn":
         raise click.UsageError("--example is for an .mnn file; convert this ONNX model first")
     inputs, failure = make_example_inputs(facts)
     if failure:
         echo(printable(f"warning: put your own inputs into the program; on its made-up ones, {failure}"), err=True)
-    echo((write_python_program if language == "python" else write_cpp_program)(facts, inputs), nl=False)
+    files = write_example(facts, inputs, language, is_split=folder is not None)
+    if folder is None:
+        echo("".join(files.values()), nl=False)
+    else:
+        save_example(files, folder)
+        echo("\n".join(printable(f"wrote {folder / name}") for name in files))
 
 
 def _format_lines(facts: dict[str, Any]) -> Iterator[str]:
@@ -68,6 +81,7 @@ def _format_lines(facts: dict[str, Any]) -> Iterator[str]:
     for key in "inputs", "optional_inputs", "outputs":
         ports = facts.get(key, ())
         sections[key.replace("_", " ")] = [(x["name"], _format_type(x), format_shape(x["shape"])) for x in ports]
+    sections["state"] = [(item["output"], "is fed back to", item["input"]) for item in facts.get("state", ())]
     sections[f"ops ({sum(ops.values()):,})"] = [(name, f"{count:,}") for name, count in ops.items()]
     sections[f"weights ({format_size(sum(weights.values()))})"] = [(x, format_size(n)) for x, n in weights.items()]
     sections["metadata"] = [(key, text[:_LONGEST_TEXT]) for key, text in facts["metadata"].items()]
@@ -91,4 +105,6 @@ def _list_requirements(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _format_type(port: dict[str, Any]) -> str:
     own, source = port["type"], port.get("onnx_type")
+    if "pixels" in port:
+        return f"{own} ({port['pixels']} pixels)"
     return own or "" if source in (own, None) else f"{own or ''} ({source} in ONNX)".strip()

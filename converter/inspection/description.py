@@ -23,9 +23,9 @@ from onnx2mnn.schema import params, sniff
 from onnx2mnn.schema.decode import weight_bits
 from onnx2mnn.schema.enums import Usage
 from onnx2mnn.schema.file import ModelFile, read_model
-from onnx2mnn.schema.metadata import KEY, Metadata, Port, metadata_of, properties_of
+from onnx2mnn.schema.metadata import KEY, Port, metadata_of, properties_of
 from onnx2mnn.schema.modules import first_split
-from onnx2mnn.schema.naming import SEED, node_label, operator_label, weights_of
+from onnx2mnn.schema.naming import node_label, operator_label, weights_of
 from onnx2mnn.schema.net import Blob, Net, Op, Subgraph, all_ops, external_places
 from onnx2mnn.schema.table import Table
 
@@ -146,6 +146,8 @@ def _describe_mnn(file: ModelFile) -> Facts:
         for port in (ours.optional if ours else ())
     ]
     weight_bytes = (pair for op in ops for pair in _count_mnn_bytes(op.main, _name_weight_type(op, file)))
+    images = (ours.options.get("image_inputs") or {}) if ours else {}
+    inputs = [port | {"pixels": images[port["name"]]["format"]} if port["name"] in images else port for port in inputs]
     version = net.extra_info.version if net.extra_info else ""
     return {
         "kind": "mnn",
@@ -162,7 +164,8 @@ def _describe_mnn(file: ModelFile) -> Facts:
         "weight_file": weights_of(file.path).name if external_places(net) else None,
         "inputs": _add_declarations(inputs, ours.inputs if ours else ()),
         "optional_inputs": _add_declarations(optional, ours.optional if ours else ()),
-        "seed": _find_seed_input(ours),
+        "seed": ours.seed_input if ours else None,
+        "state": [{"output": x.output, "input": x.input, "start": list(x.start)} for x in (ours.state if ours else ())],
         "outputs": _add_declarations(outputs, ours.outputs if ours else ()),
         "op_counts": _rank_totals((op.type, 1) for op in ops if op.type not in ("Const", "Input")),
         "weight_bytes": _rank_totals(weight_bytes),
@@ -170,14 +173,6 @@ def _describe_mnn(file: ModelFile) -> Facts:
         "graph": _describe_mnn_graph(net) | {"inputs": [port["name"] for port in inputs], "outputs": list(names)},
         "subgraphs": [_describe_mnn_graph(graph) for graph in net.subgraphs],
     }
-
-
-def _find_seed_input(ours: Metadata | None) -> str | None:
-    """Return the input, required or optional, that seeds the file's random draws."""
-    if not ours or not ours.draws:
-        return None
-    name = SEED if ours.options.get("random") == "seed-input" else ours.seed
-    return name if any(port.name == name for port in (*ours.inputs, *ours.optional)) else None
 
 
 def _name_mnn_type(dtype: object) -> str:

@@ -19,10 +19,9 @@ from onnx2mnn.converter.samples.uses import InputUse
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import RuntimeFault
 from onnx2mnn.schema.file import read_model
+from onnx2mnn.schema.metadata import State
 
 _SECONDS = 60
-_STORED_AS = {"float32": "float32", "float16": "float32", "float64": "float32", "int8": "int8", "uint8": "uint8"}
-"""The runtime holds every other type as int32."""
 
 
 class FilledInput(NamedTuple):
@@ -32,6 +31,11 @@ class FilledInput(NamedTuple):
     dtype: str
     shape: list[int]
     value: int
+
+
+def find_stored_type(name: str) -> str:
+    """Return the type in which the runtime takes or gives values of this type."""
+    return "float32" if "float" in name else name if name in ("int8", "uint8") else "int32"
 
 
 def make_example_inputs(facts: Mapping[str, Any]) -> tuple[list[FilledInput], str]:
@@ -64,17 +68,22 @@ def _propose_inputs(facts: Mapping[str, Any]) -> Iterator[list[FilledInput]]:
 
     Ones suit masks, scales and divisors. Zeros come second, for the indices of a table with one row.
     """
-    specs = [InputSpec(p["name"], np.dtype(_STORED_AS.get(p["type"], "int32")), p["shape"]) for p in facts["inputs"]]
-    seen = []
+    specs = [InputSpec(p["name"], np.dtype(find_stored_type(p["type"])), p["shape"]) for p in facts["inputs"]]
+    seen, starts = [], {item["input"]: State(onnx_type=0, **item) for item in facts["state"]}
     for integer in 1, 0:
         for wanted in propose_sizes(0, None):
-            sizes, shapes = choose_shapes(specs, wanted, facts["options"].get("input_shapes") or {})
+            sizes, shapes = choose_shapes(specs, wanted, {})
             inputs = []
             for spec, shape in zip(specs, shapes):
                 exact = spec.dtype.kind != "f"
                 only = find_fixed_value(spec.name.lower(), exact, InputUse(frozenset(), None, False), sizes)
                 value = (integer if exact else 1) if only is None or spec.dtype.itemsize == 1 else int(only)
                 inputs.append(FilledInput(spec.name, spec.dtype.name, shape, value))
+            known = {x.name: x.shape for x in inputs}
+            inputs = [
+                x._replace(shape=starts[x.name].find_start_shape(known), value=0) if x.name in starts else x
+                for x in inputs
+            ]
             if inputs not in seen:
                 seen.append(inputs)
                 yield inputs

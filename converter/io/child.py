@@ -28,6 +28,12 @@ def make_server_command(file: Path, name: str) -> list[str]:
     return [sys.executable, "-P", wire.__file__, str(file), name]
 
 
+def choose_server_variables() -> dict[str, str]:
+    """Return the environment variables with which a child finds whatever we can import, and leaves other cores free."""
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+    return {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+
+
 class Child:
     """Calls an object in another process, which `command` starts and `wire.serve` runs. Only `close` is for any thread.
 
@@ -71,9 +77,7 @@ class Child:
             self._leash.callback(WindowsJob(pid).close)
 
     def _make_environment(self) -> dict[str, str]:
-        """Return an environment in which the child finds whatever we can import, and leaves other cores free."""
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
-        return os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+        return os.environ | choose_server_variables()
 
     def call(
         self, method: str, *arguments: object, timeout: float, progress: Callable[[str], None] = lambda _: None

@@ -40,6 +40,8 @@ class LoadedModel:
         self.name, self.path, self.proto = name, path, proto
         self.files = [file.path for file in files.known.values()]
         self.nbytes = sum(file.size for file in files.known.values()) if path else proto.ByteSize() + tensors.borrowed
+        self.is_edited = False
+        """Whether `proto` takes other inputs than the stored model does."""
         self._files, self._tensors = files, tensors
 
     def tensor(self, tensor: TensorProto) -> Lazy:

@@ -14,6 +14,7 @@ from onnx2mnn.converter.optimize.half.repairs import Repairs, describe_repairs
 from onnx2mnn.converter.optimize.half.search import choose_float32_ops
 from onnx2mnn.converter.optimize.job import SearchJob, SpooledSample
 from onnx2mnn.converter.optimize.plan_file import PlanFile, make_plan_file
+from onnx2mnn.converter.optimize.sequences import check_half_sequence, run_sequence
 from onnx2mnn.converter.optimize.spool import Spool
 from onnx2mnn.converter.optimize.stored_samples import measure_error
 from onnx2mnn.converter.runners.in_memory import make_executor, materialize
@@ -45,6 +46,8 @@ def choose_plan(
     options, spool, repairs = job.program.options, Spool(), saved.repairs if saved else None
     read = given.read(job.progress, job.notes) if given else ()
     samples, choices, page = [SpooledSample(name, spool.keep(feeds)) for name, feeds in read], {}, b""
+    if samples and job.state:
+        job, samples = run_sequence(job, samples)
     if samples and options.is_calibrated:
         search, trial = _choose_widths(job, samples, saved)
         if job.target.may_be_half:
@@ -65,6 +68,8 @@ def choose_plan(
             plan = fit_fixed_width(job, plan, samples, given.generate)
         if job.target.may_be_half:
             plan = choose_float32_ops(job, plan, samples, repairs)
+    if plan.holds_in_half and job.sequence:
+        plan = check_half_sequence(job, plan)
     if not files.save_plan:
         return ChosenPlan(plan, page=page)
     found = describe_repairs(job, plan) if plan.simulated_graphs and job.target.is_half else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ import numpy as np
 from onnx2mnn.converter.accuracy.relative_error import RelativeError
 from onnx2mnn.converter.reports.text import format_first_names
 from onnx2mnn.converter.runners.protocol import Feeds
+from onnx2mnn.converter.runners.state import StateCarrier
 from onnx2mnn.errors import CannotVerifyError
 from onnx2mnn.runtime_ref.mnn import MnnExecutor, RuntimeFault
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import State
 from onnx2mnn.transforms.ir.notes import Notes, count_text
 
 _DEVIATIONS = 2
@@ -52,19 +54,26 @@ def note_left_out(notes: Notes, names: Sequence[str]) -> None:
         notes.add("samples", f"{describe_left_out(names)}; such a sample measures nothing, and is left out")
 
 
-def measure_error(executor: MnnExecutor, samples: Iterable[StoredSample]) -> MeasuredError:
+def run_steps(executor: MnnExecutor, samples: Iterable[StoredSample], state: Sequence[State]) -> Iterator[Feeds]:
+    """Yield a model's outputs for each sample. Each run passes its `state` on to the next."""
+    carrier = StateCarrier(state)
+    for sample in samples:
+        carrier.advance(results := executor.run(carrier.complete(sample.feeds())))
+        yield results
+
+
+def measure_error(executor: MnnExecutor, samples: Sequence[StoredSample], state: Sequence[State] = ()) -> MeasuredError:
     """Run a model on the samples, and return the error of its worst output.
 
     A run that fails, as one does if a size comes out wrong, has an infinite error.
     """
     errors: dict[str, RelativeError] = defaultdict(RelativeError)
-    for sample in samples:
-        try:
-            results = executor.run(sample.feeds())
-        except (RuntimeFault, CannotVerifyError):
-            return MeasuredError(math.inf, math.inf)
-        for name, want in sample.outputs().items():
-            errors[name].add(results[name], want)
+    try:
+        for sample, results in zip(samples, run_steps(executor, samples, state)):
+            for name, want in sample.outputs().items():
+                errors[name].add(results[name], want)
+    except (RuntimeFault, CannotVerifyError):
+        return MeasuredError(math.inf, math.inf)
     worst = max(errors, key=lambda name: errors[name].value())
     return MeasuredError(errors[worst].value(), max(error.value(_DEVIATIONS) for error in errors.values()), worst)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jinja2
 
@@ -22,6 +24,7 @@ def render_page(template: str, title: str, **values: object) -> bytes:
     return _PAGES.get_template(template).render(values, title=title, digest=digest).encode()
 
 
-def render_program(template: str, **values: object) -> str:
-    """Fill a program. Nothing is escaped, so the caller must give names as literals or as safe comments."""
+def render_program(template: str, filters: Mapping[str, Callable[..., Any]], values: Mapping[str, object]) -> str:
+    """Fill a program. Nothing is escaped by itself, so the template must pass each name through one of `filters`."""
+    _PROGRAMS.filters.update(filters)
     return _PROGRAMS.get_template(template).render(values)

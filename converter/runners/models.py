@@ -37,7 +37,7 @@ class RunnableOnnx:
 
     def as_file(self) -> str | bytes:
         """Return the model as ONNX Runtime takes it: its path, or else its bytes."""
-        as_stored = self.model.path and self.proto is self.model.proto
+        as_stored = self.model.path and self.proto is self.model.proto and not self.model.is_edited
         if not as_stored and self.model.nbytes > limits.MAX_FILE_BYTES:
             raise CannotVerifyError("ONNX Runtime cannot be handed a model of more than 2 GiB in memory")
         return str(self.model.path) if as_stored else self.model.whole(self.proto).SerializeToString()
@@ -81,6 +81,7 @@ class RunnableMnn:
         """Whether the file says that it draws anew on every call."""
         self.options = self.metadata.options if self.metadata else {}
         """The options that the file was converted with. Another converter's file has none."""
+        self.state = self.metadata.state if self.metadata else ()
         self.max_error: float | None = self.options.get("max_error")
         self.is_calibrated = bool(self.metadata and self.metadata.is_calibrated)
         self.reshaped = _restore_names(file.net) if self.is_ours else set()

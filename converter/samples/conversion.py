@@ -14,6 +14,7 @@ from onnx2mnn.converter.samples.generated import InputGenerator
 from onnx2mnn.converter.samples.loader import SampleLoader, list_input_specs, list_optional_specs
 from onnx2mnn.converter.samples.settings import SampleSettings
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import State
 from onnx2mnn.schema.naming import seed_name
 from onnx2mnn.transforms.ir.context import Progress
 from onnx2mnn.transforms.ir.notes import Notes, count_text
@@ -23,13 +24,20 @@ from onnx2mnn.transforms.options import Options
 class ConversionSamples:
     """Gives a conversion the user's samples or generated ones, each with a seed. No sample may be a `written` file."""
 
-    def __init__(self, graph: GraphProto, settings: SampleSettings, options: Options, written: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        graph: GraphProto,
+        settings: SampleSettings,
+        options: Options,
+        written: Sequence[Path],
+        state: Sequence[State],
+    ) -> None:
         outputs = [*(info.name for info in graph.output), *(options.outputs or ())]
         seeds = [seed_name({*outputs, *(info.name for info in graph.input)})] * (options.random != "native")
-        self._graph, self._settings, self._specs = graph, settings, list_input_specs(graph, options.input_shapes)
+        self._graph, self._settings, self._specs = graph, settings, list_input_specs(graph)
         self._seeds, self._loader = {seed: np.zeros(1, np.int32) for seed in seeds}, None
         if settings.inputs is not None:
-            self._loader = SampleLoader(settings, self._specs, outputs, list_optional_specs(graph, seeds))
+            self._loader = SampleLoader(settings, self._specs, outputs, list_optional_specs(graph, seeds), state)
             files = list(self._loader.listing.files())
             for path in written:
                 check_output(path, files)

@@ -25,6 +25,10 @@ _SAMPLE_RATE = 16000
 _FARTHEST_CLIP = 5000  # a larger constant is a mask, or stands for no limit
 
 
+PIXELS = "onnx2mnn.pixels."
+"""Starts the denotation of an input that a conversion has made take pixels. The pixel format follows."""
+
+
 def read_input_spec(info: ValueInfoProto) -> InputSpec:
     tensor = info.type.tensor_type
     try:
@@ -33,7 +37,7 @@ def read_input_spec(info: ValueInfoProto) -> InputSpec:
         dtype = np.dtype(object)
     if dtype.kind in "Oc":
         raise CannotVerifyError(printable(f"the input '{info.name}' is not a tensor of real numbers, as MNN needs"))
-    return InputSpec(info.name, dtype, read_declared_dims(info))
+    return InputSpec(info.name, dtype, read_declared_dims(info), info.type.denotation.partition(PIXELS)[2])
 
 
 class ValueStyle(NamedTuple):

@@ -35,11 +35,11 @@ class Sample(NamedTuple):
 
 
 class DataReader:
-    """Checks the user's samples, in which `optional` inputs may be left out, and reads those that are folders."""
+    """Checks the user's samples, which must have the `required` inputs, and reads those that are folders."""
 
-    def __init__(self, required: Sequence[InputSpec], optional: Sequence[InputSpec], outputs: Sequence[str]) -> None:
-        self._specs = {spec.name: spec for spec in (*required, *optional)}
-        self._required, self._outputs = [spec.name for spec in required], outputs
+    def __init__(self, specs: Sequence[InputSpec], required: Sequence[str], outputs: Sequence[str]) -> None:
+        self._specs = {spec.name: spec for spec in specs}
+        self._required, self._outputs = required, outputs
 
     def read_zoo(self, folder: Path) -> Sample:
         feeds = self.cast_sample(folder, self._read_tensors(folder, "input", list(self._specs)))

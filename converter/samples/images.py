@@ -34,10 +34,13 @@ _BILINEAR = 2  # Pillow's number for the filter
 
 def read_image(path: Path, spec: InputSpec, settings: SampleSettings) -> PreparedInput:
     """Turn an image upright, give it the input's channels, size and layout, and normalise it."""
+    if spec.pixels:  # the file does the rest
+        order: Any = "bgr" if spec.pixels.startswith("bgr") else "rgb"
+        settings = SampleSettings(image_size=settings.image_size, image_layout="nhwc", channel_order=order)
     image, nhwc = _decode(path), settings.image_layout == "nhwc"
     sizes = list_fixed_sizes(spec, [None, None, None, 3] if nhwc else [None, 3, None, None])
     found = f"an image of the shape {[image.height, image.width, len(image.getbands())]}"
-    if not (axes := _choose_axes(spec, sizes, settings.image_layout)):
+    if not (axes := choose_image_axes(spec, sizes, settings.image_layout)):
         raise make_misfit_error(path, found, spec)
     own = dict(zip(axes, sizes[-len(axes) :]))
     if any(own[axis] not in (None, size) for axis, size in zip("HW", _expand_option(settings.image_size, 2))):
@@ -99,7 +102,7 @@ def _scale_deep_grey(image: Any) -> Array:
     return 255 - grey if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else grey
 
 
-def _choose_axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> str:
+def choose_image_axes(spec: InputSpec, sizes: Sequence[int | None], layout: str | None) -> str:
     """Return the order of the input's last axes, or nothing if it cannot take an image. The axes before are a batch."""
     if len(sizes) < 2 or spec.dtype.kind == "b" or 0 in sizes:
         return ""
@@ -141,9 +144,11 @@ def _read_pixels(image: Any, channels: int, height: int, width: int) -> Array:
     return np.stack([np.asarray(band.resize((width, height), _BILINEAR), np.float32) for band in bands], -1)
 
 
-def _normalise(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tuple[Array, str]:
-    channels, exact = pixels.shape[-1], is_exact(spec.dtype)
-    scale = settings.image_scale or (1 if exact else 1 / 255)
+def choose_normalisation(
+    spec: InputSpec, channels: int, settings: SampleSettings
+) -> tuple[float, list[float], list[float]]:
+    """Return the scale, the means and the deviations that turn pixels into the values of an input."""
+    exact = is_exact(spec.dtype)
     mean, deviation = _expand_option(settings.image_mean, 1) or [0], _expand_option(settings.image_std, 1) or [1]
     for name, values in ("image_mean", mean), ("image_std", deviation):
         if len(values) not in (1, channels):
@@ -152,9 +157,14 @@ def _normalise(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tupl
         if not (exact or settings.image_scale) and max(values) > 2:
             cause = f"{name} seems meant for pixels from 0 to 255, but by default they are first scaled to 1"
             raise UsageError(f"{cause}; give --image-scale 1, or divide {name} by 255")
+    return settings.image_scale or (1 if exact else 1 / 255), mean, deviation
+
+
+def _normalise(pixels: Array, spec: InputSpec, settings: SampleSettings) -> tuple[Array, str]:
+    scale, mean, deviation = choose_normalisation(spec, pixels.shape[-1], settings)
     with np.errstate(all="ignore"):
         pixels = (pixels * np.float32(scale) - np.array(mean, np.float32)) / np.array(deviation, np.float32)
-        pixels = np.rint(pixels).astype(np.int64) if exact else pixels
+        pixels = np.rint(pixels).astype(np.int64) if is_exact(spec.dtype) else pixels
     formula = "pixel" + ("" if scale == 1 else " / 255" if scale == 1 / 255 else f" * {scale:g}")
     if settings.image_mean or settings.image_std:
         formula = f"({formula} - {_format_numbers(mean)}) / {_format_numbers(deviation)}"

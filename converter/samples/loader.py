@@ -24,15 +24,15 @@ from onnx2mnn.converter.samples.sizes import InputSpec
 from onnx2mnn.converter.samples.sounds import read_sound
 from onnx2mnn.converter.samples.sources import Listing, SampleSource
 from onnx2mnn.errors import UsageError, printable
-from onnx2mnn.option import Shapes
 from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.metadata import State
 
 _ONE_ARRAY = ("array", "image", "sound")
 
 
-def list_input_specs(graph: GraphProto, fixed: Shapes | None) -> list[InputSpec]:
-    """Return the inputs of a model, with the sizes that the conversion's `input_shapes` fix."""
-    return [_fix_sizes(read_input_spec(info), (fixed or {}).get(info.name)) for info in list_required_inputs(graph)]
+def list_input_specs(graph: GraphProto) -> list[InputSpec]:
+    """Return the inputs that a model needs."""
+    return [read_input_spec(info) for info in list_required_inputs(graph)]
 
 
 def list_optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[InputSpec]:
@@ -42,17 +42,11 @@ def list_optional_specs(graph: GraphProto, seeds: Sequence[str] = ()) -> list[In
     return [*(InputSpec(name, np.dtype(np.int32), [1]) for name in seeds), *defaulted]
 
 
-def _fix_sizes(spec: InputSpec, shape: Sequence[int] | None) -> InputSpec:
-    if shape is None:
-        return spec
-    return spec._replace(dims=[own if size < 0 else size for size, own in zip(shape, spec.dims or [None] * len(shape))])
-
-
 class SampleLoader:
     """Yields the samples that `settings.inputs` names, fitted to a model's inputs.
 
     Each iteration reads them again, in the same order and one at a time. A sample may leave out the `optional`
-    inputs. `preparation` says what has been done to the files so far.
+    inputs, and those that are `state`. `preparation` says what has been done to the files so far.
     """
 
     def __init__(
@@ -61,9 +55,11 @@ class SampleLoader:
         specs: Sequence[InputSpec],
         outputs: Sequence[str],
         optional: Sequence[InputSpec] = (),
+        state: Sequence[State] = (),
     ) -> None:
-        self._settings, self._specs = settings, {spec.name: spec for spec in specs}
-        self._reader = DataReader(specs, optional, outputs)
+        carried = {item.input for item in state}
+        self._settings, self._specs = settings, {spec.name: spec for spec in specs if spec.name not in carried}
+        self._reader = DataReader([*specs, *optional], list(self._specs), outputs)
         self.listing = listing = Listing(settings.inputs)
         self._groups = self._group_sources(listing.sources)
         kinds = {source.kind for source in listing.sources}

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 from onnx2mnn.converter.io.paths import StrPath
 from onnx2mnn.errors import UsageError
 from onnx2mnn.option import Option, Shapes, need, parse_options, shapes_from
+from onnx2mnn.transforms.options import check_options
 from onnx2mnn.transforms.target import BackendName
 
 _Samples: TypeAlias = StrPath | Mapping[str, Any] | Callable[[], Iterable[Any]]
@@ -86,6 +87,8 @@ class SampleSettings(NamedTuple):
 
 FOR_IMAGES = ("image_scale", "image_mean", "image_std", "image_size", "image_layout", "channel_order")
 FOR_SAMPLES = ("inputs", *FOR_IMAGES)
+FOR_PIXELS = tuple(name for name in FOR_IMAGES if name != "image_size")
+"""The keywords that a file which takes pixels has built in."""
 
 
 class SampleOptions(TypedDict, total=False):
@@ -124,3 +127,29 @@ def check_sample_settings(settings: SampleSettings) -> SampleSettings:
 
 def parse_sample_settings(given: Mapping[str, Any]) -> SampleSettings:
     return check_sample_settings(parse_options(SampleSettings, given))
+
+
+def build_in_image_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a conversion's keywords, with those that normalise images copied to the table of each of `image_inputs`.
+
+    They then are options of the file, like any other. Only samples still need the keywords themselves.
+    """
+    if not (tables := check_options({"image_inputs": given.get("image_inputs")}).image_inputs):
+        return dict(given)
+    shared, complete = {name: given[name] for name in FOR_PIXELS if given.get(name) is not None}, {}
+    for name, table in tables.items():
+        complete[name] = {"format": table["format"]} | {
+            key: value
+            for key, value in parse_pixel_table(shared | table)._asdict().items()
+            if key in FOR_PIXELS and value
+        }
+    kept = {name: x for name, x in given.items() if name not in FOR_PIXELS or given.get("inputs") is not None}
+    return kept | {"image_inputs": complete}
+
+
+def parse_pixel_table(table: Mapping[str, Any]) -> SampleSettings:
+    """Check the keywords in the table of one of `image_inputs`."""
+    keywords = {name: value for name, value in table.items() if name != "format"}
+    for name in keywords:
+        need(name in FOR_PIXELS, f"image_inputs has no key '{name}'; it has format, {', '.join(FOR_PIXELS)}")
+    return parse_options(SampleSettings, keywords)

@@ -15,6 +15,8 @@ class InputSpec(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     dims: Sequence[int | str | None] | None
+    pixels: str = ""
+    """The pixel format, if a conversion has made the input take pixels."""
 
 
 class SizesByRole(NamedTuple):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from onnx2mnn.converter.accuracy.compare import is_exact, is_numeric
 from onnx2mnn.converter.runners.models import RunnableMnn, RunnableOnnx
 from onnx2mnn.converter.runners.protocol import Feeds
+from onnx2mnn.converter.runners.state import SEQUENCE_STEPS, StateCarrier
 from onnx2mnn.converter.samples.generated import PLAIN, STYLES, InputGenerator, ValueStyle, check_requests
 from onnx2mnn.converter.samples.given import Sample
 from onnx2mnn.converter.samples.loader import SampleLoader, list_input_specs, list_optional_specs
@@ -18,7 +20,6 @@ from onnx2mnn.converter.samples.sizes import SizesByRole
 from onnx2mnn.converter.verify.coverage import Coverage
 from onnx2mnn.converter.verify.settings import Settings
 from onnx2mnn.errors import CannotVerifyError
-from onnx2mnn.option import shapes_from
 
 _SHAPES = 3  # how many sets of sizes a dynamic model gets, and so the fewest runs
 _SMALL_MODEL_BYTES, _SMALL_INPUT_VALUES = 4 << 20, 1 << 16
@@ -35,6 +36,8 @@ class ReferenceRun(NamedTuple):
     sample: Sample
     outputs: dict[str, Any]
     is_probe: bool = False
+    carried: Collection[str] = ()
+    """The inputs that are outputs of the run before."""
 
 
 class CaseSource:
@@ -43,8 +46,9 @@ class CaseSource:
     def __init__(self, onnx: RunnableOnnx, mnn: RunnableMnn, settings: Settings, notes: list[str]) -> None:
         self._onnx, self._settings, self._notes = onnx, settings, notes
         graph, options = onnx.model.proto.graph, mnn.options
-        self._specs = list_input_specs(graph, shapes_from(options.get("input_shapes")))
+        self._specs = list_input_specs(graph)
         self._coverage, self._all_followed = Coverage(onnx), True
+        self._state, self._steps = mnn.state, 0
         self._names = {info.name for info in graph.input}
         takes = (*mnn.executor.inputs, *mnn.executor.optional_inputs)
         extra = [info.name for info in takes if info.name not in self._names]
@@ -53,11 +57,13 @@ class CaseSource:
         outputs = [*dict.fromkeys([*(info.name for info in graph.output), *onnx.outputs])]
         optional = list_optional_specs(graph, self.seeds)
         samples = settings.samples
-        self.given = None if samples.inputs is None else SampleLoader(samples, self._specs, outputs, optional)
+        self.given = (
+            None if samples.inputs is None else SampleLoader(samples, self._specs, outputs, optional, mnn.state)
+        )
 
     def __iter__(self) -> Iterator[ReferenceRun]:
         given = self.given
-        cases = self._generate_runs() if given is None else map(self._run_given, given)
+        cases = self._generate_runs() if given is None else self._run_samples(given)
         for number, case in enumerate(cases):
             if given is None or number < _SAMPLES_FOLLOWED:
                 parts = self._coverage.find_new_parts(self.select_onnx_feeds(case.sample.feeds))
@@ -70,12 +76,49 @@ class CaseSource:
             yield case
 
     def list_unreached(self) -> list[str]:
-        """Return the branches and loop bodies that no run has entered."""
+        """Return the branches and loop bodies that no run has entered, and the state if no run has carried it."""
         doubt = "" if self._all_followed else ", as far as the runs were followed"
-        return [part + doubt for part in self._coverage.missing]
+        remedy = "give samples in their order, and leave the state out of all but the first"
+        sequence = [f"a sequence of calls; {remedy}"] if self._state and not self._steps else []
+        return [*(part + doubt for part in self._coverage.missing), *sequence]
 
     def select_onnx_feeds(self, feeds: Feeds) -> Feeds:
         return {name: array for name, array in feeds.items() if name in self._names}
+
+    def _run_samples(self, given: SampleLoader) -> Iterator[ReferenceRun]:
+        """Run the user's samples. Unless they are a sequence, their inputs other than the state then make one."""
+        carrier, kept = StateCarrier(self._state), list[Feeds]()
+        for number, data in enumerate(given):
+            yield self._run_step(carrier, data, is_first=not number)
+            kept += [carrier.strip(data.feeds)] if self._state and number < SEQUENCE_STEPS else []
+        if not self._steps:
+            yield from self._run_sequence(itertools.cycle(kept))
+
+    def _run_step(self, carrier: StateCarrier, data: Sample, is_first: bool, is_given: bool = True) -> ReferenceRun:
+        """Run one call on the ONNX model's state so far."""
+        feeds = carrier.complete(data.feeds)
+        whole = data._replace(feeds=feeds)
+        case = (
+            self._run_given(whole) if is_given else ReferenceRun(whole, self._onnx.run(self.select_onnx_feeds(feeds)))
+        )
+        carrier.advance(case.outputs)
+        carried = set() if is_first else feeds.keys() - data.feeds.keys()
+        self._steps += bool(carried)
+        return case._replace(carried=carried)
+
+    def _run_sequence(self, calls: Iterable[Feeds]) -> Iterator[ReferenceRun]:
+        """Make up a sequence from the start of the state. It ends early if a call does not fit the state so far."""
+        carrier = StateCarrier(self._state)
+        for step, feeds in zip(range(SEQUENCE_STEPS if self._state else 0), calls):
+            try:
+                case = self._run_step(
+                    carrier, Sample(f"step {step + 1}", carrier.strip(feeds), {}), not step, is_given=False
+                )
+            except CannotVerifyError:
+                return
+            if _find_not_finite(case.outputs):
+                return
+            yield case
 
     def _run_given(self, data: Sample) -> ReferenceRun:
         try:
@@ -101,6 +144,7 @@ class CaseSource:
             yield case
         if not settings.runs and self._specs:
             yield from self._seek_other_branches(generator, count, first, small)
+        yield from self._run_sequence(next(generator.propose(0, first, stream=k))[1] for k in itertools.count(count))
 
     def _choose_size_set(self, run: int) -> int:
         """Return the number of the set of sizes that a run uses.

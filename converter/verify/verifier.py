@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Unpack
 
 from onnx2mnn.converter.accuracy.criteria import FULL
+from onnx2mnn.converter.interface.editing import edit_inputs
 from onnx2mnn.converter.io.output import check_output
 from onnx2mnn.converter.io.paths import StrPath, as_path
 from onnx2mnn.converter.load import load
@@ -23,15 +24,16 @@ from onnx2mnn.converter.verify.diagnosis.excusing import excuse_misses
 from onnx2mnn.converter.verify.diagnosis.explaining import explain
 from onnx2mnn.converter.verify.diagnosis.tracing import PairedRun
 from onnx2mnn.converter.verify.draws import Replay
-from onnx2mnn.converter.verify.measuring import measure_run
 from onnx2mnn.converter.verify.policy import choose_tolerance, has_user_tolerance, is_looser
 from onnx2mnn.converter.verify.report import Run, Verification
 from onnx2mnn.converter.verify.running import ModelPair
+from onnx2mnn.converter.verify.sequences import SequenceMeter
 from onnx2mnn.converter.verify.settings import Settings, VerifyOptions, check_settings
 from onnx2mnn.converter.verify.totals import RunTotals
 from onnx2mnn.converter.verify.weights import check_weights
 from onnx2mnn.errors import CannotVerifyError, printable
 from onnx2mnn.schema.file import read_model
+from onnx2mnn.schema.metadata import metadata_of
 
 Progress = Callable[[str], None]
 
@@ -68,6 +70,9 @@ def verify_model(
                 else:
                     engines.append(pool.take(engine, asked, settings.timeout))
             file = read_model(converted)
+            with file.blamed():
+                options = block.options if (block := metadata_of(file.net)) else {}
+            edit_inputs(model, options.get("input_shapes"), options.get("image_inputs"))
             _verify(ModelPair(model, file, settings, kernels, report), engines, progress)
             if report.runs and report.status != "fail":
                 progress("comparing the weights")
@@ -105,10 +110,10 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
     progress("loading the models")
     pair.choose_engines(*engines)
     try:
-        failed = False
+        failed, meter = False, SequenceMeter(pair)
         for case in pair.samples:
             progress(f"{given.progress + ' ' if given else ''}running {case.sample.name}")
-            failed |= _verify_sample(pair, case, totals, failed, progress)
+            failed |= _verify_sample(pair, case, meter, totals, failed, progress)
             if pair.mnn.hung:
                 break
     finally:
@@ -119,13 +124,13 @@ def _verify(pair: ModelPair, engines: list[RealEngine | None], progress: Progres
 
 
 def _verify_sample(
-    pair: ModelPair, case: ReferenceRun, totals: RunTotals, has_failed: bool, progress: Progress
+    pair: ModelPair, case: ReferenceRun, meter: SequenceMeter, totals: RunTotals, has_failed: bool, progress: Progress
 ) -> bool:
     """Measure, judge and explain one sample, and return whether it fails. None of its arrays is kept."""
     report, data, number = pair.report, case.sample, len(pair.report.runs)
     report.runs.append(Run(data.name, {name: array.shape for name, array in data.feeds.items()}))
     _save_inputs(pair, number, data, wanted=number == 0)
-    measured = measure_run(pair, data, case.outputs)
+    measured, has_built_up = meter.measure(case)
     is_generated = pair.settings.samples.inputs is None
     suspect = number and is_generated and any(check.status == "fail" for check in measured.checks)
     if suspect and (node := find_undefined_node(pair.onnx, data.feeds, Replay(measured.drawn))):
@@ -133,13 +138,13 @@ def _verify_sample(
         report.notes.append(f"{data.name} is left out: its generated values lead to NaN or an overflow at {node}")
         return False
     checks, run = totals.add(data, measured), PairedRun(pair.onnx, pair.mnn, data.feeds, measured.drawn, progress)
-    if not has_failed:  # a proof is slow, and after a failure it could not change the verdict
+    if not (has_failed or has_built_up):  # a proof is slow, and after a failure it could not change the verdict
         checks = excuse_misses(pair, run, measured._replace(checks=checks), case.is_probe)
     report.checks += checks
     fails = any(check.status == "fail" for check in checks)
     if fails and not has_failed:
         _save_inputs(pair, number, data, wanted=True)
-    if (fails and not has_failed) or number == 0:
+    if (fails and not (has_failed or has_built_up)) or number == 0:
         explain(pair, run, data, checks)
     return fails
 

@@ -17,12 +17,14 @@ from onnx2mnn.errors import (
     Problem,
     ProviderError,
     RefusedError,
+    RunError,
     UsageError,
 )
 from onnx2mnn.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from onnx2mnn.converter.api import check, convert
+    from onnx2mnn.converter.apps.session import InferenceSession
     from onnx2mnn.converter.bench.benchmark import bench
     from onnx2mnn.converter.bench.report import Benchmark
     from onnx2mnn.converter.inspection.description import inspect
@@ -40,6 +42,7 @@ __all__ = [
     "CannotVerifyError",
     "CheckResult",
     "Conversion",
+    "InferenceSession",
     "InternalError",
     "LlmConversion",
     "LlmVerification",
@@ -50,6 +53,7 @@ __all__ = [
     "Problem",
     "ProviderError",
     "RefusedError",
+    "RunError",
     "UsageError",
     "Verification",
     "__version__",
@@ -66,6 +70,7 @@ _HOMES = {
     "Benchmark": "converter.bench.report",
     "CheckResult": "converter.results",
     "Conversion": "converter.results",
+    "InferenceSession": "converter.apps.session",
     "LlmConversion": "converter.llm.results",
     "LlmVerification": "converter.llm.results",
     "Note": "transforms.ir.notes",

@@ -51,6 +51,10 @@ class CannotVerifyError(Onnx2MnnError):
     exit_status = 3
 
 
+class RunError(Onnx2MnnError):
+    """The runtime has failed a call of an `InferenceSession`, or the file has marked its outputs as not valid."""
+
+
 class InternalError(Onnx2MnnError):
     """A bug in onnx2mnn. The original exception is its `__cause__`."""
 

@@ -18,7 +18,7 @@ from onnx2mnn.transforms.frontend.defaults import find_optional_inputs
 from onnx2mnn.transforms.frontend.interface import Interface
 from onnx2mnn.transforms.frontend.lowering import FAILED, Bindings, Lowering
 from onnx2mnn.transforms.frontend.registry import Registry
-from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes
+from onnx2mnn.transforms.ir import Builder, Origin, Refusal, Value, dims, dtypes
 from onnx2mnn.transforms.ir.builder.scope import check_size
 from onnx2mnn.transforms.ir.context import Progress
 from onnx2mnn.transforms.ir.refusal import FIX_SHAPES
@@ -72,13 +72,12 @@ def _lower_graph(
     declared = {item.name: item for item in graph.input if item.name not in names or item.name in optional}
     wanted = _choose_outputs(graph, context.options.outputs)
     context.port_names = {*(item.name for item in graph.input), *wanted}
-    fixed = _check_input_shapes(declared, context)
     with Builder(context, context.graph) as b:
         bound = interface.bind_inputs(b, declared)
         for name, info in declared.items():
             try:
                 default = lowering.resolve(b, names, name) if name in optional else None
-                names[name] = bound[name] if name in bound else _add_input(b, info, fixed.get(name), default)
+                names[name] = bound[name] if name in bound else _add_input(b, info, default)
             except Refusal as refusal:
                 names[name] = FAILED
                 lowering.report(Refusal(refusal.reason, f"input '{name}': {refusal.cause}", refusal.remedy), Origin())
@@ -89,9 +88,9 @@ def _lower_graph(
                     b.graph.outputs.append(_check_output(lowering.resolve(b, names, name)))
             except Refusal as refusal:
                 lowering.report(Refusal(refusal.reason, f"output '{name}': {refusal.cause}", refusal.remedy), Origin())
-    described = {item.name: item for item in [*graph.input, *graph.output] if item.name not in fixed}
+    described = {item.name: item for item in [*graph.input, *graph.output]}
     context.inputs = [describe_port(value.name or "", value, described) for value in b.graph.inputs]
-    context.outputs = [describe_port(name, y, {} if fixed else described) for name, y in zip(wanted, b.graph.outputs)]
+    context.outputs = [describe_port(name, y, described) for name, y in zip(wanted, b.graph.outputs)]
     return [_adapt_remedy(problem, b.graph.inputs) for problem in lowering.problems]
 
 
@@ -114,26 +113,11 @@ def _choose_outputs(graph: GraphProto, chosen: Sequence[str] | None) -> list[str
     return list(dict.fromkeys(chosen))
 
 
-def _check_input_shapes(declared: dict[str, ValueInfoProto], context: Context) -> dict[str, Sequence[int]]:
-    fixed = dict(context.options.input_shapes or {})
-    for name, shape in fixed.items():
-        if name not in declared:
-            raise UsageError(printable(f"the model has no input named '{name}'{did_you_mean(name, declared)}"))
-        own = read_declared_dims(declared[name])
-        if own is not None and (
-            len(own) != len(shape) or any(isinstance(a, int) and z not in (a, -1) for a, z in zip(own, shape))
-        ):
-            raise UsageError(printable(f"the shape {list(shape)} does not fit input '{name}', which is {own}"))
-    return fixed
-
-
-def _add_input(b: Builder, info: ValueInfoProto, fixed: Sequence[int] | None, default: Value | None) -> Value:
+def _add_input(b: Builder, info: ValueInfoProto, default: Value | None) -> Value:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "unknown").removesuffix("_type")
         raise Refusal("input-type", f"its type is {kind}", _TENSORS_ONLY)
     sizes = read_declared_dims(info)
-    if fixed is not None:
-        sizes = [own if size == -1 else size for size, own in zip(fixed, sizes or [None] * len(fixed))]
     shape = None if sizes is None else tuple(size if isinstance(size, int) else dims.unknown() for size in sizes)
     dtype = dtypes.from_onnx(info.type.tensor_type.elem_type)
     value = b.input(dtype, shape, dtypes.interface_limits(dtype))

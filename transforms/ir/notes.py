@@ -19,6 +19,7 @@ Topic = Literal[
     "llm",
     "static",
     "budget",
+    "state",
 ]
 
 

@@ -78,15 +78,19 @@ class BitWidthSearch:
         """Return the smallest file whose error on the samples is within the budget.
 
         A few held-out samples may miss the rare inputs on which a model is unsteady, so the others have the last word.
+        So does the sequence of a model with state.
         """
         aim = budget
         for _ in range(_MOST_TRIALS):
             trial = self._fit_to_held_out(aim)
             self.job.progress("measuring that file on the other samples")
-            bound = measure_error(self._load(trial.choices), self.statistics.fitting).bound
-            if bound <= budget:
+            executor = self._load(trial.choices)
+            single = measure_error(executor, self.statistics.fitting).bound
+            if (bound := max(single, self.job.measure_sequence(executor).bound)) <= budget:
                 return trial
-            if not correct_costs(self.costs, trial.choices, self._measure_square_on_fitting, budget):
+            if single <= budget or not correct_costs(
+                self.costs, trial.choices, self._measure_square_on_fitting, budget
+            ):
                 aim = min(aim, trial.measured.bound or aim) * max(0.97 * budget / bound, 0.1)
         return self._try_formats({})
 

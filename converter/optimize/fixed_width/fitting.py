@@ -58,7 +58,7 @@ def fit_fixed_width(job: SearchJob, plan: Plan, samples: Sequence[SpooledSample]
         job.progress("measuring the error of the rounded weights")
         rounded = make_executor(materialize(job.compile(plan, "pin").net))
         halves = [runs[::2], runs[1::2]] if plan.substitutes else [runs]
-        error, _, output = max(measure_error(rounded, half) for half in halves)
+        error, _, output = max(job.measure_sequence(rounded), *(measure_error(rounded, half) for half in halves))
     except (_TooSlow, RuntimeFault, CannotVerifyError) as obstacle:
         why = "the model is too large to run quickly" if isinstance(obstacle, _TooSlow) else str(obstacle)
         if budget:

@@ -18,6 +18,7 @@ from .machine import Timed, describe_cpu
 
 _M_PERTURB = -6
 _STORAGE = {"dtype.float": "float32", "dtype.int": "int32", "dtype.uint8": "uint8", "dtype.int8": "int8"}
+_TYPES = {np.dtype(name).char: kind.partition(".")[2] for kind, name in _STORAGE.items()}
 _NORMAL, _HIGH, _LOW = range(3)
 _BACKENDS = {
     "cpu": (0, 0),
@@ -30,6 +31,13 @@ _BACKENDS = {
 """Each backend's forward type, and the mode that a GPU takes in place of a count of threads: its memory, untuned."""
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 200
 _BACKEND_IN_USE = 2
+
+
+def make_config(backend: str, precision: str, threads: int) -> dict[str, int]:
+    """Return the settings of a session or a runtime manager."""
+    kind, gpu_mode = _BACKENDS[backend]
+    mode = _LOW if precision == "fp16" else _HIGH if kind else _NORMAL
+    return {"backend": kind, "precision": mode, "memory": 0, "numThread": gpu_mode or threads}
 
 
 class Mnn(Timed):
@@ -48,10 +56,10 @@ class Mnn(Timed):
             folder, path = os.path.split(path)
             os.chdir(folder)
         self._path, self._mode = path, {}
-        threads, (backend, gpu_mode) = settings.get("threads"), _BACKENDS[settings.get("backend", "cpu")]
-        precision = _LOW if settings["precision"] == "fp16" else _HIGH if backend else _NORMAL
-        self._config = {"backend": backend, "precision": precision, "memory": 0, "numThread": gpu_mode or threads or 1}
-        if threads or precision or backend:  # without a manager, a module takes four threads whatever it is told
+        threads = settings.get("threads")
+        self._config = make_config(settings.get("backend", "cpu"), settings["precision"], threads or 1)
+        # Without a manager, a module takes four threads whatever it is told.
+        if threads or self._config["precision"] or self._config["backend"]:
             self._mode["runtime_manager"] = MNN.nn.create_runtime_manager((self._config,))
         if threads:
             _fill_fresh_memory(0)
@@ -65,11 +73,11 @@ class Mnn(Timed):
         if key not in self._modules:
             self._modules = dict(list(self._modules.items())[:1])
             self._modules[key] = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
-        results = self._modules[key].forward([_to_variable(array) for array in feeds.values()])
+        results = self._modules[key].forward([to_variable(array) for array in feeds.values()])
         results = results if isinstance(results, list) else [results]
         if len(results) != len(names):
             raise RuntimeError("it gave no outputs")
-        return [_to_array(result) for result in results]
+        return [to_array(result) for result in results]
 
     def has_backend(self, backend: str) -> bool:
         """Tell whether a session really gets this backend. The build must have it, and its driver must start."""
@@ -97,13 +105,13 @@ class Mnn(Timed):
         import MNN
 
         module = MNN.nn.load_module_from_file(self._path, list(feeds), names, **self._mode)
-        variables = [_to_variable(array) for array in feeds.values()]
+        variables = [to_variable(array) for array in feeds.values()]
 
         def call() -> dict[str, Any]:
             if len(results := module.forward(variables)) != len(names):
                 raise RuntimeError("it gave no outputs")
             for result in results if self._config["backend"] else ():  # which waits for the GPU
-                _to_array(result)
+                to_array(result)
             return dict(zip(names, results))
 
         return call
@@ -193,20 +201,21 @@ def _to_tensor(array: Any) -> Any:
     return MNN.Tensor(array.shape, kind, data, MNN.Tensor_DimensionType_Caffe)
 
 
-def _to_variable(array: Any) -> Any:
+def to_variable(array: Any, earlier: Any = None) -> Any:
+    """Copy an array to MNN: into the `earlier` variable, if there is one of its shape. New memory costs a resize."""
     import MNN.expr as F
 
-    dtype = {"float32": F.float, "int32": F.int, "uint8": F.uint8, "int8": F.int8}[array.dtype.name]
-    data = np.array(array, order="C")
-    if data.size and data.dtype == np.int8:  # write() has no int8
-        return F.const(data.ctypes.data, list(data.shape), F.NCHW, dtype)
-    variable = F.placeholder(list(data.shape), F.NCHW, dtype)
-    if data.size:
-        variable.write(data)
+    shape, dtype = list(array.shape), getattr(F, _TYPES[array.dtype.char])
+    if array.size and array.dtype.char == "b":  # write() has no int8
+        data = np.ascontiguousarray(array)
+        return F.const(data.ctypes.data, shape, F.NCHW, dtype)
+    variable = earlier if earlier is not None and earlier.shape == shape else F.placeholder(shape, F.NCHW, dtype)
+    if array.size:
+        variable.write(array)
     return variable
 
 
-def _to_array(variable: Any) -> Any:
+def to_array(variable: Any) -> Any:
     import MNN.expr as F
 
     if variable.data_format == F.NC4HW4:

@@ -1,6 +1,7 @@
 """What `inspect` says about running a file, and the programs that it prints."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.cli import main
 from onnx2mnn.schema.enums import Layout
+from tests.converter.interface.models import run_in_sequence, stream
 from tests.converter.verify.models import as_foreign, converted, rewrite, stack
 from tests.support import model_of
 
@@ -20,7 +22,8 @@ TYPES = """g (float16[n,3] h, int64[n,2] i, bool b, uint8[2] u, int8[2] s, float
 TYPES_PRINT = ["hy [1, 3]", "iy [1, 2]", "by []", "uy [2]", "sy [2]", "ey [0, 2]"]
 BRANCH = """g (bool c, float[2] x) => (y) {
     y = If <then_branch = t () => (a) { a = Abs(x) }, else_branch = e () => (b) { b = Neg(x) }> (c) }"""
-HOSTILE = "\"');\\\n\x1b[2J${path}{0} %s ??/ 模型 */ \\"
+CPP_FLAGS = ["-D_GLIBCXX_USE_CXX11_ABI=0", "-Wall", "-Werror"]
+HOSTILE = "\"');\\\n\x1b[2J${path}{0} %s ??/ 模型 */ \\u000a \\"
 
 
 def program(capsys, path, language):
@@ -40,53 +43,77 @@ def run_python(capsys, path):
     return printed_by(sys.executable, script)
 
 
-def run_cpp(capsys, path):
-    """The wheel holds the whole C++ library. It needs Python's symbols, so the program is loaded into a Python."""
+def list_libraries(folder):
+    """The wheel holds the whole C++ library. It refers to Python's symbols, for which a library of dummies is built."""
     import _mnncengine
 
+    symbols = printed_by("nm", "-D", "--undefined-only", "--format=just-symbols", _mnncengine.__file__)
+    dummies = "".join(f"char {name}[512];" for name in symbols if name.lstrip("_").startswith("Py"))
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "dummies.so"], input=dummies.encode(), check=True
+    )
+    return [f"-Wl,--no-as-needed,{folder / 'dummies.so'},{_mnncengine.__file__}"]
+
+
+def compile_and_run(source):
+    flags = ["-std=c++11", *CPP_FLAGS, "-isystem", os.environ["ONNX2MNN_MNN_INCLUDE"]]
+    subprocess.run(["c++", *flags, source, *list_libraries(source.parent), "-o", source.with_suffix("")], check=True)
+    return printed_by(source.with_suffix(""))
+
+
+def run_cpp(capsys, path):
     (source := path.with_name("main.cpp")).write_text(program(capsys, path, "cpp"))
-    flags = [
-        "-std=c++11",
-        "-D_GLIBCXX_USE_CXX11_ABI=0",
-        "-shared",
-        "-fPIC",
-        "-isystem",
-        os.environ["ONNX2MNN_MNN_INCLUDE"],
-    ]
-    built = source.with_suffix(".so")
-    subprocess.run(["c++", *flags, "-Wall", "-Werror", source, _mnncengine.__file__, "-o", built], check=True)
-    return printed_by(sys.executable, "-c", "import ctypes, sys; sys.exit(ctypes.CDLL(sys.argv[1]).main())", built)
+    return compile_and_run(source)
+
+
+def run_java(capsys, path, example=None):
+    shutil.rmtree(app := path.with_name("app"), ignore_errors=True)
+    assert main(["inspect", str(path), "--example", "java", "-o", str(app)]) == 0
+    if example:
+        next(app.rglob("Example.java")).write_text(example)
+    settings = {
+        "MNN_INCLUDE_DIR": os.environ["ONNX2MNN_MNN_INCLUDE"],
+        "MNN_LIBRARIES": ";".join(list_libraries(app)),
+        "CMAKE_CXX_FLAGS": " ".join(CPP_FLAGS),
+    }
+    printed_by("cmake", "-S", app / "cpp", "-B", app / "build", *(f"-D{key}={x}" for key, x in settings.items()))
+    subprocess.run(["cmake", "--build", app / "build"], check=True)
+    subprocess.run(["javac", "-Xlint:all", "-Werror", "-d", app / "build", *app.rglob("*.java")], check=True)
+    options = ["-Xcheck:jni", "-Dfile.encoding=UTF-8", f"-Djava.library.path={app / 'build'}", "-cp", app / "build"]
+    return printed_by("java", *options, "com.example.mnn.Example")
 
 
 needs_headers = pytest.mark.skipif(
     "ONNX2MNN_MNN_INCLUDE" not in os.environ, reason="ONNX2MNN_MNN_INCLUDE does not name MNN's headers"
 )
-in_both_languages = pytest.mark.parametrize("run", [run_python, pytest.param(run_cpp, marks=needs_headers)])
+in_every_language = pytest.mark.parametrize(
+    "run", [run_python, *(pytest.param(run, marks=needs_headers) for run in (run_cpp, run_java))]
+)
 
 
 def unquoted(lines):
     return [line.replace("'", "") for line in lines]
 
 
-@in_both_languages
+@in_every_language
 def test_every_type_of_input(tmp_path, capsys, run):
     assert unquoted(run(capsys, converted(tmp_path, TYPES)[1])) == TYPES_PRINT
 
 
-@in_both_languages
+@in_every_language
 def test_control_flow_and_a_weight_file(tmp_path, capsys, run):
     assert unquoted(run(capsys, converted(tmp_path, BRANCH)[1])) == ["y [2]"]
     assert unquoted(run(capsys, converted(tmp_path, *stack(1), external_weights=True)[1])) == ["x1 [1, 16, 6, 6]"]
 
 
-@in_both_languages
+@in_every_language
 def test_a_static_file(tmp_path, capsys, run):
     text = "g (float[n,3] x, int64[2] i, float unused) => (y, j) { y = Transpose(x) j = Neg(i) }"
     _, path = converted(tmp_path, text, static=True, input_shapes={"x": [2, 3]})
     assert "Session" in program(capsys, path, "cpp") and unquoted(run(capsys, path)) == ["y [3, 2]", "j [2]"]
 
 
-@in_both_languages
+@in_every_language
 def test_names_stay_text(tmp_path, capsys, run):
     model = model_of("g (float[n,2] x) => (y) { y = Neg(x) }")
     model.graph.input[0].name = model.graph.node[0].input[0] = HOSTILE + "in"
@@ -96,7 +123,7 @@ def test_names_stay_text(tmp_path, capsys, run):
     assert line.endswith(" [1, 2]") and r"\n\x1b[2J${path}{0} %s ??/" in line
 
 
-@in_both_languages
+@in_every_language
 @pytest.mark.parametrize("layout", [Layout.NC4HW4, Layout.NHWC])
 def test_another_converters_layouts(tmp_path, capsys, run, layout):
     def change(net):
@@ -108,6 +135,80 @@ def test_another_converters_layouts(tmp_path, capsys, run, layout):
     assert facts["inputs"][0]["layout"] == layout.name
     assert (facts["oldest_runtime"], facts["target"], facts["precision"]) == (None, None, None)
     assert unquoted(run(capsys, path)) == ["y [1, 3, 4, 5]"]
+
+
+@in_every_language
+def test_a_cache_noise_and_names_that_are_keywords(tmp_path, capsys, run):
+    text = """g (float[1,T] class, float[1,past] new, int64[1] Class) => (for, present) {
+        present = Concat<axis=1>(new, class) r = RandomNormalLike(present) c = Cast<to=1>(Class) for = Add(r, c) }"""
+    _, path = converted(tmp_path, text, state={"present": "new"}, input_shapes={"class": [1, 3]})
+    assert unquoted(run(capsys, path)) == ["for [1, 3]"]
+
+
+CALLS = [{"x": np.full((2, 8), k / 8, np.float32)} for k in range(5)]
+CPP_STREAM = r"""#include <cstdio>
+#include "model.hpp"
+int main() {
+    Model model("%s", 1);
+    for (int k = 0; k < 10; ++k) {
+        if (k == 5) model.resetState();
+        std::printf("%%f\n", model.run({{{2, 8}, std::vector<float>(16, k %% 5 / 8.f)}}).y.values[1]);
+    }
+    try { model.run({{{2, 7}, std::vector<float>(14)}}); } catch (const std::runtime_error& e) { std::puts(e.what()); }
+}"""
+JAVA_STREAM = """package com.example.mnn;
+public class Example { public static void main(String[] arguments) throws Exception {
+    try (Model model = new Model(java.nio.file.Files.readAllBytes(java.nio.file.Paths.get("%s")), 1)) {
+        Model.Inputs inputs = new Model.Inputs();
+        inputs.x = new Model.FloatTensor(new int[] {2, 8}, new float[16]);
+        for (int k = 0; k < 10; ++k) {
+            if (k == 5) model.resetState();
+            java.util.Arrays.fill(inputs.x.values, k %% 5 / 8f);
+            System.out.println(model.run(inputs).y.values[1]);
+        }
+        inputs.x = new Model.FloatTensor(new int[] {2, 7}, new float[14]);
+        try { model.run(inputs); } catch (RuntimeException e) { System.out.println(e.getMessage()); }
+    }
+} }"""
+
+
+def stream_in_cpp(capsys, path):
+    assert main(["inspect", str(path), "--example", "cpp", "-o", str(path.parent)]) == 0
+    path.with_name("main.cpp").write_text(CPP_STREAM % path)
+    return compile_and_run(path.with_name("main.cpp"))
+
+
+def stream_in_java(capsys, path):
+    return run_java(capsys, path, JAVA_STREAM % path)
+
+
+def stream_in_python(capsys, path):
+    exec(program(capsys, path, "python"), names := {"__name__": "example"})
+    model, values = names["Model"](), []
+    for _ in range(2):
+        values += [model.run(feeds)["y"][1, 0] for feeds in CALLS]
+        model.reset_state()
+    with pytest.raises(ValueError, match="missing") as error:
+        model.run({})
+    return [*values, str(error.value)]
+
+
+@pytest.mark.parametrize("options", [{}, {"static": True, "input_shapes": {"x": [2, 8], "state": [2, 8]}}])
+@pytest.mark.parametrize(
+    "run", [stream_in_python, *(pytest.param(run, marks=needs_headers) for run in (stream_in_cpp, stream_in_java))]
+)
+def test_the_class_carries_the_state_and_reports_errors(tmp_path, capsys, run, options):
+    *values, error = run(capsys, converted(tmp_path, stream(), state={"after": "state"}, **options)[1])
+    want = [y[1, 0] for y in run_in_sequence(stream(), CALLS, state=np.zeros((2, 8), np.float32))]
+    np.testing.assert_allclose(np.array(values, float), want * 2, atol=1e-5)
+    assert "input" in error and "x" in error
+
+
+def test_a_file_that_the_user_has_edited_is_not_replaced(tmp_path, capsys):
+    words = ["inspect", str(converted(tmp_path, BRANCH)[1]), "--example", "java"]
+    assert main(words) == 2 and main([*words, "-o", str(tmp_path)]) == main([*words, "-o", str(tmp_path)]) == 0
+    (tmp_path / "cpp" / "model.hpp").write_text("mine")
+    assert main([*words, "-o", str(tmp_path)]) == 2 and (tmp_path / "cpp" / "model.hpp").read_text() == "mine"
 
 
 def test_sizes_are_found_that_the_model_takes(tmp_path, capsys):

@@ -18,12 +18,13 @@ from tests.support import assert_converts, model_of
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "six": 6, "eps": 1e-5}
 NUMBERS |= {"root16": 1.4140625, "tiny": 1e-30, "step": 0.125, "minus_inf": -np.inf}
 VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "rim": [0, 0, 1, 1, 0, 0, 1, 1]}
-VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "double": [2]}
+VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "first": [0], "fourth": [4], "double": [2]}
 VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
 VECTORS |= {"times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
 VECTORS |= {"signal": [2, 1, 256]}
 VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
+    "w4": (8, 4, 1, 1),
     "halves": (16, 8, 1, 1),
     "singles": (16, 1, 2, 2),
     **{name: np.float32(number) for name, number in NUMBERS.items()},
@@ -112,6 +113,10 @@ CASES = {
     "affine-after-convolution": (f"{CONV} y = Mul(a, c)", f"{CONV} y = Mul(a, row)"),
     "activation-after-convolution": (f"{CONV} y = Clip(a, zero, six)", f"{CONV} y = Clip(a, zero, five)"),
     "pad-before-convolution": ("p = Pad(x, rim) y = Conv(p, w)", "p = Pad(x, rim, one) y = Conv(p, w)"),
+    "channel-order-before-convolution": tuple(
+        f"t = Slice(x, first, fourth, second) {source} g = Gather<axis=1>(p, shuffled) y = Conv(g, w4)"
+        for source in ("k = Greater(t, zero) p = Cast<to=1>(k)", "p = Neg(t)")
+    ),
     "scale-before-convolution": ("p = Mul(x, c) y = Conv(p, w)", "p = Mul(x, row) y = Conv(p, w)"),
     "shift-before-convolution": ("p = Add(x, c) y = Conv(p, w)", "p = Add(x, c) y = Conv<pads=[1,1,1,1]>(p, w)"),
     "affine-after-normalisation": ("y = LayerNormalization(x, row)",

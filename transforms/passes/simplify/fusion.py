@@ -11,7 +11,7 @@ from onnx2mnn.transforms.ir.analysis import as_channel_vector, is_power_of_two
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.facts import last_bit_matters, may
 from onnx2mnn.transforms.ir.graph import May, Need
-from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, LayerNorm, MatMul, Mul, Pad, Relu
+from onnx2mnn.transforms.ir.ops import Add, Cast, Clip, Conv, Equal, Gather, LayerNorm, MatMul, Mul, Pad, Relu
 
 
 def _can_fold_affine(conv: Value) -> bool:
@@ -116,6 +116,22 @@ def pad_before_convolution(b: Builder, y: Value) -> Value | None:
 
 
 @rewrite(Conv)
+def channel_order_before_convolution(b: Builder, y: Value) -> Value | None:
+    """Fold a choice among the few channels of an image into the weights. A channel that is left out gets zeros."""
+    prim = y.prim_as(Conv)
+    match y.args[0]:
+        case Value(Gather(), [x, picks, axis]) as chosen if picks.const and axis.scalar == 1 and has_one_use(chosen):
+            is_image = x.shape is not None and len(x.shape) == 4 and x.shape[1] in (3, 4) and not may(x) & May.NAN
+            is_image = is_image and len({at % x.length(1) for at in picks.ints()}) == picks.size
+            if is_image and _has_constant_weights(y) and prim.group == 1 and not prim.transposed:
+                weight = y.args[1].array()
+                spread = np.zeros((len(weight), x.length(1), *weight.shape[2:]), weight.dtype)
+                spread[:, picks.ints()] = weight
+                return _rebuild(b, y, x, b.const(spread, y.args[1].dtype))
+    return None
+
+
+@rewrite(Conv)
 def scale_before_convolution(b: Builder, y: Value) -> Value | None:
     match y.args[0]:
         case Value(Mul(), [x, const]) as product if (
@@ -132,7 +148,8 @@ def scale_before_convolution(b: Builder, y: Value) -> Value | None:
 def shift_before_convolution(b: Builder, y: Value) -> Value | None:
     """Fold a constant that is added to a convolution's input into its bias.
 
-    There must be no padding, which is not shifted. A large shift stays, since the sum would then cancel.
+    There must be no padding, which is not shifted. A shift that is large beside the input stays, since the sum
+    would then cancel.
     """
     match y.args:
         case [Value(Add(), [x, const]) as total, weight, bias] if (
@@ -141,7 +158,7 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
             prim = y.prim_as(Conv)
             simple = prim.group == 1 and not (prim.transposed or any(prim.pads) or last_bit_matters(y, Need.EXACT))
             vector = as_channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
-            if vector is not None and max(map(abs, vector.bounds)) <= 4:
+            if vector is not None and max(map(abs, vector.bounds)) <= (255 if x.bounds == (0, 255) else 4):
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
                 return _rebuild(b, y, x, weight, b.const(bias.array() + shift, bias.dtype))
     return None

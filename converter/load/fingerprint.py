@@ -1,0 +1,30 @@
+"""Tells ONNX models apart by their contents, so that a converted file can name the model that it was made from."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+_CHUNK_BYTES = 1 << 20
+
+
+def fingerprint_model(parts: Iterable[Path | bytes]) -> str:
+    """Return the size and the CRC-32 of a model's files, or of its bytes.
+
+    That tells a retrained model from the original. It is no defence against a forgery, but a cryptographic hash would
+    take as long as the rest of a large conversion.
+    """
+    sums = sorted(map(_sum_part, parts))
+    return f"{sum(size for size, _ in sums)}-{zlib.crc32(repr(sums).encode()):08x}"
+
+
+def _sum_part(part: Path | bytes) -> tuple[int, int]:
+    if isinstance(part, bytes):
+        return len(part), zlib.crc32(part)
+    with part.open("rb") as file:
+        checksum = 0
+        for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
+            checksum = zlib.crc32(chunk, checksum)
+        return file.tell(), checksum
