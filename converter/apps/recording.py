@@ -28,7 +28,7 @@ from onnx2mnn.option import need
 FORMAT_VERSION = 1
 MANIFEST = "models.toml"
 _INDEX, _SAMPLE_NAME = "recording.json", re.compile(r"\d{8}-\d{6}-\d+-\d+\.npz")
-_NO_NAME = re.compile(r".?|models?|onnx|(main_)?graph|torch.jit.*|tf2onnx", re.IGNORECASE)
+_EXPORTERS_NAME = re.compile(r".?|(main_)?graph|torch.jit.*|tf2onnx", re.IGNORECASE)
 _NEED_SAMPLES = "max_error", "int8"
 """The keys of the options that a model without samples is spared."""
 
@@ -141,10 +141,12 @@ def _make_name(text: str) -> str:
 
 
 def _choose_name(model: Path | bytes, graph_name: str, taken: Sequence[str]) -> str:
-    """Name a model after its file, its folder or its graph: the first whose name says something."""
-    parts = [graph_name] if isinstance(model, bytes) else [model.stem, *(folder.name for folder in model.parents[:2])]
-    stem = _make_name(next((part for part in parts if not _NO_NAME.fullmatch(part)), "model"))
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    """Name a model after its file, and after its folder too if that is taken. One from bytes has only a graph."""
+    if isinstance(model, bytes):
+        stems = ["model" if _EXPORTERS_NAME.fullmatch(graph_name) else _make_name(graph_name)]
+    else:
+        stems = [_make_name(model.stem), _make_name(f"{model.parent.name}-{model.stem}")]
+    names = itertools.chain(stems, (f"{stems[0]}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name.casefold() not in taken)
 
 
