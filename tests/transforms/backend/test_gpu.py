@@ -223,3 +223,8 @@ def test_an_index_into_a_very_long_axis_keeps_its_last_bit(tmp_path):
     text = """(int32 n, int64[2] i) => (y) <int32 zero = {0}, int32 one = {1}> {
         x = Range(zero, n, one) y = Gather(x, i) }"""
     assert_right_everywhere(text, {"n": 2**23 + 4, "i": [2**23 + 1, -3]}, folder=tmp_path)
+
+
+def test_a_product_may_have_terms_in_one_call_and_none_in_the_next(tmp_path):
+    text = "(float[1,2,N] x, float[4,N,2] w) => (y) { v = MatMul(x, w) t = Neg(v) y = Less(v, t) }"
+    assert_right_everywhere(text, *({"N": n} for n in (4, 0, 3)), folder=tmp_path)

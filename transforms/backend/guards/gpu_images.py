@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx2mnn.transforms.backend.compilation import depends_on_data
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
-from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.target import Backend
 
@@ -55,36 +55,6 @@ def align_ranks(b: Builder, y: Value) -> Value | None:
     if not short or not (may_be_single or isinstance(y.prim, ops.Where)):
         return None
     return apply_guarded(b, y.prim, *(b.unsqueeze(x, *range(y.rank - x.rank)) if x in short else x for x in y.args))[0]
-
-
-@guard(
-    ops.Binary,
-    Quirk(
-        "gpu-broadcast-returns",
-        "A broadcast with more than three runs of axes falls back to the CPU. A later call with fewer then crashes.",
-        on=VULKAN,
-    ),
-)
-@shown_by(
-    "(float[2,2,2,N] a, float[2,1,2,1] b, bool c) => (y) { s = Sub(a, b) y = Where(c, s, a) }", {"N": 3}, {"N": 1}
-)
-def expand_many_runs(b: Builder, y: Value) -> Value | None:
-    """Expand that operand, if the sizes may vary."""
-    if not y.args[0].is_float or y.size is not None or any(x.shape is None for x in (y, *y.args)):
-        return None
-    at_risk = [_count_runs(x, y) > 3 for x in y.args]
-    operands = [b.expand_like(x, other) if expands else x for x, other, expands in zip(y.args, y.args[::-1], at_risk)]
-    return apply_guarded(b, y.prim, *operands)[0] if any(at_risk) else None
-
-
-def _count_runs(x: Value, y: Value) -> int:
-    """Count the most runs that the axes of `y` can form. `x` repeats along all axes of a run, or along none."""
-    repeating = whole = 0  # the most runs so far, by the kind of the last
-    for own, size in zip((1,) * (y.rank - x.rank) + x.dims, y.dims):
-        if size != 1:
-            may_repeat, may_be_whole = own != size and dims.may_equal(own, 1), own != 1
-            repeating, whole = max(repeating, (whole + 1) * may_repeat), max(whole, (repeating + 1) * may_be_whole)
-    return max(repeating, whole)
 
 
 @guard(
