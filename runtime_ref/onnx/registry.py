@@ -30,7 +30,7 @@ _MODULES = {
         *("shapes", "spectral", "text", "withdrawn"),
     ),
     PREVIEW: ("attention",),
-    MICROSOFT: ("microsoft_attention", "microsoft_fused", "microsoft_quantized"),
+    MICROSOFT: ("microsoft_attention", "microsoft_fused", "microsoft_hybrid", "microsoft_quantized"),
     ML: ("ml_features", "ml_linear", "ml_trees"),
     "mmcv": ("openmmlab",),
     "mmdeploy": ("openmmlab",),
