@@ -143,6 +143,9 @@ class _Rescaler:
                 left = max(left, wanted - sign * right)
             power = left + sign * right
             return prim, list(map(self._scale_down, op.inputs, (left, right, power))), power
+        if isinstance(prim, ops.LayerNorm) and others and wanted:  # its gamma and beta make the result large
+            prim, (first, *_), _ = self._scale_operands(op, 0)
+            return prim, [first, *(self._scale_down(x, wanted) for x in others)], wanted
         scaled = [first] if isinstance(prim, (*_OF_THE_FIRST, ops.LayerNorm)) else op.inputs
         degree = _POWERS.get(type(prim), 1)
         power = max(*map(self._exponent_of, scaled), math.ceil(wanted / degree) if degree > 0 else 0)

@@ -44,7 +44,7 @@ def as_codes(data: Lazy) -> Quantized | None:
         alike = len(parts) == len(data.sources) and len({(part.bits, part.low) for part in parts}) == 1
         return Quantized.joined(parts, data.axis) if alike else None
     if factors := find_factors(data):
-        return codes.times(factors[1]) if (codes := as_codes(factors[0])) else None
+        return _multiply_codes(codes, factors[1]) if (codes := as_codes(factors[0])) else None
     if not isinstance(data, _Moved) or (codes := as_codes(data.source)) is None:
         return None
     if isinstance(data, Taken):
@@ -78,6 +78,14 @@ def is_generated(data: Lazy) -> bool:
     if isinstance(data, Converted | _Moved):
         return is_generated(data.source)
     return isinstance(data, Held)
+
+
+def _multiply_codes(codes: Quantized, factor: Lazy) -> Quantized:
+    """Multiply the scales. Those in float16 stay so under a power of two that keeps them in its range."""
+    product = codes.times(factor)
+    if codes.half_scales and factor.size == 1 and np.frexp(factor.read().item())[0] == 0.5:
+        product.half_scales = suits_half_scales(magnitude(product.scale) * (1 << codes.bits - 1))
+    return product
 
 
 def magnitude(data: Lazy) -> float:
