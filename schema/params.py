@@ -440,6 +440,15 @@ class Stft(Table, tag=99):
     one_sided: bool = True
 
 
+class LinearAttention(Table, tag=100):
+    kind: str = ""
+    key_heads: int = 0
+    heads: int = 0
+    key_width: int = 0
+    width: int = 0
+    normalizes: bool = False
+
+
 class Shape(Table, tag=101):
     has_start: bool = False
     start: int = 0

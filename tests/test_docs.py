@@ -70,10 +70,14 @@ def folder(tmp_path, monkeypatch):
 
 def write_language_model():
     skip_under_wine(NO_TOKENIZERS)
-    from onnx2mnn.converter.llm.probes import PROSE
+    from onnx2mnn.converter.llm.verification.probes import PROSE
     from tests.converter.llm.decoders import write_source
+    from tests.converter.llm.test_embedders import write_embedder
+    from tests.converter.llm.test_vision import write_vision
 
     write_source(Path("smollm2"), windows=(0,))
+    write_embedder(Path("minilm"), {})
+    write_vision(Path("SmolVLM-256M-Instruct"))
     Path("text.txt").write_text(PROSE, "utf-8")
 
 

@@ -33,6 +33,7 @@ from onnx2mnn.transforms.backend.kernels import (
     blocking,
     composites,
     denormals,
+    engine,
     framing,
     fused,
     gelu,
@@ -133,6 +134,7 @@ COMPILING = (
     Pass("step-recurrent-layers", function=_step_recurrent_layers),
     Pass("assign-ids-for-scaling", function=_assign_ids),
     Pass("rescale", function=rescaling.rescale),
+    Pass("choose-engine-kernels", function=engine.choose_engine_kernels, only_if=engine.is_for_engine),
     Pass("infer-facts-for-kernels", function=_infer_facts, only_if=winograd.has_candidates),
     Pass("store-weights", rewrites_in(rounding, winograd, blocking, weights, denormals)),
     Pass("infer-facts-again", function=_infer_facts),
@@ -235,7 +237,8 @@ def prepare_graph(
     registry: Registry | None = None,
     interface: Interface | None = None,
     pipeline: Pipeline | None = None,
-) -> Program:
+    target: Target | None = None,
+) -> Compilation:
     """Lower a model, give it its interface and simplify it. Raises `RefusedError` with every problem."""
     interface, pipeline = interface or Interface(), pipeline or Pipeline()
     lowered = lower_model(source, registry or builtin_registry(), options, interface, pipeline.progress)
@@ -243,7 +246,7 @@ def prepare_graph(
         interface.rebind(lowered)
     pipeline.inspect("lower", lowered.graph)
     parts = {item.name: getattr(lowered, item.name) for item in fields(Context)}
-    context = Compilation(**parts, target=Target.from_options(options))
+    context = Compilation(**parts, target=target or Target.from_options(options))
     pipeline.run(SIMPLIFYING, context)
     return context
 

@@ -18,8 +18,9 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from onnx2mnn.converter.accuracy.metrics import measure_logits
-from onnx2mnn.converter.llm.reference import compute_reference_logits
 from onnx2mnn.converter.llm.source import read_source
+from onnx2mnn.converter.llm.verification.reference import OnnxReference
+from onnx2mnn.converter.providers.loading import Providers
 
 CONTEXT, TIMED, PROMPT, SCORED = 1024, 48, 32, 480
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
@@ -103,11 +104,13 @@ def main():
     given = read_source(source)
     ids = given.tokenizer.encode(TEXT[:20_000]).ids
     calls = [ids[:PROMPT], *([token] for token in ids[PROMPT : PROMPT + SCORED - 1])]
-    wanted = compute_reference_logits(given, [calls])
+    with OnnxReference(given.model, Providers()) as reference:
+        wanted = np.stack(list(reference.decode(given.sizes, calls)))
     print("| Written by | MiB | KL | Top-1 | Prefill | Decode | Peak MiB | To convert |")
     with tempfile.TemporaryDirectory() as scratch:
         (text := Path(scratch, "text.txt")).write_text(TEXT[-16_000:], "utf-8")
         commands = "convert --weight-bits 4 --weight-block 32", "llm", "llm --weight-bits 8", "llm --weight-bits 4"
+        commands += ("llm --weight-bits 4 --no-calibrate",)
         for index, command in enumerate([*commands, "llm --weight-bits 4 --inputs"]):
             folder, words = Path(scratch, str(index)), [*command.split(), *[text] * command.endswith("--inputs")]
             plain = command.startswith("convert")

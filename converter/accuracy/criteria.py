@@ -68,6 +68,8 @@ LOGITS_ERROR_IN_HALVES = 0.05
 """The same, if the ONNX model computes in 16-bit floats. ONNX Runtime's own logits are then off by 0.01 or more."""
 LOGITS_DIVERGENCE = 1.0
 """The KL divergence of a quantised language model, in nats. Beyond it, it no longer writes what the original would."""
+VECTOR_ERROR, VECTOR_ERROR_QUANTISED = 0.01, 0.5
+"""The relative L2 error of an embedding model's vector. The second is a cosine of about 0.88."""
 
 _DEEP_LAYERS, _DEEP_ERROR = 16, 0.03
 

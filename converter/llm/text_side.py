@@ -27,7 +27,7 @@ def convert_text_side(source: ModelFolder, notes: Notes) -> tuple[TextSide | Non
     try:
         tokenizer = EngineTokenizer(library, min(source.sizes.vocabulary or 0, 1 << 22), note)
     except NoEquivalent as fault:
-        return None, [Problem("attribute", f"tokenizer.json: {fault}", _OWN_TOKENIZER)]
+        return None, [describe_tokenizer_fault(fault)]
     prefix = Prefix("".join(library.id_to_token(token) or "" for token in tokenizer.prefix), tokenizer.after_prefix)
     template = None
     if source.template and source.template.strip():
@@ -41,6 +41,10 @@ def convert_text_side(source: ModelFolder, notes: Notes) -> tuple[TextSide | Non
     if not stops:
         note("no file names a token that ends a text, so the engine will write until its limit")
     return TextSide(tokenizer.encode(stops), template, prefix), []
+
+
+def describe_tokenizer_fault(fault: NoEquivalent) -> Problem:
+    return Problem("attribute", f"tokenizer.json: {fault}", _OWN_TOKENIZER)
 
 
 def check_vocabulary(source: ModelFolder, rows: int, notes: Notes) -> None:

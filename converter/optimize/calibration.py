@@ -6,17 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 from onnx2mnn.converter.optimize.observers import Observer
 from onnx2mnn.converter.runners.in_memory import make_executor
 from onnx2mnn.converter.runners.protocol import Feeds
 from onnx2mnn.schema import net
-from onnx2mnn.schema.lazy import Array
+from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.transforms.ir import Graph, Op, Value
 from onnx2mnn.transforms.ir.evaluation import find_producers, operands_of, run
+from onnx2mnn.transforms.ir.ops import Conv
 
 TensorKey = TypeVar("TensorKey")
 TensorName: TypeAlias = tuple[str, str]
 """A tensor of a net, by the name of its graph and its own."""
+_LARGEST_READ = 1 << 22
 
 
 class SampleTracer(Protocol[TensorKey]):
@@ -81,35 +85,62 @@ class NetTracer:
 class GraphTracer:
     """Runs a graph of primitives on all samples together, one op at a time, and only as far as it is asked to.
 
-    So only one layer's weights are in memory at a time. Before one of the `readers` runs, the caller can observe its
-    operands and put a rounded weight into `substitutes`.
+    So only one layer's weights are in memory at a time. It runs the ops that the `targets` need. Before one runs, the
+    caller can observe its operands and put a rounded weight into `substitutes`. Every input, constant and result passes
+    through `store`, which may observe it or round it.
     """
 
-    def __init__(self, graph: Graph, samples: Sequence[Mapping[Value, Array]], readers: Sequence[Op]) -> None:
-        needed = {*readers, *find_producers(op.inputs[0] for op in readers)}
-        self._steps = [op for op in reversed(graph.ops) if op in needed]
-        self._samples = [dict(sample) for sample in samples]
-        self._last_use = {x: op for op in reversed(self._steps) for x in operands_of(op)}
+    def __init__(
+        self,
+        graph: Graph,
+        samples: Sequence[Mapping[Value, Array]],
+        targets: Sequence[Value],
+        store: Callable[[Value, Array], Array] = lambda _, array: array,
+    ) -> None:
+        needed = set(find_producers(targets))
+        self._steps, self._store = [op for op in reversed(graph.ops) if op in needed], store
+        self.samples = [{x: store(x, array) for x, array in sample.items()} for sample in samples]
+        """For each sample, the values that have been computed and are still needed."""
+        self._last_use = {x: op for op in reversed(self._steps) for x in operands_of(op) if x not in graph.outputs}
+        self._kept = {*self._last_use, *graph.outputs}
         self.substitutes: dict[Op, dict[Value, Array]] = {}
 
-    def advance_to(self, reader: Op) -> None:
-        """Run the ops before `reader`, and forget what no later op reads. Raises `Refusal` if one cannot be run."""
-        while (op := self._steps[-1]) is not reader:
-            constants = self.substitutes.pop(op, {})
-            constants |= {x: x.array() for x in op.inputs if x.const and x not in constants}
-            for sample in self._samples:
-                if any(y in self._last_use for y in op.outputs):
-                    sample.update(zip(op.outputs, run(op, sample | constants)))
-                for x in operands_of(op):
-                    if self._last_use.get(x) is op:
-                        sample.pop(x, None)
+    def advance_to(self, reader: Op | None) -> None:
+        """Run the ops before `reader`, or all, and forget what no later op reads.
+
+        Raises `Refusal` if one cannot be run.
+        """
+        while self._steps and (op := self._steps[-1]) is not reader:
+            if not self._kept.isdisjoint(op.outputs):
+                for sample, results in zip(self.samples, self._run(op)):
+                    sample.update((y, self._store(y, array)) for y, array in zip(op.outputs, results))
+            for x in operands_of(op):
+                for sample in self.samples if self._last_use.get(x) is op else ():
+                    sample.pop(x, None)
             self._steps.pop()
+
+    def _run(self, op: Op) -> Iterable[Sequence[Array]]:
+        """Return the op's results for each sample. A head is read in parts, since it may be a third of the model."""
+        constants, conv = self.substitutes.pop(op, {}), getattr(op.prim, "conv", op.prim)
+        is_dense = isinstance(conv, Conv) and conv.group == 1 and not conv.transposed
+        if is_dense and not constants and (weight := op.inputs[1].const) and weight.size > _LARGEST_READ:
+            return self._convolve_in_parts(op, weight)
+        constants |= {x: self._store(x, x.array()) for x in op.inputs if x.const and x not in constants}
+        return (run(op, sample | constants) for sample in self.samples)
+
+    def _convolve_in_parts(self, op: Op, data: Lazy) -> Iterable[Sequence[Array]]:
+        (_, weight, bias), start, parts = op.inputs, 0, []
+        for window in data.windows():
+            constants = {weight: self._store(weight, window), bias: bias.array()[start : start + len(window)]}
+            parts.append([run(op, sample | constants)[0] for sample in self.samples])
+            start += len(window)
+        return ([np.concatenate(columns, 1)] for columns in zip(*parts))
 
     @property
     def next_op(self) -> Op:
         return self._steps[-1]
 
     def trace(self, wanted: Container[Value], show: Callable[[Value, Array], None]) -> None:
-        for sample in self._samples:
+        for sample in self.samples:
             for x in filter(wanted.__contains__, sample):
                 show(x, sample[x])

@@ -25,8 +25,13 @@ def round_in_order(
     program: Program, plan: Plan, samples: Sequence[Mapping[Value, Array]], notes: Notes, progress: Progress
 ) -> Plan:
     """Return `plan` with a substitute for each dense layer that has the plan's usual format."""
-    layers = [op for op in program.graph.ops if op.origin.node not in plan.weights_by_node and _is_float_layer(op)]
-    tracer, spool, substitutes, observed = GraphTracer(program.graph, samples, layers), Spool(), {}, None
+    layers = list_rounded_layers(program, plan)
+    tracer, spool, substitutes, observed = (
+        GraphTracer(program.graph, samples, [op.outputs[0] for op in layers]),
+        Spool(),
+        {},
+        None,
+    )
     for number, op in enumerate(layers, 1):
         progress(f"rounding layer {number} of {len(layers)} with error feedback")
         x, weight, _ = op.inputs
@@ -48,6 +53,11 @@ def round_in_order(
             substitutes[WeightUse(weight.id, op.outputs[0].id)] = Substitute(codes)
             tracer.substitutes[op] = {weight: codes.read()}
     return plan._replace(substitutes=substitutes)
+
+
+def list_rounded_layers(program: Program, plan: Plan) -> list[Op]:
+    """List the dense layers whose float weights get the plan's usual format."""
+    return [op for op in program.graph.ops if op.origin.node not in plan.weights_by_node and _is_float_layer(op)]
 
 
 def _is_float_layer(op: Op) -> bool:

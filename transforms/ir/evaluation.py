@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import dtypes, ops
-from onnx2mnn.transforms.ir.graph import Op, Value
+from onnx2mnn.transforms.ir.graph import Graph, Op, Value
 from onnx2mnn.transforms.ir.refusal import Refusal
 
 
@@ -56,6 +56,8 @@ def run(op: Op, known: Mapping[Value, Array]) -> list[Array]:
     if isinstance(op.prim, ops.If):
         branch = op.prim.then if _read_value(op.inputs[0], known).item() else op.prim.otherwise
         return evaluate(branch.outputs, known)
+    if isinstance(op.prim, ops.Loop):
+        return _run_loop(op.prim.body, [_read_value(x, known) for x in op.inputs], known)
     with np.errstate(all="ignore"):
         results = _compute_results(op, [_read_value(x, known) for x in op.inputs]) if op.inputs else None
         if results is None:
@@ -63,6 +65,15 @@ def run(op: Op, known: Mapping[Value, Array]) -> list[Array]:
             raise Refusal("limit", cause, "export the model without it")
         arrays = results if isinstance(results, list) else [results]
         return [np.asarray(x).astype(dtypes.working_type(y.dtype), copy=False) for x, y in zip(arrays, op.outputs)]
+
+
+def _run_loop(body: Graph, operands: list[Array], known: Mapping[Value, Array]) -> list[Array]:
+    (trips, *carried), steps = operands, list[list[Array]]()
+    while len(steps) < trips.item() and carried[0].item():
+        results = evaluate(body.outputs, {**known, **dict(zip(body.inputs, [np.array(len(steps)), *carried]))})
+        carried = results[: len(carried)]
+        steps.append(results[len(carried) :])
+    return [*carried[1:], *map(np.stack, zip(*steps))]
 
 
 def _read_value(x: Value, known: Mapping[Value, Array]) -> Array:
@@ -81,16 +92,25 @@ def _compute_results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
             return x.squeeze(prim.axes or None)
         case ops.Unsqueeze():
             return np.expand_dims(x, prim.axes)
+        case ops.LastRows():
+            return x[others[0].item() :]
         case ops.Split():
             return np.split(x, np.cumsum(prim.sizes[:-1]), prim.axis)
         case ops.Gather(wraps=True):
             return np.asarray(x.take(others[0], others[1].item()))
-        case ops.Materialize() | ops.Opaque():
+        case ops.Materialize() | ops.Opaque() | ops.OnCpu():
             return x
+        case ops.NonZero():
+            return np.argwhere(x)
+        case ops.Sort():
+            order = np.argsort(-x if prim.largest else x, -1, kind="stable")[..., : others[0].item()]
+            return [np.take_along_axis(x, order, -1), order]
         case ops.AddRelu():
             return np.asarray(np.maximum(x + others[0], 0))
         case ops.ChannelAffine():
             return np.asarray(x * others[0][:, None, None] + others[1][:, None, None])
+        case ops.CodedConv(conv=conv):
+            return _convolve(conv, x, *others)
         case ops.Conv(transposed=False):
             return _convolve(prim, x, *others)
         case ops.Rotary():
@@ -101,6 +121,8 @@ def _compute_results(op: Op, arrays: list[Array]) -> Array | list[Array] | None:
             return [rotate(rows.reshape(1, len(rows), -1, prim.width), cos, sin) for rows in (x, others[0])]
         case ops.Attention(softcap=0) if len(others) == 2 + prim.has_bias:
             return attend(x[0], others[0][0], others[1][0], others[2] if prim.has_bias else 0, prim.scale)[None]
+        case ops.LinearAttention():  # from a state of zeros
+            return attend_linearly(prim, x[0].T, others[0][0], others[1][0], others[2][:, 0])[None]
         case ops.CachedAttention():  # with nothing in its cache
             q, k, v = (y.swapaxes(0, 1) for y in (x[0], others[0][0], others[1].reshape(others[0].shape[1:])))
             steps = len(x[0])
@@ -154,3 +176,29 @@ def attend(q: Array, k: Array, v: Array, bias: Array | float, scale: float | Non
     k, v = (x.repeat(len(q) // len(x), 0) for x in (k, v))
     scores = (q * (scale or q.shape[-1] ** -0.5)) @ k.swapaxes(1, 2) + bias
     return np.asarray(ops.Softmax(axis=-1).fold(scores).reshape(*q.shape[:2], -1) @ v)
+
+
+def attend_linearly(prim: ops.LinearAttention, x: Array, decays: Array, rates: Array, taps: Array) -> Array:
+    """Compute `LinearAttention` on operands that have a row for each position, from a state of zeros."""
+    steps = len(x)
+
+    def convolve(rows: Array) -> Array:
+        padded = np.pad(rows, [(taps.shape[1] - 1, 0), (0, 0)])
+        return np.asarray(sum(padded[at : at + steps] * tap for at, tap in enumerate(taps.T)))
+
+    if prim.kind == "short_conv":
+        before, after, z = np.split(x, 3, 1)
+        return np.asarray(after * convolve(before * z))[:, None]
+    mixed, keys = ops.Silu().fold(convolve(x)), prim.key_heads * prim.key_width
+    assert mixed is not None
+    q, k = (mixed[:, at : at + keys].reshape(steps, -1, 1, prim.key_width) for at in (0, keys))
+    if prim.normalizes:
+        q, k = (z / np.sqrt(np.square(z).sum(-1, keepdims=True) + 1e-6) for z in (q, k))
+    q, k = (z.repeat(prim.heads // prim.key_heads, 1) for z in (q * prim.key_width**-0.5, k))
+    v = mixed[:, 2 * keys :].reshape(steps, prim.heads, 1, prim.width)
+    state, y = np.zeros((prim.heads, prim.key_width, prim.width), np.float32), np.empty_like(v)
+    for t in range(steps):
+        state *= np.exp(decays[t, :, None, None])
+        state += k[t].swapaxes(1, 2) * ((v[t] - k[t] @ state) * rates[t, :, None, None])
+        y[t] = q[t] @ state
+    return np.asarray(y[:, :, 0])

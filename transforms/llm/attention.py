@@ -132,7 +132,7 @@ class _AttentionFinder:
             masking: Hashable = tuple(product.inputs[3:])
         else:
             path = self._list_ops_from_caches(product.inputs[0])
-            masking = tuple((repr(op.prim), *(x for x in op.inputs if x not in self.decoder.from_text)) for op in path)
+            masking = tuple(map(self.decoder.describe_apart_from_text, path))
         if masking not in self._windows:
             self._windows[masking] = self._measure_window(product, scores)
         return self._windows[masking]

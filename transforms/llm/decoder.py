@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,8 @@ from onnx import ValueInfoProto
 
 from onnx2mnn.errors import Problem, Reason, RefusedError
 from onnx2mnn.onnx_graphs import read_declared_dims
-from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir import Builder, Context, Origin, Refusal, Value, dims, dtypes, ops
+from onnx2mnn.schema.lazy import Array, Lazy
+from onnx2mnn.transforms.ir import Builder, Context, Op, Origin, Refusal, Value, dims, dtypes, ops
 from onnx2mnn.transforms.ir.dims import Atom, Dim
 from onnx2mnn.transforms.ir.evaluation import evaluate, find_producers, operands_of
 
@@ -64,22 +64,30 @@ class Decoder:
     positions: Value
     past_length: Value
 
-    def __init__(self, context: Context, sizes: ConfiguredSizes) -> None:
-        self.context, self.graph, self.sizes = context, context.graph, sizes
-        self.steps, self.past = dims.unknown(1, _LONGEST), dims.unknown(0, _LONGEST)
+    def __init__(
+        self, context: Context, sizes: ConfiguredSizes, has_past: bool = True, table: Lazy | None = None
+    ) -> None:
+        """Without `has_past`, the model sees each text whole. `table` has the embeddings, if it takes those for ids."""
+        self.context, self.graph, self.sizes, self._table = context, context.graph, sizes, table
+        self.steps, self.past = dims.unknown(1, _LONGEST), dims.unknown(0, _LONGEST) if has_past else 0
         self.caches: list[Value] = []
+        self.states: list[Value] = []
+        """The inputs of a fixed size that a hybrid model carries from call to call."""
         self._sizes: dict[Lengths, dict[Atom | None, int]] = {}
 
-    def analyze(self) -> None:
-        """Find what depends on the tokens, and how long a text the model takes. Call it once the nodes are lowered."""
+    def analyze(self, *names: str) -> None:
+        """Find what depends on the tokens, and how long a text the model takes. Call it once the nodes are lowered.
+
+        The first of the `names` that is an output becomes `logits`.
+        """
         self.outputs = {port.name: value for port, value in zip(self.context.outputs, self.graph.outputs)}
-        if "logits" not in self.outputs:
-            raise Unrecognised("the model has no output named 'logits'", None, _WITH_CACHE, "input-type")
-        self.logits = self.outputs["logits"]
+        if not (found := [self.outputs[name] for name in names if name in self.outputs]):
+            raise Unrecognised(f"the model has no output named '{names[0]}'", None, self._remedy, "input-type")
+        self.logits = found[0]
         self.live = find_producers([self.logits])
         self.order = {op: index for index, op in enumerate(self.graph.ops)}
         self.live.sort(key=self.order.__getitem__)
-        self.from_text = {self.ids, *self.caches}
+        self.from_text = {self.ids, *self.caches, *self.states}
         """The values that depend on the tokens. All others are constants, or follow from the positions."""
         self.shapes: list[Value] = []
         """The shapes of such values, where the graph reads them and they follow from the lengths alone."""
@@ -92,17 +100,23 @@ class Decoder:
             for axis, dim in enumerate(op.prim.shape or () if isinstance(op.prim, ops.Reshape) else ()):
                 if (atom := dims.as_atom(dim)) and atom.kind == "size" and not atom.operands:
                     self._rests.setdefault(atom, (op.outputs[0], axis))
-        self.longest = self._find_longest_context()
+        self.longest = self._find_longest_context() if self.caches else _LONGEST
+
+    @property
+    def _remedy(self) -> str:
+        return _WITH_CACHE if self.past else "export it with Optimum's task feature-extraction"
 
     def bind_inputs(self, b: Builder, declared: Mapping[str, ValueInfoProto]) -> dict[str, Value]:
-        if "input_ids" not in declared:
-            raise Unrecognised("the model has no input named 'input_ids'", None, _WITH_CACHE, "input-type")
+        if (tokens := "inputs_embeds" if self._table else "input_ids") not in declared:
+            raise Unrecognised(f"the model has no input named '{tokens}'", None, self._remedy, "input-type")
         self.positions = b.input(dtypes.INT32, (1, self.steps), (0, _LONGEST))
-        self.past_length = b.cast(b.gather(b.flatten(self.positions), 0), dtypes.INT64)
-        self.past_length.entries = np.array(self.past, object)
-        b.remember(self.past, self.past_length)
+        self.past_length = b.const(0)
+        if self.past:
+            self.past_length = b.cast(b.gather(b.flatten(self.positions), 0), dtypes.INT64)
+            self.past_length.entries = np.array(self.past, object)
+            b.remember(self.past, self.past_length)
         bound = {name: self._bind_input(b, name, info) for name, info in declared.items()}
-        if not self.caches:
+        if self.past and not self.caches:
             raise Unrecognised("the model takes no key-value cache", None, _WITH_CACHE, "input-type")
         return bound
 
@@ -114,11 +128,18 @@ class Decoder:
             cause = f"input '{name}' has the fixed length {shape[-1]}, and the engine feeds any number of tokens"
             raise Unrecognised(cause, None, "export it with a dynamic length", "shape")
         match name, rank:
-            case "input_ids", 2 | None:
+            case "inputs_embeds", 3 | None if self._table:
+                self.ids = b.input(dtypes.INT64, (1, self.steps), (0, self._table.shape[0] - 1))
+                return b.cast(b.gather(b.const(self._table), self.ids), dtype)
+            case "token_type_ids", 2 | None:
+                return b.fill([1, b.dim(self.positions, 1)], 0, dtype)
+            case "input_ids", 2 | None if not self._table:
                 self.ids = b.input(dtype, (1, self.steps), (0, (self.sizes.vocabulary or 1 << 24) - 1))
                 return self.ids
             case "position_ids", 2 | None:
                 return b.cast(self.positions, dtype)
+            case "position_ids", 3 if shape and isinstance(axes := shape[0], int):  # in a text, all its axes are equal
+                return b.cast(b.expand(b.unsqueeze(self.positions, 0), [axes, 1, 1]), dtype)
             case "cache_position", 1:
                 return b.cast(b.flatten(self.positions), dtype)
             case "attention_mask", 2 | None:
@@ -130,13 +151,25 @@ class Decoder:
         if shape and rank == 4 and dtypes.is_float(dtype) and not isinstance(shape[2], int):
             heads = shape[1] if isinstance(shape[1], int) else self.sizes.cache_heads
             width = shape[3] if isinstance(shape[3], int) else self.sizes.head_width
+            if heads and width and not self.past:
+                return b.const(np.zeros((1, heads, 0, width)), dtype)
             if heads and width:
                 self.caches.append(b.input(dtype, (1, heads, self.past, width)))
                 self.caches[-1].name = name
                 return self.caches[-1]
+        elif (
+            self.past
+            and shape
+            and rank in (3, 4)
+            and dtypes.is_float(dtype)
+            and all(isinstance(n, int) for n in shape[1:])
+        ):
+            self.states.append(b.input(dtype, (1, *(int(n or 0) for n in shape[1:]))))
+            self.states[-1].name = name
+            return self.states[-1]
         cause = (
             f"the engine has nothing to feed to input '{name}', of shape {shape}: it knows token ids, a mask, "
-            "positions, and float caches [batch, heads, any length, head size]"
+            "positions, float caches [batch, heads, any length, head size], and float states of a fixed size"
         )
         raise Unrecognised(cause, None, reason="input-type")
 
@@ -177,6 +210,10 @@ class Decoder:
             read = {x for op in find_producers(targets, [*known, *self.shapes]) for x in operands_of(op)}.union(targets)
             known |= {y: np.array(self.shape_at(y.args[0], at)) for y in read.intersection(self.shapes)}
         return evaluate(targets, known)
+
+    def describe_apart_from_text(self, op: Op) -> Hashable:
+        """Return what is equal for two ops that do the same to values that depend on the tokens."""
+        return repr(op.prim), *(x for x in op.inputs if x not in self.from_text)
 
     def shape_at(self, x: Value, at: Lengths) -> list[int]:
         """Return the shape of `x` in one call."""

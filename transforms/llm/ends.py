@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -48,9 +49,12 @@ class _ComputedTable(Lazy):
         return self.rows.to_rows(self.decoder.evaluate([self.rows.value], Lengths(stop - start, 0), given)[0])
 
 
-def find_embedding(decoder: Decoder) -> Embedding:
-    """Find the first float value through which alone the ids reach the logits. All before it must be per token."""
-    live = [op for op in decoder.live if not isinstance(op.prim, ops.Shape)]
+def find_embedding(decoder: Decoder, apart: Container[Op] = (), is_whole: bool = False) -> Embedding:
+    """Find the first float value through which alone the ids reach the logits. All before it must be per token.
+
+    The ops `apart` may read the ids too. If the lookup `is_whole` model, the value is its output.
+    """
+    live = [op for op in decoder.live if not isinstance(op.prim, ops.Shape) and op not in apart]
     last_use = {x: op for op in live for x in operands_of(op)}
     waiting, lookups = {decoder.ids}, []
     for op in live:
@@ -65,7 +69,7 @@ def find_embedding(decoder: Decoder) -> Embedding:
             reader = next((last_use[x] for x in waiting if not x.is_float), op)
             raise Unrecognised("it reads the token ids, and the engine gives only their embeddings", reader.outputs[0])
         waiting = {x for x in waiting if last_use[x] is not op} | {y}
-        if len(waiting) == 1 and y.is_float and lookups:
+        if len(waiting) == 1 and y.is_float and lookups and (y is decoder.logits or not is_whole):
             table, ids, _ = lookups[0].inputs
             rows, count = Rows.of(decoder, y), table.length(0)
             (looked_up,) = decoder.evaluate([ids], Lengths(count, 0), {decoder.ids: np.arange(count)[None]})

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
-from onnx2mnn.transforms.ir import Builder, Graph, Value, ops
-from onnx2mnn.transforms.ir.evaluation import evaluate, operands_of
+from onnx2mnn.transforms.ir import Builder, Value, ops
+from onnx2mnn.transforms.ir.evaluation import operands_of
 from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths
 
 Build = Callable[[Builder], Value]
@@ -70,20 +70,3 @@ def gather_from_whole_table(b: Builder, y: Value) -> Value | None:
             if table.const and start.scalar == 0 and along.scalar == axis.scalar and indices.bounds[0] >= 0:
                 return b.gather(table, indices, axis.scalar)
     return None
-
-
-def ignores_later_positions(graph: Graph, positions: Value, longest: int) -> bool:
-    """Return whether the tables of a rebuilt graph are the same for a prompt's start, however long the prompt is.
-
-    They are not under LongRoPE, which changes its frequencies with the length. Such a prompt must be fed whole.
-    """
-    from_text, tables = set(graph.inputs) - {positions}, list[Value]()
-    for op in graph.ops:
-        if not isinstance(op.prim, ops.Shape) and not from_text.isdisjoint(operands_of(op)):
-            tables += [x for x in operands_of(op) if x.is_float and not x.const and x not in from_text]
-            from_text.update(op.outputs)
-    try:
-        short, long = (evaluate(tables, {positions: np.arange(steps, dtype=np.int32)[None]}) for steps in (8, longest))
-    except (KeyError, *LENGTH_ERRORS):  # a table needs another input
-        return False
-    return all(np.allclose(part, whole[tuple(map(slice, part.shape))], atol=1e-6) for part, whole in zip(short, long))

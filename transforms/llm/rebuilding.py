@@ -17,7 +17,8 @@ from onnx2mnn.transforms.llm.attention import AttentionLayer
 from onnx2mnn.transforms.llm.decoder import Decoder, Unrecognised
 from onnx2mnn.transforms.llm.ends import Embedding, Head
 from onnx2mnn.transforms.llm.positions import Build, gather_from_whole_table, simplify_counts
-from onnx2mnn.transforms.llm.rotation import Rotation, find_rotation
+from onnx2mnn.transforms.llm.recurrence import RecurrentLayer
+from onnx2mnn.transforms.llm.rotation import Rotation, find_rotations
 from onnx2mnn.transforms.llm.rows import follow_replacement
 
 
@@ -31,10 +32,15 @@ class EngineInputs(NamedTuple):
 
 
 def rebuild(
-    decoder: Decoder, embedding: Embedding, layers: list[AttentionLayer], head: Head | None, coded: CodedWeights | None
+    decoder: Decoder,
+    embedding: Embedding,
+    layers: list[AttentionLayer],
+    recurrent: list[RecurrentLayer],
+    head: Head | None,
+    coded: CodedWeights | None,
 ) -> EngineInputs:
     """Rewrite the decoder's graph for the engine. If `coded` is given, the head is stored exactly so."""
-    lengths = dims.unknown(), dims.unknown()
+    lengths = dims.unknown(1), dims.unknown(1)
     inputs = EngineInputs(
         Value(dtypes.FLOAT32, (decoder.steps, 1, embedding.rows.length)),
         Value(dtypes.FLOAT32, (2, 1, 1, *lengths) if any(layer.window for layer in layers) else (1, 1, *lengths)),
@@ -43,10 +49,10 @@ def rebuild(
     )
     builds: dict[Value, Build] = {
         **simplify_counts(decoder),
+        **{layer.output.value: layer.build for layer in recurrent},
         embedding.rows.value: lambda b: embedding.rows.write(b, inputs.input_ids),
     }
-    for layer in layers:
-        rotation = find_rotation(decoder, layer)
+    for layer, rotation in zip(layers, find_rotations(decoder, layers)):
         builds[layer.output.value] = functools.partial(_build_attention, layer, rotation, inputs.attention_mask)
     graph = decoder.graph
     graph.inputs, graph.outputs = list(inputs), [decoder.logits]
@@ -58,7 +64,7 @@ def rebuild(
     with Builder(decoder.context, graph) as b:
         graph.outputs = [_build_logits(b, decoder, head, coded, inputs.logits_index)]
     prune(graph)
-    _check_inputs(graph)
+    check_inputs(graph)
     for name, value in inputs._asdict().items():
         value.name = name
     return inputs
@@ -106,7 +112,8 @@ def _build_logits(b: Builder, decoder: Decoder, head: Head | None, coded: CodedW
     return y
 
 
-def _check_inputs(graph: Graph) -> None:
+def check_inputs(graph: Graph) -> None:
+    """Refuse a rebuilt graph that still reads one of the model's own inputs."""
     for op in find_producers(graph.outputs):
         for x in operands_of(op):
             if x.op is None and x.const is None and x not in graph.inputs:

@@ -1,12 +1,13 @@
 """Finds the rotary embedding of a layer's queries and keys, so that the engine's RoPE op can apply it.
 
-The model's own ops are run on unit vectors, which shows the pairs that they turn. Applied to one such vector at run
-time, they also give the cosines and sines, so any scaling of the frequencies carries over unread. A rotation that the
-op cannot do is no fault: it stays in the graph as the model spells it.
+The model's own ops are run on unit vectors, which shows the pairs that they turn. Applied to one such vector, they also
+give the cosines and sines, so any scaling of the frequencies carries over unread. A rotation that the op cannot do is
+no fault: it stays in the graph as the model spells it.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,12 +16,14 @@ from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.ir import Builder, Op, Value, attribute_to, ops
 from onnx2mnn.transforms.ir.builder.shaping import source_of_view
 from onnx2mnn.transforms.ir.evaluation import rotate
+from onnx2mnn.transforms.llm.angles import Angles, fit_angles
 from onnx2mnn.transforms.llm.attention import AttentionLayer
 from onnx2mnn.transforms.llm.decoder import LENGTH_ERRORS, Decoder, Lengths, Unrecognised
 from onnx2mnn.transforms.llm.rows import Rows, follow_replacement, is_close
 
 _STEPS = 8
 _LONGEST_SPELLING = 64
+_ROUNDING, _ROUNDING_IN_HALVES = 1e-5, 2.0**-7
 
 
 @dataclass
@@ -55,14 +58,25 @@ class Rotation:
     places: list[int]
     pairs: int
     factor: float = 1.0
+    angles: Angles | None = None
+    """The law of the cosines and sines. Without one, the model's own ops compute them at run time."""
 
     @property
     def probe(self) -> Array:
         """The head that turns into the cosines and the sines."""
         return np.isin(np.arange(len(self.order)), self.order[: self.pairs]).astype(np.float32)
 
+    def measure(self, at: Lengths) -> Array:
+        """Return the model's `cos + i * sin` in one call, as [positions, pairs]."""
+        turned = self.key.run(np.tile(self.probe, (at.steps, 1, 1)), at.past)[:, 0, self.places]
+        return np.asarray(turned[:, : self.pairs] + 1j * turned[:, self.pairs : 2 * self.pairs])
+
     def build_tables(self, b: Builder) -> list[Value]:
         """Build cos and sin. Layers that turn alike build equal ops, and the builder keeps one of each."""
+        halves = self.angles.build_tables(b, self.key.source.decoder.positions) if self.angles else self._turn_probe(b)
+        return [b.concat([half, half], 1) for half in halves]
+
+    def _turn_probe(self, b: Builder) -> list[Value]:
         source, width = self.key.source, self.key.width
         rows = b.const(np.tile(self.probe, (1, source.length // width)))
         probes = source.write(b, b.expand(rows, [b.dim(source.decoder.positions, 1), 1]))
@@ -71,8 +85,7 @@ class Rotation:
             results = b.apply_all(op.prim, *(copies.get(x, x) for x in op.inputs))
             copies.update(zip(map(follow_replacement, op.outputs), results))
         turned = self.key.result.read(b, copies[follow_replacement(self.key.result.value)])
-        halves = (_take_columns(b, turned, self.places[at : at + self.pairs]) for at in (0, self.pairs))
-        return [b.concat([half, half], 1) for half in halves]
+        return [_take_columns(b, turned, self.places[at : at + self.pairs]) for at in (0, self.pairs)]
 
     def build_rows(self, b: Builder, turn: _RotaryOps) -> Value:
         """Build the rows of the queries or keys before they turn, with each head in `order`."""
@@ -81,7 +94,19 @@ class Rotation:
         return _take_columns(b, rows, columns)
 
 
-def find_rotation(decoder: Decoder, layer: AttentionLayer) -> Rotation | None:
+def find_rotations(decoder: Decoder, layers: Sequence[AttentionLayer]) -> list[Rotation | None]:
+    """Find each layer's rotation. The angles are fitted once for all layers that turn by the same ops and factors."""
+    rotations, fitted = [_find_rotation(decoder, layer) for layer in layers], dict[Hashable, Angles | None]()
+    for rotation in filter(None, rotations):
+        spelling = *rotation.order, *map(decoder.describe_apart_from_text, rotation.key.path)
+        if spelling not in fitted:
+            rounding = _ROUNDING_IN_HALVES if rotation.key.result.value.dtype.itemsize == 2 else _ROUNDING
+            fitted[spelling] = fit_angles(rotation.measure, decoder.longest, rounding)
+        rotation.angles = fitted[spelling]
+    return rotations
+
+
+def _find_rotation(decoder: Decoder, layer: AttentionLayer) -> Rotation | None:
     try:
         query, key = (_find_rotary_ops(decoder, rows, layer.width) for rows in (layer.query, layer.key))
         rotation = _find_pairs(query, key) if query and key else None
@@ -140,12 +165,12 @@ def _find_pairs(query: _RotaryOps, key: _RotaryOps) -> Rotation | None:
 
 def _matches_model(rotation: Rotation) -> bool:
     """Return whether the engine's op, with the tables that the probe gives, agrees with the model on random heads."""
-    random, key, pairs = np.random.default_rng(0), rotation.key, rotation.pairs
+    random, key = np.random.default_rng(0), rotation.key
     for past in 0, key.source.decoder.longest // 2, key.source.decoder.longest - _STEPS:
-        tables = key.run(np.tile(rotation.probe, (_STEPS, 1, 1)), past)[:, :1, rotation.places]
+        tables = rotation.measure(Lengths(_STEPS, past))[:, None]
         for turn, factor in (rotation.query, rotation.factor), (key, 1):
             heads = random.standard_normal((_STEPS, turn.source.length // turn.width, turn.width), np.float32)
-            fused = rotate(heads[..., rotation.order], tables[..., :pairs], tables[..., pairs : 2 * pairs])
+            fused = rotate(heads[..., rotation.order], tables.real, tables.imag)
             if not is_close(turn.run(heads, past)[..., rotation.places], fused * factor, 1e-5):
                 return False
     return True

@@ -1,263 +1,194 @@
 """Rewrites a parsed template in the part of Jinja that the engine gets right.
 
 The engine reports nothing. It has no `%` and no `True`, its `or` gives a truth value and not an operand, it passes over
-a filter or a tag that it does not know, and a missing key gives it an empty string. So only known forms are written.
-Any other becomes a call of the macro `MISSING`, which names it.
+a filter or a tag that it does not know, and a missing key gives it an empty string. So only known forms are written,
+and helpers make up for the rest. Any other form becomes a call of the helper `missing`, which spoils the prompt.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from jinja2 import nodes
 
-PRIVATE = "onnx2mnn_"
-MISSING = f"{PRIVATE}missing"
-START = "\ufdd1"
-"""Marks the start or the end of a text, which the engine cannot slice. Unicode sets it aside for such use."""
+from onnx2mnn.converter.llm.chat.filters import FilterRewriter
+from onnx2mnn.converter.llm.chat.helpers import PRIVATE, quote_text
 
-_FUNCTIONS = "range", "namespace", "strftime_now", "raise_exception"
-_FILTERS = "string", "length", "items", "tojson", "lower", "upper", "capitalize"
-_METHODS = {"startswith": 1, "endswith": 1, "split": 1, "strip": 1, "lstrip": 1, "rstrip": 1, "replace": 2}
-_TESTS = "defined", "undefined", "none", "boolean", "string", "number", "true", "false"
+_FUNCTIONS = "range", "namespace", "strftime_now"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "gt": ">", "lteq": "<=", "gteq": ">=", "in": "in", "notin": "not in"}
-_COMPARING_TESTS = {"equalto": "==", "eq": "==", "==": "==", "ne": "!=", "!=": "!=", "in": "in"}
-_LOOP = "index", "index0", "first", "last", "length"
-_SPACES = [c for c in map(chr, range(0x3001)) if c.isspace()]
+_LOOP = {name: f"loop.{name}" for name in ("index", "index0", "first", "last", "length")}
+_LOOP |= {"revindex": "(loop.length - loop.index0)", "revindex0": "(loop.length - loop.index)"}
+_JUMPS = nodes.Break, nodes.Continue
 
 
-def quote_text(text: str) -> str:
-    escapes = {"\\": "\\\\", "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-    return "'" + "".join(escapes.get(c, c) for c in text) + "'"
-
-
-def _write_strip_macro(side: str) -> str:
-    """Return a macro that strips all of Python's white space from one side. The engine strips by bytes."""
-    narrow = quote_text("".join(c for c in _SPACES if c.isascii()))
-    wide = ", ".join(quote_text(c) for c in _SPACES if not c.isascii())
-    test, marked = ("startswith", "'{0}' ~ {1}") if side == "lstrip" else ("endswith", "{1} ~ '{0}'")
-    text, space = (marked.format(START, name) for name in ("rest.text", "space"))
-    return (
-        f"{{% macro {PRIVATE}{side}(text) %}}{{% set rest = namespace(text=text.{side}({narrow}), more=false) %}}"
-        f"{{% for space in [{wide}] if rest.text.{test}(space) %}}{{% set marked = {text} %}}"
-        f"{{% set rest.text = marked.replace({space}, '') %}}{{% set rest.more = true %}}"
-        f"{{% endfor %}}{{{{ {PRIVATE}{side}(rest.text) if rest.more else rest.text }}}}{{% endmacro %}}"
-    )
-
-
-class TemplateRewriter:
+class TemplateRewriter(FilterRewriter):
     """Rewrites one template for the engine. The result is in `text`."""
 
     def __init__(self, template: nodes.Template) -> None:
-        self.missing: list[str] = []
-        """The forms that have no equivalent."""
+        super().__init__()
         self._macros = {macro.name: macro for macro in template.find_all(nodes.Macro)}
-        self._helpers: dict[str, str] = {}
-        self._before: list[str] = []
-        """The statements that the expression being written needs before it."""
-        self._numbers = itertools.count()
-        body = self._write_block(template.body)
-        self.text = "".join(self._helpers.values()) + body
+        self._loops: list[tuple[str, str]] = []
+        """For each loop being written: the names of its items, and of the namespace that says whether it has jumped."""
+        self.text = self._write_block(template.body)
 
-    def _write_block(self, statements: Iterable[nodes.Node]) -> str:
-        outer, parts = self._before, []
-        for statement in statements:
+    def _write_block(self, statements: Sequence[nodes.Node]) -> str:
+        parts = []
+        for at, statement in enumerate(statements):
             for piece in statement.nodes if isinstance(statement, nodes.Output) else [statement]:
-                self._before = before = list[str]()
-                text = self._write_statement(piece)
+                with self.collect_statements() as before:
+                    text = self._write_statement(piece)
                 parts += [*before, text]
-        self._before = outer
+            if self._loops and _may_jump([statement]):
+                rest = self._write_block(statements[at + 1 :])
+                return f"{''.join(parts)}{{% if not {self._loops[-1][1]}.skips %}}{rest}{{% endif %}}"
         return "".join(parts)
 
     def _write_statement(self, node: nodes.Node) -> str:
         match node:
             case nodes.Expr():
-                return f"{{{{ {self._write(node)} }}}}"
+                return f"{{{{ {self.write_text(node)} }}}}"
             case nodes.If(test=test, body=body, elif_=chain, else_=otherwise):
                 rest = [nodes.If(chain[0].test, chain[0].body, chain[1:], otherwise)] if chain else otherwise
                 ending = f"{{% else %}}{self._write_block(rest)}" if rest else ""
-                return f"{{% if {self._write_truth(test)} %}}{self._write_block(body)}{ending}{{% endif %}}"
-            case nodes.For(target=target, iter=items, body=body, else_=[], test=test, recursive=False):
-                names = ", ".join(name.name for name in [target, *target.find_all(nodes.Name)] if hasattr(name, "name"))
-                head, count = f"{names} in {self._write(items)}", len(self._before)
-                head += "" if test is None else f" if {self._write_truth(test)}"
-                if len(self._before) == count:
-                    return f"{{% for {head} %}}{self._write_block(body)}{{% endfor %}}"
-                del self._before[count:]
-            case nodes.Assign(target=nodes.Name() | nodes.NSRef() as target, node=value):
-                return f"{{% set {_write_target(target)} = {self._write(value)} %}}"
-            case nodes.AssignBlock(target=nodes.Name() | nodes.NSRef() as target, filter=None, body=body):
-                name = self._make_name()
-                macro = f"{{% macro {name}() %}}{self._write_block(body)}{{% endmacro %}}"
-                return f"{macro}{{% set {_write_target(target)} = {name}() %}}"
+                return f"{{% if {self.write(test)} %}}{self._write_block(body)}{ending}{{% endif %}}"
+            case nodes.For(recursive=False):
+                return self._write_loop(node)
+            case nodes.Break() | nodes.Continue() if self._loops:
+                flags = ["skips", *["stops"] * isinstance(node, nodes.Break)]
+                return "".join(f"{{% set {self._loops[-1][1]}.{flag} = true %}}" for flag in flags)
+            case nodes.Assign(target=target, node=value):
+                return self._write_assignment(target, self.write(value))
+            case nodes.AssignBlock(target=target, filter=None, body=body):
+                macro = f"{{% macro {(name := self.make_name())}() %}}{self._write_block(body)}{{% endmacro %}}"
+                return macro + self._write_assignment(target, f"{name}()")
             case nodes.Macro(name=name, args=names, body=body):
                 parameters = ", ".join(x.name for x in names)
                 return f"{{% macro {name}({parameters}) %}}{self._write_block(body)}{{% endmacro %}}"
-        return f"{{{{ {self._write_missing(f'this form of the tag {type(node).__name__.lower()}')} }}}}"
+        return f"{{{{ {self.write_missing(f'this form of the tag {type(node).__name__.lower()}')} }}}}"
 
-    def _write_truth(self, node: nodes.Node) -> str:
-        if isinstance(node, nodes.And | nodes.Or):
-            return f"({self._write_truth(node.left)} {node.operator} {self._write_truth(node.right)})"
-        return self._write(node)
+    def _write_assignment(self, target: nodes.Node, value: str) -> str:
+        match target:
+            case nodes.Name(name=name):
+                return f"{{% set {name} = {value} %}}"
+            case nodes.NSRef(name=name, attr=attribute):
+                return f"{{% set {name}.{attribute} = {value} %}}"
+        whole = self.make_name()
+        parts = (self._write_assignment(part, f"{whole}[{at}]") for at, part in enumerate(target.iter_child_nodes()))
+        return f"{{% set {whole} = {value} %}}{''.join(parts)}"
 
-    def _write(self, node: nodes.Node) -> str:
-        """Write an expression, in a form that needs no brackets around it."""
-        value = self._write
+    def _write_loop(self, node: nodes.For) -> str:
+        items = self.write_list(self.write(node.iter))
+        if test := node.test:
+
+            def write_kept(item: str) -> str:
+                self.add_statement(self._write_assignment(node.target, item))
+                return f"[{item}] if {self.write(test)} else []"
+
+            items = self.write_collected(items, write_kept)
+        item, jumps = self.make_name(), self.make_name()
+        self._loops.append((items, jumps))
+        body = self._write_assignment(node.target, item) + self._write_block(node.body)
+        self._loops.pop()
+        if _may_jump(node.body):
+            self.add_statement(f"{{% set {jumps} = namespace(skips=false, stops=false) %}}")
+            body = f"{{% set {jumps}.skips = false %}}{{% if not {jumps}.stops %}}{body}{{% endif %}}"
+        otherwise = f"{{% if not {items} %}}{self._write_block(node.else_)}{{% endif %}}" if node.else_ else ""
+        return f"{{% for {item} in {items} %}}{body}{{% endfor %}}{otherwise}"
+
+    def write(self, node: nodes.Node) -> str:
+        write = self.write
         match node:
             case nodes.TemplateData(data=text) | nodes.Const(value=str() as text):
                 return quote_text(text)
-            case nodes.Const(value=int() | None as constant):
+            case nodes.Const(value=int() | None as constant):  # the engine's parser hangs on a float
                 return str(constant).lower()
             case nodes.Name(name=name):
                 return name
             case nodes.List(items=items) | nodes.Tuple(items=items):
-                return f"[{', '.join(map(value, items))}]"
+                return f"[{', '.join(map(write, items))}]"
             case nodes.Dict(items=pairs):
-                return f"({{{', '.join(f'{value(pair.key)}: {value(pair.value)}' for pair in pairs)} }})"
+                return f"({{{', '.join(f'{write(pair.key)}: {write(pair.value)}' for pair in pairs)} }})"
             case nodes.Not(node=operand):
-                return f"(not {self._write_truth(operand)})"
+                return f"(not {write(operand)})"
             case nodes.Neg(node=operand):
-                return f"(0 - {value(operand)})"
-            case nodes.Add(left=left, right=right) | nodes.Sub(left=left, right=right):
-                return f"({value(left)} {node.operator} {value(right)})"
+                return f"(0 - {write(operand)})"
+            case nodes.Add(left=left, right=right):
+                return self.compute("add", write(left), write(right))
+            case nodes.Sub(left=left, right=right):
+                return f"({write(left)} - {write(right)})"
+            case nodes.Mul(left=nodes.Const(value=str()) as left, right=right):
+                return self.call_helper("repeat", write(left), write(right))
             case nodes.Mod(left=left, right=nodes.Const(value=int() as divisor)) if divisor > 0:
-                number = self._write_named(left)
+                number = self.name(write(left))
                 return f"({number} - range(0, {number} + 1, {divisor})[0 - 1])"
-            case nodes.And(left=left, right=right) | nodes.Or(left=left, right=right):
-                first, second = self._write_named(left), value(right)
-                then, otherwise = (first, second) if isinstance(node, nodes.Or) else (second, first)
-                return f"({then} if {first} else {otherwise})"
+            case nodes.And(left=left, right=right):
+                return f"({self._write_if(first := self.name(write(left)), right)} if {first} else {first})"
+            case nodes.Or(left=left, right=right):
+                first = self.name(write(left))
+                return f"({first} if {first} else {self._write_if(f'not {first}', right)})"
             case nodes.Concat(nodes=parts):
-                return f"({' ~ '.join(self._write_or_empty(part) for part in parts)})"
+                return f"({' ~ '.join(map(self.write_text, parts))})"
             case nodes.Compare(expr=left, ops=[nodes.Operand(op=comparison, expr=right)]):
-                return f"({value(left)} {_COMPARISONS[comparison]} {value(right)})"
+                has_constant = isinstance(left, nodes.Const) or isinstance(right, nodes.Const)
+                return self.write_comparison(write(left), _COMPARISONS[comparison], write(right), has_constant)
             case nodes.CondExpr(test=test, expr1=then, expr2=otherwise):
-                return f"({value(then)} if {self._write_truth(test)} else {value(otherwise) if otherwise else PRIVATE})"
-            case nodes.Getattr(node=nodes.Name(name="loop"), attr=name) if name not in _LOOP:
-                counted = {"revindex": "(loop.length - loop.index0)", "revindex0": "(loop.length - loop.index)"}
-                return counted.get(name) or self._write_missing(f"loop.{name}")
+                holds = self.name(write(test))
+                second = self._write_if(f"not {holds}", otherwise) if otherwise else PRIVATE
+                return f"({self._write_if(holds, then)} if {holds} else {second})"
+            case nodes.Getattr(node=nodes.Name(name="loop"), attr=name):
+                return self._write_loop_attribute(name)
             case nodes.Getattr(node=owner, attr=name):
-                return f"{self._write_named(owner)}.{name}"
+                return f"{self.name(write(owner))}.{name}"
             case nodes.Getitem(node=owner, arg=nodes.Slice(start=start, stop=stop, step=step)):
-                return f"{self._write_named(owner)}[{':'.join(value(x) if x else '' for x in (start, stop, step))}]"
+                return self.compute("slice", write(owner), *(write(x) if x else "none" for x in (start, stop, step)))
             case nodes.Getitem(node=owner, arg=key):
-                return self._write_lookup(self._write_named(owner), key)
+                return self.write_lookup(write(owner), key)
             case nodes.Call(dyn_args=None, dyn_kwargs=None):
                 return self._write_call(node)
             case nodes.Filter(node=nodes.Node() as operand, dyn_args=None, dyn_kwargs=None):
-                return self._write_filter(node, operand)
+                return self.write_filter(
+                    write(operand), node.name, node.args, {str(x.key): x.value for x in node.kwargs}
+                )
             case nodes.Test(node=operand, name=name, args=arguments):
-                return self._write_test(value(operand), name, arguments)
-        return self._write_missing(f"the operator {getattr(node, 'operator', type(node).__name__)}")
+                return self.write_test(write(operand), name, arguments)
+        return self.write_missing(f"the operator {getattr(node, 'operator', type(node).__name__)}")
 
-    def _write_named(self, node: nodes.Node) -> str:
-        """Write an expression that starts with a name, since the engine lets `.` and `[` follow no other."""
-        text = self._write(node)
-        if text[0].isidentifier() and not isinstance(node, nodes.Const):
-            return text
-        self._before.append(f"{{% set {(name := self._make_name())} = {text} %}}")
-        return name
-
-    def _make_name(self) -> str:
-        return f"{PRIVATE}{next(self._numbers)}"
-
-    def _write_or_empty(self, node: nodes.Node) -> str:
-        """Write an expression that gives an empty text where the value is undefined."""
-        text = self._write(node)
-        return text if isinstance(node, nodes.Const) else f"({text} if {text} is defined else '')"
-
-    def _write_lookup(self, owner: str, key: nodes.Node) -> str:
-        match key:
-            case nodes.Const(value=str() as name) if name.isascii() and name.isidentifier():
-                return f"{owner}.{name}"
-        return f"{owner}[{self._write(key)}]"
-
-    def _write_arguments(self, positional: Sequence[nodes.Node], keywords: Sequence[Any] = ()) -> str:
-        return ", ".join([*map(self._write, positional), *(f"{x.key}={self._write(x.value)}" for x in keywords)])
-
-    def _write_call(self, node: nodes.Call) -> str:
-        match node.node, node.args:
-            case nodes.Name(name=name), _ if name in self._macros:  # the engine drops a macro's defaults
-                macro, given = self._macros[name], {keyword.key for keyword in node.kwargs}
-                defaults = zip(reversed(macro.args[len(node.args) :]), reversed(macro.defaults))
-                rest = [nodes.Keyword(x.name, default) for x, default in defaults if x.name not in given]
-                return f"{name}({self._write_arguments(node.args, [*node.kwargs, *rest])})"
-            case nodes.Name(name=name), _ if name in _FUNCTIONS:
-                return f"{name}({self._write_arguments(node.args, node.kwargs)})"
-            case nodes.Getattr(node=owner, attr="strip" | "lstrip" | "rstrip" as method), []:
-                return self._write_strip(self._write(owner), method)
-            case nodes.Getattr(node=owner, attr="items" | "lower" | "upper" | "capitalize" as method), []:
-                return f"({self._write(owner)} | {method})"
-            case nodes.Getattr(node=owner, attr="get"), [key, *default]:
-                held, otherwise = self._write_named(owner), self._write_arguments(default) or "none"
-                return f"({self._write_lookup(held, key)} if {self._write(key)} in {held} else {otherwise})"
-            case nodes.Getattr(node=owner, attr=method), given if (
-                _METHODS.get(method) == len(given) and not node.kwargs
-            ):
-                return f"{self._write_named(owner)}.{method}({self._write_arguments(given)})"
-        callee = getattr(node.node, "attr", None) or getattr(node.node, "name", "a value")
-        return self._write_missing(f"this call of {callee}")
-
-    def _write_strip(self, text: str, method: str) -> str:
-        for side in ("lstrip", "rstrip") if method == "strip" else [method]:
-            self._helpers[side] = _write_strip_macro(side)
-            text = f"{PRIVATE}{side}({text})"
+    def _write_if(self, condition: str, node: nodes.Node) -> str:
+        """Write an expression that is needed only under a condition, and run its statements only then."""
+        with self.collect_statements() as before:
+            text = self.write(node)
+        if before:
+            self.add_statement(f"{{% if {condition} %}}{''.join(before)}{{% endif %}}")
         return text
 
-    def _write_filter(self, node: nodes.Filter, operand: nodes.Node) -> str:
-        name, item = "length" if node.name == "count" else node.name, f"{PRIVATE}item"
-        match name, node.args, [keyword.key for keyword in node.kwargs]:
-            case "safe" | "list", [], []:
-                return self._write(operand)
-            case "trim", [], []:
-                return self._write_strip(f"({self._write_or_empty(operand)} | string)", "strip")
-            case "first" | "last", [], []:
-                return f"{self._write_named(operand)}[{'0' if name == 'first' else '0 - 1'}]"
-            case "replace", [_, _], []:
-                return f"{self._write_named(operand)}.replace({self._write_arguments(node.args)})"
-            case "default" | "d", [otherwise] | [otherwise, nodes.Const(value=True)], []:
-                held = self._write_named(operand)
-                return f"({held} if {held}{' is defined' * (len(node.args) == 1)} else {self._write(otherwise)})"
-            case "selectattr" | "rejectattr", [nodes.Const() as key, *test], [] if all(
-                isinstance(x, nodes.Const) for x in test[:1]
-            ):
-                entry = self._write_lookup(item, key)
-                holds = self._write_test(entry, test[0].as_const(), test[1:]) if test else entry
-                return self._write_sum(operand, "[]", f"[{item}] if {'not ' * (name == 'rejectattr')}{holds} else []")
-            case "join", [] | [_], []:
-                between = self._write_arguments(node.args) or "''"
-                return self._write_sum(operand, "''", f"('' if loop.first else {between}) ~ {item}")
-            case "tojson", [], ["indent"]:
-                return f"({self._write(operand)} | tojson({self._write_arguments([], node.kwargs)}))"
-            case _, [], [] if name in _FILTERS:
-                return f"({self._write(operand)} | {name})"
-        return self._write_missing(f"the filter {name}")
+    def _write_loop_attribute(self, name: str) -> str:
+        if name in ("previtem", "nextitem") and self._loops:
+            edge, index = ("first", "loop.index0 - 1") if name == "previtem" else ("last", "loop.index")
+            return f"({PRIVATE} if loop.{edge} else {self._loops[-1][0]}[{index}])"
+        return _LOOP.get(name) or self.write_missing(f"loop.{name}")
 
-    def _write_sum(self, items: nodes.Node, start: str, term: str) -> str:
-        """Write a loop that adds up a `term` for each item, and return the name of the sum."""
-        name = self._make_name()
-        self._before.append(
-            f"{{% set {name} = namespace(sum={start}) %}}{{% for {PRIVATE}item in {self._write(items)} %}}"
-            f"{{% set {name}.sum = {name}.sum + ({term}) %}}{{% endfor %}}"
-        )
-        return f"{name}.sum"
-
-    def _write_test(self, operand: str, name: str, arguments: Sequence[nodes.Node]) -> str:
-        if name in _COMPARING_TESTS and len(arguments) == 1:
-            return f"({operand} {_COMPARING_TESTS[name]} {self._write_arguments(arguments)})"
-        if name == "mapping":  # to the engine, an undefined value is one
-            return f"({operand} is mapping and {operand} is defined)"
-        if name in ("iterable", "sequence"):
-            return f"({operand} is {name} or {operand} is mapping)"
-        return f"({operand} is {name})" if name in _TESTS else self._write_missing(f"the test {name}")
-
-    def _write_missing(self, form: str) -> str:
-        self.missing.append(form)
-        self._helpers[MISSING] = f"{{% macro {MISSING}(form) %}}[MNN cannot render {{{{ form }}}}]{{% endmacro %}}"
-        return f"{MISSING}({quote_text(form)})"
+    def _write_call(self, node: nodes.Call) -> str:
+        positional = map(self.write, node.args)
+        match node.node:
+            case nodes.Name(name=name) if macro := self._macros.get(name):
+                # The engine drops a macro's defaults, and gives a missing argument the caller's value of that name.
+                given = dict(zip(reversed([x.name for x in macro.args]), reversed(macro.defaults)))
+                given |= {keyword.key: keyword.value for keyword in node.kwargs}
+                rest = (self.write(given[x.name]) if x.name in given else PRIVATE for x in macro.args[len(node.args) :])
+                return f"{name}({', '.join([*positional, *rest])})"
+            case nodes.Name(name="raise_exception"):
+                reason = self.write_text(node.args[0]) if node.args else "''"
+                return self.call_helper("missing", f"('what the template rejects: ' ~ {reason})")
+            case nodes.Name(name=name) if name in _FUNCTIONS:
+                return f"{name}({', '.join([*positional, *(f'{x.key}={self.write(x.value)}' for x in node.kwargs)])})"
+            case nodes.Getattr(node=owner, attr=method) if not node.kwargs:
+                return self.write_method(self.name(self.write(owner)), method, node.args)
+        return self.write_missing(f"this call of {getattr(node.node, 'attr', getattr(node.node, 'name', 'a value'))}")
 
 
-def _write_target(target: nodes.Name | nodes.NSRef) -> str:
-    return target.name if isinstance(target, nodes.Name) else f"{target.name}.{target.attr}"
+def _may_jump(statements: Iterable[nodes.Node]) -> bool:
+    """Tell whether one of the statements may break or continue the loop around them."""
+    return any(
+        isinstance(x, _JUMPS) or (isinstance(x, nodes.If) and _may_jump([*x.body, *x.elif_, *x.else_]))
+        for x in statements
+    )

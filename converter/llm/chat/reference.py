@@ -1,10 +1,10 @@
-"""Renders a chat template as Hugging Face does, and holds the conversations that templates are tried on."""
+"""Renders a chat template as Hugging Face does."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,25 +12,9 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-Chat = list[dict[str, str]]
+from onnx2mnn.converter.llm.chat.conversations import Conversation, needs_parts, put_in_parts
 
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
-
-
-def _make_chat(*turns: str) -> Chat:
-    return [dict(zip(("role", "content"), turn.split(":", 1))) for turn in turns]
-
-
-CHATS = (
-    _make_chat("user:What is a ferry?"),
-    _make_chat("system:Answer briefly.", "user:What is a ferry?"),
-    _make_chat("user:Hello", "assistant:Good day.", "user:And then?"),
-    _make_chat(
-        "system: Be kind.\n", "user:\u3000 Grüße, 世界\u00a0\n", "assistant:\n'Sí' \\ \"ja\" ", "user:{{ 1 }}\t"
-    ),
-    _make_chat("user:One", "assistant:<think>\nHm.\n</think>\n\nTwo", "user:Three", "assistant:Four", "user:Five"),
-    _make_chat("user:One", "assistant:Two"),
-)
 
 
 class Rejected(Exception):
@@ -45,8 +29,8 @@ def _to_json(value: object, ensure_ascii: bool = False, **settings: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
 
 
-def make_environment(kind: type[ImmutableSandboxedEnvironment] = ImmutableSandboxedEnvironment) -> jinja2.Environment:
-    made = kind(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+def _make_environment() -> jinja2.Environment:
+    made = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     made.filters["tojson"] = _to_json
     made.globals.update(raise_exception=_reject, strftime_now=lambda form: datetime.now().strftime(form))
     return made
@@ -58,13 +42,29 @@ def parse_template(template: str) -> jinja2.nodes.Template:
     A `generation` block only marks text for training, so it becomes a block that is always rendered.
     """
     plain = _GENERATION.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", template)
-    return make_environment().parse(plain)
+    return _make_environment().parse(plain)
 
 
-def render_chats(template: str, tokens: Mapping[str, str], prompting: bool = True) -> Iterator[tuple[Chat, str]]:
-    """Yield each of `CHATS` that the template takes, with its text. `prompting` asks for the start of an answer."""
-    compiled = make_environment().from_string(parse_template(template))
-    for chat in CHATS:
-        with suppress(Rejected):
-            text = compiled.render(tokens, messages=chat, tools=None, documents=None, add_generation_prompt=prompting)
-            yield chat, text
+class ChatTemplate:
+    """Holds a model's own template, with its special `tokens` by name."""
+
+    def __init__(self, text: str, tokens: Mapping[str, str]) -> None:
+        self._compiled, self._tokens = _make_environment().from_string(parse_template(text)), tokens
+        self.needs_parts = needs_parts(lambda messages: self._try(Conversation(messages)) or "")
+        """Whether it takes a message's text only as a list of typed parts, as templates for pictures do."""
+
+    def render(self, conversation: Conversation) -> str:
+        """Return the prompt. Raises `Rejected`, or whatever else the template does."""
+        return self._render(put_in_parts(conversation) if self.needs_parts else conversation)
+
+    def try_render(self, conversation: Conversation) -> str | None:
+        """Return the prompt, or None if the template does not take this conversation."""
+        return self._try(put_in_parts(conversation) if self.needs_parts else conversation)
+
+    def _try(self, conversation: Conversation) -> str | None:
+        with suppress(Exception):  # a template can raise whatever Python can
+            return self._render(conversation)
+        return None
+
+    def _render(self, conversation: Conversation) -> str:
+        return self._compiled.render({**self._tokens, "tools": None, "documents": None, **conversation.variables})

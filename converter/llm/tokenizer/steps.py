@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
+import re
 import struct
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from onnx2mnn.converter.llm.tokenizer import patterns
 from onnx2mnn.converter.llm.unsupported import NoEquivalent
@@ -21,6 +23,14 @@ START = b"\xff"
 """Stands for the start of the text between two normalisers. No UTF-8 has it."""
 UNICODE_FORMS = "NFC", "NFKC", "NFD", "NFKD"
 _LONGEST_STRING = 0xFFFF
+_HALVINGS = 20
+"""Each replacement halves a run of spaces, so this many shorten a run of a million to one."""
+_BLANKED = re.compile(
+    r"[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff\ufff0-\ufff8]"
+)
+"""The characters that the engine's table turns into a space, whatever it says of them."""
+_UNASSIGNED = 0xDFF00
+"""The first of some code points that no text has, which stand in for those characters."""
 
 
 def encode_string(text: str | bytes) -> bytes:
@@ -73,7 +83,38 @@ def convert_normalizer(part: Component) -> list[bytes]:
             return [replace(old, new)]
         case {"type": kind} if kind in (*UNICODE_FORMS, "Lowercase"):
             return [replace(old, new) for old, new in _list_replacements(kind)]
+        case {"type": "BertNormalizer" | "Precompiled" | "StripAccents" | "Nmt"}:
+            return _map_characters(_load_normalizer(part))
+        case {"type": "Replace", "pattern": {"Regex": " {2,}" | " +"}, "content": " "}:
+            return [replace("  ", " ")] * _HALVINGS
     raise NoEquivalent(f"the normalizer {part['type']}{' with a regular expression' * ('pattern' in part)}")
+
+
+def _load_normalizer(part: Component) -> Callable[[str], str]:
+    document = json.loads(Tokenizer(models.BPE()).to_str()) | {"normalizer": part}
+    normalise: Callable[[str], str] = Tokenizer.from_str(json.dumps(document)).normalizer.normalize_str
+    return normalise
+
+
+def _map_characters(normalise: Callable[[str], str]) -> list[bytes]:
+    """Return normalisers that do what the library's does to each character, and to each pair that it composes."""
+    characters = patterns.list_characters()
+    table = {c: new for c in characters if (new := normalise(c)) != c or _BLANKED.match(c)}
+    spellings = ("".join(chr(int(code, 16)) for code in text.split()) for text in _list_decompositions(characters))
+    pairs = [pair for pair in ("\r\n", *spellings) if normalise(pair) != "".join(table.get(c, c) for c in pair)]
+    before = [replace(pair, normalise(pair)) for pair in pairs]
+    if table.get("\ue000") == table.get("\U000f0000") == "":  # the private planes, as characters of U+E000 to U+EFFF
+        before += [replace(chr(code).encode()[:2], b"\xee") for code in range(0xF0000, 0x110000, 0x1000)]
+    for code, c in enumerate([c for c in table if _BLANKED.match(c) and table[c] != " "], _UNASSIGNED):
+        before.append(replace(c, chr(code)))
+        table[chr(code)] = table.pop(c)
+    entries = (struct.pack("<I", ord(c)) + encode_string(table[c]) for c in sorted(table))
+    return [*before, struct.pack("<BI", 6, len(table)) + b"".join(entries)]
+
+
+def _list_decompositions(characters: str) -> Iterator[str]:
+    """Yield the code points of each pair that Unicode composes, as its database writes them."""
+    return (text for text in map(unicodedata.decomposition, characters) if " " in text and "<" not in text)
 
 
 @functools.cache
@@ -113,6 +154,14 @@ def convert_pre_tokenizer(part: Component) -> list[bytes]:
             return [*([split(patterns.translate(_WORDS))] if uses_pattern else []), b"\1\0"]
         case {"type": "Metaspace", "replacement": space, "split": splits}:
             return [_convert_split(patterns.escape(space), True, "MergedWithNext")] if splits else []
+        case {"type": "WhitespaceSplit"}:
+            return [split(patterns.translate(r"\s"), removed=True)]
+        case {"type": "Whitespace"}:
+            spaces = convert_pre_tokenizer({"type": "WhitespaceSplit"})
+            return [*spaces, _convert_split(patterns.write_class(_find_word_characters()), True, "Contiguous")]
+        case {"type": "BertPreTokenizer"}:
+            parts = {"type": "WhitespaceSplit"}, {"type": "Punctuation", "behavior": "Isolated"}
+            return [step for each in parts for step in convert_pre_tokenizer(each)]
         case {"type": "Digits", "individual_digits": apart}:
             return [_convert_split(patterns.translate(r"\p{N}"), True, "Isolated" if apart else "Contiguous")]
         case {"type": "Punctuation", "behavior": behaviour}:
@@ -125,6 +174,14 @@ def convert_pre_tokenizer(part: Component) -> list[bytes]:
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behaviour, "invert": invert}:
             return [_convert_split(patterns.translate(pattern), patterns.is_one_character(pattern), behaviour, invert)]
     raise NoEquivalent(f"the pre-tokenizer {part['type']}")
+
+
+def _find_word_characters() -> list[range]:
+    """Return the characters that the pre-tokenizer Whitespace keeps together with a letter."""
+    characters = patterns.list_characters()
+    pieces = pre_tokenizers.Whitespace().pre_tokenize_str(" ".join(f"a{c}" for c in characters))
+    joined = {text[1] for text, _ in pieces if len(text) == 2}
+    return patterns.find_missing("".join(c for c in characters if c not in joined))
 
 
 def _convert_split(pattern: str, one_character: bool, behaviour: str, invert: bool = False) -> bytes:

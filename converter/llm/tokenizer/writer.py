@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from onnx2mnn.converter.llm.tokenizer import patterns, steps
 from onnx2mnn.converter.llm.tokenizer.steps import Component, encode_string
+from onnx2mnn.converter.llm.tokenizer.subwords import encode_tables
 from onnx2mnn.converter.llm.tokenizer.vocabulary import Vocabulary
 from onnx2mnn.converter.llm.unsupported import NoEquivalent
 
@@ -26,21 +27,38 @@ _AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 class EngineTokenizer:
     """Holds a Hugging Face tokenizer in the engine's form.
 
-    Raises `NoEquivalent`. `note` is told of texts for which the engine may give other ids than the library.
+    Raises `NoEquivalent`. `note` is told of texts for which the engine may give other ids than the library. With
+    `only_encodes`, as for an embedding model, it need not decode, and its caller writes the `suffix` after each text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, rows: int, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, rows: int, note: Callable[[str], None], only_encodes: bool = False
+    ) -> None:
         self._tokenizer, self._note = tokenizer, note
         document = json.loads(tokenizer.to_str())
         self._model, self._added = _check_model(document["model"]), document["added_tokens"]
         self._normalizers = steps.flatten(document["normalizer"])
         self._splitters = [part for part in steps.flatten(document["pre_tokenizer"]) if not self._is_idle(part)]
         self._byte_level = any(part["type"] == "ByteLevel" for part in self._splitters)
-        _check_decoder(steps.flatten(document["decoder"]), self._byte_level)
-        self.prefix = _find_prefix(tokenizer)
-        """The ids that every text starts with."""
+        self.prefix, self.suffix = _find_ends(tokenizer)
+        """The ids that every text starts with, and those that it ends with."""
         self.after_prefix = ""
         """What a text starts with to be read as if the tokens of `prefix` had been written before it."""
+        if not only_encodes:
+            _check_decoder(steps.flatten(document["decoder"]), self._byte_level)
+            if self.suffix:
+                raise NoEquivalent("the post-processor, which adds tokens after the text,")
+        for item in self._added:
+            changes = self._model["type"] != "BPE" and item["normalized"] and not item["special"]
+            if item["single_word"] or (changes and self._is_matched_normalised(item)):
+                how = "with single_word" if item["single_word"] else "which is matched in normalized text"
+                raise NoEquivalent(f"the added token '{item['content']}', {how},")
+        self._tables = self._encode_bpe(rows) if self._model["type"] == "BPE" else encode_tables(document, note)
+        self._note_limits()
+
+    def _encode_bpe(self, rows: int) -> list[bytes]:
+        """Return the normalisers, the pre-tokenizers and the model."""
+        tokenizer = self._tokenizer
         size = max(rows, 1 + max(tokenizer.get_vocab().values(), default=0))
         self._vocabulary = Vocabulary(self._model["vocab"], self._model["merges"], size)
         self._normalising = [step for part in self._normalizers for step in steps.convert_normalizer(part)]
@@ -50,9 +68,8 @@ class EngineTokenizer:
         self._cover_unknown_characters()
         if self._model["ignore_merges"]:
             self._keep_whole_words()
-        self._note_limits()
-        self._tables = [steps.encode_sequence(4, self._normalising), steps.encode_sequence(6, self._splitting)]
-        self._tables.append(self._vocabulary.encode())
+        sequences = steps.encode_sequence(4, self._normalising), steps.encode_sequence(6, self._splitting)
+        return [*sequences, self._vocabulary.encode()]
 
     def encode(self, stops: Sequence[int]) -> bytes:
         """Return the bytes of `tokenizer.mtok`.
@@ -77,8 +94,6 @@ class EngineTokenizer:
     def _name_added_tokens(self) -> None:
         """Put the added tokens into the vocabulary, since the engine decodes only what that holds."""
         for item in self._added:
-            if item["single_word"]:
-                raise NoEquivalent(f"the added token '{item['content']}', with single_word,")
             text = _AS_BYTES.pre_tokenize_str(item["content"])[0][0] if self._byte_level else item["content"]
             self._vocabulary.texts.setdefault(item["id"], text)
 
@@ -185,7 +200,8 @@ class EngineTokenizer:
                 self._vocabulary.join(marker + word, ids[word])
 
     def _note_limits(self) -> None:
-        for form in {part["type"] for part in self._normalizers}.intersection(steps.UNICODE_FORMS):
+        for form in {part["type"] for part in self._normalizers}.intersection([*steps.UNICODE_FORMS, "Precompiled"]):
+            form = form.replace("Precompiled", "NFKC")
             self._note(
                 f"the engine cannot reorder combining marks for {form}, so a letter with several may get other tokens; "
                 f"text that is in {form} already is exact"
@@ -195,10 +211,10 @@ class EngineTokenizer:
 
 
 def _check_model(model: Component) -> Component:
-    if model["type"] != "BPE":
-        raise NoEquivalent(f"the model {model['type']}", "splits some texts otherwise in the engine")
+    if model["type"] not in ("BPE", "WordPiece", "Unigram"):
+        raise NoEquivalent(f"the model {model['type']}")
     for setting in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
-        if model[setting]:
+        if model["type"] == "BPE" and model[setting]:
             raise NoEquivalent(f"the model BPE, with {setting},")
     return model
 
@@ -222,11 +238,9 @@ def _check_decoder(parts: list[Component], byte_level: bool) -> None:
                 raise NoEquivalent(f"the decoder {part['type']}")
 
 
-def _find_prefix(tokenizer: Tokenizer) -> list[int]:
-    """Return the ids that the post-processor adds, which the engine can do only at the start of a text."""
+def _find_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Return the ids that the post-processor adds before a text, and those after it."""
     word = next((text for text in tokenizer.get_vocab() if tokenizer.encode(text, add_special_tokens=False).ids), "")
-    plain, whole = (tokenizer.encode(word, add_special_tokens=added) for added in (False, True))
-    count = len(whole.ids) - len(plain.ids)
-    if whole.special_tokens_mask[count:] != plain.special_tokens_mask:
-        raise NoEquivalent("the post-processor, which adds tokens after the text,")
-    return list(whole.ids[:count])
+    whole = tokenizer.encode(word)
+    own = [at for at, is_added in enumerate(whole.special_tokens_mask) if not is_added] or [len(whole.ids)]
+    return list(whole.ids[: own[0]]), list(whole.ids[own[-1] + 1 :])

@@ -18,6 +18,8 @@ FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 class Design:
     attention: str = "eager"  # or "sdpa", "standard" for the operator Attention, or "group" for GroupQueryAttention
     positions: str = "halves"  # or "interleaved", "learned", "cut" for tables cut short, "per-head" or "by length"
+    context: int = CONTEXT
+    computes_angles: bool = False  # from the positions as floats, and not from tables
     turned: int = WIDTH
     amplitude: float = 1.0
     groups: int = 2
@@ -25,16 +27,19 @@ class Design:
     windows: tuple = (0, 0)  # one for each layer
     norms: bool = False
     biases: bool = False
+    gated: bool = False
     tied: bool = False
     codes: bool = False  # MatMulNBits
     experts: bool = False  # each token goes through one of several, so sizes depend on the text
     takes_positions: bool = True
-    embedding: str = "plain"  # or "int8", "blocks" for GatherBlockQuantized, or "twice"
+    embedding: str = "plain"  # or "int8", "blocks" for GatherBlockQuantized, "twice" or "given"
     head: str = "plain"  # or "capped", or "normalised"
+    mixers: tuple = ()  # layers before those of attention: "conv", "biased conv", "delta" or "plain delta"
+    loudness: float = 1.0  # a factor on all that is added to the residual stream
     fault: str = ""  # what the engine's attention cannot do
 
 
-class _Graph:
+class Graph:
     """`g.Add(x, 1.0)` appends a node and gives its output's name. Numbers and arrays become initializers."""
 
     def __init__(self):
@@ -59,10 +64,12 @@ class _Graph:
 
 class _Decoder:
     def __init__(self, design, vocabulary):
-        self.design, self.g, self.random, self.presents = design, _Graph(), np.random.default_rng(0), {}
-        g = self.g
+        self.design, self.g, self.random, self.presents = design, Graph(), np.random.default_rng(0), {}
+        g, self.states = self.g, {}
         self.past = g.Gather(g.Shape("past_key_values.0.key"), 2)
-        self.total = g.Add(self.past, g.Gather(g.Shape("input_ids"), 1))
+        self.total = g.Add(
+            self.past, g.Gather(g.Shape("inputs_embeds" if design.embedding == "given" else "input_ids"), 1)
+        )
         self.positions = (
             "position_ids" if design.takes_positions else g.Unsqueeze(g.Range(self.past, self.total, 1), [0])
         )
@@ -70,22 +77,56 @@ class _Decoder:
         x = self.embedded()
         if design.positions == "learned":
             x = g.Add(x, g.Gather(self.noise(CONTEXT + 2, HIDDEN), g.Add(self.positions, 2)))
+        for index, kind in enumerate(design.mixers):
+            x = g.Add(x, self.dense(self.mixed(self.norm(x), index, kind), HIDDEN, HIDDEN))
         for index, window in enumerate(design.windows):
-            x = g.Add(x, self.dense(self.attention(self.norm(x), index, window), HEADS * WIDTH, HIDDEN))
-            x = g.Add(x, (self.routed if design.experts else self.feed_forward)(self.norm(x)))
+            x = g.Add(x, self.loud(self.dense(self.attention(self.norm(x), index, window), HEADS * WIDTH, HIDDEN)))
+            x = g.Add(x, self.loud((self.routed if design.experts else self.feed_forward)(self.norm(x))))
         x = self.norm(x) if design.embedding != "twice" else g.Add(x, g.Gather(-self.table, "input_ids"))
         y = g.Mul(g.MatMul(x, self.table.T), 0.2) if design.tied else self.dense(x, HIDDEN, vocabulary)
         y = {"capped": lambda: g.Mul(g.Tanh(g.Div(y, 3.0)), 3.0), "normalised": lambda: g.LogSoftmax(y)}.get(
             design.head, lambda: y
         )()
-        for name, value in {"logits": y, **self.presents}.items():
+        for name, value in {"logits": y, **self.presents, **{name: y for name, (y, _) in self.states.items()}}.items():
             g.nodes.append(helper.make_node("Identity", [value], [name]))
 
     def noise(self, *shape):
         return self.random.standard_normal(shape, np.float32)
 
+    def loud(self, x):
+        return x if self.design.loudness == 1 else self.g.Mul(self.norm(x), self.design.loudness)
+
+    def convolved(self, x, index, channels, has_bias, activation):
+        g, bias = self.g, self.noise(channels) * has_bias
+        operands = g.Transpose(x, perm=[0, 2, 1]), self.noise(channels, 1, 3) / 2, bias, f"past.{index}.conv"
+        y, state = g.CausalConvWithState(*operands, activation=activation, domain="com.microsoft", outputs=2)
+        self.states[f"present.{index}.conv"] = state, [channels, 2]
+        return g.Transpose(y, perm=[0, 2, 1])
+
+    def mixed(self, x, index, kind):
+        g, fault = self.g, self.design.fault
+        if kind.endswith("conv"):
+            before, after, z = g.Split(self.dense(x, HIDDEN, 3 * HIDDEN), axis=2, num_outputs=3, outputs=3)
+            return g.Mul(after, self.convolved(g.Mul(before, z), index, HIDDEN, kind != "conv", "none"))
+        mixed = self.convolved(
+            self.dense(x, HIDDEN, 128), index, 128, fault == "bias", "none" if fault == "linear" else "silu"
+        )
+        q, k, v = g.Split(mixed, [32, 32, 64], axis=2, outputs=3)
+        if kind == "delta":
+            q, k = (g.Reshape(g.LpNormalization(g.Reshape(y, [0, 0, 2, WIDTH])), [0, 0, 32]) for y in (q, k))
+        count = HEADS * (WIDTH if fault == "decay by key" else 1)
+        gate = self.dense(x, HIDDEN, count), self.noise(count), -np.geomspace(0.02, 0.5, count)
+        decay = g.LinearAttentionGate(*gate, domain="com.microsoft")
+        rate = g.Mul(g.Sigmoid(self.dense(x, HIDDEN, HEADS)), 1.0 if kind == "delta" else 0.1)
+        settings = dict(q_num_heads=2, kv_num_heads=HEADS, scale=0.4, domain="com.microsoft", outputs=2)
+        y, state = g.LinearAttention(q, k, v, f"past.{index}.recurrent", decay, rate, **settings)
+        self.states[f"present.{index}.recurrent"] = state, [HEADS, WIDTH, WIDTH]
+        return g.GatedRMSNorm(y, 1 + self.noise(WIDTH) / 5, self.dense(x, HIDDEN, HIDDEN), domain="com.microsoft")
+
     def embedded(self):
         g, table = self.g, self.table
+        if self.design.embedding == "given":
+            return "inputs_embeds"
         if self.design.embedding == "int8":
             codes = g.Gather(np.rint(table * 25).astype(np.int8), "input_ids")
             return g.Mul(g.Cast(codes, to=FLOAT), g.Gather(0.04 + self.noise(len(table), 1) / 200, "input_ids"))
@@ -112,7 +153,8 @@ class _Decoder:
 
     def feed_forward(self, x):
         inner = self.dense(x, HIDDEN, 128)
-        return self.dense(self.g.Mul(inner, self.g.Sigmoid(inner)), 128, HIDDEN)
+        inner = self.g.Mul(inner, self.g.Sigmoid(inner))
+        return self.dense(self.g.Mul(inner, self.dense(x, HIDDEN, 128)) if self.design.gated else inner, 128, HIDDEN)
 
     def routed(self, x):
         g = self.g
@@ -126,7 +168,7 @@ class _Decoder:
 
     def tables(self):
         turned = self.design.turned
-        angles = np.arange(CONTEXT)[:, None] * 1000.0 ** (-np.arange(0, turned, 2) / turned)
+        angles = np.arange(self.design.context)[:, None] * 1000.0 ** (-np.arange(0, turned, 2) / turned)
         return [function(angles) * self.design.amplitude for function in (np.cos, np.sin)]
 
     def rotated(self, x, heads):
@@ -136,6 +178,10 @@ class _Decoder:
         tables = [np.repeat(t, 2, 1) if style == "interleaved" else np.tile(t, 2) for t in self.tables()]
         tables = [g.Slice(t, [0], g.Unsqueeze(self.total, [0])) if style == "cut" else t for t in tables]
         cos, sin = (g.Unsqueeze(g.Gather(table, self.positions), [1]) for table in tables)
+        if self.design.computes_angles:
+            frequencies = np.tile(1000.0 ** (-np.arange(0, turned, 2) / turned), 2)
+            angles = g.Mul(g.Cast(g.Unsqueeze(self.positions, [1, 3]), to=FLOAT), frequencies)
+            cos, sin = g.Cos(angles), g.Sin(angles)
         sin = g.Mul(sin, np.linspace(1, -1, heads)[:, None, None]) if style == "per-head" else sin
         if style == "by length":
             sin = g.Mul(sin, g.Where(g.Greater(self.total, 100), -1.0, 1.0))
@@ -152,7 +198,10 @@ class _Decoder:
         g, fault = self.g, self.design.fault
         queries, keys = g.Unsqueeze(g.Range(self.past, self.total, 1), [1]), g.Range(0, self.total, 1)
         behind = g.Sub(queries, keys)
-        sees = g.And(g.GreaterOrEqual(behind, -CONTEXT * (fault == "bidirectional")), g.Less(behind, window or CONTEXT))
+        sees = g.And(
+            g.GreaterOrEqual(behind, -CONTEXT * (fault == "bidirectional")),
+            g.Less(behind, window or self.design.context),
+        )
         sees = g.And(sees, g.Equal(g.Div(queries, 100), g.Div(keys, 100))) if fault == "chunks" else sees
         sees = g.And(sees, g.Cast(g.Unsqueeze("attention_mask", [1, 2]), to=TensorProto.BOOL))
         bias = g.Mul(g.Cast(behind, to=FLOAT), -0.01) if fault == "alibi" else 0.0
@@ -209,9 +258,18 @@ def decoder(design, vocabulary):
     inputs = [info(name, INT64, ["batch", name]) for name in names]
     cache = ["batch", design.groups, "past", WIDTH]
     inputs += [info(name.replace("present", "past_key_values"), FLOAT, cache) for name in built.presents]
-    outputs = [info(name, FLOAT, None) for name in ["logits", *built.presents]]
-    graph = helper.make_graph(built.g.nodes, "decoder", inputs, outputs, built.g.tensors)
+    inputs += [
+        info(name.replace("present", "past"), FLOAT, ["batch", *size]) for name, (_, size) in built.states.items()
+    ]
+    if design.embedding == "given":
+        inputs[0] = info("inputs_embeds", FLOAT, ["batch", "steps", HIDDEN])
+    outputs = [info(name, FLOAT, None) for name in ["logits", *built.presents, *built.states]]
+    return make_model(built.g, inputs, outputs)
+
+
+def make_model(g, inputs, outputs):
     opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph(g.nodes, "model", inputs, outputs, g.tensors)
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
@@ -234,6 +292,6 @@ def write_source(folder, tokenizer=None, template=vocabularies.CHATML, **design)
     folder.mkdir(parents=True)
     vocabularies.save(folder, tokenizer, template)
     onnx.save(decoder(Design(**design), tokenizer.get_vocab_size()), folder / "model.onnx")
-    config = {"max_position_embeddings": CONTEXT, "vocab_size": tokenizer.get_vocab_size()}
+    config = {"max_position_embeddings": Design(**design).context, "vocab_size": tokenizer.get_vocab_size()}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -15,8 +15,18 @@ class Engine:
     def each(self, method, arguments):
         return [getattr(self._llm, method)(argument) for argument in arguments]
 
-    def logits(self, calls):
+    def vectors(self, folder, texts):
+        embedder = MNN.llm.create(f"{folder}/config.json", True)
+        return np.stack([np.array(embedder.txt_embedding(text).read()).ravel() for text in texts])
+
+    def prompt(self, template, messages, context):
+        self._llm.set_config(json.dumps({"jinja": {"context": 0}}))  # or the keys of earlier contexts would stay
+        self._llm.set_config(json.dumps({"jinja": {"chat_template": template, "context": {"": 0, **context}}}))
+        return self._llm.apply_chat_template([{"role": "json", "content": json.dumps(each)} for each in messages])
+
+    def logits(self, calls, start=0):
         self._llm.reset()
+        self._llm.set_context({"all_seq_len": start})
         return np.concatenate([np.array(self._llm.forward(ids).read())[0] for ids in calls])
 
     def respond(self, prompt, most):

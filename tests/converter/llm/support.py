@@ -7,7 +7,6 @@ import onnxruntime
 
 from onnx2mnn.converter.accuracy.metrics import measure_logits
 from onnx2mnn.schema.file import read_model
-from tests.converter.llm.decoders import WIDTH
 
 IDS = np.random.default_rng(0).integers(6, 300, 120).tolist()
 CALLS = [IDS[:50], *([token] for token in IDS[50:55]), IDS[55:117], *([token] for token in IDS[117:])]
@@ -26,7 +25,9 @@ class Reference:
         """Those of every position, in one call, so that the model's own cache plays no part."""
         known = {"input_ids": [ids], "attention_mask": [[1] * len(ids)], "position_ids": [range(len(ids))]}
         feeds = {
-            x.name: np.array(known[x.name]) if x.name in known else np.zeros((1, x.shape[1], 0, WIDTH), np.float32)
+            x.name: np.array(known[x.name])
+            if x.name in known
+            else np.zeros([1, *(n if isinstance(n, int) else 0 for n in x.shape[1:])], np.float32)
             for x in self._session.get_inputs()
         }
         return self._session.run(["logits"], feeds)[0][0]

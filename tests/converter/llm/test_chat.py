@@ -8,7 +8,9 @@ import pytest
 from onnx import numpy_helper
 
 import onnx2mnn
-from onnx2mnn.converter.llm.chat import reference
+from onnx2mnn.converter.llm.chat.conversations import FEATURES, PLAIN
+from onnx2mnn.converter.llm.chat.reference import ChatTemplate
+from onnx2mnn.converter.llm.chat.simulation import render_like_engine
 from onnx2mnn.converter.llm.chat.template import Prefix, convert_template
 from onnx2mnn.converter.llm.unsupported import NoEquivalent
 from tests.converter.llm.decoders import HIDDEN, write_source
@@ -35,6 +37,14 @@ TEMPLATES = {
     "thinking": each("{{ m.content.split('</think>')[-1].lstrip('\\n') }}{% if '<think>' in m.content %}*{% endif %}"),
     "state": "{% set ns = namespace(n=-1) %}{% for m in messages[::-1] if m.role != 'system' %}{% set ns.n = ns.n + 1 %}{% endfor %}{{ ns.n }}",
     "generation": each("{% generation %}{{ m.role | upper }}{% endgeneration %}{{ '\\u00e9\\\\' }}{% if m.role == 'a' %}a{% elif m.role == 'user' %}u{% else %}o{% endif %}"),
+    "text as characters": "{% set text = messages[-1].content ~ '\u00ff\u4e16\U0001f6a2' %}{{ text }}|{{ text[2:-1] }}|{{ text[-2] }}|{{ text | length }}",
+    "jumps": each("{% if loop.first %}{% continue %}{% endif %}{{ loop.previtem.role }}{% if m.role == 'user' %}{% break %}{% endif %}{{ loop.nextitem is defined }}"),
+    "values": "{{ [1, none, true, {'b': \"it's\", 'a': []}] }}{{ '-' * 3 }}{% set a, b = 'x=1=2'.split('=', 1) %}{{ b }}{{ '042' | int + 1 }}",
+    "lists": "{{ messages | map(attribute='role') | unique | sort | map('upper') | join(',') }}{% for x in [] %}{% else %}none{% endfor %}{{ messages[9] is defined }}",
+    "equal mappings": each("{{ m == messages[-1] }}{{ m in messages[1:] }}"),
+    "tools": "{% for t in tools or [] %}{{ t | tojson(ensure_ascii=False) }}{{ t | tojson(indent=2, sort_keys=true) }}{% for k in t.function %}{{ k }}{% endfor %}{{ t.function | dictsort | first | first }}{% endfor %}",
+    "calls": each("{% for c in m.tool_calls %}{% set out = c.function | tojson %}{{ out[:-1] }}, {{ c.id }}}{{ c.function.arguments }}{% endfor %}."),
+    "in parts": each("{% for part in m.content %}{% if part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %};"),
     "no system": each("{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}{{ m.content }}"),
 }  # fmt: skip
 
@@ -43,22 +53,26 @@ TEMPLATES = {
 def test_the_engine_renders_what_jinja_does(template, engine, folder):
     notes = []
     written = convert_template(template, TOKENS, Prefix("", ""), notes.append)
-    edit_json(folder / "llm_config.json", jinja={"chat_template": written})
     engine("load", str(folder), {})
-    chats, wanted = zip(*reference.render_chats(template, TOKENS))
-    assert (engine("each", "apply_chat_template", chats), notes) == (list(wanted), [])
+    own, compared = ChatTemplate(template, TOKENS), 0
+    for chat in *PLAIN, *(chat for feature in FEATURES for chat in feature.conversations):
+        got, wanted = engine("prompt", written, *chat), own.try_render(chat)
+        assert [got] == render_like_engine(written, [chat])
+        if wanted is not None:
+            assert got == wanted
+            compared += 1
+    assert compared >= 4 and not notes
 
 
 @pytest.mark.parametrize(
     ("template", "cause"),
     [
         (each("{{ m.content | title }}"), "the filter title"),
-        (each("{{ m.content[:3] }}"), "a slice of a text"),
-        (each("{{ m.content | length }}"), "would give"),
-        (each("{{ m.content }}{% break %}"), "the tag break"),
-        (each("{{ loop.previtem }}"), "loop.previtem"),
-        (each("{{ m }}"), "a value of type dict"),
-        ("{{ '-' * 3 }}", r"the operator \*"),
+        (each("{{ m.content | upper }}"), "a change of case beyond ASCII"),
+        (each("{{ (m.role, 1) }}"), "would give"),
+        (each("{{ loop.depth }}"), "loop.depth"),
+        ("{{ messages | length * 3 }}", r"the operator \*"),
+        ("{{ 2.5 }}", "the operator Const"),
         ("{% for %}", "does not run"),
         ("{{ messages.__class__.__mro__ }}", "does not run"),
     ],
@@ -68,12 +82,23 @@ def test_a_template_that_it_would_render_otherwise_is_refused(template, cause):
         convert_template(template, TOKENS, Prefix("", ""), print)
 
 
-def test_what_plain_conversations_do_not_reach_is_noted_and_shows(engine, folder):
+@pytest.mark.parametrize(
+    ("template", "context", "form", "is_noted"),
+    [
+        ("{% if tools and tools | batch(2) %}{% endif %}", {"tools": ["a"]}, "a list of tools", True),
+        ("{{ (tools[0].function.name, 1) if tools }}", {"tools": ["a"]}, "a list of tools", True),
+        ("{% if style and style | title %}{% endif %}", {"style": "a"}, "the filter title", True),
+        ("{{ 'a' + style if style }}", {"style": 1}, "a sum of values of two kinds", False),
+        ("{{ raise_exception('no ' ~ style) if style }}", {"style": 1}, "what the template rejects: no 1", False),
+    ],
+)
+def test_a_prompt_that_would_be_wrong_becomes_a_notice(template, context, form, is_noted, engine, folder):
     notes = []
-    written = convert_template("{% if tools %}{{ tools | unique }}{% endif %}.", TOKENS, Prefix("", ""), notes.append)
-    engine("load", str(folder), {"jinja": {"chat_template": written, "context": {"tools": ["a"]}}})
-    assert engine("each", "apply_chat_template", ["x"]) == ["[MNN cannot render the filter unique]."]
-    assert "the filter unique" in notes[0]
+    written = convert_template(template + "right", TOKENS, Prefix("", ""), notes.append)
+    engine("load", str(folder), {})
+    got = [engine("prompt", written, PLAIN[0].messages, given) for given in ({}, context)]
+    assert got == ["right", f"[MNN cannot render {form}]"]
+    assert any(form in note for note in notes) == is_noted
 
 
 @pytest.mark.parametrize("style", ["llama2", "llama3", "mistral"])
@@ -81,7 +106,7 @@ def test_a_prompt_has_one_start_token(style, engine, tmp_path):
     tokenizer, template = in_style(style), "{{ bos_token }}" + each("[INST] {{ m.content }}{{ eos_token }}")
     done = onnx2mnn.convert_llm(write_source(tmp_path / "source", tokenizer, template, windows=(0,)), tmp_path / "out")
     engine("load", str(done.path), {})
-    chats, prompts = zip(*reference.render_chats(template, TOKENS))
+    chats, prompts = [chat.messages for chat in PLAIN], map(ChatTemplate(template, TOKENS).render, PLAIN)
     got = engine("each", "tokenizer_encode", engine("each", "apply_chat_template", chats))
     assert got == [tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
 

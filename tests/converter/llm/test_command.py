@@ -14,10 +14,10 @@ import onnx2mnn
 from onnx2mnn.converter.cli import main
 from onnx2mnn.converter.io import folders
 from onnx2mnn.converter.llm import api
-from onnx2mnn.converter.llm.probes import PROSE
+from onnx2mnn.converter.llm.verification.probes import PROSE
 from onnx2mnn.converter.providers.loading import Providers
 from tests.converter.llm.decoders import to_float16, write_source
-from tests.converter.llm.support import edit_json, read_json
+from tests.converter.llm.support import Reference, edit_json, read_json
 from tests.converter.llm.vocabularies import CHATML, in_style, save
 
 
@@ -93,6 +93,59 @@ def test_every_layout_of_the_source_gives_the_same_folder(source, tmp_path):
     assert contents(tmp_path / "first") == contents(tmp_path / "out") == contents(tmp_path / "named")
 
 
+def test_the_folder_of_onnxruntime_genai_gives_the_same(source, tmp_path):
+    edit_json(source / "config.json", eos_token_id=[0, 5], max_position_embeddings=200)
+    edit_json(source / "generation_config.json", do_sample=True, top_k=3)
+    assert llm(out="first") == 0
+    for name in "config.json", "generation_config.json":
+        (source / name).unlink()
+    (source / "model.onnx").rename(source / "built.onnx")
+    (source / "another.onnx").touch()
+    model = {"context_length": 200, "vocab_size": 600, "eos_token_id": [0, 5], "decoder": {"filename": "built.onnx"}}
+    edit_json(source / "genai_config.json", model=model, search={"do_sample": True, "top_k": 3})
+    assert llm() == 0 and contents(tmp_path / "first") == contents(tmp_path / "out")
+
+
+def test_verify_takes_the_bundled_executor_for_what_onnxruntime_cannot_run(source, capsys):
+    model = onnx.load(source / "model.onnx")
+    model.ir_version = 99
+    onnx.save(model, source / "model.onnx")
+    with pytest.raises(Exception, match="IR version"):
+        Reference(source)
+    assert llm("--verify") == 0 and "128 positions" in capsys.readouterr().out
+
+
+def test_a_number_may_be_quoted_or_a_whole_float(source, tmp_path):
+    for out, (context, stop, flag, most, heat) in dict(
+        a=(200, 5, True, 3, 0.5), b=("200", 5.0, "true", " 3.0", "0.5")
+    ).items():
+        edit_json(source / "config.json", max_position_embeddings=context, eos_token_id=[stop])
+        edit_json(source / "generation_config.json", do_sample=flag, top_k=most, temperature=heat)
+        assert llm(out=out) == 0
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+    assert {"max_all_tokens": 200, "top_k": 3, "temperature": 0.5}.items() <= read_json(
+        tmp_path / "b/config.json"
+    ).items()
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value", "wanted"),
+    [
+        ("config.json", "max_position_embeddings", 200.5, "a whole number"),
+        ("config.json", "eos_token_id", ["</s>"], "a number"),
+        ("config.json", "text_config", 3, "an object"),
+        ("generation_config.json", "temperature", "NaN", "a number"),
+        ("generation_config.json", "top_k", True, "a number"),
+        ("generation_config.json", "do_sample", "perhaps", "true or false"),
+    ],
+)
+def test_a_setting_that_cannot_be_read_is_refused(file, key, value, wanted, source, capsys):
+    edit_json(source / file, **{key: value})
+    assert llm() == 1
+    said = capsys.readouterr().err
+    assert f"{file}: '{key}' is " in said and f"must be {wanted}" in said
+
+
 def test_a_model_without_a_template_takes_prompts_as_they_are(source, tmp_path):
     save(source, in_style("gpt2"), None)
     assert llm() == 0
@@ -111,6 +164,8 @@ def test_a_bad_file_is_named(name, fault, source, capsys):
     ("flags", "status", "message"),
     [
         (["--weight-bits", "5"], 2, "must be 8 or 4"),
+        (["--target-version", "3.5"], 2, "oldest target_version for a language model is 3.6.0"),
+        (["--weight-bits", "4", "--inputs", "short.txt", "--no-calibrate"], 2, "let it calibrate"),
         (["--inputs", "short.txt"], 2, "need weight_bits"),
         (["--weight-bits", "4", "--inputs", "short.txt"], 2, "tokens; give a text of"),
         (["--weight-bits", "4", "--inputs", "absent.txt"], 1, "cannot read absent.txt"),
@@ -196,10 +251,12 @@ def test_it_takes_the_block_and_the_providers_of_convert(source, tmp_path):
         "op = operator('Plus', inputs={'x': None, 'z': None}, reference=lambda x, z: x + z)(lambda b, x, z: x + z)"
     )
     usual, fine = (
-        onnx2mnn.convert_llm(source, f"blocks-{block}", weight_bits=4, weight_block=block, verify=True)
+        onnx2mnn.convert_llm(
+            source, f"blocks-{block}", weight_bits=4, weight_block=block, calibrate=False, verify=block == 32
+        )
         for block in (64, 32)
     )
     assert fine.bytes > usual.bytes and fine.verification.ok
-    flags = ["llm", str(source / "other.onnx"), "-o", "out", "--weight-bits=4", "--weight-block=32"]
+    flags = ["llm", str(source / "other.onnx"), "-o", "out", "--weight-bits=4", "--weight-block=32", "--no-calibrate"]
     assert main(flags) == 1 and main([*flags, "--provider", str(tmp_path / "plus.py")]) == 0
     assert Path("out/llm.mnn.weight").read_bytes() == (fine.path / "llm.mnn.weight").read_bytes()

@@ -9,10 +9,10 @@ from onnx import helper
 
 import onnx2mnn
 from tests.converter.llm.decoders import FLOAT, write_source
-from tests.converter.llm.support import IDS, Reference, compared, ops_of, read_json
+from tests.converter.llm.support import IDS, Reference, compared, measure_logits, ops_of, read_json
 
 DESIGNS = {
-    "plain": {},
+    "plain": dict(gated=True),
     "sdpa": dict(attention="sdpa", biases=True, groups=1),
     "standard operator": dict(attention="standard", scale=0.4, groups=4),
     "group query": dict(attention="group", takes_positions=False, codes=True, embedding="blocks"),
@@ -24,6 +24,9 @@ DESIGNS = {
     "scaled": dict(amplitude=1.2, norms=True, scale=1.0, embedding="int8"),
     "cut tables": dict(positions="cut", takes_positions=False, head="normalised"),
     "experts": dict(experts=True),
+    "computed angles": dict(computes_angles=True),
+    "short convolutions": dict(mixers=("conv", "biased conv")),
+    "delta rule": dict(mixers=("delta", "conv", "plain delta")),
     "one window": dict(windows=(0, 7)),
     "long window": dict(windows=(100, 100), attention="standard"),
 }
@@ -40,6 +43,7 @@ def test_the_engine_gives_the_logits_with_its_own_ops(design, engine, tmp_path):
     assert compared(engine, source, folder, memory="normal")[0] < 3e-3  # the embeddings are in float16
     counts = Counter(op.type for op in ops_of(folder))
     assert (counts["Attention"], counts["RoPE"]) == (2, 2 * (design.get("positions") != "learned"))
+    assert (counts["LinearAttention"], counts["While"]) == (len(design.get("mixers", ())), 0)
     assert not counts["Range"] + counts["MatMul"], "positions are counted, or a product is not a convolution"
     assert read_json(folder / "llm_config.json").get("sliding_window", 0) == max(design.get("windows", [0]))
 
@@ -49,6 +53,19 @@ def test_an_unusual_rotation_is_right_too(design, engine, tmp_path):
     source, folder = converted(tmp_path, **design)
     assert compared(engine, source, folder)[0] < 3e-3
     assert any(op.type == "RoPE" for op in ops_of(folder)) == ("amplitude" in design)
+
+
+@pytest.mark.parametrize("length", [100, 101])
+def test_angles_that_change_with_the_length_come_from_tables_too(length, engine, tmp_path):
+    source, folder = converted(tmp_path, positions="by length", computes_angles=True)
+    engine("load", str(folder), {})
+    assert measure_logits(engine("logits", [IDS[:length]]), Reference(source).logits(IDS[:length])[-1:])[0] < 3e-3
+    assert not [op for op in ops_of(folder) if op.type == "UnaryOp" and op.main.kind.name == "COS"]
+
+
+def test_the_residual_stream_stays_packed(tmp_path):
+    counts = [Counter(op.type for op in ops_of(converted(tmp_path / str(n), windows=(0,) * n)[1])) for n in (1, 3)]
+    assert all(counts[0][kind] == counts[1][kind] for kind in ("ConvertTensor", "Reshape", "GatherV2"))
 
 
 def test_only_the_last_logits_are_computed_unless_all_are_asked_for(engine, tmp_path):
@@ -70,6 +87,10 @@ FAULTS = [
     (dict(fault="tiled"), "MatMul", "does not give the values of causal softmax attention"),
     (dict(fault="forgets"), "MatMul", "no output is the cache 'past_key_values.0.key'"),
     (dict(windows=(8, 200)), "MatMul", "window is 200 and another's is 8"),
+    *(
+        (dict(mixers=("delta",), fault=fault), "LinearAttention", "not the gated delta rule")
+        for fault in ("bias", "linear", "decay by key")
+    ),
     (dict(embedding="twice"), "Gather", "reads the token ids"),
 ]
 

@@ -7,10 +7,19 @@ import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 
-from onnx2mnn.converter.llm.probes import PROSE, TEXTS
 from onnx2mnn.converter.llm.tokenizer.writer import EngineTokenizer
 from onnx2mnn.converter.llm.unsupported import NoEquivalent
-from tests.converter.llm.vocabularies import SPECIAL, STYLES, byte_level, edited, in_style, sentencepiece, then_bytes
+from onnx2mnn.converter.llm.verification.probes import PROSE, TEXTS
+from tests.converter.llm.vocabularies import (
+    ENCODER_STYLES,
+    SPECIAL,
+    STYLES,
+    byte_level,
+    edited,
+    in_style,
+    sentencepiece,
+    then_bytes,
+)
 
 PIECES = [
     *SPECIAL,
@@ -34,7 +43,7 @@ PIECES = [
     ),
     *("the", " the", "Type", "object", " ferry", " ferryman", "man", " dawn", "Hello", "Hell", "o", ".", "?!", "--"),
     *("é", "e\u0301", "ê\u0323", "\u212b", "\u1112\u1161\u11ab", "今天", "🙂", "\U00020000", "\U000f0100", "ﬁ", "É"),
-    *("\x01", "\x02", "\x03", "\x05", "\x85", "\xa0", "\u2028", "\u200d", "\ufffd"),
+    *("\x01", "\x02", "\x03", "\x05", "\x85", "\xa0", "\u2028", "\u200d", "\ufffd", "üüüüüüü", "typetypetypetype"),
 ]
 CASED = r"[^\r\n\p{L}\p{N}]?+[\p{Lu}\p{Lt}]*[\p{Ll}\p{Lo}\p{M}]+|\p{Lu}++|[一-龥]+|\d{1,2}|\s+$|\s+(?=\S)"
 
@@ -66,18 +75,20 @@ OTHERS = {
 }
 
 
-def load(engine, folder, tokenizer):
-    (folder / "tokenizer.mtok").write_bytes(EngineTokenizer(tokenizer, 0, lambda note: None).encode([2]))
+def load(engine, folder, tokenizer, only_encodes=False):
+    written = EngineTokenizer(tokenizer, 0, lambda note: None, only_encodes)
+    (folder / "tokenizer.mtok").write_bytes(written.encode([2]))
     engine("load", str(folder), {})
+    return written.suffix
 
 
-@pytest.mark.parametrize("style", [*STYLES, *OTHERS])
+@pytest.mark.parametrize("style", [*STYLES, *OTHERS, *ENCODER_STYLES])
 def test_the_ids_are_the_librarys(style, engine, folder):
     tokenizer, seeded = OTHERS[style]() if style in OTHERS else in_style(style), random.Random(0)
     texts = [*TEXTS, PROSE, *PIECES, *("".join(seeded.choices(PIECES, k=seeded.randint(2, 9))) for _ in range(200))]
-    load(engine, folder, tokenizer)
+    suffix = load(engine, folder, tokenizer, style in ENCODER_STYLES)
     got = engine("each", "tokenizer_encode", texts)
-    assert [text for text, ids in zip(texts, got) if ids != tokenizer.encode(text).ids] == []
+    assert [text for text, ids in zip(texts, got) if ids + suffix != tokenizer.encode(text).ids] == []
 
 
 def test_composition_is_that_of_unicode(engine, folder):
@@ -108,12 +119,13 @@ def _changed(style="gpt2", **parts):
 @pytest.mark.parametrize(
     ("parts", "name"),
     [
-        (dict(model=models.Unigram([("a", 0.0)], 0)), "model Unigram"),
-        (dict(model=models.WordPiece({"a": 0})), "model WordPiece"),
+        (dict(model=models.Unigram([("a", 0.0)], 0)), "model Unigram, on bytes"),
+        (dict(style="gemma", model=models.Unigram([("a", 0.0)], 0, True)), "byte_fallback"),
+        (dict(model=models.WordLevel({"a": 0})), "model WordLevel"),
         (dict(model=models.BPE({"a": 0}, [], end_of_word_suffix="</w>")), "end_of_word_suffix"),
         (dict(style="gemma", model=models.BPE({"a": 0}, [], unk_token="a", fuse_unk=True)), "fuse_unk"),
         (dict(normalizer=normalizers.Sequence([normalizers.NFC(), normalizers.Strip()])), "normalizer Strip"),
-        (dict(normalizer=normalizers.Replace(Regex(" +"), " ")), "Replace with a regular expression"),
+        (dict(normalizer=normalizers.Replace(Regex("a+"), " ")), "Replace with a regular expression"),
         (dict(pre_tokenizer=then_bytes(pre.UnicodeScripts())), "pre-tokenizer UnicodeScripts"),
         (dict(pre_tokenizer=then_bytes(pre.Split(Regex("(?<=a)b"), "isolated"))), r"expression at '\(\?<="),
         (dict(pre_tokenizer=then_bytes(pre.Split(Regex("a*"), "isolated"))), "matches an empty text"),

@@ -88,6 +88,43 @@ def _llama2():
     return sentencepiece(None, normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]))
 
 
+def subwords(model, trainer, normalizer, splitter):
+    """A tokenizer for an embedding model, which puts a token on each side of a text."""
+    tokenizer = Tokenizer(model)
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    return tokenizer
+
+
+def word_piece(normalizer, splitter):
+    trainer = trainers.WordPieceTrainer(vocab_size=500, special_tokens=SPECIAL, show_progress=False)
+    return subwords(models.WordPiece(unk_token="<unk>", max_input_chars_per_word=12), trainer, normalizer, splitter)
+
+
+def unigram(normalizer, splitter):
+    trainer = trainers.UnigramTrainer(
+        vocab_size=300, special_tokens=SPECIAL, unk_token="<unk>", max_piece_length=4, show_progress=False
+    )
+    trained = subwords(models.Unigram(), trainer, normalizer, splitter)
+
+    def drop_runs(document):  # whose cuts tie, and are then in another order in the engine
+        document["model"]["vocab"] = [
+            item for item in document["model"]["vocab"] if len(item[0]) == 1 or len({*item[0]}) > 1
+        ]
+
+    return edited(trained, drop_runs)
+
+
+_SINGLE_SPACES = normalizers.Sequence([normalizers.Nmt(), normalizers.Replace(Regex(" {2,}"), " ")])
+ENCODER_STYLES = {
+    "bert": lambda: word_piece(normalizers.BertNormalizer(), pre.BertPreTokenizer()),
+    "words": lambda: word_piece(None, pre.Whitespace()),
+    "unigram": lambda: unigram(None, pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])),
+    "single spaces": lambda: unigram(_SINGLE_SPACES, pre.Metaspace()),
+}
 STYLES = {
     "gpt2": byte_level,
     "smollm": lambda: byte_level(pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)])),
@@ -101,7 +138,7 @@ STYLES = {
 
 @functools.cache
 def in_style(name):
-    return STYLES[name]()
+    return (STYLES | ENCODER_STYLES)[name]()
 
 
 def save(folder, tokenizer, template=CHATML, **config):

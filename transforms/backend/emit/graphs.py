@@ -202,6 +202,8 @@ class GraphEmitter:
         if may_be_stale and _STALE_STRIDES.is_guarded_for(self.target):
             inputs = [self._reshape_to_itself(operands[0], inputs[0], op.origin.node)]
         self._define(op, op_type, table, inputs, op.outputs)
+        if isinstance(op.prim, ops.RowNorm):  # only this field makes the runtime read it as packed
+            self.ops[-1].default_layout = Layout.NC4HW4
         if isinstance(op.prim, ops.Int8Result):
             scale, zero, low, high = op.prim.grid
             info = net.QuantInfo(scale=scale, zero=zero, min=low, max=high, dtype=DataType.INT8)

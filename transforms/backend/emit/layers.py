@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import BorderMode, DataType, PoolCount, PoolKind
+from onnx2mnn.schema.enums import BinaryKind, BorderMode, DataType, PoolCount, PoolKind
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk
 from onnx2mnn.transforms.ir import Op, Value, ops
@@ -71,6 +71,17 @@ def translate_layer(op: Op) -> MnnOp:
             return MnnOp("RNNSequenceGRU", gru)
         case ops.CachedAttention():
             return MnnOp("Attention", params.Attention(packed_output=True))
+        case ops.LinearAttention():
+            fields = {name: value for name, value in vars(prim).items() if name != "guarded"}
+            return MnnOp("LinearAttention", params.LinearAttention(**fields))
+        case ops.PlainCachedAttention():
+            return MnnOp("Attention", params.Attention())
+        case ops.RowNorm(epsilon=epsilon, rms=rms):
+            *rows, gain, shift = op.inputs
+            norm = params.LayerNorm(axes=[-1], epsilon=epsilon, gamma=gain.const, beta=shift.const, rms=rms)
+            return MnnOp("LayerNorm", norm, rows)
+        case ops.MulSilu():
+            return MnnOp("BinaryOp", params.Binary(kind=BinaryKind.MUL_SILU))
         case ops.RotaryRows(width=width, turned=turned):
             heads, key_heads = (y.length(2) for y in op.outputs)
             return MnnOp("RoPE", params.Rope(turned=turned, heads=heads, key_heads=key_heads, width=width))

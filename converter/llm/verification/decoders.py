@@ -1,9 +1,7 @@
-"""Checks a folder on the real engine: tokens against the `tokenizers` library, and logits against ONNX Runtime."""
+"""Checks a decoder's folder: tokens against the `tokenizers` library, and logits against ONNX Runtime."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,18 +9,19 @@ import numpy as np
 
 from onnx2mnn.converter.accuracy.criteria import LOGITS_DIVERGENCE, LOGITS_ERROR, LOGITS_ERROR_IN_HALVES
 from onnx2mnn.converter.accuracy.metrics import measure_logits
-from onnx2mnn.converter.io.child import ChildFailure
-from onnx2mnn.converter.llm import probes
 from onnx2mnn.converter.llm.chat.template import Prefix
-from onnx2mnn.converter.llm.folder import CONFIG
-from onnx2mnn.converter.llm.reference import CALL_SECONDS, compute_reference_logits
 from onnx2mnn.converter.llm.results import LlmVerification
 from onnx2mnn.converter.llm.source import ModelFolder
-from onnx2mnn.converter.llm.text_checks import find_text_failures
-from onnx2mnn.converter.runners.protocol import RunSettings
-from onnx2mnn.converter.runners.real import start_engine
+from onnx2mnn.converter.llm.verification import probes
+from onnx2mnn.converter.llm.verification.engine import check_on_engine
+from onnx2mnn.converter.llm.verification.reference import OnnxReference
+from onnx2mnn.converter.llm.verification.texts import find_text_failures
+from onnx2mnn.converter.providers.loading import Providers
+from onnx2mnn.converter.runners.real import RealEngine
+from onnx2mnn.schema.lazy import Array
+from onnx2mnn.transforms.ir.context import Progress
 
-_SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 520, 64, 4400  # the long one takes two chunks
+_SHORT_PROMPT, _LONG_PROMPT, _STEPS, _LONGEST_PROMPT = 7, 520, 64, 4400
 
 
 class ModelTraits(NamedTuple):
@@ -33,23 +32,28 @@ class ModelTraits(NamedTuple):
     in_halves: bool
     window: int
     longest: int
+    layers: int
 
 
-def verify_folder(
-    source: ModelFolder, folder: Path, traits: ModelTraits, progress: Callable[[str], None]
+def verify_decoder(
+    source: ModelFolder, providers: Providers, traits: ModelTraits, folder: Path, progress: Progress
 ) -> LlmVerification:
-    quantised, most_error = traits.quantised, LOGITS_ERROR_IN_HALVES if traits.in_halves else LOGITS_ERROR
     sequences = _make_sequences(source, traits.window, traits.longest)
     progress("running the ONNX model")
-    wanted = compute_reference_logits(source, sequences)
+    with OnnxReference(source.model, providers) as decoder:
+        wanted = np.stack([row for calls in sequences for row in decoder.decode(source.sizes, calls)])
+
+    def check(engine: RealEngine) -> LlmVerification:
+        got = np.concatenate([engine.call("logits", calls) for calls in sequences])  # before any setting is changed
+        return judge_logits(got, wanted, traits, list(find_text_failures(engine, source, traits.prefix)))
+
     progress("running the engine")
-    with closing(start_engine("mnn-llm", CALL_SECONDS)) as engine:
-        try:
-            engine.load(str((folder / CONFIG).absolute()), RunSettings())
-            failures = list(find_text_failures(engine, source, traits.prefix))
-            got = np.concatenate([engine.call("logits", calls) for calls in sequences])
-        except ChildFailure as failure:
-            return LlmVerification((f"the engine failed: {failure}",), quantised)
+    return check_on_engine(folder, check, traits.quantised)
+
+
+def judge_logits(got: Array, wanted: Array, traits: ModelTraits, failures: list[str]) -> LlmVerification:
+    """Return the verdict on rows of logits, together with the `failures` that were found before."""
+    quantised, most_error = traits.quantised, LOGITS_ERROR_IN_HALVES if traits.in_halves else LOGITS_ERROR
     if got.shape != wanted.shape or not np.isfinite(got).all():
         return LlmVerification((*failures, "the engine's logits are not finite, or not as many"), quantised)
     error, divergence, agreement = measure_logits(got, wanted)

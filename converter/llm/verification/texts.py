@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from onnx2mnn.converter.llm import probes
-from onnx2mnn.converter.llm.chat import reference
-from onnx2mnn.converter.llm.chat.template import Prefix
+from tokenizers import Tokenizer
+
+from onnx2mnn.converter.llm.chat.conversations import FEATURES, PLAIN
+from onnx2mnn.converter.llm.chat.reference import ChatTemplate
+from onnx2mnn.converter.llm.chat.template import CANNOT_RENDER, Prefix
 from onnx2mnn.converter.llm.source import ModelFolder
+from onnx2mnn.converter.llm.verification import probes
 from onnx2mnn.converter.runners.real import RealEngine
 
 
@@ -22,11 +25,22 @@ def find_text_failures(engine: RealEngine, source: ModelFolder, prefix: Prefix) 
     got, wanted = "".join(engine.call("decode", ids)), tokenizer.decode(ids, skip_special_tokens=False)
     if tokenizer.decoder and got.lstrip(" ") != wanted.lstrip(" "):
         yield f"a text is decoded as {got[:60]!r}, and should be {wanted[:60]!r}"
-    for chat, prompt in reference.render_chats(source.template, source.special_tokens) if source.template else ():
-        (got,) = engine.call("prompts", [chat])
+    if template := source.try_template():
+        yield from _find_prompt_failures(engine, tokenizer, template, prefix)
+
+
+def _find_prompt_failures(
+    engine: RealEngine, tokenizer: Tokenizer, template: ChatTemplate, prefix: Prefix
+) -> Iterator[str]:
+    for conversation in *PLAIN, *(each for feature in FEATURES for each in feature.conversations):
+        if (prompt := template.try_render(conversation)) is None:
+            continue
+        got = engine.call("prompt", conversation.messages, conversation.context)
+        if got.startswith(CANNOT_RENDER) and conversation not in PLAIN:
+            continue
         if got != prefix.remove_from(prompt):
             yield f"the chat template gives {got!r}, and should give {prefix.remove_from(prompt)!r}"
-            continue
-        ids = tokenizer.encode(prompt, add_special_tokens=False).ids
-        if prompt.startswith(prefix.text) and engine.call("encode", [got]) != [ids]:
+        elif prompt.startswith(prefix.text) and engine.call("encode", [got]) != [
+            tokenizer.encode(prompt, add_special_tokens=False).ids
+        ]:
             yield f"the tokens of the prompt {prompt!r} differ"

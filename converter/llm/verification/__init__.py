@@ -1,0 +1,1 @@
+"""Checks a written folder on the real engine."""
