@@ -32,6 +32,7 @@ class ConvertOptions(TypedDict, total=False):
     weight_bits: int | None
     weight_block: int | None
     external_weights: bool
+    optimize_for: Literal["latency", "startup"]
     target_version: str | None
     biz_code: str | None
     target: Literal["arm-fp16", "gpu"] | None

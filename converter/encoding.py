@@ -18,7 +18,7 @@ class EncodedModel:
     @pause_collector()
     def __init__(self, compiled: Compilation) -> None:
         self._compiled, net = compiled, compiled.net
-        self._weights = WeightFile(net) if compiled.options.external_weights else None
+        self._weights = WeightFile(net) if compiled.options.has_weight_file else None
         self._encoded = Encoded(net)
         if self._weights is None and self._encoded.size > limits.MAX_FILE_BYTES:
             compiled.note("weights", "it is over 2 GiB, so its weights are in a .weight file; keep the two together")

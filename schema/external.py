@@ -16,7 +16,7 @@ from onnx2mnn.schema.table import Table, changed, fields_of
 from onnx2mnn.schema.writer import raw_chunks
 
 _MISMATCH = "the .weight file is missing, cut short, or that of another model"
-_WORTH_MOVING = 1024
+_WORTH_MOVING, _LONGEST_BIAS = 1024, 1 << 16
 _BLOB_FIELDS = ("float32s", "int32s", "int8s", "uint8s")
 
 
@@ -31,7 +31,7 @@ class WeightFile:
         self.size = 0
         self._parts: list[Lazy] = []
         self._offsets: dict[Hashable, int] = {}
-        for op in all_ops(net):
+        for op in sorted(all_ops(net), key=lambda op: isinstance(op.main, Blob)):  # a table may be a layer's weight too
             self._move(op)
         self._complement = self._add_check(net) if self._parts and CHECKED in net.tensors else None
 
@@ -94,9 +94,9 @@ class WeightFile:
         """
         if parts[0].nbytes < _WORTH_MOVING:
             return None
-        key = tuple(part.reshape([part.size]).key for part in parts)
+        key = tuple(map(_identify, parts))
         if key not in self._offsets:
-            self._offsets[key] = self.size
+            self._offsets[key] = self._offsets[key[:1]] = self.size
             self._parts += parts
             self.size += sum(part.nbytes for part in parts)
         return [self._offsets[key], *(part.nbytes for part in parts)]
@@ -107,3 +107,8 @@ def _as_vector(table: Table, name: str) -> Lazy:
     data: Array | Lazy | None = getattr(table, name)
     lazy = data if isinstance(data, Lazy) else Held(np.asarray([] if data is None else data))
     return lazy.astype("<" + fields_of(type(table))[name].code)
+
+
+def _identify(part: Lazy) -> Hashable:
+    """Return a key that equal vectors share. Each use of a weight may have its own array of the same biases."""
+    return (part.dtype, part.read().tobytes()) if part.nbytes <= _LONGEST_BIAS else part.reshape([part.size]).key

@@ -72,6 +72,10 @@ class Options(NamedTuple):
         int | None, Option("With --weight-bits: a scale for every N input channels.", "N", _BLOCK)
     ] = None
     external_weights: Annotated[bool, Option("Put the weights in OUT.mnn.weight. Automatic past 2 GiB.")] = False
+    optimize_for: Annotated[
+        Literal["latency", "startup"],
+        Option("startup is for an app that loads the model to call it once or twice. It implies --external-weights."),
+    ] = "latency"
     target_version: Annotated[str | None, Option("Write a file for this older runtime.", "X.Y", _RELEASE)] = None
     biz_code: Annotated[str | None, Option("The label that the runtime reports as the bizCode.", "TEXT")] = None
     target: Annotated[
@@ -96,6 +100,10 @@ class Options(NamedTuple):
     def has_fixed_width(self) -> bool:
         """Whether all weights are rounded to one width, which `max_error` then only checks."""
         return self.fp16 or self.weight_bits is not None
+
+    @property
+    def has_weight_file(self) -> bool:
+        return self.external_weights or self.optimize_for == "startup"
 
     @property
     def uses_samples(self) -> bool:

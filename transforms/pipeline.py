@@ -27,13 +27,14 @@ from onnx2mnn.transforms.backend.fallbacks import note_fallbacks
 from onnx2mnn.transforms.backend.guarding import Guard, Stage
 from onnx2mnn.transforms.backend.guards.recurrent import run_in_steps
 from onnx2mnn.transforms.backend.half import rescaling, risks
-from onnx2mnn.transforms.backend.half.pinning import pin_to_float32
+from onnx2mnn.transforms.backend.half.pinning import pin_slow_kernels, pin_to_float32
 from onnx2mnn.transforms.backend.half.subgraphs import guard_subgraphs
 from onnx2mnn.transforms.backend.kernels import (
     blocking,
     composites,
     denormals,
     engine,
+    folding,
     framing,
     fused,
     gelu,
@@ -44,7 +45,9 @@ from onnx2mnn.transforms.backend.kernels import (
     products,
     resizing,
     rounding,
+    startup,
     tiling,
+    toom_cook,
     upsampling,
     winograd,
 )
@@ -127,7 +130,10 @@ SIMPLIFYING = (
     Pass("assign-ids", function=_assign_ids),
 )
 COMPILING = (
-    Pass("choose-kernels", rewrites_in(tiling, upsampling, framing, gpu_layers, gelu, fused, int8)),
+    Pass(
+        "choose-kernels",
+        rewrites_in(tiling, upsampling, framing, folding, toom_cook, startup, gpu_layers, gelu, fused, int8),
+    ),
     Pass("assign-ids-for-weights", function=_assign_ids),
     Pass("spare-small-kernels", function=sparing.spare_smallest_kernels),
     Pass("substitute-weights", function=substitution.substitute_weights),
@@ -152,6 +158,7 @@ COMPILING = (
     Pass("guard-subgraphs", function=guard_subgraphs),
     Pass("keep-on-one-side", function=keep_on_one_side),
     Pass("note-fallbacks", function=note_fallbacks),
+    Pass("pin-slow-kernels", function=pin_slow_kernels),
     Pass("pin", function=pin_to_float32),
     Pass("make-static", function=_make_static),
 )

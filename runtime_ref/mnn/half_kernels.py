@@ -55,15 +55,41 @@ def _sigmoid(x: Array) -> Array:
     return _estimate_reciprocal(1 + np.where(np.isnan(x), -x, fn.exp(-x)))
 
 
+@functools.cache
+@np.errstate(all="ignore")
+def _tabulate_gelu() -> Array:
+    """Return ARM's GELU of every float16. It is the tanh form, and each step of its continued fraction rounds."""
+    x, half = np.arange(1 << 16, dtype=np.uint16).view(np.float16), np.float16
+    inner = np.clip((x * x * x * half(0.044715) + x) * half(0.79788458), -5, 5)
+    square, last = inner * inner, half(135135 / 64)
+    above = (((square * half(1 / 64) + half(378 / 64)) * square + half(17325 / 64)) * square + last) * inner
+    below = ((square * half(28 / 64) + half(3150 / 64)) * square + half(62370 / 64)) * square + last
+    return np.asarray((np.clip(above / below, -1, 1) + half(1)) * x * half(0.5), np.float32)
+
+
+def _gelu(x: Array) -> Array:
+    return np.asarray(_tabulate_gelu().take(x.astype(np.float16).view(np.uint16)))
+
+
 _HALF_UNARY: dict[int, Callable[[Array], Array]] = {
     UnaryKind.ABS: np.abs,
     UnaryKind.NEG: np.negative,
     UnaryKind.RECIPROCAL: _estimate_reciprocal,
     UnaryKind.RSQRT: _estimate_rsqrt,
     UnaryKind.SIGMOID: _sigmoid,
-    UnaryKind.GELU_STANDARD: fn.gelu,
+    UnaryKind.GELU: _gelu,
+    UnaryKind.GELU_STANDARD: _gelu,
 }
-_IN_HALF = {UnaryKind.ABS, UnaryKind.NEG, UnaryKind.SQUARE, UnaryKind.RECIPROCAL, UnaryKind.RSQRT, UnaryKind.SQRT}
+_IN_HALF = {
+    UnaryKind.GELU,
+    UnaryKind.GELU_STANDARD,
+    UnaryKind.ABS,
+    UnaryKind.NEG,
+    UnaryKind.SQUARE,
+    UnaryKind.RECIPROCAL,
+    UnaryKind.RSQRT,
+    UnaryKind.SQRT,
+}
 
 
 def _unary(call: OpCall, x: Array, ignored: Array | None = None) -> Array:

@@ -20,6 +20,8 @@ class Compilation(Context):
     target: Target = field(default_factory=Target)
     plan: Plan = field(default_factory=Plan)
     uses_int8_kernels: bool = False
+    added_weights: int = 0
+    """How many weights have been added for the sake of faster forms."""
     stream_ends: dict[str, Size] = field(default_factory=dict)
     """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
     needs_modules: bool = False

@@ -6,7 +6,7 @@ import pytest
 import onnx2mnn
 from onnx2mnn.converter.convert import convert_model
 from onnx2mnn.converter.samples.settings import SampleSettings
-from onnx2mnn.transforms.backend.quirk import ARM_FP16, IN_HALF
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, IN_HALF, Effect
 from onnx2mnn.transforms.backend.quirks import collect_quirks
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.pipeline import Pipeline
@@ -16,7 +16,8 @@ from tests.harness.half import holds, on_arm, simulate
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_runs_close
 
-QUIRKS = {quirk.name: Model(quirk.shown_by, quirk.at) for quirk in collect_quirks() if quirk.on in (ARM_FP16, IN_HALF)}
+FAULTS = [quirk for quirk in collect_quirks() if quirk.effect is not Effect.SLOWNESS]
+QUIRKS = {quirk.name: Model(quirk.shown_by, quirk.at) for quirk in FAULTS if quirk.on in (ARM_FP16, IN_HALF)}
 QUIRKS["loop-overwrites-iteration"] = Model(
     """(float[3,2] x, float[2] start, int64 n) => (y) {
         y = Loop(n, "", start) <body = b (int64 i, bool c, float[2] sum) => (bool go, float[2] next) {

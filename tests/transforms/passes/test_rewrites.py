@@ -18,12 +18,25 @@ from tests.support import assert_converts, model_of
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "four": 4, "five": 5, "six": 6, "eps": 1e-5}
 NUMBERS |= {"root16": 1.4140625, "tiny": 1e-30, "step": 0.125, "minus_inf": -np.inf}
 VECTORS = {"last": [-1], "second": [1], "image": [2, 3], "flat": [2, 16, 16], "rim": [0, 0, 1, 1, 0, 0, 1, 1]}
-VECTORS |= {"classes": range(4), "shuffled": [0, 1, 3, 2], "far": [9], "first": [0], "fourth": [4], "double": [2]}
+VECTORS |= {
+    "classes": range(4),
+    "shuffled": [0, 1, 3, 2],
+    "far": [9],
+    "first": [0],
+    "one_signal": [1, 1, -1],
+    "channels96": [1, 96, -1],
+    "fourth": [4],
+    "double": [2],
+}
 VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
 VECTORS |= {"times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
 VECTORS |= {"signal": [2, 1, 256]}
 VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
+    "smoothing": (1, 1, 32),
+    "mixing": (128, 96, 1),
+    "five_taps": (128, 128, 5),
+    "to_one": (1, 128, 1),
     "w4": (8, 4, 1, 1),
     "halves": (16, 8, 1, 1),
     "singles": (16, 1, 2, 2),
@@ -72,6 +85,8 @@ LONG = (
 )
 
 # fmt: off
+SIGNAL = "t = Tile(x, times6) s = Reshape(t, one_signal) "
+SEQUENCE = "t = Tile(x, times6) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, five_taps) "
 GPU = {"target": "gpu"}
 SHIFT = 'u = Cast<to=2>(ids) n = Cast<to=2>({}) y = BitShift<direction="RIGHT">(u, n)'
 BLOCKS = """a = Abs(v) u = Cast<to=2>(a) step_ = Constant<value_ints=[{0}]>() stop = Constant<value_ints=[99]>()
@@ -106,6 +121,9 @@ CASES = {
     "weights-leave-cache": ("f = Flatten(x) y = MatMul(f, wide)", "f = Flatten(x) y = MatMul(f, narrow)"),
     "slow-single-channel": ("s = Reshape(x, signal) y = Conv<strides=[32]>(s, hops)",
                             "s = Reshape(x, signal) y = Conv<strides=[48]>(s, hops)"),
+    "slow-few-channels": (SIGNAL + "y = Conv(s, smoothing)", SIGNAL + "y = Conv<dilations=[2]>(s, smoothing)"),
+    "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
+    "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),
     "scores-leave-cache": (LONG.format(3), LONG.format(2)),
     "hardswish-after-avx": (SWISH.format("times6"), SWISH.format("times5")),

@@ -10,7 +10,28 @@ from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.half.pins import apply_pins
 from onnx2mnn.transforms.backend.half.ranges import choose_pins_by_bounds
 from onnx2mnn.transforms.backend.plan import Pin
+from onnx2mnn.transforms.backend.quirk import ARM_FP16, Quirk
+from onnx2mnn.transforms.ir import dims
 from onnx2mnn.transforms.ir.notes import count_text
+from onnx2mnn.transforms.ir.ops import Silu
+
+_SLOW_SILU = Quirk.slowness(
+    "half-silu-is-slow",
+    "In half precision, `SILU` converts 16 elements at a time to float32 and back.",
+    on=ARM_FP16,
+    way_round="Pin it to float32 after a convolution, so that whole tensors are converted.",
+)
+_FEWEST_ELEMENTS = 4096
+
+
+def pin_slow_kernels(context: Compilation) -> None:
+    """Pin the ops that are faster in float32. The searches then simulate the file with these pins."""
+    if not _SLOW_SILU.is_guarded_for(context.target) or context.needs_modules or context.uses_int8_kernels:
+        return
+    inner = ((x, index) for x, index in context.tensors[""].items() if x not in context.graph.outputs)
+    silus = ((x, index) for x, index in inner if isinstance(x.prim, Silu) and x.packed)
+    pins = [Pin("", index) for x, index in silus if dims.high(dims.product(x.dims)) >= _FEWEST_ELEMENTS]
+    context.net = apply_pins(context.net, pins)
 
 
 def pin_to_float32(context: Compilation) -> None:

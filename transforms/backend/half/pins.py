@@ -38,7 +38,8 @@ def apply_pins(net: Net, pins: Collection[Pin]) -> Net:
 
 
 def _pin_graph(graph: G, pins: Collection[Pin]) -> G:
-    marked: list[int] = sorted(pin.tensor for pin in pins if not pin.through_cast)
+    earlier = {info.index for info in graph.tensor_infos if info.quant and info.quant.dtype == DataType.FLOAT}
+    marked: list[int] = sorted(pin.tensor for pin in pins if not pin.through_cast and pin.tensor not in earlier)
     tensors, ops = list(graph.tensors), list[Op]()
     behind_casts = {pin.tensor for pin in pins if pin.through_cast}
     for op in graph.ops:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.backend.compilation import is_guarded
+from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.facts import may
-from onnx2mnn.transforms.ir.graph import May
+from onnx2mnn.transforms.ir.graph import May, Need
 from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
@@ -28,12 +28,20 @@ _NEVER_SATURATES = Quirk(
 )
 
 
+def suits_half_kernel(b: Builder, y: Value) -> bool:
+    """Return whether a GELU is left to the runtime, whose kernel for half precision is as exact as our ops would be."""
+    is_ordinary = not may(y.args[0]) & May.MASKED and not y.needs & (Need.EXACT | Need.ZERO | Need.NAN)
+    return compilation_of(b).target.is_half and is_ordinary
+
+
 @guard(Gelu, Quirk.slowness("slow-gelu", "`GELU_STANDARD` calls erf once for each element."))
-def vectorise_gelu(b: Builder, y: Value) -> Value:
-    """Take the tanh of a fitted polynomial, which is ten times as fast."""
+def vectorise_gelu(b: Builder, y: Value) -> Value | None:
+    """Take the tanh of a fitted polynomial, which is ten times as fast. In half precision ARM has a fast kernel."""
     (x,) = y.args
     if b.options.fast_math:
         return b.unary(GeluTanh, x)
+    if suits_half_kernel(b, y):
+        return None
     return _apply_gate(b, x, _evaluate_gate_polynomial(b, x * _GELU_SCALE))
 
 
@@ -52,10 +60,12 @@ def _evaluate_gate_polynomial(b: Builder, scaled: Value) -> Value:
 
 @guard(GeluTanh, Quirk("coarse-gelu", "`GELU` is off by 2e-4.", Effect.ROUNDING))
 def spell_tanh_gelu(b: Builder, y: Value) -> Value | None:
-    """Spell it out, except with `--fast-math`."""
+    """Spell it out, except with `--fast-math`, and in half precision, which rounds as much."""
     (x,) = y.args
     slope = math.sqrt(2 / math.pi)
-    return None if b.options.fast_math else _apply_gate(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
+    if b.options.fast_math or suits_half_kernel(b, y):
+        return None
+    return _apply_gate(b, x, x * (b.square(x) * (0.044715 * slope) + slope))
 
 
 def _apply_gate(b: Builder, x: Value, gate: Value) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
 from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT
+from onnx2mnn.transforms.backend.kernels.gelu import suits_half_kernel
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use
 from onnx2mnn.transforms.ir.analysis import is_from_image_op
@@ -28,7 +29,9 @@ def _split_length(length: int, step: int) -> list[int]:
 def tile_gelu(b: Builder, y: Value) -> Value | None:
     """Take a few channels at a time, where the tensor is known to be over 8 MiB."""
     (x,) = y.args
-    if b.options.fast_math or x.size is None or x.size <= _LARGEST_UNTILED or not is_from_image_op(x):
+    if b.options.fast_math or suits_half_kernel(b, y):
+        return None
+    if x.size is None or x.size <= _LARGEST_UNTILED or not is_from_image_op(x):
         return None
     channels = x.length(1)
     step = max(channels // min(x.size // _TILE, _MOST_TILES) // ALIGNMENT, 1) * ALIGNMENT

@@ -25,18 +25,20 @@ def has_candidates(graph: Graph) -> bool:
     return any(isinstance(op.prim, ops.Conv) and may_use_winograd(op.outputs[0]) for op in graph.walk())
 
 
-def _error_shows(b: Builder, y: Value) -> bool:
+def error_shows(b: Builder, y: Value, is_slight: bool = False) -> bool:
     """Return whether the error of Winograd's method would show in a result.
 
     It follows the size of the operand: it is large on data with an offset, and spreads into zeros.
+    In one dimension it `is_slight`, a few times that of a plain sum, so a result with a bias keeps its digits.
     """
     if y.prim_as(ops.Conv).direct or last_bit_matters(y, Need.EXACT):
         return True
-    x, weight, _ = y.args
+    x, weight, bias = y.args
     assert weight.const
     # Integer weights are coarser than the method, and a wider kernel would not keep their codes.
     is_coded = b.options.is_calibrated or b.options.weight_bits or recipes.as_codes(weight.const)
-    return Need.SMALL in y.needs or (not is_coded and (Need.CLOSE in y.needs or May.FED in may(x)))
+    loses_digits = Need.SMALL in y.needs and not (is_slight and bias.const and bias.array().all())
+    return loses_digits or (not is_coded and (Need.CLOSE in y.needs or May.FED in may(x)))
 
 
 @guard(ops.Conv, Quirk("winograd", "A square convolution with stored weights may use Winograd's method, which rounds."))
@@ -47,7 +49,7 @@ def _error_shows(b: Builder, y: Value) -> bool:
 def widen_kernel(b: Builder, y: Value) -> Value | None:
     """Widen the kernel by a column of zeros, except between two layers where no op magnifies the error."""
     prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
-    if not may_use_winograd(y) or not _error_shows(b, y):
+    if not may_use_winograd(y) or not error_shows(b, y):
         return None
     assert weight.const
     column = np.zeros([*map(weight.length, range(3)), 1], recipes.half_type(weight.const) or np.float32)

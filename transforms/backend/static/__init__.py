@@ -22,7 +22,7 @@ def make_static(context: Compilation) -> None:
     try:
         if context.target.is_half:
             raise NotStatic("the repairs for half precision are worked out for that form")
-        if context.options.external_weights:
+        if context.options.has_weight_file:
             raise NotStatic("that build cannot read a .weight file")
         static = StaticWriter(without_shape_checks(context.net), context.tensors[""]).write_net()
         metadata.amend(static, optional=())  # the runtime crashes if a static file is cut at a tensor

@@ -1,0 +1,92 @@
+"""The faster forms of a convolution give the plain one's values, for any geometry."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import onnx2mnn
+from onnx2mnn.schema.file import read_model
+from onnx2mnn.transforms.backend.kernels import folding, toom_cook
+from tests.harness.runtime import run_on_runtime
+from tests.support import assert_converts, convert_text, model_of, op_counts
+
+PADS = st.integers(0, 4)
+
+
+def force(module, choice):
+    """Make a guard build one of its forms, whatever that costs."""
+
+    def build(b, y, plain_cost, forms):
+        forms = list(forms)
+        return forms[choice % len(forms)].build()
+
+    return mock.patch.object(module, "build_cheapest", side_effect=build)
+
+
+def weights_of(**shapes):
+    rng = np.random.default_rng(0)
+    return {name: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+@given(st.integers(0, 7), st.integers(1, 3), st.integers(2, 9), st.integers(1, 4), PADS, PADS, st.booleans())
+def test_a_folded_width(choice, height, width, stride, left, right, is_dynamic):
+    pads = f"pads=[{height // 2},{min(left, width - 1)},0,{min(right, max(width - 1 - left, 0))}]"
+    size, conv = "W" if is_dynamic else "23", f"c = Conv<strides=[1,{stride}], {pads}>(p, w, bias)"
+    text = f"g (float[N,3,5,{size}] x) => (y) {{ p = Neg(x) {conv} y = Relu(c) }}"
+    with force(folding, choice) as building:
+        calls = [{"N": 2, "W": 23}, {"N": 1, "W": 9}, {"N": 0, "W": 40}]
+        assert_converts(text, *calls, weights=weights_of(w=(2, 3, height, width), bias=(2,)))
+    assert building.called
+
+
+@given(st.integers(0, 5), st.integers(2, 7), PADS, PADS, st.booleans())
+def test_toom_cook(choice, taps, before, after, is_upright):
+    shape, kernel, pads = (
+        "N,4,1,L",
+        (5, 4, 1, taps),
+        [0, min(before, taps - 1), 0, min(after, max(taps - 1 - before, 0))],
+    )
+    if is_upright:
+        shape, kernel, pads = "N,4,L,1", (5, 4, taps, 1), [*pads[1:], 0]
+    body = f"a = Conv(x, first) t = Tanh(a) c = Conv<pads={pads}>(t, w, bias) r = Relu(c) y = Conv(r, last)"
+    weights = weights_of(first=(4, 4, 1, 1), w=kernel, bias=(5,), last=(3, 5, 1, 1))
+    with force(toom_cook, choice) as building, mock.patch.object(folding, "may_change_weights", return_value=False):
+        text = f"g (float[{shape}] x) => (y) {{ {body} }}"
+        assert_converts(text, {"N": 2, "L": 21}, {"N": 1, "L": 7}, weights=weights)
+    assert building.called
+
+
+def test_a_nan_spoils_only_its_own_sample(tmp_path):
+    x = np.ones((3, 1, 4000), np.float32)
+    x[1, 0, 7] = np.nan
+    path = convert_text("g (float[N,1,4000] x) => (y) { y = Conv(x, w) }", tmp_path, weights=weights_of(w=(1, 1, 64)))
+    (got,) = run_on_runtime(path, [{"x": x}])
+    assert np.isnan(got["y"]).all((1, 2)).tolist() == np.isnan(got["y"]).any((1, 2)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(("options", "grows"), [({}, True), ({"weight_bits": 8}, False), ({"fp16": True}, False)])
+def test_no_form_enlarges_a_file_that_is_to_be_small(tmp_path, options, grows):
+    model = model_of("g (float[1,1,40000] x) => (y) { y = Conv(x, w) }", weights=weights_of(w=(1, 1, 256)))
+    assert (onnx2mnn.convert(model, tmp_path / "m.mnn", **options).bytes > 10_000) == grows
+
+
+def test_a_weight_file_holds_a_shared_weight_once(tmp_path):
+    text = """g (float[N,64] x, int64[2] i, bool c) => (y, e) { e = Gather(w, i)
+        y = If <then_branch = t () => (a) { a = Gemm<transB=1>(x, w) },
+                else_branch = f () => (b) { n = Neg(x) b = Gemm<transB=1>(n, w) }> (c) }"""
+    weights = weights_of(w=(2000, 64))
+    assert_converts(text, {"c": True}, {"c": False}, weights=weights, external_weights=True)
+    done = onnx2mnn.convert(model_of(text, weights=weights), tmp_path / "m.mnn", optimize_for="startup")
+    assert done.files[1].stat().st_size < 1.1 * weights["w"].nbytes
+
+
+def test_half_precision_gets_the_runtimes_gelu_and_a_pinned_silu(tmp_path):
+    body = "a = Conv(x, w) g = Gelu(a) c = Conv(g, w) s = Sigmoid(c) m = Mul(c, s) y = Conv(m, w)"
+    model = model_of(f"g (float[1,16,20,20] x) => (y) {{ {body} }}", weights=weights_of(w=(16, 16, 1, 1)))
+    net = read_model(path := onnx2mnn.convert(model, tmp_path / "m.mnn", target="arm-fp16").path).net
+    (silu,) = (op for op in net.ops if op.type == "UnaryOp" and op.main.kind.name == "SILU")
+    assert op_counts(net)["GELU_STANDARD"] == 1 and [info.index for info in net.tensor_infos] == list(silu.outputs)
+    assert onnx2mnn.verify(model, path).ok and onnx2mnn.verify(model, path, precision="fp16", runs=1).ok

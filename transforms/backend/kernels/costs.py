@@ -1,0 +1,103 @@
+"""Estimates what a form of a convolution costs on a CPU, so that the cheapest of several equal forms can be chosen.
+
+The unit is one instruction of the runtime's ARM build. The constants are fitted to counts of those, and x86 ranks the
+forms alike. They know nothing of caches, so a form must win by a margin.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from onnx2mnn.limits import MAX_ELEMENTS
+from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.storage import recipes
+from onnx2mnn.transforms.ir import Builder, Value, dims
+from onnx2mnn.transforms.ir.dims import Dim
+
+_MARGIN = 0.75
+"""Another form must cost at most this share of the plain one."""
+_ADDED_WEIGHTS = 1 << 19
+"""How many weights the faster forms of one file may add in all, which is 2 MiB."""
+_WEIGHT_PRICE, _WEIGHT_PRICE_AT_STARTUP = 8, 200
+"""What an added weight counts for. It is read in every call, and must be shipped and loaded."""
+_USUAL_SIZE = 256
+"""The side of an image, or the length of a sequence, that a dynamic input is taken to have."""
+_OP, _TAP, _COPY = 3000, 7, 3
+"""The fixed cost of an op; that of gathering one tap for one position; and that of moving one element by itself."""
+
+
+class Form(NamedTuple):
+    """Describes one way to compute a convolution."""
+
+    cost: float
+    weights: int
+    build: Callable[[], Value]
+
+
+class CostModel(NamedTuple):
+    """Prices kernels for vectors of so many `lanes`."""
+
+    lanes: int
+
+    @staticmethod
+    def for_target(b: Builder) -> CostModel:
+        return CostModel(8 if compilation_of(b).target.is_half else 4)
+
+    def price_convolution(self, positions: int, inputs: int, outputs: int, taps: int) -> float:
+        """Price a plain convolution, which gathers every tap and computes two vectors of filters at a time."""
+        vectors, rest = divmod(inputs, self.lanes)
+        gathering = taps * (_TAP + 4.4 * vectors + 4.4 * rest)
+        return _OP + positions * (gathering + self._price_products(inputs * taps, outputs))
+
+    def price_winograd(self, rows: int, columns: int, inputs: int, outputs: int) -> float:
+        """Price a 3x3 convolution by Winograd's method, with the best tile that the runtime has for this precision."""
+
+        def price(tile: int) -> float:
+            transforms = (inputs + outputs) * 2.5 * (tile + 2) / self.lanes
+            points = math.ceil(rows / tile) * math.ceil(columns / tile) * (tile + 2) ** 2
+            return _OP + points * (transforms + self._price_products(inputs, outputs))
+
+        return min(map(price, (2, 4, 6) if self.lanes == 4 else (2, 4)))
+
+    def price_winograd_setup(self, inputs: int, outputs: int) -> float:
+        """Price the transform of a 3x3 weight, which the first call makes in scalar code."""
+        return inputs * outputs * (2000 if self.lanes == 4 else 1200)
+
+    def price_depthwise(self, elements: int, taps: int) -> float:
+        return _OP + elements * (4 + 2 * taps) / self.lanes
+
+    def price_copy(self, elements: int, is_in_vectors: bool = False) -> float:
+        return _OP + elements * _COPY / (self.lanes if is_in_vectors else 1)
+
+    def _price_products(self, terms: int, outputs: int) -> float:
+        return (terms + 3) * math.ceil(outputs / (2 * self.lanes)) * 2.3
+
+
+def guess_size(size: Dim) -> int:
+    """Return a size, or guess a dynamic one. Its upper bound shows how far the model's strides have reduced it."""
+    return max(dims.low(size), math.ceil(_USUAL_SIZE * dims.high(size) / MAX_ELEMENTS))
+
+
+def may_change_weights(b: Builder, y: Value) -> bool:
+    """Return whether a convolution may get other weights: not if the user or the model has made them small."""
+    weight, bias = y.args[1].const, y.args[2].const
+    if weight is None or bias is None or b.options.is_calibrated or b.options.has_fixed_width:
+        return False
+    return not recipes.is_narrow_in_model(weight)
+
+
+def build_cheapest(b: Builder, y: Value, plain_cost: float, forms: Iterable[Form]) -> Value | None:
+    """Build the cheapest of these forms of a convolution, or return None if none is clearly cheaper than it is."""
+    context, own = compilation_of(b), y.args[1].size or 0
+    per_weight = _WEIGHT_PRICE if b.options.optimize_for == "latency" else _WEIGHT_PRICE_AT_STARTUP
+
+    def price(form: Form) -> float:
+        return form.cost + per_weight * max(form.weights - own, 0)
+
+    affordable = (form for form in forms if context.added_weights + form.weights - own <= _ADDED_WEIGHTS)
+    if (best := min(affordable, key=price, default=None)) is None or price(best) > _MARGIN * plain_cost:
+        return None
+    context.added_weights += max(best.weights - own, 0)
+    return best.build()

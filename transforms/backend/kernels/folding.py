@@ -1,0 +1,96 @@
+"""Folds the width of a convolution into its channels, where it has too few of those for the runtime's kernel.
+
+A block of neighbouring columns becomes the channels of one column, and the filters are repeated at each shift within a
+block. The sums have the same terms as before, and some zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
+from onnx2mnn.transforms.backend.kernels.costs import CostModel, Form, build_cheapest, guess_size, may_change_weights
+from onnx2mnn.transforms.backend.kernels.winograd import error_shows, may_use_winograd
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
+from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir.ops import Conv
+
+_PHASES = 1, 2, 4, 8, 12, 16, 24, 32
+"""The numbers of neighbouring results that one column of the folded convolution may give."""
+_MANY_CHANNELS = 32
+"""With more on both sides, the plain kernel is at full speed."""
+
+
+@guard(
+    Conv,
+    Quirk.slowness(
+        "slow-few-channels",
+        "A convolution gathers each tap on its own, and pads its filters to two vectors.",
+        on=ON_CPU,
+    ),
+)
+def fold_width(b: Builder, y: Value) -> Value | None:
+    """Make blocks of columns the channels, where the cost model finds that clearly cheaper."""
+    prim, (x, weight, _) = y.prim_as(Conv), y.args
+    outputs, inputs, height, width = map(weight.length, range(4))
+    is_plain = prim.group == 1 and not prim.transposed and prim.dilations[1] == 1 and width > 1
+    if not is_plain or min(inputs, outputs) > _MANY_CHANNELS or not may_change_weights(b, y):
+        return None
+    if prim.may_see_only_padding(x, weight) or prim.guarded:
+        return None
+    costs, rows, columns = CostModel.for_target(b), guess_size(y.dims[2]), guess_size(y.dims[3])
+    if may_use_winograd(y) and not error_shows(b, y):
+        plain = costs.price_winograd(rows, columns, inputs, outputs) if width == 3 else 0
+    else:
+        plain = costs.price_convolution(rows * columns, inputs, outputs, height * width)
+    return build_cheapest(b, y, plain, _list_forms(b, y, costs, rows, columns))
+
+
+def _list_forms(b: Builder, y: Value, costs: CostModel, rows: int, columns: int) -> Iterator[Form]:
+    prim, (outputs, inputs, height, width) = y.prim_as(Conv), map(y.args[1].length, range(4))
+    for phases in _PHASES:
+        block = phases * prim.strides[1]
+        taps, count = math.ceil((width + block - prim.strides[1]) / block), math.ceil(columns / phases)
+        channels = inputs * block, outputs * phases
+        is_square = taps == height > 1 and prim.strides[0] == prim.dilations[0] == 1
+        if is_square and taps == 3 and not error_shows(b, y):
+            cost = costs.price_winograd(rows, count, *channels)
+        else:
+            taps += is_square  # which keeps it from Winograd's method
+            cost = costs.price_convolution(rows * count, *channels, height * taps)
+        cost += 2 * costs.price_copy(rows * prim.strides[0] * (count + taps) * channels[0])
+        cost += 2 * costs.price_copy(rows * count * channels[1]) if phases > 1 else 0
+        if block > 1 and height * taps > 1:  # Vulkan's 1x1 kernel on images is wrong once a size grows
+            yield Form(cost, math.prod(channels) * height * taps, partial(_convolve_folded, b, y, phases, taps))
+
+
+def _convolve_folded(b: Builder, y: Value, phases: int, taps: int) -> Value:
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    (outputs, inputs, height, width), stride = map(weight.length, range(4)), prim.strides[1]
+    block, (top, left, bottom, right) = phases * stride, prim.pads
+    shifted = np.zeros((outputs, phases, inputs, height, taps * block), np.float32)
+    for phase in range(phases):
+        shifted[:, phase, :, :, phase * stride : phase * stride + width] = weight.array()
+    filters = shifted.reshape(outputs * phases, inputs, height, taps, block).transpose(0, 1, 4, 2, 3)
+
+    batch, _, rows, length = b.dims(x)
+    columns = (length + left + right - width) // stride + 1
+    count = (columns + phases - 1) // phases
+    blocks = count + taps - 1
+    x = b.pad(x, [(0, 0), (0, 0), (0, 0), (left, blocks * block - length - left)])
+    x = b.transpose(b.reshape(x, [batch, inputs, rows, blocks, block]), [0, 1, 4, 2, 3])
+    (folded,) = apply_guarded(
+        b,
+        replace(prim, strides=(prim.strides[0], 1), pads=(top, 0, bottom, 0)),
+        b.reshape(x, [batch, inputs * block, rows, blocks]),
+        b.const(filters.reshape(outputs * phases, inputs * block, height, taps), weight.dtype),
+        b.const(np.repeat(bias.array(), phases), bias.dtype),
+    )
+    rows = b.dim(folded, 2)
+    folded = b.transpose(b.reshape(folded, [batch, outputs, phases, rows, count]), [0, 1, 3, 4, 2])
+    return b.take(b.reshape(folded, [batch, outputs, rows, count * phases]), 3, 0, columns)
