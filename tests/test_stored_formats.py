@@ -12,7 +12,9 @@ import onnx
 import pytest
 
 import onnx2mnn
+from onnx2mnn.converter.apps.recording import Recording
 from onnx2mnn.converter.batch.cache import make_key
+from onnx2mnn.converter.load.fingerprint import fingerprint_model
 from tests import ROOT
 from tests.converter.batch.support import batch
 from tests.converter.optimize.bit_widths.models import error_of, images, network
@@ -140,3 +142,12 @@ def test_only_plans_have_a_second_version():
     modules = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in stored]
     versions = {name: importlib.import_module(f"onnx2mnn.{name}").FORMAT_VERSION for name in modules}
     assert {name: version for name, version in versions.items() if version != 1} == {"converter.optimize.plan_file": 2}
+
+
+def test_a_recording_of_format_1(tmp_path):
+    (tmp_path / "recording.json").write_text('{"format": 1, "models": {"3-2f0e1c55": "detector"}}')
+    assert Recording(tmp_path).read_index() == {"3-2f0e1c55": "detector"}
+
+
+def test_a_fingerprint_stays_the_same_so_that_run_finds_stored_files():
+    assert fingerprint_model([b"abc", b"de"]) == "5-67406c7d"

@@ -75,6 +75,7 @@ class InferenceSession:
         threads = max(getattr(sess_options, "intra_op_num_threads", 1), 1)
         self._runtime = MNN.nn.create_runtime_manager((make_config(self._backend, self._metadata.precision, threads),))
         self._path = self._path.absolute()
+        _check_code_page(self._path)
         self._modules: dict[tuple[str, ...], Any] = {}
         self._variables: dict[str, Any] = {}
         self._state: dict[str, Any] = {}
@@ -194,3 +195,11 @@ def _find_port(ports: Mapping[str, TensorPort], name: str, kind: str) -> TensorP
         hint = did_you_mean(str(name), ports) or f"; it has {', '.join(list(ports)[:20])}"
         raise UsageError(printable(f"the model has no {kind} named '{name}'{hint}"))
     return ports[name]
+
+
+def _check_code_page(path: Path) -> None:
+    """Refuse a path that Windows' code page cannot spell, since MNN would open a look-alike."""
+    try:
+        str(path).encode("mbcs" if sys.platform == "win32" else "utf-8")
+    except UnicodeEncodeError:
+        raise UsageError(printable(f"MNN cannot open the path {path}; give the model one in ASCII")) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from onnx2mnn.converter.optimize.bit_widths.search import BitWidthSearch, MeasuredFile
@@ -123,8 +124,10 @@ def _fit_half_precision(
 
 def _carry_repairs(job: SearchJob, old: Plan, new: Plan, samples: Sequence[SpooledSample]) -> tuple[SearchJob, Plan]:
     """Make a plan with other widths hold: by the old one's repairs if they will do, and else by a new search."""
-    for repairs in [describe_repairs(job, old), None] if old.holds_in_half else [None]:
-        job = job._replace(notes=Notes())
-        if (plan := choose_float32_ops(job, new, samples, repairs)).holds_in_half:
-            break
-    return job, plan
+    if old.holds_in_half:
+        with suppress(UsageError):  # the repaired ops may all have gone with the old widths
+            attempt = job._replace(notes=Notes())
+            if (plan := choose_float32_ops(attempt, new, samples, describe_repairs(job, old))).holds_in_half:
+                return attempt, plan
+    job = job._replace(notes=Notes())
+    return job, choose_float32_ops(job, new, samples)

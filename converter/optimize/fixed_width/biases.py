@@ -41,8 +41,10 @@ class BiasCorrector:
 
 def _round_layer(layer: WeightLayer, form: WeightFormat, observed: InputMean) -> Substitute | None:
     """Round a weight to the very codes that compiling would choose, and find the shift of its bias."""
+    if not np.any(mean := observed.estimate()):
+        return None
     nearest = fit_kernel(form, Held(layer.values.reshape(layer.shape)), (layer.shape[2], layer.shape[3]))
-    if nearest is None or not saves_space(nearest) or not np.any(mean := observed.estimate()):
+    if nearest is None or not saves_space(nearest):
         return None
     stored = nearest.with_fields(*(Held(field.read()) for field in (nearest.codes, nearest.scale, nearest.zero)))
     return Substitute(stored.reshape(layer.shape), measure_bias_shift(layer.values - stored.read(), mean))
