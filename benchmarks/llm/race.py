@@ -24,6 +24,10 @@ from onnx2mnn.converter.providers.loading import Providers
 
 CONTEXT, TIMED, PROMPT, SCORED = 1024, 48, 32, 480
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+COMMANDS = (
+    *("convert --weight-bits 4 --weight-block 32", "llm", "llm --weight-bits 8"),
+    *("llm --weight-bits 4 --no-calibrate", "llm --weight-bits 4", "llm --weight-bits 4 --inputs"),
+)
 
 
 def convert(*arguments):
@@ -99,7 +103,10 @@ def call_in_new_process(function, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
-    source = parser.parse_args().source
+    parser.add_argument("--peer", type=Path, help="a folder from MNN's own exporter, to measure too")
+    parser.add_argument("--command", action="append", help="measure this row in place of the usual ones")
+    options = parser.parse_args()
+    source = options.source
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     given = read_source(source)
     ids = given.tokenizer.encode(TEXT[:20_000]).ids
@@ -107,23 +114,28 @@ def main():
     with OnnxReference(given.model, Providers()) as reference:
         wanted = np.stack(list(reference.decode(given.sizes, calls)))
     print("| Written by | MiB | KL | Top-1 | Prefill | Decode | Peak MiB | To convert |")
+
+    def print_row(name, runner, folder, cost=""):
+        setup = runner, folder, source
+        _, divergence, agreement = measure_logits(call_in_new_process(compute_logits, *setup, calls), wanted)
+        prefill, decode, peak = call_in_new_process(measure_speed, *setup, ids[:CONTEXT])
+        size = sum(path.stat().st_size for path in folder.iterdir() if path.name != "llm.mnn.json") / 2**20
+        cells = name, f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}", f"{decode:.0f}"
+        print(f"| {' | '.join(cells)} | {peak:.0f} | {cost} |", flush=True)
+
+    if options.peer:
+        print_row("MNN's exporter", load_engine, options.peer)
     with tempfile.TemporaryDirectory() as scratch:
         (text := Path(scratch, "text.txt")).write_text(TEXT[-16_000:], "utf-8")
-        commands = "convert --weight-bits 4 --weight-block 32", "llm", "llm --weight-bits 8", "llm --weight-bits 4"
-        commands += ("llm --weight-bits 4 --no-calibrate",)
-        for index, command in enumerate([*commands, "llm --weight-bits 4 --inputs"]):
+        for index, command in enumerate(options.command or COMMANDS):
             folder, words = Path(scratch, str(index)), [*command.split(), *[text] * command.endswith("--inputs")]
             plain = command.startswith("convert")
             seconds, memory = convert(
                 *words, *([given.model, "-o", folder / "model.mnn"] if plain else [source, "-o", folder])
             )
-            setup = load_graph if plain else load_engine, folder, source
-            _, divergence, agreement = measure_logits(call_in_new_process(compute_logits, *setup, calls), wanted)
-            prefill, decode, peak = call_in_new_process(measure_speed, *setup, ids[:CONTEXT])
-            size = sum(path.stat().st_size for path in folder.iterdir()) / 2**20
-            cells = f"`{command}`", f"{size:.0f}", f"{divergence:.3f}", f"{agreement:.0%}", f"{prefill:.0f}"
-            cells += f"{decode:.0f}", f"{peak:.0f}", f"{seconds:.0f} s, {memory:.0f} MiB"
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print_row(
+                f"`{command}`", load_graph if plain else load_engine, folder, f"{seconds:.0f} s, {memory:.0f} MiB"
+            )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 
 import numpy as np
 
@@ -66,7 +67,8 @@ def _scale_in_weights(graph: Graph, exponents: dict[int, int]) -> dict[int, int]
 
 
 def _advise_float32(job: SearchJob, plan: Plan, cause: str, node: str = "") -> Plan:
-    job.notes.add("half-precision", f'the folder has "precision": "high" and not half precision, because {cause}', node)
+    text = f'{PurePath(job.program.name).name} gets "precision": "high" and not half precision, because {cause}'
+    job.notes.add("half-precision", text, node)
     return plan
 
 

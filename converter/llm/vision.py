@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from onnx2mnn.converter.accuracy.criteria import LOGITS_ERROR_IN_HALVES
+from onnx2mnn.converter.llm.chat.conversations import PLAIN
+from onnx2mnn.converter.llm.chat.helpers import quote_text
 from onnx2mnn.converter.llm.decoders import add_decoder
 from onnx2mnn.converter.llm.folder import EngineFolder, choose_runtime_settings
 from onnx2mnn.converter.llm.image_processor import read_image_processor
 from onnx2mnn.converter.llm.job import Converted, FolderJob
-from onnx2mnn.converter.llm.source import find_part
+from onnx2mnn.converter.llm.source import ModelFolder, find_part
 from onnx2mnn.converter.llm.verification.vision import VisionParts, verify_vision
 from onnx2mnn.errors import BadFileError, RefusedError, printable
 from onnx2mnn.schema.lazy import Lazy
@@ -28,7 +33,7 @@ def convert_vision(job: FolderJob, folder: EngineFolder, encoder_file: Path) -> 
         raise BadFileError(
             printable(f"{source.model.parent} has no {_TABLE}.onnx; copy it from the model's repository")
         )
-    source.tokenizer.post_processor = None  # the engine would add its tokens to the text after each picture too
+    job.source = source = _move_prefix_into_template(source)
     table = _find_table(job, table_file)
     encoder = ImageEncoderInterface(processor.size, table.shape[1])
     program = job.prepare(encoder_file, encoder)
@@ -52,3 +57,13 @@ def _find_table(job: FolderJob, path: Path) -> Lazy:
     except RefusedError as refused:
         raise RefusedError(model.name, refused.problems) from None
     return interface.table
+
+
+def _move_prefix_into_template(source: ModelFolder) -> ModelFolder:
+    """Let the template write the tokens that start a text. The engine would add them after each picture too."""
+    tokenizer, template = Tokenizer.from_str(source.tokenizer.to_str()), source.try_template()
+    prefix = "".join(tokenizer.encode("").tokens)
+    tokenizer.post_processor = None
+    is_written = template is None or (template.try_render(PLAIN[0]) or "").startswith(prefix)
+    text = source.template if is_written else f"{{{{ {quote_text(prefix)} }}}}{source.template}"
+    return dataclasses.replace(source, tokenizer=tokenizer, template=text)

@@ -117,7 +117,8 @@ class Decoder:
             b.remember(self.past, self.past_length)
         bound = {name: self._bind_input(b, name, info) for name, info in declared.items()}
         if self.past and not self.caches:
-            raise Unrecognised("the model takes no key-value cache", None, _WITH_CACHE, "input-type")
+            remedy = f"{_WITH_CACHE}; for an embedding model, copy modules.json and 1_Pooling from its repository"
+            raise Unrecognised("the model takes no key-value cache", None, remedy, "input-type")
         return bound
 
     def _bind_input(self, b: Builder, name: str, info: ValueInfoProto) -> Value:

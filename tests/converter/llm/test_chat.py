@@ -54,14 +54,11 @@ def test_the_engine_renders_what_jinja_does(template, engine, folder):
     notes = []
     written = convert_template(template, TOKENS, Prefix("", ""), notes.append)
     engine("load", str(folder), {})
-    own, compared = ChatTemplate(template, TOKENS), 0
-    for chat in *PLAIN, *(chat for feature in FEATURES for chat in feature.conversations):
-        got, wanted = engine("prompt", written, *chat), own.try_render(chat)
-        assert [got] == render_like_engine(written, [chat])
-        if wanted is not None:
-            assert got == wanted
-            compared += 1
-    assert compared >= 4 and not notes
+    chats = [*PLAIN, *(chat for feature in FEATURES for chat in feature.conversations)]
+    got = [engine("prompt", written, *chat) for chat in chats]
+    assert got == render_like_engine(written, chats)
+    pairs = [pair for pair in zip(got, map(ChatTemplate(template, TOKENS).try_render, chats)) if pair[1] is not None]
+    assert len(pairs) >= 4 and [pair for pair in pairs if pair[0] != pair[1]] == notes == []
 
 
 @pytest.mark.parametrize(

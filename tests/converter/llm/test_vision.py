@@ -15,9 +15,7 @@ from tests.converter.llm.vocabularies import in_style
 
 SIZE, PATCH, MEAN, DEVIATION = 32, 16, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
 AROUND, WHOLE, PAD = "<fake_token_around_image>", "<global-img>", "<image>"
-IN_PARTS = (
-    "{{ bos_token }}{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
-)
+IN_PARTS = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|im_end|>{% endfor %}"
 
 
 def save_part(path, g, y, inputs):
