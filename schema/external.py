@@ -10,13 +10,13 @@ import numpy as np
 from onnx2mnn.schema.enums import BinaryKind, DataType, Layout
 from onnx2mnn.schema.lazy import Array, Held, Lazy
 from onnx2mnn.schema.naming import CHECKED
-from onnx2mnn.schema.net import Blob, Net, Op, all_ops
+from onnx2mnn.schema.net import Blob, Net, Op, all_ops, make_op
 from onnx2mnn.schema.params import Binary, CodedWeights, Conv, Reshape
 from onnx2mnn.schema.table import Table, changed, fields_of
 from onnx2mnn.schema.writer import raw_chunks
 
 _MISMATCH = "the .weight file is missing, cut short, or that of another model"
-_WORTH_MOVING, _LONGEST_BIAS = 1024, 1 << 16
+_WORTH_MOVING = 1024
 _BLOB_FIELDS = ("float32s", "int32s", "int8s", "uint8s")
 
 
@@ -58,8 +58,7 @@ class WeightFile:
             ("Reshape", Reshape(layout=Layout.NCHW), [zero, first + 2]),
         ]
         added = [
-            Op(type=kind, main=table, inputs=inputs, outputs=[index], name=_MISMATCH, default_layout=Layout.NCHW)
-            for index, (kind, table, inputs) in enumerate(steps, first)
+            make_op(kind, table, inputs, [index], _MISMATCH) for index, (kind, table, inputs) in enumerate(steps, first)
         ]
         net.ops = [*net.ops[:at], *added, changed(net.ops[at], inputs=[first + 3, *others]), *net.ops[at + 1 :]]
         net.tensors = [*net.tensors, *(f"~{first + step}~checksum" for step in range(len(steps)))]
@@ -94,7 +93,7 @@ class WeightFile:
         """
         if parts[0].nbytes < _WORTH_MOVING:
             return None
-        key = tuple(map(_identify, parts))
+        key = tuple(part.identify() for part in parts)
         if key not in self._offsets:
             self._offsets[key] = self._offsets[key[:1]] = self.size
             self._parts += parts
@@ -107,8 +106,3 @@ def _as_vector(table: Table, name: str) -> Lazy:
     data: Array | Lazy | None = getattr(table, name)
     lazy = data if isinstance(data, Lazy) else Held(np.asarray([] if data is None else data))
     return lazy.astype("<" + fields_of(type(table))[name].code)
-
-
-def _identify(part: Lazy) -> Hashable:
-    """Return a key that equal vectors share. Each use of a weight may have its own array of the same biases."""
-    return (part.dtype, part.read().tobytes()) if part.nbytes <= _LONGEST_BIAS else part.reshape([part.size]).key

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 Array: TypeAlias = NDArray[Any]
 
 WINDOW_BYTES = 4 << 20
+_LONGEST_BIAS = 1 << 16
 
 
 class Lazy:
@@ -41,6 +42,10 @@ class Lazy:
         step = max(1, WINDOW_BYTES * rows // self.nbytes)
         for start in range(0, rows, step):
             yield self.part(0, start, min(start + step, rows))
+
+    def identify(self) -> Hashable:
+        """Return a key that equal vectors share. Each use of a weight may have its own array of the same biases."""
+        return (self.dtype, self.read().tobytes()) if self.nbytes <= _LONGEST_BIAS else self.reshape([self.size]).key
 
     def reshape(self, shape: Sequence[int]) -> Lazy:
         return self if tuple(shape) == self.shape else Reshaped(self, shape)

@@ -72,6 +72,11 @@ class Op(Table):
     default_layout: Layout = Layout.NHWC
 
 
+def make_op(kind: str, main: Table | None, inputs: Sequence[int], outputs: Sequence[int], name: str = "") -> Op:
+    """Make an op in the layout that all of ours have."""
+    return Op(type=kind, main=main, inputs=inputs, outputs=outputs, name=name, default_layout=Layout.NCHW)
+
+
 class QuantInfo(Table):
     scale: float = 0.0
     zero: float = 0.0

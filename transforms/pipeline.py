@@ -53,6 +53,7 @@ from onnx2mnn.transforms.backend.kernels import (
 )
 from onnx2mnn.transforms.backend.plan import Plan
 from onnx2mnn.transforms.backend.residency import keep_on_one_side
+from onnx2mnn.transforms.backend.shared_layers import share_layers
 from onnx2mnn.transforms.backend.storage import sparing, substitution, weights
 from onnx2mnn.transforms.backend.wide.widening import carry_wide_numbers
 from onnx2mnn.transforms.frontend.interface import Interface
@@ -160,6 +161,7 @@ COMPILING = (
     Pass("note-fallbacks", function=note_fallbacks),
     Pass("pin-slow-kernels", function=pin_slow_kernels),
     Pass("pin", function=pin_to_float32),
+    Pass("share-layers", function=share_layers),
     Pass("make-static", function=_make_static),
 )
 PASSES = SIMPLIFYING + COMPILING

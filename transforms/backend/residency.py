@@ -22,7 +22,7 @@ from onnx2mnn.schema.modules import (
     module_numbers,
     runs_subgraphs,
 )
-from onnx2mnn.schema.net import Net, Op, Subgraph, name_of
+from onnx2mnn.schema.net import Net, Op, Subgraph, make_op, name_of
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.emit.ops import add_cpu_copy
@@ -234,9 +234,7 @@ class _Router:
     def _add(self, op_type: str, table: Table | None, inputs: list[int], node: str) -> int:
         index = len(self._tensors)
         self._tensors.append(f"~{index}{name_of(self._graph)}~side")
-        self._ops.append(
-            Op(type=op_type, main=table, inputs=inputs, outputs=[index], name=node, default_layout=Layout.NCHW)
-        )
+        self._ops.append(make_op(op_type, table, inputs, [index], node))
         return index
 
 

@@ -289,7 +289,7 @@ class GraphEmitter:
     def _add(self, op_type: str, table: Table | None, inputs: list[int], names: list[str], node: str = "") -> list[int]:
         outputs = list(range(len(self.tensors), len(self.tensors) + len(names)))
         self.tensors += names
-        op = net.Op(type=op_type, main=table, inputs=inputs, outputs=outputs, name=node, default_layout=Layout.NCHW)
+        op = net.make_op(op_type, table, inputs, outputs, node)
         self.ops.append(op)
         return outputs
 

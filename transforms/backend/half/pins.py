@@ -10,8 +10,8 @@ from collections.abc import Collection
 from typing import TypeVar
 
 from onnx2mnn.schema import params
-from onnx2mnn.schema.enums import DataType, Layout
-from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo, name_of
+from onnx2mnn.schema.enums import DataType
+from onnx2mnn.schema.net import Net, Op, QuantInfo, Subgraph, TensorInfo, make_op, name_of
 from onnx2mnn.schema.table import changed
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Pin
@@ -60,4 +60,4 @@ def make_pin(index: int) -> TensorInfo:
 def make_copy_op(source: int, result: int, node: str, is_float: bool = True) -> Op:
     """Make a `Cast` to the tensor's own type, which is a copy that always runs on the float32 backend."""
     table = params.Cast(target=DataType.FLOAT if is_float else DataType.INT32)
-    return Op(type="Cast", main=table, inputs=[source], outputs=[result], name=node, default_layout=Layout.NCHW)
+    return make_op("Cast", table, [source], [result], node)

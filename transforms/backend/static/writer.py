@@ -12,7 +12,7 @@ from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import DataType, Layout, Usage
 from onnx2mnn.schema.lazy import Array, Held
 from onnx2mnn.schema.modules import SIZING_INPUTS, first_split
-from onnx2mnn.schema.net import Blob, Net, Op, Region, TensorInfo
+from onnx2mnn.schema.net import Blob, Net, Op, Region, TensorInfo, make_op
 from onnx2mnn.schema.table import Table, changed
 from onnx2mnn.transforms.backend.emit.constants import make_blob
 from onnx2mnn.transforms.backend.static.boxes import Box, make_regions
@@ -186,7 +186,7 @@ class StaticWriter:
         operands = [self.materialize(index) for index in inputs]
         if operands and all(index in self._blobs for index in operands):
             operands = self._tie_to_input(op_type, operands)
-        op = Op(type=op_type, main=table, inputs=operands, outputs=outputs, name=self._node, default_layout=Layout.NCHW)
+        op = make_op(op_type, table, operands, outputs, self._node)
         self._ops.append(op)
         return outputs[0]
 
