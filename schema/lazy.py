@@ -45,7 +45,8 @@ class Lazy:
 
     def identify(self) -> Hashable:
         """Return a key that equal vectors share. Each use of a weight may have its own array of the same biases."""
-        return (self.dtype, self.read().tobytes()) if self.nbytes <= _LONGEST_BIAS else self.reshape([self.size]).key
+        is_bias = self.nbytes <= _LONGEST_BIAS or (isinstance(self, Held) and len(self.shape) == 1)
+        return (self.dtype, self.read().tobytes()) if is_bias else self.reshape([self.size]).key
 
     def reshape(self, shape: Sequence[int]) -> Lazy:
         return self if tuple(shape) == self.shape else Reshaped(self, shape)

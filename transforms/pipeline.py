@@ -133,7 +133,10 @@ SIMPLIFYING = (
 COMPILING = (
     Pass(
         "choose-kernels",
-        rewrites_in(tiling, upsampling, framing, folding, toom_cook, startup, gpu_layers, gelu, fused, int8),
+        [
+            *rewrites_in(tiling, upsampling, framing, folding, toom_cook, startup, gpu_layers, gelu, fused, int8),
+            products.read_transposed,
+        ],
     ),
     Pass("assign-ids-for-weights", function=_assign_ids),
     Pass("spare-small-kernels", function=sparing.spare_smallest_kernels),

@@ -90,3 +90,10 @@ def test_half_precision_gets_the_runtimes_gelu_and_a_pinned_silu(tmp_path):
     (silu,) = (op for op in net.ops if op.type == "UnaryOp" and op.main.kind.name == "SILU")
     assert op_counts(net)["GELU_STANDARD"] == 1 and [info.index for info in net.tensor_infos] == list(silu.outputs)
     assert onnx2mnn.verify(model, path).ok and onnx2mnn.verify(model, path, precision="fp16", runs=1).ok
+
+
+@pytest.mark.parametrize(("order", "copies"), [("0,1,3,2", 0), ("0,2,3,1", 1)])
+def test_a_product_reads_a_cache_of_keys_transposed(order, copies):
+    text = f"g (float[N,2,S,2] q, float[N,2,2,2] k) => (y) {{ t = Transpose<perm=[{order}]>(k) y = MatMul(q, t) }}"
+    net = assert_converts(text, {"S": 1}, {"S": 5}, {"S": 1, "N": 1})
+    assert op_counts(net)["Permute"] == copies

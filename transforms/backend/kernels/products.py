@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Quirk
-from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
+from onnx2mnn.transforms.ir import Builder, Value, has_one_use
 from onnx2mnn.transforms.ir.analysis import is_moderate, is_power_of_two, may_round_otherwise
 from onnx2mnn.transforms.ir.graph import Need
-from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul
+from onnx2mnn.transforms.ir.ops import Conv, Div, MatMul, Transpose
 
 
 @guard(Div, Quirk.slowness("slow-division", "`REALDIV` divides one element at a time."))
@@ -46,3 +48,15 @@ def convolve_by_constant_matrix(b: Builder, y: Value) -> Value | None:
     x = b.assume(x, shape=(*x.dims[:-1], inputs))
     rows = b.apply(Conv(), b.reshape(x, [-1, inputs, 1, 1]), kernel, b.const(np.zeros(outputs, np.float32)))
     return b.reshape(rows, [*[1] * (y.rank - x.rank), *b.dims(x)[:-1], outputs])
+
+
+@guard(MatMul, Quirk.slowness("transpose-copies", "A transposition before a `MatMul` is a copy of its own.", on=ON_CPU))
+def read_transposed(b: Builder, y: Value) -> Value | None:
+    """Let the product read its second operand transposed, as it can the keys in a cache."""
+    prim, (x, turned) = y.prim_as(MatMul), y.args
+    if not isinstance(turned.prim, Transpose) or not has_one_use(turned):
+        return None
+    *outer, rows, columns = range(len(turned.prim.perm))
+    if turned.prim.perm != (*outer, columns, rows):
+        return None
+    return b.apply(replace(prim, transpose_b=not prim.transpose_b), x, turned.args[0])
