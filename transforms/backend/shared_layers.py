@@ -35,7 +35,7 @@ def share_layers(context: Compilation) -> None:
     has_pins = any(graph.tensor_infos for graph in graphs_of(net).values())
     if has_pins or not (context.needs_modules and _PACKED_FOR_EACH_USE.is_guarded_for(context.target)):
         return
-    graphs = [net, *([] if context.target.is_half else _list_branches(net))]
+    graphs: list[Net | Subgraph] = [net, *([] if context.target.is_half else _list_branches(net))]
     uses = defaultdict[Hashable, list[Op]](list)
     for op in (op for graph in graphs for op in graph.ops if _is_large_layer(op)):
         uses[_identify(op.main)].append(op)

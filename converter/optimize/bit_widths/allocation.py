@@ -17,7 +17,7 @@ _INT8_SHARE = 0.7
 def allocate_within(
     costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int], allowance: float
 ) -> LayerFormats:
-    """Choose int8 for the layers that do the most work for their error, and the smallest weights for the rest."""
+    """Choose int8 for the layers that save the most time for their error, and the smallest weights for the rest."""
     choices, left = {}, allowance
     for layer in _rank_for_int8(costs, work):
         if left - costs[layer][INT8].square >= allowance * (1 - _INT8_SHARE):
@@ -32,8 +32,9 @@ def predict_totals(costs: Mapping[WeightLayer, Costs], choices: LayerFormats) ->
 
 
 def _rank_for_int8(costs: Mapping[WeightLayer, Costs], work: Mapping[WeightLayer, int]) -> list[WeightLayer]:
-    able = [layer for layer in costs if INT8 in costs[layer]]
-    return sorted(able, key=lambda layer: costs[layer][INT8].square / max(work[layer], 1))
+    savings = {layer: work[layer] * (layer.int8_saving or 0) for layer in costs if INT8 in costs[layer]}
+    faster = [layer for layer, saving in savings.items() if saving > 0]
+    return sorted(faster, key=lambda layer: costs[layer][INT8].square / savings[layer])
 
 
 def _shrink_greedily(costs: Mapping[WeightLayer, Costs], allowance: float) -> LayerFormats:

@@ -41,7 +41,7 @@ class WeightLayer:
     digest: str
     conv: Conv | None
     is_table: bool
-    suits_int8: bool
+    int8_saving: float | None
     uses: list[WeightUse]
     exact_bits: int
     """The width in which the model has it."""
@@ -52,6 +52,10 @@ class WeightLayer:
     @property
     def is_dense(self) -> bool:
         return self.conv is not None and self.conv.group == 1 and not self.conv.transposed
+
+    @property
+    def suits_int8(self) -> bool:
+        return self.int8_saving is not None and len(self.sites) == 1
 
     @property
     def fits_half(self) -> bool:
@@ -78,18 +82,16 @@ class FloatModel:
         self.net = materialize(compiled.net)
         self._find_sites(compiled, {new.data.key: layer for layer, new in in_float32.items()})
         self.layers = [layer for layer in self.weights if layer.sites]
-        for layer in self.layers:
-            layer.suits_int8 &= len(layer.sites) == 1
 
     def _find_weights(self) -> dict[WeightLayer, Substitute]:
         """Return each finite weight, with a substitute that has it stored in float32."""
         layers: dict[Hashable, WeightLayer] = {}
         in_float32: dict[WeightLayer, Substitute] = {}
         compiled = self._job.compile(Plan(), "substitute-weights")
-        for node, data, uses, conv, is_table, suits_int8 in list_weights(compiled):
+        for node, data, uses, conv, is_table, int8_saving in list_weights(compiled):
             if recipes.magnitude(data) < 1e30:
                 digest, bits = _hash_weight(data), 32 if recipes.half_type(data) is None else 16
-                new = WeightLayer(node, data.shape, digest, conv, is_table, suits_int8, [], bits)
+                new = WeightLayer(node, data.shape, digest, conv, is_table, int8_saving, [], bits)
                 layer = layers.setdefault((digest, data.shape, conv and (conv.group, conv.transposed)), new)
                 layer.uses += uses
                 in_float32.setdefault(layer, Substitute(Mapped(new, np.asarray, [data], np.float32)))

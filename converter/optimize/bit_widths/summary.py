@@ -46,4 +46,4 @@ def _note_formats(search: BitWidthSearch, trial: MeasuredFile, note: Callable[[s
         quantised = [layer for layer, form in trial.choices.items() if form.int8]
         share = sum(work[layer] for layer in quantised) / max(sum(work.values()), 1)
         gained = f"{len(quantised)} layers run in int8, with {share:.0%} of the multiply-adds by weights"
-        note(gained if quantised else "no layer runs in int8 within the budget, so --int8 gains nothing")
+        note(gained if quantised else "no layer is faster in int8 within the budget, so --int8 gains nothing")

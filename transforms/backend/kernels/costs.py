@@ -68,6 +68,11 @@ class CostModel(NamedTuple):
     def price_depthwise(self, elements: int, taps: int) -> float:
         return _OP + elements * (4 + 2 * taps) / self.lanes
 
+    def price_int8(self, positions: int, inputs: int, outputs: int, taps: int) -> float:
+        """Price the int8 kernel on a core with `sdot`, with the conversions before and after it."""
+        gathering = taps * (15 + 1.3 * inputs) if taps > 1 else 0
+        return 3 * _OP + positions * (gathering + 0.075 * taps * inputs * outputs + 3.3 * (inputs + outputs))
+
     def price_copy(self, elements: int, is_in_vectors: bool = False) -> float:
         return _OP + elements * _COPY / (self.lanes if is_in_vectors else 1)
 

@@ -8,6 +8,8 @@ from onnx2mnn.schema.encode import coded_integers
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guards.arithmetic import CONSTANTS_ARE_CLAMPED, ROUNDING_OFFSET
+from onnx2mnn.transforms.backend.kernels.costs import CostModel, guess_size
+from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
 from onnx2mnn.transforms.backend.quirk import BEFORE_3_6, LOW_MEMORY, Effect, Quirk
 from onnx2mnn.transforms.backend.storage.recipes import as_codes
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
@@ -55,9 +57,21 @@ def _fold_activation(grid: ops.Grid, activation: str) -> ops.Grid:
 
 
 def suits_kernel(b: Builder, prim: ops.Conv, weight: Value) -> bool:
-    """Return whether the target has the int8 kernel, and that kernel can run this convolution with profit."""
+    """Return whether the target has the int8 kernel, and that kernel can run this convolution."""
     lacking = is_guarded(b, _NO_INT8) or is_guarded(b, _NO_INT8_ON_GPUS)
     return not (lacking or prim.transposed or prim.group > 1 or weight.length(1) < _FEWEST_CHANNELS)
+
+
+def estimate_saving(b: Builder, y: Value) -> float:
+    """Estimate the instructions that int8 saves for each multiply-add of a convolution that lies between floats."""
+    (outputs, inputs, height, width), costs = map(y.args[1].length, range(4)), CostModel.for_target(b)
+    rows, columns, taps = guess_size(y.dims[2]), guess_size(y.dims[3]), height * width
+    positions = max(rows * columns * guess_size(y.dims[0]) if rows == columns == 1 else rows * columns, 1)
+    if may_use_winograd(y) and width == 3:
+        plain = costs.price_winograd(rows, columns, inputs, outputs)
+    else:
+        plain = costs.price_convolution(positions, inputs, outputs, taps)
+    return (plain - costs.price_int8(positions, inputs, outputs, taps)) / (positions * inputs * outputs * taps)
 
 
 def _find_int8_filters(b: Builder, conv: Value) -> Quantized | None:

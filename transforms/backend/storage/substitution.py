@@ -31,7 +31,8 @@ class FloatWeight(NamedTuple):
     """The convolution whose kernel it is."""
     is_table: bool
     """Whether its rows are gathered, as those of an embedding are."""
-    suits_int8: bool
+    int8_saving: float | None
+    """The instructions that the int8 kernel saves for each multiply-add, if it can run the convolution."""
 
 
 def list_weights(context: Compilation) -> list[FloatWeight]:
@@ -51,8 +52,9 @@ def list_weights(context: Compilation) -> list[FloatWeight]:
         conv = ops[0].prim if isinstance(ops[0].prim, Conv) else None
         is_table = all(isinstance(op.prim, Gather) and op.inputs[2].scalar == 0 for op in ops)
         suits_int8 = bool(conv and ops[0] in main and int8.suits_kernel(b, conv, x))
+        saving = int8.estimate_saving(b, ops[0].outputs[0]) if suits_int8 else None
         uses = [WeightUse(x.id, op.outputs[0].id) for op in ops]
-        weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, suits_int8))
+        weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, saving))
     return weights
 
 

@@ -47,12 +47,12 @@ def test_the_budget_holds_on_unseen_inputs_in_less_space_than_any_uniform_settin
 )
 @pytest.mark.parametrize("name", MODELS)
 def test_the_budget_combines_with_other_options(name, options, tmp_path):
-    model, samples = MODELS[name][0](), MODELS[name][1](36)[::3]  # every third has the same shape
+    model, samples = MODELS[name][0](), MODELS[name][1](108)[::3]  # every third has the same shape
     shapes = {"x": samples[0]["x"].shape}
     done = onnx2mnn.convert(
-        model, tmp_path / "m.mnn", inputs=samples[:8], max_error=0.05, input_shapes=shapes, **options
+        model, tmp_path / "m.mnn", inputs=samples[:32], max_error=0.05, input_shapes=shapes, **options
     )
-    assert 0.005 < error_of(done.path, model, samples[8:]) < 0.05
+    assert 0.005 < error_of(done.path, model, samples[32:]) < 0.05
 
 
 def bits_by_node(plan):
@@ -162,7 +162,7 @@ def test_int8_kernels(budget, run, tmp_path):
 
 def test_a_layer_that_int8_would_break_stays_float(tmp_path):
     """The second product reads only the channels that the first makes a thousand times smaller than the others."""
-    given = weights(u=(64, 64), v=(64, 16), w=(64, 256), z=(256, 16))
+    given = weights(u=(64, 64), v=(64, 64), w=(64, 256), z=(256, 64))
     given["u"][:, :32] *= 1000
     given["v"][:32] = 0
     text = """g (float[8, 64] x) => (y) { [wide] a = MatMul(x, u) r = Relu(a) [picky] b = MatMul(r, v)
@@ -172,6 +172,16 @@ def test_a_layer_that_int8_would_break_stays_float(tmp_path):
     done = onnx2mnn.convert(model, tmp_path / "m.mnn", inputs=samples[:32], int8=True, save_plan=plan)
     floats = [layer["node"] for layer in tomllib.loads(plan.read_text())["layers"] if not layer.get("int8")]
     assert floats == ["wide", "picky"] and error_of(done.path, model, samples[32:]) < 0.05
+
+
+@pytest.mark.parametrize(("stride", "count"), [(1, 0), (2, 1)])
+def test_a_layer_that_winograds_method_makes_faster_than_int8_stays_float(stride, count, tmp_path):
+    text = f"g (float[1,32,24,24] x) => (y) {{ y = Conv<strides=[{stride},{stride}], pads=[1,1,1,1]>(x, w) }}"
+    samples = [{"x": x} for x in np.random.default_rng(0).normal(size=(8, 1, 32, 24, 24)).astype("f4")]
+    done = onnx2mnn.convert(
+        model_of(text, weights=weights(w=(32, 32, 3, 3))), tmp_path / "m.mnn", inputs=samples, int8=True
+    )
+    assert op_counts(read_model(done.path).net)["ConvInt8"] == count
 
 
 @needs_arm
