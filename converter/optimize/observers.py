@@ -131,7 +131,8 @@ class CentredHessian(Hessian):
         super().__init__(conv, weight_shape, has_moments)
         self._count, self._sums, self._random = 0, np.zeros(self._shape), np.random.default_rng(0)
         self._origin: Array | None = None
-        self._positions = min(max(int(_PRODUCTS / self._shape[1] ** 2), _FEWEST_POSITIONS), _POSITIONS)
+        affordable = int(_PRODUCTS / self._shape[1] ** 2) if has_moments else 0
+        self._positions = min(max(affordable, _FEWEST_POSITIONS), _POSITIONS)
 
     def update(self, array: Array) -> None:
         if len(rows := sample_windows(self._conv, array, self._kernel, self._positions, self._random)):

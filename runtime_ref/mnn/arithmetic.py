@@ -12,7 +12,7 @@ from onnx2mnn.runtime_ref.mnn.call import LANES
 from onnx2mnn.runtime_ref.mnn.faults import KernelFault
 from onnx2mnn.schema.lazy import Array, cut
 
-_EXP_LIMIT = 87
+EXP_LIMIT = 87
 _ERF_STEPS, _ERF_RANGE = 1024, 4  # erf(4) is 1 in float32
 
 
@@ -45,7 +45,8 @@ def leaky_relu(x: Array, slope: Any) -> Array:
 
 def exp(x: Array) -> Array:
     """Compute the runtime's exponential, which is never 0 or inf. NaN gives the smallest result."""
-    return np.asarray(np.exp(np.fmin(np.fmax(x, -_EXP_LIMIT), _EXP_LIMIT)))
+    powers = np.asarray(np.fmax(x, -EXP_LIMIT))
+    return np.exp(np.fmin(powers, EXP_LIMIT, out=powers), out=powers)
 
 
 def sigmoid(x: Array) -> Array:
@@ -96,7 +97,7 @@ def softmax(x: Array, axis: int) -> Array:
     peak = np.fmax.reduce(x, axis, keepdims=True, initial=np.finfo(np.float32).min)
     powers = x - peak
     vectors = cut(powers, axis, 0, x.shape[axis] // LANES * LANES)
-    np.fmax(vectors, -_EXP_LIMIT, out=vectors)
+    np.fmax(vectors, -EXP_LIMIT, out=vectors)
     np.exp(powers, out=powers)
     return np.asarray(powers * (1 / (powers.sum(axis, keepdims=True) + np.float32(1e-20))))
 

@@ -137,10 +137,12 @@ def _cast(call: OpCall, x: Array) -> Array:
 def _softmax(call: OpCall, x: Array) -> Array:
     """Compute softmax in float32. In whole vectors NaN spreads, and after them it counts as a masked entry."""
     axis = wrap_axis(call.table(params.Axis).axis, x.ndim)
-    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
-    powers, whole = fn.exp(shifted), x.shape[axis] // LANES * LANES
-    cut(powers, axis, 0, whole)[np.isnan(cut(shifted, axis, 0, whole))] = np.nan
-    return np.asarray(powers * (1 / powers.sum(axis, keepdims=True)))
+    powers = np.asarray(x - x.max(axis, keepdims=True, initial=-np.inf))
+    rest = cut(powers, axis, x.shape[axis] // LANES * LANES, x.shape[axis])
+    rest[np.isnan(rest)] = -np.inf
+    np.exp(np.clip(powers, -fn.EXP_LIMIT, 0, out=powers), out=powers)
+    powers *= 1 / powers.sum(axis, keepdims=True)
+    return powers
 
 
 def _cumsum(call: OpCall, x: Array, axis: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from onnx2mnn.runtime_ref.mnn.precision import HalfRounder, round_to_half
 from onnx2mnn.schema.lazy import Array
 
 _MOST_TERMS = 1 << 21
-"""A product with more terms than this is not summed term by term, unless its sums may stall."""
+"""A product with more terms than this is summed term by term only in the rows and columns that may stall."""
+_MOST_EXACT_SQUARES = 1 << 25
 _ROUNDING = 2.1e-4
 """The root mean square of the relative error of one rounding."""
 _STALLING = 400
@@ -30,20 +32,45 @@ def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
     share of the whole sum, plus a random walk that the squares of the terms give the size of.
     """
     y, length = multiply_matrices(a, b), a.shape[-1]
-    if y.size * length > _MOST_TERMS:
-        squares, powers = multiply_matrices(a * a, b * b), y * y
-        if length < _STALLING or not (powers > _STALLING * squares).any():
-            steps = length * max(np.count_nonzero(a) / a.size * np.count_nonzero(b) / b.size, 1 / length)
-            squares *= 0.5
-            powers += squares
-            sizes = np.sqrt(powers, out=powers)
-            if not sizes.max() <= precision.largest:
-                y = np.where(sizes > precision.largest, np.copysign(np.float32(1e9), y), y)
-            noise, errors = _noise_table() * np.float32(_ROUNDING * math.sqrt(steps / 3)), sizes.reshape(-1)
-            for start in range(0, errors.size, noise.size):
-                errors[start : start + noise.size] *= noise[: errors.size - start]
-            errors += y.reshape(-1)
-            return precision.round(errors.reshape(y.shape))
+    if y.size * length <= _MOST_TERMS:
+        return _sum_by_terms(precision, a, b, y)
+    squares, powers = _sum_squares_of_terms(a, b, y.size * length), y * y
+    stalls = powers > _STALLING * squares if length >= _STALLING else np.zeros(1, bool)
+    steps = length * max(np.count_nonzero(a) / a.size * np.count_nonzero(b) / b.size, 1 / length)
+    squares *= 0.5
+    powers += squares
+    sizes, sums = np.sqrt(powers, out=powers), y
+    if not sizes.max() <= precision.largest:
+        sums = np.where(sizes > precision.largest, np.copysign(np.float32(1e9), y), y)
+    noise, errors = _noise_table() * np.float32(_ROUNDING * math.sqrt(steps / 3)), sizes.reshape(-1)
+    for start in range(0, errors.size, noise.size):
+        errors[start : start + noise.size] *= noise[: errors.size - start]
+    errors += sums.reshape(-1)
+    result = errors.reshape(y.shape)
+    if stalls.any():
+        by_matrix = stalls.reshape(-1, *y.shape[-2:]).any(0)
+        rows, columns = np.flatnonzero(by_matrix.any(1)), np.flatnonzero(by_matrix.any(0))
+        block = ..., rows[:, None], columns
+        result[block] = _sum_by_terms(precision, a[..., rows, :], b[..., columns], y[block])
+    return precision.round(result)
+
+
+def _sum_squares_of_terms(a: Array, b: Array, terms: int) -> Array:
+    """Return the sum of the squares of each result's terms.
+
+    For a huge product it is estimated as a factor for each row times one for each column, which spares a second one.
+    """
+    a, b = a * a, b * b
+    if terms <= _MOST_EXACT_SQUARES:
+        return multiply_matrices(a, b)
+    mean_row, mean_column = a.mean(-2, keepdims=True), b.mean(-1, keepdims=True)
+    mean = np.maximum(mean_row @ mean_column, np.finfo(np.float32).tiny)
+    return np.asarray((a @ mean_column / mean) * (mean_row @ b))
+
+
+def _sum_by_terms(precision: HalfRounder, a: Array, b: Array, y: Array) -> Array:
+    """Compute `a @ b`, whose exact value is `y`, and round after each term."""
+    length = a.shape[-1]
     total, reach = np.zeros(y.shape, np.float32), np.abs(a).max(initial=0) * np.abs(b).max(initial=0) * length
     narrow = round_to_half if reach < precision.largest else precision.round
     is_ordinary = length >= _LONG_SUM and np.abs(y).max(initial=0) > _FAR_FROM_SUBNORMAL
@@ -60,16 +87,17 @@ def _sum_in_blocks(a: Array, b: Array) -> Array:
     The operands have the same batch. The sums are taken in blocks that stay in the cache.
     """
     shape = *a.shape[:-1], b.shape[-1]
-    if math.prod(shape) > _CACHED_VALUES and (a.ndim > 2 or len(a) > 1):
-        if a.ndim > 2:
-            return np.stack(list(map(_sum_in_blocks, a, b)))
+    if a.ndim > 2 and (math.prod(shape) > _CACHED_VALUES or len(a) == 1):
+        return np.stack(list(map(_sum_in_blocks, a, b)))
+    if math.prod(shape) > _CACHED_VALUES and len(a) > 1:
         return np.concatenate([_sum_in_blocks(part, b) for part in np.array_split(a, 2)])
     if a.ndim == 2 and shape[0] > shape[1]:  # NumPy is slow on short rows
         return _sum_in_blocks(b.T, a.T).T
     total, high = np.zeros((2, *shape), np.float32)
     columns, rows = np.moveaxis(a, -1, 0)[..., None], np.moveaxis(b, -2, 0)[..., None, :]
-    for column, row in zip(columns, np.ascontiguousarray(rows)):
-        total += np.multiply(column, row, out=high)
+    multiply: Callable[..., Array] = np.dot if a.ndim == 2 else np.multiply  # BLAS is the faster
+    for column, row in zip(np.ascontiguousarray(columns), np.ascontiguousarray(rows)):
+        total += multiply(column, row, out=high)
         np.multiply(total, _SPLITTER, out=high)
         total -= high
         total += high

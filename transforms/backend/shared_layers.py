@@ -33,7 +33,8 @@ def share_layers(context: Compilation) -> None:
     """
     net = context.net
     has_pins = any(graph.tensor_infos for graph in graphs_of(net).values())
-    if has_pins or not (context.needs_modules and _PACKED_FOR_EACH_USE.is_guarded_for(context.target)):
+    is_guarded = _PACKED_FOR_EACH_USE.is_guarded_for(context.target) and not context.target.is_gpu
+    if has_pins or not (context.needs_modules and is_guarded):
         return
     graphs: list[Net | Subgraph] = [net, *([] if context.target.is_half else _list_branches(net))]
     uses = defaultdict[Hashable, list[Op]](list)
