@@ -131,6 +131,7 @@ SIMPLIFYING = (
     Pass("assign-ids", function=_assign_ids),
 )
 COMPILING = (
+    Pass("infer-facts-for-forms", function=_infer_facts, only_if=winograd.has_candidates),
     Pass(
         "choose-kernels",
         [

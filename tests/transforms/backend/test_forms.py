@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import onnx2mnn
@@ -31,7 +31,8 @@ def weights_of(**shapes):
     return {name: rng.normal(0, np.prod(shape[1:]) ** -0.5, shape).astype(np.float32) for name, shape in shapes.items()}
 
 
-@given(st.integers(0, 7), st.integers(1, 3), st.integers(2, 9), st.integers(1, 4), PADS, PADS, st.booleans())
+@example(-1, 3, 3, 2, 1, 1, True)  # the last form is the depthwise one
+@given(st.integers(0, 8), st.integers(1, 3), st.integers(2, 9), st.integers(1, 4), PADS, PADS, st.booleans())
 def test_a_folded_width(choice, height, width, stride, left, right, is_dynamic):
     pads = f"pads=[{height // 2},{min(left, width - 1)},0,{min(right, max(width - 1 - left, 0))}]"
     size, conv = "W" if is_dynamic else "23", f"c = Conv<strides=[1,{stride}], {pads}>(p, w, bias)"

@@ -1,7 +1,8 @@
 """Folds the width of a convolution into its channels, where it has too few of those for the runtime's kernel.
 
 A block of neighbouring columns becomes the channels of one column, and the filters are repeated at each shift within a
-block. The sums have the same terms as before, and some zeros.
+block. The sums have the same terms as before, and some zeros. A few filters may instead each be a depthwise
+convolution, whose channels are then added up.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from functools import partial
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
+from onnx2mnn.transforms.backend.guarding import apply_activation, apply_guarded, guard
 from onnx2mnn.transforms.backend.kernels.costs import CostModel, Form, build_cheapest, guess_size, may_change_weights
 from onnx2mnn.transforms.backend.kernels.winograd import error_shows, may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
@@ -35,7 +36,7 @@ _MANY_CHANNELS = 32
     ),
 )
 def fold_width(b: Builder, y: Value) -> Value | None:
-    """Make blocks of columns the channels, where the cost model finds that clearly cheaper."""
+    """Make blocks of columns the channels, or each filter depthwise, where the cost model finds that cheaper."""
     prim, (x, weight, _) = y.prim_as(Conv), y.args
     outputs, inputs, height, width = map(weight.length, range(4))
     is_plain = prim.group == 1 and not prim.transposed and prim.dilations[1] == 1 and width > 1
@@ -47,8 +48,24 @@ def fold_width(b: Builder, y: Value) -> Value | None:
     if may_use_winograd(y) and not error_shows(b, y):
         plain = costs.price_winograd(rows, columns, inputs, outputs) if width == 3 else 0
     else:
-        plain = costs.price_convolution(rows * columns, inputs, outputs, height * width)
-    return build_cheapest(b, y, plain, _list_forms(b, y, costs, rows, columns))
+        taps = height * (width + may_use_winograd(y))  # with the column that keeps it from Winograd's method
+        plain = costs.price_convolution(rows * columns, inputs, outputs, taps)
+    forms = list(_list_forms(b, y, costs, rows, columns))
+    if inputs > 1:
+        elements = rows * columns * math.ceil(inputs / costs.lanes) * costs.lanes
+        cost = outputs * (costs.price_depthwise(elements, height * width) + costs.price_copy(elements))
+        forms.append(Form(cost, weight.size or 0, partial(_convolve_depthwise, b, y)))
+    return build_cheapest(b, y, plain, forms)
+
+
+def _convolve_depthwise(b: Builder, y: Value) -> Value:
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    inputs, sums = weight.length(1), []
+    depthwise, zeros = replace(prim, group=inputs, activation=""), b.const(np.zeros(inputs, np.float32), bias.dtype)
+    for kernel in weight.array():
+        (terms,) = apply_guarded(b, depthwise, x, b.const(kernel[:, None], weight.dtype), zeros)
+        sums.append(b.reduce("sum", terms, 1, keep=True))
+    return apply_activation(b, b.concat(sums, 1) + b.along(bias, 1, 4), prim)
 
 
 def _list_forms(b: Builder, y: Value, costs: CostModel, rows: int, columns: int) -> Iterator[Form]:
