@@ -60,10 +60,12 @@ def test_toom_cook(choice, taps, before, after, is_upright):
     assert building.called
 
 
-def test_a_nan_spoils_only_its_own_sample(tmp_path):
+@pytest.mark.parametrize("channels", ["1", "C"])
+def test_a_nan_spoils_only_its_own_sample(channels, tmp_path):
     x = np.ones((3, 1, 4000), np.float32)
     x[1, 0, 7] = np.nan
-    path = convert_text("g (float[N,1,4000] x) => (y) { y = Conv(x, w) }", tmp_path, weights=weights_of(w=(1, 1, 64)))
+    text = f"g (float[N,{channels},4000] x) => (y) {{ y = Conv(x, w) }}"
+    path = convert_text(text, tmp_path, weights=weights_of(w=(1, 1, 64)))
     (got,) = run_on_runtime(path, [{"x": x}])
     assert np.isnan(got["y"]).all((1, 2)).tolist() == np.isnan(got["y"]).any((1, 2)).tolist() == [False, True, False]
 

@@ -85,6 +85,11 @@ def guess_size(size: Dim) -> int:
     return max(dims.low(size), math.ceil(_USUAL_SIZE * dims.high(size) / MAX_ELEMENTS))
 
 
+def assume_channels(b: Builder, x: Value, count: int) -> Value:
+    """Give an image the channels that its weight says, so that its samples can be followed through a reshaping."""
+    return b.assume(x, shape=(x.dims[0], count, *x.dims[2:]))
+
+
 def may_change_weights(b: Builder, y: Value) -> bool:
     """Return whether a convolution may get other weights: not if the user or the model has made them small."""
     weight, bias = y.args[1].const, y.args[2].const

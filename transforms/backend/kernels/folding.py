@@ -15,7 +15,14 @@ from functools import partial
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import apply_activation, apply_guarded, guard
-from onnx2mnn.transforms.backend.kernels.costs import CostModel, Form, build_cheapest, guess_size, may_change_weights
+from onnx2mnn.transforms.backend.kernels.costs import (
+    CostModel,
+    Form,
+    assume_channels,
+    build_cheapest,
+    guess_size,
+    may_change_weights,
+)
 from onnx2mnn.transforms.backend.kernels.winograd import error_shows, may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
@@ -95,6 +102,7 @@ def _convolve_folded(b: Builder, y: Value, phases: int, taps: int) -> Value:
         shifted[:, phase, :, :, phase * stride : phase * stride + width] = weight.array()
     filters = shifted.reshape(outputs * phases, inputs, height, taps, block).transpose(0, 1, 4, 2, 3)
 
+    x = assume_channels(b, x, inputs)
     batch, _, rows, length = b.dims(x)
     columns = (length + left + right - width) // stride + 1
     count = (columns + phases - 1) // phases

@@ -14,7 +14,14 @@ import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
-from onnx2mnn.transforms.backend.kernels.costs import CostModel, Form, build_cheapest, guess_size, may_change_weights
+from onnx2mnn.transforms.backend.kernels.costs import (
+    CostModel,
+    Form,
+    assume_channels,
+    build_cheapest,
+    guess_size,
+    may_change_weights,
+)
 from onnx2mnn.transforms.backend.kernels.winograd import error_shows
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
@@ -80,7 +87,7 @@ def _convolve_in_tiles(b: Builder, y: Value, axis: int, tile: int) -> Value:
         return apply_guarded(b, conv, operand, b.const(kernel.astype(np.float32), weight.dtype), shift)[0]
 
     # The last tile reads up to `tile - 1` more zeros, and gives as many results too many.
-    signal, products = b.reshape(x, [batch, inputs, 1, length]), []
+    signal, products = b.reshape(assume_channels(b, x, inputs), [batch, inputs, 1, length]), []
     evaluating = Conv(strides=(1, tile), pads=(0, before, 0, after + tile - 1), group=inputs)
     for row, matrix in zip(source, np.einsum("pt,oit->poi", filters, weight.array().reshape(outputs, inputs, taps))):
         values = convolve(evaluating, signal, np.tile(row, (inputs, 1, 1, 1)))
