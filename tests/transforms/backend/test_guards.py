@@ -142,3 +142,8 @@ def test_a_pool_whose_padding_holds_a_window_needs_no_guard():
     pool = "MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>"
     text = f"g (float[N,C,H,W] x) => (y) {{ r = Relu(x) y = {pool} (r) }}"
     assert not op_counts(assert_converts(text))["MUL"]
+
+
+def test_a_mean_of_one_pixel_needs_no_convolution_which_vulkan_would_get_wrong():
+    text = "g (float[N,3,H,4] x) => (y) { p = AveragePool<kernel_shape=[1,1], strides=[1,1]>(x) y = Floor(p) }"
+    assert not op_counts(assert_converts(text, {"N": 1}, {"N": 4}))["Convolution"]

@@ -37,7 +37,7 @@ def divide_the_sum(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim
     if not last_bit_matters(y, Need.EXACT):
         return None
-    if isinstance(prim, ops.Pool) and prim.name == "average":
+    if isinstance(prim, ops.Pool) and prim.name == "average" and prim.kernel != (1, 1):
         return b.reduce("mean", x, (2, 3), keep=True) if prim.kernel is None else average_windows(b, x, prim)
     if isinstance(prim, ops.ReduceMean):
         return b.reduce("sum", x, prim.axes, prim.keep) / _count_terms(b, x, prim.axes)
