@@ -4,6 +4,7 @@ Each folder gets the check of `onnx2mnn llm --verify`, on the real engine and ag
 """
 
 import argparse
+import functools
 import tempfile
 from pathlib import Path
 
@@ -32,9 +33,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         arguments = options.source, Path(scratch, "ours"), None, Providers(), True, ignore_progress
         done, check = write_llm(*arguments, weight_bits=options.weight_bits)
-        print_row("ours", done.path, check.func)
+        verify = functools.partial(check.func, *check.args[:-1])  # the last argument is the folder
+        print_row("ours", done.path, verify)
         for folder in options.peer:
-            print_row(str(folder), folder, check.func)
+            print_row(str(folder), folder, verify)
 
 
 if __name__ == "__main__":
