@@ -46,7 +46,8 @@ def leaky_relu(x: Array, slope: Any) -> Array:
 def exp(x: Array) -> Array:
     """Compute the runtime's exponential, which is never 0 or inf. NaN gives the smallest result."""
     powers = np.asarray(np.fmax(x, -EXP_LIMIT))
-    return np.exp(np.fmin(powers, EXP_LIMIT, out=powers), out=powers)
+    np.exp(np.fmin(powers, EXP_LIMIT, out=powers), out=powers)
+    return powers
 
 
 def sigmoid(x: Array) -> Array:

@@ -48,7 +48,7 @@ def half_matmul(precision: HalfRounder, a: Array, b: Array) -> Array:
     errors += sums.reshape(-1)
     result = errors.reshape(y.shape)
     if stalls.any():
-        by_matrix = stalls.reshape(-1, *y.shape[-2:]).any(0)
+        by_matrix = np.asarray(stalls.reshape(-1, *y.shape[-2:]).any(0))
         rows, columns = np.flatnonzero(by_matrix.any(1)), np.flatnonzero(by_matrix.any(0))
         block = ..., rows[:, None], columns
         result[block] = _sum_by_terms(precision, a[..., rows, :], b[..., columns], y[block])
