@@ -4,9 +4,11 @@
   memory    peak resident set of that process (mapped file pages count while they are resident)
   size      bytes written
   latency   inference time of the converted model on the MNN runtime, pinned to one thread, on the first data set
+  cold      time of loading it and making the first call, in a new process
+  resident  what running it adds to that process's peak resident set
 
 The last two columns are ONNX Runtime's latency on one thread, with its ratio to the peer's, and the share of our file's
-time that convolutions and matrix products take. Latencies come from `onnx2mnn.bench`.
+time that convolutions and matrix products take. The figures of a running file come from `onnx2mnn.bench`.
 
 A case that MNN's converter cannot convert and run is left out of the means; one that we cannot fails the race.
 Whether the values are right is for judge.py to say.
@@ -31,7 +33,8 @@ from tests.harness import peer
 from tests.harness.folders import cases_in
 from tests.harness.peer import EXACT_GELU
 
-FIGURES = ("convert", "memory", "size", "latency")
+FIGURES = ("convert", "memory", "size", "latency", "cold", "resident")
+TITLES = ("convert s", "peak MiB", "size MiB", "latency ms", "cold ms", "resident MiB")
 
 
 def count_case_bytes(case: Path) -> int:
@@ -49,6 +52,12 @@ def time_process(command: list[str], folder: Path) -> tuple[float, float]:
 def format_product_share(result: onnx2mnn.Benchmark) -> str:
     products = sum(row.ms for row in result.op_types if re.match("Conv|Deconv|Depthwise|(Batch)?MatMul", row.type))
     return f"{products / sum(row.ms for row in result.op_types):.0%}" if result.op_types else ""
+
+
+def list_runtime_costs(timing) -> tuple[float, float, float]:
+    """Return the latency and the cold start in milliseconds, and the resident MiB."""
+    resident = (timing.peak_memory_bytes - timing.idle_memory_bytes) / 2**20
+    return timing.latency_ms, timing.load_ms + timing.first_call_ms, resident
 
 
 class Result(NamedTuple):
@@ -84,9 +93,9 @@ def race(case: Path, options: argparse.Namespace) -> Result | str:
         except onnx2mnn.Onnx2MnnError as error:
             return "theirs" if models[1] in str(error) else "ours"
     ours, theirs = ([statistics.median(column) for column in zip(*taken)] for taken in samples)
-    peer_ms, onnxruntime_ms = (other.latency_ms for other in timed.others)
-    pairs = (ours[0], theirs[0]), (ours[1], theirs[1]), tuple(sizes), (timed.latency_ms, peer_ms)
-    return Result(dict(zip(FIGURES, pairs)), onnxruntime_ms, format_product_share(timed))
+    peer_timing, onnxruntime_timing = timed.others
+    pairs = zip((*ours, sizes[0], *list_runtime_costs(timed)), (*theirs, sizes[1], *list_runtime_costs(peer_timing)))
+    return Result(dict(zip(FIGURES, pairs)), onnxruntime_timing.latency_ms, format_product_share(timed))
 
 
 def main() -> int:
@@ -104,7 +113,7 @@ def main() -> int:
     onnxruntime_ratios, failures = [], 0
     print(
         f"{'ours / theirs':28}"
-        + "".join(f"{title:>28}" for title in ("convert s", "peak MiB", "size MiB", "latency ms"))
+        + "".join(f"{title:>28}" for title in TITLES)
         + f"{'ONNX Runtime ms':>20}{'products':>10}"
     )
     for case in cases_in(options.folders):
