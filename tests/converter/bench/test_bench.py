@@ -18,7 +18,7 @@ from tests.harness.arm import ARM_PYTHON, needs_arm
 from tests.support import model_of
 
 LAYERS = """g (float[N,4,H,W] x) => (y) {
-    [conv] c = Conv(x, w) [gate] s = Sigmoid(c) [turn] t = Transpose<perm=[0,1,3,2]>(s) [product] y = MatMul(s, t) }"""
+    [conv] c = Conv(x, w) [gate] s = Sigmoid(c) [turn] t = Transpose<perm=[0,1,3,2]>(s) [product] y = MatMul(t, s) }"""
 BRANCH = """g (float[2] x, bool c) => (y) {
     y = If(c) <then_branch = t () => (p) { p = Neg(x) }, else_branch = e () => (q) { q = Abs(x) }> }"""
 KEYS = """format onnx2mnn model engine cpu threads precision backend input_shapes load_ms first_call_ms latency_ms

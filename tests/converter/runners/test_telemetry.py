@@ -27,7 +27,8 @@ def test_the_engine_is_imported_with_its_telemetry_off(tmp_path, monkeypatch, us
 def test_the_product_imports_the_engine_in_one_place():
     pattern = re.compile(r"^\s*(?:import|from) onnxruntime\b", re.MULTILINE)
     folders = (ROOT / name for name in ("converter", "runtime_ref", "schema", "transforms"))
-    files = (file for folder in folders for file in folder.rglob("*.py"))
+    # The code in `in_app` runs inside a user's app, which has imported the engine itself by then.
+    files = (file for folder in folders for file in folder.rglob("*.py") if file.parent.name != "in_app")
     assert [file.name for file in files for _ in pattern.findall(file.read_text("utf-8"))] == ["onnx_runtime.py"]
 
 

@@ -93,7 +93,7 @@ def test_a_fixed_input_shape_folds_what_follows():
     net = assert_converts(text, {"N": 4}, input_shapes={"x": [4, 2]})
     assert [op.type for op in net.ops] == ["Input", "Const", "Concat"]
     with pytest.raises(onnx2mnn.UsageError, match="does not fit"):
-        onnx2mnn.check(model_of(text), input_shapes={"x": [4, 3]})
+        onnx2mnn.check(model_of(text), input_shapes={"x": [4, 2, 1]})
 
 
 def test_a_bug_in_a_rule_names_the_node():

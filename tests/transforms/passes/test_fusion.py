@@ -6,12 +6,12 @@ import pytest
 from tests.support import assert_converts, op_counts
 
 WEIGHTS = {
-    "w": (4, 4, 3, 3),
-    "c": (4, 1, 1),
-    "d": (4, 1, 1),
+    "w": (8, 8, 3, 3),  # with fewer channels, a convolution gets a faster form of several ops
+    "c": (8, 1, 1),
+    "d": (8, 1, 1),
     "row": (6,),
-    **dict.fromkeys(("gamma", "beta", "mean"), (4,)),
-    "variance": np.float32([0.5, 1, 2, 3]),
+    **dict.fromkeys(("gamma", "beta", "mean"), (8,)),
+    "variance": np.float32([0.5, 1, 2, 3] * 2),
     "zero": np.float32(0),
     "six": np.float32(6),
     "five": np.float32(5),
@@ -20,7 +20,7 @@ CONV = "Conv<pads=[1,1,1,1]>"
 
 
 def ops_of(body, outputs="y", weights=WEIGHTS):
-    net = assert_converts(f"g (float[N,4,H,6] x) => ({outputs}) {{ {body} }}", {}, {"N": 1, "H": 5}, weights=weights)
+    net = assert_converts(f"g (float[N,8,H,6] x) => ({outputs}) {{ {body} }}", {}, {"N": 1, "H": 5}, weights=weights)
     return [op.type for op in net.ops if op.type not in ("Input", "Const", "ConvertTensor")]
 
 
@@ -63,7 +63,7 @@ def test_a_convolution_with_a_second_user_is_not_repeated():
 
 def test_a_stack_of_convolutions_is_packed_once():
     body = f"a = {CONV}(x, w) s = Sigmoid(a) m = ReduceMean(s, axes) p = Mul(a, m) e = {CONV}(p, w) r = Add(e, a) "
-    text = f"g (float[N,4,H,6] x) => (y) <int64[2] axes = {{2, 3}}> {{ {body} y = Relu(r) }}"
+    text = f"g (float[N,8,H,6] x) => (y) <int64[2] axes = {{2, 3}}> {{ {body} y = Relu(r) }}"
     counts = op_counts(assert_converts(text, weights=WEIGHTS))
     assert (counts["Pooling"], counts["ReLU"]) == (3, 0)  # tiles, tiles of those, and the whole
     assert counts["ConvertTensor"] == 4  # the two ends, and the weights of both kinds of tile

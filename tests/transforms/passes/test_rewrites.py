@@ -166,6 +166,10 @@ CASES = {
                     {"weight_bits": 8, "atol": 0.02}),
     "spell-attention": ("y = Attention(x, x, x)", "y = MatMul(x, x)", {"opset": 23}),
     "spell-rotary": ("y = RotaryEmbedding(x, angles, angles)", "y = Neg(x)", {"opset": 23}),
+    "transpose-copies": (
+        "t = Transpose<perm=[0,1,3,2]>(x) y = MatMul(x, t)",
+        "t = Transpose<perm=[0,1,3,2]>(x) p = MatMul(x, t) y = Add(p, t)",
+    ),
     "spell-stride": ("y = Slice(x, second, far, last, double)", "y = Slice(x, last, second, last, last)"),
     "estimated-floor-quotient": (BLOCKS.format(3), BLOCKS.format(4)),
     "gpu-no-shifts": (SHIFT.format("double"), SHIFT.format("ids"), GPU),

@@ -32,6 +32,8 @@ _PHASES = 1, 2, 4, 8, 12, 16, 24, 32
 """The numbers of neighbouring results that one column of the folded convolution may give."""
 _MANY_CHANNELS = 32
 """With more on both sides, the plain kernel is at full speed."""
+_WIDEST_PACK = 8
+"""A depthwise kernel computes this many channels at a time on x86, however few there are."""
 
 
 @guard(
@@ -59,7 +61,7 @@ def fold_width(b: Builder, y: Value) -> Value | None:
         plain = costs.price_convolution(rows * columns, inputs, outputs, taps)
     forms = list(_list_forms(b, y, costs, rows, columns))
     if inputs > 1:
-        elements = rows * columns * math.ceil(inputs / costs.lanes) * costs.lanes
+        elements = rows * columns * math.ceil(inputs / _WIDEST_PACK) * _WIDEST_PACK
         cost = outputs * (costs.price_depthwise(elements, height * width) + costs.price_copy(elements))
         forms.append(Form(cost, weight.size or 0, partial(_convolve_depthwise, b, y)))
     return build_cheapest(b, y, plain, forms)
