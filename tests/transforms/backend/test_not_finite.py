@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx2mnn.schema.file import read_model
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_close, assert_converts, convert_text, feeds_for, model_of, op_counts, run_onnxruntime
 
@@ -261,3 +262,45 @@ def test_a_nan_that_comes_of_the_models_own_infinity_is_kept(body, last):
     )
     feeds = {"x": np.ones((2, 4), np.float32), "hide": [[True], [False]]}
     assert_converts(text, feeds, weights=WEIGHTS | {"mask": np.float32(-INF)})
+
+
+HIDDEN = {"hide": np.bool_([[[0, 1, 0], [1, 1, 1], [0, 0, 1]], [[0, 0, 0], [0, 1, 1], [1, 0, 0]]])}
+MASK_WEIGHTS = WEIGHTS | {"mask": np.float32(-INF), "first": np.int64([0]), "second": np.int64([1])}
+
+
+def attend_with_hidden_row(masking, rest):
+    return f"""g (float[N,T,4] x, bool[N,T,T] hide) => (y) {{ q = MatMul(x, w) t = Transpose<perm=[0,2,1]>(q)
+        s = MatMul(q, t) {masking} p = Softmax(m) {rest} }}"""
+
+
+@pytest.mark.parametrize("masking", ["m = Where(hide, mask, s)", "h = Where(hide, mask, zero) m = Add(s, h)"])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y = MatMul(p, q)",
+        "a = MatMul(p, q) b = MatMul(a, w) y = Tanh(b)",
+        "z = Where(hide, zero, p) y = MatMul(z, q)",
+        "a = MatMul(p, q) b = MatMul(a, w) all = ReduceMin(hide, last) z = Where(all, zero, b) y = MatMul(z, w)",
+        "a = MatMul(p, q) b = MatMul(a, w) z = Gather<axis=1>(b, first) y = MatMul(z, w)",
+        "a = MatMul(p, q) b = MatMul(a, w) z = Gather<axis=1>(b, second) y = MatMul(z, w)",
+        "a = MatMul(p, q) z = Slice(a, second, last, second) b = MatMul(z, w) y = Gather(b, second)",
+    ],
+)
+def test_a_row_that_a_mask_hides_wholly_is_nan_unless_the_model_discards_it(masking, rest):
+    feeds = HIDDEN | {"x": spoilt((2, 3, 4), 0, 0.5)}
+    assert_converts(attend_with_hidden_row(masking, rest), feeds, weights=MASK_WEIGHTS, opset=20)
+
+
+def test_a_row_that_an_input_hides_wholly_is_nan():
+    assert_converts(ATTENTION, {"mask": [[[0, 0, -INF]], [[-INF] * 3]]}, weights=WEIGHTS)
+
+
+def test_attention_to_no_keys_hides_no_row():
+    text = "g (bool[K] hide, float[K,4] v) => (y) { m = Where(hide, mask, zero) p = Softmax(m) y = MatMul(p, v) }"
+    assert_converts(text, {"K": 2, "hide": [True, False]}, {"K": 0}, weights=MASK_WEIGHTS)
+
+
+def test_weights_that_are_masked_again_need_no_test(tmp_path):
+    text = attend_with_hidden_row("m = Where(hide, mask, s)", "z = Where(hide, zero, p) y = MatMul(z, q)")
+    counts = op_counts(read_model(convert_text(text, tmp_path, weights=MASK_WEIGHTS)).net)
+    assert counts["SUM"] == 1  # the test of the input

@@ -85,7 +85,7 @@ class _Marker:
         self._serials = itertools.count()
 
     def mark_subgraphs(self, b: Builder) -> None:
-        """Mark what enters a loop, what leaves a subgraph, and what the model tests for NaN."""
+        """Mark what enters a loop, what leaves a subgraph, and what the model tests for NaN or may discard."""
         old, b.graph.ops = b.graph.ops, []
         for op in old:
             if isinstance(op.prim, ops.Loop):
@@ -97,6 +97,8 @@ class _Marker:
                     graph.outputs = [self._mark_floats(inner, y) for y in graph.outputs]
             if is_nan_test(op):
                 op.inputs[:] = [self._mark_floats(b, op.inputs[0])] * 2
+            for position in self._taints.sifted.get(op, ()):
+                op.inputs[position] = self._mark_floats(b, op.inputs[position], takes_name=False)
             b.graph.ops.append(op)
 
     def mark_outputs(self, zero: Value, fault: Value | None) -> list[Value]:
@@ -129,7 +131,9 @@ class _Marker:
             return y
         return _take_place_of(y, b.cast(b.assume(marked, bounds=y.bounds), y.dtype) if is_byte else marked)
 
-    def _mark_floats(self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None) -> Value:
+    def _mark_floats(
+        self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None, takes_name: bool = True
+    ) -> Value:
         """Subtract from `y` its marks and `terms`, which are 0 in a valid call.
 
         Adding would lose the sign of a zero.
@@ -143,7 +147,7 @@ class _Marker:
             return y
         total = functools.reduce(operator.add, terms)
         b.context.origin = _origin_of(y)
-        return _take_place_of(y, b.apply(ops.Sub(), y, total), takes_name=not b.parent)
+        return _take_place_of(y, b.apply(ops.Sub(), y, total), takes_name=takes_name and not b.parent)
 
     def _name_alarm(self, alarm: Value) -> Value:
         if not alarm.const and not alarm.name:

@@ -53,6 +53,8 @@ class Taint(NamedTuple):
     """Where the value still holds the samples along some axes of those sources apart."""
     is_deep: bool = False
     """Whether it comes from a layer at all."""
+    hidden: int = 0
+    """The sources that stand for the hidden rows of a Softmax. A valid call may have those, and discard them later."""
 
     @property
     def sources(self) -> int:
@@ -72,13 +74,16 @@ _CLEAN = Taint()
 class Taints:
     """The taint of every value of a graph. Computing it also tells the guards which operands' NaN they must keep."""
 
-    def __init__(self, graph: Graph, witnesses: Mapping[Value, Witness]) -> None:
+    def __init__(self, graph: Graph, witnesses: Mapping[Value, Witness], row_tests: Mapping[Value, Value]) -> None:
+        """`row_tests` maps the result of a Softmax to a tensor that is NaN for the rows that its mask hides wholly."""
+        self.sifted: dict[Op, list[int]] = {}
+        """The ops that may discard such a row, with the positions of the operands that must show their faults."""
         self.unwitnessed: dict[Value, bool] = {}
         """The results of branches and loops that lack a witness, with whether they come from a layer."""
-        self._witnesses = witnesses
+        self._witnesses, self._row_tests = witnesses, row_tests
         self._numbers: dict[TaintSource, int] = {}
         self._taints = {x: self._add_source(TaintSource(x, graph)) for x in graph.inputs if x.is_float}
-        self._scores = _find_score_sums(graph)
+        self._scores = _find_masked_scores(graph)
         self._follow(graph)
 
     def of(self, x: Value) -> Taint:
@@ -101,7 +106,8 @@ class Taints:
             if dims.high(size) > 1:
                 places[SampleAxis(axis, size)] = places.get(SampleAxis(axis, size), 0) | 1 << first + axis
         places = {place: axes for place, axes in places.items() if axes}
-        return Taint(0 if is_lost else own, earlier.lost | own * is_lost, places, earlier.is_deep)
+        hidden = earlier.hidden & earlier.lost | own * bool(earlier.hidden & earlier.kept)
+        return Taint(0 if is_lost else own, earlier.lost | own * is_lost, places, earlier.is_deep, hidden)
 
     def _follow(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -114,12 +120,19 @@ class Taints:
         is_layer = isinstance(op.prim, LAYERS)
         makes_faults = is_partial(op) or is_extreme_of_nothing(op) or _overflows_early(op)
         operands = [self._read_operand(op, x, graph) for x in op.inputs]
+        if isinstance(op.prim, ops.Softmax) and op.outputs[0] in self._row_tests and not operands[0].kept:
+            rows = self._add_source(TaintSource(self._row_tests[op.outputs[0]], graph), is_lost=True)
+            operands = [_merge_taints([operands[0], rows._replace(hidden=rows.lost)])]
         if not is_layer and not makes_faults and all(taint is _CLEAN for taint in operands):
+            return
+        if sifted := [at for at, taint in enumerate(operands) if self._may_discard_rows(op, at, taint)]:
+            self.sifted[op] = sifted
+            self._taints.update((y, self._restart_from(y, graph, operands, sifted)) for y in op.outputs)
             return
         for y in op.outputs:
             taint = _merge_taints([_move_places(op, position, y, taint) for position, taint in enumerate(operands)])
             if is_layer:
-                taint = Taint(0, taint.sources, taint.places, is_deep=True)
+                taint = taint._replace(kept=0, lost=taint.sources, is_deep=True)
             elif not y.is_float:
                 taint = taint._replace(kept=0, is_deep=taint.is_deep and not is_nan_test(op))
             elif makes_faults or (taint.kept and not _passes_all_on(op)):
@@ -128,6 +141,23 @@ class Taints:
         for x, taint in zip(op.inputs, operands):
             if taint.kept & self.of(op.outputs[0]).lost != taint.kept:
                 x.facts = may(x) | May.NAN_FILLED
+
+    def _may_discard_rows(self, op: Op, position: int, taint: Taint) -> bool:
+        """Return whether an op may drop the hidden rows of an operand, or moves them where they cannot be followed."""
+        places = [place for place, axes in taint.places.items() if axes & taint.hidden & taint.lost]
+        if not places or op.prim.moves is None or not op.outputs[0].is_float or isinstance(op.prim, ops.Concat):
+            return False
+        if isinstance(op.prim, ops.Where):
+            return op.outputs[0] not in self._scores
+        return any(follow_samples(op, position, y, place) is None for y in op.outputs for place in places)
+
+    def _restart_from(self, y: Value, graph: Graph, operands: Sequence[Taint], sifted: Sequence[int]) -> Taint:
+        """Return the taint of a result that is a source itself, since its `sifted` operands show their faults."""
+        assert y.op
+        others = [_move_places(y.op, at, y, taint) for at, taint in enumerate(operands) if at not in sifted]
+        taint = self._add_source(TaintSource(y, graph), _merge_taints(others))
+        y.facts = may(y) | May.NAN_FILLED
+        return taint._replace(is_deep=any(x.is_deep for x in operands), hidden=taint.hidden | taint.kept)
 
     def _read_operand(self, op: Op, x: Value, graph: Graph) -> Taint:
         """Return the taint of an op's operand, which becomes a new source if the op decides what counts as a fault."""
@@ -138,7 +168,8 @@ class Taints:
             return self._add_source(TaintSource(x, graph), taint) if is_source else taint
         if taint.kept and isinstance(op.prim, ops.Sort | ops.ArgMax):
             return self._add_source(TaintSource(x, graph, True, True), taint, is_lost=True)
-        is_mask = op.outputs[0] in self._scores and not taint.is_deep and any(self.of(z).is_deep for z in op.inputs)
+        adds_to_scores = isinstance(op.prim, ops.Add) and op.outputs[0] in self._scores
+        is_mask = adds_to_scores and not taint.is_deep and any(self.of(z).is_deep for z in op.inputs)
         return self._add_source(TaintSource(x, graph, True), taint, is_lost=True) if taint.kept and is_mask else taint
 
     def _follow_control(self, op: Op, graph: Graph) -> None:
@@ -203,10 +234,10 @@ def _passes_all_on(op: Op) -> bool:
     return isinstance(op.prim, _PASS_ALL_ON) or (isinstance(op.prim, ops.Div) and op.inputs[1].const is not None)
 
 
-def _find_score_sums(graph: Graph) -> set[Value]:
-    """Find the sums that a Softmax reads. A term of one of them may be a mask."""
+def _find_masked_scores(graph: Graph) -> set[Value]:
+    """Find the sums and the selections that a Softmax reads, which may apply a mask."""
     logits = [op.inputs[0] for op in graph.walk() if isinstance(op.prim, ops.Softmax)]
-    return {x for x in walk_reachable(logits, _list_terms) if isinstance(x.prim, ops.Add)}
+    return {x for x in walk_reachable(logits, _list_terms) if isinstance(x.prim, ops.Add | ops.Where)}
 
 
 def _list_terms(x: Value) -> Sequence[Value]:
@@ -242,7 +273,7 @@ def _merge_taints(taints: Sequence[Taint]) -> Taint:
             axes &= ~taint.sources | taint.places.get(place, 0)
         if axes:
             places[place] = axes
-    return Taint(kept, lost, places, is_deep)
+    return Taint(kept, lost, places, is_deep, functools.reduce(operator.or_, (taint.hidden for taint in tainted)))
 
 
 def _list_leaving(control: Op, at: int) -> list[Value]:

@@ -6,6 +6,7 @@ one more result, a *witness*: a float of the same shape, which is marked with Na
 
 from __future__ import annotations
 
+from onnx2mnn.transforms.backend.alarms.hidden_rows import build_row_tests
 from onnx2mnn.transforms.backend.alarms.taint import Taints, Witness
 from onnx2mnn.transforms.ir import Builder, Op, Value, ops
 from onnx2mnn.transforms.ir.builder.control import reconnect
@@ -15,7 +16,8 @@ from onnx2mnn.transforms.ir.dtypes import FLOAT32
 def follow_taints(b: Builder) -> Taints:
     """Return the taints of the builder's graph, after adding the witnesses that they call for."""
     witnesses: dict[Value, Witness] = {}
-    while (taints := Taints(b.graph, witnesses)).unwitnessed:
+    row_tests = build_row_tests(b)
+    while (taints := Taints(b.graph, witnesses, row_tests)).unwitnessed:
         _add_witnesses(b, taints.unwitnessed, witnesses)
     return taints
 
