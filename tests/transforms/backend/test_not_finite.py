@@ -303,4 +303,4 @@ def test_attention_to_no_keys_hides_no_row():
 def test_weights_that_are_masked_again_need_no_test(tmp_path):
     text = attend_with_hidden_row("m = Where(hide, mask, s)", "z = Where(hide, zero, p) y = MatMul(z, q)")
     counts = op_counts(read_model(convert_text(text, tmp_path, weights=MASK_WEIGHTS)).net)
-    assert counts["SUM"] == 1  # the test of the input
+    assert counts["SUM"] == 2  # those of the two checks of the input
