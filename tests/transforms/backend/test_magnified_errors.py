@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx2mnn.schema.modules import module_numbers
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, convert_text, op_counts
 
@@ -125,3 +126,15 @@ def test_an_edge_filter_still_cancels_an_offset_when_a_factor_follows_it(body):
     x = 40000 + RNG.integers(-2, 3, (1, 16, 6, 6)) / 8
     weights = {"edges": edges, "tenth": np.float32(0.1)}
     assert_converts(f"g (float[1,16,6,6] x) => (y) {{ {body} }}", {"x": x}, weights=weights)
+
+
+def test_norms_of_rows_whose_length_comes_from_data_do_not_split_the_model():
+    def count_modules(norms):
+        body = "".join(f"x{n + 1} = LayerNormalization(x{n}, one) " for n in range(norms))
+        text = f"""g (float[2,1] v, int64 n) => (x{norms})
+            <float one = {{1}}, int64 zero = {{0}}, int64 step = {{3}}> {{
+            r = Range(zero, n, step) f = Cast<to=1>(r) x0 = Mul(v, f) {body} }}"""
+        net = assert_converts(text, {"n": 20}, {"n": 0}, {"n": 7}, onnxruntime_fails="it rejects an empty row")
+        return len(set(module_numbers(net.ops)))
+
+    assert count_modules(4) == count_modules(1)

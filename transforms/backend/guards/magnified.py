@@ -50,5 +50,14 @@ def subtract_first_entry(b: Builder, y: Value) -> Value | None:
         return None
     first = x
     for axis in range(-prim.count, 0):
-        first = b.slice(first, axis, 0, 1)
+        first = _take_first(b, first, axis)
     return apply_guarded(b, prim, b.assume(x - first, shape=x.shape), *affine)[0]
+
+
+def _take_first(b: Builder, x: Value, axis: int) -> Value:
+    """Take at most one entry along an axis, by constant bounds. A bound that comes from data would split the model."""
+    if x.shape is None or isinstance(x.shape[axis], int):
+        return b.slice(x, axis, 0, 1)
+    axis = x.axis(axis)
+    shape = (*x.shape[:axis], dims.minimum(x.shape[axis], 1), *x.shape[axis + 1 :])
+    return b.apply(ops.Slice(shape=shape), x, *(b.vector([n]) for n in (0, 1, axis, 1)))
