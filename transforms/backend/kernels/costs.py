@@ -81,8 +81,23 @@ class CostModel(NamedTuple):
 
 
 def guess_size(size: Dim) -> int:
-    """Return a size, or guess a dynamic one. Its upper bound shows how far the model's strides have reduced it."""
-    return max(dims.low(size), math.ceil(_USUAL_SIZE * dims.high(size) / MAX_ELEMENTS))
+    """Return a size, or guess a dynamic one from the usual size of an input."""
+    return max(dims.low(size), _evaluate(size), min(dims.high(size), 1))
+
+
+def _evaluate(size: Dim) -> int:
+    if isinstance(size, int):
+        return size
+    return sum(factor * math.prod(map(_guess_atom, atoms)) for atoms, factor in size.terms.items())
+
+
+def _guess_atom(atom: dims.Atom) -> int:
+    if not atom.operands:  # its upper bound shows how far the model's strides have reduced it
+        return max(atom.low, math.ceil(_USUAL_SIZE * min(atom.high / MAX_ELEMENTS, 1)))
+    values = [_evaluate(operand) for operand in atom.operands]
+    if atom.kind == "floordiv":
+        return values[0] // (values[1] or 1)
+    return min(values) if atom.kind == "min" else max(values)
 
 
 def assume_channels(b: Builder, x: Value, count: int) -> Value:
