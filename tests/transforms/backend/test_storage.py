@@ -8,6 +8,7 @@ from onnx2mnn import limits
 from onnx2mnn.converter.convert import check_model, convert_model
 from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.writer import Encoded
+from onnx2mnn.transforms.backend.storage.weights import LARGE_TABLE
 from onnx2mnn.transforms.options import Options
 from onnx2mnn.transforms.quantization.fitting import fit_codes
 from tests.harness.runtime import run_on_runtime
@@ -61,6 +62,20 @@ def test_halves_stay_halves(use, dtype):
     weights = {"h": (RNG.normal(size=USES[use][1]) * (1 if dtype == "float16" else 1e-3)).astype(dtype)}
     net = assert_converts(using(use, "w = Cast <to=1> (h)"), weights=weights, rtol=1e-5)
     assert bits_per_weight(net, use) < 19
+
+
+@pytest.mark.parametrize("external", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_only_the_gathered_rows_of_a_large_table_of_halves_are_widened(dtype, external):
+    table = np.zeros((1 << 13, LARGE_TABLE >> 13), dtype)
+    bits = np.arange(1 << 16, dtype=np.uint16).reshape(-1, table.shape[1])
+    every = np.where(bits & 0x7FFF > np.array(np.inf, dtype).view(np.uint16), 0x7FFF, bits)  # no NaN that signals
+    table[-len(every) :] = every.view(dtype)
+    text = "g (int64[1,N] i) => (y) { w = Cast <to=1> (h) y = Gather(w, i) }"
+    calls = {"i": [np.arange(-len(every), 2)]}, {"N": 0}
+    net = assert_converts(text, *calls, weights={"h": table}, rtol=0, atol=0, external_weights=external)
+    large = [op.main.dtype.name for op in net.ops if op.type == "Const" and np.prod(op.main.dims) >= LARGE_TABLE]
+    assert large == ["UINT8", "UINT8"]
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -25,6 +25,8 @@ SMALLEST_KERNEL = 256
 _SMALLEST_CONSTANT = 4097
 """Anything smaller may have been folded from exact numbers, and saves little."""
 _TABLE_BLOCK = 64
+LARGE_TABLE, _MANY_ROWS = 1 << 22, 1 << 12
+"""A table of halves with this many entries and rows is not widened on loading, since a call reads little of it."""
 LANES = 16
 """The runtime's low-memory kernels take blocks of whole multiples of this many input channels."""
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -182,7 +184,7 @@ def _convolve_with_factor_apart(b: Builder, y: Value, data: Lazy, factor: Lazy) 
 
 @rewrite(Gather)
 def small_table(b: Builder, y: Value) -> Value | None:
-    """Store a table as codes, and dequantise only the gathered rows, so that it stays small in memory too."""
+    """Store a table as codes or halves, and widen only the gathered rows, so that it stays small in memory too."""
     table, indices, axis = y.args
     data, bits = table.const, _planned_format(b).code_bits
     if data is None or not table.is_float or data.size < _SMALLEST_CONSTANT or axis.scalar or indices.shape is None:
@@ -190,9 +192,20 @@ def small_table(b: Builder, y: Value) -> Value | None:
     codes, length = _find_own_codes(data, bits), data.size // data.shape[0]
     if codes is None and bits and length >= LANES and is_weight(b.context.origin, data):
         codes = _note_if_missing(b, fit_table(_planned_format(b), data))
-    if codes is None or not saves_space(codes := codes.as_matrix(1)):
+    if codes is not None and saves_space(codes := codes.as_matrix(1)):
+        rows = widening.dequantize_rows(b, codes, b.flatten(indices))
+    elif (halves := _find_large_halves(b, data)) is not None:
+        rows = widening.widen_rows(b, halves.reshape([data.shape[0], length]), b.flatten(indices))
+    else:
         return None
-    return b.reshape(widening.dequantize_rows(b, codes, b.flatten(indices)), [*b.dims(indices), *data.shape[1:]])
+    return b.reshape(rows, [*b.dims(indices), *data.shape[1:]])
+
+
+def _find_large_halves(b: Builder, table: Lazy) -> Lazy | None:
+    """Return a large table in a 16-bit type, if it may have one. A GPU would have to fetch the rows from the CPU."""
+    if table.size < LARGE_TABLE or compilation_of(b).target.is_gpu or table.shape[0] < _MANY_ROWS:
+        return None
+    return _convert_to_halves(b, table, is_weight(b.context.origin, table))
 
 
 def shrink_constants(context: Compilation, graph: Graph | None = None) -> None:

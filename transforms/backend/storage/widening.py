@@ -7,7 +7,7 @@ import numpy as np
 from onnx2mnn.schema import params
 from onnx2mnn.schema.encode import half_blob
 from onnx2mnn.schema.enums import DataType
-from onnx2mnn.schema.lazy import Array, Lazy, Mapped, Sliced
+from onnx2mnn.schema.lazy import Array, Held, Lazy, Mapped, Sliced
 from onnx2mnn.schema.net import Blob
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.emit.ops import runtime_type
@@ -19,6 +19,17 @@ from onnx2mnn.transforms.ir.ops import Result
 def widen_halves(b: Builder, halves: Lazy) -> Value:
     (stored,) = b.native("Const", half_blob(halves), [], Result(FLOAT32, halves.shape))
     return stored if halves.dtype == FLOAT16 else _cast(b, stored, FLOAT32)
+
+
+def widen_rows(b: Builder, halves: Lazy, indices: Value) -> Value:
+    """Widen the rows of a 16-bit matrix at a vector of `indices`, by looking up the bits of each entry."""
+
+    def load_byte(shift: int) -> Value:
+        data = Mapped(("byte", shift), lambda part: part.view(np.uint16) >> shift, [halves], UINT8)
+        return _cast(b, _load_bytes(b, data, indices), INT32)
+
+    every = Held(np.arange(1 << 16, dtype=np.uint16).view(halves.dtype))
+    return b.gather(widen_halves(b, every), b.assume(load_byte(8) * 256 + load_byte(0), bounds=(0, every.size - 1)))
 
 
 def dequantize_matrix(b: Builder, matrix: Quantized) -> Value:
