@@ -10,11 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnx2mnn.schema.lazy import Reshaped, Transposed
 from onnx2mnn.transforms.ir import dims, dtypes, ops
 from onnx2mnn.transforms.ir.graph import Graph, May, Need, Op, Value
 
 _LARGEST_READ = 1 << 22
 """A larger constant is a weight, and is not searched for masks."""
+_SAMPLED = 4096
+"""So many entries of a weight are read to tell whether its numbers are short."""
 _MASK = 1e4
 """Exporters hide a score by adding -10,000 or less."""
 _TINY = 1e-2
@@ -174,9 +177,13 @@ def _is_coarse(weight: Value) -> bool:
     The products of such numbers may sum exactly in any order.
     """
     assert weight.const
-    window = next(iter(weight.const.windows()), np.zeros(0))
+    data = weight.const
+    while isinstance(data, Transposed | Reshaped):  # the first rows of those would take a pass over the whole weight
+        data = data.source
+    is_large = data.size > _SAMPLED
+    window = data.part(0, 0, math.ceil(_SAMPLED * data.shape[0] / data.size)) if is_large else data.read()
     with np.errstate(all="ignore"):
-        return not (window.ravel()[:4096] * 256 % 1).any()
+        return not (window.ravel()[:_SAMPLED] * 256 % 1).any()
 
 
 def _infer_backwards(op: Op) -> None:

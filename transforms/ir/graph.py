@@ -6,6 +6,7 @@ A subgraph uses the values of the graphs around it directly. They become explici
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -34,7 +35,17 @@ _INPUT = Input()
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
-class May(enum.Flag):
+class _Flags(enum.Flag):
+    """Remembers its combinations, since several passes combine the facts of every op."""
+
+    if not TYPE_CHECKING:
+        __hash__ = object.__hash__
+        __or__, __and__, __invert__, __contains__ = map(
+            functools.cache, (enum.Flag.__or__, enum.Flag.__and__, enum.Flag.__invert__, enum.Flag.__contains__)
+        )
+
+
+class May(_Flags):
     """Says what a float value may hold. The module `facts` works it out."""
 
     MASKED = enum.auto()
@@ -52,7 +63,7 @@ class May(enum.Flag):
     """Data that no layer has mixed since the app fed it, so that it may be flat or have any offset."""
 
 
-class Need(enum.Flag):
+class Need(_Flags):
     """Says what the users of a float value can tell about it. The module `facts` works it out."""
 
     EXACT = enum.auto()

@@ -27,8 +27,10 @@ def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim_as(ops.Pool)
     if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= _TILE**2:
         return None
-    mean = ops.ReduceMean(axes=(2, 3), keep=True, guarded=("long-sum-drifts",))  # the tiles are its first step
-    return b.apply(mean, average_tiles(b, x, _TILE))
+    x, guarded = average_tiles(b, x, _TILE), ("long-sum-drifts", "reduce-empty-axis")  # tiles are few, but never none
+    for axis in 3, 2:
+        x = b.apply(ops.ReduceMean(axes=(axis,), keep=True, guarded=guarded), x)
+    return x
 
 
 @guard(

@@ -130,14 +130,19 @@ class Ranges:
     def _is_a_size(self, entry: dims.Dim) -> bool:
         if isinstance(entry, int):
             return within((entry, entry), _SIZES)
-        return any(entry == total or dims.exact_quotient(total, entry) is not None for total in self._tensor_sizes)
+        if entry in self._tensor_sizes:
+            return True
+        atoms = set(dims.atoms_of(entry))
+        candidates = (total for total, own in self._tensor_sizes.items() if atoms <= own)
+        return any(dims.exact_quotient(total, entry) is not None for total in candidates)
 
     @functools.cached_property
-    def _tensor_sizes(self) -> set[dims.Dim]:
-        """The dynamic lengths and element counts of all tensors."""
+    def _tensor_sizes(self) -> dict[dims.Dim, set[dims.Atom]]:
+        """The dynamic lengths and element counts of all tensors, each with its unknowns."""
         values = [*self._graph.inputs, *(y for op in self._graph.walk() for y in op.outputs)]
         shapes = {x.shape for x in values if x.shape}
-        return {n for shape in shapes for n in (*shape, dims.product(shape)) if not isinstance(n, int)}
+        sizes = {n for shape in shapes for n in (*shape, dims.product(shape)) if not isinstance(n, int)}
+        return {n: set(dims.atoms_of(n)) for n in sizes}
 
     def _narrow(self, y: Value, bounds: Bounds) -> None:
         old = self.of(y)
