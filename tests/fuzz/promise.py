@@ -184,7 +184,8 @@ def with_history(node, inputs, y):
     values = inputs[:1] if op in TAKE_INDICES else inputs
     origins = {x.origin for x in values}
     is_input = "input" in origins and (op in DETERMINED or _changes_nothing(op, inputs))
-    origin = "constant" if origins == {"constant"} else "input" if is_input else "node"
+    is_constant = origins == {"constant"} or _picks_a_wide_constant(op, inputs, y)
+    origin = "constant" if is_constant else "input" if is_input else "node"
     batched = op in PLAIN and _keeps_samples_apart(node, inputs, y)
     hashed = any(x.hashed for x in values) or _is_long_shift(node, inputs)
     return y._replace(
@@ -197,6 +198,12 @@ def with_history(node, inputs, y):
         hashed=hashed or (origin == "constant" and not _fits_int32(y)),
         bounded=_is_bounded(op, inputs),
     )
+
+
+def _picks_a_wide_constant(op, inputs, y):
+    """Whether it is a maximum or a minimum that the converter may fold to its operand beyond int32."""
+    wide = (x for x in inputs if x.origin == "constant" and not _fits_int32(x))
+    return op in ("Min", "Max") and any((x.data == y.data).all() for x in wide)
 
 
 def _changes_nothing(op, inputs):
