@@ -13,7 +13,7 @@ SHAPE_READERS = {"Rank", "Shape", "Size", "ZerosLike"}
 SIZING_INPUTS: dict[str, Sequence[int]] = {
     **dict.fromkeys(("BroadcastTo", "ExpandDims", "Interp", "OneHot", "Padding", "Reduction", "Reshape"), (1,)),
     **dict.fromkeys(("Slice", "Tile", "TopKV2", "Transpose"), (1,)),
-    **dict.fromkeys(("Fill", "RandomNormal", "RandomUniform"), (0,)),
+    **dict.fromkeys(("Fill", "RandomNormal", "RandomUniform", "TensorArray"), (0,)),
     **dict.fromkeys(("GatherV2", "LinSpace", "ScatterNd"), (2,)),
     "Range": (0, 1, 2),
     "SliceTf": (1, 2),

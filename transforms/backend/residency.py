@@ -12,8 +12,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from enum import Enum
 
+import numpy as np
+
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import BinaryKind, Layout
+from onnx2mnn.schema.lazy import Held
 from onnx2mnn.schema.modules import (
     OUTSIDE,
     SHAPE_READERS,
@@ -22,9 +25,10 @@ from onnx2mnn.schema.modules import (
     module_numbers,
     runs_subgraphs,
 )
-from onnx2mnn.schema.net import Net, Op, Subgraph, make_op, name_of
+from onnx2mnn.schema.net import Extra, Net, Op, Subgraph, make_op, name_of
 from onnx2mnn.schema.table import Table
 from onnx2mnn.transforms.backend.compilation import Compilation
+from onnx2mnn.transforms.backend.emit.constants import make_blob
 from onnx2mnn.transforms.backend.emit.ops import add_cpu_copy
 from onnx2mnn.transforms.backend.half.subgraphs import find_exposed_graphs
 from onnx2mnn.transforms.backend.quirk import ON_GPUS, Quirk
@@ -48,6 +52,17 @@ _STALE_COPY = Quirk(
     way_round="Pass floats between modules on the GPU and integers on the CPU, and read each on its side.",
     is_erratic=True,
 )
+_STALE_IMAGE = Quirk(
+    "gpu-stale-image",
+    "A module keeps reading a freed image, if the new input of the same shape happens to get the old one's address.",
+    shown_by="""(float[N,4] x, int64 n) => (y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[N,4] v) => (bool go, float[N,4] next) {
+            go = Identity(c) s = ReduceSum(v) next = Sub(v, s) }> }""",
+    at=[{"N": 2, "n": 2}, {"N": 2, "n": 3}, {"N": 5, "n": 2}, {"N": 5, "n": 2}],
+    on=ON_GPUS,
+    way_round="Give each module that reads the GPU's tensors a `TensorArray` too, which makes it plan every run anew.",
+    is_erratic=True,
+)
 _ONLY_ON_CPU = {"NonMaxSuppressionV2", "RandomNormal", "RandomUniform", "Range", "TopKV2", "Where"}
 """Alone in a module, these run on the CPU. A `Range` is then computed while the runtime plans."""
 
@@ -61,7 +76,8 @@ def keep_on_one_side(context: Compilation) -> None:
     """Add the copies to every graph of the net."""
     net, target = context.net, context.target
     guards_empty, guards_stale = STALE_INPUT.is_guarded_for(target), _STALE_COPY.is_guarded_for(target)
-    if not (guards_empty or guards_stale):
+    replans = _STALE_IMAGE.is_guarded_for(target)
+    if not (guards_empty or guards_stale or replans):
         return
     graphs = {graph.name: graph for graph in net.subgraphs}
     callers = filter(runs_subgraphs, net.ops) if guards_stale else ()
@@ -72,9 +88,10 @@ def keep_on_one_side(context: Compilation) -> None:
         name = name_of(graph)
         values = {index: value for value, index in context.tensors[name].items()}
         at_risk = {index for index, value in values.items() if guards_empty and _may_be_empty(value)}
-        if name in exposed:
-            at_risk |= {i for op in graph.ops if exposed[name] or op.type != "Input" for i in op.outputs or ()}
-        _Router(graph, values, at_risk).add_copies(is_body=name in bodies)
+        if name in exposed or replans:
+            with_inputs = exposed.get(name, False) or (replans and graph is not net)
+            at_risk |= {i for op in graph.ops if with_inputs or op.type != "Input" for i in op.outputs or ()}
+        _Router(graph, values, at_risk, replans).add_copies(is_body=name in bodies)
     net.tensor_count = len(net.tensors)
 
 
@@ -85,9 +102,9 @@ def _may_be_empty(value: Value) -> bool:
 class _Router:
     """Adds the copies to one graph. Only the tensors `at_risk` are read through them, or passed within the graph."""
 
-    def __init__(self, graph: Net | Subgraph, values: Mapping[int, Value], at_risk: set[int]) -> None:
-        self._graph, self._values, self._at_risk = graph, dict(values), at_risk
-        self._ops, self._tensors = list[Op](), list(graph.tensors)
+    def __init__(self, graph: Net | Subgraph, values: Mapping[int, Value], at_risk: set[int], replans: bool) -> None:
+        self._graph, self._values, self._at_risk, self._replans = graph, dict(values), at_risk, replans
+        self._prelude, self._ops, self._tensors = list[Op](), list[Op](), list(graph.tensors)
         self._measure_scatters()
         self._producers = {index: op for op in graph.ops for index in op.outputs or ()}
         for index, op in self._producers.items():  # the emitter's own copies hold no value
@@ -126,7 +143,7 @@ class _Router:
             self._ops.append(op)
             for index in op.outputs or ():
                 self._sent |= {(index, side): self._send(index, side) for side in Side if (index, side) in wanted}
-        graph.ops, graph.tensors = self._ops, self._tensors
+        graph.ops, graph.tensors = self._prelude + self._ops, self._tensors
         if isinstance(graph, Subgraph):
             graph.outputs = [self._sent[i, returned[at]] if at in returned else i for at, i in enumerate(results)]
 
@@ -138,8 +155,22 @@ class _Router:
         if module % 2 or (side is Side.CPU and _is_cpu_copy(reader)):
             return sent
         if (index, module) not in self._received:
-            self._received[index, module] = self._copy(sent, index, side)
+            if side is Side.GPU and self._replans:
+                self._received[index, module] = self._copy_after(sent, index, self._tensor_array)
+            else:
+                self._received[index, module] = self._copy(sent, index, side)
         return self._received[index, module]
+
+    @functools.cached_property
+    def _tensor_array(self) -> int:
+        """An empty `TensorArray`. A `Where` gives it its size, so that it is made before the first module."""
+        ops, self._ops = self._ops, self._prelude
+        one = self._add("Const", make_blob(Held(np.ones(1, np.int32))), [], "")
+        zero = self._add("Where", Extra(), [one], "")
+        flow = self._add("TensorArray", params.TensorArray(element_shape=[1]), [zero], "")
+        self._ops[-1].outputs = [self._add_tensor(), flow]
+        self._ops = ops
+        return flow
 
     def _unplan_constant(self, op: Op) -> None:
         """Move an op that stands alone and rearranges a constant to the GPU, where its readers expect its result."""
@@ -226,16 +257,23 @@ class _Router:
         return source if value.is_float and len(value.shape or ()) < 2 else add_cpu_copy(add, source, value.is_float)
 
     def _copy_unplanned(self, index: int, anchor: int) -> int:
-        """Copy to the GPU what is known while the runtime plans. The op ignores `anchor`, which makes it run later."""
-        layout = Layout.NC4HW4 if self._values[index].packed else Layout.NCHW
+        """Copy to the GPU what is known while the runtime plans. Reading `anchor` makes the op run later."""
+        return self._copy_after(index, index, anchor)
+
+    def _copy_after(self, source: int, original: int, ignored: int) -> int:
+        """Copy `source`, which equals `original`, on the GPU, by an op that also has an operand which it ignores."""
+        layout = Layout.NC4HW4 if self._values[original].packed else Layout.NCHW
         table = params.ConvertLayout(source=layout, target=layout)
-        return self._add("ConvertTensor", table, [index, anchor], self._producers[index].name)
+        return self._add("ConvertTensor", table, [source, ignored], self._producers[original].name)
 
     def _add(self, op_type: str, table: Table | None, inputs: list[int], node: str) -> int:
-        index = len(self._tensors)
-        self._tensors.append(f"~{index}{name_of(self._graph)}~side")
+        index = self._add_tensor()
         self._ops.append(make_op(op_type, table, inputs, [index], node))
         return index
+
+    def _add_tensor(self) -> int:
+        self._tensors.append(f"~{len(self._tensors)}{name_of(self._graph)}~side")
+        return len(self._tensors) - 1
 
 
 def _is_cpu_copy(op: Op) -> bool:

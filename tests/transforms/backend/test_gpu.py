@@ -228,3 +228,9 @@ def test_an_index_into_a_very_long_axis_keeps_its_last_bit(tmp_path):
 def test_a_product_may_have_terms_in_one_call_and_none_in_the_next(tmp_path):
     text = "(float[1,2,N] x, float[4,N,2] w) => (y) { v = MatMul(x, w) t = Neg(v) y = Less(v, t) }"
     assert_right_everywhere(text, *({"N": n} for n in (4, 0, 3)), folder=tmp_path)
+
+
+def test_a_softmax_of_nothing_converts(tmp_path):
+    text = """(bool c, float[N,3,0] x) => (y) { y = If(c) <then_branch = t () => (p) { p = Neg(x) },
+        else_branch = e () => (q) { q = Softmax<axis=1>(x) }> }"""
+    assert_right_everywhere(text.replace("N,", "2,"), {"c": False}, folder=tmp_path)

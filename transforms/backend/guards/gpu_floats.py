@@ -34,7 +34,7 @@ def multiply_where_tiny(b: Builder, y: Value) -> Value | None:
     x, divisor = y.args
     if not y.is_float or divisor.bounds[0] > _TINY or divisor.bounds[1] < -_TINY or not depends_on_data(b, y):
         return None
-    if divisor.const and np.abs(divisor.array()).min() > _TINY:
+    if divisor.const and (np.abs(divisor.array()) > _TINY).all():
         return None
     is_ordinary = b.square(divisor * 2.0**10) > (_TINY * 2.0**10) ** 2  # which a NaN is not
     factor = b.where(is_ordinary, 1, b.unary(ops.Reciprocal, divisor))
