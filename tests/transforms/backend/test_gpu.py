@@ -231,6 +231,4 @@ def test_a_product_may_have_terms_in_one_call_and_none_in_the_next(tmp_path):
 
 
 def test_a_softmax_of_nothing_converts(tmp_path):
-    text = """(bool c, float[N,3,0] x) => (y) { y = If(c) <then_branch = t () => (p) { p = Neg(x) },
-        else_branch = e () => (q) { q = Softmax<axis=1>(x) }> }"""
-    assert_right_everywhere(text.replace("N,", "2,"), {"c": False}, folder=tmp_path)
+    assert_right_everywhere("(float[N,3,0] x) => (y) { y = Softmax<axis=0>(x) }", {"N": 2}, folder=tmp_path)

@@ -123,7 +123,8 @@ def correct_flooring_remainder(b: Builder, y: Value) -> Value:
     if y.is_float:
         sign = b.where(x < 0, -1.0, b.const(1, x.dtype))
         size, period = x * sign, divisor * b.where(divisor < 0, -1.0, b.const(1, x.dtype))
-        least = float(np.abs(divisor.array()).min()) if divisor.const else max(divisor.bounds[0], -divisor.bounds[1], 0)
+        least = max(divisor.bounds[0], -divisor.bounds[1], 0)
+        least = float(np.abs(divisor.array()).min()) if divisor.const and divisor.size else least
         rest = subtract_multiples(b, size, period, magnitude(x.bounds), least)
         rest = b.where(rest < 0, rest + period, rest)
         rest = b.where(rest < period, rest, apply_guarded(b, y.prim, size, period)[0])  # NaN, or half precision
