@@ -5,6 +5,8 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.schema.file import read_model
+from onnx2mnn.schema.modules import module_numbers
+from onnx2mnn.schema.net import graphs_of
 from onnx2mnn.transforms.backend.fallbacks import VK_IMAGES, find_fallbacks
 from tests.harness.child import ChildFailed
 from tests.harness.gpus import KERNEL_SETS, PYTHONS, run_on_gpu
@@ -232,3 +234,20 @@ def test_a_product_may_have_terms_in_one_call_and_none_in_the_next(tmp_path):
 
 def test_a_softmax_of_nothing_converts(tmp_path):
     assert_right_everywhere("(float[N,3,0] x) => (y) { y = Softmax<axis=0>(x) }", {"N": 2}, folder=tmp_path)
+
+
+def test_every_module_that_reads_the_gpus_tensors_is_planned_anew(tmp_path):
+    text = """g (float[2,3] x, int64[2] size, int64 n) => (y) { r = Reshape(x, size) s = Sin(r)
+        y = Loop(n, "", s) <body = b (int64 i, bool c, float[?,?] v) => (bool go, float[?,?] next) {
+            go = Identity(c) next = Cos(v) }> }"""
+    calls = {"size": [3, 2], "n": 2}, {"size": [3, 2], "n": 3}, {"size": [1, 6], "n": 0}
+    assert_converts(text, *calls, target="gpu")
+    path = convert_text(text, tmp_path, target="gpu")
+    for graph in graphs_of(read_model(path).net).values():
+        modules = dict(zip(graph.ops, module_numbers(graph.ops)))
+        arrays = {op.outputs[1] for op in graph.ops if op.type == "TensorArray"}
+        planned_anew = {modules[op] for op in graph.ops if arrays.intersection(op.inputs or ())}
+        (reader,) = (op for op in graph.ops if op.type == "UnaryOp" and op.main.kind.name in ("SIN", "COS"))
+        assert modules[reader] in planned_anew
+    feeds = feeds_for(model_of(text), calls[0], 0)
+    assert onnx2mnn.verify(onnx2mnn.to_onnx(path, tmp_path / "back.onnx").path, path, inputs=feeds).ok
