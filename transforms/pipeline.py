@@ -41,6 +41,7 @@ from onnx2mnn.transforms.backend.kernels import (
     gpu_layers,
     hard_swish,
     int8,
+    interleaving,
     masked_rows,
     products,
     resizing,
@@ -126,7 +127,7 @@ SIMPLIFYING = (
         [*rewrites_in(activations, norms, algebra, views), products.multiply_by_reciprocal, *rewrites_in(masked_rows)],
     ),
     Pass("channels-first", rewrites_in(channels, views), only_if=channels.has_channels_last),
-    Pass("fuse", [*rewrites_in(attention, fusion, sinking, views), products.convolve_by_constant_matrix]),
+    Pass("fuse", [*rewrites_in(attention, fusion, sinking, views, interleaving), products.convolve_by_constant_matrix]),
     Pass("make-layers-exact", function=make_layers_exact),
     Pass("assign-ids", function=_assign_ids),
 )

@@ -100,3 +100,14 @@ def test_a_product_reads_a_cache_of_keys_transposed(order, copies):
     text = f"g (float[N,2,S,2] q, float[N,2,2,2] k) => (y) {{ t = Transpose<perm=[{order}]>(k) y = MatMul(q, t) }}"
     net = assert_converts(text, {"S": 1}, {"S": 5}, {"S": 1, "N": 1})
     assert op_counts(net)["Permute"] == copies
+
+
+@pytest.mark.parametrize(
+    "activation", ["g = Gelu(x)", 'g = Gelu<approximate="tanh">(x)', "s = Sigmoid(x) g = Mul(x, s)"]
+)
+@pytest.mark.parametrize("pooling", ["y = GlobalMaxPool(g)", "t = Flatten<axis=2>(g) y = ReduceMax(t, last)"])
+def test_the_maximum_of_an_activation_may_come_from_the_least_operand(activation, pooling):
+    x = np.linspace(-1, 0, 20, dtype=np.float32).reshape(4, 5) * [[[[1]], [[3]], [[-2]]]] - [[[[0.01]], [[1]], [[1]]]]
+    text = f"g (float[N,3,4,5] x) => (y) <int64[1] last = {{-1}}> {{ {activation} {pooling} }}"
+    counts = op_counts(assert_converts(text, {"x": x}))
+    assert not counts["Pooling"]

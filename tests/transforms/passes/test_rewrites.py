@@ -182,6 +182,18 @@ CASES = {
     "gpu-no-depthwise-deconvolution": ("y = ConvTranspose<group=16>(x, singles)", "y = ConvTranspose(x, w)", GPU),
     "pad-no-wrap": ('y = Pad<mode="wrap">(x, rim)', 'y = Pad<mode="edge">(x, rim)'),
     "spell-reinterpret": ("y = BitCast<to=6>(x)", "y = Cast<to=6>(x)", {"opset": 26}),
+    "activate-extremes": (
+        "g = Gelu(x) y = GlobalMaxPool(g)",
+        "g = Gelu(x) y = GlobalAveragePool(g)",
+    ),
+    "slow-last-axis-concat": (
+        "t = Transpose<perm=[1,0,2]>(v) n = Neg(t) y = Concat<axis=2>(t, n, t)",
+        "n = Neg(x) y = Concat<axis=3>(x, n)",
+    ),
+    "slice-before-transposing": (
+        "t = Transpose<perm=[0,2,3,1]>(x) s = Slice(t, second, fourth, double) y = Transpose<perm=[3,0,1,2]>(s)",
+        "t = Transpose<perm=[0,2,3,1]>(x) y = Slice(t, second, fourth, double)",
+    ),
     "masked-rows-are-zero": (DROP_NAN.format(-1), DROP_NAN.format(1)),
     "zero-rows-after-product": (LIFTED + "y = MatMul(d, x)", LIFTED + "e = MatMul(d, x) y = Add(e, d)"),
 }

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, covers, dims, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.analysis import as_channel_vector, is_from_image_op, is_power_of_two
+from onnx2mnn.transforms.ir.primitive import Primitive
+
+_FALL_THEN_RISE = ops.Gelu, ops.GeluTanh, ops.Silu
+_MANY = 16
 
 
 def _find_image(view: Value) -> Value | None:
@@ -62,3 +66,29 @@ def sink_reshape(b: Builder, y: Value) -> Value | None:
             image.uses, result.uses = uses, 1 if isinstance(result.prim, ops.Conv) else result.uses
             return b.apply(view.prim, result, *view.args[1:])
     return None
+
+
+def _lift_activation(b: Builder, x: Value) -> tuple[Primitive, Value] | None:
+    """Return a costly activation that `x` is a reshaping of, and the same reshaping of its operand."""
+    if not has_one_use(x):
+        return None
+    if isinstance(x.prim, _FALL_THEN_RISE):
+        return x.prim, x.args[0]
+    lifted = _lift_activation(b, x.args[0]) if isinstance(x.prim, ops.View | ops.Transpose) else None
+    return lifted and (lifted[0], b.apply(x.prim, lifted[1], *x.args[1:]))
+
+
+@rewrite((ops.Pool, ops.ReduceMax))
+def activate_extremes(b: Builder, y: Value) -> Value | None:
+    """Apply GELU or SiLU after a global maximum. Each falls and then rises, so it is largest at an extreme operand."""
+    (x,), prim = y.args, y.prim
+    if x.shape is None or (isinstance(prim, ops.Pool) and (prim.name != "max" or prim.kernel)):
+        return None
+    axes, keep = (prim.axes, prim.keep) if isinstance(prim, ops.ReduceMax) else ((2, 3), True)
+    count = dims.product(x.shape[axis] for axis in axes)
+    may_be_empty = isinstance(prim, ops.ReduceMax) and dims.low(count) < 1
+    if may_be_empty or dims.high(count) < _MANY or (lifted := _lift_activation(b, x)) is None:
+        return None
+    activation, operand = lifted
+    least, most = (b.apply(activation, b.reduce(name, operand, axes, keep)) for name in ("min", "max"))
+    return b.maximum(least, most)
