@@ -133,6 +133,7 @@ SIMPLIFYING = (
 )
 COMPILING = (
     Pass("infer-facts-for-forms", function=_infer_facts, only_if=winograd.has_candidates),
+    Pass("share-out-weights", function=toom_cook.share_out_weights),
     Pass(
         "choose-kernels",
         [

@@ -20,8 +20,10 @@ class Compilation(Context):
     target: Target = field(default_factory=Target)
     plan: Plan = field(default_factory=Plan)
     uses_int8_kernels: bool = False
-    added_weights: int = 0
-    """How many weights have been added for the sake of faster forms."""
+    spare_weights: int = 0
+    """How many more weights may be added for the sake of faster forms."""
+    outbid: set[Value] = field(default_factory=set)
+    """The convolutions that get none of those, since others gain more by them."""
     stream_ends: dict[str, Size] = field(default_factory=dict)
     """How much of each of the runtime's streams of random numbers has been used, by its distribution."""
     needs_modules: bool = False

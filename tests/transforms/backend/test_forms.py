@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import onnx2mnn
 from onnx2mnn.schema.file import read_model
+from onnx2mnn.schema.modules import module_numbers
 from onnx2mnn.transforms.backend.kernels import folding, toom_cook
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, convert_text, model_of, op_counts
@@ -43,8 +44,9 @@ def test_a_folded_width(choice, height, width, stride, left, right, is_dynamic):
     assert building.called
 
 
-@given(st.integers(0, 5), st.integers(2, 7), PADS, PADS, st.booleans())
-def test_toom_cook(choice, taps, before, after, is_upright):
+@example(-1, 11, 5, 5, False, 3)  # the last form cuts the filter into pieces
+@given(st.integers(0, 5), st.integers(2, 11), PADS, PADS, st.booleans(), st.integers(1, 3))
+def test_toom_cook(choice, taps, before, after, is_upright, step):
     shape, kernel, pads = (
         "N,4,1,L",
         (5, 4, 1, taps),
@@ -52,11 +54,12 @@ def test_toom_cook(choice, taps, before, after, is_upright):
     )
     if is_upright:
         shape, kernel, pads = "N,4,L,1", (5, 4, taps, 1), [*pads[1:], 0]
-    body = f"a = Conv(x, first) t = Tanh(a) c = Conv<pads={pads}>(t, w, bias) r = Relu(c) y = Conv(r, last)"
+    conv = f"c = Conv<pads={pads}, dilations={[step, 1] if is_upright else [1, step]}>(t, w, bias)"
+    body = f"a = Conv(x, first) t = Tanh(a) {conv} r = Relu(c) y = Conv(r, last)"
     weights = weights_of(first=(4, 4, 1, 1), w=kernel, bias=(5,), last=(3, 5, 1, 1))
     with force(toom_cook, choice) as building, mock.patch.object(folding, "may_change_weights", return_value=False):
         text = f"g (float[{shape}] x) => (y) {{ {body} }}"
-        assert_converts(text, {"N": 2, "L": 21}, {"N": 1, "L": 7}, weights=weights)
+        assert_converts(text, {"N": 2, "L": 44}, {"N": 1, "L": (taps - 1) * step + 1}, weights=weights)
     assert building.called
 
 
@@ -111,3 +114,20 @@ def test_the_maximum_of_an_activation_may_come_from_the_least_operand(activation
     text = f"g (float[N,3,4,5] x) => (y) <int64[1] last = {{-1}}> {{ {activation} {pooling} }}"
     counts = op_counts(assert_converts(text, {"x": x}))
     assert not counts["Pooling"]
+
+
+def test_the_added_weights_go_to_the_layer_that_gains_most(tmp_path):
+    text = """g (float[1,192,2000] x) => (y) <float[3] scales = {1, 1, 8}> {
+        a = Conv(x, mix) r = Relu(a) [short] s = Conv(r, first) u = Resize(s, , scales)
+        [long] l = Conv(u, second) t = Relu(l) y = Conv(t, mix) }"""
+    weights = weights_of(mix=(192, 192, 1), first=(192, 192, 11)) | {"second": np.full((192, 192, 11), 0.001, "f4")}
+    net = read_model(convert_text(text, tmp_path, weights=weights)).net
+    assert {op.name for op in net.ops if op.type == "ConvolutionDepthwise"} == {"long"}
+
+
+def test_a_length_that_comes_from_data_is_measured():
+    text = """g (float[1,4,1] v, int64[1] n) => (y) <int64[2] rest = {1, 4}> { size = Concat<axis=0>(rest, n)
+        x = Expand(v, size) a = Conv(x, mix) t = Tanh(a) c = Conv<dilations=[2]>(t, w) r = Relu(c) y = Conv(r, mix) }"""
+    with force(toom_cook, -1) as building, mock.patch.object(folding, "may_change_weights", return_value=False):
+        net = assert_converts(text, {"n": [30]}, {"n": [13]}, weights=weights_of(mix=(4, 4, 1), w=(4, 4, 7)))
+    assert building.called and max(module_numbers(net.ops)) == 2

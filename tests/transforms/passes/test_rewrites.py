@@ -35,7 +35,7 @@ VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0
 WEIGHTS = {
     "smoothing": (1, 1, 32),
     "mixing": (128, 96, 1),
-    "five_taps": (128, 128, 5),
+    "many_taps": (128, 128, 11),
     "to_one": (1, 128, 1),
     "w4": (8, 4, 1, 1),
     "halves": (16, 8, 1, 1),
@@ -86,7 +86,7 @@ LONG = (
 
 # fmt: off
 SIGNAL = "t = Tile(x, times6) s = Reshape(t, one_signal) "
-SEQUENCE = "t = Tile(x, times6) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, five_taps) "
+SEQUENCE = "t = Tile(x, times6) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, many_taps) "
 GPU = {"target": "gpu"}
 SHIFT = 'u = Cast<to=2>(ids) n = Cast<to=2>({}) y = BitShift<direction="RIGHT">(u, n)'
 BLOCKS = """a = Abs(v) u = Cast<to=2>(a) step_ = Constant<value_ints=[{0}]>() stop = Constant<value_ints=[99]>()

@@ -7,19 +7,19 @@ forms alike. They know nothing of caches, so a form must win by a margin.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from onnx2mnn.limits import MAX_ELEMENTS
-from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of
 from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.ir import Builder, Value, dims
 from onnx2mnn.transforms.ir.dims import Dim
 
 _MARGIN = 0.75
 """Another form must cost at most this share of the plain one."""
-_ADDED_WEIGHTS = 1 << 19
-"""How many weights the faster forms of one file may add in all, which is 2 MiB."""
+_ADDED_WEIGHTS, _ADDED_SHARE = 1 << 19, 0.04
+"""The faster forms of one file may add 2 MiB of weights in all, or this share of its layers' weights."""
 _WEIGHT_PRICE, _WEIGHT_PRICE_AT_STARTUP = 8, 200
 """What an added weight counts for. It is read in every call, and must be shipped and loaded."""
 _USUAL_SIZE = 256
@@ -34,6 +34,13 @@ class Form(NamedTuple):
     cost: float
     weights: int
     build: Callable[[], Value]
+
+
+class Choices(NamedTuple):
+    """Holds the cost of a plain convolution, and its other forms."""
+
+    plain_cost: float
+    forms: list[Form]
 
 
 class CostModel(NamedTuple):
@@ -113,16 +120,40 @@ def may_change_weights(b: Builder, y: Value) -> bool:
     return not recipes.is_narrow_in_model(weight)
 
 
+def allot_weights(context: Compilation, layers: Mapping[Value, Choices | None]) -> None:
+    """Set how many weights the forms of these convolutions may add, and rule out those that would gain least."""
+    stored = {weight.key: weight.size for y in layers if (weight := y.args[1].const)}
+    context.spare_weights = left = max(_ADDED_WEIGHTS, int(_ADDED_SHARE * sum(stored.values())))
+    added, gains = {}, {}
+    for y, choices in layers.items():
+        if choices and (best := _find_cheapest(context, y, *choices)):
+            added[y] = _count_added(y, best)
+            gains[y] = (choices.plain_cost - best.cost) / (added[y] + 1)
+    for y in sorted(gains, key=gains.__getitem__, reverse=True):
+        if added[y] > left:
+            context.outbid.add(y)
+        else:
+            left -= added[y]
+
+
 def build_cheapest(b: Builder, y: Value, plain_cost: float, forms: Iterable[Form]) -> Value | None:
     """Build the cheapest of these forms of a convolution, or return None if none is clearly cheaper than it is."""
-    context, own = compilation_of(b), y.args[1].size or 0
-    per_weight = _WEIGHT_PRICE if b.options.optimize_for == "latency" else _WEIGHT_PRICE_AT_STARTUP
+    context = compilation_of(b)
+    if y in context.outbid or (best := _find_cheapest(context, y, plain_cost, forms)) is None:
+        return None
+    context.spare_weights -= _count_added(y, best)
+    return best.build()
+
+
+def _find_cheapest(context: Compilation, y: Value, plain_cost: float, forms: Iterable[Form]) -> Form | None:
+    per_weight = _WEIGHT_PRICE if context.options.optimize_for == "latency" else _WEIGHT_PRICE_AT_STARTUP
 
     def price(form: Form) -> float:
-        return form.cost + per_weight * max(form.weights - own, 0)
+        return form.cost + per_weight * _count_added(y, form)
 
-    affordable = (form for form in forms if context.added_weights + form.weights - own <= _ADDED_WEIGHTS)
-    if (best := min(affordable, key=price, default=None)) is None or price(best) > _MARGIN * plain_cost:
-        return None
-    context.added_weights += max(best.weights - own, 0)
-    return best.build()
+    best = min((form for form in forms if _count_added(y, form) <= context.spare_weights), key=price, default=None)
+    return best if best and price(best) <= _MARGIN * plain_cost else None
+
+
+def _count_added(y: Value, form: Form) -> int:
+    return max(form.weights - (y.args[1].size or 0), 0)
