@@ -251,3 +251,10 @@ def test_every_module_that_reads_the_gpus_tensors_is_planned_anew(tmp_path):
         assert modules[reader] in planned_anew
     feeds = feeds_for(model_of(text), calls[0], 0)
     assert onnx2mnn.verify(onnx2mnn.to_onnx(path, tmp_path / "back.onnx").path, path, inputs=feeds).ok
+
+
+@pytest.mark.parametrize("name", ["Asin", "Acos"])
+def test_an_arc_of_more_than_1_is_nan(name, tmp_path):
+    assert_right_everywhere(
+        f"(float[6] x) => (y) {{ y = {name}(x) }}", {"x": [-2, -1, 0, 1, 3, np.nan]}, folder=tmp_path
+    )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Value, covers, dtypes, ops
@@ -48,5 +50,7 @@ def use_half_angles(b: Builder, y: Value) -> Value:
     """Take the arctangent of a half or a quarter of the angle, which never divides by 0."""
     (x,) = y.args
     if isinstance(y.prim, ops.Asin):
-        return b.unary(ops.Atan, x / (b.sqrt((1 - x) * (1 + x)) + 1)) * 2
-    return b.unary(ops.Atan, b.sqrt((1 - x) * 0.5) / (b.sqrt((1 + x) * 0.5) + 1)) * 4
+        angle = b.unary(ops.Atan, x / (b.sqrt((1 - x) * (1 + x)) + 1)) * 2
+    else:
+        angle = b.unary(ops.Atan, b.sqrt((1 - x) * 0.5) / (b.sqrt((1 + x) * 0.5) + 1)) * 4
+    return angle if dtypes.within(x.bounds, (-1, 1)) else b.where(x * x <= 1, angle, math.nan)

@@ -52,6 +52,10 @@ def _find_nan_rows(b: Builder, x: Value, axis: int) -> Value:
 @shown_by("(float[8] x) => (y) { s = Sqrt(x) t = Tanh(s) y = IsNaN(t) }", {"x": [-1] * 8})
 def restore_nan(b: Builder, y: Value) -> Value | None:
     """Put it back, where the model tests for NaN or fills with it, and where no later layer's test would show it."""
+    return _put_nan_back(b, y)
+
+
+def _put_nan_back(b: Builder, y: Value) -> Value | None:
     if isinstance(y.prim, ops.Pool) and y.prim.name != "max":
         return None
     tested = May.NAN if Need.NAN in y.needs else May.NAN_FILLED
@@ -73,6 +77,13 @@ def restore_nan(b: Builder, y: Value) -> Value | None:
     elif isinstance(y.prim, ops.Pool):
         is_nan = apply_guarded(b, y.prim, b.cast(is_nan, y.dtype))[0] > 0
     return b.where(is_nan, math.nan, apply_guarded(b, y.prim, *y.args)[0])
+
+
+@guard(ops.HardSwish, Quirk("gpu-hardswish-drops-nan", "`HARDSWISH` turns NaN into 0.", on=ON_GPUS), "late")
+@shown_by("(float[8] x) => (y) { p = Softmax(x) y = HardSwish(p) }", {"x": [-math.inf] * 8})
+def restore_nan_after_hard_swish(b: Builder, y: Value) -> Value | None:
+    """Do as for `nan-becomes-number`."""
+    return _put_nan_back(b, y)
 
 
 @guard(ops.Relu, Quirk("relu-of-minus-infinity", "`ReLU` multiplies by its slope of 0, which makes -inf NaN."))

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.guards.images import pad_first
-from onnx2mnn.transforms.backend.quirk import OPENCL, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.quirk import OPENCL, VULKAN_BUFFERS, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
@@ -132,3 +132,23 @@ def spread_kernel(b: Builder, y: Value) -> Value | None:
     spread = np.zeros((inputs, outputs, (height - 1) * down + 1, (width - 1) * across + 1), values.dtype)
     spread[:, :, ::down, ::across] = values
     return b.apply(replace(prim, dilations=(1, 1)), x, b.const(spread, weight.dtype), bias)
+
+
+@guard(
+    Conv,
+    Quirk(
+        "gpu-computed-bias-overreads",
+        "With computed weights, a `Convolution` fills its last group of four channels from unset memory. A NaN there "
+        "spoils the next convolution.",
+        on=VULKAN_BUFFERS,
+        is_erratic=True,
+    ),
+)
+@shown_by("""(float[1,1,2,2] x, float[1,1,1,1] w) => (y) <float[1,1,1,1] k = {2}> { a = Conv(x, w) y = Conv(a, k) }""")
+def add_zero_filters(b: Builder, y: Value) -> Value | None:
+    """Add filters of zeros, and drop their results."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    if (weight.const and bias.const) or prim.transposed or prim.group > 1 or not (missing := -weight.length(0) % 4):
+        return None
+    more = b.apply(prim, x, b.pad(weight, [(0, missing), *[(0, 0)] * 3]), b.pad(bias, [(0, missing)]))
+    return b.take(more, 1, 0, weight.length(0))
