@@ -258,3 +258,9 @@ def test_an_arc_of_more_than_1_is_nan(name, tmp_path):
     assert_right_everywhere(
         f"(float[6] x) => (y) {{ y = {name}(x) }}", {"x": [-2, -1, 0, 1, 3, np.nan]}, folder=tmp_path
     )
+
+
+def test_a_running_sum_over_a_product_of_dynamic_sizes_converts(tmp_path):
+    text = """(int32[A,B,C,D] x) => (y) <int64[1] flat = {-1}, int64 axis = {0}> {
+        f = Reshape(x, flat) y = CumSum(f, axis) }"""
+    assert_right_everywhere(text, {"x": np.full((2, 3, 4, 5), 2**24 + 1)}, folder=tmp_path)

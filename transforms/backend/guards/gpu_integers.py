@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from onnx2mnn.limits import MAX_ELEMENTS
 from onnx2mnn.transforms.backend.compilation import depends_on_data
 from onnx2mnn.transforms.backend.exact_integers import as_int32, is_large, reduce_pair, take_bits
 from onnx2mnn.transforms.backend.exact_remainders import subtract_multiples
@@ -192,8 +193,9 @@ def _sum_in_runs(b: Builder, prim: ops.CumSum, x: Value, axis: int, longest: int
     """Take running sums within runs of about `longest` terms, and then of the runs' totals."""
     runs, count, each = cut_into_runs(b, x, axis, longest)
     shape = list(runs.dims)
-    shape[axis + 1] = dims.minimum(shape[axis + 1], longest + 1)  # no change, but its bounds now show it
+    shape[axis + 1] = dims.minimum(shape[axis + 1], longest + 1)  # no changes, but the bounds now show them
+    shape[axis] = dims.minimum(shape[axis], MAX_ELEMENTS // longest + 1)
     runs = b.assume(runs, shape=tuple(shape))
-    before = b.cumsum(b.reduce("sum", runs, axis + 1, keep=True), axis, exclusive=True)
+    before = b.unsqueeze(b.cumsum(b.reduce("sum", runs, axis + 1), axis, exclusive=True), axis + 1)
     sums, sizes = b.cumsum(runs, axis + 1, prim.exclusive) + before, b.dims(x)
     return b.take(b.reshape(sums, [*sizes[:axis], count * each, *sizes[axis + 1 :]]), axis, 0, sizes[axis])
