@@ -264,3 +264,10 @@ def test_a_running_sum_over_a_product_of_dynamic_sizes_converts(tmp_path):
     text = """(int32[A,B,C,D] x) => (y) <int64[1] flat = {-1}, int64 axis = {0}> {
         f = Reshape(x, flat) y = CumSum(f, axis) }"""
     assert_right_everywhere(text, {"x": np.full((2, 3, 4, 5), 2**24 + 1)}, folder=tmp_path)
+
+
+def test_a_scatter_into_a_tensor_whose_sizes_come_from_data_converts(tmp_path):
+    text = """(float[1,2,1,1] v, int64[2] size, float[1,4,4] u) => (y) <int64[1,2] i = {0, 1}> {
+        x = Resize<axes=[2,3], keep_aspect_ratio_policy="not_smaller">(v, , , size)
+        y = ScatterND<reduction="min">(x, i, u) }"""
+    assert_right_everywhere(text, {"size": [4, 1]}, folder=tmp_path)

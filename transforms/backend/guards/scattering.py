@@ -135,6 +135,7 @@ def scatter_one_more(b: Builder, y: Value) -> Value | None:
         return None
     count = b.dim(data, 0)
     rows = b.concat([b.flatten(rows), b.cast(b.vector([count]), rows.dtype)], 0)
+    rows = b.assume(rows, shape=(dims.maximum(rows.dims[0], 1),))  # the bounds of a polynomial may not show that
     return b.take(
         b.scatter_rows(_add_row(b, data), rows, _add_row(b, updates), y.prim_as(ops.ScatterRows).combine), 0, 0, count
     )
