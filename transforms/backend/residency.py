@@ -76,8 +76,8 @@ def keep_on_one_side(context: Compilation) -> None:
     """Add the copies to every graph of the net."""
     net, target = context.net, context.target
     guards_empty, guards_stale = STALE_INPUT.is_guarded_for(target), _STALE_COPY.is_guarded_for(target)
-    replans = _STALE_IMAGE.is_guarded_for(target)
-    if not (guards_empty or guards_stale or replans):
+    replans = guards_stale and _STALE_IMAGE.is_guarded_for(target)  # its way round builds on the other's
+    if not (guards_empty or guards_stale):
         return
     graphs = {graph.name: graph for graph in net.subgraphs}
     callers = filter(runs_subgraphs, net.ops) if guards_stale else ()
