@@ -283,12 +283,19 @@ def attend_with_hidden_row(masking, rest):
         "a = MatMul(p, q) b = MatMul(a, w) all = ReduceMin(hide, last) z = Where(all, zero, b) y = MatMul(z, w)",
         "a = MatMul(p, q) b = MatMul(a, w) z = Gather<axis=1>(b, first) y = MatMul(z, w)",
         "a = MatMul(p, q) b = MatMul(a, w) z = Gather<axis=1>(b, second) y = MatMul(z, w)",
+        "a = MatMul(p, q) z, z1, z2 = Split<axis=1,num_outputs=3>(a) y = MatMul(z, w)",
         "a = MatMul(p, q) z = Slice(a, second, last, second) b = MatMul(z, w) y = Gather(b, second)",
     ],
 )
 def test_a_row_that_a_mask_hides_wholly_is_nan_unless_the_model_discards_it(masking, rest):
     feeds = HIDDEN | {"x": spoilt((2, 3, 4), 0, 0.5)}
     assert_converts(attend_with_hidden_row(masking, rest), feeds, weights=MASK_WEIGHTS, opset=20)
+
+
+def test_a_hidden_row_is_discarded_from_a_tensor_of_fixed_shape():
+    rest = "a = MatMul(p, q) z, z1, z2 = Split<axis=1,num_outputs=3>(a) y = MatMul(z, w)"
+    text = attend_with_hidden_row("m = Where(hide, mask, s)", rest).replace("N,T,4", "2,3,4").replace("N,T,T", "2,3,3")
+    assert_converts(text, HIDDEN | {"x": spoilt((2, 3, 4), 0, 0.5)}, weights=MASK_WEIGHTS, opset=20)
 
 
 def test_a_row_that_an_input_hides_wholly_is_nan():
@@ -304,3 +311,13 @@ def test_weights_that_are_masked_again_need_no_test(tmp_path):
     text = attend_with_hidden_row("m = Where(hide, mask, s)", "z = Where(hide, zero, p) y = MatMul(z, q)")
     counts = op_counts(read_model(convert_text(text, tmp_path, weights=MASK_WEIGHTS)).net)
     assert counts["SUM"] == 2  # those of the two checks of the input
+
+
+@pytest.mark.parametrize("last", ["y = Gather<axis=1>(o2, first)", "y = Slice(o2, second, last, second)"])
+@pytest.mark.parametrize("hide", [HIDDEN["hide"], HIDDEN["hide"][:1], HIDDEN["hide"][::-1, 1:2]])
+def test_a_hidden_row_spreads_through_the_layers_of_its_own_sample(hide, last):
+    layer = """q{n} = MatMul({x}, w) t{n} = Transpose<perm=[0,2,1]>(q{n}) s{n} = MatMul(q{n}, t{n})
+        a{n} = Add(s{n}, bias) p{n} = Softmax(a{n}) o{n} = MatMul(p{n}, q{n}) """
+    layers = "".join(layer.format(n=n, x=f"o{n - 1}" if n else "x") for n in range(3))
+    text = f"g (float[N,T,4] x, bool[A,B,C] hide) => (y) {{ bias = Where(hide, mask, zero) {layers} {last} }}"
+    assert_converts(text, {"x": spoilt((2, 3, 4), 0, 0.5) / 8, "hide": hide}, weights=MASK_WEIGHTS)

@@ -11,6 +11,9 @@ from onnx2mnn.transforms.ir import Builder, Op, Value, dims, has_one_use, ops
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May, Need
 
+HIDDEN_ROWS = "hidden-rows"
+"""Among the `guarded` of a Softmax, this says that such rows have been dealt with."""
+
 
 def build_row_tests(b: Builder) -> dict[Value, Value]:
     """Map each Softmax that only products read to a tensor of its rank, which is NaN for a hidden row and else 0."""
@@ -20,7 +23,7 @@ def build_row_tests(b: Builder) -> dict[Value, Value]:
         for graph in op.prim.graphs:
             with Builder(b.context, graph, b) as inner:
                 tests |= build_row_tests(inner)
-        if isinstance(op.prim, ops.Softmax) and not op.prim.has_no_masked_rows:
+        if isinstance(op.prim, ops.Softmax) and not (op.prim.has_no_masked_rows or HIDDEN_ROWS in op.prim.guarded):
             (logits,), (y,) = op.inputs, op.outputs
             if Need.CLOSE not in y.needs and _may_be_infinite(logits):  # otherwise `nan-becomes-number` is guarded
                 b.context.origin = op.origin
@@ -65,6 +68,8 @@ def _isolate_mask(b: Builder, x: Value) -> Value:
             return sum(masks[1:], masks[0]) if masks else x
         case Value(ops.Mul(), [scaled, factor]) if (factor.scalar or 0) > 0 and not _may_be_infinite(factor):
             return _isolate_mask(b, scaled)
+        case Value(ops.Assume(), [same]):
+            return _isolate_mask(b, same)
         case Value(ops.Where(), [condition, *choices]):
             return b.where(condition, *(_isolate_mask(b, choice) for choice in choices))
     return x

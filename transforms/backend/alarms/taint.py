@@ -121,8 +121,7 @@ class Taints:
         makes_faults = is_partial(op) or is_extreme_of_nothing(op) or _overflows_early(op)
         operands = [self._read_operand(op, x, graph) for x in op.inputs]
         if isinstance(op.prim, ops.Softmax) and op.outputs[0] in self._row_tests and not operands[0].kept:
-            rows = self._add_source(TaintSource(self._row_tests[op.outputs[0]], graph), is_lost=True)
-            operands = [_merge_taints([operands[0], rows._replace(hidden=rows.lost)])]
+            operands = [_merge_taints([operands[0], self._read_row_test(op.outputs[0], graph)])]
         if not is_layer and not makes_faults and all(taint is _CLEAN for taint in operands):
             return
         if sifted := [at for at, taint in enumerate(operands) if self._may_discard_rows(op, at, taint)]:
@@ -142,13 +141,21 @@ class Taints:
             if taint.kept & self.of(op.outputs[0]).lost != taint.kept:
                 x.facts = may(x) | May.NAN_FILLED
 
+    def _read_row_test(self, weights: Value, graph: Graph) -> Taint:
+        """Return the taint of the hidden rows of a Softmax, whose test broadcasts to its `weights`."""
+        rows = self._add_source(TaintSource(self._row_tests[weights], graph), is_lost=True)
+        places = {SampleAxis(place.axis, weights.dims[place.axis]): axes for place, axes in rows.places.items()}
+        return rows._replace(places=places, hidden=rows.lost)
+
     def _may_discard_rows(self, op: Op, position: int, taint: Taint) -> bool:
         """Return whether an op may drop the hidden rows of an operand, or moves them where they cannot be followed."""
-        places = [place for place, axes in taint.places.items() if axes & taint.hidden & taint.lost]
-        if not places or op.prim.moves is None or not op.outputs[0].is_float or isinstance(op.prim, ops.Concat):
+        hidden = taint.hidden & taint.lost
+        selects = op.prim.moves is not None or isinstance(op.prim, ops.Split | ops.Stride)
+        if not hidden or not selects or not op.outputs[0].is_float or isinstance(op.prim, ops.Concat):
             return False
         if isinstance(op.prim, ops.Where):
             return op.outputs[0] not in self._scores
+        places = [place for place, axes in taint.places.items() if axes & hidden]
         return any(follow_samples(op, position, y, place) is None for y in op.outputs for place in places)
 
     def _restart_from(self, y: Value, graph: Graph, operands: Sequence[Taint], sifted: Sequence[int]) -> Taint:

@@ -16,7 +16,8 @@ from onnx2mnn.transforms.ir.dtypes import FLOAT32
 def follow_taints(b: Builder) -> Taints:
     """Return the taints of the builder's graph, after adding the witnesses that they call for."""
     witnesses: dict[Value, Witness] = {}
-    row_tests = build_row_tests(b)
+    with Builder(b.context, b.graph) as own:  # `b` would reuse these ops for marks that come before them
+        row_tests = build_row_tests(own)
     while (taints := Taints(b.graph, witnesses, row_tests)).unwitnessed:
         _add_witnesses(b, taints.unwitnessed, witnesses)
     return taints

@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 
 from onnx2mnn.schema import params
+from onnx2mnn.transforms.backend.alarms.hidden_rows import HIDDEN_ROWS
 from onnx2mnn.transforms.backend.compilation import is_guarded
 from onnx2mnn.transforms.backend.quirk import Quirk
 from onnx2mnn.transforms.ir import Builder, Operand, Refusal, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import INT64
 from onnx2mnn.transforms.ir.heads import compute_scores, multiply_grouped
-from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Stride
+from onnx2mnn.transforms.ir.ops import Attention, Reinterpret, Result, Rotary, Slice, Softmax, Stride
 
 _CONVERTS_VALUES = Quirk.missing_on_gpus(
     "gpu-no-bit-cast",
@@ -28,12 +29,14 @@ def spell_attention(b: Builder, y: Value) -> Sequence[Value]:
     capped = b.tanh(raw * (1 / prim.softcap)) * prim.softcap if prim.softcap > 0 else raw
     biased = logits = capped if bias is None else b.assume(capped + bias, shape=capped.shape)
     seeing: Operand = 1
+    softmax = Softmax(axis=3)
     if prim.may_hide_all and bias is not None and bias.rank:
         sees = b.reduce("sum", b.cast(bias > -math.inf, INT64), -1, keep=True) > 0
         logits, seeing = b.assume(capped + b.where(sees, bias, 0), shape=capped.shape), b.cast(sees, q.dtype)
+        softmax = Softmax(axis=3, guarded=(HIDDEN_ROWS,))
     for sink in others:
         logits = b.concat([logits, b.expand(b.along(sink, 1, 4), [*b.dims(logits)[:3], 1])], 3)
-    weights = b.take(b.softmax(logits), 3, 0, b.dim(raw, 3))
+    weights = b.take(b.apply(softmax, logits), 3, 0, b.dim(raw, 3))
     output = multiply_grouped(b, weights, v)
     return b.assume(output * seeing, shape=output.shape), raw, capped, biased, weights * seeing
 
