@@ -138,6 +138,13 @@ def test_a_pool_of_an_image_smaller_than_its_window_is_empty(op, window):
     assert_converts(text, *(dict(zip("NCHW", shape)) for shape in sizes))
 
 
+def test_a_resized_image_is_stored_before_a_strided_slice_that_may_be_empty():
+    text = """g (float[1,1,H,1] x, int64[1] i) => (y) <float[4] s = {1,1,1,2}, int64[1] end = {9223372036854775807},
+        int64[1] axis = {2}, int64[1] step = {3}> {
+        r = Resize<mode="linear">(x, , s) y = Slice(r, i, end, axis, step) }"""
+    assert_converts(text, {"H": 1, "i": [-4]}, {"H": 2, "i": [4]}, {"H": 90, "i": [0]}, {"H": 400, "i": [400]})
+
+
 def test_a_pool_whose_padding_holds_a_window_needs_no_guard():
     pool = "MaxPool <kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>"
     text = f"g (float[N,C,H,W] x) => (y) {{ r = Relu(x) y = {pool} (r) }}"
