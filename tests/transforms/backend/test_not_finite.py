@@ -278,6 +278,7 @@ def attend_with_hidden_row(masking, rest):
     "rest",
     [
         "y = MatMul(p, q)",
+        "n = IsNaN(p) y = Cast<to=1>(n)",
         "a = MatMul(p, q) b = MatMul(a, w) y = Tanh(b)",
         "z = Where(hide, zero, p) y = MatMul(z, q)",
         "a = MatMul(p, q) b = MatMul(a, w) all = ReduceMin(hide, last) z = Where(all, zero, b) y = MatMul(z, w)",

@@ -25,7 +25,8 @@ def build_row_tests(b: Builder) -> dict[Value, Value]:
                 tests |= build_row_tests(inner)
         if isinstance(op.prim, ops.Softmax) and not (op.prim.has_no_masked_rows or HIDDEN_ROWS in op.prim.guarded):
             (logits,), (y,) = op.inputs, op.outputs
-            if Need.CLOSE not in y.needs and _may_be_infinite(logits):  # otherwise `nan-becomes-number` is guarded
+            is_restored = y.needs & (Need.CLOSE | Need.NAN)  # by the guard of `nan-becomes-number`
+            if not is_restored and _may_be_infinite(logits):
                 b.context.origin = op.origin
                 tests[y] = _test_rows(b, logits, op.prim.axis)
         elif isinstance(op.prim, ops.Where):

@@ -64,7 +64,7 @@ def _put_nan_back(b: Builder, y: Value) -> Value | None:
     if is_extreme and y.args[1].const and y.args[1] not in sources:
         return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
-        shows = sources or (Need.CLOSE in y.needs and may(y.args[0]) & (May.INFINITE | May.RAW))
+        shows = sources or (y.needs & (Need.CLOSE | Need.NAN) and may(y.args[0]) & (May.INFINITE | May.RAW))
         tests = [_find_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
         sources = [y.args[0] + y.args[1]] if sources and isinstance(y.prim, ops.AddRelu) else sources
