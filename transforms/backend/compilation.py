@@ -46,5 +46,10 @@ def is_guarded(b: Builder, quirk: Quirk) -> bool:
 
 
 def depends_on_data(b: Builder, y: Value) -> bool:
-    """Return whether a GPU may compute `y`. A subgraph is given even the sizes as tensors."""
+    """Return whether `y` follows from more than shapes. A subgraph is given even the sizes as tensors."""
     return bool(b.parent) or y in compilation_of(b).from_data
+
+
+def may_run_on_gpu(b: Builder, y: Value) -> bool:
+    """Return whether a GPU may compute `y`. It computes even a size, if that is needed only in a later module."""
+    return compilation_of(b).needs_modules or depends_on_data(b, y)

@@ -211,6 +211,12 @@ def test_a_loop_carries_a_tensor_that_becomes_empty(tmp_path):
     assert_right_everywhere(text, *({"N": n, "M": n, "n": 2} for n in (1, 0, 2)), folder=tmp_path)
 
 
+def test_a_size_is_divided_exactly_where_a_later_module_needs_the_quotient(tmp_path):
+    text = """(bool[4,N] x, int64[1] k, float step, float end, float start) => (r, y) { s = Shape(x)
+        z = ConstantOfShape(s) r = Range(start, end, step) y, i = TopK<axis=0, largest=0>(z, k) }"""
+    assert_right_everywhere(text, {"N": 1, "k": [4], "start": -1, "end": 0, "step": 1}, folder=tmp_path)
+
+
 def test_a_row_of_infinities_has_its_first_position_as_the_greatest(tmp_path):
     rows = [[-np.inf] * 3, [-np.inf, -3.4028235e38, 0]]
     assert_right_everywhere("(float[2,3] x) => (y) { y = ArgMax<axis=1>(x) }", {"x": rows}, folder=tmp_path)

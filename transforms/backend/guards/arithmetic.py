@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnx2mnn.transforms.backend.compilation import compilation_of, depends_on_data, is_guarded
+from onnx2mnn.transforms.backend.compilation import is_guarded, may_run_on_gpu
 from onnx2mnn.transforms.backend.exact_integers import as_int32, reduce_pair
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.gpus import NO_SHIFTS
@@ -63,8 +63,7 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     exact = y.prim.exact_bounds(x.bounds, z.bounds) if isinstance(y.prim, ops.Mul) else y.bounds
     if exact is not None and magnitude(exact) <= EXACT_IN_FLOAT:
         return None
-    may_run_on_gpu = compilation_of(b).needs_modules or depends_on_data(b, y)
-    if may_run_on_gpu and not isinstance(y.prim, ops.Mul):
+    if may_run_on_gpu(b, y) and not isinstance(y.prim, ops.Mul):
         return _choose_extreme(b, x, z, x < z if isinstance(y.prim, ops.Minimum) else x > z)
     factor: int | None = z.scalar if isinstance(y.prim, ops.Mul) and covers(x, z) else None
     if factor == -1:
@@ -75,7 +74,7 @@ def reduce_stacked_operands(b: Builder, y: Value) -> Value | None:
     elif factor is not None and 0 < factor <= INT32_MAX and factor.bit_count() == 1:
         return x << factor.bit_length() - 1
     extreme = ops.ReduceMin if isinstance(y.prim, ops.Minimum) else ops.ReduceMax
-    return reduce_pair(b, ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme, x, z, may_run_on_gpu)
+    return reduce_pair(b, ops.ReduceProd if isinstance(y.prim, ops.Mul) else extreme, x, z, may_run_on_gpu(b, y))
 
 
 def _choose_extreme(b: Builder, x: Value, z: Value, is_first: Value) -> Value:

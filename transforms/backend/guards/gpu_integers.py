@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnx2mnn.limits import MAX_ELEMENTS
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.exact_integers import as_int32, is_large, reduce_pair, take_bits
 from onnx2mnn.transforms.backend.exact_remainders import subtract_multiples
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
@@ -36,7 +36,7 @@ def _as_number(b: Builder, truth: Value, like: Value) -> Value:
 @shown_by("(int32[2] a, int32[2] b) => (y) { y = Sub(a, b) }", {"a": [16777217, 5], "b": [2, -16777219]})
 def add_by_reduction(b: Builder, y: Value) -> Value | None:
     """Stack the operands and reduce them, which is exact."""
-    if y.is_float or not is_large(y, *y.args) or not depends_on_data(b, y):
+    if y.is_float or not is_large(y, *y.args) or not may_run_on_gpu(b, y):
         return None
     if isinstance(y.prim, ops.Neg):
         return reduce_pair(b, ops.ReduceProd, y.args[0], b.const(-1, y.dtype))
@@ -50,7 +50,7 @@ def compare_difference(b: Builder, y: Value) -> Value | None:
     """Compare the exact difference with 0, where the operands are equal as floats."""
     x, z = y.args
     may_tie = all(magnitude(operand.bounds) >= dtypes.EXACT_IN_FLOAT for operand in y.args)
-    if x.is_float or not may_tie or not depends_on_data(b, y):
+    if x.is_float or not may_tie or not may_run_on_gpu(b, y):
         return None
     by_difference = b.apply(y.prim, as_int32(b, x) - as_int32(b, z), b.const(0, INT32))
     if isinstance(y.prim, ops.Equal | ops.NotEqual):
@@ -71,7 +71,7 @@ def compare_difference(b: Builder, y: Value) -> Value | None:
 @shown_by("(bool[4] c, int32[4] a, int32[4] b) => (y) { y = Where(c, a, b) }")
 def select_by_products(b: Builder, y: Value) -> Value | None:
     """Multiply each operand by its condition, and add them."""
-    if y.is_float or not depends_on_data(b, y):
+    if y.is_float or not may_run_on_gpu(b, y):
         return None
     chosen, x, z = (as_int32(b, operand) for operand in y.args)
     mixed = chosen * x + (1 - chosen) * z if is_large(x, z) else z + chosen * (x - z)
@@ -160,7 +160,7 @@ def correct_truncating_quotient(b: Builder, y: Value) -> Value | None:
 def refine_quotient(b: Builder, y: Value) -> Value | None:
     """Move a small dividend half a step off the multiples. For a large one, divide twice more what is left over."""
     x, divisor = y.args
-    if y.is_float or not depends_on_data(b, y):
+    if y.is_float or not may_run_on_gpu(b, y):
         return None
     if magnitude(x.bounds) < _ROUNDS_SAFELY and magnitude(divisor.bounds) < _ROUNDS_SAFELY:
         return apply_guarded(b, y.prim, x * 2 + (1 if x.bounds[0] >= 0 else b.unary(ops.Sign, x)), divisor * 2)[0]
@@ -177,7 +177,7 @@ def refine_quotient(b: Builder, y: Value) -> Value | None:
 def sum_limbs(b: Builder, y: Value) -> Value | None:
     """Sum parts of a few bits apart. Cut a long axis into runs, and add to each the total of those before it."""
     prim, (x, axis) = y.prim_as(ops.CumSum), y.args
-    if y.is_float or prim.reverse or not is_large(y) or not depends_on_data(b, y):
+    if y.is_float or prim.reverse or not is_large(y) or not may_run_on_gpu(b, y):
         return None  # `gpu-running-sum-steps` turns a reverse sum round
     x, length = as_int32(b, x), dims.high(x.dims[axis.scalar])
     if length > (longest := max(dtypes.EXACT_IN_FLOAT // max(int(magnitude(x.bounds)), 1), _LONGEST_RUN)):
