@@ -32,7 +32,7 @@ from onnx2mnn.transforms.backend.emit.constants import make_blob
 from onnx2mnn.transforms.backend.emit.ops import add_cpu_copy
 from onnx2mnn.transforms.backend.half.subgraphs import find_exposed_graphs
 from onnx2mnn.transforms.backend.quirk import ON_GPUS, Quirk
-from onnx2mnn.transforms.ir import Value, dims
+from onnx2mnn.transforms.ir import Value
 
 STALE_INPUT = Quirk(
     "gpu-input-becomes-empty",
@@ -87,16 +87,12 @@ def keep_on_one_side(context: Compilation) -> None:
     for graph in every_graph:
         name = name_of(graph)
         values = {index: value for value, index in context.tensors[name].items()}
-        at_risk = {index for index, value in values.items() if guards_empty and _may_be_empty(value)}
+        at_risk = {index for index, value in values.items() if guards_empty and value.may_be_empty}
         if name in exposed or replans:
             with_inputs = exposed.get(name, False) or (replans and graph is not net)
             at_risk |= {i for op in graph.ops if with_inputs or op.type != "Input" for i in op.outputs or ()}
         _Router(graph, values, at_risk, replans).add_copies(is_body=name in bodies)
     net.tensor_count = len(net.tensors)
-
-
-def _may_be_empty(value: Value) -> bool:
-    return value.shape is None or any(dims.low(size) < 1 for size in value.shape)
 
 
 class _Router:

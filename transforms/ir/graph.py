@@ -171,6 +171,10 @@ class Value:
         return None if shape is None else math.prod(shape)
 
     @property
+    def may_be_empty(self) -> bool:
+        return self.shape is None or any(dims.low(size) < 1 for size in self.shape)
+
+    @property
     def bounds(self) -> Bounds:
         """Return the least and the greatest value that an element may have. A NaN is not ruled out."""
         if self._bounds is None:

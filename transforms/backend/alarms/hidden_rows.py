@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx2mnn.transforms.backend.guards.specials import needs_nan_rows
 from onnx2mnn.transforms.ir import Builder, Op, Value, dims, has_one_use, ops
 from onnx2mnn.transforms.ir.facts import may
-from onnx2mnn.transforms.ir.graph import May, Need
+from onnx2mnn.transforms.ir.graph import May
 
 HIDDEN_ROWS = "hidden-rows"
 """Among the `guarded` of a Softmax, this says that such rows have been dealt with."""
@@ -25,8 +26,7 @@ def build_row_tests(b: Builder) -> dict[Value, Value]:
                 tests |= build_row_tests(inner)
         if isinstance(op.prim, ops.Softmax) and not (op.prim.has_no_masked_rows or HIDDEN_ROWS in op.prim.guarded):
             (logits,), (y,) = op.inputs, op.outputs
-            is_restored = y.needs & (Need.CLOSE | Need.NAN)  # by the guard of `nan-becomes-number`
-            if not is_restored and _may_be_infinite(logits):
+            if not needs_nan_rows(y) and _may_be_infinite(logits):
                 b.context.origin = op.origin
                 tests[y] = _test_rows(b, logits, op.prim.axis)
         elif isinstance(op.prim, ops.Where):

@@ -309,7 +309,6 @@ def _split_into_runs(order: Sequence[int]) -> Iterator[list[tuple[int, ...]]]:
 def store_before_gathering(b: Builder, y: Value) -> Value | None:
     """Store the resized tensor first, where no index may be given."""
     x, indices, *others = y.args
-    may_be_empty = indices.shape is None or any(dims.low(size) < 1 for size in indices.shape)
-    if may_be_empty and any(isinstance(link.value.prim, ops.Interp) for link in _walk_copy_chain(x)):
+    if indices.may_be_empty and any(isinstance(link.value.prim, ops.Interp) for link in _walk_copy_chain(x)):
         return b.apply(y.prim, _materialize(b, x), indices, *others)
     return None

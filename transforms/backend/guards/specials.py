@@ -38,6 +38,11 @@ _HIGHER_POOL_FLOOR = Quirk(
 )
 
 
+def needs_nan_rows(softmax: Value) -> bool:
+    """Return whether an op can tell a row of NaN in a Softmax with no product in between, so that it is restored."""
+    return bool(softmax.needs & (Need.CLOSE | Need.NAN))
+
+
 def _find_nan_rows(b: Builder, x: Value, axis: int) -> Value:
     """Find the rows of `x` whose Softmax is NaN."""
     top = b.reduce("max", x, axis, keep=True)
@@ -64,7 +69,7 @@ def _put_nan_back(b: Builder, y: Value) -> Value | None:
     if is_extreme and y.args[1].const and y.args[1] not in sources:
         return None  # see `min-max-drop-nan`
     if isinstance(y.prim, ops.Softmax):
-        shows = sources or (y.needs & (Need.CLOSE | Need.NAN) and may(y.args[0]) & (May.INFINITE | May.RAW))
+        shows = sources or (needs_nan_rows(y) and may(y.args[0]) & (May.INFINITE | May.RAW))
         tests = [_find_nan_rows(b, y.args[0], y.prim.axis)] if shows and not y.prim.has_no_masked_rows else []
     else:
         sources = [y.args[0] + y.args[1]] if sources and isinstance(y.prim, ops.AddRelu) else sources
