@@ -277,3 +277,20 @@ def test_a_scatter_into_a_tensor_whose_sizes_come_from_data_converts(tmp_path):
         x = Resize<axes=[2,3], keep_aspect_ratio_policy="not_smaller">(v, , , size)
         y = ScatterND<reduction="min">(x, i, u) }"""
     assert_right_everywhere(text, {"size": [4, 1]}, folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        "t = Mul(f, tiny) v = Log(t)",
+        "t = Mul(f, tiny) v = Div(tiny, t)",
+        "c = Sign(f) t = Neg(f) v = Pow(t, c)",
+        "t = Sign(f) m = ArgMax(t) v = Cast<to=1>(m)",
+        "v = Softmax(f)",
+    ],
+)
+def test_floats_that_follow_from_shapes_are_guarded_where_a_later_module_reads_them(ops, tmp_path):
+    text = f"""(float[N] x, int64[1] k) => (y) <float tiny = {{1e-12}}, int64 one = {{1}}> {{
+        n = Size(x) r = Range(one, n, one) g = Cast<to=1>(r) f = Sqrt(g) both = Concat<axis=0>(x, f)
+        top, i = TopK(both, k) s = ReduceSum(top) {ops} y = Mul(s, v) }}"""
+    assert_right_everywhere(text, {"N": 61, "k": [2]}, {"N": 300, "k": [3]}, folder=tmp_path)

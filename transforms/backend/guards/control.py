@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.emit.graphs import ROWS_REPEAT
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
@@ -75,5 +75,5 @@ def read_sizes_on_the_cpu(b: Builder, y: Value) -> None:
     """Pass such sizes through an op that only the CPU has."""
     for at in y.prim.shape_operands or ():
         x = y.args[at] if at < len(y.args) else None
-        if x is not None and not (x.is_float or x.const or isinstance(x.prim, OnCpu)) and depends_on_data(b, x):
+        if x is not None and not (x.is_float or x.const or isinstance(x.prim, OnCpu)) and may_run_on_gpu(b, x):
             y.args[at] = b.apply(OnCpu(), x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.guarding import apply_guarded, apply_native_like, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import VULKAN, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
@@ -25,7 +25,7 @@ _MOST_RUNS = 3
 )
 def copy_on_the_gpu(b: Builder, y: Value) -> Value | None:
     """Read the result through a plain copy: after a broadcast of many runs, or a product that may have no terms."""
-    if y.packed or not y.args[0].is_float or not depends_on_data(b, y) or not _may_change_sides(y):
+    if y.packed or not y.args[0].is_float or not may_run_on_gpu(b, y) or not _may_change_sides(y):
         return None
     return apply_native_like(b, y, "Identity", None, apply_guarded(b, y.prim, *y.args)[0])
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.half.ranges import SENTINEL
 from onnx2mnn.transforms.backend.quirk import GPUS_IN_HALF, ON_GPUS, OPENCL, VULKAN, Quirk, on_backends
@@ -32,7 +32,7 @@ _TINY = 2.0**-19
 def multiply_where_tiny(b: Builder, y: Value) -> Value | None:
     """Multiply by the reciprocal of a tiny divisor, unless bounds rule one out."""
     x, divisor = y.args
-    if not y.is_float or divisor.bounds[0] > _TINY or divisor.bounds[1] < -_TINY or not depends_on_data(b, y):
+    if not y.is_float or divisor.bounds[0] > _TINY or divisor.bounds[1] < -_TINY or not may_run_on_gpu(b, y):
         return None
     if divisor.const and (np.abs(divisor.array()) > _TINY).all():
         return None
@@ -53,7 +53,7 @@ def invert_root(b: Builder, y: Value) -> Value | None:
 def subtract_logarithms(b: Builder, y: Value) -> Value | None:
     """Take `LOG1P` of the root, less that of its reciprocal."""
     (x,) = y.args
-    if x.bounds[0] >= 2.0**-7 or not depends_on_data(b, y):
+    if x.bounds[0] >= 2.0**-7 or not may_run_on_gpu(b, y):
         return None
     root = b.apply(ops.Add(), b.sqrt(x), b.const(0, x.dtype))  # the sum turns -0 into 0
     return (b.unary(ops.Log1p, root) - b.unary(ops.Log1p, b.unary(ops.Reciprocal, root))) * 2
@@ -67,7 +67,7 @@ def subtract_logarithms(b: Builder, y: Value) -> Value | None:
 def raise_magnitude(b: Builder, y: Value) -> Value | None:
     """Raise the magnitude, and work out the sign."""
     x, power = y.args
-    if not y.is_float or x.bounds[0] > 0 or (power.scalar and power.scalar % 1) or not depends_on_data(b, y):
+    if not y.is_float or x.bounds[0] > 0 or (power.scalar and power.scalar % 1) or not may_run_on_gpu(b, y):
         return None
     (size,) = apply_guarded(b, y.prim, b.abs(x), power)
     if power.scalar:

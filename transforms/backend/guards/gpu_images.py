@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.guards.sums import average_windows
 from onnx2mnn.transforms.backend.quirk import OPENCL_IMAGES, VULKAN_IMAGES, Quirk, on_backends
@@ -67,7 +67,7 @@ def align_ranks(b: Builder, y: Value) -> Value | None:
 def copy_operands(b: Builder, y: Value) -> Value | None:
     """Give the operands a batch axis, so that each is copied without them."""
     x, z = y.args
-    if y.shape is None or y.rank > 2 or not depends_on_data(b, y):
+    if y.shape is None or y.rank > 2 or not may_run_on_gpu(b, y):
         return None
     length = x.dims[-2 if y.prim_as(ops.MatMul).transpose_a else -1]
     if isinstance(length, int) and length % 4 == 0:

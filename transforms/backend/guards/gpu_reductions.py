@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx2mnn.transforms.backend.compilation import depends_on_data
+from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
 from onnx2mnn.transforms.backend.exact_integers import take_bits
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import (
@@ -93,7 +93,7 @@ def compare_digits(b: Builder, y: Value) -> Value | None:
 def select_infinity(b: Builder, y: Value) -> Value | None:
     """Select the infinity where every entry is one."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
-    if not y.is_float or not may(x) & (May.INFINITE | May.RAW) or not depends_on_data(b, y):
+    if not y.is_float or not may(x) & (May.INFINITE | May.RAW) or not may_run_on_gpu(b, y):
         return None
     start = -math.inf if isinstance(prim, ops.ReduceMax) else math.inf
     return b.where(b.reduce("max", b.not_equal(x, start), prim.axes, prim.keep), apply_guarded(b, prim, x)[0], start)
@@ -111,7 +111,7 @@ def select_infinity(b: Builder, y: Value) -> Value | None:
 def keep_axis(b: Builder, y: Value) -> Value | None:
     """Keep the axis, as the second of three, and then reshape."""
     (x,), prim = y.args, y.prim_as(ops.Reduce)
-    if x.shape is None or len(prim.axes) > 1 or (prim.keep and 1 < x.rank <= 4) or not depends_on_data(b, y):
+    if x.shape is None or len(prim.axes) > 1 or (prim.keep and 1 < x.rank <= 4) or not may_run_on_gpu(b, y):
         return None
     (axis,), sizes = prim.axes, b.dims(x)
     if 1 < x.rank <= 4:  # one to a vector would fall back to the CPU
@@ -133,7 +133,7 @@ def keep_axis(b: Builder, y: Value) -> Value | None:
 def find_first_position(b: Builder, y: Value) -> Value | None:
     """Take the least of the positions that hold the extreme."""
     (x,), prim = y.args, y.prim_as(ops.ArgMax)
-    if not depends_on_data(b, y):
+    if not may_run_on_gpu(b, y):
         return None
     kind = ops.ReduceMin if prim.smallest else ops.ReduceMax
     best = b.apply(kind(axes=(prim.axis,), keep=True, guarded=(_NEVER_INFINITE,)), x)
@@ -195,7 +195,7 @@ def sort_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
 def spell_out_softmax(b: Builder, y: Value) -> Value | None:
     """Spell it out. A row that is wholly masked is -inf in half precision, and gets equal weights."""
     (x,), axis = y.args, y.prim_as(ops.Softmax).axis
-    if not depends_on_data(b, y):
+    if not may_run_on_gpu(b, y):
         return None
     if x.shape is None:
         return b.around(x, axis, lambda rows: b.apply(replace(y.prim, axis=1), rows))  # type: ignore[call-arg]
