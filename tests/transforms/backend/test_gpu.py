@@ -294,3 +294,8 @@ def test_floats_that_follow_from_shapes_are_guarded_where_a_later_module_reads_t
         n = Size(x) r = Range(one, n, one) g = Cast<to=1>(r) f = Sqrt(g) both = Concat<axis=0>(x, f)
         top, i = TopK(both, k) s = ReduceSum(top) {ops} y = Mul(s, v) }}"""
     assert_right_everywhere(text, {"N": 61, "k": [2]}, {"N": 300, "k": [3]}, folder=tmp_path)
+
+
+def test_gelu_of_a_very_negative_integer_is_zero(tmp_path):
+    text = "(int32[3] x) => (y) { f = Cast<to=1>(x) y = Gelu(f) }"
+    assert_right_everywhere(text, {"x": [-192, -(2**30), 1]}, folder=tmp_path)

@@ -17,13 +17,14 @@ from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
 _GELU_SCALE = 0.212536125
 _GELU_REACH = 1.5  # the gate is saturated there, and further out it would overflow half precision
 _GELU_FACTORS = (1.788125434, 0.551144860), (0.444715653, 1.918868950), (-0.563607107, 0.155496183)
+_SATURATED = 4  # further down the gate is so near 0 that its last bit shows
 _NEVER_SATURATES = Quirk(
     "gpu-tanh-stops-short",
-    "A driver's `TANH` may stop a bit short of -1, so that GELU lets a share of a mask through.",
+    "A driver's `TANH` may stop a bit short of -1, so that GELU lets a share of a very negative number through.",
     shown_by="(float[2] x) => (y) { y = Gelu(x) }",
     at=[{"x": [-1e30, 1]}],
     on=ON_GPUS,
-    way_round="Stretch the gate by a few bits and cut it at 0, where the operand may be masked.",
+    way_round="Stretch the gate by a few bits and cut it at 0.",
     is_erratic=True,
 )
 
@@ -73,6 +74,6 @@ def _apply_gate(b: Builder, x: Value, gate: Value) -> Value:
 
     A sigmoid would never reach 0, and its denormal tail makes the next convolution three times slower.
     """
-    if may(x) & (May.MASKED | May.INFINITE | May.RAW) and is_guarded(b, _NEVER_SATURATES):
+    if x.bounds[0] < -_SATURATED and is_guarded(b, _NEVER_SATURATES):
         return x * b.relu(b.tanh(gate) * (0.5 + 2.0**-21) + 0.5)
     return x * (b.tanh(gate) * 0.5 + 0.5)
