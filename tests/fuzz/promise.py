@@ -70,6 +70,10 @@ def check_operands(node, inputs):
         require(op in ("MatMul", "Gemm") or all(math.isfinite(x.peak) for x in inputs[1:]))
     if op in ("Mul", "PRelu", "MatMul", "Gemm", "ReduceProd") and not all(math.isfinite(x.peak) for x in inputs):
         require(all(x.exact or x.data.all() for x in inputs))  # infinity times what may or may not round to 0
+    elif op == "ReduceProd" and inputs[0].data.dtype.kind == "f" and not inputs[0].data.all():
+        # ONNX fixes no order, and the product is NaN if it overflows before it meets the zero.
+        growth = np.maximum(np.abs(inputs[0].data), 1)
+        require(np.isfinite(compute(node, [growth, *(x.data for x in inputs[1:])])[0]).all())
     elif op in ("Div", "Mod", "Reciprocal"):
         _check_divisor(op, inputs[0], inputs[-1])
         if op == "Mod" and inputs[0].data.dtype == DOUBLE and not inputs[0].exact:  # 44 bits leave such a rest no digit

@@ -33,7 +33,7 @@ def shrink(case, disabled=(), backends=()):
 def _failure_of(case, disabled, backends):
     try:
         Evaluator(case.types).run_case(case)
-    except (Invalid, TypeError, KeyError):  # a bypassed node may have changed a type, or left a name undefined
+    except (Invalid, TypeError, LookupError):  # bypassing a node may change a type or a rank, or leave a name undefined
         return None
     if not case.graph.inputs:
         return None
