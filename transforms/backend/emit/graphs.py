@@ -36,7 +36,7 @@ _ITERATION_OVERWRITTEN = Quirk(
     at=[{"n": 3}],
     way_round="Read it through a shift by 0, which only the CPU has.",
 )
-ROWS_REPEAT = Quirk(
+_ROWS_REPEAT = Quirk(
     "half-scan-repeats",
     "If the rows that a `While` stacks lie in half precision, they all equal the first.",
     shown_by="""(int64 n, float[2] x) => (y) { last, y = Loop(n, "", x) <body = b (int64 i, bool c, float[2] v) =>
@@ -130,7 +130,7 @@ class GraphEmitter:
         if returns_captures:
             carried = len(graph.inputs) - 1
             for at, row in enumerate(graph.outputs[carried:], carried):
-                if row.is_float and not isinstance(row.prim, ops.OnCpu) and ROWS_REPEAT.is_guarded_for(self.target):
+                if row.is_float and not isinstance(row.prim, ops.OnCpu) and _ROWS_REPEAT.is_guarded_for(self.target):
                     outputs[at] = inner._emit_copy(outputs[at], row)
             outputs[carried:carried] = inputs[len(graph.inputs) :]
         table = net.Subgraph(name=inner.name, inputs=inputs, outputs=outputs, tensors=inner.tensors, ops=inner.ops)

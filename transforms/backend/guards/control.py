@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.compilation import may_run_on_gpu
-from onnx2mnn.transforms.backend.emit.graphs import ROWS_REPEAT
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
 from onnx2mnn.transforms.backend.quirk import VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Primitive, Value
@@ -38,7 +37,11 @@ def branch_around_loop(b: Builder, y: Value) -> Sequence[Value] | None:
         on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
     ),
 )
-@shown_by(ROWS_REPEAT.shown_by, *ROWS_REPEAT.at)
+@shown_by(
+    """(int64 n) => (y) <float[2] k = {1, 2}> { y = Loop(n, "") <body = b (int64 i, bool c) => (bool g, float[2] row) {
+        g = Identity(c) f = Cast<to=1>(i) row = Add(f, k) }> }""",
+    {"n": 3},
+)
 def stack_rows_on_the_cpu(b: Builder, y: Value) -> Sequence[Value] | None:
     """Return each row through an op that only the CPU has. A float row is given two more axes for that."""
     loop, carried = y.prim_as(Loop), len(y.args) - 2
