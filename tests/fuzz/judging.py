@@ -80,11 +80,12 @@ class Trial:
         """The first failure on any of the backends, or else the verdict on the last."""
         convert = functools.cache(lambda: converted or self.convert(disabled))
         for backend in self.backends or ["cpu"]:
-            if (verdict := self._judge_on(backend, convert)).outcome in FAILURES:
-                return verdict._replace(backend=backend if self.backends else "")
+            for mode in ("rearranged", "fp32") if backend == "cpu" else ("fp32",):
+                if (verdict := self._judge_on(backend, mode, convert)).outcome in FAILURES:
+                    return verdict._replace(backend=backend if self.backends else "")
         return verdict
 
-    def _judge_on(self, backend, convert):
+    def _judge_on(self, backend, mode, convert):
         expected, excuse = self._truth
         if expected is None:
             return Verdict("unjudged", excuse)
@@ -92,7 +93,7 @@ class Trial:
             path = Path(_scratch_folder().name, "model.mnn")
             path.write_bytes(convert())
             if backend == "cpu":
-                results = run_on_runtime(path, self.case.calls, timeout=20, quiet=True)
+                results = run_on_runtime(path, self.case.calls, mode, timeout=20, quiet=True)
             else:
                 results = run_on_gpu(path, self.case.calls, backend, timeout=120, quiet=True)
         except RefusedError as refused:

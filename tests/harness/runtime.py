@@ -59,6 +59,7 @@ def _run_here(path, data_sets, precision="fp32", gpu=None):
     mode = {"runtime_manager": MNN.nn.create_runtime_manager((config,))} if precision in MODES else {}
     if gpu:
         mode = {"runtime_manager": _make_gpu_manager(*gpu.items(), ("precision", 2 if precision == "fp16" else 1))}
+    mode["rearrange"] = precision == "rearranged"  # the weights are packed on loading, as the LLM engine has it
     module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **mode)
     runs = []
     for feeds in data_sets:

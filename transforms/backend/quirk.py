@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from onnx2mnn.transforms.target import CPU, GPUS, Backend, Precision, Release, Target
 
@@ -29,8 +29,8 @@ class Affected(NamedTuple):
     before: Release = (1000,)
     in_fast_math_builds: bool = False
     """Whether they have it only if they were built with fast math, as the runtime for iOS is."""
-    in_low_memory_mode: bool = False
-    """Whether they have it only if the app asks for `Memory_Low`."""
+    mode: Literal["low-memory", "rearranged"] | None = None
+    """Set if they have it only where the app asks for `Memory_Low`, or for a module's `rearrange`."""
 
     def includes(self, target: Target) -> bool:
         in_precision = self.precision in (None, target.precision) or target.is_gpu
@@ -39,7 +39,8 @@ class Affected(NamedTuple):
 
 ALL_TARGETS = Affected("all")
 FAST_MATH_BUILDS = Affected("iOS, and before 3.2", in_fast_math_builds=True)
-LOW_MEMORY = Affected("low-memory mode", in_low_memory_mode=True)
+LOW_MEMORY = Affected("low-memory mode", mode="low-memory")
+REARRANGED = Affected("modules with `rearrange`", mode="rearranged")
 BEFORE_3_6 = Affected("before 3.6", before=(3, 6))
 ARM_FP16 = Affected("arm-fp16", CPU, "fp16")
 IN_HALF = Affected("arm-fp16 and gpu", precision="fp16")

@@ -24,7 +24,7 @@ pytestmark = x86_only
 ON_LINUX = [
     quirk
     for quirk in WRONG_VALUES
-    if quirk.on.includes(Target()) and not (quirk.on.in_fast_math_builds or quirk.on.in_low_memory_mode)
+    if quirk.on.includes(Target()) and not (quirk.on.in_fast_math_builds or quirk.on.mode)
 ]
 every_quirk = pytest.mark.parametrize("quirk", ON_LINUX, ids=lambda quirk: quirk.name)
 

@@ -30,7 +30,8 @@ def test_the_guard_changes_the_smallest_model_and_is_right_on_the_cpu(quirk, tmp
     model, calls, expected = case_of(quirk)
     guarded = convert(model, tmp_path / "guarded.mnn")
     assert guarded.read_bytes() != convert(model, tmp_path / "unguarded.mnn", quirk.name).read_bytes()
-    assert_runs_close(run_on_runtime(guarded, calls), expected, "MNN runtime")
+    for mode in "fp32", "rearranged":
+        assert_runs_close(run_on_runtime(guarded, calls, mode), expected, f"MNN runtime ({mode})")
 
 
 @needs_gpus

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+import numpy as np
 import pytest
 
 from onnx2mnn.converter.convert import convert_model
@@ -64,11 +65,7 @@ def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, 
         return convert_model(model, tmp_path / name, options, pipeline=Pipeline(frozenset(disabled))).path
 
     def assert_right(path):
-        assert_runs_close(
-            run_on_runtime(path, calls, "low-memory" if quirk.on.in_low_memory_mode else "fp32", python=python),
-            expected,
-            "MNN runtime",
-        )
+        assert_runs_close(run_on_runtime(path, calls, quirk.on.mode or "fp32", python=python), expected, "MNN runtime")
 
     assert_right(converted("guarded.mnn"))
     if sys.platform == "win32" and quirk.name == "squeeze-stale-strides":
@@ -123,3 +120,10 @@ def render_markdown_table():
     rows = [(f"`{q.name}`", q.effect.value, q.on.label, q.fault, q.way_round) for q in collect_quirks()]
     header = ("Quirk", "Effect", "Targets", "Fault", "Way round"), ("---",) * 5
     return "".join(f"| {' | '.join(row)} |\n" for row in [*header, *rows])
+
+
+def test_a_reshape_to_a_scalar_runs_in_a_module_that_rearranges(tmp_path):
+    model = model_of("g (float[N] x) => (y) <int64[0] none = {}> { y = Reshape(x, none) }")
+    path = convert_model(model, tmp_path / "model.mnn", Options()).path
+    (outputs,) = run_on_runtime(path, [{"x": np.float32([3])}], "rearranged")
+    assert outputs["y"].shape == () and outputs["y"] == 3

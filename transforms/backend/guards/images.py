@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.quirk import REARRANGED, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, convolutions, dims, ops, windows
 
 
@@ -57,12 +57,31 @@ def gather_windows(b: Builder, y: Value) -> Value | None:
     Quirk("convolve-only-padding", "A convolution of an empty image writes nothing, however it is padded."),
     "early",
 )
-@shown_by("(float[1,1,H,2] x) => (y) <float[1,1,1,1] w = {2}> { y = Conv<pads=[1,0,1,0]>(x, w) }", {"H": 0})
+@shown_by("(float[1,1,H,2] x) => (y) <float[1,1,2,1] w = {2,3}> { y = Conv<pads=[1,0,1,0]>(x, w) }", {"H": 0})
 def pad_first(b: Builder, y: Value) -> Value | None:
     """Pad it first."""
+    return _pad_and_convolve(b, y) if y.prim_as(ops.Conv).may_see_only_padding(*y.args[:2]) else None
+
+
+@guard(
+    ops.Conv,
+    Quirk(
+        "pointwise-ignores-padding",
+        "The kernel is chosen without the padding, so a 1x1 `Convolution` gets one that cannot pad.",
+        on=REARRANGED,
+    ),
+    "early",
+)
+@shown_by("(float[1,2,3,3] x) => (y) <float[2,2,1,1] w = {1,2,3,4}> { y = Conv<pads=[1,0,0,2]>(x, w) }")
+def pad_before_pointwise(b: Builder, y: Value) -> Value | None:
+    """Pad it first."""
+    prim, weight = y.prim_as(ops.Conv), y.args[1]
+    is_pointwise = not prim.transposed and weight.dims[2:] == prim.strides == (1, 1)
+    return _pad_and_convolve(b, y) if is_pointwise and any(prim.pads) else None
+
+
+def _pad_and_convolve(b: Builder, y: Value) -> Value:
     prim, (x, weight, bias) = y.prim_as(ops.Conv), y.args
-    if not prim.may_see_only_padding(x, weight):
-        return None
     top, left, bottom, right = prim.pads
     padded = b.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)])
     return apply_guarded(b, replace(prim, pads=(0, 0, 0, 0)), padded, weight, bias)[0]

@@ -17,7 +17,10 @@ from onnx2mnn.transforms.ir.dtypes import INT32
 _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.zeros(1, np.int32))
 
 
-@guard(ops.Reshape, Quirk("reshape-to-scalar", "Inside a subgraph, a `Reshape` to a scalar crashes."))
+@guard(
+    ops.Reshape,
+    Quirk("reshape-to-scalar", "A `Reshape` to a scalar crashes inside a subgraph, and in a module with `rearrange`."),
+)
 @shown_by(
     """(bool c, float[N] x) => (y) <int64[0] none = {}> {
         y = If(c) <then_branch = t () => (p) { p = Reshape(x, none) },
@@ -27,7 +30,7 @@ _NHWC_ZERO = Blob(dims=[1], layout=Layout.NHWC, dtype=DataType.INT32, int32s=np.
 def squeeze_to_scalar(b: Builder, y: Value) -> Value | None:
     """Squeeze every axis."""
     x, target = y.args
-    return b.apply(ops.Squeeze(axes=(), shape=()), x) if b.parent and target.size == 0 else None
+    return b.apply(ops.Squeeze(axes=(), shape=()), x) if target.size == 0 else None
 
 
 @guard(ops.Reshape, Quirk("reshape-zero-copies", "To `Reshape` a 0 copies a size, unless the target is tagged NHWC."))

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
-from onnx2mnn.transforms.backend.guards.images import pad_first
 from onnx2mnn.transforms.backend.quirk import OPENCL, VULKAN_BUFFERS, VULKAN_IMAGES, Quirk, on_backends
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
@@ -108,15 +107,17 @@ def add_zero_channels(b: Builder, y: Value) -> Value | None:
     {"H": 9},
 )
 def leave_pointwise_kernel(b: Builder, y: Value) -> Value | None:
-    """If sizes may vary, get the general kernel: by a stride along an axis of 1, or else by padding."""
+    """If sizes may vary, get the general kernel: by a stride along an axis of 1. Make each row a sample if need be."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     is_plain = not prim.transposed and prim.group == 1 and prim.strides == (1, 1) and not any(prim.pads)
     if not is_plain or weight.dims[2:] != (1, 1) or x.size is not None or weight.const is None:
         return None
     if 1 in x.dims[2:]:
         return b.apply(replace(prim, strides=(2, 1) if x.dims[2] == 1 else (1, 2)), *y.args)
-    padded = replace(prim, pads=(0, 1, 0, 1), guarded=(pad_first.name,))  # no column of padding is kept
-    return b.take(b.apply(padded, x, weight, bias), 3, 1, b.dim(x, 3))
+    (batch, _, height, width), (outputs, inputs) = b.dims(x), map(weight.length, (0, 1))
+    rows = b.reshape(b.transpose(x, [0, 2, 1, 3]), [b.count([batch, height]), inputs, 1, width])
+    rows = b.apply(replace(prim, strides=(2, 1)), rows, weight, bias)
+    return b.transpose(b.reshape(rows, [batch, height, outputs, width]), [0, 2, 1, 3])
 
 
 @guard(Conv, Quirk("gpu-deconvolution-dilation", "`Deconvolution` ignores dilation.", on=OPENCL))
