@@ -43,6 +43,7 @@ from onnx2mnn.transforms.backend.kernels import (
     int8,
     interleaving,
     masked_rows,
+    merging,
     products,
     resizing,
     rounding,
@@ -137,7 +138,8 @@ COMPILING = (
     Pass(
         "choose-kernels",
         [
-            *rewrites_in(tiling, upsampling, framing, folding, toom_cook, startup, gpu_layers, gelu, fused, int8),
+            *rewrites_in(merging, tiling, upsampling, framing, folding, toom_cook, startup),
+            *rewrites_in(gpu_layers, gelu, fused, int8),
             products.read_transposed,
         ],
     ),

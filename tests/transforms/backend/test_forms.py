@@ -44,6 +44,24 @@ def test_a_folded_width(choice, height, width, stride, left, right, is_dynamic):
     assert building.called
 
 
+@pytest.mark.parametrize("choice", range(0, 8, 2))  # for each width of a block, the form in pieces comes first
+def test_a_wide_filter_of_three_rows_in_pieces(choice):
+    body = "a = Conv(x, mix) t = Tanh(a) c = Conv<pads=[1,13,1,13]>(t, w, bias) r = Relu(c) y = Conv(r, mix)"
+    weights = weights_of(mix=(3, 3, 1, 1), w=(3, 3, 3, 27), bias=(3,))
+    with force(folding, choice):
+        calls = {"N": 2, "H": 7, "W": 61}, {"N": 1, "H": 1, "W": 1}, {"N": 0, "H": 3, "W": 30}
+        net = assert_converts(f"g (float[N,3,H,W] x) => (y) {{ {body} }}", *calls, weights=weights)
+    assert [op.main.geometry.kernel_x for op in net.ops if op.type == "Convolution"] == [1, 3, 1]
+
+
+@pytest.mark.parametrize(("inner", "layers"), [(8, 2), (2, 3)])
+def test_two_linear_layers_become_one_if_that_is_smaller(inner, layers):
+    body = "a = Conv(x, mix) t = Tanh(a) m = Conv(t, first, shift) c = Conv(m, second, bias) y = Relu(c)"
+    weights = weights_of(mix=(8, 8, 1, 1), first=(inner, 8, 1, 1), shift=(inner,), second=(24, inner, 1, 1), bias=(24,))
+    net = assert_converts(f"g (float[N,8,5,W] x) => (y) {{ {body} }}", {"N": 2, "W": 3}, weights=weights)
+    assert op_counts(net)["Convolution"] == layers
+
+
 @example(-1, 11, 5, 5, False, 3)  # the last form cuts the filter into pieces
 @given(st.integers(0, 5), st.integers(2, 11), PADS, PADS, st.booleans(), st.integers(1, 3))
 def test_toom_cook(choice, taps, before, after, is_upright, step):

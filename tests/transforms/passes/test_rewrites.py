@@ -29,7 +29,7 @@ VECTORS |= {
     "double": [2],
 }
 VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
-VECTORS |= {"times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
+VECTORS |= {"times12": [1, 1, 12, 12], "times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
 VECTORS |= {"signal": [2, 1, 256]}
 VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
@@ -46,6 +46,7 @@ WEIGHTS = {
     "w2": (16, 16, 2, 2),
     "w32": (32, 16, 1, 1),
     "w1": (2, 16, 1, 1),
+    "from32": (8, 32, 1, 1),
     "c": (16, 1, 1),
     "row": (4,),
     "column": (4, 1),
@@ -86,7 +87,7 @@ LONG = (
 
 # fmt: off
 SIGNAL = "t = Tile(x, times6) s = Reshape(t, one_signal) "
-SEQUENCE = "t = Tile(x, times6) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, many_taps) "
+SEQUENCE = "t = Tile(x, times12) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, many_taps) "
 GPU = {"target": "gpu"}
 SHIFT = 'u = Cast<to=2>(ids) n = Cast<to=2>({}) y = BitShift<direction="RIGHT">(u, n)'
 BLOCKS = """a = Abs(v) u = Cast<to=2>(a) step_ = Constant<value_ints=[{0}]>() stop = Constant<value_ints=[99]>()
@@ -122,6 +123,8 @@ CASES = {
     "slow-single-channel": ("s = Reshape(x, signal) y = Conv<strides=[32]>(s, hops)",
                             "s = Reshape(x, signal) y = Conv<strides=[48]>(s, hops)"),
     "slow-few-channels": (SIGNAL + "y = Conv(s, smoothing)", SIGNAL + "y = Conv<dilations=[2]>(s, smoothing)"),
+    "merge-pointwise-layers": (f"{CONV} r = Relu(a) m_ = Conv(r, w32) y = Conv(m_, from32)",
+                               f"{CONV} r = Relu(a) m_ = Conv(r, w32) h = Relu(m_) y = Conv(h, from32)"),
     "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
     "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),

@@ -6,7 +6,7 @@ import pytest
 
 import onnx2mnn
 from onnx2mnn.transforms.backend.kernels import blocking
-from tests.support import assert_converts, model_of, op_counts
+from tests.support import assert_converts, convert_text, model_of, op_counts
 
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"
 SMALL = {"w": (8, 8, 1, 1), "w2": (8, 8, 1, 1)}
@@ -23,7 +23,7 @@ def test_a_block_from_tensorflow_keeps_only_the_transpositions_at_its_ends(size)
         total = Add(joined, r) tt = {FIRST}(total) last = Conv(tt, w) y = {LAST}(last) }}"""
     weights = {"w": (8, 8, 1, 1), "depthwise": (8, 1, 3, 3), "gamma": (8,)}
     counts = op_counts(assert_converts(text, {"N": 2, "H": 9, "W": 8}, {"N": 1, "H": 40, "W": 3}, weights=weights))
-    assert (counts["Permute"], counts["ReLU"]) == (2, 0)
+    assert (counts["Permute"], counts["ReLU"]) == (2 + (size == "H,W"), 0)  # a long mean turns its tiles
     assert size == "H,W" or not counts["Padding"]
 
 
@@ -44,7 +44,7 @@ def test_a_mean_from_tensorflow_is_written_as_one_from_pytorch(keep):
     last = text % ("1,2", f"n = {LAST}(c) y = ReduceMean<keepdims={keep}>(n, axes)")
     first = text % ("2,3", f"y = ReduceMean<keepdims={keep}>(c, axes)")
     ours, theirs = (op_counts(assert_converts(m, {"N": 2}, {"N": 1}, weights=SMALL)) for m in (last, first))
-    assert ours["Pooling"] == theirs["Pooling"] > 0 and not ours["Reduction"]
+    assert ours["Pooling"] == theirs["Pooling"] > 0 and ours["Reduction"] == theirs["Reduction"]
 
 
 @pytest.mark.parametrize("before", ["s = Identity(x)", "s = Concat<axis=2>(x, x)", 's = Pad<mode="edge">(x, pads)'])
@@ -53,6 +53,13 @@ def test_a_signal_is_cut_into_frames_at_every_length(before):
     sizes = (1, 64), (2, 95), (0, 96), (1, 1024), (32, 1024), (3, 1025), (1, 512), (2, 1010)  # some have 32 frames
     net = assert_converts(text, *({"N": n, "L": length} for n, length in sizes), weights={"w": (5, 1, 64), "b": (5,)})
     assert [op.main.geometry.input_count for op in net.ops if op.type == "Convolution"] == [32]
+
+
+def test_a_bank_of_filters_is_stored_once_for_all_of_its_hops(tmp_path):
+    layers = " ".join(f"y{hop} = Conv<strides=[{hop}]>(x, w)" for hop in (4, 16, 64))
+    text, weights = f"g (float[N,1,L] x) => (y4, y16, y64) {{ {layers} }}", {"w": (64, 1, 256)}
+    assert_converts(text, {"N": 2, "L": 256}, {"N": 1, "L": 1023}, weights=weights)
+    assert convert_text(text, tmp_path, weights=weights).stat().st_size < 1.2 * 4 * 64 * 256
 
 
 @pytest.mark.parametrize("attributes", ["strides=[32], pads=[3,0]", "strides=[32], dilations=[2]", "strides=[16]"])

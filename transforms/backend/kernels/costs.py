@@ -13,14 +13,14 @@ from typing import NamedTuple
 from onnx2mnn.limits import MAX_ELEMENTS
 from onnx2mnn.transforms.backend.compilation import Compilation, compilation_of
 from onnx2mnn.transforms.backend.storage import recipes
-from onnx2mnn.transforms.ir import Builder, Value, dims
+from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use
 from onnx2mnn.transforms.ir.dims import Dim
 
 _MARGIN = 0.75
 """Another form must cost at most this share of the plain one."""
 _ADDED_WEIGHTS, _ADDED_SHARE = 1 << 19, 0.04
 """The faster forms of one file may add 2 MiB of weights in all, or this share of its layers' weights."""
-_WEIGHT_PRICE, _WEIGHT_PRICE_AT_STARTUP = 8, 200
+_WEIGHT_PRICE, _WEIGHT_PRICE_AT_STARTUP = 16, 200
 """What an added weight counts for. It is read in every call, and must be shipped and loaded."""
 _USUAL_SIZE = 256
 """The side of an image, or the length of a sequence, that a dynamic input is taken to have."""
@@ -156,4 +156,6 @@ def _find_cheapest(context: Compilation, y: Value, plain_cost: float, forms: Ite
 
 
 def _count_added(y: Value, form: Form) -> int:
-    return max(form.weights - (y.args[1].size or 0), 0)
+    """Count the weights that a form adds. It replaces none that another layer uses too."""
+    weight = y.args[1]
+    return max(form.weights - (weight.size or 0), 0) if has_one_use(weight) else form.weights

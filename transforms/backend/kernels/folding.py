@@ -1,8 +1,9 @@
 """Folds the width of a convolution into its channels, where it has too few of those for the runtime's kernel.
 
 A block of neighbouring columns becomes the channels of one column, and the filters are repeated at each shift within a
-block. The sums have the same terms as before, and some zeros. A few filters may instead each be a depthwise
-convolution, whose channels are then added up.
+block. The sums have the same terms as before, and some zeros. Filters of three rows are also cut into pieces of three
+columns, which become further channels of a 3x3 convolution, for Winograd's method. A few filters may instead each be a
+depthwise convolution, whose channels are then added up.
 """
 
 from __future__ import annotations
@@ -83,39 +84,45 @@ def _list_forms(b: Builder, y: Value, costs: CostModel, rows: int, columns: int)
         block = phases * prim.strides[1]
         taps, count = math.ceil((width + block - prim.strides[1]) / block), math.ceil(columns / phases)
         channels = inputs * block, outputs * phases
-        is_square = taps == height > 1 and prim.strides[0] == prim.dilations[0] == 1
-        if is_square and taps == 3 and not error_shows(b, y):
-            cost = costs.price_winograd(rows, count, *channels)
-        else:
-            taps += is_square  # which keeps it from Winograd's method
-            cost = costs.price_convolution(rows * count, *channels, height * taps)
-        cost += 2 * costs.price_copy(rows * prim.strides[0] * (count + taps) * channels[0])
-        cost += 2 * costs.price_copy(rows * count * channels[1]) if phases > 1 else 0
-        if block > 1 and height * taps > 1:  # Vulkan's 1x1 kernel on images is wrong once a size grows
-            yield Form(cost, math.prod(channels) * height * taps, partial(_convolve_folded, b, y, phases, taps))
+        if block == 1 or height * taps == 1:  # Vulkan's 1x1 kernel on images is wrong once a size grows
+            continue
+        copies = 2 * costs.price_copy(rows * prim.strides[0] * (count + taps) * channels[0])
+        copies += 2 * costs.price_copy(rows * count * channels[1]) if phases > 1 else 0
+        is_dense = prim.strides[0] == prim.dilations[0] == 1
+        if is_dense and height == 3 <= taps and not error_shows(b, y):
+            pieces = math.ceil(taps / 3)
+            cost = copies + costs.price_winograd(rows, count, channels[0] * pieces, channels[1])
+            cost += 2 * costs.price_copy(rows * count * channels[0] * pieces, is_in_vectors=True) if pieces > 1 else 0
+            yield Form(cost, math.prod(channels) * 9 * pieces, partial(_convolve_folded, b, y, phases, 3, pieces))
+        taps += is_dense and taps == height  # which keeps it from Winograd's method
+        cost = copies + costs.price_convolution(rows * count, *channels, height * taps)
+        yield Form(cost, math.prod(channels) * height * taps, partial(_convolve_folded, b, y, phases, taps))
 
 
-def _convolve_folded(b: Builder, y: Value, phases: int, taps: int) -> Value:
+def _convolve_folded(b: Builder, y: Value, phases: int, taps: int, pieces: int = 1) -> Value:
+    """Build one form. The folded filters are cut into `pieces` of so many `taps`, each on its own copy of the image."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     (outputs, inputs, height, width), stride = map(weight.length, range(4)), prim.strides[1]
     block, (top, left, bottom, right) = phases * stride, prim.pads
-    shifted = np.zeros((outputs, phases, inputs, height, taps * block), np.float32)
+    shifted = np.zeros((outputs, phases, inputs, height, pieces * taps * block), np.float32)
     for phase in range(phases):
         shifted[:, phase, :, :, phase * stride : phase * stride + width] = weight.array()
-    filters = shifted.reshape(outputs * phases, inputs, height, taps, block).transpose(0, 1, 4, 2, 3)
+    filters = shifted.reshape(outputs * phases, inputs, height, pieces, taps, block).transpose(0, 3, 1, 5, 2, 4)
 
     x = assume_channels(b, x, inputs)
     batch, _, rows, length = b.dims(x)
     columns = (length + left + right - width) // stride + 1
     count = (columns + phases - 1) // phases
-    blocks = count + taps - 1
+    blocks = count + pieces * taps - 1
     x = b.pad(x, [(0, 0), (0, 0), (0, 0), (left, blocks * block - length - left)])
     x = b.transpose(b.reshape(x, [batch, inputs, rows, blocks, block]), [0, 1, 4, 2, 3])
+    x = b.reshape(x, [batch, inputs * block, rows, blocks])
+    shifts = [b.take(x, 3, piece * taps, count + taps - 1) for piece in range(pieces)]
     (folded,) = apply_guarded(
         b,
         replace(prim, strides=(prim.strides[0], 1), pads=(top, 0, bottom, 0)),
-        b.reshape(x, [batch, inputs * block, rows, blocks]),
-        b.const(filters.reshape(outputs * phases, inputs * block, height, taps), weight.dtype),
+        b.concat(shifts, 1) if pieces > 1 else x,
+        b.const(filters.reshape(outputs * phases, -1, height, taps), weight.dtype),
         b.const(np.repeat(bias.array(), phases), bias.dtype),
     )
     rows = b.dim(folded, 2)

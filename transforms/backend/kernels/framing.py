@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
-from onnx2mnn.transforms.ir import Builder, Value
+from onnx2mnn.transforms.ir import Builder, Value, has_one_use
 from onnx2mnn.transforms.ir.ops import Conv
 
 _SHORTEST_HOP = 32
 """A shorter one gains too little to pay for the copy."""
+_SHARED_FRAME = 4
 
 
 @guard(
@@ -22,14 +23,19 @@ _SHORTEST_HOP = 32
     ),
 )
 def convolve_frames(b: Builder, y: Value) -> Value | None:
-    """Where a long stride divides the kernel, make the samples of one stride the channels."""
+    """Where a long stride divides the kernel, make the samples of one stride the channels.
+
+    A shared kernel gets short frames whatever its strides are, so that the file still holds it once.
+    """
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    hop, taps = prim.strides[1], weight.length(3)
+    hop, taps, is_shared = prim.strides[1], weight.length(3), not has_one_use(weight)
+    frame = _SHARED_FRAME if is_shared else max(hop, _SHORTEST_HOP)
     is_signal = x.dims[1:3] == weight.dims[1:3] == (1, 1) and not prim.transposed and prim.dilations == (1, 1)
-    if not is_signal or any(prim.pads) or hop < _SHORTEST_HOP or taps % hop or not weight.const:
+    if not is_signal or any(prim.pads) or hop % frame or taps % frame or taps < _SHORTEST_HOP or not weight.const:
         return None
-    filters = _cut_into_frames(b, weight, hop)
-    return b.apply(replace(prim, strides=(1, 1)), _cut_into_frames(b, x, hop), filters, bias) if filters.const else None
+    if not (filters := _cut_into_frames(b, weight, frame)).const:
+        return None
+    return b.apply(replace(prim, strides=(1, hop // frame)), _cut_into_frames(b, x, frame), filters, bias)
 
 
 def _cut_into_frames(b: Builder, x: Value, hop: int) -> Value:
