@@ -65,8 +65,8 @@ def test_a_stack_of_convolutions_is_packed_once():
     body = f"a = {CONV}(x, w) s = Sigmoid(a) m = ReduceMean(s, axes) p = Mul(a, m) e = {CONV}(p, w) r = Add(e, a) "
     text = f"g (float[N,8,H,6] x) => (y) <int64[2] axes = {{2, 3}}> {{ {body} y = Relu(r) }}"
     counts = op_counts(assert_converts(text, weights=WEIGHTS))
-    assert (counts["Pooling"], counts["ReLU"]) == (3, 0)  # tiles, tiles of those, and the whole
-    assert counts["ConvertTensor"] == 4  # the two ends, and the weights of both kinds of tile
+    assert (counts["Pooling"], counts["ReLU"]) == (1, 0)
+    assert counts["ConvertTensor"] == 4  # the two ends, the means of the tiles, and the mean of those
 
 
 def test_one_dimensional_convolutions_do_not_reshape_between_layers():

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Mapping, Sequence
 
 from onnx2mnn.transforms.backend.alarms.samples import SampleAxis
 from onnx2mnn.transforms.backend.alarms.taint import Taints, TaintSource
 from onnx2mnn.transforms.backend.guards.sums import sum_in_two_steps
+from onnx2mnn.transforms.backend.kernels.costs import guess_size
 from onnx2mnn.transforms.ir import Builder, Graph, Size, Value, ops
+
+_SHORTEST_ROW, _FEWEST_ELEMENTS = 64, 1 << 13
+"""A product has fixed costs for each row and for each call, which a smaller sample does not repay."""
 
 
 def build_marks(b: Builder, y: Value, taints: Taints, builders: Mapping[Graph, Builder]) -> list[Value]:
@@ -40,18 +45,22 @@ def _choose_sample_axes(b: Builder, places: Mapping[int, SampleAxis]) -> list[in
 def _test_for_non_finite(b: Builder, source: TaintSource, axes: Sequence[int]) -> Value:
     """Build a tensor with the source's `axes`, which is NaN where the source is not finite and else 0.
 
-    It subtracts the source from itself, which gives 0 only for a finite number.
+    It subtracts the source from itself, or multiplies its rows by zeros, which reads it only once. Either gives 0 only
+    for finite numbers.
     """
     x = source.value
     x = b.maximum(x, 0) if source.allows_lowest else x
     x = b.minimum(x, 1) if source.allows_highest else x
-    zeros = x - x
+    last = max(axes, default=-1) + 1
+    sample = [guess_size(size) for size in (x.shape or ())[last:]]
+    if len(sample) > 1 and sample[-1] >= _SHORTEST_ROW and math.prod(sample) >= _FEWEST_ELEMENTS:
+        zeros = b.apply(ops.MatMul(transpose_b=True), x, b.fill([1, b.dim(x, -1)], 0, x.dtype))
+    else:
+        zeros = x - x
     if x.shape is None:
         zeros, others = b.flatten(zeros), [0]
     else:
-        last = max(axes, default=-1) + 1
-        sizes = b.dims(x)
-        zeros = b.reshape(zeros, [*sizes[:last], -1 if last < x.rank else 1])
+        zeros = b.reshape(zeros, [*b.dims(x)[:last], -1 if last < x.rank else 1])
         others = [axis for axis in range(last + 1) if axis not in axes]
     for axis in reversed(others):
         total = ops.ReduceSum(axes=(axis,), keep=False, guarded=(sum_in_two_steps.name,))  # zeros do not drift

@@ -21,7 +21,7 @@ from onnx2mnn.transforms.backend.alarms.taint import is_nan_test
 from onnx2mnn.transforms.backend.alarms.witnesses import follow_taints
 from onnx2mnn.transforms.backend.compilation import is_guarded
 from onnx2mnn.transforms.backend.residency import STALE_INPUT
-from onnx2mnn.transforms.ir import Builder, Context, Origin, Value, ops
+from onnx2mnn.transforms.ir import Builder, Context, Op, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.primitive import Input
@@ -41,8 +41,19 @@ def raise_alarms(context: Context) -> None:
         zero = _build_opening_checks(b)
         graph.ops += body
         alarms.mark_subgraphs(b)
+        if branch := _find_closing_branch(context):
+            zero = alarms.mark_closing_branch(branch, zero)
         zero, fault = _build_closing_checks(b, zero, faults.take_checks(b, graph))
         graph.outputs = alarms.mark_outputs(zero, fault)
+
+
+def _find_closing_branch(context: Context) -> Op | None:
+    """Return the `If` that gives all of the model's outputs, if these can show a fault and no other op splits it."""
+    outputs = context.graph.outputs
+    op = outputs[0].op if outputs else None
+    if op is None or not isinstance(op.prim, ops.If) or not all(y.op is op and y.is_float for y in outputs):
+        return None
+    return op if module_api.find_data_dependence(context)[1] == [op] else None
 
 
 def _build_opening_checks(b: Builder) -> Value:
@@ -100,6 +111,25 @@ class _Marker:
             for position in self._taints.sifted.get(op, ()):
                 op.inputs[position] = self._mark_floats(b, op.inputs[position], takes_name=False)
             b.graph.ops.append(op)
+
+    def mark_closing_branch(self, op: Op, zero: Value) -> Value:
+        """Let the branches mark their own faults, and the condition read `zero`. Return a `zero` that needs no reader.
+
+        Any op after the `If` would be a module of its own, which costs a small model a tenth of its time.
+        """
+        b = self._b
+        b.context.origin = _CHECKS
+        for graph in op.prim.graphs:
+            with self._builders[graph] as inner:
+                if checks := faults.take_checks(inner, graph):
+                    spoilt = inner.where(faults.reduce_any(inner, [fault for fault, _ in checks]), math.nan, 0.0)
+                    graph.outputs = [inner.apply(ops.Sub(), y, spoilt) if y.is_float else y for y in graph.outputs]
+        if not zero.const:
+            at = b.graph.ops.index(op)
+            later, b.graph.ops = b.graph.ops[at:], b.graph.ops[:at]
+            op.inputs[0] |= self._name_alarm(b.squeeze(zero, 0) > 0)
+            b.graph.ops += later
+        return b.const([0], INT32)
 
     def mark_outputs(self, zero: Value, fault: Value | None) -> list[Value]:
         """Return the marked outputs. Each also reads the `zero` of the checks, since the runtime drops unused ops."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.guards.sums import average_tiles
+from onnx2mnn.transforms.backend.guards.sums import average_by_tiles
+from onnx2mnn.transforms.backend.half.ranges import MOST_TERMS
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, IN_HALF, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32_MAX
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May
 
-_TILE = 8
+_TILE = 2, MOST_TERMS // 2
 
 
 @guard(
@@ -25,12 +26,9 @@ _TILE = 8
 def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     """Pool small tiles of the image, and average those with a `Reduction`, which sums in float32."""
     (x,), prim = y.args, y.prim_as(ops.Pool)
-    if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= _TILE**2:
+    if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= MOST_TERMS:
         return None
-    x, guarded = average_tiles(b, x, _TILE), ("long-sum-drifts", "reduce-empty-axis")  # tiles are few, but never none
-    for axis in 3, 2:
-        x = b.apply(ops.ReduceMean(axes=(axis,), keep=True, guarded=guarded), x)
-    return x
+    return average_by_tiles(b, x, _TILE)
 
 
 @guard(

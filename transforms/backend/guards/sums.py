@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +23,8 @@ LONGEST_RUN = 1 << 13
 LONGEST_HALF_RUN = 1 << 10
 """`Pooling` may sum in half precision, where the mean of this many terms is off by about 1%."""
 _CHUNK = 1024
-_TILE = 16
+_TILE = 4, 64
+"""Each tile has a fixed cost, and wide ones are the fewest on lines of text and on spectrograms."""
 
 
 @guard(
@@ -86,9 +89,7 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        tiles = average_tiles(b, x, _TILE)
-        is_long = dims.high(dims.product(tiles.dims[2:])) > LONGEST_RUN
-        return apply_guarded(b, prim, average_tiles(b, tiles, _TILE) if is_long else tiles)[0]
+        return average_by_tiles(b, x, _TILE)
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
@@ -137,28 +138,27 @@ def _divide_sizes(b: Builder, padded: Size, size: Size) -> Value:
     return b.cast(b.value(padded), FLOAT32) / b.maximum(b.cast(b.value(size), FLOAT32), 1)
 
 
-def average_tiles(b: Builder, x: Value, side: int) -> Value:
-    """Return the means of an image's tiles, weighted so that their mean is that of the image. They stay packed.
+def average_by_tiles(b: Builder, x: Value, tile: tuple[int, int]) -> Value:
+    """Average an image by pooling its tiles, and reducing their means by rows and then by columns.
 
-    The last tiles are cut short. Padding that counts, or that comes first, would be wrong on Vulkan.
-    A lone tile is repeated by weights that broadcast it, because of `gpu-pool-of-one-pixel`.
+    The last tiles are cut short, and weigh less. Padding that counts, or that comes first, would be wrong on Vulkan.
     """
-    rows, columns = (1, side * side) if x.dims[2] == 1 else (side * side, 1) if x.dims[3] == 1 else (side, side)
+    area = math.prod(tile)
+    rows, columns = (1, area) if x.dims[2] == 1 else (area, 1) if x.dims[3] == 1 else tile
     steps = [min(step, size) if isinstance(size, int) else step for step, size in zip((rows, columns), x.dims[2:])]
     down, across = (-size % step if isinstance(size, int) else step - 1 for step, size in zip(steps, x.dims[2:]))
     kernel = steps[0], steps[1]
     tiles = b.apply(ops.Pool(name="average", kernel=kernel, strides=kernel, pads=(0, 0, down, across)), x)
-    weights, shape = b.const(1, x.dtype), list(tiles.dims)
-    may_be_lone = all(dims.low(size) <= 1 for size in shape[2:])
+    mean = partial(ops.ReduceMean, guarded=(sum_in_two_steps.name, append_neutral_element.name))  # a tile is certain
+    weights = b.const(1, x.dtype)
     for axis, step, spare in (3, steps[1], across), (2, steps[0], down):
         if spare:
-            count, size = b.dim(tiles, axis), b.dim(x, axis)
-            positions = b.iota(count)
-            if may_be_lone and not isinstance(count, int):
-                positions, may_be_lone = b.minimum(b.iota(b.greatest(count, 2)), count - 1), False
-                shape[axis] = positions.dims[0]
-            covered = b.cast(b.minimum(b.assume(size - positions * step, bounds=(0, INT32_MAX)), step), FLOAT32)
-            mean = ops.ReduceMean(axes=(0,), keep=True, guarded=(sum_in_two_steps.name, append_neutral_element.name))
-            shares = b.cast(covered / b.apply(mean, covered), x.dtype)  # these small whole numbers add up exactly
-            weights *= b.unsqueeze(shares, 0, 1, 5 - axis)
-    return b.assume(tiles * weights, shape=tuple(shape))
+            left = b.dim(x, axis) - b.iota(b.dim(tiles, axis)) * step
+            covered = b.cast(b.minimum(b.assume(left, bounds=(0, INT32_MAX)), step), FLOAT32)
+            shares = covered / b.apply(mean(axes=(0,), keep=True), covered)  # these small whole numbers add up exactly
+            weights *= b.unsqueeze(b.cast(shares, x.dtype), 0, 4 - axis, 3)
+    means = b.transpose(tiles, [0, 2, 3, 1])  # only with the channels last are they reduced a vector at a time
+    means = b.assume(means * weights, shape=means.shape)
+    for axis in 2, 1:
+        means = means if means.dims[axis] == 1 else b.apply(mean(axes=(axis,), keep=True), means)
+    return b.transpose(means, [0, 3, 1, 2])

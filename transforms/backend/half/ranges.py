@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 from onnx2mnn.schema.net import Net, Subgraph
@@ -15,6 +16,8 @@ HEADROOM = 4
 """A value must still fit if an unseen input makes it this many times as large as the samples do."""
 SENTINEL = 1e9
 """A number this large is a mask, or stands for no bound. Clamping it does no harm."""
+MOST_TERMS = 64
+"""A sum of this many terms in half precision is still accurate."""
 
 _SHRINKING = ops.Sqrt, ops.Rsqrt, ops.Log, ops.Reciprocal, ops.Div, ops.LayerNorm, ops.Softmax
 
@@ -32,7 +35,8 @@ def choose_pins_by_bounds(context: Compilation, graphs: Mapping[str, Net | Subgr
         if isinstance(op.prim, ops.ReduceSum | ops.ReduceMean) and _may_be_large_squares(op.inputs[0]):
             large.update(floats)
         reads_large = any(x in large or is_large_constant(x) for x in floats)
-        is_long_mean = isinstance(op.prim, ops.Pool) and op.prim.name == "average" and max(op.prim.kernel or [0]) > 16
+        window = op.prim.kernel if isinstance(op.prim, ops.Pool) and op.prim.name == "average" else None
+        is_long_mean = math.prod(window or ()) > MOST_TERMS
         grows = magnitude(y.bounds) < SENTINEL and all(magnitude(x.bounds) <= LARGEST for x in floats)
         stays_large = grows or (reads_large and not isinstance(op.prim, _SHRINKING))
         if y.is_float and magnitude(y.bounds) > LARGEST and stays_large:

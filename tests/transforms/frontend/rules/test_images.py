@@ -29,8 +29,8 @@ def image(node, shape="1,4,6,6", extra=""):
 )
 def test_common_layers_run_on_one_kernel_at_any_size(node, weights, kernel):
     net = assert_converts(image(f"y = {node}", "N,4,H,W"), {"N": 1, "H": 6, "W": 7}, {"H": 9, "W": 4}, weights=weights)
-    # A long mean goes by tiles. A maximum of the model's own input is also taken of its NaN, and of its lowest values.
-    assert op_counts(net)[kernel] == {"GlobalAveragePool": 3, "MaxPool": 3}.get(node.split()[0], 1)
+    # A maximum of the model's own input is also taken of its NaN, and of its lowest values.
+    assert op_counts(net)[kernel] == (3 if node.startswith("MaxPool") else 1)
 
 
 def test_an_upsampling_keeps_the_bias_and_activation_that_were_folded_into_it():
