@@ -65,6 +65,20 @@ def cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(slice(None),) * axis + (slice(start, stop),)]
 
 
+def make_contiguous(array: Array) -> Array:
+    """Do what `np.ascontiguousarray` does, but in strips.
+
+    Copying a transposed matrix in one go misses the cache on every element.
+    """
+    matrix = array.squeeze()
+    if matrix.ndim != 2 or array.flags.c_contiguous:
+        return np.ascontiguousarray(array)
+    result = np.empty(matrix.shape, matrix.dtype)
+    for start in range(0, matrix.shape[1], 64):
+        result[:, start : start + 64] = matrix[:, start : start + 64]
+    return result
+
+
 class Held(Lazy):
     """Wraps an array that is already in memory."""
 
@@ -140,7 +154,7 @@ class Reshaped(Lazy):
             if self.size and math.prod(self.source.shape[:twin]) == outer:
                 row = math.prod(self.source.shape[twin + 1 :])
                 first, last = start * inner // row, -(-stop * inner // row)
-                flat = self.source.part(twin, first, last).reshape(outer, -1)
+                flat = make_contiguous(self.source.part(twin, first, last)).reshape(outer, -1)
                 return flat[:, start * inner - first * row : stop * inner - first * row].reshape(shape)
         return super().part(axis, start, stop)
 

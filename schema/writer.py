@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 from onnx2mnn.schema.enums import OP_CODES
-from onnx2mnn.schema.lazy import Array, Held, Lazy
+from onnx2mnn.schema.lazy import Held, Lazy, make_contiguous
 from onnx2mnn.schema.table import Field, Table, fields_of
 
 _INLINE_BYTES = 256
@@ -167,21 +167,7 @@ def raw_chunks(data: Lazy) -> Iterator[memoryview]:
     """Yield the bytes of `data` in row-major order."""
     for window in data.windows():
         if window.size:
-            yield _make_contiguous(window).reshape(-1).view(np.uint8).data
-
-
-def _make_contiguous(array: Array) -> Array:
-    """Do what `np.ascontiguousarray` does, but in strips.
-
-    Copying a transposed matrix in one go misses the cache on every element.
-    """
-    matrix = array.squeeze()
-    if matrix.ndim != 2 or array.flags.c_contiguous:
-        return np.ascontiguousarray(array)
-    result = np.empty(matrix.shape, matrix.dtype)
-    for start in range(0, matrix.shape[1], 64):
-        result[:, start : start + 64] = matrix[:, start : start + 64]
-    return result
+            yield make_contiguous(window).reshape(-1).view(np.uint8).data
 
 
 def to_bytes(root: Table) -> bytes:

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NoReturn, cast
 
 import click
@@ -57,14 +57,29 @@ class _Terminated(KeyboardInterrupt):
     """Stands for SIGTERM, and is raised so that temporary files are removed on the way out."""
 
 
+def run_program() -> NoReturn:
+    """Run the process's command line, and end the process."""
+    _tune_garbage_collector()
+    _open_closed_streams()
+    status = 1
+
+    def leave() -> None:
+        for stream in sys.stdout, sys.stderr:
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(status)
+
+    if sys.argv[1:2] == ["convert"]:  # taking the modules apart would be a twentieth of its time
+        atexit.register(leave)  # the handlers that are registered later run before it
+    status = main()
+    sys.exit(status)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status. No error leaves as a traceback unless `--debug` asks for it."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     own = words.index("--") if "--" in words else len(words)  # the rest may be an app's command
     debug = "--debug" in words[:own]
-    if arguments is None:
-        _tune_garbage_collector()
-        _open_closed_streams()
     try:
         with _raise_on_sigterm():
             status = _run([*(word for word in words[:own] if word != "--debug"), *words[own:]], debug)
@@ -85,8 +100,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tune_garbage_collector() -> None:
-    """Keep the garbage collector from scanning the imports, which is a fifth of a small conversion's time."""
-    gc.set_threshold(100_000)
+    """Keep the garbage collector from scanning the imports and the graph, which is a quarter of a conversion's time."""
+    gc.set_threshold(1_000_000)
     atexit.register(gc.freeze)
 
 

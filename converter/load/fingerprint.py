@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 8 << 20
+"""This runs beside the compiler, and waits some milliseconds for the interpreter's lock with every chunk."""
 
 
 def fingerprint_model(parts: Iterable[Path | bytes]) -> str:
@@ -24,7 +24,7 @@ def _sum_part(part: Path | bytes) -> tuple[int, int]:
     if isinstance(part, bytes):
         return len(part), zlib.crc32(part)
     with part.open("rb") as file:
-        checksum = 0
-        for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
-            checksum = zlib.crc32(chunk, checksum)
+        checksum, chunk = 0, memoryview(bytearray(min(part.stat().st_size + 1, _CHUNK_BYTES)))
+        while count := file.readinto(chunk):
+            checksum = zlib.crc32(chunk[:count], checksum)
         return file.tell(), checksum

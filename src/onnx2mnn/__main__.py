@@ -1,8 +1,6 @@
 """`python -m onnx2mnn`."""
 
-import sys
-
-from onnx2mnn.converter.cli import main
+from onnx2mnn.converter.cli import run_program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_program()

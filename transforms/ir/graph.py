@@ -30,21 +30,24 @@ Size: TypeAlias = "Value | int"
 
 
 P = TypeVar("P", bound=Primitive)
+F = TypeVar("F", bound=type[enum.Flag])
 
 _INPUT = Input()
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
 
+def _remember_combinations(flags: F) -> F:
+    """Cache the operators of a class of flags, since several passes combine the facts of every op."""
+    for name in "__or__", "__and__", "__invert__", "__contains__":
+        setattr(flags, name, functools.cache(getattr(enum.Flag, name)))
+    return flags
+
+
 class _Flags(enum.Flag):
-    """Remembers its combinations, since several passes combine the facts of every op."""
-
-    if not TYPE_CHECKING:
-        __hash__ = object.__hash__
-        __or__, __and__, __invert__, __contains__ = map(
-            functools.cache, (enum.Flag.__or__, enum.Flag.__and__, enum.Flag.__invert__, enum.Flag.__contains__)
-        )
+    __hash__ = object.__hash__
 
 
+@_remember_combinations
 class May(_Flags):
     """Says what a float value may hold. The module `facts` works it out."""
 
@@ -63,6 +66,7 @@ class May(_Flags):
     """Data that no layer has mixed since the app fed it, so that it may be flat or have any offset."""
 
 
+@_remember_combinations
 class Need(_Flags):
     """Says what the users of a float value can tell about it. The module `facts` works it out."""
 
