@@ -149,3 +149,10 @@ def test_a_length_that_comes_from_data_is_measured():
     with force(toom_cook, -1) as building, mock.patch.object(folding, "may_change_weights", return_value=False):
         net = assert_converts(text, {"n": [30]}, {"n": [13]}, weights=weights_of(mix=(4, 4, 1), w=(4, 4, 7)))
     assert building.called and max(module_numbers(net.ops)) == 2
+
+
+@pytest.mark.parametrize("size", [(1, 1 << 22), (1 << 21, 1), (2047, 2049), (1, 1), (5, 65)])
+def test_the_mean_of_an_image_of_any_shape_does_not_drift(size, tmp_path):
+    path = convert_text("g (float[N,2,H,W] x) => (y) { y = GlobalAveragePool(x) }", tmp_path)
+    (got,) = run_on_runtime(path, [{"x": np.full((1, 2, *size), 0.7, np.float32)}])
+    np.testing.assert_allclose(got["y"], np.full((1, 2, 1, 1), 0.7), 1e-4)

@@ -124,3 +124,14 @@ def test_a_session_does_not_run_a_file_that_needs_modules(tmp_path):
     assert_converts(text, feeds)
     with pytest.raises(ChildFailed):
         run_on_session(convert_text(text, tmp_path), feeds, ["y"])
+
+
+def test_a_model_that_ends_in_a_branch_has_no_op_after_it_and_still_shows_faults(tmp_path):
+    text = """g (bool c, int64[N,2] i) => (y) { y = If(c) <then_branch = t () => (a) { a = Gather(table, i) },
+        else_branch = e () => (b) { z = Mul(i, ids0) b = Gather(table, z) }> }"""
+    weights = TABLE | {"ids0": np.int64(0)}
+    assert_converts(text, {"c": True, "i": [[1, 9]]}, {"c": False, "i": [[1, 99]]}, weights=weights)
+    path = convert_text(text, tmp_path, weights=weights)
+    assert read_model(path).net.ops[-1].type == "If"
+    assert np.isnan(outputs_of(path, {"c": True, "i": [[1, 10]]})["y"]).all()
+    assert_fails(path, {"c": np.array(True), "i": np.zeros((1, 3), np.int32)})

@@ -322,3 +322,14 @@ def test_a_hidden_row_spreads_through_the_layers_of_its_own_sample(hide, last):
     layers = "".join(layer.format(n=n, x=f"o{n - 1}" if n else "x") for n in range(3))
     text = f"g (float[N,T,4] x, bool[A,B,C] hide) => (y) {{ bias = Where(hide, mask, zero) {layers} {last} }}"
     assert_converts(text, {"x": spoilt((2, 3, 4), 0, 0.5) / 8, "hide": hide}, weights=MASK_WEIGHTS)
+
+
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+@pytest.mark.parametrize("declared", ["3,4,33,67", "N,4,H,W"])
+@pytest.mark.parametrize("at", [(1, 0, 0, 0), (1, 3, 32, 66)])
+def test_a_large_image_is_tested_by_a_product(declared, at, value, tmp_path):
+    text = f"g (float[{declared}] x) => (y) {{ a = Conv(x, k) r = Relu(a) y = GlobalMaxPool(r) }}"
+    path = convert_text(text, tmp_path, weights=WEIGHTS)
+    faulty, huge = run_on_runtime(path, [{"x": spoilt((3, 4, 33, 67), at, v)} for v in (value, 1e30)])
+    assert op_counts(read_model(path).net)["MatMul"] == 1
+    assert np.isnan(faulty["y"]).mean((1, 2, 3)).tolist() == [0, 1, 0] and np.isfinite(huge["y"]).all()

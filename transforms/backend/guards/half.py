@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard, shown_by
-from onnx2mnn.transforms.backend.guards.sums import average_by_tiles
+from onnx2mnn.transforms.backend.guards.sums import average_tiles
 from onnx2mnn.transforms.backend.half.ranges import MOST_TERMS
 from onnx2mnn.transforms.backend.quirk import ARM_FP16, IN_HALF, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, ops
@@ -28,7 +28,10 @@ def reduce_tile_means(b: Builder, y: Value) -> Value | None:
     (x,), prim = y.args, y.prim_as(ops.Pool)
     if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= MOST_TERMS:
         return None
-    return average_by_tiles(b, x, _TILE)
+    x, guarded = average_tiles(b, x, _TILE), ("long-sum-drifts", "reduce-empty-axis")  # tiles are few, but never none
+    for axis in 2, 1:
+        x = x if x.dims[axis] == 1 else b.apply(ops.ReduceMean(axes=(axis,), keep=True, guarded=guarded), x)
+    return b.transpose(x, [0, 3, 1, 2])
 
 
 @guard(

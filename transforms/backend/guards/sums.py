@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -89,7 +88,10 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
     if isinstance(prim, ops.Pool):
         if prim.name != "average" or prim.kernel or dims.high(dims.product(x.dims[2:])) <= LONGEST_HALF_RUN:
             return None
-        return average_by_tiles(b, x, _TILE)
+        tiles = average_tiles(b, x, _TILE)
+        batch, rows, columns, channels = b.dims(tiles)
+        whole = ops.ReduceMean(axes=(1,), keep=False, guarded=(append_neutral_element.name,))  # a tile is certain
+        return b.unsqueeze(b.apply(whole, b.reshape(tiles, [batch, rows * columns, channels])), 2, 3)
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
@@ -138,10 +140,11 @@ def _divide_sizes(b: Builder, padded: Size, size: Size) -> Value:
     return b.cast(b.value(padded), FLOAT32) / b.maximum(b.cast(b.value(size), FLOAT32), 1)
 
 
-def average_by_tiles(b: Builder, x: Value, tile: tuple[int, int]) -> Value:
-    """Average an image by pooling its tiles, and reducing their means by rows and then by columns.
+def average_tiles(b: Builder, x: Value, tile: tuple[int, int]) -> Value:
+    """Return the means of an image's tiles, weighted so that their mean is that of the image.
 
-    The last tiles are cut short, and weigh less. Padding that counts, or that comes first, would be wrong on Vulkan.
+    Their channels come last, where a `Reduction` adds up a vector of them at a time.
+    The last tiles are cut short. Padding that counts, or that comes first, would be wrong on Vulkan.
     """
     area = math.prod(tile)
     rows, columns = (1, area) if x.dims[2] == 1 else (area, 1) if x.dims[3] == 1 else tile
@@ -149,16 +152,13 @@ def average_by_tiles(b: Builder, x: Value, tile: tuple[int, int]) -> Value:
     down, across = (-size % step if isinstance(size, int) else step - 1 for step, size in zip(steps, x.dims[2:]))
     kernel = steps[0], steps[1]
     tiles = b.apply(ops.Pool(name="average", kernel=kernel, strides=kernel, pads=(0, 0, down, across)), x)
-    mean = partial(ops.ReduceMean, guarded=(sum_in_two_steps.name, append_neutral_element.name))  # a tile is certain
+    mean = ops.ReduceMean(axes=(0,), keep=True, guarded=(sum_in_two_steps.name, append_neutral_element.name))
     weights = b.const(1, x.dtype)
     for axis, step, spare in (3, steps[1], across), (2, steps[0], down):
         if spare:
             left = b.dim(x, axis) - b.iota(b.dim(tiles, axis)) * step
             covered = b.cast(b.minimum(b.assume(left, bounds=(0, INT32_MAX)), step), FLOAT32)
-            shares = covered / b.apply(mean(axes=(0,), keep=True), covered)  # these small whole numbers add up exactly
+            shares = covered / b.apply(mean, covered)  # these small whole numbers add up exactly
             weights *= b.unsqueeze(b.cast(shares, x.dtype), 0, 4 - axis, 3)
-    means = b.transpose(tiles, [0, 2, 3, 1])  # only with the channels last are they reduced a vector at a time
-    means = b.assume(means * weights, shape=means.shape)
-    for axis in 2, 1:
-        means = means if means.dims[axis] == 1 else b.apply(mean(axes=(axis,), keep=True), means)
-    return b.transpose(means, [0, 3, 1, 2])
+    means = b.transpose(tiles, [0, 2, 3, 1])
+    return b.assume(means * weights, shape=means.shape)
