@@ -15,7 +15,7 @@ from onnx2mnn.schema.encode import BYTES, DENSE, FLOAT16_SCALES, HALVES, SPARSE
 from onnx2mnn.schema.enums import DataType, member_name
 from onnx2mnn.schema.lazy import Array, Lazy
 from onnx2mnn.schema.net import Blob, is_external
-from onnx2mnn.schema.params import CodedWeights, Conv, Conv3D
+from onnx2mnn.schema.params import SWAPPED_GATES, CodedWeights, Conv, Conv3D, Lstm
 
 if TYPE_CHECKING:
     from onnx2mnn.schema.file import ModelFile
@@ -57,6 +57,17 @@ def decode_blob(blob: Blob, file: ModelFile) -> Array:
     if blob.dtype == DataType.BFLOAT16:
         return np.asarray(values.astype(np.uint32) << 16).view(np.float32)
     return values.astype(np.float32) if blob.dtype == DataType.HALF else values
+
+
+def decode_lstm(table: Lstm, file: ModelFile) -> list[Array]:
+    """Decode the weights in an LSTM's table as the operands W, R and B that the op would otherwise have."""
+    size = table.hidden_size
+    arrays = [decode_blob(blob, file) for blob in (table.weight, table.recurrence, table.bias) if blob]
+    counts = [array.size for array in arrays]
+    if size < 1 or counts[1:] != [4 * size * size, 4 * size] or not counts[0] or counts[0] % (4 * size):
+        raise BadFileError("the table of an LSTM does not hold its three weights, each on its own")
+    weight, recurrence, bias = (array.reshape(4, -1)[list(SWAPPED_GATES)].reshape(1, 4 * size, -1) for array in arrays)
+    return [weight, recurrence, bias[..., 0]]
 
 
 def decode_pair(

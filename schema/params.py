@@ -21,7 +21,7 @@ from onnx2mnn.schema.enums import (
     Source,
     UnaryKind,
 )
-from onnx2mnn.schema.net import Op, TensorInfo
+from onnx2mnn.schema.net import Blob, Op, TensorInfo
 from onnx2mnn.schema.net import View as View
 from onnx2mnn.schema.table import Byte, ByteData, FloatData, HalfData, IntData, Ints, Longs, Table, Unused
 
@@ -160,8 +160,19 @@ class Lrn(Table, tag=23):
     bias: float = 1.0
 
 
+SWAPPED_GATES = 0, 2, 1, 3
+"""Reorders the gates of the weights in an LSTM's table as ONNX has them, and back."""
+
+
 class Lstm(Table, tag=24):
+    """Holds the weights only if the op has one input, which is then [batch, steps, 1, features], as the result is."""
+
     hidden_size: int = 0
+    _weight_count: Unused = None
+    _clipping: Unused = None
+    weight: Blob | None = None
+    recurrence: Blob | None = None
+    bias: Blob | None = None
 
 
 class MatMul(Table, tag=25):

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import tanh
-from onnx2mnn.runtime_ref.mnn.call import BackendMath, OpCall, kernel
+from onnx2mnn.runtime_ref.mnn.call import BackendMath, OpCall, is_shuffled, kernel
 from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, check_shape, require
 from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import decode_lstm
 from onnx2mnn.schema.lazy import Array
 
 _GRU_TENSORS = 5
@@ -45,13 +46,23 @@ def _make_lstm_cell(arithmetic: BackendMath, recurrence: Array) -> Callable[...,
     return cell
 
 
-@kernel("LSTM", "RNN", accepts="plain", floats=True)
+@kernel("LSTM", "RNN", floats=True)
 def lstm(call: OpCall, x: Array, *rest: Array) -> list[Array]:
-    if len(rest) < 2:
-        raise NotSimulated("an LSTM with its weights in the table")
-    weight, recurrence, bias, *given = rest
+    table, outputs = call.table(params.Lstm), 3 if call.op.type == "LSTM" else 2
+    if len(rest) >= 2:
+        require(not any(map(is_shuffled, call.inputs)), "it would read an NC4HW4 input as if it were NCHW")
+        require(call.output_count == outputs, f"it must declare {outputs} outputs")
+        return _run_directions(call, x, *rest)
+    if call.op.type == "RNN" or not table.recurrence:
+        raise NotSimulated("a recurrent layer with all of its weights in one tensor of its table")
+    require(call.output_count == 1 and x.ndim == 4 and x.shape[2] == 1, "it must map one image of rows to another")
+    weights = call.load_weights(lambda: decode_lstm(table, call.session.file))
+    return [_run_directions(call, x[:, :, 0].swapaxes(0, 1), *weights)[0].transpose(2, 0, 1, 3)]
+
+
+def _run_directions(call: OpCall, x: Array, *operands: Array) -> list[Array]:
+    weight, recurrence, bias, *given = operands
     make_cell, states = (_make_lstm_cell, 2) if call.op.type == "LSTM" else (_make_rnn_cell, 1)
-    require(call.output_count == 1 + states, f"it must declare {1 + states} outputs")
     y = np.empty(check_shape((len(x), len(weight), x.shape[1], call.table(params.Lstm).hidden_size)), np.float32)
     initial, finals = _initial_states(given, states, y.shape[1:]), []
     for direction, biases in enumerate(bias.reshape(weight.shape[:2])):

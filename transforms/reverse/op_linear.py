@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnx2mnn.schema import params
+from onnx2mnn.schema.decode import decode_lstm
 from onnx2mnn.transforms.reverse import views
 from onnx2mnn.transforms.reverse.builder import OnnxBuilder
 from onnx2mnn.transforms.reverse.graph import OnnxValue, inexpressible
@@ -51,8 +52,12 @@ def _reshape_states(b: OnnxBuilder, given: tuple[OnnxValue, ...], directions: in
 
 @rule("LSTM", "RNN")
 def lstm(b: OnnxBuilder, call: Call, x: OnnxValue, *rest: OnnxValue) -> list[OnnxValue]:
+    if not rest and call.op.type == "LSTM" and (table := call.table(params.Lstm)).recurrence:
+        steps = permute_axes(b, views.squeeze(b, x, [2]), [1, 0, 2])
+        y, *_ = lstm(b, call, steps, *map(b.const, decode_lstm(table, call.walker.file)))
+        return [permute_axes(b, y, [2, 0, 1, 3])]
     if len(rest) < 3 or not isinstance(directions := rest[0].dims[0], int):
-        raise inexpressible("it has its weights in its table, or a dynamic number of directions")
+        raise inexpressible("it has all of its weights in one tensor of its table, or a dynamic number of directions")
     (weight, recurrence, bias), hidden = rest[:3], call.table(params.Lstm).hidden_size
     bias = views.reshape(b, bias, [directions, -1])
     zeros = b.op("ConstantOfShape", slice_shape(b, bias)) if bias.const is None else np.zeros_like(bias.const)

@@ -8,6 +8,7 @@ import pytest
 from onnx2mnn.runtime_ref.mnn import convolution
 from onnx2mnn.schema import params as p
 from onnx2mnn.schema.enums import AutoPad, BorderMode, Coordinates, Layout, PoolCount, PoolKind, SampleMode
+from onnx2mnn.schema.net import Blob
 from tests.runtime_ref.mnn.harness import Graph, check, check_fault, noise
 
 GEOMETRIES = [
@@ -252,6 +253,12 @@ def test_lstm_and_rnn(kind, gates, states, directions, initial):
     weights = [noise(directions, gates * 3, *rest) for rest in ([5], [3], [])]
     given = [noise(directions, 2, 3, seed=seed) for seed in range(states * initial)]
     check(kind, p.Lstm(hidden_size=3), noise(4, 2, 5), *weights, *given, outputs=1 + states)
+
+
+def test_an_lstm_with_its_weights_in_the_table():
+    weight, recurrence, bias = (Blob(dims=[12 * n], float32s=noise(12 * n, seed=n)) for n in (5, 3, 1))
+    table = p.Lstm(hidden_size=3, weight=weight, recurrence=recurrence, bias=bias)
+    assert check("LSTM", table, noise(2, 6, 1, 5), packed=True).shape == (2, 6, 1, 3)
 
 
 @pytest.mark.parametrize("linear", [False, True])

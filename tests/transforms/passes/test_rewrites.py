@@ -25,6 +25,7 @@ VECTORS |= {
     "first": [0],
     "one_signal": [1, 1, -1],
     "channels96": [1, 96, -1],
+    "steps": [1, -1, 16],
     "fourth": [4],
     "double": [2],
 }
@@ -46,6 +47,8 @@ WEIGHTS = {
     "w2": (16, 16, 2, 2),
     "w32": (32, 16, 1, 1),
     "w1": (2, 16, 1, 1),
+    "gates_in": (1, 1024, 16),
+    "gates_back": (1, 1024, 256),
     "from32": (8, 32, 1, 1),
     "c": (16, 1, 1),
     "row": (4,),
@@ -125,6 +128,9 @@ CASES = {
     "slow-few-channels": (SIGNAL + "y = Conv(s, smoothing)", SIGNAL + "y = Conv<dilations=[2]>(s, smoothing)"),
     "merge-pointwise-layers": (f"{CONV} r = Relu(a) m_ = Conv(r, w32) y = Conv(m_, from32)",
                                f"{CONV} r = Relu(a) m_ = Conv(r, w32) h = Relu(m_) y = Conv(h, from32)"),
+    "constants-copied-at-load": tuple(
+        f"s = Reshape(x, steps) {results} = LSTM<hidden_size=256>(s, gates_in, gates_back)" for results in ("y", "a, y")
+    ),
     "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
     "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),
