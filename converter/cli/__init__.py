@@ -61,6 +61,7 @@ def run_program() -> NoReturn:
     """Run the process's command line, and end the process."""
     _tune_garbage_collector()
     _open_closed_streams()
+    sys.setswitchinterval(0.0002)  # the threads that read and write files would wait 5 ms for each chunk
     status = 1
 
     def leave() -> None:

@@ -15,20 +15,17 @@ import os
 import stat
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from onnx2mnn.converter.io import locking
-from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename
+from onnx2mnn.converter.io.syncing import create_synced, make_folder, rename, write_behind
 from onnx2mnn.errors import OutputError, UsageError, printable
 from onnx2mnn.option import need
 from onnx2mnn.schema.naming import weights_of
 
 _WAITING = _WAITING_ALONE, _WAITING_PAIRED = "v1-new-alone", "v1-new-paired"
 _NEW_WEIGHTS, _OLD_MODEL, _OLD_WEIGHTS = "v1-new.weight", "v1-old", "v1-old.weight"
-_BATCH_BYTES = 4 << 20
 
 _REMEDIES = {
     errno.ENOSPC: "free some space, or write to another disk",
@@ -155,21 +152,8 @@ def _write_aside(scratch: Path, chunks: Iterable[bytes | memoryview], replaces: 
     with create_synced(aside) as file:
         with suppress(OSError):
             aside.chmod(replaces.stat().st_mode & 0o777 | stat.S_IWUSR)
-        _write_behind(file, chunks)
+        write_behind(file, chunks)
     return aside
-
-
-def _write_behind(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
-    """Write each batch of chunks in a thread, while the next is being read and rearranged."""
-    with ThreadPoolExecutor(1) as thread:
-        writing, batch, size = thread.submit(file.flush), list[bytes | memoryview](), 0
-        for chunk in chunks:
-            batch.append(chunk)
-            if (size := size + len(chunk)) >= _BATCH_BYTES:
-                writing.result()
-                writing, batch, size = thread.submit(file.writelines, batch), [], 0
-        writing.result()
-    file.writelines(batch)
 
 
 def _swap_pair(scratch: Path, path: Path, new: Path, new_weights: Path | None) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +14,7 @@ from typing import BinaryIO
 from onnx2mnn.converter.io import locking
 
 _NO_SYNC_HERE = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EBADF}
+_BATCH_BYTES = 4 << 20
 
 
 @contextmanager
@@ -22,6 +24,24 @@ def create_synced(path: Path) -> Iterator[BinaryIO]:
         yield file
         file.flush()
         _sync(file.fileno())
+
+
+def write_behind(file: BinaryIO, chunks: Iterable[bytes | memoryview]) -> None:
+    """Write each batch of chunks in a thread while the next is being made. Another syncs the file as it grows."""
+    with ThreadPoolExecutor(2) as threads:
+        writing = syncing = threads.submit(file.flush)
+        batch, size = list[bytes | memoryview](), 0
+        for chunk in chunks:
+            batch.append(chunk)
+            if (size := size + len(chunk)) >= _BATCH_BYTES:
+                writing.result()
+                writing, batch, size = threads.submit(file.writelines, batch), [], 0
+                if syncing.done():
+                    syncing.result()  # the system reports a failed write only once
+                    syncing = threads.submit(_sync, file.fileno())
+        writing.result()
+        file.writelines(batch)
+        syncing.result()
 
 
 def sync_folder(folder: Path) -> None:

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-_CHUNK_BYTES = 8 << 20
-"""This runs beside the compiler, and waits some milliseconds for the interpreter's lock with every chunk."""
+_CHUNK_BYTES = 4 << 20
+"""This runs beside the compiler, and waits for the interpreter's lock with every chunk."""
 
 
 def fingerprint_model(parts: Iterable[Path | bytes]) -> str:

@@ -51,9 +51,8 @@ def test_the_file_is_verified_and_converted_back(tmp_path):
 
 def test_a_session_and_a_module_that_rearranges_agree(tmp_path):
     path, calls = convert_text(TEXT, tmp_path, weights=WEIGHTS), make_calls()
-    assert_runs_close(
-        [run_on_session(path, feeds, ["y"]) for feeds in calls], run_on_runtime(path, calls, "rearranged"), "session"
-    )
+    expected = run_on_runtime(path, calls, "rearranged")
+    assert_runs_close([run_on_session(path, *call) for call in zip(calls, expected)], expected, "session")
 
 
 @needs_old
