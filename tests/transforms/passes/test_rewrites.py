@@ -25,7 +25,7 @@ VECTORS |= {
     "first": [0],
     "one_signal": [1, 1, -1],
     "channels96": [1, 96, -1],
-    "steps": [1, -1, 16],
+    "steps": [2, -1, 16],
     "fourth": [4],
     "double": [2],
 }
