@@ -129,7 +129,7 @@ CASES = {
     "merge-pointwise-layers": (f"{CONV} r = Relu(a) m_ = Conv(r, w32) y = Conv(m_, from32)",
                                f"{CONV} r = Relu(a) m_ = Conv(r, w32) h = Relu(m_) y = Conv(h, from32)"),
     "constants-copied-at-load": tuple(
-        f"s = Reshape(x, steps) {results} = LSTM<hidden_size=256>(s, gates_in, gates_back)" for results in ("y", "a, y")
+        f"s = Reshape(x, steps) {results} = LSTM<hidden_size=256>(s, gates_in, gates_back)" for results in ("y", "a, h, y")
     ),
     "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
     "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
