@@ -156,3 +156,15 @@ def test_the_mean_of_an_image_of_any_shape_does_not_drift(size, tmp_path):
     path = convert_text("g (float[N,2,H,W] x) => (y) { y = GlobalAveragePool(x) }", tmp_path)
     (got,) = run_on_runtime(path, [{"x": np.full((1, 2, *size), 0.7, np.float32)}])
     np.testing.assert_allclose(got["y"], np.full((1, 2, 1, 1), 0.7), 1e-4)
+
+
+@pytest.mark.parametrize(("change", "copies"), [(0, 1), (0.5, 2)])
+def test_a_file_for_startup_holds_a_table_and_its_transposed_twin_once(change, copies, tmp_path):
+    text = "g (int64[N,T] ids) => (y) { e = Gather(table, ids) t = Tanh(e) m = MatMul(t, head) y = Add(m, bias) }"
+    weights = weights_of(table=(20001, 64), bias=(20001,))
+    weights["head"] = weights["table"].T.copy()
+    weights["head"][-1, -1] += change
+    calls = {"ids": [[3, 20000, 7]]}, {"ids": [[5]]}, {"ids": np.zeros((2, 0), int)}, {"ids": [[1, 2], [3, 4]]}
+    assert_converts(text, *calls, weights=weights, optimize_for="startup")
+    done = onnx2mnn.convert(model_of(text, weights=weights), tmp_path / "m.mnn", optimize_for="startup")
+    assert round(done.bytes / weights["table"].nbytes) == copies

@@ -49,6 +49,8 @@ WEIGHTS = {
     "w1": (2, 16, 1, 1),
     "gates_in": (1, 1024, 16),
     "gates_back": (1, 1024, 256),
+    "words": (4096, 64),
+    "head": (4100, 64),
     "from32": (8, 32, 1, 1),
     "c": (16, 1, 1),
     "row": (4,),
@@ -129,8 +131,11 @@ CASES = {
     "merge-pointwise-layers": (f"{CONV} r = Relu(a) m_ = Conv(r, w32) y = Conv(m_, from32)",
                                f"{CONV} r = Relu(a) m_ = Conv(r, w32) h = Relu(m_) y = Conv(h, from32)"),
     "constants-copied-at-load": tuple(
-        f"s = Reshape(x, steps) {results} = LSTM<hidden_size=256>(s, gates_in, gates_back)" for results in ("y", "a, h, y")
+        f"s = Reshape(x, steps) {results} = LSTM<hidden_size=256>(s, gates_in, gates_back)"
+        for results in ("y", "a, h, y")
     ),
+    "packs-tied-table": (*(f"e = Gather(words, ids) y = Gemm<transB=1>(e, {head})" for head in ("words", "head")),
+                         {"optimize_for": "startup"}),
     "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
     "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),

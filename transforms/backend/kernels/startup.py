@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from onnx2mnn.transforms.backend.guarding import apply_activation, guard
 from onnx2mnn.transforms.backend.kernels.costs import CostModel, guess_size, may_change_weights
 from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
+from onnx2mnn.transforms.backend.shared_layers import FEWEST_WEIGHTS
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 
@@ -38,3 +41,30 @@ def split_off_middle_column(b: Builder, y: Value) -> Value | None:
     outer = b.apply(replace(linear, dilations=(1, 2)), x, b.gather(weight, [0, 2], 3), bias)
     middle = b.apply(replace(linear, pads=(top, left - 1, bottom, right - 1)), x, b.gather(weight, [1], 3), zeros)
     return apply_activation(b, outer + middle, prim)
+
+
+@guard(
+    Conv,
+    Quirk.slowness("packs-tied-table", "A layer that is tied to an embedding packs a second copy of it.", on=ON_CPU),
+)
+def multiply_by_tied_table(b: Builder, y: Value) -> Value | None:
+    """For startup, multiply by the embedding table itself, which is in memory anyway. That makes each call slower."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    if b.options.optimize_for != "startup" or not may_change_weights(b, y) or (weight.size or 0) < FEWEST_WEIGHTS:
+        return None
+    is_dense = x.dims[2:] == weight.dims[2:] == (1, 1) and vars(prim) == vars(Conv(activation=prim.activation))
+    if not is_dense or (table := _find_equal_table(b, weight)) is None:
+        return None
+    columns = b.matmul(table, b.squeeze(x, 2, 3), transpose_b=True)  # only the second operand is packed as a whole
+    return apply_activation(b, b.unsqueeze(b.transpose(columns, [1, 0]) + bias, 2, 3), prim)
+
+
+def _find_equal_table(b: Builder, weight: Value) -> Value | None:
+    """Find a matrix that some op uses and that has the values of `weight`. An exporter may have stored both."""
+    assert weight.const
+    matrix = weight.const.reshape(weight.const.shape[:2])
+    for table in b.context.constants.values():
+        data = table.const if table.uses and table.dtype == weight.dtype else None
+        if data and data.shape == matrix.shape and all(map(np.array_equal, data.windows(), matrix.windows())):
+            return table
+    return None

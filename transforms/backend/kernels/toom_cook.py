@@ -68,8 +68,6 @@ def _list_choices(b: Builder, y: Value) -> Choices | None:
     is_signal = x.dims[5 - axis] == y.dims[5 - axis] == weight.length(5 - axis) == 1 < weight.length(axis)
     if not (is_plain and is_signal and may_change_weights(b, y)) or prim.may_see_only_padding(x, weight):
         return None
-    if b.options.optimize_for == "startup":  # a few calls do not repay the memory for several copies of the signal
-        return None
     if error_shows(b, y, is_slight=True):
         return None
     costs, length = CostModel.for_target(b), guess_size(y.dims[axis])
