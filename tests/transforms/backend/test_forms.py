@@ -11,8 +11,9 @@ import onnx2mnn
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.modules import module_numbers
 from onnx2mnn.transforms.backend.kernels import folding, toom_cook
+from tests.harness.gpus import KERNEL_SETS, needs_gpus, run_on_gpu
 from tests.harness.runtime import run_on_runtime
-from tests.support import assert_converts, convert_text, model_of, op_counts
+from tests.support import assert_converts, assert_runs_close, convert_text, model_of, op_counts
 
 PADS = st.integers(0, 4)
 
@@ -168,3 +169,14 @@ def test_a_file_for_startup_holds_a_table_and_its_transposed_twin_once(change, c
     assert_converts(text, *calls, weights=weights, optimize_for="startup")
     done = onnx2mnn.convert(model_of(text, weights=weights), tmp_path / "m.mnn", optimize_for="startup")
     assert round(done.bytes / weights["table"].nbytes) == copies
+
+
+@needs_gpus
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("declared", ["N,6,H,W", "2,6,41,70"])
+def test_a_long_mean_for_no_target_is_right_on_a_gpu(declared, kernels, tmp_path):
+    text = f"g (float[{declared}] x) => (y) {{ y = GlobalAveragePool(x) }}"
+    sizes = [(2, 6, 41, 70), *[(1, 6, 3, 5), (3, 6, 1, 1), (1, 6, 90, 200)] * ("H" in declared)]
+    calls = [{"x": np.random.default_rng(0).random(size, np.float32)} for size in sizes]
+    expected = [{"y": feeds["x"].mean((2, 3), keepdims=True)} for feeds in calls]
+    assert_runs_close(run_on_gpu(convert_text(text, tmp_path), calls, kernels), expected, kernels)

@@ -90,8 +90,9 @@ def sum_in_two_steps(b: Builder, y: Value) -> Value | None:
             return None
         tiles = average_tiles(b, x, _TILE)
         batch, rows, columns, channels = b.dims(tiles)
-        whole = ops.ReduceMean(axes=(1,), keep=False, guarded=(append_neutral_element.name,))  # a tile is certain
-        return b.unsqueeze(b.apply(whole, b.reshape(tiles, [batch, rows * columns, channels])), 2, 3)
+        whole = ops.ReduceMean(axes=(1,), keep=True, guarded=(append_neutral_element.name,))  # a tile is certain
+        means = b.apply(whole, b.reshape(tiles, [batch, rows * columns, channels]))
+        return b.unsqueeze(b.squeeze(means, 1), 2, 3)
     if isinstance(prim, ops.Softmax):
         length = dims.unknown() if x.shape is None else x.shape[prim.axis]
         if dims.low(length) <= 4 * LONGEST_RUN and (dims.high(length) <= LONGEST_RUN or Need.CLOSE not in y.needs):
@@ -116,8 +117,9 @@ def _reduce_in_chunks(b: Builder, x: Value, prim: ops.Reduce) -> Value:
         return b.reduce(prim.name, x, axis)
     length = b.dim(x, axis)
     x, count, each = cut_into_runs(b, x, axis, _CHUNK)
-    for at in axis + 1, axis:
-        (x,) = apply_guarded(b, replace(prim, axes=(at,)), x)
+    for at in axis + 1, axis:  # the axes are kept, because of `gpu-reduce-drops-axis`
+        (x,) = apply_guarded(b, replace(prim, axes=(at,), keep=True), x)
+    x = b.squeeze(x, axis, axis + 1)
     return x if prim.name == "sum" else x * b.cast(_divide_sizes(b, count * each, length), x.dtype)
 
 

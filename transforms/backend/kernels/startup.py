@@ -12,7 +12,7 @@ from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.backend.shared_layers import FEWEST_WEIGHTS
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.ir.ops import Conv, Gather
 
 _CALLS = 3
 """How often such an app is taken to call the model, with one call to spare."""
@@ -60,11 +60,11 @@ def multiply_by_tied_table(b: Builder, y: Value) -> Value | None:
 
 
 def _find_equal_table(b: Builder, weight: Value) -> Value | None:
-    """Find a matrix that some op uses and that has the values of `weight`. An exporter may have stored both."""
+    """Find the table of an earlier gather that has the values of `weight`. An exporter may have stored both."""
     assert weight.const
     matrix = weight.const.reshape(weight.const.shape[:2])
-    for table in b.context.constants.values():
-        data = table.const if table.uses and table.dtype == weight.dtype else None
+    for table in (op.inputs[0] for op in b.context.graph.ops if isinstance(op.prim, Gather)):
+        data = table.const if table.dtype == weight.dtype else None
         if data and data.shape == matrix.shape and all(map(np.array_equal, data.windows(), matrix.windows())):
             return table
     return None
