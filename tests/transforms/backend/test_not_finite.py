@@ -333,3 +333,13 @@ def test_a_large_image_is_tested_by_a_product(declared, at, value, tmp_path):
     faulty, huge = run_on_runtime(path, [{"x": spoilt((3, 4, 33, 67), at, v)} for v in (value, 1e30)])
     assert op_counts(read_model(path).net)["MatMul"] == 1
     assert np.isnan(faulty["y"]).mean((1, 2, 3)).tolist() == [0, 1, 0] and np.isfinite(huge["y"]).all()
+
+
+@pytest.mark.parametrize("declared", ["N,200,L", "200,L"])
+def test_rows_of_no_length_are_finite_and_leave_the_test_working(declared, tmp_path):
+    text = f"g (float[{declared}] x) => (y) {{ p = MatMul(tall, x) r = Relu(p) y = ReduceSum<keepdims=0>(r, last) }}"
+    path, outer = convert_text(text, tmp_path, weights=WEIGHTS | {"tall": (3, 200)}), (2, 200)[-declared.count(",") :]
+    calls = [{"x": np.full((*outer, size), value, np.float32)} for size, value in [(0, 0), (5, NAN), (0, 0), (5, 0)]]
+    assert op_counts(read_model(path).net)["MatMul"] > 1
+    for got, want in zip(run_on_runtime(path, calls), [0, NAN, 0, 0]):
+        np.testing.assert_array_equal(got["y"], want)
