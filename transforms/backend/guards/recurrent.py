@@ -1,8 +1,9 @@
-"""Runs a recurrent layer one step at a time, where its kernel is missing or cannot be pinned to float32."""
+"""Runs a recurrent layer one step at a time, where its kernel is missing, is wrong or cannot be pinned to float32."""
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, ops
 from onnx2mnn.transforms.ir.cells import Cell, GruCell, LstmCell, RnnCell
@@ -45,3 +46,17 @@ _WRONG_LSTM = Quirk(
     on=on_backends(Backend.OPENCL_BUFFERS, Backend.OPENCL_IMAGES, Backend.VULKAN_BUFFERS),
 )
 step_lstm_on_gpus = guard((ops.Lstm, ops.Rnn), _WRONG_LSTM, "early")(run_in_steps)
+
+
+@guard(
+    (ops.Lstm, ops.Rnn),
+    Quirk("lstm-of-constants", "`LSTM` and `RNN` crash if all their operands follow from constants and shapes."),
+    "early",
+)
+@shown_by(
+    """(float[2,N,1] x) => (y) <float[1,1,1] w = {2}, float[1,1,1] r = {0.5}, float one = {1}> {
+        size = Shape(x) ones = Expand(one, size) y = RNN<hidden_size=1>(ones, w, r) }"""
+)
+def step_through_constants(b: Builder, y: Value) -> list[Value] | None:
+    """Take the steps one by one."""
+    return None if y in compilation_of(b).from_data else run_in_steps(b, y)
