@@ -54,8 +54,8 @@ step_lstm_on_gpus = guard((ops.Lstm, ops.Rnn), _WRONG_LSTM, "early")(run_in_step
     "early",
 )
 @shown_by(
-    """(float[2,N,1] x) => (y) <float[1,1,1] w = {2}, float[1,1,1] r = {0.5}, float one = {1}> {
-        size = Shape(x) ones = Expand(one, size) y = RNN<hidden_size=1>(ones, w, r) }"""
+    """(float[2,N,2] x) => (y) <float[1,2,2] w = {1, 0, -1, 0.5}, float one = {1}> {
+        size = Shape(x) ones = Expand(one, size) y = RNN<hidden_size=2>(ones, w, w) }"""
 )
 def step_through_constants(b: Builder, y: Value) -> list[Value] | None:
     """Take the steps one by one."""
