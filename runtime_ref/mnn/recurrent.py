@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2mnn.runtime_ref.mnn.arithmetic import tanh
 from onnx2mnn.runtime_ref.mnn.call import BackendMath, OpCall, is_shuffled, kernel
-from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, check_shape, require
+from onnx2mnn.runtime_ref.mnn.faults import NotSimulated, Unreproduced, check_shape, require
 from onnx2mnn.schema import params
 from onnx2mnn.schema.decode import decode_lstm
 from onnx2mnn.schema.lazy import Array
@@ -49,6 +49,8 @@ def _make_lstm_cell(arithmetic: BackendMath, recurrence: Array) -> Callable[...,
 @kernel("LSTM", "RNN", floats=True)
 def lstm(call: OpCall, x: Array, *rest: Array) -> list[Array]:
     table, outputs = call.table(params.Lstm), 3 if call.op.type == "LSTM" else 2
+    if call.node in call.node.graph.placement(tuple(call.node.outputs)).planned:
+        raise Unreproduced("lstm-of-constants", "all of its operands follow from constants and shapes")
     if len(rest) >= 2:
         require(not any(map(is_shuffled, call.inputs)), "it would read an NC4HW4 input as if it were NCHW")
         require(call.output_count == outputs, f"it must declare {outputs} outputs")
