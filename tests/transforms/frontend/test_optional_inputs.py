@@ -11,6 +11,7 @@ from onnx2mnn.runtime_ref.mnn import MnnExecutor
 from onnx2mnn.schema.file import read_model
 from tests.converter.verify.models import BUNDLED, REAL, converted
 from tests.harness.calls import run_feeding
+from tests.harness.runtime import run_on_runtime
 from tests.harness.session import run_on_session
 from tests.support import assert_converts, assert_runs_close, convert_text, model_of, op_counts, run_onnxruntime
 
@@ -101,3 +102,10 @@ def test_verify_feeds_it_where_a_sample_does(engines, tmp_path):
     assert report.ok and len(report.runs) == 2 and not report.warnings, report.summary
     convert_text(SCALED.replace(", float k", ""), tmp_path, weights=ONE)
     assert onnx2mnn.verify(*files, inputs=tmp_path / "data", **engines).status == "fail"
+
+
+def test_a_recurrent_layer_may_read_only_a_default(tmp_path):
+    text = """g (float[2] a, float[3,1,1] x) => (y, z) <float[3,1,1] x = {1, 2, 3}, float[1,2,1] w = {1, -1},
+        float[1,2,2] r = {0, 0, 0, 0}> { y = RNN<hidden_size=2>(x, w, r) z = Neg(a) }"""
+    (got,) = run_on_runtime(convert_text(text, tmp_path), [{"a": np.ones(2, np.float32)}])
+    np.testing.assert_allclose(got["y"].reshape(3, 2), np.tanh(np.outer([1, 2, 3], [1, -1])), 1e-5)

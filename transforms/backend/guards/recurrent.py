@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.dependence import DataValues
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, ops
@@ -58,5 +58,5 @@ step_lstm_on_gpus = guard((ops.Lstm, ops.Rnn), _WRONG_LSTM, "early")(run_in_step
         size = Shape(x) ones = Expand(one, size) y = RNN<hidden_size=2>(ones, w, w) }"""
 )
 def step_through_constants(b: Builder, y: Value) -> list[Value] | None:
-    """Take the steps one by one."""
-    return None if y in compilation_of(b).from_data else run_in_steps(b, y)
+    """Take the steps one by one. An optional input that is not fed is a constant too."""
+    return None if y in DataValues(b.context.defaults) else run_in_steps(b, y)
