@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnx2mnn.limits import MAX_FILE_BYTES
 from onnx2mnn.schema.net import Net
 from onnx2mnn.transforms.backend.dependence import DataValues
 from onnx2mnn.transforms.backend.plan import Plan
@@ -43,6 +44,11 @@ def compilation_of(b: Builder) -> Compilation:
 def is_guarded(b: Builder, quirk: Quirk) -> bool:
     """Return whether the file that `b` builds must avoid the quirk."""
     return quirk.is_guarded_for(compilation_of(b).target)
+
+
+def may_need_weight_file(b: Builder) -> bool:
+    """Return whether the constants are so large that the file may outgrow one flatbuffer. It errs towards yes."""
+    return sum(x.const.nbytes for x in b.context.constants.values() if x.const and x.uses) > MAX_FILE_BYTES // 2
 
 
 def depends_on_data(b: Builder, y: Value) -> bool:

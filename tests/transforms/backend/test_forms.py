@@ -55,6 +55,19 @@ def test_a_wide_filter_of_three_rows_in_pieces(choice):
     assert [op.main.geometry.kernel_x for op in net.ops if op.type == "Convolution"] == [1, 3, 1]
 
 
+@pytest.mark.parametrize("column", [0, 30, 60])
+def test_a_nan_in_any_column_shows_through_the_pieces(column, tmp_path):
+    body = "a = Conv(x, mix) l = Log(a) t = Tanh(l) c = Conv<pads=[1,13,1,13]>(t, w) r = Relu(c) y = Conv(r, mix)"
+    weights = weights_of(w=(3, 3, 3, 27)) | {"mix": np.full((3, 3, 1, 1), 0.3, np.float32)}
+    with force(folding, 2):
+        path = convert_text(f"g (float[2,3,7,61] x) => (y) {{ {body} }}", tmp_path, weights=weights)
+    x = np.ones((2, 3, 7, 61), np.float32)
+    x[1, :, 4, column] = -1
+    (got,) = run_on_runtime(path, [{"x": x}])
+    assert 3 in [op.main.geometry.kernel_x for op in read_model(path).net.ops if op.type == "Convolution"]
+    assert np.isnan(got["y"]).all((1, 2, 3)).tolist() == np.isnan(got["y"]).any((1, 2, 3)).tolist() == [False, True]
+
+
 @pytest.mark.parametrize(("inner", "layers"), [(8, 2), (2, 3)])
 def test_two_linear_layers_become_one_if_that_is_smaller(inner, layers):
     body = "a = Conv(x, mix) t = Tanh(a) m = Conv(t, first, shift) c = Conv(m, second, bias) y = Relu(c)"

@@ -12,14 +12,13 @@ import math
 import operator
 from collections.abc import Sequence
 
-from onnx2mnn import limits
 from onnx2mnn.schema.naming import ALARM, CHECKED
 from onnx2mnn.transforms.backend import module_api
 from onnx2mnn.transforms.backend.alarms import faults
 from onnx2mnn.transforms.backend.alarms.marks import build_marks
 from onnx2mnn.transforms.backend.alarms.taint import is_nan_test
 from onnx2mnn.transforms.backend.alarms.witnesses import follow_taints
-from onnx2mnn.transforms.backend.compilation import is_guarded
+from onnx2mnn.transforms.backend.compilation import is_guarded, may_need_weight_file
 from onnx2mnn.transforms.backend.residency import STALE_INPUT
 from onnx2mnn.transforms.ir import Builder, Context, Op, Origin, Value, ops
 from onnx2mnn.transforms.ir.dtypes import FLOAT32, INT8, INT32, INT32_MIN, UINT8
@@ -61,8 +60,7 @@ def _build_opening_checks(b: Builder) -> Value:
     zero = faults.check_shapes(b, b.const([0], INT32), b.graph.inputs)
     if is_guarded(b, STALE_INPUT):
         zero = faults.refuse_empty_vectors(b, zero, b.graph.inputs)
-    stored = sum(x.const.nbytes for x in b.context.constants.values() if x.const and x.uses)
-    if zero.const and (b.options.external_weights or stored > limits.MAX_FILE_BYTES // 2):
+    if zero.const and (b.options.external_weights or may_need_weight_file(b)):
         zero = faults.fail_if(b, zero, b.const(False), "")  # the check of a .weight file needs one to go in front of
     zero.name = zero.name if zero.const else CHECKED
     return zero

@@ -238,6 +238,8 @@ def _overflows_early(op: Op) -> bool:
 
 
 def _passes_all_on(op: Op) -> bool:
+    if isinstance(op.prim, ops.Slice):
+        return op.prim.is_covered
     return isinstance(op.prim, _PASS_ALL_ON) or (isinstance(op.prim, ops.Div) and op.inputs[1].const is not None)
 
 

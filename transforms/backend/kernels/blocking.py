@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from onnx2mnn.schema.lazy import Lazy, Sliced
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
@@ -34,21 +36,31 @@ def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
 
     It gains most on the few rows of a prompt. On images it measured no faster.
     """
-    prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    data, dense = weight.const, x.dims[2:] == weight.dims[2:] == (1, 1) and prim.group == 1 and not prim.transposed
-    if data is None or data.size <= _LARGEST_WHOLE or not bias.const or not dense or _may_be_coded(b, data):
+    _, weight, bias = y.args
+    data = weight.const
+    if data is None or data.size <= _LARGEST_WHOLE or not bias.const or not is_dense(y) or _may_be_coded(b, data):
         return None
     filters = weight.length(0)
     count = min(-(-data.size // _BLOCK), filters // _FEWEST_FILTERS, _MOST_BLOCKS)
     if count < 2 or _is_tied(b, weight):
         return None
-    step = -(-filters // (count * ALIGNMENT)) * ALIGNMENT
-    blocks: list[Value] = []
-    for start in range(0, filters, step):
-        stop = min(start + step, filters)
-        part = b.const(Sliced(data, 0, start, stop), weight.dtype)
-        blocks += apply_guarded(b, prim, x, part, b.take(bias, 0, start, stop - start))
-    return b.concat(blocks, 1)
+    return b.concat(list(convolve_each_block(b, y, -(-filters // (count * ALIGNMENT)) * ALIGNMENT)), 1)
+
+
+def convolve_each_block(b: Builder, y: Value, step: int) -> Iterator[Value]:
+    """Build a convolution for `step` filters at a time, each only when it is asked for."""
+    x, weight, bias = y.args
+    assert weight.const
+    for start in range(0, weight.length(0), step):
+        stop = min(start + step, weight.length(0))
+        part = b.const(Sliced(weight.const, 0, start, stop), weight.dtype)
+        yield from apply_guarded(b, y.prim, x, part, b.take(bias, 0, start, stop - start))
+
+
+def is_dense(y: Value) -> bool:
+    """Return whether `y` is the result of a dense layer, which is a convolution of single pixels."""
+    is_plain = isinstance(y.prim, Conv) and y.prim.group == 1 and not y.prim.transposed
+    return is_plain and y.args[0].dims[2:] == y.args[1].dims[2:] == (1, 1)
 
 
 def _may_be_coded(b: Builder, data: Lazy) -> bool:

@@ -75,6 +75,9 @@ class CostModel(NamedTuple):
     def price_depthwise(self, elements: int, taps: int) -> float:
         return _OP + elements * (4 + 2 * taps) / self.lanes
 
+    def price_arithmetic(self, elements: int) -> float:
+        return _OP + elements * 5 / self.lanes
+
     def price_int8(self, positions: int, inputs: int, outputs: int, taps: int) -> float:
         """Price the int8 kernel on a core with `sdot`, with the conversions before and after it."""
         gathering = taps * (15 + 1.3 * inputs) if taps > 1 else 0
@@ -113,11 +116,17 @@ def assume_channels(b: Builder, x: Value, count: int) -> Value:
 
 
 def may_change_weights(b: Builder, y: Value) -> bool:
-    """Return whether a convolution may get other weights: not if the user or the model has made them small."""
-    weight, bias = y.args[1].const, y.args[2].const
-    if weight is None or bias is None or b.options.is_calibrated or b.options.has_fixed_width:
-        return False
-    return not recipes.is_narrow_in_model(weight)
+    """Return whether a convolution may get another weight and another bias."""
+    return y.args[2].const is not None and may_change_weight(b, y.args[1])
+
+
+def may_change_weight(b: Builder, weight: Value) -> bool:
+    """Return whether other numbers may take the place of a weight: not if the user or the model has made it small."""
+    return weight.const is not None and not rounds_weights(b) and not recipes.is_narrow_in_model(weight.const)
+
+
+def rounds_weights(b: Builder) -> bool:
+    return b.options.is_calibrated or b.options.has_fixed_width
 
 
 def allot_weights(context: Compilation, layers: Mapping[Value, Choices | None]) -> None:

@@ -26,8 +26,8 @@ from onnx2mnn.transforms.backend.kernels.costs import (
 )
 from onnx2mnn.transforms.backend.kernels.winograd import error_shows, may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
-from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.ir import Builder, Size, Value
+from onnx2mnn.transforms.ir.ops import Conv, Slice
 
 _PHASES = 1, 2, 4, 8, 12, 16, 24, 32
 """The numbers of neighbouring results that one column of the folded convolution may give."""
@@ -117,14 +117,19 @@ def _convolve_folded(b: Builder, y: Value, phases: int, taps: int, pieces: int =
     x = b.pad(x, [(0, 0), (0, 0), (0, 0), (left, blocks * block - length - left)])
     x = b.transpose(b.reshape(x, [batch, inputs, rows, blocks, block]), [0, 1, 4, 2, 3])
     x = b.reshape(x, [batch, inputs * block, rows, blocks])
-    shifts = [b.take(x, 3, piece * taps, count + taps - 1) for piece in range(pieces)]
     (folded,) = apply_guarded(
         b,
         replace(prim, strides=(prim.strides[0], 1), pads=(top, 0, bottom, 0)),
-        b.concat(shifts, 1) if pieces > 1 else x,
+        _stack_shifts(b, x, range(0, pieces * taps, taps), count + taps - 1) if pieces > 1 else x,
         b.const(filters.reshape(outputs * phases, -1, height, taps), weight.dtype),
         b.const(np.repeat(bias.array(), phases), bias.dtype),
     )
     rows = b.dim(folded, 2)
     folded = b.transpose(b.reshape(folded, [batch, outputs, phases, rows, count]), [0, 1, 3, 4, 2])
     return b.take(b.reshape(folded, [batch, outputs, rows, count * phases]), 3, 0, columns)
+
+
+def _stack_shifts(b: Builder, x: Value, starts: range, width: Size) -> Value:
+    """Join windows of columns along the channels. Together they cover `x`, so one test for NaN serves them all."""
+    windows = [b.take(x, 3, start, width) for start in starts]
+    return b.concat([b.apply(replace(part.prim_as(Slice), is_covered=True), *part.args) for part in windows], 1)

@@ -12,6 +12,7 @@ from onnx2mnn.transforms.ir.ops import Conv
 _SHORTEST_HOP = 32
 """A shorter one gains too little to pay for the copy."""
 _SHARED_FRAME = 4
+"""One vector, which divides the most hops."""
 
 
 @guard(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx2mnn import limits
 from onnx2mnn.schema import params
 from onnx2mnn.schema.enums import Layout
 from onnx2mnn.schema.lazy import Taken
 from onnx2mnn.schema.net import Blob
-from onnx2mnn.transforms.backend.compilation import compilation_of
+from onnx2mnn.transforms.backend.compilation import compilation_of, may_need_weight_file
 from onnx2mnn.transforms.backend.guarding import guard
 from onnx2mnn.transforms.backend.quirk import Affected, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, ops
@@ -51,4 +50,4 @@ def _keeps_weights_inline(b: Builder) -> bool:
     options = b.options
     if options.has_weight_file or options.is_calibrated or compilation_of(b).target.static:
         return False
-    return sum(x.const.nbytes for x in b.context.constants.values() if x.const and x.uses) < limits.MAX_FILE_BYTES // 2
+    return not may_need_weight_file(b)

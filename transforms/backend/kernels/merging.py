@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from onnx2mnn.transforms.backend.kernels.costs import may_change_weights
@@ -25,10 +23,12 @@ def merge_pointwise_layers(b: Builder, y: Value) -> Value | None:
     prim, (inner, second, bias) = y.prim_as(Conv), y.args
     if not (isinstance(inner.prim, Conv) and has_one_use(inner)):
         return None
-    if not vars(inner.prim) == vars(replace(prim, activation="")) == vars(Conv()):
+    if inner.prim.activation or not (inner.prim.is_plain and prim.is_plain):
         return None
     x, first, shift = inner.args
-    if not all(may_change_weights(b, z) and z.args[1].dims[2:] == (1, 1) and z.args[1].uses == 1 for z in (inner, y)):
+    if not has_one_use(first, second) or not first.dims[2:] == second.dims[2:] == (1, 1):
+        return None
+    if not (may_change_weights(b, inner) and may_change_weights(b, y)):
         return None
     if second.length(0) * first.length(1) >= min((first.size or 0) + (second.size or 0), _MOST_WEIGHTS):
         return None

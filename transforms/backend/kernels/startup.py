@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import apply_activation, guard
+from onnx2mnn.transforms.backend.kernels.blocking import is_dense
 from onnx2mnn.transforms.backend.kernels.costs import CostModel, guess_size, may_change_weights
 from onnx2mnn.transforms.backend.kernels.winograd import may_use_winograd
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
@@ -52,8 +53,7 @@ def multiply_by_tied_table(b: Builder, y: Value) -> Value | None:
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     if b.options.optimize_for != "startup" or not may_change_weights(b, y) or (weight.size or 0) < FEWEST_WEIGHTS:
         return None
-    is_dense = x.dims[2:] == weight.dims[2:] == (1, 1) and vars(prim) == vars(Conv(activation=prim.activation))
-    if not is_dense or (table := _find_equal_table(b, weight)) is None:
+    if not (is_dense(y) and prim.is_plain) or (table := _find_equal_table(b, weight)) is None:
         return None
     columns = b.matmul(table, b.squeeze(x, 2, 3), transpose_b=True)  # only the second operand is packed as a whole
     return apply_activation(b, b.unsqueeze(b.transpose(columns, [1, 0]) + bias, 2, 3), prim)

@@ -6,16 +6,17 @@ multiplied by one dense layer for each point, and the tile of results is interpo
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
-from functools import partial
+import operator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from onnx2mnn.schema.lazy import Array
 from onnx2mnn.transforms.backend.compilation import Compilation, depends_on_data
-from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
+from onnx2mnn.transforms.backend.guarding import apply_activation, apply_guarded, guard
 from onnx2mnn.transforms.backend.kernels.costs import (
     Choices,
     CostModel,
@@ -85,24 +86,35 @@ def _list_forms(b: Builder, y: Value, axis: int, costs: CostModel, length: int) 
         cost = points * (
             costs.price_depthwise(count * inputs, points) + costs.price_convolution(count, inputs, outputs, pieces)
         )
-        cost += tile * costs.price_depthwise(count * outputs, points)
-        cost += costs.price_copy(count * outputs * (points + 2 * tile) + length * inputs, is_in_vectors=True)
+        cost += (points + tile * (points - 4)) * costs.price_arithmetic(count * outputs)
+        cost += costs.price_copy(count * outputs * 2 * tile + length * inputs, is_in_vectors=True)
         cost += (_TRAFFIC + is_dilated * _TRAFFIC // 2) * length * (inputs + outputs) / costs.lanes
-        weights = points * (inputs * outputs * pieces + points * inputs + tile * outputs)
-        yield Form(cost, weights, partial(_convolve, b, y, axis, tiling))
+        weights = points * (inputs * outputs * pieces + points * inputs + 2 * outputs)
+        yield Form(cost, weights, functools.partial(_convolve, b, y, axis, tiling))
 
 
-def _make_transforms(tile: int, taps: int) -> tuple[Array, Array, Array]:
-    """Return the matrices for the signal, the filter and the result. The first two keep the size of their operand."""
+def _make_transforms(tile: int, taps: int) -> tuple[Array, Array]:
+    """Return the matrices for the signal and for the filter. The first keeps the size of its operand."""
     count = tile + taps - 1
 
     def evaluate(terms: int) -> Array:
         return np.vstack([np.vander(np.array(_POINTS[: count - 1], float), terms, increasing=True), np.eye(terms)[-1]])
 
-    source, filters = np.linalg.inv(evaluate(count)).T, evaluate(taps)
-    gains = [np.linalg.norm(matrix, axis=1, keepdims=True) for matrix in (source, filters)]
-    source_gain, filter_gain = (2 ** np.round(np.log2(gain)) for gain in gains)
-    return source / source_gain, filters / filter_gain, (evaluate(tile) * source_gain * filter_gain).T
+    source = np.linalg.inv(evaluate(count)).T
+    gain = 2 ** np.round(np.log2(np.linalg.norm(source, axis=1, keepdims=True)))
+    return source / gain, evaluate(taps) * gain
+
+
+def _interpolate(products: Sequence[Value], tile: int) -> Iterator[Value]:
+    """Yield each result of a tile, as the sum of the products times that power of their points.
+
+    Two opposite points share their sum for the even powers, and their difference for the odd ones.
+    """
+    at_zero, *finite, at_infinity = products
+    pairs = [(x + z, x - z) for x, z in zip(finite[::2], finite[1::2])] + [(finite[-1],) * 2] * (len(finite) % 2)
+    for power in range(tile):
+        terms = [pair[power % 2] * point**power for point, pair in zip(_POINTS[1::2], pairs)]
+        yield functools.reduce(operator.add, terms + [at_zero] * (power == 0) + [at_infinity] * (power == tile - 1))
 
 
 def _convolve(b: Builder, y: Value, axis: int, tiling: _Tiling) -> Value:
@@ -131,7 +143,7 @@ def _convolve_in_tiles(b: Builder, y: Value, signal: Value, pads: tuple[int, int
     """Convolve an image of one row by the filters of `y`, giving [N, C, L] with up to a tile of results too many."""
     (tile, piece), (_, weight, bias) = tiling, y.args
     outputs, inputs = weight.length(0), weight.length(1)
-    source, filters, target = _make_transforms(tile, piece)
+    source, filters = _make_transforms(tile, piece)
     taps = weight.array().reshape(outputs, inputs, -1)
     spare = -taps.shape[2] % piece
     pieces = np.pad(taps, [(0, 0), (0, 0), (0, spare)]).reshape(outputs, inputs, -1, piece)
@@ -142,10 +154,10 @@ def _convolve_in_tiles(b: Builder, y: Value, signal: Value, pads: tuple[int, int
 
     evaluating = Conv(strides=(1, tile), pads=(0, pads[0], 0, pads[1] + spare + tile - 1), group=inputs)
     products = []
-    for row, point in zip(source, filters):
+    for row, powers, point in zip(source, filters, (*_POINTS, math.inf)):
         values = convolve(evaluating, signal, np.tile(row, (inputs, 1, 1, 1)))
-        products.append(convolve(_DENSE, values, np.tensordot(pieces, point, 1)[:, :, None]))
-    stacked, interpolating = b.concat(products, 2), Conv(group=outputs, activation=y.prim_as(Conv).activation)
-    phases = [convolve(interpolating, stacked, np.tile(row[:, None], (outputs, 1, 1, 1)), bias) for row in target]
-    sizes = [b.dim(signal, 0), outputs, b.dim(stacked, 3) * tile]
+        shift = bias if point == 1 else None  # every result has that product once
+        products.append(convolve(_DENSE, values, np.tensordot(pieces, powers, 1)[:, :, None], shift))
+    phases = [apply_activation(b, phase, y.prim_as(Conv)) for phase in _interpolate(products, tile)]
+    sizes = [b.dim(signal, 0), outputs, b.dim(products[0], 3) * tile]
     return b.reshape(b.transpose(b.concat(phases, 2), [0, 1, 3, 2]), sizes)

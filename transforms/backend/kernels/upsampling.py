@@ -1,17 +1,25 @@
-"""Runs a strided transposed convolution as a plain one and a shuffle, once its neighbours are folded into it."""
+"""Chooses the kernels that enlarge an image, once the neighbours of each layer are folded into it."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
+from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.quirk import Quirk
+from onnx2mnn.transforms.backend.kernels.costs import rounds_weights
+from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.convolutions import apply_conv, interleave_phases, split_into_phases
-from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.ir.facts import may
+from onnx2mnn.transforms.ir.graph import May, Need
+from onnx2mnn.transforms.ir.ops import Conv, Interp
 from onnx2mnn.transforms.ir.windows import Window
 
 _VECTOR = 8
+_MOST_REPEATS = 64
+"""The weight of ones has an entry for each repeat of each channel."""
 
 
 @guard(
@@ -43,3 +51,24 @@ def upsample_by_phases(b: Builder, y: Value) -> Value | None:
         before, after = prim.pads[axis - 2 :: 2]
         result = b.take(result, axis, before, b.dim(result, axis) - before - after)
     return result
+
+
+@guard(Interp, Quirk.slowness("slow-nearest", "`Interp` calls memcpy for each pixel in nearest mode.", on=ON_CPU))
+def repeat_by_deconvolution(b: Builder, y: Value) -> Value | None:
+    """Between two layers, repeat the pixels by a depthwise transposed convolution with weights of 1.
+
+    The batch must be 1, since on Vulkan's images that kernel computes only the first sample.
+    In half precision it is no faster.
+    """
+    (x, target), (batch, channels, *_) = y.args, y.dims
+    if y.prim_as(Interp).mode != "nearest" or not (target.const and target.is_float) or not isinstance(channels, int):
+        return None
+    down, across = map(int, target.array()[2:])
+    if (down, across) != tuple(target.array()[2:]) or not 1 < down * across <= _MOST_REPEATS or channels < _VECTOR:
+        return None
+    is_ordinary = may(x) & ~May.NAN == May.ROUNDED and not y.needs & (Need.CLOSE | Need.NAN)
+    if batch != 1 or not is_ordinary or rounds_weights(b) or compilation_of(b).target.is_half:
+        return None
+    ones, zeros = np.ones((channels, 1, down, across), np.float32), np.zeros(channels, np.float32)
+    prim = Conv(strides=(down, across), group=channels, transposed=True)
+    return b.apply(prim, x, b.const(ones, y.dtype), b.const(zeros))

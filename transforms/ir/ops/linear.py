@@ -69,6 +69,11 @@ class Conv(Packed):
     direct: bool = False
     """Whether it must be a plain sum of products, and not a faster method that rounds more."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether all attributes but the activation have their defaults."""
+        return vars(self) == vars(Conv(activation=self.activation))
+
     def channels(self, weight: Value) -> tuple[int, int]:
         """Return the numbers of input and output channels."""
         outer, inner = weight.length(0), weight.length(1) * self.group

@@ -70,6 +70,9 @@ class Slice(Rearrangement):
     Operands: x, start, stop, axis, step. No bound is negative. Only the back end gives it a step other than 1.
     """
 
+    is_covered: bool = False
+    """Whether what it leaves out is taken by other slices, which are then joined with it."""
+
     def fold(self, x: Array, start: Array, stop: Array, axis: Array, step: Array) -> Array:
         return np.take(x, np.arange(start.item(), min(stop.item(), x.shape[axis.item()]), step.item()), axis.item())
 
