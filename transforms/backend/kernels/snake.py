@@ -6,9 +6,8 @@ import math
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard
-from onnx2mnn.transforms.backend.kernels.costs import guess_size
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
-from onnx2mnn.transforms.ir import Builder, Value, has_one_use, ops
+from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use, ops
 from onnx2mnn.transforms.ir.analysis import is_moderate
 from onnx2mnn.transforms.ir.dtypes import INT32
 from onnx2mnn.transforms.ir.facts import may
@@ -34,7 +33,7 @@ def vectorise_squared_sine(b: Builder, y: Value) -> Value | None:
     (angle,) = sine.args
     if May.ROUNDED not in may(angle) or y.needs & (Need.CLOSE | Need.EXACT | Need.ZERO | Need.SMALL):
         return None
-    if angle.shape is None or math.prod(map(guess_size, angle.shape)) < _FEWEST_ELEMENTS:
+    if angle.shape is None or dims.high(dims.product(angle.shape)) < _FEWEST_ELEMENTS:
         return None
     periods = _divide_by_pi(angle)
     rest = periods - b.cast(b.cast(periods, INT32), y.dtype)
