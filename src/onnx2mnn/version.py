@@ -1,3 +1,3 @@
 """The release number."""
 
-VERSION = "0.4.3"
+VERSION = "0.4.4"

@@ -47,7 +47,7 @@ def _make_gpu_manager(*config):
     return MNN.nn.create_runtime_manager((dict(config),))
 
 
-def _run_here(path, data_sets, precision="fp32", gpu=None):
+def _run_here(path, data_sets, mode="fp32", gpu=None):
     """One module for all data sets, as an app would use it."""
     import MNN
 
@@ -55,12 +55,12 @@ def _run_here(path, data_sets, precision="fp32", gpu=None):
         ctypes.CDLL(None).mallopt(M_PERTURB, 0xBD)
     info = MNN.nn.load_module_from_file(str(path), [], []).get_info()
     dtypes = {name: variable.dtype for name, variable in zip(info["inputNames"], info["inputs"])}
-    config = {"backend": 0, "numThread": 1, **MODES.get(precision, {})}
-    mode = {"runtime_manager": MNN.nn.create_runtime_manager((config,))} if precision in MODES else {}
+    config = {"backend": 0, "numThread": 1, **MODES.get(mode, {})}
+    settings = {"runtime_manager": MNN.nn.create_runtime_manager((config,))} if mode in MODES else {}
     if gpu:
-        mode = {"runtime_manager": _make_gpu_manager(*gpu.items(), ("precision", 2 if precision == "fp16" else 1))}
-    mode["rearrange"] = precision == "rearranged"  # the weights are packed on loading, as the LLM engine has it
-    module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **mode)
+        settings = {"runtime_manager": _make_gpu_manager(*gpu.items(), ("precision", 2 if mode == "fp16" else 1))}
+    settings["rearrange"] = mode == "rearranged"  # the weights are packed on loading, as the LLM engine has it
+    module = MNN.nn.load_module_from_file(str(path), list(dtypes), info["outputNames"], **settings)
     runs = []
     for feeds in data_sets:
         results = module.forward([to_variable(np.asarray(feeds[name]), dtype) for name, dtype in dtypes.items()])
@@ -73,11 +73,11 @@ def _run_here(path, data_sets, precision="fp32", gpu=None):
     return runs
 
 
-def run_on_runtime(path, data_sets, precision="fp32", gpu=None, **how):
+def run_on_runtime(path, data_sets, mode="fp32", gpu=None, **how):
     """The outputs, by name, for each of `data_sets`. `how` has the keywords of `call_in_child`.
 
     Raises `ChildFailed` if the runtime fails, crashes or hangs.
     """
-    if (runs := call_in_child("MNN", _run_here, str(path), data_sets, precision, gpu, **how)) is None:
+    if (runs := call_in_child("MNN", _run_here, str(path), data_sets, mode, gpu, **how)) is None:
         raise ChildFailed(_NO_OUTPUTS)
     return runs

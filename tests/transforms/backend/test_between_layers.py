@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2mnn.schema.file import read_model
+from tests.harness.arm import needs_arm, run_on_arm
 from tests.harness.gpus import KERNEL_SETS, needs_gpus, run_on_gpu
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, assert_runs_close, convert_text, op_counts
@@ -52,6 +53,15 @@ def test_a_fault_still_spoils_the_output(make, fault, tmp_path):
     x[0, 2, 3, 4] = fault
     (got,) = run_on_runtime(convert_text(make(), tmp_path, weights=WEIGHTS), [{"x": x}])
     assert np.isnan(got["y"]).all()
+
+
+@needs_arm
+@pytest.mark.parametrize("make", [make_snake, make_repeats])
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 0.01)])
+def test_a_file_for_no_target_is_right_on_arm(make, precision, error, tmp_path):
+    path, calls = convert_text(make(), tmp_path, weights=WEIGHTS), [{"x": RNG.random((1, 8, 20, 31), np.float32)}]
+    (got,), (expected,) = run_on_arm(path, calls, precision), run_on_runtime(path, calls)
+    np.testing.assert_allclose(got["y"], expected["y"], 0, error)
 
 
 @needs_gpus
