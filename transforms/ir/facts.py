@@ -73,6 +73,11 @@ def may(x: Value) -> May:
     return x.facts
 
 
+def is_ordinary(x: Value) -> bool:
+    """Return whether `x` is as a layer gives it: rounded already, with no raw data, mask or infinity in it."""
+    return may(x) & ~May.NAN == May.ROUNDED
+
+
 def last_bit_matters(y: Value, to: Need = Need.EXACT | Need.SEEN) -> bool:
     """Return whether every runtime would give `y` the same bits, and a user of it can tell if they change.
 

@@ -23,10 +23,17 @@ def make_repeats(down=2, across=4, shape="1,8,H,W"):
     return BETWEEN.format(shape, f"float[4] s = {{1, 1, {down}, {across}}}", "z = Resize(a, , s)")
 
 
-@pytest.mark.parametrize("alpha", [0.01, 1, -7.5, 3e4, 1e11])
-def test_snake_at_any_frequency(alpha):
-    calls = {"N": 2, "H": 3, "W": 200}, {"N": 0, "H": 1, "W": 1}
+@pytest.mark.parametrize(("alpha", "gain"), [(0.01, 1), (1, 1), (-7.5, 1), (9000, 1), (1, 1e11)])
+def test_snake_at_any_frequency(alpha, gain):
+    calls = {"x": RNG.normal(0, gain, (2, 8, 3, 200))}, {"N": 0, "H": 1, "W": 1}
     assert not op_counts(assert_converts(make_snake(alpha), *calls, weights=WEIGHTS))["SIN"]
+
+
+def test_an_angle_with_a_large_exact_part_keeps_its_sine():
+    text = """g (float[1,8,30,30] x, float t) => (y) {
+        a = Conv(x, first) m = Add(a, t) s = Sin(m) q = Mul(s, s) y = Conv(q, last) }"""
+    calls = {"x": np.zeros((1, 8, 30, 30)), "t": 3e6}, {"t": 1}
+    assert op_counts(assert_converts(text, *calls, weights=WEIGHTS))["SIN"]
 
 
 def test_the_squared_sine_keeps_the_digits_of_float32(tmp_path):

@@ -10,8 +10,8 @@ from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use, ops
 from onnx2mnn.transforms.ir.analysis import is_moderate
 from onnx2mnn.transforms.ir.dtypes import INT32
-from onnx2mnn.transforms.ir.facts import may
-from onnx2mnn.transforms.ir.graph import May, Need
+from onnx2mnn.transforms.ir.facts import is_ordinary
+from onnx2mnn.transforms.ir.graph import Need
 
 # A minimax fit of sin(pi r) = scale r (1 - r^2) P(r^2) for |r| <= 1, within 3e-7. P is a product of factors
 # (r^2 - centre)^2 + floor.
@@ -31,7 +31,7 @@ def vectorise_squared_sine(b: Builder, y: Value) -> Value | None:
     if not isinstance(sine.prim, ops.Sin) or not has_one_use(sine) or compilation_of(b).target.is_half:
         return None
     (angle,) = sine.args
-    if May.ROUNDED not in may(angle) or y.needs & (Need.CLOSE | Need.EXACT | Need.ZERO | Need.SMALL):
+    if not is_ordinary(angle) or y.needs & (Need.CLOSE | Need.EXACT | Need.ZERO | Need.SMALL):
         return None
     if angle.shape is None or dims.high(dims.product(angle.shape)) < _FEWEST_ELEMENTS:
         return None

@@ -12,8 +12,8 @@ from onnx2mnn.transforms.backend.kernels.costs import rounds_weights
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.convolutions import apply_conv, interleave_phases, split_into_phases
-from onnx2mnn.transforms.ir.facts import may
-from onnx2mnn.transforms.ir.graph import May, Need
+from onnx2mnn.transforms.ir.facts import is_ordinary
+from onnx2mnn.transforms.ir.graph import Need
 from onnx2mnn.transforms.ir.ops import Conv, Interp
 from onnx2mnn.transforms.ir.windows import Window
 
@@ -66,8 +66,8 @@ def repeat_by_deconvolution(b: Builder, y: Value) -> Value | None:
     down, across = map(int, target.array()[2:])
     if (down, across) != tuple(target.array()[2:]) or not 1 < down * across <= _MOST_REPEATS or channels < _VECTOR:
         return None
-    is_ordinary = may(x) & ~May.NAN == May.ROUNDED and not y.needs & (Need.CLOSE | Need.NAN)
-    if batch != 1 or not is_ordinary or rounds_weights(b) or compilation_of(b).target.is_half:
+    is_between_layers = is_ordinary(x) and not y.needs & (Need.CLOSE | Need.NAN)
+    if batch != 1 or not is_between_layers or rounds_weights(b) or compilation_of(b).target.is_half:
         return None
     ones, zeros = np.ones((channels, 1, down, across), np.float32), np.zeros(channels, np.float32)
     prim = Conv(strides=(down, across), group=channels, transposed=True)
