@@ -95,10 +95,3 @@ def test_an_extreme_of_interleaved_phases(reduction, kind):
         n = Neg(a) j = Concat<axis=2>(a, b, n) t = Transpose<perm=[0,1,3,2]>(j) s = Reshape(t, flat)
         y = {reduction}(s, last) }}"""
     assert not op_counts(assert_converts(text))["Permute"]
-
-
-def test_a_large_feed_forward_block_is_never_joined():
-    text = """g (float[2200,16] x) => (y) {
-        a = MatMul(x, up) s = Add(a, bias) g = Gelu(s) d = MatMul(g, down) y = Relu(d) }"""
-    counts = op_counts(assert_converts(text, weights={"up": (16, 1000), "bias": (1000,), "down": (1000, 24)}))
-    assert counts["Convolution"] > 8 and not counts["Concat"] + counts["Slice"]

@@ -31,11 +31,9 @@ VECTORS |= {
 }
 VECTORS |= {"thrice": [2, 16, 3, 4, 4], "heads": [2, 48, 4, 4], "mixed": [2, 24, 8, 4]}
 VECTORS |= {"times12": [1, 1, 12, 12], "times6": [1, 1, 6, 6], "times5": [1, 1, 5, 5], "times46": [1, 1, 46, 46]}
-VECTORS |= {"signal": [2, 1, 256], "by_sixteen": [-1, 16]}
+VECTORS |= {"signal": [2, 1, 256]}
 VECTORS |= {"inner": [1, 2], "times130": [1, 1, 130, 1], "edges": [0, 1, 0, 0, 0, 0, 2, 0]}
 WEIGHTS = {
-    "opening": (16, 32),
-    "closing": (32, 8),
     "smoothing": (1, 1, 32),
     "mixing": (128, 96, 1),
     "many_taps": (128, 128, 11),
@@ -95,7 +93,6 @@ LONG = (
 # fmt: off
 SIGNAL = "t = Tile(x, times6) s = Reshape(t, one_signal) "
 SEQUENCE = "t = Tile(x, times12) s = Reshape(t, channels96) m_ = Conv(s, mixing) h = Tanh(m_) a = Conv(h, many_taps) "
-ROWS = "t = Tile(x, times46) f = Reshape(t, by_sixteen) a = MatMul(f, opening) "
 SNAKE = "t = Tile(x, times6) a = Conv(t, w) m_ = Mul(a, c) s = Sin(m_) q = Pow(s, two) z = Add(a, q) "
 GPU = {"target": "gpu"}
 SHIFT = 'u = Cast<to=2>(ids) n = Cast<to=2>({}) y = BitShift<direction="RIGHT">(u, n)'
@@ -143,7 +140,6 @@ CASES = {
     "no-1d-winograd": (SEQUENCE + "r = Relu(a) y = Conv(r, to_one)", SEQUENCE + "y = Relu(a)"),
     "slow-winograd-setup": (f"{CONV} r = Relu(a) y = Conv(r, w1)", "y = Conv(x, w1)", {"optimize_for": "startup"}),
     "gelu-leaves-cache": ("t = Tile(x, times46) a = Conv(t, w32) y = Gelu(a)", f"{CONV} y = Gelu(a)"),
-    "slow-join-of-rows": (ROWS + "g = Gelu(a) y = MatMul(g, closing)", ROWS + "g = Relu(a) y = MatMul(g, closing)"),
     "slow-sine": (SNAKE + "y = Conv(z, w1)", SNAKE + "y = Neg(z)"),
     "slow-nearest": tuple(
         f"{CONV} s = Slice(a, first, {count}, first) r = Resize(s, , twice) y = Conv(r, w1)"

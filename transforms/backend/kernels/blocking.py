@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from onnx2mnn.schema.lazy import Lazy, Sliced
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
@@ -36,7 +34,7 @@ def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
 
     It gains most on the few rows of a prompt. On images it measured no faster.
     """
-    _, weight, bias = y.args
+    x, weight, bias = y.args
     data = weight.const
     if data is None or data.size <= _LARGEST_WHOLE or not bias.const or not is_dense(y) or _may_be_coded(b, data):
         return None
@@ -44,17 +42,13 @@ def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
     count = min(-(-data.size // _BLOCK), filters // _FEWEST_FILTERS, _MOST_BLOCKS)
     if count < 2 or _is_tied(b, weight):
         return None
-    return b.concat(list(convolve_each_block(b, y, -(-filters // (count * ALIGNMENT)) * ALIGNMENT)), 1)
-
-
-def convolve_each_block(b: Builder, y: Value, step: int) -> Iterator[Value]:
-    """Build a convolution for `step` filters at a time, each only when it is asked for."""
-    x, weight, bias = y.args
-    assert weight.const
-    for start in range(0, weight.length(0), step):
-        stop = min(start + step, weight.length(0))
-        part = b.const(Sliced(weight.const, 0, start, stop), weight.dtype)
-        yield from apply_guarded(b, y.prim, x, part, b.take(bias, 0, start, stop - start))
+    step = -(-filters // (count * ALIGNMENT)) * ALIGNMENT
+    blocks: list[Value] = []
+    for start in range(0, filters, step):
+        stop = min(start + step, filters)
+        part = b.const(Sliced(data, 0, start, stop), weight.dtype)
+        blocks += apply_guarded(b, y.prim, x, part, b.take(bias, 0, start, stop - start))
+    return b.concat(blocks, 1)
 
 
 def is_dense(y: Value) -> bool:

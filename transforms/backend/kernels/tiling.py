@@ -2,22 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Iterable
-from dataclasses import replace
-
-import numpy as np
-
-from onnx2mnn.transforms.backend.guarding import apply_activation, apply_guarded, guard
-from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT, convolve_each_block, is_dense
-from onnx2mnn.transforms.backend.kernels.costs import may_change_weights
+from onnx2mnn.transforms.backend.guarding import apply_guarded, guard
+from onnx2mnn.transforms.backend.kernels.blocking import ALIGNMENT
 from onnx2mnn.transforms.backend.kernels.gelu import suits_half_kernel
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, dims, has_one_use
-from onnx2mnn.transforms.ir.analysis import is_from_image_op, may_round_otherwise
-from onnx2mnn.transforms.ir.ops import Concat, Conv, Gelu, MatMul, Softmax
+from onnx2mnn.transforms.ir.analysis import is_from_image_op
+from onnx2mnn.transforms.ir.ops import Gelu, MatMul, Softmax
 
 _TILE = 1 << 18
 """The elements in one tile of a tensor that several ops pass over."""
@@ -25,8 +16,6 @@ _LARGEST_UNTILED = 1 << 21
 _QUERIES = 384
 """The rows of one tile of attention. Each tile packs the keys and values anew, which fewer rows would not pay for."""
 _MOST_TILES = 64
-_SUMS_PER_COPY = 3
-"""So many elements are added in the time that a join of rows copies one."""
 
 
 def _split_length(length: int, step: int) -> list[int]:
@@ -48,41 +37,7 @@ def tile_gelu(b: Builder, y: Value) -> Value | None:
     step = max(channels // min(x.size // _TILE, _MOST_TILES) // ALIGNMENT, 1) * ALIGNMENT
     if step >= channels:
         return None
-    origin = b.context.origin
-    tiles: list[Value] = []
-    for part in _split_channels(b, x, step):
-        b.context.origin = origin
-        tiles += apply_guarded(b, y.prim, part)
-        attribute_to(b, x)
-    b.context.origin = origin
-    return b.concat(tiles, 1)
-
-
-def _split_channels(b: Builder, x: Value, step: int) -> Iterable[Value]:
-    """Give `step` channels at a time. A dense layer computes each part by itself, which spares a slow copy."""
-    if is_dense(x) and has_one_use(x, x.args[1]) and may_change_weights(b, x):
-        attribute_to(b, x)
-        return convolve_each_block(b, x, step)
-    return b.split(x, 1, _split_length(x.length(1), step))
-
-
-@guard(
-    Conv,
-    Quirk.slowness("slow-join-of-rows", "Packed rows are joined along their channels one vector at a time.", on=ON_CPU),
-)
-def sum_over_tiles(b: Builder, y: Value) -> Value | None:
-    """Where a dense layer would read over 8 MiB of joined tiles, let it read each tile, and add the results."""
-    prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    if not (isinstance(x.prim, Concat) and x.prim.axis == 1 and is_dense(y) and (x.size or 0) > _LARGEST_UNTILED):
-        return None
-    if not (has_one_use(x, weight) and may_change_weights(b, y) and may_round_otherwise(y)):
-        return None
-    if len(x.args) * weight.length(0) > _SUMS_PER_COPY * weight.length(1):
-        return None
-    parts = b.split(weight, 1, [tile.length(1) for tile in x.args])
-    biases = itertools.chain([bias], itertools.repeat(b.const(np.zeros(weight.length(0), np.float32), bias.dtype)))
-    products = (b.apply(replace(prim, activation=""), *operands) for operands in zip(x.args, parts, biases))
-    return apply_activation(b, functools.reduce(operator.add, products), prim)
+    return b.concat([apply_guarded(b, y.prim, part)[0] for part in b.split(x, 1, _split_length(channels, step))], 1)
 
 
 @guard(
