@@ -126,6 +126,20 @@ def test_only_the_ops_before_the_first_layer_pay():
     assert not op_counts(assert_converts(model, feeds_for(model, {})))["Select"]
 
 
+@pytest.mark.parametrize("value", [NAN, INF, -INF])
+@pytest.mark.parametrize("activation", ["Relu(t)", "Sigmoid(t)", "Tanh(t)", "Clip(t, zero, six)"])
+def test_a_bounded_value_is_tested_before_the_activation_that_a_layer_reads(activation, value):
+    text = f"g (float[3,4] x) => (y) {{ b = Tanh(x) t = Mul(b, six) r = {activation} y = MatMul(r, w) }}"
+    assert op_counts(assert_converts(text, {"x": spoilt((3, 4), (1, 2), value)}, weights=WEIGHTS))["Select"] == 1
+
+
+@pytest.mark.parametrize(("first", "shared"), [("Neg", "t"), ("Tanh", "r")])
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_an_activation_keeps_nan_if_it_may_hide_an_infinity_or_has_another_reader(first, shared, value):
+    text = f"g (float[3,4] x) => (y, z) {{ t = {first}(x) r = Relu(t) a = MatMul(r, w) y = Tanh(a) z = Neg({shared}) }}"
+    assert_converts(text, {"x": spoilt((3, 4), (1, 2), value)}, weights=WEIGHTS)
+
+
 def test_what_is_picked_by_the_argmax_of_a_nan_is_nan(tmp_path):
     text = "g (float[2,4] x) => (y) { i = ArgMax<axis=1, keepdims=0>(x) y = Gather(w, i) }"
     model, feeds = model_of(text, weights=WEIGHTS), {"x": np.float32([[0, -INF, 3, 1], [1, NAN, 0, 2]])}

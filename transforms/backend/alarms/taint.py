@@ -16,7 +16,7 @@ from typing import NamedTuple
 from onnx2mnn.limits import MAX_RANK
 from onnx2mnn.transforms.backend.alarms.samples import SampleAxis, follow_samples
 from onnx2mnn.transforms.backend.reachability import walk_reachable
-from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, ops
+from onnx2mnn.transforms.ir import Graph, Op, Value, dims, dtypes, has_one_use, ops
 from onnx2mnn.transforms.ir.evaluation import operands_of
 from onnx2mnn.transforms.ir.facts import is_extreme_of_nothing, is_partial, may
 from onnx2mnn.transforms.ir.graph import May
@@ -83,7 +83,7 @@ class Taints:
         self._witnesses, self._row_tests = witnesses, row_tests
         self._numbers: dict[TaintSource, int] = {}
         self._taints = {x: self._add_source(TaintSource(x, graph)) for x in graph.inputs if x.is_float}
-        self._scores = _find_masked_scores(graph)
+        self._scores, self._layer_feeds = _find_masked_scores(graph), _find_layer_feeds(graph)
         self._follow(graph)
 
     def of(self, x: Value) -> Taint:
@@ -117,7 +117,7 @@ class Taints:
                 self._follow_op(op, graph)
 
     def _follow_op(self, op: Op, graph: Graph) -> None:
-        is_layer = isinstance(op.prim, LAYERS)
+        is_layer = isinstance(op.prim, LAYERS) or op.outputs[0] in self._layer_feeds
         makes_faults = is_partial(op) or is_extreme_of_nothing(op) or _overflows_early(op)
         operands = [self._read_operand(op, x, graph) for x in op.inputs]
         if isinstance(op.prim, ops.Softmax) and op.outputs[0] in self._row_tests and not operands[0].kept:
@@ -241,6 +241,21 @@ def _passes_all_on(op: Op) -> bool:
     if isinstance(op.prim, ops.Slice):
         return op.prim.is_covered
     return isinstance(op.prim, _PASS_ALL_ON) or (isinstance(op.prim, ops.Div) and op.inputs[1].const is not None)
+
+
+def _find_layer_feeds(graph: Graph) -> set[Value]:
+    """Find the activations of bounded values that only a layer reads. Each counts as a part of that layer.
+
+    A fault in its operand can only be a NaN, which it would pass on. Testing the operand spares putting that NaN back.
+    """
+    feeds = set()
+    for x in (op.inputs[0] for op in graph.walk() if isinstance(op.prim, LAYERS)):
+        while isinstance(x.prim, ops.View) and has_one_use(x):
+            x = x.args[0]
+        is_activation = isinstance(x.prim, ops.Relu | ops.Clip | ops.Sigmoid | ops.Tanh) and has_one_use(x)
+        if is_activation and dtypes.magnitude(x.args[0].bounds) < dtypes.FLOAT32_MAX:
+            feeds.add(x)
+    return feeds
 
 
 def _find_masked_scores(graph: Graph) -> set[Value]:
