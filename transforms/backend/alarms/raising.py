@@ -39,15 +39,19 @@ def raise_alarms(context: Context) -> None:
         body, graph.ops = graph.ops, []
         zero = _build_opening_checks(b)
         graph.ops += body
-        alarms.mark_subgraphs(b)
-        if branch := _find_closing_branch(context):
-            zero = alarms.mark_closing_branch(branch, zero)
+        branch = _find_closing_branch(context)
+        alarms.mark_subgraphs(b, branch)
+        if branch:
+            zero = alarms.check_before_branch(branch, zero)
         zero, fault = _build_closing_checks(b, zero, faults.take_checks(b, graph))
         graph.outputs = alarms.mark_outputs(zero, fault)
 
 
 def _find_closing_branch(context: Context) -> Op | None:
-    """Return the `If` that gives all of the model's outputs, if these can show a fault and no other op splits it."""
+    """Return the `If` that gives all of the model's outputs, if these can show a fault and no other op splits it.
+
+    Any op after that `If` would be a module of its own, which costs a small model a tenth of its time.
+    """
     outputs = context.graph.outputs
     op = outputs[0].op if outputs else None
     if op is None or not isinstance(op.prim, ops.If) or not all(y.op is op and y.is_float for y in outputs):
@@ -93,8 +97,11 @@ class _Marker:
         self._b, self._taints, self._builders = b, follow_taints(b), {b.graph: b}
         self._serials = itertools.count()
 
-    def mark_subgraphs(self, b: Builder) -> None:
-        """Mark what enters a loop, what leaves a subgraph, and what the model tests for NaN or may discard."""
+    def mark_subgraphs(self, b: Builder, closing: Op | None = None) -> None:
+        """Mark what enters a loop, what leaves a subgraph, and what the model tests for NaN or may discard.
+
+        The branches of the `closing` op also mark the faults that their own checks find.
+        """
         old, b.graph.ops = b.graph.ops, []
         for op in old:
             if isinstance(op.prim, ops.Loop):
@@ -103,25 +110,20 @@ class _Marker:
                 with Builder(b.context, graph, b) as inner:
                     self._builders[graph] = inner
                     self.mark_subgraphs(inner)
-                    graph.outputs = [self._mark_floats(inner, y) for y in graph.outputs]
+                    b.context.origin = _CHECKS
+                    checks = faults.take_checks(inner, graph) if op is closing else []
+                    fault = faults.reduce_any(inner, [fault for fault, _ in checks]) if checks else None
+                    graph.outputs = [self._mark_floats(inner, y, fault=fault) for y in graph.outputs]
             if is_nan_test(op):
                 op.inputs[:] = [self._mark_floats(b, op.inputs[0])] * 2
             for position in self._taints.sifted.get(op, ()):
                 op.inputs[position] = self._mark_floats(b, op.inputs[position], takes_name=False)
             b.graph.ops.append(op)
 
-    def mark_closing_branch(self, op: Op, zero: Value) -> Value:
-        """Let the branches mark their own faults, and the condition read `zero`. Return a `zero` that needs no reader.
-
-        Any op after the `If` would be a module of its own, which costs a small model a tenth of its time.
-        """
+    def check_before_branch(self, op: Op, zero: Value) -> Value:
+        """Make the condition of the closing `If` read `zero`. Return a `zero` that needs no reader."""
         b = self._b
         b.context.origin = _CHECKS
-        for graph in op.prim.graphs:
-            with self._builders[graph] as inner:
-                if checks := faults.take_checks(inner, graph):
-                    spoilt = inner.where(faults.reduce_any(inner, [fault for fault, _ in checks]), math.nan, 0.0)
-                    graph.outputs = [inner.apply(ops.Sub(), y, spoilt) if y.is_float else y for y in graph.outputs]
         if not zero.const:
             at = b.graph.ops.index(op)
             later, b.graph.ops = b.graph.ops[at:], b.graph.ops[:at]
@@ -146,7 +148,7 @@ class _Marker:
         b.context.origin = _CHECKS
         terms = [] if zero.const else [b.cast(b.squeeze(zero, 0), FLOAT32 if y.is_float else INT32)]
         if y.is_float:
-            return self._mark_floats(b, y, terms, spoilt=None if fault is None else b.where(fault, math.nan, 0.0))
+            return self._mark_floats(b, y, terms, fault)
         b.context.origin = _origin_of(y)
         wide = b.apply(ops.LowWord(to=INT32), y) if y.dtype != INT32 else y
         is_byte = y.dtype in (INT8, UINT8)
@@ -160,9 +162,9 @@ class _Marker:
         return _take_place_of(y, b.cast(b.assume(marked, bounds=y.bounds), y.dtype) if is_byte else marked)
 
     def _mark_floats(
-        self, b: Builder, y: Value, terms: Sequence[Value] = (), spoilt: Value | None = None, takes_name: bool = True
+        self, b: Builder, y: Value, terms: Sequence[Value] = (), fault: Value | None = None, takes_name: bool = True
     ) -> Value:
-        """Subtract from `y` its marks and `terms`, which are 0 in a valid call.
+        """Subtract from `y` its marks and `terms`, which are 0 in a valid call, and NaN if the scalar `fault` is true.
 
         Adding would lose the sign of a zero.
         """
@@ -171,7 +173,7 @@ class _Marker:
         b.context.origin = _CHECKS
         terms = [*terms, *build_marks(b, y, self._taints, self._builders)]
         terms = [self._name_alarm(functools.reduce(operator.add, terms))] if terms else []
-        if not (terms := [*terms, *([] if spoilt is None else [spoilt])]):
+        if not (terms := [*terms, *([] if fault is None else [b.where(fault, math.nan, 0.0)])]):
             return y
         total = functools.reduce(operator.add, terms)
         b.context.origin = _origin_of(y)
