@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -33,6 +34,11 @@ class Compilation(Context):
     net: Net = field(default_factory=Net)
     tensors: Mapping[str, Mapping[Value, int]] = field(default_factory=dict)
     """For each graph of the net by its name, the index of the tensor that holds each value."""
+
+    @functools.cached_property
+    def from_required_data(self) -> DataValues:
+        """The values that depend on data in a call that feeds no optional input."""
+        return DataValues(self.defaults)
 
 
 def compilation_of(b: Builder) -> Compilation:

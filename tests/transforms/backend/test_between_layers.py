@@ -9,8 +9,7 @@ from tests.harness.gpus import KERNEL_SETS, needs_gpus, run_on_gpu
 from tests.harness.runtime import run_on_runtime
 from tests.support import assert_converts, assert_runs_close, convert_text, op_counts
 
-RNG = np.random.default_rng(0)
-WEIGHTS = {name: RNG.normal(0, 0.3, (8, 8, 1, 1)).astype(np.float32) for name in ("first", "last")}
+WEIGHTS = dict(zip(("first", "last"), np.random.default_rng(0).normal(0, 0.3, (2, 8, 8, 1, 1)).astype(np.float32)))
 BETWEEN = "g (float[{}] x) => (y) <{}> {{ a = Conv(x, first) {} y = Conv(z, last) }}"
 SNAKE = "m = Mul(a, alpha) s = Sin(m) q = Mul(s, s) r = Div(q, alpha) z = Add(a, r)"
 
@@ -25,7 +24,7 @@ def make_repeats(down=2, across=4, shape="1,8,H,W"):
 
 @pytest.mark.parametrize(("alpha", "gain"), [(0.01, 1), (1, 1), (-7.5, 1), (9000, 1), (1, 1e11)])
 def test_snake_at_any_frequency(alpha, gain):
-    calls = {"x": RNG.normal(0, gain, (2, 8, 3, 200))}, {"N": 0, "H": 1, "W": 1}
+    calls = {"x": np.random.default_rng(1).normal(0, gain, (2, 8, 3, 200))}, {"N": 0, "H": 1, "W": 1}
     assert not op_counts(assert_converts(make_snake(alpha), *calls, weights=WEIGHTS))["SIN"]
 
 
@@ -66,7 +65,8 @@ def test_a_fault_still_spoils_the_output(make, fault, tmp_path):
 @pytest.mark.parametrize("make", [make_snake, make_repeats])
 @pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-5), ("fp16", 0.01)])
 def test_a_file_for_no_target_is_right_on_arm(make, precision, error, tmp_path):
-    path, calls = convert_text(make(), tmp_path, weights=WEIGHTS), [{"x": RNG.random((1, 8, 20, 31), np.float32)}]
+    path = convert_text(make(), tmp_path, weights=WEIGHTS)
+    calls = [{"x": np.random.default_rng(1).random((1, 8, 20, 31), np.float32)}]
     (got,), (expected,) = run_on_arm(path, calls, precision), run_on_runtime(path, calls)
     np.testing.assert_allclose(got["y"], expected["y"], 0, error)
 
@@ -77,7 +77,7 @@ def test_a_file_for_no_target_is_right_on_arm(make, precision, error, tmp_path):
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_file_for_no_target_is_right_on_a_gpu(make, batch, kernels, tmp_path):
     path = convert_text(make(shape=f"{batch},8,20,30"), tmp_path, weights=WEIGHTS)
-    calls = [{"x": RNG.random((batch, 8, 20, 30), np.float32)}]
+    calls = [{"x": np.random.default_rng(1).random((batch, 8, 20, 30), np.float32)}]
     assert_runs_close(run_on_gpu(path, calls, kernels), run_on_runtime(path, calls), kernels)
 
 

@@ -64,7 +64,9 @@ def test_a_nan_in_any_column_shows_through_the_pieces(column, tmp_path):
     x = np.ones((2, 3, 7, 61), np.float32)
     x[1, :, 4, column] = -1
     (got,) = run_on_runtime(path, [{"x": x}])
-    assert 3 in [op.main.geometry.kernel_x for op in read_model(path).net.ops if op.type == "Convolution"]
+    net = read_model(path).net
+    assert 3 in [op.main.geometry.kernel_x for op in net.ops if op.type == "Convolution"]
+    assert sum(op.type == "Reduction" and "checks" in op.name for op in net.ops) == 2  # none for each piece
     assert np.isnan(got["y"]).all((1, 2, 3)).tolist() == np.isnan(got["y"]).any((1, 2, 3)).tolist() == [False, True]
 
 

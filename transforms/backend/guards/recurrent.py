@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
-from onnx2mnn.transforms.backend.dependence import DataValues
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import Quirk, on_backends
 from onnx2mnn.transforms.ir import Builder, Value, ops
@@ -60,6 +59,4 @@ step_lstm_on_gpus = guard((ops.Lstm, ops.Rnn), _WRONG_LSTM, "early")(run_in_step
 )
 def step_through_constants(b: Builder, y: Value) -> list[Value] | None:
     """Take the steps one by one. An optional input that is not fed is a constant too."""
-    context = compilation_of(b)
-    from_data = DataValues(context.defaults) if context.defaults else context.from_data
-    return None if y in from_data else run_in_steps(b, y)
+    return None if y in compilation_of(b).from_required_data else run_in_steps(b, y)

@@ -53,8 +53,7 @@ def convolve_by_blocks(b: Builder, y: Value) -> Value | None:
 
 def is_dense(y: Value) -> bool:
     """Return whether `y` is the result of a dense layer, which is a convolution of single pixels."""
-    is_plain = isinstance(y.prim, Conv) and y.prim.group == 1 and not y.prim.transposed
-    return is_plain and y.args[0].dims[2:] == y.args[1].dims[2:] == (1, 1)
+    return isinstance(y.prim, Conv) and y.prim.is_standard and y.args[0].dims[2:] == y.args[1].dims[2:] == (1, 1)
 
 
 def _may_be_coded(b: Builder, data: Lazy) -> bool:

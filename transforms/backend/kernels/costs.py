@@ -117,10 +117,10 @@ def assume_channels(b: Builder, x: Value, count: int) -> Value:
 
 def may_change_weights(b: Builder, y: Value) -> bool:
     """Return whether a convolution may get another weight and another bias."""
-    return y.args[2].const is not None and may_change_weight(b, y.args[1])
+    return y.args[2].const is not None and is_replaceable(b, y.args[1])
 
 
-def may_change_weight(b: Builder, weight: Value) -> bool:
+def is_replaceable(b: Builder, weight: Value) -> bool:
     """Return whether other numbers may take the place of a weight: not if the user or the model has made it small."""
     return weight.const is not None and not rounds_weights(b) and not recipes.is_narrow_in_model(weight.const)
 

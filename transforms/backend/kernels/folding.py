@@ -49,8 +49,8 @@ def fold_width(b: Builder, y: Value) -> Value | None:
     """Make blocks of columns the channels, or each filter depthwise, where the cost model finds that cheaper."""
     prim, (x, weight, _) = y.prim_as(Conv), y.args
     outputs, inputs, height, width = map(weight.length, range(4))
-    is_plain = prim.group == 1 and not prim.transposed and prim.dilations[1] == 1 and width > 1
-    if not is_plain or min(inputs, outputs) > _MANY_CHANNELS or not may_change_weights(b, y):
+    is_foldable = prim.is_standard and prim.dilations[1] == 1 and width > 1
+    if not is_foldable or min(inputs, outputs) > _MANY_CHANNELS or not may_change_weights(b, y):
         return None
     if prim.may_see_only_padding(x, weight) or prim.guarded:
         return None

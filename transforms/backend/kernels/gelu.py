@@ -6,11 +6,12 @@ import math
 
 from onnx2mnn.transforms.backend.compilation import compilation_of, is_guarded
 from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.kernels.polynomials import multiply_by_quadratics
 from onnx2mnn.transforms.backend.quirk import ON_GPUS, Effect, Quirk
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.facts import may
 from onnx2mnn.transforms.ir.graph import May, Need
-from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh, SquaredDifference
+from onnx2mnn.transforms.ir.ops import Erf, Gelu, GeluTanh
 
 # A minimax fit of GELU(x) = x (1 + tanh(u P(u^2))) / 2 with u = scale x, within 7e-8 everywhere. P is a product of
 # factors (u^2 - centre)^2 + floor, which are positive and of order 1, so that it also holds in half precision.
@@ -53,10 +54,8 @@ def approximate_erf(b: Builder, y: Value) -> Value:
 
 
 def _evaluate_gate_polynomial(b: Builder, scaled: Value) -> Value:
-    gate = u = b.clip(scaled, -_GELU_REACH, _GELU_REACH)
-    for centre, floor in _GELU_FACTORS:
-        gate = gate * (b.binary(SquaredDifference, b.square(u), centre) + floor)
-    return gate
+    u = b.clip(scaled, -_GELU_REACH, _GELU_REACH)
+    return multiply_by_quadratics(b, u, b.square(u), _GELU_FACTORS)
 
 
 @guard(GeluTanh, Quirk("coarse-gelu", "`GELU` is off by 2e-4.", Effect.ROUNDING))

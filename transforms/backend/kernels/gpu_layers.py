@@ -65,8 +65,8 @@ def convolve_spread_image(b: Builder, y: Value) -> Value | None:
 def widen_kernel(b: Builder, y: Value) -> Value | None:
     """Widen a 3x3 kernel by a column of zeros, if the batch may vary."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    is_plain = not prim.transposed and prim.group == 1 and prim.strides == prim.dilations == (1, 1)
-    if not is_plain or weight.dims[2:] != (3, 3) or isinstance(x.dims[0], int) or weight.const is None:
+    suits_winograd = prim.is_standard and prim.strides == prim.dilations == (1, 1)
+    if not suits_winograd or weight.dims[2:] != (3, 3) or isinstance(x.dims[0], int) or weight.const is None:
         return None
     top, left, bottom, right = prim.pads
     wider = b.pad(weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
@@ -109,8 +109,8 @@ def add_zero_channels(b: Builder, y: Value) -> Value | None:
 def leave_pointwise_kernel(b: Builder, y: Value) -> Value | None:
     """If sizes may vary, get the general kernel: by a stride along an axis of 1. Make each row a sample if need be."""
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
-    is_plain = not prim.transposed and prim.group == 1 and prim.strides == (1, 1) and not any(prim.pads)
-    if not is_plain or weight.dims[2:] != (1, 1) or x.size is not None or weight.const is None:
+    keeps_size = prim.is_standard and prim.strides == (1, 1) and not any(prim.pads)
+    if not keeps_size or weight.dims[2:] != (1, 1) or x.size is not None or weight.const is None:
         return None
     if 1 in x.dims[2:]:
         return b.apply(replace(prim, strides=(2, 1) if x.dims[2] == 1 else (1, 2)), *y.args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx2mnn.transforms.backend.kernels.costs import may_change_weight
+from onnx2mnn.transforms.backend.kernels.costs import is_replaceable
 from onnx2mnn.transforms.ir import Builder, Value, attribute_to, has_one_use, ops, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT32
 
@@ -21,7 +21,7 @@ def fold_into_table(b: Builder, y: Value) -> Value | None:
     table, indices, axis = rows.args
     if not table.const or table.const.size > _LARGEST_TABLE or axis.scalar or not has_one_use(rows, table):
         return None
-    if not may_change_weight(b, table):
+    if not is_replaceable(b, table):
         return None
     row = table.rank - 1
     if not all(x.const and all(size == 1 for size in x.dims[: max(x.rank - row, 0)]) for x in others):

@@ -6,6 +6,7 @@ import math
 
 from onnx2mnn.transforms.backend.compilation import compilation_of
 from onnx2mnn.transforms.backend.guarding import guard
+from onnx2mnn.transforms.backend.kernels.polynomials import multiply_by_quadratics
 from onnx2mnn.transforms.backend.quirk import ON_CPU, Quirk
 from onnx2mnn.transforms.ir import Builder, Value, dims, has_one_use, ops
 from onnx2mnn.transforms.ir.analysis import is_moderate
@@ -38,10 +39,7 @@ def vectorise_squared_sine(b: Builder, y: Value) -> Value | None:
     periods = _divide_by_pi(angle)
     rest = periods - b.cast(b.cast(periods, INT32), y.dtype)
     square = b.minimum(b.square(rest), 1)  # it is larger only where the cast overflows, and such floats are whole
-    product = rest * (square - 1)
-    for centre, floor in _FACTORS:
-        product = product * (b.binary(ops.SquaredDifference, square, centre) + floor)
-    return b.square(product * _SCALE)
+    return b.square(multiply_by_quadratics(b, rest * (square - 1), square, _FACTORS) * _SCALE)
 
 
 def _divide_by_pi(angle: Value) -> Value:

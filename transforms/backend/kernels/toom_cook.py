@@ -65,11 +65,10 @@ def share_out_weights(context: Compilation) -> None:
 def _list_choices(b: Builder, y: Value) -> Choices | None:
     prim, (x, weight, _) = y.prim_as(Conv), y.args
     axis = 3 if weight.length(2) == 1 else 2
-    is_plain = prim.group == 1 and not prim.transposed and prim.strides == (1, 1)
     is_signal = x.dims[5 - axis] == y.dims[5 - axis] == weight.length(5 - axis) == 1 < weight.length(axis)
-    if not (is_plain and is_signal and may_change_weights(b, y)) or prim.may_see_only_padding(x, weight):
+    if not (prim.is_standard and prim.strides == (1, 1) and is_signal and may_change_weights(b, y)):
         return None
-    if error_shows(b, y, is_slight=True):
+    if prim.may_see_only_padding(x, weight) or error_shows(b, y, is_slight=True):
         return None
     costs, length = CostModel.for_target(b), guess_size(y.dims[axis])
     plain = costs.price_convolution(length, weight.length(1), weight.length(0), weight.length(axis))
@@ -86,7 +85,7 @@ def _list_forms(b: Builder, y: Value, axis: int, costs: CostModel, length: int) 
         cost = points * (
             costs.price_depthwise(count * inputs, points) + costs.price_convolution(count, inputs, outputs, pieces)
         )
-        cost += (points + tile * (points - 4)) * costs.price_arithmetic(count * outputs)
+        cost += _estimate_interpolating_ops(points, tile) * costs.price_arithmetic(count * outputs)
         cost += costs.price_copy(count * outputs * 2 * tile + length * inputs, is_in_vectors=True)
         cost += (_TRAFFIC + is_dilated * _TRAFFIC // 2) * length * (inputs + outputs) / costs.lanes
         weights = points * (inputs * outputs * pieces + points * inputs + 2 * outputs)
@@ -115,6 +114,15 @@ def _interpolate(products: Sequence[Value], tile: int) -> Iterator[Value]:
     for power in range(tile):
         terms = [pair[power % 2] * point**power for point, pair in zip(_POINTS[1::2], pairs)]
         yield functools.reduce(operator.add, terms + [at_zero] * (power == 0) + [at_infinity] * (power == tile - 1))
+
+
+def _estimate_interpolating_ops(points: int, tile: int) -> int:
+    """Return about how many ops `_interpolate` builds.
+
+    Each point takes a sum or a difference. For each result, the four points 0, 1, -1 and infinity then need no factor,
+    and each further pair takes one product and one sum.
+    """
+    return points + tile * (points - 4)
 
 
 def _convolve(b: Builder, y: Value, axis: int, tiling: _Tiling) -> Value:
@@ -154,9 +162,9 @@ def _convolve_in_tiles(b: Builder, y: Value, signal: Value, pads: tuple[int, int
 
     evaluating = Conv(strides=(1, tile), pads=(0, pads[0], 0, pads[1] + spare + tile - 1), group=inputs)
     products = []
-    for row, powers, point in zip(source, filters, (*_POINTS, math.inf)):
+    for at, (row, powers) in enumerate(zip(source, filters)):
         values = convolve(evaluating, signal, np.tile(row, (inputs, 1, 1, 1)))
-        shift = bias if point == 1 else None  # every result has that product once
+        shift = bias if at == _POINTS.index(1) else None  # every result has that product once
         products.append(convolve(_DENSE, values, np.tensordot(pieces, powers, 1)[:, :, None], shift))
     phases = [apply_activation(b, phase, y.prim_as(Conv)) for phase in _interpolate(products, tile)]
     sizes = [b.dim(signal, 0), outputs, b.dim(products[0], 3) * tile]

@@ -70,6 +70,11 @@ class Conv(Packed):
     """Whether it must be a plain sum of products, and not a faster method that rounds more."""
 
     @property
+    def is_standard(self) -> bool:
+        """Whether it is neither grouped nor transposed."""
+        return self.group == 1 and not self.transposed
+
+    @property
     def is_plain(self) -> bool:
         """Whether all attributes but the activation have their defaults."""
         return vars(self) == vars(Conv(activation=self.activation))

@@ -123,7 +123,7 @@ def channel_order_before_convolution(b: Builder, y: Value) -> Value | None:
         case Value(Gather(), [x, picks, axis]) as chosen if picks.const and axis.scalar == 1 and has_one_use(chosen):
             is_image = x.shape is not None and len(x.shape) == 4 and x.shape[1] in (3, 4) and not may(x) & May.NAN
             is_image = is_image and len({at % x.length(1) for at in picks.ints()}) == picks.size
-            if is_image and _has_constant_weights(y) and prim.group == 1 and not prim.transposed:
+            if is_image and _has_constant_weights(y) and prim.is_standard:
                 weight = y.args[1].array()
                 spread = np.zeros((len(weight), x.length(1), *weight.shape[2:]), weight.dtype)
                 spread[:, picks.ints()] = weight
@@ -156,7 +156,7 @@ def shift_before_convolution(b: Builder, y: Value) -> Value | None:
             has_one_use(total) and _has_constant_weights(y) and x.shape == total.shape
         ):
             prim = y.prim_as(Conv)
-            simple = prim.group == 1 and not (prim.transposed or any(prim.pads) or last_bit_matters(y, Need.EXACT))
+            simple = prim.is_standard and not (any(prim.pads) or last_bit_matters(y, Need.EXACT))
             vector = as_channel_vector(b, const, x) if simple and (weight.size or 0) <= 1 << 18 else None
             if vector is not None and max(map(abs, vector.bounds)) <= (255 if x.bounds == (0, 255) else 4):
                 shift = np.einsum("oihw,i->o", weight.array(), vector.array())
