@@ -68,14 +68,17 @@ def coded_halves(halves: Lazy) -> CodedWeights:
     return CodedWeights(buffer=_RawBytes(halves, "i1"), type=HALVES)
 
 
-def coded_integers(weight: Quantized, from_middle: bool = False) -> CodedWeights:
+def coded_integers(weight: Quantized, from_middle: bool = False, with_zero_points: bool = False) -> CodedWeights:
     """Encode a `weight` of 2 to 8 bits, laid out as `Quantized.in_rows` gives it.
 
     A block states its value at the least code, or else `from_middle`, the only form that the LLM engine's reader of
     embeddings knows. Scales in float16 take that form too: it is the smaller number, and so the more exact.
+    Zero points in the middle of the range are left out, unless `with_zero_points` is set.
     """
     table = CodedWeights(buffer=_DenseCodes(weight), type=DENSE, quant_scale=1.0, shape_int32=True, alpha=weight.scale)
-    if not weight.is_centred():
+    # In low-memory mode, OpenCL lays out the weights by this width. The runtime loads 5 to 7 bits as bytes.
+    table.max_or_bits = weight.bits if weight.bits <= 4 else 8
+    if with_zero_points or not weight.is_centred():
         scale, zero = (field.reshape([*field.shape, 1]) for field in (weight.scale, weight.zero))
         half, from_middle = 1 << weight.bits - 1, from_middle or weight.half_scales
         code = weight.low + half * from_middle

@@ -1,3 +1,3 @@
 """The release number."""
 
-VERSION = "0.4.4"
+VERSION = "0.4.5"

@@ -24,10 +24,11 @@ def python_of(kernels):
     return str(Path(PYTHONS, KERNEL_SETS[kernels][0]))
 
 
-def run_on_gpu(path, data_sets, kernels, precision="fp32", **how):
+def run_on_gpu(path, data_sets, kernels, precision="fp32", low_memory=False, **how):
     """What `run_on_runtime` returns or raises, on one of the `KERNEL_SETS`.
 
-    A process keeps the memory kind and the precision that it was first asked for, so each has its own.
+    A process keeps the memory kind, the precision and the memory mode that it was first asked for, so each has its own.
     """
-    how |= {"python": python_of(kernels), "apart": (kernels, precision)}
-    return run_on_runtime(path, data_sets, precision, KERNEL_SETS[kernels][1], **how)
+    how |= {"python": python_of(kernels), "apart": (kernels, precision, low_memory)}
+    settings = KERNEL_SETS[kernels][1] | ({"memory": 2} if low_memory else {})
+    return run_on_runtime(path, data_sets, precision, settings, **how)

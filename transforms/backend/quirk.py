@@ -56,6 +56,11 @@ def on_backends(*backends: Backend) -> Affected:
     return Affected(f"gpu: {', '.join(backend.value for backend in backends)}", frozenset(backends))
 
 
+def on_backends_in_low_memory(*backends: Backend) -> Affected:
+    affected = on_backends(*backends)
+    return affected._replace(label=f"{affected.label}, in low-memory mode", mode="low-memory")
+
+
 OPENCL_IMAGES = on_backends(Backend.OPENCL_IMAGES)
 VULKAN_BUFFERS, VULKAN_IMAGES = on_backends(Backend.VULKAN_BUFFERS), on_backends(Backend.VULKAN_IMAGES)
 

@@ -67,26 +67,30 @@ def fit_codes(
     half_scales: bool = False,
     symmetric: bool = False,
     window: tuple[int, int] = (1, 1),
+    narrow_range: bool = False,
 ) -> Quantized:
     """Quantise a finite `weight` as a matrix, with a scale and a zero point for each `block` entries of a row.
 
     If it is `symmetric`, the middle code stands for 0, and so the zeros need not be stored. `window` is the
     height and width of a convolution's kernel, whose weights lie side by side.
+    A `narrow_range` leaves out the least code.
     """
-    rows, top = weight.shape[0], (1 << bits) - 1
+    rows, top = weight.shape[0], (1 << bits) - 1 - narrow_range
     blocks = weight.reshape([rows, weight.size // rows // block, block])
 
     def measure(x: Array) -> Array:
         grids = (_fit_symmetric_grids if symmetric else _fit_grids)(x.reshape(-1, block), top)
         return np.tile(_round_grids_to_half(grids, (top + 1) // 2), 2) if half_scales else grids
 
-    grids = _RowStatistics(("grids", bits, half_scales, symmetric), measure, blocks, (blocks.shape[1], 4))
-    scale, zero, *rounding = (Sliced(grids, 2, at, at + 1) for at in range(4))
+    grids = _RowStatistics(("grids", top, half_scales, symmetric), measure, blocks, (blocks.shape[1], 4))
+    scale, zero, *rounding = list[Lazy](Sliced(grids, 2, at, at + 1) for at in range(4))
     if window == (1, 1):
-        codes = Mapped(("codes", bits), partial(_round_to_codes, top=top), [blocks, *rounding], np.uint8)
+        codes = Mapped(("codes", top), partial(_round_to_codes, top=top), [blocks, *rounding], np.uint8)
     else:
         diffusing = partial(_round_windows_by_gptq, top=top, window=window)
-        codes = Mapped(("codes", bits, window), diffusing, [blocks, scale, zero], np.uint8)
+        codes = Mapped(("codes", top, window), diffusing, [blocks, scale, zero], np.uint8)
+    if narrow_range:
+        codes, zero = (Mapped("next", partial(np.add, 1), [field], field.dtype) for field in (codes, zero))
     result = (_SymmetricCodes if symmetric else _AsymmetricCodes)(codes, scale, zero, bits, 0)
     result.half_scales = half_scales
     return result.in_rows()

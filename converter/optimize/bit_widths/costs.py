@@ -40,7 +40,8 @@ def estimate_costs(quantizer: LayerQuantizer, sensitivity: LayerSensitivity, mea
     layer = quantizer.layer
     forms = list_integer_formats(layer) + [HALF] * (layer.exact_bits > 16 and layer.fits_half)
     inputs = np.concatenate(sensitivity.inputs) if sensitivity.inputs else None
-    own = dict(zip(forms, quantizer.estimate_errors(forms, inputs)))
+    estimated = forms if REFERENCE in forms else [*forms, REFERENCE]
+    own = dict(zip(estimated, quantizer.estimate_errors(estimated, inputs)))
     reference, square = REFERENCE, sensitivity.weights
     is_probed = 0 < square + sensitivity.activations < math.inf
     if not is_probed:

@@ -18,6 +18,7 @@ from onnx2mnn.schema.net import Blob, graphs_of
 from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.plan import Plan, Substitute, WeightUse
 from onnx2mnn.transforms.backend.storage import recipes
+from onnx2mnn.transforms.backend.storage.gpu_codes import NO_LIMITS, CodeLimits
 from onnx2mnn.transforms.backend.storage.substitution import list_weights
 from onnx2mnn.transforms.ir.ops import Conv
 
@@ -45,6 +46,7 @@ class WeightLayer:
     uses: list[WeightUse]
     exact_bits: int
     """The width in which the model has it."""
+    limits: CodeLimits = NO_LIMITS
     values: Array = field(default_factory=lambda: np.empty(0, np.float32))
     """A matrix with a row for each filter of a kernel, each entry of a table, or each last axis of anything else."""
     sites: list[LayerSite] = field(default_factory=list)
@@ -88,10 +90,10 @@ class FloatModel:
         layers: dict[Hashable, WeightLayer] = {}
         in_float32: dict[WeightLayer, Substitute] = {}
         compiled = self._job.compile(Plan(), "substitute-weights")
-        for node, data, uses, conv, is_table, int8_saving in list_weights(compiled):
+        for node, data, uses, conv, is_table, int8_saving, limits in list_weights(compiled):
             if recipes.magnitude(data) < 1e30:
                 digest, bits = _hash_weight(data), 32 if recipes.half_type(data) is None else 16
-                new = WeightLayer(node, data.shape, digest, conv, is_table, int8_saving, [], bits)
+                new = WeightLayer(node, data.shape, digest, conv, is_table, int8_saving, [], bits, limits)
                 layer = layers.setdefault((digest, data.shape, conv and (conv.group, conv.transposed)), new)
                 layer.uses += uses
                 in_float32.setdefault(layer, Substitute(Mapped(new, np.asarray, [data], np.float32)))

@@ -23,9 +23,11 @@ def list_blocks(layer: WeightLayer) -> list[int]:
 
 def list_integer_formats(layer: WeightLayer) -> list[WeightFormat]:
     """Return the integer formats that are worth trying."""
-    possible = list_blocks(layer)
+    possible = list_blocks(layer) if layer.limits.takes_blocks else []
     blocks = sorted({min(possible, key=lambda block: abs(math.log(block / x))) for x in _BLOCKS if possible})
     widths = [bits for bits in range(2, 9) if layer.conv or choose_table_bits(bits, layer.values.shape[1]) == bits]
+    misread = layer.limits.misread_widths + (() if layer.limits.takes_least_code else (8,))  # it uses every level
+    widths = [bits for bits in widths if bits not in misread]
     return [WeightFormat(*fields) for fields in itertools.product(widths, [None, *blocks], (False, True))]
 
 

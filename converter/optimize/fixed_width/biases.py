@@ -43,7 +43,7 @@ def _round_layer(layer: WeightLayer, form: WeightFormat, observed: InputMean) ->
     """Round a weight to the very codes that compiling would choose, and find the shift of its bias."""
     if not np.any(mean := observed.estimate()):
         return None
-    nearest = fit_kernel(form, Held(layer.values.reshape(layer.shape)), (layer.shape[2], layer.shape[3]))
+    nearest = fit_kernel(form, Held(layer.values.reshape(layer.shape)), (layer.shape[2], layer.shape[3]), layer.limits)
     if nearest is None or not saves_space(nearest):
         return None
     stored = nearest.with_fields(*(Held(field.read()) for field in (nearest.codes, nearest.scale, nearest.zero)))

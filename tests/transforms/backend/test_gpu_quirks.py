@@ -18,18 +18,19 @@ QUIRKS = [quirk for quirk in collect_quirks() if quirk.effect is Effect.WRONG_VA
 each_quirk = pytest.mark.parametrize("quirk", QUIRKS, ids=lambda quirk: quirk.name)
 
 
-def convert(model, path, *disabled):
+def convert(quirk, model, path, *disabled):
     with pytest.MonkeyPatch.context() as patch:
         if "gpu-bias-overreads" in disabled:  # the writer knows no target
             patch.setattr(writer, "_make_trailer", lambda data: b"")
-        return convert_model(model, path, Options(target="gpu"), pipeline=Pipeline(frozenset(disabled))).path
+        options = Options(**{**quirk.options, "target": "gpu"})
+        return convert_model(model, path, options, pipeline=Pipeline(frozenset(disabled))).path
 
 
 @each_quirk
 def test_the_guard_changes_the_smallest_model_and_is_right_on_the_cpu(quirk, tmp_path):
     model, calls, expected = case_of(quirk)
-    guarded = convert(model, tmp_path / "guarded.mnn")
-    assert guarded.read_bytes() != convert(model, tmp_path / "unguarded.mnn", quirk.name).read_bytes()
+    guarded = convert(quirk, model, tmp_path / "guarded.mnn")
+    assert guarded.read_bytes() != convert(quirk, model, tmp_path / "unguarded.mnn", quirk.name).read_bytes()
     for mode in "fp32", "rearranged":
         assert_runs_close(run_on_runtime(guarded, calls, mode), expected, f"MNN runtime ({mode})")
 
@@ -39,15 +40,18 @@ def test_the_guard_changes_the_smallest_model_and_is_right_on_the_cpu(quirk, tmp
 def test_the_smallest_model_is_wrong_without_the_guard_and_right_with_it(quirk, tmp_path):
     model, calls, expected = case_of(quirk)
     precision, tolerances = ("fp16", {"rtol": 2e-2, "atol": 2e-2}) if quirk.on.precision else ("fp32", {})
+    low_memory = quirk.on.mode == "low-memory"
 
     def find_faults(path):
         faults = {}
         for kernels in KERNEL_SETS:
             try:
-                assert_runs_close(run_on_gpu(path, calls, kernels, precision), expected, kernels, **tolerances)
+                assert_runs_close(
+                    run_on_gpu(path, calls, kernels, precision, low_memory), expected, kernels, **tolerances
+                )
             except AssertionError as fault:
                 faults[kernels] = str(fault)
         return faults
 
-    assert not find_faults(convert(model, tmp_path / "guarded.mnn"))
-    assert quirk.is_erratic or find_faults(convert(model, tmp_path / "unguarded.mnn", quirk.name))
+    assert not find_faults(convert(quirk, model, tmp_path / "guarded.mnn"))
+    assert quirk.is_erratic or find_faults(convert(quirk, model, tmp_path / "unguarded.mnn", quirk.name))

@@ -46,7 +46,8 @@ def _list_finer_formats(weight: FloatWeight, form: WeightFormat) -> Iterator[tup
     yield HALF if form.bits == 8 else WeightFormat(8), 1
     _, channels, *window = weight.data.shape
     block = max(2 ** round(math.log2(_BLOCK_WEIGHTS / math.prod(window))), LANES)
-    if weight.conv and not weight.conv.transposed and not form.block and channels > block and channels % block == 0:
+    takes_blocks = weight.conv and not weight.conv.transposed and weight.limits.takes_blocks
+    if takes_blocks and not form.block and channels > block and channels % block == 0:
         filters = weight.data.part(0, 0, min(_READ_FILTERS, weight.data.shape[0])).astype(np.float64)
         with np.errstate(all="ignore"):  # a step of the grid is in proportion to the range that it spans
             whole, parts = (np.ptp(filters.reshape(-1, n * math.prod(window)), axis=1) for n in (channels, block))

@@ -15,6 +15,7 @@ from onnx2mnn.transforms.backend.compilation import Compilation
 from onnx2mnn.transforms.backend.kernels import int8
 from onnx2mnn.transforms.backend.plan import Substitute, WeightUse
 from onnx2mnn.transforms.backend.storage import recipes
+from onnx2mnn.transforms.backend.storage.gpu_codes import NO_LIMITS, CodeLimits, find_code_limits
 from onnx2mnn.transforms.backend.storage.weights import SMALLEST_KERNEL, is_large, is_weight
 from onnx2mnn.transforms.ir import Builder, Op, Value
 from onnx2mnn.transforms.ir.ops import Conv, Gather, Grid
@@ -33,6 +34,7 @@ class FloatWeight(NamedTuple):
     """Whether its rows are gathered, as those of an embedding are."""
     int8_saving: float | None
     """The instructions that the int8 kernel saves for each multiply-add, if it can run the convolution."""
+    limits: CodeLimits
 
 
 def list_weights(context: Compilation) -> list[FloatWeight]:
@@ -54,7 +56,8 @@ def list_weights(context: Compilation) -> list[FloatWeight]:
         suits_int8 = bool(conv and ops[0] in main and int8.suits_kernel(b, conv, x))
         saving = int8.estimate_saving(b, ops[0].outputs[0]) if suits_int8 else None
         uses = [WeightUse(x.id, op.outputs[0].id) for op in ops]
-        weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, saving))
+        limits = find_code_limits(b, conv, x) if conv else NO_LIMITS
+        weights.append(FloatWeight(ops[0].origin.node, x.const, uses, conv, is_table, saving, limits))
     return weights
 
 

@@ -16,6 +16,7 @@ from onnx2mnn.transforms.backend.guarding import apply_activation
 from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
 from onnx2mnn.transforms.backend.quirk import LOW_MEMORY, Quirk
 from onnx2mnn.transforms.backend.storage import recipes, widening
+from onnx2mnn.transforms.backend.storage.gpu_codes import NO_LIMITS, CodeLimits, find_code_limits, pad_channels
 from onnx2mnn.transforms.ir import Builder, Graph, Origin, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
 from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
@@ -64,11 +65,14 @@ def _convert_to_halves(b: Builder, data: Lazy, lossy: bool) -> Lazy | None:
     return None
 
 
-def _fit(form: WeightFormat, data: Lazy, block: int, window: tuple[int, int] = (1, 1)) -> Quantized | None:
+def _fit(
+    form: WeightFormat, data: Lazy, block: int, window: tuple[int, int] = (1, 1), narrow_range: bool = False
+) -> Quantized | None:
     """Return the nearest codes, or None if the weight is not finite."""
     if not (magnitude := recipes.magnitude(data)) < 1e30:
         return None
-    return fit_codes(data, form.bits, block, form.half_scales and recipes.suits_half_scales(magnitude), window=window)
+    half_scales = form.half_scales and recipes.suits_half_scales(magnitude)
+    return fit_codes(data, form.bits, block, half_scales, window=window, narrow_range=narrow_range)
 
 
 def _note_if_missing(b: Builder, codes: Quantized | None) -> Quantized | None:
@@ -91,20 +95,36 @@ def _is_dense(prim: Conv, weight: Value) -> bool:
     return not prim.transposed and (prim.group == 1 or (prim.group, 1) != weight.dims[:2])
 
 
-def _find_kernel_codes(b: Builder, prim: Conv, weight: Value) -> Quantized | None:
+def _find_kernel_codes(b: Builder, prim: Conv, weight: Value, limits: CodeLimits) -> Quantized | None:
     """Return the codes that a convolution's weight comes from, if the runtime takes their blocks."""
     assert weight.const
-    codes = _find_own_codes(weight.const, _planned_format(b).code_bits)
+    bits = _planned_format(b).code_bits
+    codes = _find_own_codes(weight.const, bits and _adapt_format(_planned_format(b), weight.length(1), limits).bits)
     if codes is None or not saves_space(codes := codes.in_rows()):
         return None
     lane = LANES * weight.length(2) * weight.length(3)
-    return codes if codes.scale.shape[1] == 1 or not _is_dense(prim, weight) or codes.tile[1] % lane == 0 else None
+    if codes.scale.shape[1] > 1 and _is_dense(prim, weight) and codes.tile[1] % lane:
+        return None
+    if (adapted := limits.adapt(codes)) is None and not bits:
+        b.note("weights", "a GPU would misread its integer weights, so they are floats; try --weight-bits 8")
+    return adapted
 
 
-def fit_kernel(form: WeightFormat, data: Lazy, window: tuple[int, int] = (1, 1)) -> Quantized | None:
-    """Return the nearest codes for a convolution's weight, or None if it is not finite."""
+def _adapt_format(form: WeightFormat, channels: int, limits: CodeLimits) -> WeightFormat:
+    """Return the nearest integer format within the limits. One that loses its blocks gets 8 bits in their place."""
+    if not limits.takes_blocks and choose_block(form, channels) < channels:
+        return form._replace(bits=8, block=None)
+    return form._replace(bits=limits.widen(form.bits))
+
+
+def fit_kernel(
+    form: WeightFormat, data: Lazy, window: tuple[int, int] = (1, 1), limits: CodeLimits = NO_LIMITS
+) -> Quantized | None:
+    """Return the nearest codes within the `limits` for a convolution's weight, or None if it is not finite."""
     _, channels, height, width = data.shape
-    return _fit(form, data, choose_block(form, channels) * height * width, window)
+    form = _adapt_format(form, channels, limits)
+    narrow_range = form.bits == 8 and not limits.takes_least_code
+    return _fit(form, data, choose_block(form, channels) * height * width, window, narrow_range)
 
 
 def choose_block(form: WeightFormat, channels: int) -> int:
@@ -127,16 +147,18 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
     data, wanted = weight.const, _planned_format(b)
     if data is None or bias.const is None or data.size < SMALLEST_KERNEL:
         return None
-    lossy = is_weight(b.context.origin, data)
-    bits, codes = wanted.code_bits if lossy else None, _find_kernel_codes(b, prim, weight)
+    lossy, limits = is_weight(b.context.origin, data), find_code_limits(b, prim, weight)
+    bits, codes = wanted.code_bits if lossy else None, _find_kernel_codes(b, prim, weight, limits)
     if (codes or bits) and prim.group > 1 and _is_dense(prim, weight) and is_guarded(b, _INT8_GROUPS):
         return convolve_each_group(b, y) if data.size // prim.group >= SMALLEST_KERNEL else None
     if codes is None and bits:
         window = (1, 1) if prim.transposed else (weight.length(2), weight.length(3))
-        codes = _note_if_missing(b, fit_kernel(wanted, data, window))
+        codes = _note_if_missing(b, fit_kernel(wanted, data, window, limits))
     if codes and saves_space(codes):
         _note_coarse_rows(b, prim, weight, codes)
-        return b.apply(CodedConv(conv=prim, coded=encode.coded_integers(codes)), x, weight, bias)
+        x, weight, codes = pad_channels(b, prim, x, weight, codes)
+        coded = encode.coded_integers(codes, with_zero_points=limits.needs_zero_points)
+        return b.apply(CodedConv(conv=prim, coded=coded), x, weight, bias)
     if (factors := recipes.find_factors(data)) and wanted != HALF and recipes.is_narrow_in_model(factors[0]):
         return _convolve_with_factor_apart(b, y, *factors)
     halves = _convert_to_halves(b, data, lossy)
