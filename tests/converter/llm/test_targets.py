@@ -11,12 +11,13 @@ import onnx2mnn
 from tests.converter.llm.decoders import write_source
 from tests.converter.llm.support import IDS, Reference, compared, measure_logits, ops_of, read_json
 from tests.harness.arm import needs_arm
+from tests.harness.gpus import needs_gpus, python_of
 
 FAR = 8100
-ON_ARM = """
+RUN_ENGINE = """
 import json, sys, MNN, numpy
 llm = MNN.llm.create(sys.argv[1] + "/config.json")
-llm.set_config('{"thread_num": 1}')
+llm.set_config(sys.argv[4])
 llm.load()
 llm.set_context({"all_seq_len": int(sys.argv[2])})
 rows = [numpy.array(llm.forward(ids).read()).ravel() for ids in json.loads(sys.argv[3])]
@@ -29,14 +30,29 @@ def converted(tmp_path, options=None, **design):
     return source, onnx2mnn.convert_llm(source, tmp_path / "out", **options or {})
 
 
+def run_engine_in(python, folder, start, **settings):
+    """The logits at positions 8 to 10 of `IDS`, from a prompt and two steps that begin at position `start`."""
+    calls, settings = [IDS[:9], IDS[9:10], IDS[10:11]], {"thread_num": 1, **settings}
+    command = [python, "-c", RUN_ENGINE, str(folder), str(start), json.dumps(calls), json.dumps(settings)]
+    subprocess.run(command, check=True, capture_output=True, cwd=folder.parent)
+    return np.load(f"{folder}.npy")
+
+
+@needs_gpus
+@pytest.mark.parametrize(("bits", "tolerance"), [(None, 3e-3), (8, 0.03)])
+@pytest.mark.parametrize(("kernels", "backend"), [("opencl-buffers", "opencl"), ("vulkan-buffers", "vulkan")])
+def test_a_folder_is_right_on_a_gpu(kernels, backend, bits, tolerance, tmp_path):
+    source, done = converted(tmp_path, dict(weight_bits=bits), mixers=("conv",))
+    logits = run_engine_in(python_of(kernels), done.path, 0, backend_type=backend, precision="high")
+    assert measure_logits(logits, Reference(source).logits(IDS[:11])[8:])[0] < tolerance
+
+
 @needs_arm
 def test_a_loud_residual_at_a_far_position_is_right_in_half_precision_on_arm(tmp_path):
     source, done = converted(tmp_path, computes_angles=True, context=8192, loudness=2e5)
     assert done.precision == read_json(done.path / "config.json")["precision"] == "low"
-    calls = [IDS[:9], IDS[9:10], IDS[10:11]]
-    command = [os.environ["ONNX2MNN_ARM_PYTHON"], "-c", ON_ARM, str(done.path), str(FAR), json.dumps(calls)]
-    subprocess.run(command, check=True, capture_output=True)
-    error = measure_logits(np.load(f"{done.path}.npy"), Reference(source).logits(IDS[:11])[8:])[0]
+    logits = run_engine_in(os.environ["ONNX2MNN_ARM_PYTHON"], done.path, FAR)
+    error = measure_logits(logits, Reference(source).logits(IDS[:11])[8:])[0]
     assert 1e-4 < error < 0.02  # rotary attention depends only on distances; float32 would be closer
 
 
