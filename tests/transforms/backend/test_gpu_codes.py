@@ -18,6 +18,7 @@ LAYERS = {
     "30 channels": ("1,30,3,3", (25, 30, 1, 1), "Conv"),
     "3x3": ("1,64,5,5", (10, 64, 3, 3), "Conv"),
     "any rows": ("1,N,64", (64, 24), "MatMul"),
+    "many ragged filters": ("1,N,6", (6, 4101), "MatMul"),
 }
 FORMATS = [(2, None), (3, 32), (4, None), (4, 32), (6, None), (8, None), (8, 32)]
 
@@ -66,6 +67,21 @@ def test_8_bits_for_a_gpu_are_as_accurate_as_for_a_cpu(name, tmp_path):
         return np.linalg.norm([got["y"] - expected["y"] for got, expected in pairs])
 
     assert measure_error(target="gpu") < 1.2 * measure_error()
+
+
+@needs_gpus
+@pytest.mark.parametrize("kernels", KERNEL_SETS)
+@pytest.mark.parametrize("bits", [3, 8])
+def test_unused_channels_and_the_rows_of_a_table_give_the_values_of_the_cpu(bits, kernels, tmp_path):
+    rng = np.random.default_rng(0)
+    weights = {"table": rng.normal(0, 1, (200, 48)), "k": rng.normal(0, 1, (3, 4, 1, 1))}
+    weights |= {"w": rng.uniform(0, 1, (11, 3, 3, 3))}
+    text = """g (int64[1,4,5] ids) => (y) {
+        rows = Gather(table, ids) few = Conv(rows, k) halves = Sigmoid(few) y = Conv(halves, w) }"""
+    model = model_of(text, 21, {name: data.astype(np.float32) for name, data in weights.items()})
+    path = convert_model(model, tmp_path / "m.mnn", Options(target="gpu", weight_bits=bits)).path
+    calls = [{"ids": rng.integers(0, 200, (1, 4, 5))}]
+    assert_runs_close(run_on_gpu(path, calls, kernels), run_on_runtime(path, calls), kernels)
 
 
 @needs_gpus

@@ -1,4 +1,4 @@
-"""Says which integer codes the GPU backends read rightly in a convolution, and adapts others without changing a value.
+"""Says which integer codes the GPU backends read rightly, and adapts others without changing a value.
 
 A plain 1x1 convolution has kernels of its own there. Every other standard convolution runs on a general kernel, which
 takes fewer formats.
@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx2mnn.schema.lazy import Held, Joined
+from onnx2mnn.schema import encode
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.backend.compilation import is_guarded
-from onnx2mnn.transforms.backend.quirk import VULKAN_BUFFERS, Quirk, on_backends_in_low_memory
+from onnx2mnn.transforms.backend.quirk import VULKAN, VULKAN_BUFFERS, Quirk, on_backends_in_low_memory
 from onnx2mnn.transforms.ir import Builder, Value
-from onnx2mnn.transforms.ir.ops import Conv
+from onnx2mnn.transforms.ir.ops import CodedConv, Conv
 from onnx2mnn.transforms.target import Backend
 
 
@@ -79,10 +79,30 @@ _FOUR_BIT_CODES = Quirk(
 )
 _RAGGED_CHANNELS = Quirk(
     "gpu-coded-channels",
-    "A plain 1x1 `Convolution` with integer weights fails unless its input channels are a multiple of 4.",
+    "Unless its input channels are a multiple of 4, a `Convolution` with integer weights fails, or adds in the unused "
+    "channels of the last four.",
     shown_by=_write_convolution(9, 30, 1, -7, 5, 100, 1),
     on=VULKAN_BUFFERS,
     way_round="Add channels of zeros.",
+)
+_RAGGED_FILTERS = Quirk(
+    "gpu-coded-filters",
+    "Unless it is a plain 1x1 one, a `Convolution` with integer weights fills its last group of four channels from "
+    "unset memory. A NaN there spoils the next convolution.",
+    shown_by=_write_convolution(5, 32, 2, -7, 5, 100),
+    on=VULKAN_BUFFERS,
+    way_round="Add filters, and drop their results.",
+    is_erratic=True,
+)
+GATHERED_BYTES = Quirk(
+    "gpu-gathers-no-bytes",
+    "`GatherV2` gives wrong rows of a table of bytes.",
+    shown_by=f"""(int64[3] ids) => (y) <float scale = {{0.5}},
+        {_write_constant("int8", "codes", (130, 32), -7, 5, 100)}> {{
+        table = DequantizeLinear(codes, scale) y = Gather(table, ids) }}""",
+    at=[{"ids": [4, 129, 8]}],
+    on=VULKAN,
+    way_round="Have the runtime widen the whole table to floats on loading.",
 )
 
 
@@ -131,12 +151,19 @@ def find_code_limits(b: Builder, prim: Conv, weight: Value) -> CodeLimits:
     )
 
 
-def pad_channels(b: Builder, prim: Conv, x: Value, weight: Value, codes: Quantized) -> tuple[Value, Value, Quantized]:
-    """Return the operands and the codes of a convolution, with more input channels if a GPU needs them."""
-    missing = -weight.length(1) % 4
-    if not (missing and _is_pointwise(prim, weight) and is_guarded(b, _RAGGED_CHANNELS)):
-        return x, weight, codes
-    filler = Held(np.full((codes.shape[0], missing), codes.low, codes.codes.dtype))
-    wider = codes.with_fields(Joined([codes.codes, filler], 1), codes.scale, codes.zero)
-    padded = b.pad(x, [(0, 0), (0, missing), (0, 0), (0, 0)])
-    return padded, b.const(wider.reshape([*wider.shape, 1, 1]), weight.dtype), wider
+def apply_coded_convolution(b: Builder, y: Value, codes: Quantized, limits: CodeLimits) -> Value:
+    """Build the convolution `y` with these codes as its weight, and with more channels if a GPU needs them."""
+    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    filters, channels, *window = map(weight.length, range(4))
+    more_channels = -channels % 4 if prim.is_standard and is_guarded(b, _RAGGED_CHANNELS) else 0
+    is_general = prim.is_standard and not _is_pointwise(prim, weight)
+    more_filters = -filters % 4 if is_general and is_guarded(b, _RAGGED_FILTERS) else 0
+    if more_channels or more_filters:
+        kernel = codes.reshape([filters, channels, *window])
+        for axis, (count, more) in enumerate([(filters, more_filters), (channels, more_channels)]):
+            kernel = kernel.taken(axis, np.arange(count + more) % count) if more else kernel
+        x, codes = b.pad(x, [(0, 0), (0, more_channels), (0, 0), (0, 0)]), kernel.in_rows()
+        weight, bias = b.const(kernel, weight.dtype), b.const(np.pad(bias.array(), (0, more_filters)), bias.dtype)
+    coded = encode.coded_integers(codes, with_zero_points=limits.needs_zero_points)
+    result = b.apply(CodedConv(conv=prim, coded=coded), x, weight, bias)
+    return b.take(result, 1, 0, filters) if more_filters else result

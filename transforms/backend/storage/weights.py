@@ -16,7 +16,13 @@ from onnx2mnn.transforms.backend.guarding import apply_activation
 from onnx2mnn.transforms.backend.plan import HALF, WeightFormat
 from onnx2mnn.transforms.backend.quirk import LOW_MEMORY, Quirk
 from onnx2mnn.transforms.backend.storage import recipes, widening
-from onnx2mnn.transforms.backend.storage.gpu_codes import NO_LIMITS, CodeLimits, find_code_limits, pad_channels
+from onnx2mnn.transforms.backend.storage.gpu_codes import (
+    GATHERED_BYTES,
+    NO_LIMITS,
+    CodeLimits,
+    apply_coded_convolution,
+    find_code_limits,
+)
 from onnx2mnn.transforms.ir import Builder, Graph, Origin, Value, rewrite
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, FLOAT32
 from onnx2mnn.transforms.ir.ops import ChannelAffine, CodedConv, Conv, Gather
@@ -143,7 +149,7 @@ def fit_table(form: WeightFormat, data: Lazy) -> Quantized | None:
 @rewrite(Conv)
 def small_kernel(b: Builder, y: Value) -> Value | None:
     """Store a convolution's weight as integer codes or in 16 bits, if the model or the plan allows it."""
-    prim, (x, weight, bias) = y.prim_as(Conv), y.args
+    prim, (_, weight, bias) = y.prim_as(Conv), y.args
     data, wanted = weight.const, _planned_format(b)
     if data is None or bias.const is None or data.size < SMALLEST_KERNEL:
         return None
@@ -156,9 +162,7 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
         codes = _note_if_missing(b, fit_kernel(wanted, data, window, limits))
     if codes and saves_space(codes):
         _note_coarse_rows(b, prim, weight, codes)
-        x, weight, codes = pad_channels(b, prim, x, weight, codes)
-        coded = encode.coded_integers(codes, with_zero_points=limits.needs_zero_points)
-        return b.apply(CodedConv(conv=prim, coded=coded), x, weight, bias)
+        return apply_coded_convolution(b, y, codes, limits)
     if (factors := recipes.find_factors(data)) and wanted != HALF and recipes.is_narrow_in_model(factors[0]):
         return _convolve_with_factor_apart(b, y, *factors)
     halves = _convert_to_halves(b, data, lossy)
@@ -215,6 +219,8 @@ def small_table(b: Builder, y: Value) -> Value | None:
     if codes is None and bits and length >= LANES and is_weight(b.context.origin, data):
         codes = _note_if_missing(b, fit_table(_planned_format(b), data))
     if codes is not None and saves_space(codes := codes.as_matrix(1)):
+        if is_guarded(b, GATHERED_BYTES):
+            return b.gather(b.reshape(widening.dequantize_matrix(b, codes), data.shape), indices)
         rows = widening.dequantize_rows(b, codes, b.flatten(indices))
     elif (halves := _find_large_halves(b, data)) is not None:
         rows = widening.widen_rows(b, halves.reshape([data.shape[0], length]), b.flatten(indices))
