@@ -299,3 +299,23 @@ def test_floats_that_follow_from_shapes_are_guarded_where_a_later_module_reads_t
 def test_gelu_of_a_very_negative_integer_is_zero(tmp_path):
     text = "(int32[3] x) => (y) { f = Cast<to=1>(x) y = Gelu(f) }"
     assert_right_everywhere(text, {"x": [-192, -(2**30), 1]}, folder=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "making", "bytes_per_weight"),
+    [
+        (np.float32, "Identity(k)", 4),
+        (np.float16, "Cast<to=1>(k)", 2),
+        (np.int8, "DequantizeLinear(k, scale)", 1),
+        (np.uint8, "DequantizeLinear(k, scale, zero)", 1),
+    ],
+)
+def test_a_large_kernel_for_any_batch_stays_a_constant_of_its_own_width(dtype, making, bytes_per_weight, tmp_path):
+    weights = {"k": np.random.default_rng(0).integers(1, 100, (64, 64, 3, 3)).astype(dtype)}
+    text = (
+        f"g (float[N,64,5,5] x) => (y) <float scale = {{0.5}}, uint8 zero = {{40}}> {{ w = {making} y = Conv(x, w) }}"
+    )
+    assert_converts(text, {"N": 1}, {"N": 3}, weights=weights, target="gpu", atol=0.02)
+    path = onnx2mnn.convert(model_of(text, 21, weights), tmp_path / "m.mnn", target="gpu").path
+    assert [len(op.inputs) for op in read_model(path).net.ops if op.type == "Convolution"] == [1]
+    assert path.stat().st_size < (bytes_per_weight + 0.3) * 64 * 64 * 12

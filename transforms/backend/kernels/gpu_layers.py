@@ -8,10 +8,18 @@ import numpy as np
 
 from onnx2mnn.transforms.backend.guarding import guard, shown_by
 from onnx2mnn.transforms.backend.quirk import OPENCL, VULKAN_BUFFERS, VULKAN_IMAGES, Quirk, on_backends
+from onnx2mnn.transforms.backend.storage import recipes
 from onnx2mnn.transforms.backend.storage.weights import convolve_each_group
 from onnx2mnn.transforms.ir import Builder, Value
 from onnx2mnn.transforms.ir.ops import Conv
 from onnx2mnn.transforms.target import Backend
+
+
+def _append_zeros(b: Builder, x: Value, axis: int, count: int) -> Value:
+    """Append zeros along an axis. A constant stays one, since few backends take computed weights."""
+    if x.const:
+        return b.const(recipes.append_zeros(x.const, axis, count), x.dtype)
+    return b.pad(x, [(0, count * (at == axis)) for at in range(x.rank)])
 
 
 @guard(Conv, Quirk.missing_on_gpus("gpu-no-groups", "OpenCL and Metal have no `Convolution` in groups."))
@@ -69,7 +77,7 @@ def widen_kernel(b: Builder, y: Value) -> Value | None:
     if not suits_winograd or weight.dims[2:] != (3, 3) or isinstance(x.dims[0], int) or weight.const is None:
         return None
     top, left, bottom, right = prim.pads
-    wider = b.pad(weight, [(0, 0), (0, 0), (0, 0), (0, 1)])
+    wider = _append_zeros(b, weight, 3, 1)
     return b.apply(replace(prim, pads=(top, left, bottom, right + 1)), x, wider, bias)
 
 
@@ -88,9 +96,7 @@ def add_zero_channels(b: Builder, y: Value) -> Value | None:
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     if not prim.transposed or prim.group > 1 or not (missing := -weight.length(0) % 4):
         return None
-    return b.apply(
-        prim, b.pad(x, [(0, 0), (0, missing), (0, 0), (0, 0)]), b.pad(weight, [(0, missing), *[(0, 0)] * 3]), bias
-    )
+    return b.apply(prim, _append_zeros(b, x, 1, missing), _append_zeros(b, weight, 0, missing), bias)
 
 
 @guard(
@@ -151,5 +157,5 @@ def add_zero_filters(b: Builder, y: Value) -> Value | None:
     prim, (x, weight, bias) = y.prim_as(Conv), y.args
     if (weight.const and bias.const) or prim.transposed or prim.group > 1 or not (missing := -weight.length(0) % 4):
         return None
-    more = b.apply(prim, x, b.pad(weight, [(0, missing), *[(0, 0)] * 3]), b.pad(bias, [(0, missing)]))
+    more = b.apply(prim, x, _append_zeros(b, weight, 0, missing), _append_zeros(b, bias, 0, missing))
     return b.take(more, 1, 0, weight.length(0))

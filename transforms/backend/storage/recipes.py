@@ -8,7 +8,17 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnx2mnn.schema.lazy import Converted, Held, Joined, Lazy, Mapped, Reshaped, Sliced, Taken, Transposed
+from onnx2mnn.schema.lazy import (
+    Converted,
+    Held,
+    Joined,
+    Lazy,
+    Mapped,
+    Reshaped,
+    Sliced,
+    Taken,
+    Transposed,
+)
 from onnx2mnn.schema.quantized import Quantized
 from onnx2mnn.transforms.ir import dtypes
 from onnx2mnn.transforms.ir.dtypes import FLOAT16, INT8, UINT8, DType
@@ -62,6 +72,17 @@ def half_type(data: Lazy) -> DType | None:
         types = {half_type(source) for source in data.sources}
         return types.pop() if len(types) == 1 else None
     return half_type(data.source) if isinstance(data, Converted | _Moved) else None
+
+
+def append_zeros(data: Lazy, axis: int, count: int) -> Lazy:
+    """Return `data` with `count` zeros after it along `axis`. Its halves or codes stay so, if one of those is 0."""
+    shape = [count if at == axis else size for at, size in enumerate(data.shape)]
+    if (codes := as_codes(data)) and codes.scale.shape[axis] == 1:
+        zero = np.broadcast_to(codes.tiled([int(at != axis) for at in range(len(shape))]).zero.read(), shape)
+        if np.isin(zero, np.arange(1 << codes.bits) + codes.low).all():
+            longer = Joined([codes.codes, Held(zero.astype(codes.codes.dtype))], axis)
+            return codes.with_fields(longer, codes.scale, codes.zero)
+    return Joined([data, Held(np.zeros(shape, half_type(data) or data.dtype)).astype(data.dtype)], axis)
 
 
 def is_narrow_in_model(data: Lazy) -> bool:
