@@ -54,8 +54,10 @@ def test_a_file_states_the_width_in_which_the_runtime_loads_its_codes(bits, stat
     ],
 )
 def test_a_format_that_a_gpu_misreads_gives_way_to_a_wider_one(name, bits, block, stored, tmp_path):
-    _, path, _ = convert_layer(name, tmp_path / "m.mnn", target="gpu", weight_bits=bits, weight_block=block)
+    model, path, _ = convert_layer(name, tmp_path / "m.mnn", target="gpu", weight_bits=bits, weight_block=block)
     assert find_layer(path)[0] == stored
+    notes = convert_model(model, path, Options(target="gpu", weight_bits=bits, weight_block=block)).notes
+    assert any(f"weights have {stored} bits" in note.text for note in notes) == (stored > bits)
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -162,6 +162,8 @@ def small_kernel(b: Builder, y: Value) -> Value | None:
         codes = _note_if_missing(b, fit_kernel(wanted, data, window, limits))
     if codes and saves_space(codes):
         _note_coarse_rows(b, prim, weight, codes)
+        if bits and codes.bits > bits:
+            b.note("weights", f"a GPU would misread the format that was asked for, so weights have {codes.bits} bits")
         return apply_coded_convolution(b, y, codes, limits)
     if (factors := recipes.find_factors(data)) and wanted != HALF and recipes.is_narrow_in_model(factors[0]):
         return _convolve_with_factor_apart(b, y, *factors)
