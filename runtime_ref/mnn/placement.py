@@ -30,7 +30,7 @@ class Placement:
     """Says which of `nodes`, the part of `graph` that computes `wanted`, stay in float32."""
 
     def __init__(self, graph: LoadedGraph, nodes: Sequence[LoadedOp], wanted: Sequence[int]) -> None:
-        self._graph = graph
+        self._constants = graph.constants
         self._producers = {index: node for node in nodes for index in node.outputs}
         self._readers: dict[int, list[LoadedOp]] = defaultdict(list)
         for node in nodes:
@@ -53,7 +53,7 @@ class Placement:
         """Return whether the op only describes a copy, which the runtime makes once some op needs the values."""
         if node.op.type not in ("Gather", "GatherV2") or len(node.inputs) < 2:
             return node.op.type in COPIES
-        source = self._graph.constants.get(node.inputs[1])
+        source = self._constants.get(node.inputs[1])
         return bool(source and isinstance(source.op.main, Blob) and all(n < 3 for n in source.op.main.dims or ()))
 
     def crosses_modules(self, index: int, reader: LoadedOp) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -97,7 +98,9 @@ class LoadedOp:
     """The operands of its last call, and the copies that it then made."""
 
     def __init__(self, graph: LoadedGraph, op: Op) -> None:
-        self.graph, self.op = graph, op
+        # A cycle would keep the weights until the collector runs, which is rare: it counts objects, and not bytes.
+        self.graph: LoadedGraph = weakref.proxy(graph)
+        self.op = op
         self.inputs, self.outputs = op.inputs or (), op.outputs or ()
 
     @property

@@ -1,6 +1,7 @@
 """The executor's interface, half precision, and what it does with bad files."""
 
 import weakref
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from onnx2mnn.schema import params as p
 from onnx2mnn.schema.enums import BinaryKind, DataType, UnaryKind
 from onnx2mnn.schema.file import read_model
 from onnx2mnn.schema.net import Extra
+from onnx2mnn.transforms.pipeline import pause_collector
 from tests.runtime_ref.mnn.harness import Graph, check_fault, noise
 
 
@@ -53,6 +55,22 @@ def test_steps_are_lazy_and_values_are_freed():
         assert len(step.inputs) == len(step.op.inputs)
         assert step.op.type != "BinaryOp" or [output() for output in outputs[1:3]] == [None, None]
     assert kinds == ["Input", "UnaryOp", "UnaryOp", "UnaryOp", "Const", "BinaryOp"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pause_collector()
+def test_an_executor_frees_its_weights_without_the_cycle_collector(precision):
+    graph, branch = Graph(), Graph("branch")
+    graph.include(branch, branch.binary(BinaryKind.MUL, noise(3), [1.0, 2.0, 3.0]))
+    aliases = [p.Names(), p.Names(names=[*branch.feeds, *branch.feeds])]
+    table = p.If(then_graph="branch", else_graph="branch", input_aliases=aliases)
+    y = graph.binary(BinaryKind.ADD, graph.op("If", table, np.array(1), noise(3)), [4.0, 5.0, 6.0])
+    executor, cache = graph.executor(y, precision=precision), UserDict()
+    executor.keep_weights(cache)
+    executor.run(graph.feeds)
+    kept = weakref.ref(cache)
+    del executor, cache
+    assert kept() is None
 
 
 def test_half_precision_names_the_op_that_overflows():
